@@ -1,0 +1,53 @@
+# How every library, program and test of the project is compiled.
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+
+# The numeric contract forbids contracting a * b + c.
+add_compile_options(-ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-missing-field-initializers)
+if(HALFPIPE_WARNINGS_AS_ERRORS)
+  add_compile_options(-Werror)
+endif()
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  # GCC 12 reports these inside the standard library on correct code.
+  add_compile_options(-Wno-restrict -Wno-maybe-uninitialized -Wno-psabi)
+endif()
+if(HALFPIPE_SANITIZE)
+  add_compile_options(-fsanitize=${HALFPIPE_SANITIZE} -fno-sanitize-recover=all
+                      -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=${HALFPIPE_SANITIZE})
+endif()
+
+if(HALFPIPE_BUILD_TESTS)
+  enable_testing()
+  find_package(GTest REQUIRED)
+endif()
+
+# halfpipe_library(NAME SOURCES ... [PUBLIC ...] [PRIVATE ...]) defines halfpipe_NAME.
+function(halfpipe_library name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;PUBLIC;PRIVATE")
+  add_library(halfpipe_${name} STATIC ${arg_SOURCES})
+  target_include_directories(halfpipe_${name} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>)
+  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/include)
+    target_include_directories(halfpipe_${name}
+                               PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
+  endif()
+  target_compile_features(halfpipe_${name} PUBLIC cxx_std_20)
+  target_link_libraries(halfpipe_${name} PUBLIC ${arg_PUBLIC} PRIVATE ${arg_PRIVATE})
+endfunction()
+
+# halfpipe_test(NAME SOURCES ... DEPS ...) defines the GoogleTest program NAME_test.
+function(halfpipe_test name)
+  if(NOT HALFPIPE_BUILD_TESTS)
+    return()
+  endif()
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;DEPS")
+  add_executable(${name}_test ${arg_SOURCES})
+  # Optimizing assertions takes far longer than running them.
+  target_compile_options(${name}_test PRIVATE -O0)
+  target_link_libraries(${name}_test PRIVATE ${arg_DEPS} GTest::gmock GTest::gtest_main)
+  set_target_properties(${name}_test PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/test)
+  add_test(NAME ${name} COMMAND ${name}_test)
+endfunction()

@@ -1,0 +1,13 @@
+// The CPU as a Device.
+#pragma once
+
+#include <memory>
+
+#include "kernels/device/device.h"
+
+namespace halfpipe {
+
+// For `threads` workers. Results do not depend on their number.
+std::unique_ptr<Device> MakeCpuDevice(int threads);
+
+}  // namespace halfpipe

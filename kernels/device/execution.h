@@ -1,0 +1,67 @@
+// One job on its way through a device: which tiles may run, and which results may leave.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+
+#include "absl/status/status.h"
+#include "halfpipe/tensor.h"
+#include "kernels/device/device.h"
+
+namespace halfpipe {
+
+// Consecutive elements of a streamed output, of any length above zero.
+struct Piece {
+  int output = 0;
+  int64_t offset = 0;
+  Tensor elements;
+};
+
+// A band starts when its inputs have arrived and few enough pieces wait to be taken, so no worker
+// ever waits for the network. Thread-safe; only RunTile() does real work.
+class Execution {
+ public:
+  enum class Turn : uint8_t {
+    kRan,
+    kWaitingForTiles,   // other workers' tiles must end first, which is soon
+    kWaitingForCaller,  // for InputArrived() or TakePiece()
+    kFinished,          // well or not; no tile is running, and the device's memory is released
+  };
+  // Called with no lock held, from within any method below.
+  struct Events {
+    // There is work again after some RunTile() found none.
+    std::function<void()> runnable;
+    // There is a piece again after TakePiece() found none, or for the first time.
+    std::function<void()> piece_ready;
+  };
+
+  // Cheap: the device prepares the job in the first tile. `device` outlives the execution.
+  Execution(Device& device, Job job, Events events);
+  ~Execution();
+
+  // Does one bounded piece of work, if there is any. `worker` is as for Runner::RunTile().
+  // Every call from the end on returns kFinished, and someone must make one to learn of the end.
+  Turn RunTile(int worker);
+  // A hint that takes no lock, for a worker that spins on kWaitingForTiles.
+  bool worth_a_turn() const;
+
+  // The first `elements` elements of an arriving argument are in place.
+  void InputArrived(int argument, int64_t elements);
+  // Each output's pieces come in order. Some may remain after kFinished.
+  std::optional<Piece> TakePiece();
+  // Starts no more tiles. The first error stands, and a finished execution keeps its status.
+  void Cancel(absl::Status reason);
+
+  // These two hold from kFinished on. A job ends well only once all its arguments have arrived.
+  absl::Status status() const;
+  // An output with Delivery::kKeep, if status() is OK. It may share an argument's memory.
+  std::shared_ptr<Value> result(int output) const;
+
+ private:
+  class State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace halfpipe

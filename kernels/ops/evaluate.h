@@ -1,0 +1,14 @@
+// Operations on one lane, for whoever needs the definition and not the speed.
+#pragma once
+
+#include "kernels/ops/op.h"
+
+namespace halfpipe {
+
+// Operands past the operation's arity are ignored.
+Scalar Evaluate(Op op, Scalar a, Scalar b = {}, Scalar c = {});
+
+// A rounded function in double precision.
+double EvaluateInDouble(Op op, double x);
+
+}  // namespace halfpipe

@@ -1,0 +1,36 @@
+// Program text to a Graph.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+#include "halfpipe/dtype.h"
+#include "kernels/program/graph.h"
+
+namespace halfpipe {
+
+using InputTypes = std::map<std::string, TensorType>;
+
+// The resident tensors as one call sees them. Answers do not change while it compiles.
+class ResidentTypes {
+ public:
+  virtual ~ResidentTypes() = default;
+
+  virtual std::optional<TensorType> Find(absl::string_view name) const = 0;
+  // Whether any name starts with `prefix`.
+  virtual bool HasPrefix(absl::string_view prefix) const = 0;
+  // Visits names in order, for suggestions, until `visit` returns false.
+  virtual void ForEachName(absl::string_view prefix,
+                           const std::function<bool(absl::string_view)>& visit) const = 0;
+};
+
+// Fails with INVALID_ARGUMENT or NOT_FOUND and a message of at most 2 KiB that points at the
+// source. An input that the program does not name is no error here: it is not among the bindings.
+absl::StatusOr<Graph> Compile(absl::string_view text, const InputTypes& inputs,
+                              const ResidentTypes& residents);
+
+}  // namespace halfpipe

@@ -1,0 +1,48 @@
+// SIMD loops over arrays of lanes, for the best instruction set that this machine has.
+//
+// Every loop touches exactly `count` elements, needs only their natural alignment, and gives an
+// element the same bits wherever it stands in the array. `out` may be one of the inputs.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string>
+
+#include "halfpipe/dtype.h"
+#include "kernels/ops/op.h"
+
+namespace halfpipe::simd {
+
+// How a loop finds an operand or leaves its result.
+enum class Form : uint8_t {
+  kLanes,   // an array of f32 or i64
+  kScalar,  // one f32 or i64 for all elements; operands only
+  kF16,     // an array of 16-bit floats, widened or rounded in registers
+  kBf16,
+};
+
+using LaneKernel = void (*)(void* out, const void* a, const void* b, const void* c, int64_t count);
+
+// Never null if all forms are kLanes. Other forms exist where they pay. Forms past the
+// operation's arity are kLanes.
+LaneKernel FindOpKernel(Op op, Form out, std::array<Form, 3> operands);
+
+// Replaces each element of `a` by its entry in the RoundedTable `b`. Each form is kLanes, which
+// holds values of `dtype`, or that of `dtype`.
+LaneKernel FindLookupKernel(DType dtype, Form out, Form in);
+
+// From consecutive elements `a` of `dtype` to lanes. Any bool byte but 0 is true.
+LaneKernel FindLoadKernel(DType dtype);
+// From lanes `a` to consecutive elements of `dtype`, rounding or wrapping.
+LaneKernel FindStoreKernel(DType dtype);
+
+// Combines each of `rows` consecutive rows of `length` >= 1 lanes into one lane of `out`, in an
+// order that depends on `length` alone.
+using ReduceKernel = void (*)(void* out, const void* lanes, int64_t rows, int64_t length);
+// `op` is kAdd, kMaximum, kMinimum or one of their integer twins.
+ReduceKernel FindReduceKernel(Op op);
+
+// The instruction set in use, as in "AVX2".
+std::string InstructionSet();
+
+}  // namespace halfpipe::simd

@@ -1,0 +1,59 @@
+// Element types and shapes.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "absl/container/inlined_vector.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+
+namespace halfpipe {
+
+enum class DType : uint8_t { kF16, kBf16, kF32, kI32, kI64, kBool };
+
+constexpr bool IsHalf(DType dtype) { return dtype == DType::kF16 || dtype == DType::kBf16; }
+constexpr bool IsFloat(DType dtype) { return IsHalf(dtype) || dtype == DType::kF32; }
+constexpr bool IsInteger(DType dtype) { return dtype == DType::kI32 || dtype == DType::kI64; }
+
+// Bytes in one element.
+constexpr int64_t SizeOf(DType dtype) {
+  if (IsHalf(dtype)) return 2;
+  if (dtype == DType::kBool) return 1;
+  return dtype == DType::kI64 ? 8 : 4;
+}
+
+// "f16", "bf16", "f32", "i32", "i64" or "bool".
+absl::string_view DTypeName(DType dtype);
+// Accepts those names and the usual aliases, such as "float16" and "half", in any letter case.
+absl::StatusOr<DType> ParseDType(absl::string_view name);
+
+inline constexpr int kMaxRank = 8;
+inline constexpr int64_t kMaxElements = int64_t{1} << 40;
+
+using Shape = absl::InlinedVector<int64_t, kMaxRank>;
+
+// Refuses a negative size, a rank above kMaxRank, and sizes whose product, zeros left out, is
+// above kMaxElements. No arithmetic on the sizes of an accepted shape overflows.
+absl::Status CheckShape(const Shape& shape);
+
+inline int64_t ElementCount(const Shape& shape) {
+  int64_t count = 1;
+  for (const int64_t size : shape) count *= size;
+  return count;
+}
+
+// A tensor without its elements.
+struct TensorType {
+  DType dtype = DType::kF32;
+  Shape shape;
+
+  int64_t elements() const { return ElementCount(shape); }
+  int64_t bytes() const { return elements() * SizeOf(dtype); }
+  // As in "f16[2, 3]".
+  std::string ToString() const;
+
+  friend bool operator==(const TensorType&, const TensorType&) = default;
+};
+
+}  // namespace halfpipe

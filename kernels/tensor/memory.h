@@ -1,0 +1,21 @@
+// Host memory for tensors and scratch. Large blocks lie on huge pages and are kept for reuse,
+// since faulting in a fresh block costs more than most kernels. Thread-safe.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+#include "absl/status/statusor.h"
+
+namespace halfpipe {
+
+inline constexpr int64_t kCacheLineBytes = 64;
+
+// Uninitialized and aligned to a cache line. RESOURCE_EXHAUSTED if the system refuses.
+absl::StatusOr<std::shared_ptr<std::byte>> AllocateBytes(int64_t bytes);
+
+// From now on keeps at most this much freed memory for reuse, and returns the excess at once.
+void LimitIdleMemory(int64_t bytes);
+
+}  // namespace halfpipe
