@@ -18,4 +18,7 @@ absl::StatusOr<std::shared_ptr<std::byte>> AllocateBytes(int64_t bytes);
 // From now on keeps at most this much freed memory for reuse, and returns the excess at once.
 void LimitIdleMemory(int64_t bytes);
 
+// Freed memory that is being kept for reuse.
+int64_t IdleMemoryBytes();
+
 }  // namespace halfpipe

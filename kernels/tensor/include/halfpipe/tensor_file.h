@@ -1,0 +1,64 @@
+// Tensors in .npy and .safetensors files.
+//
+// Reading copies the elements, so a tensor does not change when its file does. It takes little
+// more memory than the tensors themselves. f64 becomes f32, 8- and 16-bit integers become i32, and
+// u32 and u64 become i64. Nothing is transposed: a Fortran-order array keeps its shape and values.
+// Every error and warning about a file names it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "halfpipe/dtype.h"
+#include "halfpipe/tensor.h"
+
+namespace halfpipe {
+
+struct FileTensor {
+  // Empty for the one tensor of a .npy file.
+  std::string name;
+  Tensor tensor;
+  // Finite values that became infinite in a narrower type.
+  int64_t overflows = 0;
+};
+
+struct TensorFile {
+  // False for a .npy file, which holds exactly one tensor.
+  bool is_checkpoint = false;
+  // Sorted by name.
+  std::vector<FileTensor> tensors;
+  // One line for each tensor that was skipped for its type or that overflowed.
+  std::vector<std::string> warnings;
+};
+
+struct ReadOptions {
+  // f16, bf16 or f32: every floating-point tensor is converted to it, in one rounding.
+  std::optional<DType> float_dtype;
+  // Called just before each tensor is allocated, once every header is known to be sound. An error
+  // ends the read with that error's code.
+  std::function<absl::Status(const std::string& name, const TensorType& type)> reserve;
+};
+
+// `path` is a .npy file, a .safetensors file, a *.safetensors.index.json, or a folder that holds
+// model.safetensors or such an index. A path that does not exist is NOT_FOUND, and a damaged file
+// is INVALID_ARGUMENT.
+absl::StatusOr<TensorFile> ReadTensorFile(const std::string& path, const ReadOptions& options = {});
+
+// The same for a whole file in memory.
+absl::StatusOr<TensorFile> ParseNpy(std::span<const std::byte> bytes,
+                                    const ReadOptions& options = {});
+absl::StatusOr<TensorFile> ParseSafetensors(std::span<const std::byte> bytes,
+                                            const ReadOptions& options = {});
+
+// These replace `path` whole, or fail and leave it as it was. A .npy file holds bf16 as `V2`, as
+// ml_dtypes saves it. Names in a .safetensors file must be distinct and valid UTF-8.
+absl::Status WriteNpy(const std::string& path, const Tensor& tensor);
+absl::Status WriteSafetensors(const std::string& path, std::span<const FileTensor> tensors);
+
+}  // namespace halfpipe
