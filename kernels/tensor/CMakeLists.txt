@@ -1,3 +1,16 @@
+find_package(nlohmann_json 3.11 REQUIRED)
+find_package(OpenSSL REQUIRED COMPONENTS Crypto GLOBAL)
+
 halfpipe_library(tensor
   SOURCES dtype.cc memory.cc tensor.cc
-  PUBLIC absl::inlined_vector absl::status absl::statusor absl::strings Threads::Threads)
+          file/io.cc file/json.cc file/npy.cc file/safetensors.cc file/stored_tensor.cc
+          file/tensor_file.cc
+  PUBLIC absl::inlined_vector absl::status absl::statusor absl::strings Threads::Threads
+  PRIVATE absl::function_ref $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
+# GCC vectorizes the conversion loops only at this level.
+set_source_files_properties(file/stored_tensor.cc PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
+
+halfpipe_library(content_name
+  SOURCES content_name.cc
+  PUBLIC halfpipe_tensor
+  PRIVATE OpenSSL::Crypto absl::strings)

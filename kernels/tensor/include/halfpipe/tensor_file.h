@@ -1,9 +1,10 @@
 // Tensors in .npy and .safetensors files.
 //
 // Reading copies the elements, so a tensor does not change when its file does. It takes little
-// more memory than the tensors themselves. f64 becomes f32, 8- and 16-bit integers become i32, and
-// u32 and u64 become i64. Nothing is transposed: a Fortran-order array keeps its shape and values.
-// Every error and warning about a file names it.
+// more memory than the tensors themselves. f64 becomes f32, and 8- and 16-bit integers, signed or
+// not, become i32. A tensor of any other foreign type is an error in a .npy file, and is skipped
+// with a warning in a checkpoint. A Fortran-order array keeps its shape and values. Every error and
+// warning about a file names it.
 #pragma once
 
 #include <cstddef>
@@ -33,7 +34,7 @@ struct TensorFile {
   bool is_checkpoint = false;
   // Sorted by name.
   std::vector<FileTensor> tensors;
-  // One line for each tensor that was skipped for its type or that overflowed.
+  // One line for each tensor that was skipped or that overflowed, and for data left unread.
   std::vector<std::string> warnings;
 };
 

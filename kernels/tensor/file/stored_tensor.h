@@ -1,0 +1,63 @@
+// A tensor as it lies in a file, in terms that both formats share, and how it is loaded.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+#include "halfpipe/dtype.h"
+#include "halfpipe/tensor_file.h"
+#include "kernels/tensor/file/io.h"
+
+namespace halfpipe {
+
+enum class Encoding : uint8_t { kF16, kBf16, kF32, kI32, kI64, kBool, kF64, kI8, kU8, kI16, kU16 };
+
+struct StoredType {
+  Encoding encoding;
+  int64_t bytes;
+  // What it is loaded as, unless the caller chooses a floating-point type.
+  DType dtype;
+  // Without the byte order.
+  absl::string_view npy_name;
+  absl::string_view safetensors_name;
+};
+
+// Null for a type that cannot be loaded.
+const StoredType* FindNpyType(absl::string_view name);
+const StoredType* FindSafetensorsType(absl::string_view name);
+const StoredType& StoredTypeOf(DType dtype);
+
+struct StoredTensor {
+  std::string name;
+  // The file's own word for the type, and null if that cannot be loaded.
+  std::string type_name;
+  const StoredType* type = nullptr;
+  Shape shape;
+  // Where its bytes lie in the file.
+  int64_t begin = 0;
+  int64_t end = 0;
+  bool big_endian = false;
+  bool column_major = false;
+
+  TensorType LoadedType(std::optional<DType> float_dtype) const {
+    return {IsFloat(type->dtype) ? float_dtype.value_or(type->dtype) : type->dtype, shape};
+  }
+};
+
+// The shape and the byte range must have been checked.
+absl::StatusOr<FileTensor> LoadTensor(const ByteSource& source, const StoredTensor& stored,
+                                      std::optional<DType> float_dtype);
+
+// Text from a file, made fit for a message: in quotes, escaped, and clipped if long.
+std::string QuoteFileText(absl::string_view text);
+
+// The same status, with "context: " before its message.
+absl::Status InContext(absl::string_view context, const absl::Status& status);
+
+// A file holds fewer bytes than its header says.
+absl::Status TruncatedError(uint64_t wanted_bytes, int64_t file_bytes);
+
+}  // namespace halfpipe
