@@ -1,0 +1,126 @@
+// What each operation of op.h does to one lane: a function named after its Id, on float and long
+// long. Generated CUDA kernels call these too, so under NVRTC this needs only float_bodies-inl.h.
+//
+// Compile without contraction: -ffp-contract=off, or --fmad=false.
+#pragma once
+
+#ifdef __CUDACC_RTC__
+#define HP_BODY __device__ __forceinline__
+#else
+#include <math.h>    // NOLINT(modernize-deprecated-headers): CUDA has only the global names.
+#include <string.h>  // NOLINT(modernize-deprecated-headers)
+#define HP_BODY inline
+#endif
+
+namespace halfpipe::bodies {
+
+using Real = float;
+using Word = unsigned;
+using Integer = long long;
+using Unsigned = unsigned long long;
+
+#ifdef __CUDACC_RTC__
+HP_BODY Word BitsOf(Real x) { return __float_as_uint(x); }
+HP_BODY Real FromBits(Word bits) { return __uint_as_float(bits); }
+#else
+HP_BODY Word BitsOf(Real x) {
+  Word bits;
+  memcpy(&bits, &x, sizeof bits);
+  return bits;
+}
+HP_BODY Real FromBits(Word bits) {
+  Real x;
+  memcpy(&x, &bits, sizeof x);
+  return x;
+}
+#endif
+
+constexpr bool kMulAddIsFused = true;
+HP_BODY Real MulAdd(Real a, Real b, Real c) { return fmaf(a, b, c); }
+HP_BODY Real Select(bool test, Real a, Real b) { return test ? a : b; }
+HP_BODY Real Truth(bool test) { return test ? 1.0F : 0.0F; }
+HP_BODY Real Min(Real a, Real b) { return a < b ? a : b; }
+HP_BODY Real Max(Real a, Real b) { return a > b ? a : b; }
+HP_BODY Real Sqrt(Real x) { return sqrtf(x); }
+
+#include "kernels/ops/float_bodies-inl.h"
+
+HP_BODY Real Fma(Real a, Real b, Real c) { return fmaf(a, b, c); }
+HP_BODY Real Floor(Real x) { return floorf(x); }
+HP_BODY Real Ceil(Real x) { return ceilf(x); }
+HP_BODY Real Round(Real x) { return rintf(x); }
+HP_BODY Real Trunc(Real x) { return truncf(x); }
+
+HP_BODY Real Expm1(Real x) { return expm1f(x); }
+HP_BODY Real Log1p(Real x) { return log1pf(x); }
+HP_BODY Real Sin(Real x) { return sinf(x); }
+HP_BODY Real Cos(Real x) { return cosf(x); }
+HP_BODY Real Tan(Real x) { return tanf(x); }
+HP_BODY Real Asin(Real x) { return asinf(x); }
+HP_BODY Real Acos(Real x) { return acosf(x); }
+HP_BODY Real Atan(Real x) { return atanf(x); }
+HP_BODY Real Sinh(Real x) { return sinhf(x); }
+HP_BODY Real Cosh(Real x) { return coshf(x); }
+HP_BODY Real Asinh(Real x) { return asinhf(x); }
+HP_BODY Real Acosh(Real x) { return acoshf(x); }
+HP_BODY Real Atanh(Real x) { return atanhf(x); }
+// With a signaling NaN for the other operand, the library would miss these two special cases.
+HP_BODY Real Pow(Real a, Real b) { return b == 0 || a == 1 ? 1.0F : powf(a, b); }
+HP_BODY Real Atan2(Real a, Real b) { return atan2f(a, b); }
+
+HP_BODY Real RoundToF16(Real x) {
+#ifdef __CUDACC_RTC__
+  Real rounded;
+  asm("{ .reg .b16 h; cvt.rn.f16.f32 h, %1; cvt.f32.f16 %0, h; }" : "=f"(rounded) : "f"(x));
+  return rounded;
+#else
+  const Real size = Abs(x);
+  // The last place of this power of two is that of the result, so adding it rounds.
+  const Real anchor = FromBits(BitsOf(Max(0x1p-14F, size)) & kInfinityBits) * 0x1p13F;
+  return CopySign(size >= 65520.0F ? FromBits(kInfinityBits) : (size + anchor) - anchor, x);
+#endif
+}
+
+HP_BODY Integer IntAdd(Integer a, Integer b) {
+  return static_cast<Integer>(static_cast<Unsigned>(a) + static_cast<Unsigned>(b));
+}
+HP_BODY Integer IntSubtract(Integer a, Integer b) {
+  return static_cast<Integer>(static_cast<Unsigned>(a) - static_cast<Unsigned>(b));
+}
+HP_BODY Integer IntMultiply(Integer a, Integer b) {
+  return static_cast<Integer>(static_cast<Unsigned>(a) * static_cast<Unsigned>(b));
+}
+HP_BODY Integer IntNegate(Integer x) { return IntSubtract(0, x); }
+HP_BODY Integer IntAbs(Integer x) { return x < 0 ? IntNegate(x) : x; }
+HP_BODY Integer IntMaximum(Integer a, Integer b) { return a > b ? a : b; }
+HP_BODY Integer IntMinimum(Integer a, Integer b) { return a < b ? a : b; }
+HP_BODY Real IntEqual(Integer a, Integer b) { return Truth(a == b); }
+HP_BODY Real IntNotEqual(Integer a, Integer b) { return Truth(a != b); }
+HP_BODY Real IntLess(Integer a, Integer b) { return Truth(a < b); }
+HP_BODY Real IntLessEqual(Integer a, Integer b) { return Truth(a <= b); }
+HP_BODY Integer IntWhere(Real test, Integer a, Integer b) { return test == 0 ? b : a; }
+HP_BODY Integer WrapToI32(Integer x) { return static_cast<int>(x); }
+
+HP_BODY Real IntToF32(Integer x) { return static_cast<Real>(x); }
+// Every integer that f32 has to round overflows f16 anyway.
+HP_BODY Real IntToF16(Integer x) { return RoundToF16(IntToF32(x)); }
+HP_BODY Real IntToBf16(Integer x) {
+  const Real nearest = IntToF32(x);
+  const Word bits = BitsOf(nearest);
+  if ((bits & 0xffffU) != 0x8000U) return RoundToBf16(nearest);
+  // The first rounding may have made this tie, so step back toward x.
+  const Integer beyond = IntAbs(x) - static_cast<Integer>(Abs(nearest));
+  return RoundToBf16(FromBits(bits + (beyond > 0 ? 1U : 0U) - (beyond < 0 ? 1U : 0U)));
+}
+
+HP_BODY Integer FloatToI64(Real x) {
+  constexpr Integer kLargest = 0x7fffffffffffffffLL;
+  if (Abs(x) < 0x1p63F) return static_cast<Integer>(x);
+  if (x > 0) return kLargest;
+  return x < 0 ? -kLargest - 1 : 0;
+}
+HP_BODY Integer FloatToI32(Real x) {
+  return IntMaximum(-0x80000000LL, IntMinimum(0x7fffffffLL, FloatToI64(x)));
+}
+
+}  // namespace halfpipe::bodies

@@ -1,0 +1,51 @@
+#include "kernels/ops/rounded_table.h"
+
+#include <array>
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <limits>
+#include <mutex>
+
+#include "halfpipe/half.h"
+#include "kernels/ops/evaluate.h"
+
+namespace halfpipe {
+namespace {
+
+// A double that rounds to 16 bits as the exact result does; rounded_table_test.cc is the proof.
+double CloseEnough(Op function, double x) {
+  const double y = EvaluateInDouble(function, x);
+  // Near zero these are x / 2 plus a multiple of x^2. When a double loses that term, it can land on
+  // a tie that the exact result is above.
+  const bool gated = function == Op::kSilu || function == Op::kGelu || function == Op::kGeluTanh;
+  const bool lost_term = gated && x != 0 && y == x / 2;
+  return lost_term ? std::nextafter(y, std::numeric_limits<double>::infinity()) : y;
+}
+
+template <typename T>
+const uint16_t* TableOf(Op function) {
+  // Tables take no memory until their pages are written.
+  struct Table {
+    std::once_flag built;
+    alignas(64) std::array<uint16_t, kRoundedTableEntries> entries{};
+  };
+  static constinit std::array<Table, static_cast<size_t>(Op::kNegate)> tables;
+
+  Table& table = tables[static_cast<size_t>(function)];
+  std::call_once(table.built, [&] {
+    for (int bits = 0; bits <= 0xffff; ++bits) {
+      const auto x = static_cast<double>(T::FromBits(static_cast<uint16_t>(bits)));
+      table.entries[bits] = T(CloseEnough(function, x)).bits();
+    }
+  });
+  return table.entries.data();
+}
+
+}  // namespace
+
+const uint16_t* RoundedTable(Op function, DType dtype) {
+  return dtype == DType::kF16 ? TableOf<Half>(function) : TableOf<BFloat16>(function);
+}
+
+}  // namespace halfpipe
