@@ -1,0 +1,94 @@
+# shellcheck shell=bash
+# Set-up shared by the scripts. Sourcing it leaves the working directory as it was.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd -P)
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/halfpipe
+
+# With relative paths in its keys, ccache serves every clone and every build folder.
+export CCACHE_BASEDIR=$root CCACHE_NOHASHDIR=1
+
+say() { printf '==> %s\n' "$*" >&2; }
+
+die() {
+  printf '%s: %s\n' "$0" "$*" >&2
+  exit 1
+}
+
+# Prints the comment at the top of the running script.
+usage() { sed -n '2,/^[^#]/s/^# \?//p' "$0"; }
+
+# need_packages GROUP...: installs what is missing of those groups of scripts/packages.txt.
+need_packages() {
+  local group package missing=() as_root=()
+  if ! command -v apt-get >/dev/null; then
+    say "This is not Debian: assuming that the packages in scripts/packages.txt are installed"
+    return
+  fi
+  while read -r group package; do
+    [[ " $* " == *" $group "* ]] || continue
+    [[ $(dpkg-query -W -f '${db:Status-Status}\n' "$package" 2>/dev/null) =~ (^|$'\n')installed ]] ||
+      missing+=("$package")
+  done <"$root/scripts/packages.txt"
+  ((${#missing[@]})) || return 0
+  say "Installing ${missing[*]}"
+  if ((EUID != 0)); then
+    command -v sudo >/dev/null || die "as root, run: apt-get install ${missing[*]}"
+    as_root=(sudo)
+  fi
+  "${as_root[@]}" apt-get update -qq >&2
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -y -qq --no-install-recommends "${missing[@]}" >&2
+}
+
+# use_venv NAME PIP_ARGUMENT...: puts a cached Python environment first on PATH. pip runs only when
+# the arguments, or the files that they name, have changed.
+use_venv() {
+  local name=$1 venv=$cache/venv-$1 argument wanted
+  shift
+  wanted=$(for argument; do
+    if [[ -f $argument ]]; then cat "$argument"; else echo "$argument"; fi
+  done)
+  mkdir -p "$cache"
+  (
+    flock 9
+    if [[ ! -x $venv/bin/python || $(cat "$venv/installed" 2>/dev/null) != "$wanted" ]]; then
+      say "Installing Python packages for $name"
+      python3 -m venv "$venv"
+      "$venv/bin/python" -m pip install --quiet --no-compile "$@" >&2
+      echo "$wanted" >"$venv/installed"
+    fi
+  ) 9>"$venv.lock"
+  export PATH=$venv/bin:$PATH
+}
+
+# Puts grpcurl on PATH if it can be had. Debian does not package it.
+use_grpcurl() {
+  local prefix=$cache/grpcurl
+  command -v grpcurl >/dev/null && return
+  if [[ ! -x $prefix/bin/grpcurl ]] && command -v micromamba >/dev/null; then
+    say "Installing grpcurl"
+    micromamba create --quiet --yes --prefix "$prefix" --override-channels --channel conda-forge \
+      grpcurl >&2 || true
+  fi
+  if [[ -x $prefix/bin/grpcurl ]]; then
+    export PATH=$PATH:$prefix/bin
+  else
+    say "grpcurl is not installed, and micromamba could not provide it: its tests will be skipped"
+  fi
+}
+
+# configure PRESET: prepares build/PRESET, and shows CMake's output only if it fails.
+configure() {
+  local output
+  output=$(cmake -S "$root" --preset "$1" 2>&1) || die "$output"
+}
+
+# build PRESET [TARGET...]
+build() {
+  local preset=$1
+  shift
+  say "Building ${*:-everything} ($preset)"
+  configure "$preset"
+  cmake --build "$root/build/$preset" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}" \
+    --target "${@:-all}" >&2
+}
