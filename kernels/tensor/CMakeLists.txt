@@ -14,3 +14,7 @@ halfpipe_library(content_name
   SOURCES content_name.cc
   PUBLIC halfpipe_tensor
   PRIVATE OpenSSL::Crypto absl::strings)
+
+halfpipe_test(tensor
+  SOURCES half_test.cc tensor_test.cc file/tensor_file_test.cc
+  DEPS halfpipe_tensor)
