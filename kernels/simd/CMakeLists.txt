@@ -10,3 +10,7 @@ halfpipe_library(simd
 target_compile_definitions(halfpipe_simd PUBLIC
   "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_AVX3_DL|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128)")
 set_source_files_properties(integer_kernels.cc PROPERTIES COMPILE_OPTIONS -ftree-vectorize)
+
+halfpipe_test(simd
+  SOURCES convert_test.cc lane_kernels_test.cc reduce_kernels_test.cc
+  DEPS halfpipe_simd)
