@@ -1,0 +1,16 @@
+#include "kernels/program/compile.h"
+
+#include "kernels/program/expander.h"
+#include "kernels/program/parser.h"
+#include "kernels/tensor/status_macros.h"
+
+namespace halfpipe {
+
+absl::StatusOr<Graph> Compile(absl::string_view text, const InputTypes& inputs,
+                              const ResidentTypes& residents) {
+  const language::Source source(text);
+  HP_ASSIGN_OR_RETURN(const language::Code code, language::Parse(source));
+  return language::Expander(source, code, inputs, residents).Run();
+}
+
+}  // namespace halfpipe

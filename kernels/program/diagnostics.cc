@@ -1,0 +1,156 @@
+#include "kernels/program/diagnostics.h"
+
+#include <algorithm>
+#include <numeric>
+#include <vector>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/strip.h"
+#include "kernels/program/fixed_limits.h"
+
+namespace halfpipe::language {
+namespace {
+
+constexpr size_t kBytesAroundCaret = 80;
+constexpr size_t kContextsAtEachEnd = 4;
+
+// The length of the well-formed UTF-8 character that starts `text`, or 0.
+size_t CharacterLength(absl::string_view text) {
+  const auto lead = static_cast<unsigned char>(text[0]);
+  if (lead < 0x80) return 1;
+  if (lead < 0xC2 || lead > 0xF4) return 0;
+  const size_t length = 2 + (lead >= 0xE0 ? 1 : 0) + (lead >= 0xF0 ? 1 : 0);
+  if (text.size() < length) return 0;
+  uint32_t code = lead & (0x7FU >> length);
+  for (size_t i = 1; i < length; ++i) {
+    const auto byte = static_cast<unsigned char>(text[i]);
+    if ((byte & 0xC0U) != 0x80) return 0;
+    code = code << 6U | (byte & 0x3FU);
+  }
+  const bool overlong = (length == 3 && code < 0x800) || (length == 4 && code < 0x10000);
+  const bool surrogate = code >= 0xD800 && code < 0xE000;
+  return overlong || surrogate || code > 0x10FFFF ? 0 : length;
+}
+
+// Whole characters up to the size limit, with '?' for stray bytes and control characters.
+std::string Printable(absl::string_view text) {
+  std::string result;
+  while (!text.empty()) {
+    const size_t length = CharacterLength(text);
+    if (result.size() + std::max<size_t>(length, 1) > kMaxMessageBytes) break;
+    if (length == 0 || (text[0] != '\n' && absl::ascii_iscntrl(text[0]))) {
+      result += '?';
+    } else {
+      result.append(text.data(), length);
+    }
+    text.remove_prefix(std::max<size_t>(length, 1));
+  }
+  return result;
+}
+
+// Counts insertions, deletions, replacements and swaps of neighbours.
+size_t EditDistance(absl::string_view a, absl::string_view b) {
+  std::vector<size_t> two_above(b.size() + 1);
+  std::vector<size_t> above(b.size() + 1);
+  std::vector<size_t> row(b.size() + 1);
+  std::iota(row.begin(), row.end(), 0);
+  for (size_t i = 1; i <= a.size(); ++i) {
+    two_above.swap(above);
+    above.swap(row);
+    row[0] = i;
+    for (size_t j = 1; j <= b.size(); ++j) {
+      const size_t replaced = above[j - 1] + (a[i - 1] == b[j - 1] ? 0 : 1);
+      row[j] = std::min({replaced, above[j] + 1, row[j - 1] + 1});
+      if (i > 1 && j > 1 && a[i - 1] == b[j - 2] && a[i - 2] == b[j - 1]) {
+        row[j] = std::min(row[j], two_above[j - 2] + 1);
+      }
+    }
+  }
+  return row.back();
+}
+
+}  // namespace
+
+std::string Quote(absl::string_view text, size_t max_bytes) {
+  if (text.size() <= max_bytes) return absl::StrCat("'", text, "'");
+  const size_t half = max_bytes / 2;
+  return absl::StrCat("'", text.substr(0, half), "...", text.substr(text.size() - half), "'");
+}
+
+std::string Count(size_t count, absl::string_view one, absl::string_view many) {
+  return absl::StrCat(count, " ", count == 1 ? one : many);
+}
+
+Source::Source(absl::string_view text) : text_(absl::StripPrefix(text, "\xEF\xBB\xBF")) {}
+
+absl::Status Source::Locate(const absl::Status& error, Position position,
+                            std::span<const Context> contexts) const {
+  std::string message =
+      absl::StrCat(LineAndColumn(position), ": ", error.message(), "\n", Excerpt(position));
+  for (size_t i = 0; i < contexts.size(); ++i) {
+    if (i < kContextsAtEachEnd || i + kContextsAtEachEnd >= contexts.size()) {
+      absl::StrAppend(&message, "\n", contexts[i].what, " at ",
+                      LineAndColumn(contexts[i].position));
+    } else if (i == kContextsAtEachEnd) {
+      absl::StrAppend(&message, "\n... and ", contexts.size() - 2 * kContextsAtEachEnd, " more");
+    }
+  }
+  return {error.code(), Printable(message)};
+}
+
+size_t Source::LineStart(Position position) const {
+  const size_t line_break = text_.substr(0, position).find_last_of("\r\n");
+  return line_break == absl::string_view::npos ? 0 : line_break + 1;
+}
+
+// Only ASCII can precede an error on its line, so bytes count columns.
+std::string Source::LineAndColumn(Position position) const {
+  int line = 1;
+  for (Position i = 0; i < position; ++i) {
+    if (text_[i] == '\n' || (text_[i] == '\r' && text_.substr(i, 2) != "\r\n")) ++line;
+  }
+  return absl::StrCat(line, ":", position - LineStart(position) + 1);
+}
+
+std::string Source::Excerpt(Position position) const {
+  const auto caret = static_cast<size_t>(position);
+  const size_t start = LineStart(position);
+  const size_t end = std::min(text_.find_first_of("\r\n", caret), text_.size());
+  const size_t first = caret - std::min(caret - start, kBytesAroundCaret);
+  size_t last = caret;
+  while (last < std::min(end, caret + kBytesAroundCaret)) {
+    last += std::max<size_t>(CharacterLength(text_.substr(last)), 1);
+  }
+  const absl::string_view margin = first > start ? "  ..." : "  ";
+  std::string line = absl::StrCat(margin, text_.substr(first, last - first));
+  std::ranges::replace(line, '\t', ' ');
+  return absl::StrCat(line, last < end ? "...\n" : "\n",
+                      std::string(margin.size() + caret - first, ' '), "^");
+}
+
+bool NearestName::Consider(absl::string_view written, absl::string_view candidate) {
+  constexpr int64_t kWorkToVisit = 100;
+  if (work_left_ < 0) return false;
+  work_left_ -= kWorkToVisit + static_cast<int64_t>(candidate.size());
+
+  // Weights' names share long beginnings and endings, which cannot change the distance.
+  absl::string_view a = written;
+  absl::string_view b = candidate;
+  const auto shared = static_cast<size_t>(std::ranges::mismatch(a, b).in1 - a.begin());
+  a.remove_prefix(shared);
+  b.remove_prefix(shared);
+  while (!a.empty() && !b.empty() && a.back() == b.back()) {
+    a.remove_suffix(1);
+    b.remove_suffix(1);
+  }
+  if (std::max(a.size(), b.size()) - std::min(a.size(), b.size()) >= best_distance_) return true;
+
+  work_left_ -= static_cast<int64_t>(a.size() * b.size());
+  if (const size_t distance = EditDistance(a, b); distance < best_distance_) {
+    best_distance_ = distance;
+    best_ = std::string(candidate);
+  }
+  return true;
+}
+
+}  // namespace halfpipe::language

@@ -1,0 +1,159 @@
+#include "kernels/program/operators.h"
+
+#include <algorithm>
+#include <array>
+#include <optional>
+#include <utility>
+
+#include "kernels/program/elementwise.h"
+#include "kernels/tensor/status_macros.h"
+
+namespace halfpipe::language {
+namespace {
+
+absl::StatusOr<Value> ToValue(const absl::StatusOr<Constant>& constant) {
+  if (!constant.ok()) return constant.status();
+  return Value(*constant);
+}
+
+absl::StatusOr<Value> Join(const Sequence& a, const Sequence& b) {
+  std::vector<Value> items = a.items;
+  items.insert(items.end(), b.items.begin(), b.items.end());
+  return MakeSequence(a.kind, std::move(items));
+}
+
+absl::StatusOr<Value> DivideIntegers(const GraphBuilder& graph, Operator op, const Value& a,
+                                     const Value& b) {
+  const bool modulo = op == Operator::kModulo;
+  if (a.integer() == nullptr || b.integer() == nullptr) {
+    return Invalid(modulo ? "'%'" : "'//'", " needs two integer constants, not ",
+                   Describe(graph, a), " and ", Describe(graph, b), "; write ",
+                   modulo ? "a - floor(a / b) * b" : "floor(a / b)");
+  }
+  return ToValue((modulo ? Modulo : FloorDivide)(*a.integer(), *b.integer()));
+}
+
+absl::StatusOr<Value> RaiseToPower(GraphBuilder& graph, const Value& a, const Value& b) {
+  if (a.constant() != nullptr && b.constant() != nullptr) {
+    return ToValue(Power(*a.constant(), *b.constant()));
+  }
+  const std::array operands = {a, b};
+  if (!IsFloat(CommonType(graph, operands))) {
+    return Invalid("'**' on a tensor needs a float operand, not ", Describe(graph, a), " and ",
+                   Describe(graph, b), "; cast one, as in f32(x) ** 2");
+  }
+  return Elementwise(graph, Op::kPow, operands);
+}
+
+bool IsFloatArray(const GraphBuilder& graph, const Value& value) {
+  if (value.tensor() == nullptr) return false;
+  const TensorType& type = graph.type(value.tensor()->node);
+  return IsFloat(type.dtype) && !type.shape.empty();
+}
+
+Shape BatchOf(const Shape& matrices) { return {matrices.begin(), matrices.end() - 2}; }
+
+Shape WithBatch(Shape batch, int64_t rows, int64_t columns) {
+  batch.insert(batch.end(), {rows, columns});
+  return batch;
+}
+
+absl::StatusOr<Value> Matmul(GraphBuilder& graph, const Value& a, const Value& b) {
+  const auto refuse = [&](const auto&... why) {
+    return Invalid("cannot multiply ", Describe(graph, a), " @ ", Describe(graph, b), ": ", why...);
+  };
+  if (!IsFloatArray(graph, a) || !IsFloatArray(graph, b)) {
+    return refuse(
+        "both must be float tensors with at least one axis; cast, as in f32(x), or "
+        "scale with *");
+  }
+  // A vector is one row on the left and one column on the right.
+  Shape left = graph.shape(a.tensor()->node);
+  Shape right = graph.shape(b.tensor()->node);
+  const bool left_vector = left.size() == 1;
+  const bool right_vector = right.size() == 1;
+  if (left_vector) left.insert(left.begin(), 1);
+  if (right_vector) right.push_back(1);
+  const int64_t rows = left[left.size() - 2];
+  const int64_t depth = left.back();
+  const int64_t columns = right.back();
+  if (depth != right[right.size() - 2]) {
+    const char* transposed = right.size() == 2 ? "; is a .T missing?" : "; is a .mT missing?";
+    return refuse("the inner sizes are ", depth, " and ", right[right.size() - 2],
+                  !right_vector && columns == depth ? transposed : "");
+  }
+  const std::optional<Shape> batch = BroadcastShapes(BatchOf(left), BatchOf(right));
+  if (!batch) return refuse("their batch axes do not broadcast");
+
+  const std::array shapes = {WithBatch(*batch, rows, depth), WithBatch(*batch, depth, columns),
+                             WithBatch(*batch, rows, columns)};
+  for (const Shape& shape : shapes) {
+    if (const absl::Status fits = CheckShape(shape); !fits.ok()) return refuse(fits.message());
+  }
+  const auto operand = [&](const Value& value, const Shape& matrices, const Shape& batched) {
+    return graph.Broadcast(graph.Reshape(graph.Round(value.tensor()->node), matrices), batched);
+  };
+  const NodeId left_node = operand(a, left, shapes[0]);
+  const NodeId right_node = operand(b, right, shapes[1]);
+  const NodeId product =
+      graph.Product(left_node, right_node, {CommonType(graph, std::array{a, b}), shapes[2]});
+  Shape result = *batch;
+  if (!left_vector) result.push_back(rows);
+  if (!right_vector) result.push_back(columns);
+  return Value::Of(graph.Reshape(product, result));
+}
+
+}  // namespace
+
+absl::StatusOr<Value> ApplyUnary(GraphBuilder& graph, Operator op, const Value& x) {
+  if (op != Operator::kPlus) {
+    return Elementwise(graph, op == Operator::kMinus ? Op::kNegate : Op::kNot, {&x, 1});
+  }
+  if (const TensorValue* tensor = x.tensor()) return Value::Of(tensor->node);
+  return Elementwise(graph, Op::kMultiply, std::array{x, Value(Constant(int64_t{1}))});
+}
+
+absl::StatusOr<Value> ApplyBinary(GraphBuilder& graph, Operator op, const Value& a,
+                                  const Value& b) {
+  if (op == Operator::kAdd && a.list() != nullptr && b.list() != nullptr) {
+    return Join(*a.list(), *b.list());
+  }
+  HP_RETURN_IF_ERROR(CheckTensorOrConstant(graph, a, "the left operand"));
+  HP_RETURN_IF_ERROR(CheckTensorOrConstant(graph, b, "the right operand"));
+  const auto forwards = [&](Op lane_op) { return Elementwise(graph, lane_op, std::array{a, b}); };
+  const auto backwards = [&](Op lane_op) { return Elementwise(graph, lane_op, std::array{b, a}); };
+  switch (op) {
+    case Operator::kAdd:
+      return forwards(Op::kAdd);
+    case Operator::kSubtract:
+      return forwards(Op::kSubtract);
+    case Operator::kMultiply:
+      return forwards(Op::kMultiply);
+    case Operator::kDivide:
+      return forwards(Op::kDivide);
+    case Operator::kAnd:
+      return forwards(Op::kAnd);
+    case Operator::kOr:
+      return forwards(Op::kOr);
+    case Operator::kEqual:
+      return forwards(Op::kEqual);
+    case Operator::kNotEqual:
+      return forwards(Op::kNotEqual);
+    case Operator::kLess:
+      return forwards(Op::kLess);
+    case Operator::kLessEqual:
+      return forwards(Op::kLessEqual);
+    case Operator::kGreater:
+      return backwards(Op::kLess);
+    case Operator::kGreaterEqual:
+      return backwards(Op::kLessEqual);
+    case Operator::kPower:
+      return RaiseToPower(graph, a, b);
+    case Operator::kMatmul:
+      return Matmul(graph, a, b);
+    default:
+      return DivideIntegers(graph, op, a, b);
+  }
+}
+
+}  // namespace halfpipe::language
