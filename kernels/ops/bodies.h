@@ -65,7 +65,8 @@ HP_BODY Real Asinh(Real x) { return asinhf(x); }
 HP_BODY Real Acosh(Real x) { return acoshf(x); }
 HP_BODY Real Atanh(Real x) { return atanhf(x); }
 // With a signaling NaN for the other operand, the library would miss these two special cases.
-HP_BODY Real Pow(Real a, Real b) { return b == 0 || a == 1 ? 1.0F : powf(a, b); }
+HP_BODY Real AnyPow(Real a, Real b) { return b == 0 || a == 1 ? 1.0F : powf(a, b); }
+HP_BODY Real Pow(Real a, Real b) { return b == 2 || b == 3 ? SquareOrCube(a, b) : AnyPow(a, b); }
 HP_BODY Real Atan2(Real a, Real b) { return atan2f(a, b); }
 
 HP_BODY Real RoundToF16(Real x) {

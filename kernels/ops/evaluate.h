@@ -5,7 +5,8 @@
 
 namespace halfpipe {
 
-// Operands past the operation's arity are ignored.
+// Operands past the operation's arity are ignored. Where the contract gives only an error bound,
+// the last bits may differ from those of a SIMD loop.
 Scalar Evaluate(Op op, Scalar a, Scalar b = {}, Scalar c = {});
 
 // A rounded function in double precision.

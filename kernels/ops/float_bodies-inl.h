@@ -56,10 +56,15 @@ HP_BODY Real Maximum(Real a, Real b) {
 // The sum turns -0 into +0.
 HP_BODY Real Relu(Real x) { return Max(0.0F, x) + 0.0F; }
 
+// The commonest powers, for an exponent of 2 or 3. The products have pow's special cases.
+HP_BODY Real SquareOrCube(Real x, Real exponent) {
+  return x * x * Select(exponent == 2.0F, 1.0F, x);
+}
+
 HP_BODY Real RoundToBf16(Real x) {
   const Word bits = BitsOf(x);
   const Word rounded = (bits + 0x7fffU + ((bits >> 16) & 1U)) & 0xffff0000U;
-  return Select(x == Real(x), FromBits(rounded), FromBits(kNanBits));
+  return Select(Abs(x) <= FromBits(kInfinityBits), FromBits(rounded), FromBits(kNanBits));
 }
 
 // c0 + c1 x + c2 x^2 + ...

@@ -1,7 +1,8 @@
 // SIMD loops over arrays of lanes, for the best instruction set that this machine has.
 //
 // Every loop touches exactly `count` elements, needs only their natural alignment, and gives an
-// element the same bits wherever it stands in the array. `out` may be one of the inputs.
+// element the same bits wherever it stands in the array. `out` may be one of the inputs if
+// their elements have the same size, or if both are lanes of an operation.
 #pragma once
 
 #include <array>
@@ -39,7 +40,7 @@ LaneKernel FindStoreKernel(DType dtype);
 // Combines each of `rows` consecutive rows of `length` >= 1 lanes into one lane of `out`, in an
 // order that depends on `length` alone.
 using ReduceKernel = void (*)(void* out, const void* lanes, int64_t rows, int64_t length);
-// `op` is kAdd, kMaximum, kMinimum or one of their integer twins.
+// `op` is kAdd, kMaximum, kMinimum or one of their integer twins. A sum starts from +0.
 ReduceKernel FindReduceKernel(Op op);
 
 // The instruction set in use, as in "AVX2".

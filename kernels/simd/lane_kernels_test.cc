@@ -3,8 +3,10 @@
 #include <gtest/gtest.h>
 
 #include <array>
+#include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <limits>
 #include <random>
 #include <vector>
 
@@ -216,6 +218,34 @@ TEST_P(LaneKernelsTest, FunctionsKeepTheirErrorBounds) {
         break;
       }
     }
+  }
+}
+
+TEST_P(LaneKernelsTest, SmallPowersKeepTheBoundUpToOverflow) {
+  std::vector<float> bases = AccuracySamples(8);
+  for (const float edge : {0x1p64F, std::cbrt(std::numeric_limits<float>::max())}) {
+    for (int step = -4; step <= 4; ++step) bases.push_back(edge * (1 + step * 0x1p-24F));
+  }
+  const LaneKernel kernel = FindOpKernel(Op::kPow, Form::kLanes, {Form::kLanes, Form::kScalar});
+  std::vector<float> got(bases.size());
+  for (const float exponent : {2.0F, 3.0F}) {
+    kernel(got.data(), bases.data(), &exponent, nullptr, std::ssize(bases));
+    for (size_t i = 0; i < bases.size(); ++i) {
+      ASSERT_TRUE(IsWithinBound(Op::kPow, got[i], ExactResult(Op::kPow, bases[i], exponent)))
+          << bases[i] << " ** " << exponent << " is not " << got[i];
+    }
+  }
+}
+
+TEST_P(LaneKernelsTest, Bf16ArithmeticRoundsTiesAndKeepsEveryNan) {
+  std::vector<BFloat16> a(65536);
+  std::vector<BFloat16> got(a.size());
+  for (size_t i = 0; i < a.size(); ++i) a[i] = BFloat16::FromBits(i);
+  const std::vector b(a.size(), BFloat16(1.5));
+  FindOpKernel(Op::kMultiply, Form::kBf16, {Form::kBf16, Form::kBf16})(
+      got.data(), a.data(), b.data(), nullptr, std::ssize(a));
+  for (size_t i = 0; i < a.size(); ++i) {
+    if (!SameFloat(static_cast<float>(got[i]), static_cast<float>(a[i] * b[i]))) FAIL() << a[i];
   }
 }
 

@@ -77,19 +77,50 @@ HWY_INLINE Real FewAt(const T* array, int64_t i, int64_t count) {
 HWY_INLINE Real FewAt(Real uniform, int64_t /*i*/, int64_t /*count*/) { return uniform; }
 #endif
 
+#if HWY_TARGET != HWY_SCALAR
+HWY_INLINE Word LoadPairs(const BFloat16* from) {
+  const hn::ScalableTag<uint16_t> d16;
+  return hn::BitCast(WordTag(), hn::LoadU(d16, reinterpret_cast<const uint16_t*>(from)));
+}
+
+// The upper half of each lane is x rounded.
+HWY_INLINE Word CarryIntoBf16(Real x) { return BitsOf(x) + 0x7fffU + ((BitsOf(x) >> 16) & 1U); }
+
+// Two vectors' worth of arithmetic from bf16 to bf16. Splitting the elements into even and odd ones
+// needs no shuffle. Rounding needs no care for NaN, since the hardware passes on an operand's or
+// makes its default one, and the low 16 bits of both are zero.
+template <auto kBody, typename... Operands>
+HWY_INLINE void MapBf16Pairs(BFloat16* out, const Operands*... operands) {
+  const hn::ScalableTag<uint16_t> d16;
+  const Real even = kBody(FromBits(LoadPairs(operands) << 16)...);
+  const Real odd = kBody(FromBits(LoadPairs(operands) & 0xffff0000U)...);
+  const auto low = hn::BitCast(d16, (CarryIntoBf16(even) >> 16).lanes);
+  const auto high = hn::BitCast(d16, CarryIntoBf16(odd).lanes);
+  hn::StoreU(hn::OddEven(high, low), d16, reinterpret_cast<uint16_t*>(out));
+}
+#endif
+
 // out[i] = kBody(operands[i]...). The tail runs the same vector code, so it gets the same bits.
 template <auto kBody, typename Out, typename... Operands>
 HWY_INLINE void MapVectors(Out* out, int64_t count, Operands... operands) {
   const FloatTag df;
   int64_t i = 0;
-  // Only wide vectors are so fast that the loop's own instructions count.
-  if constexpr (kVectorLanes >= 8) {
+#if HWY_TARGET != HWY_SCALAR
+  constexpr bool kAllBf16 =
+      std::is_same_v<Out, BFloat16> && (std::is_same_v<Operands, const BFloat16*> && ...);
+  if constexpr (kAllBf16) {
+    for (; i + 2 * kVectorLanes <= count; i += 2 * kVectorLanes) {
+      MapBf16Pairs<kBody>(out + i, (operands + i)...);
+    }
+  } else if constexpr (kVectorLanes >= 8) {
+    // Only wide vectors are so fast that the loop's own instructions count.
     for (; i + 2 * kVectorLanes <= count; i += 2 * kVectorLanes) {
       const Real first = kBody(VectorAt(operands, i)...);
       const Real second = kBody(VectorAt(operands, i + kVectorLanes)...);
       NarrowPair(df, first.lanes, second.lanes, out + i);
     }
   }
+#endif
   for (; i + kVectorLanes <= count; i += kVectorLanes) {
     Narrow(df, kBody(VectorAt(operands, i)...).lanes, out + i);
   }

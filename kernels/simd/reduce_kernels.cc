@@ -90,6 +90,7 @@ struct Extreme {
     auto negative = hn::BitCast(du, hn::LoadU(d, row + length - kLanes));
     auto nearest = negative;
     auto positive = hn::BitCast(di, negative);
+    HWY_UNROLL(4)
     for (int64_t i = 0; i + kLanes < length; i += kLanes) {
       const auto bits = hn::BitCast(du, hn::LoadU(d, row + i));
       negative = hn::Max(negative, bits);

@@ -117,13 +117,19 @@ HP_LIMITED(Sinh, sinh, u35, 87.0F)
 HP_LIMITED(Cosh, cosh, u35, 87.0F)
 HP_LIMITED(Asinh, asinh, u10, 1e19F)
 HP_LIMITED(Acosh, acosh, u10, 1e19F)
-HP_BINARY(Pow, pow, u10)
+HP_BINARY(AnyPow, pow, u10)
 HP_BINARY(Atan2, atan2, u35)
 
 #undef HP_INSTRUCTION
 #undef HP_UNARY
 #undef HP_LIMITED
 #undef HP_BINARY
+
+HWY_INLINE Real Pow(Real a, Real b) {
+  const Test small = hn::Or(b == 2.0F, b == 3.0F);
+  if (hn::AllTrue(FloatTag(), small)) return SquareOrCube(a, b);
+  return Select(small, SquareOrCube(a, b), AnyPow(a, b));
+}
 
 }  // namespace halfpipe::simd::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
