@@ -5,3 +5,10 @@ halfpipe_library(program
           shapes.cc value.cc
   PUBLIC halfpipe_ops halfpipe_tensor absl::flat_hash_map absl::flat_hash_set
   PRIVATE absl::cord absl::int128)
+
+if(HALFPIPE_BUILD_TESTS)
+  halfpipe_library(program_testing
+    SOURCES testing/check_graph.cc testing/interpret.cc testing/random_program.cc
+    PUBLIC halfpipe_program
+    PRIVATE absl::str_format)
+endif()
