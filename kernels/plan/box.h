@@ -21,7 +21,8 @@ struct Box {
 // Covers rows `begin` to `end` of `step`, in order, with at most two boxes for each axis.
 std::vector<Box> BoxesOf(const Step& step, int64_t begin, int64_t end);
 
-// The lowest and highest element that rows `begin` to `end` can touch through `access`.
+// The lowest and highest element that rows `begin` to `end` can touch through `access`, which is
+// one of `step.accesses` itself.
 Extent ExtentOf(const Step& step, const Access& access, int64_t begin, int64_t end);
 
 }  // namespace halfpipe

@@ -74,6 +74,8 @@ struct Step {
   int row_rank = 0;
   Tape tape;
   std::vector<Access> accesses;
+  // Element i is set if the tape writes through accesses[i].
+  std::vector<bool> written;
   std::vector<Scalar> constants;
   Product product;
   int64_t top_k = 0;
@@ -81,6 +83,7 @@ struct Step {
   Shape source_shape;
   std::vector<absl::string_view> fused;
 
+  bool Writes(int access) const { return written[access]; }
   int64_t row_length() const;
   int64_t row_count() const { return ElementCount(shape) / row_length(); }
   int64_t depth() const { return accesses[product.left].extra_size; }

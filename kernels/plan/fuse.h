@@ -1,0 +1,14 @@
+// Decides which nodes share a kernel.
+#pragma once
+
+#include <vector>
+
+#include "kernels/plan/plan.h"
+
+namespace halfpipe {
+
+// Returns the steps of a simplified graph, in no useful order, and fills in the buffers and the
+// outputs of `plan`, which already has the graph's bindings and literals.
+std::vector<Step> Fuse(const Graph& graph, Plan& plan);
+
+}  // namespace halfpipe

@@ -1,0 +1,35 @@
+// Rewrites a graph into the form that fusion expects. No result changes.
+#pragma once
+
+#include <optional>
+
+#include "kernels/program/graph.h"
+
+namespace halfpipe {
+
+// Merges equal nodes, collapses chains of views, turns empty nodes into constants, and moves
+// elementwise work on a reshaped product or reduction below the view, where it can fuse.
+Graph Simplify(Graph graph);
+
+inline bool IsElementwise(const Node& node) {
+  return node.kind == NodeKind::kRetype || node.kind == NodeKind::kApply ||
+         node.kind == NodeKind::kLookup;
+}
+
+inline bool IsInMemory(const Node& node) {
+  return node.kind == NodeKind::kBinding || node.kind == NodeKind::kLiteral;
+}
+
+inline constexpr NodeId kNoNode = -1;
+
+// The latest product or reduction that `node` could share a kernel with, or kNoNode. `anchors`
+// holds that for each of the `nodes` before it.
+NodeId AnchorOf(const Node& node, const std::vector<Node>& nodes,
+                const std::vector<NodeId>& anchors);
+
+// For a view that only permutes its operand: `onto`, a layout over the view's shape, as a layout
+// over the operand's shape.
+std::optional<Layout> ThroughInverse(const Node& view, const Shape& operand_shape,
+                                     const Layout& onto);
+
+}  // namespace halfpipe

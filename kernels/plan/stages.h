@@ -1,0 +1,13 @@
+// Orders steps and groups them into stages.
+#pragma once
+
+#include <vector>
+
+#include "kernels/plan/plan.h"
+
+namespace halfpipe {
+
+// Fills in the stages of `plan`, and the lifetimes and cells of its buffers.
+void ArrangeStages(std::vector<Step> steps, Plan& plan);
+
+}  // namespace halfpipe

@@ -1,0 +1,25 @@
+// What fusion wants to know about a node before it looks at the node's users.
+#pragma once
+
+#include <vector>
+
+#include "kernels/plan/simplify.h"
+
+namespace halfpipe {
+
+struct NodeTraits {
+  NodeId anchor = kNoNode;  // see AnchorOf()
+  // The elementwise work, in additions, of computing one element with nothing stored on the way.
+  int cost = 0;
+  // Made from tensors in memory, generators and broadcasts alone.
+  bool shallow = false;
+
+  // Cheaper to compute in each user than to store, like a causal mask.
+  bool worth_repeating() const { return shallow && cost <= 12; }
+  // Dearer to compute again for each copy of a broadcast than to store.
+  bool worth_storing() const { return cost > 24; }
+};
+
+std::vector<NodeTraits> TraitsOf(const std::vector<Node>& nodes);
+
+}  // namespace halfpipe
