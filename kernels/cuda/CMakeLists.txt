@@ -2,4 +2,61 @@
 find_package(CUDAToolkit 12 QUIET)
 option(HALFPIPE_CUDA "Build the CUDA device" ${CUDAToolkit_FOUND})
 
-halfpipe_library(cuda SOURCES without_toolkit.cc PUBLIC halfpipe_device)
+if(NOT HALFPIPE_CUDA OR NOT WIP)
+  halfpipe_library(cuda SOURCES without_toolkit.cc PUBLIC halfpipe_device)
+  return()
+endif()
+if(NOT CUDAToolkit_FOUND)
+  message(FATAL_ERROR "HALFPIPE_CUDA needs the CUDA toolkit, version 12 or later")
+endif()
+
+# NVRTC reads these from memory, so the server needs no source tree.
+set(embedded_headers "")
+foreach(header ops/bodies.h ops/float_bodies-inl.h cuda/kernel/abi.h cuda/kernel/platform.h
+        cuda/kernel/lanes.h cuda/kernel/rows.h cuda/kernel/top_k.h)
+  set(path ${PROJECT_SOURCE_DIR}/kernels/${header})
+  file(READ ${path} text)
+  string(APPEND embedded_headers "\n{\"kernels/${header}\", R\"header(${text})header\"},")
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${path})
+endforeach()
+configure_file(kernel_headers.cc.in kernel_headers.cc @ONLY)
+
+halfpipe_library(cuda
+  SOURCES compiler.cc context.cc copy_cache.cc driver.cc estimate.cc gemm.cc gpu.cc gpu_device.cc
+          gpu_runner.cc kernel_source.cc launch.cc lowering.cc product.cc queue_step.cc
+          running_top_k.cc self_check.cc stage_layout.cc stream.cc
+          ${CMAKE_CURRENT_BINARY_DIR}/kernel_headers.cc
+  PUBLIC halfpipe_device
+  PRIVATE ${CMAKE_DL_LIBS})
+target_include_directories(halfpipe_cuda SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
+
+if(NOT HALFPIPE_BUILD_TESTS)
+  return()
+endif()
+
+halfpipe_library(cuda_testing
+  SOURCES testing/fake_cublas.cc testing/fake_driver.cc testing/fake_nvrtc.cc testing/fake_state.cc
+          testing/grid_runner.cc
+  PUBLIC halfpipe_cuda GTest::gtest)
+# Kernels run on fibers, which ThreadSanitizer would have to be told about; they share nothing.
+set(host_compiler ${CMAKE_CXX_COMPILER})
+if(HALFPIPE_SANITIZE AND NOT HALFPIPE_SANITIZE STREQUAL "thread")
+  string(APPEND host_compiler " -fsanitize=${HALFPIPE_SANITIZE} -fno-sanitize-recover=all")
+endif()
+set_source_files_properties(testing/fake_nvrtc.cc PROPERTIES COMPILE_DEFINITIONS
+  "HP_HOST_COMPILER=\"${host_compiler}\";HP_SOURCE_DIR=\"${PROJECT_SOURCE_DIR}\"")
+set_source_files_properties(testing/grid_runner.cc PROPERTIES COMPILE_OPTIONS
+  "-fno-sanitize=all;-fcf-protection=none")
+
+halfpipe_test(cuda
+  SOURCES failures_test.cc gpu_device_test.cc kernels_test.cc once_cache_test.cc
+          testing/fake_cuda_test.cc
+  DEPS halfpipe_cuda_testing halfpipe_device_testing halfpipe_cpu)
+
+# The real NVRTC gains nothing from a sanitizer.
+if(NOT HALFPIPE_SANITIZE)
+  halfpipe_test(cuda_nvrtc SOURCES nvrtc_test.cc DEPS halfpipe_cuda)
+  target_compile_definitions(cuda_nvrtc_test PRIVATE HP_DRIVER_STUB="${CUDA_cuda_driver_LIBRARY}")
+  set_tests_properties(cuda_nvrtc PROPERTIES ENVIRONMENT_MODIFICATION
+                       LD_LIBRARY_PATH=path_list_append:${CUDAToolkit_LIBRARY_DIR})
+endif()

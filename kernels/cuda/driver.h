@@ -1,0 +1,94 @@
+// Every call that Halfpipe makes into CUDA, as one table. Tests fill it with a fake.
+#pragma once
+
+#include <cublasLt.h>
+#include <cuda.h>
+#include <nvrtc.h>
+
+#include "absl/status/status.h"
+#include "absl/strings/string_view.h"
+
+// cuda.h renames some of these to their current versions, here and at each use alike.
+#define HP_CUDA_FUNCTIONS(X)   \
+  X(cuInit)                    \
+  X(cuDriverGetVersion)        \
+  X(cuGetErrorName)            \
+  X(cuDeviceGetCount)          \
+  X(cuDeviceGet)               \
+  X(cuDeviceGetName)           \
+  X(cuDeviceGetAttribute)      \
+  X(cuDevicePrimaryCtxRetain)  \
+  X(cuDevicePrimaryCtxRelease) \
+  X(cuCtxPushCurrent)          \
+  X(cuCtxPopCurrent)           \
+  X(cuMemGetInfo)              \
+  X(cuMemPoolCreate)           \
+  X(cuMemPoolSetAttribute)     \
+  X(cuMemPoolDestroy)          \
+  X(cuMemAllocFromPoolAsync)   \
+  X(cuMemFreeAsync)            \
+  X(cuMemHostAlloc)            \
+  X(cuMemFreeHost)             \
+  X(cuMemcpyHtoDAsync)         \
+  X(cuMemcpyDtoHAsync)         \
+  X(cuMemsetD8Async)           \
+  X(cuStreamCreate)            \
+  X(cuStreamSynchronize)       \
+  X(cuStreamDestroy)           \
+  X(cuEventCreate)             \
+  X(cuEventRecord)             \
+  X(cuEventSynchronize)        \
+  X(cuEventDestroy)            \
+  X(cuModuleLoadData)          \
+  X(cuModuleGetFunction)       \
+  X(cuModuleUnload)            \
+  X(cuLaunchKernel)
+
+#define HP_NVRTC_FUNCTIONS(X) \
+  X(nvrtcGetErrorString)      \
+  X(nvrtcCreateProgram)       \
+  X(nvrtcCompileProgram)      \
+  X(nvrtcGetProgramLogSize)   \
+  X(nvrtcGetProgramLog)       \
+  X(nvrtcGetCUBINSize)        \
+  X(nvrtcGetCUBIN)            \
+  X(nvrtcDestroyProgram)
+
+#define HP_CUBLAS_FUNCTIONS(X)            \
+  X(cublasLtGetStatusName)                \
+  X(cublasLtCreate)                       \
+  X(cublasLtDestroy)                      \
+  X(cublasLtMatmulDescCreate)             \
+  X(cublasLtMatmulDescSetAttribute)       \
+  X(cublasLtMatmulDescDestroy)            \
+  X(cublasLtMatrixLayoutCreate)           \
+  X(cublasLtMatrixLayoutSetAttribute)     \
+  X(cublasLtMatrixLayoutDestroy)          \
+  X(cublasLtMatmulPreferenceCreate)       \
+  X(cublasLtMatmulPreferenceSetAttribute) \
+  X(cublasLtMatmulPreferenceDestroy)      \
+  X(cublasLtMatmulAlgoGetHeuristic)       \
+  X(cublasLtMatmul)
+
+namespace halfpipe::cuda {
+
+struct Driver {
+#define HP_DRIVER_MEMBER(name) decltype(&::name) name = nullptr;  // NOLINT(bugprone-macro-*)
+  HP_CUDA_FUNCTIONS(HP_DRIVER_MEMBER)
+  HP_NVRTC_FUNCTIONS(HP_DRIVER_MEMBER)
+  HP_CUBLAS_FUNCTIONS(HP_DRIVER_MEMBER)
+#undef HP_DRIVER_MEMBER
+};
+
+// Each fills its part of the table from a library that then stays loaded.
+absl::Status LoadCuda(Driver& driver, const char* library_name = "libcuda.so.1");
+absl::Status LoadNvrtc(Driver& driver);
+absl::Status LoadCublas(Driver& driver);
+
+// Errors that leave the context unusable are UNAVAILABLE, and a lack of memory is
+// RESOURCE_EXHAUSTED. `action` names what failed.
+absl::Status ToStatus(const Driver& driver, CUresult result, absl::string_view action);
+// A problem that cuBLASLt does not support is UNIMPLEMENTED.
+absl::Status ToStatus(const Driver& driver, cublasStatus_t result, absl::string_view action);
+
+}  // namespace halfpipe::cuda

@@ -1,0 +1,117 @@
+#include "kernels/cuda/estimate.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "kernels/cuda/lowering.h"
+#include "kernels/cuda/stage_layout.h"
+
+namespace halfpipe::cuda {
+namespace {
+
+// Round figures from data sheets. They only have to rank devices.
+constexpr double kJobSeconds = 60e-6;
+constexpr double kStageSeconds = 25e-6;
+constexpr double kStepSeconds = 10e-6;
+constexpr double kTransferSeconds = 15e-6;
+constexpr double kCompileSeconds = 0.25;
+// One core's copy into pinned memory is slower than the bus.
+constexpr double kTransferBytesPerSecond = 8e9;
+constexpr double kShareOfPeak = 0.7;
+// For a job that the GPU's memory cannot hold.
+constexpr double kNeverSeconds = 1e9;
+
+double TransferSeconds(int64_t bytes) {
+  return kTransferSeconds + static_cast<double>(bytes) / kTransferBytesPerSecond;
+}
+
+double KernelSeconds(const Properties& gpu, const Plan& plan, const LoweredPlan& lowered) {
+  const bool has_wide_tensor_cores = gpu.architecture >= 90 && gpu.architecture < 110;
+  // Some drivers report no clocks.
+  const double cycles = std::max(gpu.cycles_per_second, 1e9) * gpu.multiprocessors;
+  const double arithmetic = lowered.half_flops / (cycles * (has_wide_tensor_cores ? 4096 : 1024)) +
+                            lowered.other_flops / (cycles * 128);
+  const double memory = lowered.memory_bytes / std::max(gpu.memory_bytes_per_second, 1e11);
+  return kStageSeconds * static_cast<double>(plan.stages.size()) +
+         kStepSeconds * plan.kernel_count() + std::max(arithmetic, memory) / kShareOfPeak;
+}
+
+class Estimator {
+ public:
+  Estimator(const Gpu& gpu, const Device& device, const Job& job)
+      : gpu_(gpu), device_(device), job_(job), plan_(*job.plan), counted_(plan_.buffers.size()) {}
+
+  Device::Estimate Run() {
+    const auto lowered = Lower(plan_);
+    for (const std::string& source : lowered->sources) {
+      if (!gpu_.HasCompiled(source)) once_seconds_ += kCompileSeconds;
+    }
+    for (size_t stage = 0; stage < plan_.stages.size(); ++stage) {
+      AddStage(static_cast<int>(stage), lowered->stages[stage]);
+    }
+    const double seconds = kJobSeconds + KernelSeconds(gpu_.properties(), plan_, *lowered) +
+                           transfer_seconds_ +
+                           once_seconds_ / static_cast<double>(++lowered->estimates);
+    const bool fits = given_bytes_ + peak_bytes_ <= gpu_.properties().memory_limit_bytes;
+    return {.seconds = fits ? seconds : kNeverSeconds, .host_bytes = host_bytes_};
+  }
+
+ private:
+  const Job::Argument* ArgumentOf(BufferId id) const {
+    return plan_.buffers[id].role == Buffer::Role::kBinding ? &job_.arguments[id] : nullptr;
+  }
+
+  bool IsResident(BufferId id) const { return ArgumentOf(id) != nullptr && ArgumentOf(id)->resident; }
+
+  void AddGiven(BufferId id) {
+    if (counted_[id]) return;
+    counted_[id] = true;
+    const int64_t bytes = plan_.buffers[id].bytes();
+    given_bytes_ += bytes;
+    const Value* value = ArgumentOf(id) == nullptr ? nullptr : ArgumentOf(id)->value.get();
+    if (value != nullptr && value->CopyOn(&device_) != nullptr) return;
+    (IsResident(id) ? once_seconds_ : transfer_seconds_) += TransferSeconds(bytes);
+    if (value != nullptr && !value->on_host()) transfer_seconds_ += TransferSeconds(bytes);
+  }
+
+  void AddStage(int stage, const LoweredStage& lowered) {
+    for (const BufferId id : lowered.given) AddGiven(id);
+    const StageLayout layout = LayOutStage(job_, stage, lowered, gpu_.tuning(),
+                                           [&](BufferId id) { return !IsResident(id); });
+    int64_t by_bands = 0;
+    for (const BufferId id : lowered.born) {
+      const Buffer& buffer = plan_.buffers[id];
+      if (job_.HoldsWhole(id)) live_bytes_ += buffer.bytes();
+      if (!IsStreamed(job_, id)) continue;
+      transfer_seconds_ += TransferSeconds(buffer.bytes());
+      (buffer.written_in_order ? by_bands : host_bytes_) += buffer.bytes();
+    }
+    // Each slot's piece may wait to be taken while its next is fetched.
+    host_bytes_ += std::min(by_bands, 2 * layout.streamed_bytes * layout.banding.slots);
+    peak_bytes_ = std::max(peak_bytes_, live_bytes_ + layout.slot_bytes * layout.banding.slots);
+    for (const BufferId id : lowered.dying) {
+      if (job_.HoldsWhole(id)) live_bytes_ -= plan_.buffers[id].bytes();
+    }
+  }
+
+  const Gpu& gpu_;
+  const Device& device_;
+  const Job& job_;
+  const Plan& plan_;
+  std::vector<bool> counted_;
+  double once_seconds_ = 0;
+  double transfer_seconds_ = 0;
+  int64_t host_bytes_ = 0;
+  // In the GPU's memory.
+  int64_t given_bytes_ = 0;
+  int64_t live_bytes_ = 0;
+  int64_t peak_bytes_ = 0;
+};
+
+}  // namespace
+
+Device::Estimate EstimateOnGpu(const Gpu& gpu, const Device& device, const Job& job) {
+  return Estimator(gpu, device, job).Run();
+}
+
+}  // namespace halfpipe::cuda

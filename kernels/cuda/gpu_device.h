@@ -1,0 +1,26 @@
+// GPUs as Devices, through any driver.
+#pragma once
+
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "kernels/cuda/compiler.h"
+#include "kernels/cuda/cuda_devices.h"
+#include "kernels/cuda/driver.h"
+#include "kernels/cuda/tuning.h"
+#include "kernels/device/device.h"
+
+namespace halfpipe::cuda {
+
+// Starts the driver and, only if it has a GPU, loads the two large libraries.
+absl::StatusOr<Driver> LoadSystemDriver();
+
+// The driver must be started. There is no self-check.
+absl::StatusOr<std::unique_ptr<Device>> OpenGpuDevice(const Driver& driver, int ordinal,
+                                                      std::shared_ptr<Compiler> compiler,
+                                                      const Tuning& tuning = {});
+
+// Each of the driver's GPUs that opens and passes its self-check against `cpu`.
+CudaDevices OpenCheckedDevices(const Driver& driver, Device& cpu, const Tuning& tuning = {});
+
+}  // namespace halfpipe::cuda

@@ -1,0 +1,209 @@
+// A band is one tile: upload what it reads, queue its steps, wait. Bands overlap because several
+// workers run them, each on a stream of its own.
+#include "kernels/cuda/gpu_runner.h"
+
+#include <algorithm>
+#include <mutex>
+#include <utility>
+#include <vector>
+
+#include "kernels/cuda/queue_step.h"
+#include "kernels/cuda/stage_layout.h"
+#include "kernels/device/errors.h"
+#include "kernels/tensor/status_macros.h"
+
+namespace halfpipe::cuda {
+namespace {
+
+// A tensor of this call alone. Its elements go up in order, as bands come to need them.
+struct Upload {
+  Tensor host;
+  std::mutex mutex;
+  int64_t done_bytes = 0;
+};
+
+class GpuRunner final : public Runner {
+ public:
+  GpuRunner(std::shared_ptr<Gpu> gpu, const Device& device, const Job& job)
+      : gpu_(std::move(gpu)),
+        device_(device),
+        job_(job),
+        plan_(*job.plan),
+        lowered_(Lower(plan_)),
+        whole_(plan_.buffers.size()),
+        uploads_(plan_.buffers.size()) {}
+
+  absl::Status Prepare() {
+    HP_RETURN_IF_ERROR(gpu_->context().health());
+    for (const std::string& source : lowered_->sources) {
+      HP_RETURN_IF_ERROR(gpu_->KernelFor(source).status());
+    }
+    // Holding the copies that exist keeps them from being dropped to make room for the others.
+    for (size_t id = 0; id < job_.arguments.size(); ++id) {
+      const std::shared_ptr<Value>& value = job_.arguments[id].value;
+      whole_[id] = std::static_pointer_cast<GpuCopy>(value->CopyOn(&device_));
+      if (whole_[id] != nullptr) gpu_->copies().Touch(value, &device_);
+    }
+    for (const LoweredStage& stage : lowered_->stages) {
+      for (const BufferId id : stage.given) {
+        if (whole_[id] == nullptr) HP_RETURN_IF_ERROR(Bring(id));
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<Banding> BeginStage(int stage) override {
+    slots_ = {};
+    if (stage > 0) {
+      for (const BufferId id : lowered_->stages[stage - 1].dying) whole_[id] = nullptr;
+    }
+    const LoweredStage& lowered = lowered_->stages[stage];
+    for (const BufferId id : lowered.born) {
+      if (job_.HoldsWhole(id)) HP_RETURN_IF_ERROR(AllocateWhole(id));
+    }
+    layout_ = LayOutStage(job_, stage, lowered, gpu_->tuning(), [&](BufferId id) {
+      return uploads_[id] != nullptr && uploads_[id]->done_bytes < plan_.buffers[id].bytes();
+    });
+    HP_ASSIGN_OR_RETURN(slots_,
+                        gpu_->context().Allocate(layout_.slot_bytes * layout_.banding.slots));
+    return layout_.banding;
+  }
+
+  absl::Status BeginBand(const Band& /*band*/) override { return absl::OkStatus(); }
+
+  int64_t TileCount(const Band& /*band*/, int /*pass*/) const override { return 1; }
+
+  absl::Status RunTile(const Band& band, int /*pass*/, int64_t /*tile*/, int /*worker*/) override {
+    return gpu_->WithStream([&](Stream& stream) -> absl::Status {
+      const LoweredStage& lowered = lowered_->stages[band.stage];
+      for (const BufferId id : lowered.given) {
+        if (uploads_[id] != nullptr) HP_RETURN_IF_ERROR(UploadFor(band, id, stream));
+      }
+      if (!lowered.gathers) return QueueBand({*gpu_, stream}, band);
+
+      kernel::Fault fault = {};
+      HP_ASSIGN_OR_RETURN(const DeviceMemory record, stream.Scratch(sizeof fault));
+      HP_RETURN_IF_ERROR(stream.Clear(record));
+      HP_RETURN_IF_ERROR(QueueBand({*gpu_, stream, record.address()}, band));
+      HP_RETURN_IF_ERROR(stream.Download(&fault, record.address(), sizeof fault));
+      return fault.found != 0 ? IndexOutOfRange(fault.index, fault.limit) : absl::OkStatus();
+    });
+  }
+
+  absl::StatusOr<Tensor> Fetch(const Band& band, BufferId buffer, int64_t first, int64_t count,
+                               int /*worker*/) override {
+    const DType dtype = plan_.buffers[buffer].dtype;
+    return DownloadTensor(*gpu_, OriginOf(buffer, band) + first * SizeOf(dtype), {dtype, {count}});
+  }
+
+  absl::StatusOr<std::shared_ptr<Value>> Keep(const Plan::Output& output) override {
+    HP_RETURN_IF_ERROR(gpu_->context().health());
+    auto value = std::make_shared<Value>(output.type, &device_, whole_[output.buffer]);
+    gpu_->copies().Touch(value, &device_);
+    return value;
+  }
+
+ private:
+  absl::Status AllocateWhole(BufferId id) {
+    HP_ASSIGN_OR_RETURN(DeviceMemory memory, gpu_->context().Allocate(plan_.buffers[id].bytes()));
+    whole_[id] = std::make_shared<GpuCopy>(gpu_, std::move(memory));
+    return absl::OkStatus();
+  }
+
+  // Makes room for a binding or a literal. A resident tensor goes up now, and its copy stays.
+  absl::Status Bring(BufferId id) {
+    const Buffer& buffer = plan_.buffers[id];
+    HP_RETURN_IF_ERROR(AllocateWhole(id));
+    auto upload = std::make_unique<Upload>();
+    if (buffer.role == Buffer::Role::kLiteral) {
+      upload->host = plan_.literals[buffer.index];
+    } else {
+      const Job::Argument& argument = job_.arguments[buffer.index];
+      HP_ASSIGN_OR_RETURN(upload->host, argument.value->Host());
+      if (argument.resident && !argument.arriving) {
+        HP_RETURN_IF_ERROR(gpu_->WithStream([&](Stream& stream) {
+          return stream.Upload(whole_[id]->address(), upload->host.data(), buffer.bytes());
+        }));
+        argument.value->AddCopy(&device_, whole_[id]);
+        gpu_->copies().Touch(argument.value, &device_);
+        return absl::OkStatus();
+      }
+    }
+    uploads_[id] = std::move(upload);
+    return absl::OkStatus();
+  }
+
+  absl::Status UploadFor(const Band& band, BufferId id, Stream& stream) {
+    const Buffer& buffer = plan_.buffers[id];
+    const int64_t read = ElementsRead(plan_.stages[band.stage], id, band.begin, band.end);
+    // An empty table has no element, whatever its extent says.
+    const int64_t needed = std::min(read, buffer.elements) * SizeOf(buffer.dtype);
+    Upload& upload = *uploads_[id];
+    const std::lock_guard lock(upload.mutex);
+    const int64_t done = upload.done_bytes;
+    if (needed <= done) return absl::OkStatus();
+    HP_RETURN_IF_ERROR(
+        stream.Upload(whole_[id]->address() + done, upload.host.data() + done, needed - done));
+    // Bands on other streams rely on what is done.
+    if (layout_.banding.slots > 1) HP_RETURN_IF_ERROR(stream.Wait());
+    upload.done_bytes = needed;
+    return absl::OkStatus();
+  }
+
+  // Where the buffer's element 0 is, or would be if the band's part had the rest around it.
+  Word OriginOf(BufferId id, const Band& band) const {
+    if (whole_[id] != nullptr) return whole_[id]->address();
+    const int64_t row_bytes = plan_.buffers[id].bytes() / plan_.stages[band.stage].rows;
+    return slots_.address() + band.slot * layout_.slot_bytes + layout_.offsets.at(id) -
+           band.begin * row_bytes;
+  }
+
+  std::vector<View> ViewsOf(const Step& step, const Band& band, const Box& box) const {
+    std::vector<View> views;
+    views.reserve(step.accesses.size());
+    for (const Access& access : step.accesses) {
+      const bool is_iota = access.buffer == kNoBuffer;
+      const int64_t bytes = is_iota ? 1 : SizeOf(plan_.buffers[access.buffer].dtype);
+      const Word origin = is_iota ? 0 : OriginOf(access.buffer, band);
+      views.push_back({origin + box.OffsetIn(access.layout) * bytes, bytes, access.layout.strides,
+                       access.extra_stride, access.extra_size});
+    }
+    return views;
+  }
+
+  absl::Status QueueBand(const Queue& queue, const Band& band) const {
+    const Stage& stage = plan_.stages[band.stage];
+    for (size_t i = 0; i < stage.steps.size(); ++i) {
+      const Step& step = stage.steps[i];
+      const int64_t share = step.row_count() / stage.rows;
+      for (const Box& box : BoxesOf(step, band.begin * share, band.end * share)) {
+        HP_RETURN_IF_ERROR(QueueStep(queue, plan_, step, lowered_->stages[band.stage].steps[i],
+                                     box.shape, ViewsOf(step, band, box)));
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  const std::shared_ptr<Gpu> gpu_;
+  const Device& device_;
+  const Job& job_;
+  const Plan& plan_;
+  const std::shared_ptr<const LoweredPlan> lowered_;
+  // By buffer.
+  std::vector<std::shared_ptr<GpuCopy>> whole_;
+  std::vector<std::unique_ptr<Upload>> uploads_;
+  // Of the current stage.
+  StageLayout layout_;
+  DeviceMemory slots_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Runner>> PrepareRunner(std::shared_ptr<Gpu> gpu,
+                                                      const Device& device, const Job& job) {
+  auto runner = std::make_unique<GpuRunner>(std::move(gpu), device, job);
+  HP_RETURN_IF_ERROR(runner->Prepare());
+  return runner;
+}
+
+}  // namespace halfpipe::cuda

@@ -1,0 +1,93 @@
+// What the host passes to kernels. Both sides compile this file, and NVRTC has no standard library.
+#pragma once
+
+namespace halfpipe::kernel {
+
+// A size, a stride, a device address or the bits of a constant.
+using Word = long long;
+
+inline constexpr int kBlockThreads = 256;
+inline constexpr int kWarpThreads = 32;
+// Neighbouring elements that one thread takes: 16 bytes of f16.
+inline constexpr int kGroup = 8;
+
+// The first gathered index that was found outside its table.
+struct Fault {
+  unsigned found;
+  Word index;
+  Word limit;
+};
+
+// How a launch spreads over threads. A map uses only `items` and `fault`.
+struct Header {
+  Word items = 0;  // groups of a map, or rows
+  Word fault = 0;
+  Word row_length = 0;
+  Word team_size = 0;  // threads that share a row: a power of two
+  // A long row is cut into segments of one block each. Such rows take a launch for each pass over
+  // them, and blocks leave their partial results for the launches that follow.
+  Word segments = 0;
+  Word segment_length = 0;
+  Word pass = 0;
+  Word partials = 0;
+};
+
+// The words are the sizes of the axes, then those of each instruction in turn:
+//   constant      its bits
+//   iota          the first position, a stride for each axis
+//   load, store   the first element's address, a stride for each axis
+//   gather        as a load, then the stride and the length of the gathered axis
+//   lookup        the table's address
+template <int kWords>
+struct Arguments {
+  Header header;
+  Word words[kWords];
+};
+
+// A launch carries at most 4 KiB. Longer lists are read from device memory.
+inline constexpr int kMaxInlineWords = (4096 - sizeof(Header)) / sizeof(Word);
+struct SpilledArguments {
+  Header header;
+  const Word* words;
+};
+
+// One element in a top-k. An integer is its own key. A float's key holds its bits in the low half,
+// and in the high half a number that sorts as it does.
+struct alignas(16) Candidate {
+  Word key;
+  Word position;
+};
+
+// Cuts each row of dense scores into runs of `team_size` groups, and sorts the best of each run.
+struct SelectArguments {
+  Word scores;
+  Word integers;  // whether the scores are i64, not f32
+  Word rows;
+  Word columns;
+  Word first_position;
+  Word team_size;  // a warp at most
+  Word runs;
+  Word kept;
+  Word target;  // Candidate[rows][runs][kept]
+};
+
+// Sorted runs of candidates. Strides count candidates.
+struct RunList {
+  Word address;
+  Word row_stride;
+  Word run_stride;
+  Word runs;
+  Word length;
+};
+
+// Merges each run of `first` with its like in `second`, which may have one run fewer.
+struct MergeArguments {
+  RunList first;
+  RunList second;
+  Word integers;
+  Word rows;
+  Word kept;    // at most the two lengths together
+  Word target;  // Candidate[rows][first.runs][kept]
+};
+
+}  // namespace halfpipe::kernel

@@ -1,0 +1,270 @@
+// The instructions of a tape, on the few neighbouring elements that one thread holds.
+#pragma once
+
+#include "kernels/cuda/kernel/platform.h"
+
+namespace halfpipe::kernel {
+
+template <typename T, int kWidth>
+struct Lanes {
+  T lane[kWidth];
+
+  // A single value serves every lane.
+  HP_DEVICE T operator[](int i) const { return lane[kWidth == 1 ? 0 : i]; }
+};
+
+// `count` elements along the last axis, from `index` on. Only a single element may be absent.
+template <int kRank, int kWidth>
+struct Spot {
+  Word index[kRank];
+  int count;
+
+  HP_DEVICE Word Offset(const Word* strides) const {
+    Word offset = 0;
+    HP_UNROLL
+    for (int axis = 0; axis < kRank; ++axis) offset += index[axis] * strides[axis];
+    return offset;
+  }
+
+  // Sets axes kFirst to kEnd from a row-major position among them.
+  template <int kFirst, int kEnd>
+  HP_DEVICE void Place(const Word* sizes, unsigned long long position) {
+    HP_UNROLL
+    for (int axis = kEnd - 1; axis > kFirst; --axis) {
+      const unsigned long long rest = position / sizes[axis];
+      index[axis] = static_cast<Word>(position - rest * sizes[axis]);
+      position = rest;
+    }
+    if constexpr (kFirst < kEnd) index[kFirst] = static_cast<Word>(position);
+  }
+};
+
+// Element types: the bits in memory, and the lane that carries them.
+struct F32 {
+  using Stored = unsigned;
+  using Lane = float;
+  static HP_DEVICE Lane Widen(Stored bits) { return bodies::FromBits(bits); }
+  static HP_DEVICE Stored Narrow(Lane value) { return bodies::BitsOf(value); }
+};
+
+template <typename Signed, typename Unsigned>
+struct Integral {
+  using Stored = Unsigned;
+  using Lane = Word;
+  static HP_DEVICE Lane Widen(Stored bits) { return static_cast<Signed>(bits); }
+  static HP_DEVICE Stored Narrow(Lane value) { return static_cast<Stored>(value); }
+};
+using I32 = Integral<int, unsigned>;
+using I64 = Integral<Word, unsigned long long>;
+
+struct F16 {
+  using Stored = unsigned short;
+  using Lane = float;
+  static HP_DEVICE Lane Widen(Stored bits) { return WidenF16(bits); }
+  static HP_DEVICE Stored Narrow(Lane value) { return NarrowF16(value); }
+};
+
+struct Bf16 {
+  using Stored = unsigned short;
+  using Lane = float;
+  static HP_DEVICE Lane Widen(Stored bits) { return bodies::FromBits(unsigned{bits} << 16); }
+  static HP_DEVICE Stored Narrow(Lane value) { return NarrowBf16(value); }
+};
+
+struct Bool {
+  using Stored = unsigned char;
+  using Lane = float;
+  static HP_DEVICE Lane Widen(Stored byte) { return byte != 0 ? 1.0F : 0.0F; }
+  static HP_DEVICE Stored Narrow(Lane value) { return value != 0 ? 1 : 0; }
+};
+
+template <typename Type>
+inline constexpr Word kSize = sizeof(typename Type::Stored);
+
+// Elements as they lie in memory, in whole registers. A group's alignment lets it move 16 bytes at
+// a time. It is unpacked only where it is used, so that several loads can be in flight.
+template <typename Type, int kWidth>
+struct alignas(kSize<Type> == 1 ? 8 : 16) Packet {
+  using Stored = typename Type::Stored;
+  using Register = decltype(Stored{} + 0U);
+  static constexpr int kPerRegister = sizeof(Register) / sizeof(Stored);
+  static constexpr int kBits = 8 * sizeof(Stored);
+
+  Register registers[(kWidth + kPerRegister - 1) / kPerRegister];
+
+  // Into a place that is still zero.
+  HP_DEVICE void Put(int i, Stored bits) {
+    registers[i / kPerRegister] |= Register{bits} << (i % kPerRegister * kBits);
+  }
+  HP_DEVICE typename Type::Lane operator[](int lane) const {
+    const int i = kWidth == 1 ? 0 : lane;
+    return Type::Widen(static_cast<Stored>(registers[i / kPerRegister] >> (i % kPerRegister * kBits)));
+  }
+  static HP_DEVICE bool LiesAt(Word address, Word stride, int count) {
+    return kWidth == kGroup && stride == 1 && count == kGroup &&
+           (address & (alignof(Packet) - 1)) == 0;
+  }
+};
+
+template <typename Type, int kWidth>
+HP_DEVICE Packet<Type, kWidth> Read(Word address, Word stride, int count) {
+  using Stored = typename Type::Stored;
+  Packet<Type, kWidth> packet = {};
+  if (Packet<Type, kWidth>::LiesAt(address, stride, count)) {
+    packet = Global<Packet<Type, kWidth>>(address);
+  } else if (kWidth == kGroup && stride == 0) {
+    const Stored bits = Global<Stored>(address);
+    HP_UNROLL
+    for (int i = 0; i < kWidth; ++i) packet.Put(i, bits);
+  } else {
+    HP_UNROLL
+    for (int i = 0; i < kWidth; ++i) {
+      if (i < count) packet.Put(i, Global<Stored>(address));
+      address += stride * kSize<Type>;
+    }
+  }
+  return packet;
+}
+
+HP_DEVICE Lanes<float, 1> FloatConstant(const Word* words) {
+  return {{bodies::FromBits(static_cast<unsigned>(words[0]))}};
+}
+
+HP_DEVICE Lanes<Word, 1> IntegerConstant(const Word* words) { return {{words[0]}}; }
+
+template <int kRank, int kWidth>
+HP_DEVICE Lanes<Word, kWidth> Iota(const Word* words, const Spot<kRank, kWidth>& at) {
+  const Word first = words[0] + at.Offset(words + 1);
+  Lanes<Word, kWidth> result;
+  HP_UNROLL
+  for (int i = 0; i < kWidth; ++i) result.lane[i] = first + i * words[kRank];
+  return result;
+}
+
+template <typename Type, int kRank, int kWidth>
+HP_DEVICE auto Load(const Word* words, const Spot<kRank, kWidth>& at) {
+  return Read<Type, kWidth>(words[0] + at.Offset(words + 1) * kSize<Type>, words[kRank], at.count);
+}
+
+template <typename Type, int kRank, int kWidth, typename Values>
+HP_DEVICE void Store(const Word* words, const Spot<kRank, kWidth>& at, const Values& values) {
+  Word address = words[0] + at.Offset(words + 1) * kSize<Type>;
+  const Word stride = words[kRank];
+  if (Packet<Type, kWidth>::LiesAt(address, stride, at.count)) {
+    Packet<Type, kWidth> packet = {};
+    HP_UNROLL
+    for (int i = 0; i < kWidth; ++i) packet.Put(i, Type::Narrow(values[i]));
+    Global<Packet<Type, kWidth>>(address) = packet;
+    return;
+  }
+  HP_UNROLL
+  for (int i = 0; i < kWidth; ++i) {
+    if (i < at.count) Global<typename Type::Stored>(address) = Type::Narrow(values[i]);
+    address += stride * kSize<Type>;
+  }
+}
+
+// Makes a negative index count from the end. One outside the table is reported, and gives -1.
+HP_DEVICE Word CheckIndex(const Header& header, Word index, Word limit) {
+  if (index >= -limit && index < limit) return index < 0 ? index + limit : index;
+  auto& fault = Global<Fault>(header.fault);
+  if (Claim(fault.found)) {
+    fault.index = index;
+    fault.limit = limit;
+  }
+  return -1;
+}
+
+// Reads nothing for an index outside the table.
+template <typename Type, int kRank, int kWidth, typename Indices>
+HP_DEVICE auto Gather(const Header& header, const Word* words, const Spot<kRank, kWidth>& at,
+                      const Indices& indices) {
+  const Word address = words[0] + at.Offset(words + 1) * kSize<Type>;
+  const Word stride = words[kRank];
+  const Word index_bytes = words[kRank + 1] * kSize<Type>;
+  const Word limit = words[kRank + 2];
+
+  // Whole rows of a table, the usual case, move as packets.
+  bool same_index = kWidth == kGroup;
+  HP_UNROLL
+  for (int i = 1; i < kWidth; ++i) same_index = same_index && indices[i] == indices[0];
+  if (same_index) {
+    const Word index = CheckIndex(header, indices[0], limit);
+    if (index < 0) return Packet<Type, kWidth>{};
+    return Read<Type, kWidth>(address + index * index_bytes, stride, at.count);
+  }
+
+  Packet<Type, kWidth> result = {};
+  HP_UNROLL
+  for (int i = 0; i < kWidth; ++i) {
+    const Word index = i < at.count ? CheckIndex(header, indices[i], limit) : -1;
+    if (index < 0) continue;
+    const Word element = address + i * stride * kSize<Type> + index * index_bytes;
+    result.Put(i, Global<typename Type::Stored>(element));
+  }
+  return result;
+}
+
+template <int kWidth, typename Type, typename Operand>
+HP_DEVICE Lanes<float, kWidth> Lookup(const Word* words, const Operand& operand) {
+  Lanes<float, kWidth> result;
+  HP_UNROLL
+  for (int i = 0; i < kWidth; ++i) {
+    const Word entry = words[0] + Type::Narrow(operand[i]) * kSize<Type>;
+    result.lane[i] = Type::Widen(Global<typename Type::Stored>(entry));
+  }
+  return result;
+}
+
+template <int kWidth, auto kBody, typename... Operands>
+HP_DEVICE auto Apply(const Operands&... operands) {
+  Lanes<decltype(kBody(operands[0]...)), kWidth> result;
+  HP_UNROLL
+  for (int i = 0; i < kWidth; ++i) result.lane[i] = kBody(operands[i]...);
+  return result;
+}
+
+template <auto kBody, typename... Scalars>
+HP_DEVICE_CALL auto Call(Scalars... scalars) {
+  return kBody(scalars...);
+}
+
+// For long bodies, of which a copy for each lane would only slow the compiler.
+template <int kWidth, auto kBody, typename... Operands>
+HP_DEVICE auto ApplyByCall(const Operands&... operands) {
+  Lanes<decltype(kBody(operands[0]...)), kWidth> result;
+  HP_UNROLL
+  for (int i = 0; i < kWidth; ++i) result.lane[i] = Call<kBody>(operands[i]...);
+  return result;
+}
+
+HP_DEVICE Word ThreadInGrid() { return BlockInGrid() * kBlockThreads + ThreadInBlock(); }
+HP_DEVICE Word ThreadCount() { return BlockCount() * kBlockThreads; }
+
+// Visits this thread's share of a map.
+template <int kRank, int kWidth>
+class MapWalk : public Spot<kRank, kWidth> {
+ public:
+  HP_DEVICE MapWalk(const Header& header, const Word* sizes)
+      : sizes_(sizes), item_(ThreadInGrid()), items_(header.items) {}
+
+  HP_DEVICE bool Next() {
+    if (item_ >= items_) return false;
+    const Word length = sizes_[kRank - 1];
+    const unsigned long long groups = (length + kWidth - 1) / kWidth;
+    const unsigned long long line = kRank == 1 ? 0 : item_ / groups;
+    const Word column = static_cast<Word>(item_ - line * groups) * kWidth;
+    this->template Place<0, kRank - 1>(sizes_, line);
+    this->index[kRank - 1] = column;
+    this->count = length - column < kWidth ? static_cast<int>(length - column) : kWidth;
+    item_ += ThreadCount();
+    return true;
+  }
+
+ private:
+  const Word* sizes_;
+  Word item_;
+  Word items_;
+};
+
+}  // namespace halfpipe::kernel

@@ -1,0 +1,248 @@
+// The real NVRTC on the emitted kernels, and the machine code that it makes. Needs no GPU.
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdio>
+#include <cstdlib>
+#include <filesystem>
+#include <fstream>
+#include <random>
+#include <string>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "gmock/gmock.h"
+#include "gtest/gtest.h"
+#include "kernels/cuda/compiler.h"
+#include "kernels/cuda/kernel_source.h"
+#include "kernels/cuda/lowering.h"
+#include "kernels/cuda/tuning.h"
+#include "kernels/program/compile.h"
+
+namespace halfpipe::cuda {
+namespace {
+
+using Kind = Instruction::Kind;
+using ::testing::ContainsRegex;
+using ::testing::HasSubstr;
+using ::testing::Not;
+
+constexpr std::array kTypes = {DType::kF16, DType::kBf16, DType::kF32,
+                               DType::kI32, DType::kI64,  DType::kBool};
+constexpr std::array kReductions = {Op::kAdd,    Op::kMaximum,    Op::kMinimum,
+                                    Op::kIntAdd, Op::kIntMaximum, Op::kIntMinimum};
+
+Compiler& RealCompiler() {
+  static Compiler* const compiler = [] {
+    Driver driver;
+    const absl::Status loaded = LoadNvrtc(driver);
+    if (!loaded.ok()) {
+      std::fprintf(stderr, "%s\n", loaded.ToString().c_str());
+      std::abort();
+    }
+    return new Compiler(driver, 64 * kMiB);
+  }();
+  return *compiler;
+}
+
+// Builds well-typed tapes, with operands chosen at random among recent values.
+class TapeBuilder {
+ public:
+  explicit TapeBuilder(unsigned seed) : random_(seed) {
+    Load(DType::kF16);
+    Load(DType::kI64);
+  }
+
+  int Load(DType dtype) { return Add({.kind = Kind::kLoad, .dtype = dtype, .lane = LaneOf(dtype)}); }
+  int Constant(Lane lane) { return Add({.kind = Kind::kConstant, .lane = lane}); }
+  int Iota() { return Add({.kind = Kind::kIota, .lane = Lane::kInteger}); }
+  int Gather(DType dtype) {
+    return Add({.kind = Kind::kGather, .dtype = dtype, .lane = LaneOf(dtype)}, {Lane::kInteger});
+  }
+  int Lookup(DType dtype) { return Add({.kind = Kind::kLookup, .dtype = dtype}, {Lane::kFloat}); }
+  int Reduce(Op op) {
+    const Lane lane = InfoOf(op).result_lane();
+    return Add({.kind = Kind::kReduce, .op = op, .lane = lane, .per_row = true}, {lane});
+  }
+  int Apply(const OpInfo& op) {
+    std::vector<Lane> lanes(op.arity());
+    for (int i = 0; i < op.arity(); ++i) lanes[i] = op.lane(i);
+    return Add({.kind = Kind::kApply, .op = op.op, .lane = op.result_lane()}, lanes);
+  }
+  void Store(int value, DType dtype) {
+    tape_.push_back({.kind = Kind::kStore,
+                     .dtype = dtype,
+                     .lane = tape_[value].lane,
+                     .per_row = tape_[value].per_row,
+                     .operands = {value, -1, -1}});
+  }
+  void Store(int value) {
+    Store(value, tape_[value].lane == Lane::kFloat ? DType::kF32 : DType::kI64);
+  }
+
+  int AddAnything(bool may_reduce) {
+    const DType dtype = kTypes[Below(kTypes.size())];
+    switch (Below(10)) {
+      case 0:
+        return Load(dtype);
+      case 1:
+        return Constant(LaneOf(dtype));
+      case 2:
+        return IsHalf(dtype) ? Lookup(dtype) : Gather(dtype);
+      case 3:
+        return may_reduce ? Reduce(kReductions[Below(kReductions.size())]) : Iota();
+      default:
+        return Apply(kOps[Below(kOps.size())]);
+    }
+  }
+
+  size_t Below(size_t limit) { return random_() % limit; }
+  const Tape& tape() const { return tape_; }
+
+ private:
+  int Add(Instruction instruction, const std::vector<Lane>& operand_lanes = {}) {
+    for (size_t i = 0; i < operand_lanes.size(); ++i) {
+      const std::vector<int>& values = values_[static_cast<int>(operand_lanes[i])];
+      instruction.operands[i] = values.rbegin()[Below(std::min<size_t>(values.size(), 3))];
+    }
+    values_[static_cast<int>(instruction.lane)].push_back(static_cast<int>(tape_.size()));
+    tape_.push_back(instruction);
+    return static_cast<int>(tape_.size()) - 1;
+  }
+
+  std::mt19937 random_;
+  Tape tape_;
+  std::array<std::vector<int>, 2> values_;
+};
+
+class NvrtcTest : public ::testing::TestWithParam<int> {
+ protected:
+  static void ExpectCompiles(const std::string& source) {
+    EXPECT_EQ(RealCompiler().Compile(source, GetParam()).status(), absl::OkStatus()) << source;
+  }
+};
+
+TEST_P(NvrtcTest, CompilesEveryOperation) {
+  TapeBuilder builder(0);
+  for (const OpInfo& op : kOps) builder.Store(builder.Apply(op));
+  ExpectCompiles(MakeTapeKernel(builder.tape(), 1, 0).source);
+}
+
+TEST_P(NvrtcTest, CompilesEveryAccessOfEveryType) {
+  TapeBuilder builder(0);
+  builder.Store(builder.Iota());
+  for (const DType dtype : kTypes) {
+    builder.Load(dtype);
+    builder.Store(builder.Gather(dtype), dtype);
+    if (IsHalf(dtype)) builder.Store(builder.Lookup(dtype), dtype);
+  }
+  ExpectCompiles(MakeTapeKernel(builder.tape(), 2, 0).source);
+}
+
+TEST_P(NvrtcTest, CompilesEveryReductionAndTopK) {
+  TapeBuilder builder(0);
+  for (const Op op : kReductions) builder.Store(builder.Reduce(op));
+  ExpectCompiles(MakeTapeKernel(builder.tape(), 2, 1).source);
+  ExpectCompiles(SelectRunsSource());
+  ExpectCompiles(MergeRunsSource());
+}
+
+TEST_P(NvrtcTest, CompilesArgumentsOnBothSidesOfTheParameterLimit) {
+  for (const int stores : {53, 54}) {
+    TapeBuilder builder(0);
+    for (int i = 0; i < stores; ++i) builder.Store(builder.Constant(Lane::kFloat));
+    const std::string source = MakeTapeKernel(builder.tape(), 7, 0).source;
+    EXPECT_THAT(source, HasSubstr(stores == 53 ? "Arguments<500>" : "SpilledArguments"));
+    ExpectCompiles(source);
+  }
+}
+
+TEST_P(NvrtcTest, CompilesRandomTapes) {
+  for (unsigned seed = 0; seed < 4; ++seed) {
+    TapeBuilder builder(GetParam() * 100 + seed);
+    const int rank = 1 + static_cast<int>(builder.Below(4));
+    for (int i = 1; i <= 15; ++i) {
+      const int value = builder.AddAnything(seed % 2 == 1);
+      if (i % 5 == 0) builder.Store(value);
+    }
+    const int row_rank = 1 + static_cast<int>(builder.Below(rank));
+    ExpectCompiles(MakeTapeKernel(builder.tape(), rank, row_rank).source);
+  }
+}
+
+struct NoResidents : ResidentTypes {
+  std::optional<TensorType> Find(absl::string_view) const override { return std::nullopt; }
+  bool HasPrefix(absl::string_view) const override { return false; }
+  void ForEachName(absl::string_view,
+                   const std::function<bool(absl::string_view)>&) const override {}
+};
+
+// What cuobjdump says of the kernel that holds a program's first tape.
+std::string Dump(absl::string_view program, DType dtype, int architecture) {
+  const TensorType matrix = {dtype, {1024, 1024}};
+  const InputTypes inputs = {{"a", matrix},
+                             {"b", matrix},
+                             {"c", matrix},
+                             {"v", {dtype, {1024}}},
+                             {"ids", {DType::kI64, {64}}}};
+  const Plan plan = MakePlan(Compile(program, inputs, NoResidents()).value());
+  const std::string source = Lower(plan)->stages[0].steps[0].kernel.source;
+  const std::string path = absl::StrCat(::testing::TempDir(), "halfpipe-", getpid(), ".cubin");
+  std::ofstream(path) << RealCompiler().Compile(source, architecture).value()->image;
+
+  std::string text;
+  FILE* pipe = popen(absl::StrCat("cuobjdump -res-usage -sass '", path, "'").c_str(), "r");
+  for (int c = std::fgetc(pipe); c != EOF; c = std::fgetc(pipe)) text += static_cast<char>(c);
+  EXPECT_EQ(pclose(pipe), 0);
+  std::filesystem::remove(path);
+  return text;
+}
+
+class MachineCodeTest : public ::testing::TestWithParam<int> {
+ protected:
+  void SetUp() override {
+    if (std::system("command -v cuobjdump >/dev/null && command -v nvdisasm >/dev/null") != 0) {
+      GTEST_SKIP() << "cuobjdump and nvdisasm are not on PATH";
+    }
+  }
+};
+
+TEST_P(MachineCodeTest, CommonKernelsMove16BytesAndSpillNothing) {
+  for (const auto& [program, dtype] : {std::pair{"silu(a) * b + c", DType::kF16},
+                                       {"gelu(a @ b.T + v)", DType::kBf16},
+                                       {"gelu(a)", DType::kF16},
+                                       {"softmax(a * 0.125)", DType::kBf16},
+                                       {"layer_norm(a + b, v, v)", DType::kF16},
+                                       {"a[ids] + v", DType::kF32}}) {
+    const std::string dump = Dump(program, dtype, GetParam());
+    for (const char* wanted : {"LDG.E.128", "STG.E.128", "STACK:0 ", "LOCAL:0 "}) {
+      EXPECT_TRUE(dump.find(wanted) != std::string::npos) << program << " lacks " << wanted;
+    }
+  }
+}
+
+TEST_P(MachineCodeTest, ContractsOnlyWhatTheProgramDoes) {
+  EXPECT_THAT(Dump("a * b + c", DType::kF32, GetParam()), Not(ContainsRegex("FFMA|\\.FTZ")));
+  EXPECT_THAT(Dump("fma(a, b, c)", DType::kF32, GetParam()), HasSubstr("FFMA"));
+}
+
+const auto kArchitectures = ::testing::Values(75, 80, 90, 100);
+INSTANTIATE_TEST_SUITE_P(Sm, NvrtcTest, kArchitectures, ::testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(Sm, MachineCodeTest, kArchitectures, ::testing::PrintToStringParamName());
+
+TEST(CompilerTest, ReportsTheCompilersLog) {
+  const absl::Status status = RealCompiler().Compile("nonsense", 90).status();
+  EXPECT_THAT(status.ToString(), HasSubstr("nonsense"));
+  EXPECT_FALSE(RealCompiler().HasCompiled("nonsense", 90));
+}
+
+TEST(DriverTest, TheRealLibrariesHaveEverySymbolOfTheTable) {
+  Driver driver;
+  EXPECT_EQ(LoadCuda(driver, HP_DRIVER_STUB), absl::OkStatus());
+  EXPECT_EQ(LoadCublas(driver), absl::OkStatus());
+  EXPECT_THAT(LoadCuda(driver, "libm.so.6").ToString(), HasSubstr("cuInit"));
+}
+
+}  // namespace
+}  // namespace halfpipe::cuda

@@ -1,0 +1,342 @@
+// The driver's part of the table.
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <bit>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <limits>
+#include <string>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "kernels/cuda/kernel/abi.h"
+#include "kernels/cuda/kernel_source.h"
+#include "kernels/cuda/testing/fake_state.h"
+#include "kernels/cuda/testing/grid_runner.h"
+
+#define HP_ENTER(...)              \
+  const Entry entry{__VA_ARGS__};  \
+  if (entry.error() != CUDA_SUCCESS) return entry.error()
+
+namespace halfpipe::cuda::fake {
+namespace {
+
+struct Pool {};
+struct Module {
+  const kernel::HostKernel* kernel;
+};
+struct Event {
+  FakeStream* stream = nullptr;
+  int64_t position = 0;
+};
+
+// A fault in queued work is found when the work runs, and poisons the context.
+void Crash(FakeGpu& gpu, absl::string_view misuse) {
+  Reject(misuse);
+  gpu.poison = CUDA_ERROR_ILLEGAL_ADDRESS;
+}
+
+CUresult RunUntil(const FakeGpu& gpu, FakeStream& stream, int64_t position) {
+  while (stream.completed < position && !stream.queue.empty() && gpu.poison == CUDA_SUCCESS) {
+    stream.queue.front()();
+    stream.queue.pop_front();
+    ++stream.completed;
+  }
+  return gpu.poison;
+}
+
+CUresult cuInit(unsigned /*flags*/) {
+  return Shared().faults.gpu_count == 0 ? CUDA_ERROR_NO_DEVICE : CUDA_SUCCESS;
+}
+
+CUresult cuDriverGetVersion(int* version) {
+  *version = Shared().faults.driver_version;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuGetErrorName(CUresult error, const char** name) {
+  *name = error == CUDA_ERROR_NO_DEVICE ? "CUDA_ERROR_NO_DEVICE" : "CUDA_ERROR";
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetCount(int* count) {
+  *count = Shared().faults.gpu_count;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGet(CUdevice* device, int ordinal) {
+  *device = ordinal;
+  return ordinal < kGpuCount ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
+}
+
+CUresult cuDeviceGetName(char* name, int length, CUdevice device) {
+  std::snprintf(name, length, "Fake GPU %d", device);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) {
+  const int architecture = FakeGpu{.ordinal = device}.architecture();
+  const std::map<CUdevice_attribute, int> values = {
+      {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, architecture / 10},
+      {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, architecture % 10},
+      {CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 100},
+      {CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE, 50 << 20},
+      {CU_DEVICE_ATTRIBUTE_CLOCK_RATE, 1'500'000},
+      {CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE, 2'000'000},
+      {CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH, 4096},
+      {CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED, 1}};
+  *value = values.at(attribute);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
+  const std::lock_guard lock(Shared().mutex);
+  FakeGpu& gpu = Shared().gpus[device];
+  gpu.ordinal = device;
+  ++gpu.retains;
+  *context = reinterpret_cast<CUcontext>(&gpu);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxRelease(CUdevice device) {
+  const std::lock_guard lock(Shared().mutex);
+  FakeGpu& gpu = Shared().gpus[device];
+  if (--gpu.retains > 0) return CUDA_SUCCESS;
+  const bool leaks = !gpu.memory.empty() || !gpu.pinned.empty() || !gpu.handles.empty();
+  if (leaks && gpu.poison == CUDA_SUCCESS) Reject("a context to release with things still in it");
+  for (const auto& [address, allocation] : gpu.memory) std::free(std::bit_cast<void*>(address));
+  for (const auto& [address, bytes] : gpu.pinned) std::free(const_cast<void*>(address));
+  for (const auto& [handle, destroy] : gpu.handles) destroy();
+  gpu = {};
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxPushCurrent(CUcontext context) {
+  PushContext(reinterpret_cast<FakeGpu*>(context));
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxPopCurrent(CUcontext* context) {
+  *context = reinterpret_cast<CUcontext>(PopContext());
+  return *context != nullptr ? CUDA_SUCCESS : Reject("no context to pop");
+}
+
+CUresult cuMemGetInfo(size_t* free, size_t* total) {
+  HP_ENTER();
+  *total = Shared().faults.memory_bytes;
+  *free = *total - entry.gpu().used_bytes;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemPoolCreate(CUmemoryPool* pool, const CUmemPoolProps* options) {
+  HP_ENTER();
+  if (options->allocType != CU_MEM_ALLOCATION_TYPE_PINNED ||
+      options->location.type != CU_MEM_LOCATION_TYPE_DEVICE ||
+      options->location.id != entry.gpu().ordinal) {
+    return Reject("a pool that is not on this device");
+  }
+  entry.gpu().Create(pool, new Pool);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemPoolSetAttribute(CUmemoryPool pool, CUmemPool_attribute /*attribute*/, void*) {
+  HP_ENTER();
+  return entry.gpu().Owns(pool) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_HANDLE;
+}
+
+template <typename Handle>
+CUresult Destroy(Handle handle) {
+  HP_ENTER(Entry::kReleasing);
+  return entry.gpu().Destroy(handle);
+}
+constexpr auto cuMemPoolDestroy = Destroy<CUmemoryPool>;
+constexpr auto cuEventDestroy = Destroy<CUevent>;
+constexpr auto cuModuleUnload = Destroy<CUmodule>;
+
+CUresult cuMemAllocFromPoolAsync(CUdeviceptr* address, size_t bytes, CUmemoryPool pool,
+                                 CUstream stream) {
+  HP_ENTER();
+  FakeGpu& gpu = entry.gpu();
+  const auto size = static_cast<int64_t>(bytes);
+  if (bytes == 0 || !gpu.Owns(pool)) return Reject("an empty allocation, or no pool");
+  if (gpu.used_bytes + size > Shared().faults.memory_bytes - Shared().faults.stolen_bytes) {
+    return CUDA_ERROR_OUT_OF_MEMORY;
+  }
+  void* block = nullptr;
+  if (posix_memalign(&block, 256, bytes) != 0) return CUDA_ERROR_OUT_OF_MEMORY;
+  std::memset(block, 0xff, bytes);  // NaN in every float type
+  *address = reinterpret_cast<CUdeviceptr>(block);
+  Allocation& allocation = gpu.memory[*address] = {.bytes = size};
+  gpu.used_bytes += size;
+  Shared().counts.peak_bytes = std::max(Shared().counts.peak_bytes, gpu.used_bytes);
+  return entry.Enqueue(stream, [&allocation] { allocation.usable = true; });
+}
+
+CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) {
+  HP_ENTER(Entry::kReleasing);
+  FakeGpu& gpu = entry.gpu();
+  auto* queue = gpu.Find<FakeStream>(stream);
+  const auto found = gpu.memory.find(address);
+  if (queue == nullptr || found == gpu.memory.end() || found->second.release_queued) {
+    return Reject("memory to free that is not allocated");
+  }
+  found->second.release_queued = true;
+  gpu.used_bytes -= found->second.bytes;
+  queue->queue.emplace_back([&gpu, found] {
+    if (!found->second.usable) return Crash(gpu, "memory to free before its allocation");
+    std::free(std::bit_cast<void*>(found->first));
+    gpu.memory.erase(found);
+  });
+  // Memory comes as late as it may, and goes as early.
+  return queue->queue.size() == 1 ? RunUntil(gpu, *queue, queue->completed + 1) : CUDA_SUCCESS;
+}
+
+CUresult cuMemHostAlloc(void** address, size_t bytes, unsigned /*flags*/) {
+  HP_ENTER();
+  *address = std::malloc(bytes);
+  entry.gpu().pinned[*address] = bytes;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemFreeHost(void* address) {
+  HP_ENTER(Entry::kReleasing);
+  if (entry.gpu().pinned.erase(address) == 0) return Reject("host memory that it did not pin");
+  std::free(address);
+  return CUDA_SUCCESS;
+}
+
+// A copy from pageable memory is legal, but would block.
+bool CanCopy(FakeGpu& gpu, const void* host, CUdeviceptr device, size_t bytes) {
+  const auto pinned = gpu.pinned.find(host);
+  if (pinned == gpu.pinned.end() || bytes > pinned->second) Crash(gpu, "a copy that is not pinned");
+  if (!gpu.Holds(device, static_cast<int64_t>(bytes))) Crash(gpu, "a copy outside its memory");
+  return gpu.poison == CUDA_SUCCESS;
+}
+
+CUresult cuMemcpyHtoDAsync(CUdeviceptr target, const void* source, size_t bytes, CUstream stream) {
+  HP_ENTER();
+  Shared().counts.uploaded_bytes += static_cast<int64_t>(bytes);
+  return entry.Enqueue(stream, [=, &gpu = entry.gpu()] {
+    if (CanCopy(gpu, source, target, bytes)) std::memcpy(std::bit_cast<void*>(target), source, bytes);
+  });
+}
+
+CUresult cuMemcpyDtoHAsync(void* target, CUdeviceptr source, size_t bytes, CUstream stream) {
+  HP_ENTER();
+  Shared().counts.downloaded_bytes += static_cast<int64_t>(bytes);
+  return entry.Enqueue(stream, [=, &gpu = entry.gpu()] {
+    if (CanCopy(gpu, target, source, bytes)) std::memcpy(target, std::bit_cast<void*>(source), bytes);
+  });
+}
+
+CUresult cuMemsetD8Async(CUdeviceptr target, unsigned char value, size_t bytes, CUstream stream) {
+  HP_ENTER();
+  return entry.Enqueue(stream, [=, &gpu = entry.gpu()] {
+    if (!gpu.Holds(target, static_cast<int64_t>(bytes))) return Crash(gpu, "no memory to clear");
+    std::memset(std::bit_cast<void*>(target), value, bytes);
+  });
+}
+
+CUresult cuStreamCreate(CUstream* stream, unsigned /*flags*/) {
+  HP_ENTER();
+  entry.gpu().Create(stream, new FakeStream);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuStreamSynchronize(CUstream stream) {
+  const Entry entry;
+  // A wait reports the faults of work that ran.
+  if (entry.error() != CUDA_SUCCESS) return entry.gpu().poison = entry.error();
+  auto* found = entry.gpu().Find<FakeStream>(stream);
+  if (found == nullptr) return CUDA_ERROR_INVALID_HANDLE;
+  return RunUntil(entry.gpu(), *found, std::numeric_limits<int64_t>::max());
+}
+
+CUresult cuStreamDestroy(CUstream stream) {
+  HP_ENTER(Entry::kReleasing);
+  const auto* found = entry.gpu().Find<FakeStream>(stream);
+  if (found != nullptr && !found->queue.empty()) Reject("work that nobody waited for");
+  return entry.gpu().Destroy(stream);
+}
+
+CUresult cuEventCreate(CUevent* event, unsigned /*flags*/) {
+  HP_ENTER();
+  entry.gpu().Create(event, new Event);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuEventRecord(CUevent event, CUstream stream) {
+  HP_ENTER();
+  auto* found = entry.gpu().Find<Event>(event);
+  auto* on = entry.gpu().Find<FakeStream>(stream);
+  if (found == nullptr || on == nullptr) return CUDA_ERROR_INVALID_HANDLE;
+  *found = {on, on->completed + static_cast<int64_t>(on->queue.size())};
+  return CUDA_SUCCESS;
+}
+
+CUresult cuEventSynchronize(CUevent event) {
+  const Entry entry;
+  if (entry.error() != CUDA_SUCCESS) return entry.gpu().poison = entry.error();
+  const auto* found = entry.gpu().Find<Event>(event);
+  if (found == nullptr) return CUDA_ERROR_INVALID_HANDLE;
+  if (found->stream == nullptr) return CUDA_SUCCESS;
+  return RunUntil(entry.gpu(), *found->stream, found->position);
+}
+
+// The image is the architecture, a space, and the path of a shared object.
+CUresult cuModuleLoadData(CUmodule* module, const void* image) {
+  HP_ENTER();
+  char* path = nullptr;
+  if (std::strtol(static_cast<const char*>(image), &path, 10) != entry.gpu().architecture()) {
+    return Reject("a kernel for another architecture");
+  }
+  void* library = dlopen(path + 1, RTLD_NOW | RTLD_LOCAL);
+  if (library == nullptr) return Reject(dlerror());
+  ++Shared().counts.modules_loaded;
+  entry.gpu().Create(module, new Module{static_cast<kernel::HostKernel*>(dlsym(library, "entry"))});
+  return CUDA_SUCCESS;
+}
+
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
+  HP_ENTER();
+  if (!entry.gpu().Owns(module) || std::strcmp(name, kKernelName) != 0) return CUDA_ERROR_NOT_FOUND;
+  *function = reinterpret_cast<CUfunction>(module);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
+                        unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes,
+                        CUstream stream, void** parameters, void** extra) {
+  HP_ENTER();
+  const auto* module = entry.gpu().Find<Module>(function);
+  if (module == nullptr) return CUDA_ERROR_INVALID_HANDLE;
+  if (grid_x == 0 || grid_x > std::numeric_limits<int32_t>::max() ||
+      grid_y * grid_z * block_y * block_z != 1 || block_x != kernel::kBlockThreads ||
+      shared_bytes != 0 || extra != nullptr) {
+    return Reject(absl::StrCat("a launch of ", grid_x, " blocks of ", block_x, " threads"));
+  }
+  ++Shared().counts.launches;
+  const auto* words = static_cast<const kernel::Word*>(parameters[0]);
+  const std::vector parameter(words, words + module->kernel->parameter_bytes / sizeof *words);
+  return entry.Enqueue(stream, [=, &gpu = entry.gpu()] {
+    if (!gpu.Owns(module)) return Crash(gpu, "a kernel to unload before it had run");
+    std::vector<Range> memory;
+    for (const auto& [address, allocation] : gpu.memory) {
+      const auto begin = static_cast<int64_t>(address);
+      if (allocation.usable) memory.push_back({begin, begin + allocation.bytes});
+    }
+    const char* error = RunGrid(*module->kernel, parameter.data(), grid_x, memory);
+    if (error != nullptr) Crash(gpu, absl::StrCat("a kernel with ", error));
+  });
+}
+
+}  // namespace
+
+void AddFakeCuda(Driver& driver) {
+#define HP_ADD(name) driver.name = name;
+  HP_CUDA_FUNCTIONS(HP_ADD)
+}
+
+}  // namespace halfpipe::cuda::fake

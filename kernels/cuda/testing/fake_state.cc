@@ -1,0 +1,98 @@
+#include "kernels/cuda/testing/fake_state.h"
+
+#include <utility>
+#include <vector>
+
+#include "gtest/gtest.h"
+
+namespace halfpipe::cuda::fake {
+namespace {
+
+thread_local std::vector<FakeGpu*> context_stack;
+
+}  // namespace
+
+State& Shared() {
+  static auto* const state = new State;
+  return *state;
+}
+
+CUresult Reject(absl::string_view misuse) {
+  ADD_FAILURE() << "CUDA was given " << misuse;
+  return CUDA_ERROR_INVALID_VALUE;
+}
+
+bool FakeGpu::Holds(CUdeviceptr address, int64_t bytes) const {
+  auto found = memory.upper_bound(address);
+  if (found == memory.begin()) return false;
+  --found;
+  return found->second.usable && address + bytes <= found->first + found->second.bytes;
+}
+
+bool FakeGpu::Owns(const void* handle) const {
+  if (!handles.contains(handle)) Reject("a handle that is dead, or of another context");
+  return handles.contains(handle);
+}
+
+CUresult FakeGpu::Destroy(const void* handle) {
+  if (!Owns(handle)) return CUDA_ERROR_INVALID_HANDLE;
+  handles.extract(handle).mapped()();
+  return CUDA_SUCCESS;
+}
+
+void PushContext(FakeGpu* gpu) { context_stack.push_back(gpu); }
+
+FakeGpu* PopContext() {
+  if (context_stack.empty()) return nullptr;
+  FakeGpu* gpu = context_stack.back();
+  context_stack.pop_back();
+  return gpu;
+}
+
+Entry::Entry(Kind kind) : lock_(Shared().mutex) {
+  if (context_stack.empty() || context_stack.back()->retains == 0) {
+    error_ = Reject("a call with no current context");
+    return;
+  }
+  gpu_ = context_stack.back();
+  error_ = gpu_->poison;
+  if (kind == kReleasing || error_ != CUDA_SUCCESS) return;
+  ++Shared().counts.fallible_calls;
+  Faults& faults = Shared().faults;
+  if (faults.calls_until_error < 0 || faults.calls_until_error-- > 0) return;
+  error_ = faults.error;
+  if (error_ == CUDA_ERROR_ILLEGAL_ADDRESS) gpu_->poison = error_;
+}
+
+CUresult Entry::Enqueue(CUstream stream, std::function<void()> work) const {
+  auto* found = gpu_->Find<FakeStream>(stream);
+  if (found == nullptr) return CUDA_ERROR_INVALID_HANDLE;
+  found->queue.push_back(std::move(work));
+  return CUDA_SUCCESS;
+}
+
+Driver FakeDriver() {
+  Driver driver;
+  AddFakeCuda(driver);
+  AddFakeNvrtc(driver);
+  AddFakeCublas(driver);
+  return driver;
+}
+
+void SetFaults(const Faults& faults) {
+  const std::lock_guard lock(Shared().mutex);
+  Shared().faults = faults;
+  Shared().counts = {};
+}
+
+Counts GetCounts() {
+  const std::lock_guard lock(Shared().mutex);
+  return Shared().counts;
+}
+
+void Poison(int ordinal) {
+  const std::lock_guard lock(Shared().mutex);
+  Shared().gpus[ordinal].poison = CUDA_ERROR_ILLEGAL_ADDRESS;
+}
+
+}  // namespace halfpipe::cuda::fake

@@ -1,0 +1,93 @@
+// What the three fake libraries share.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <map>
+#include <mutex>
+
+#include "absl/strings/string_view.h"
+#include "kernels/cuda/testing/fake_cuda.h"
+
+namespace halfpipe::cuda::fake {
+
+struct Allocation {
+  int64_t bytes = 0;
+  // Its stream has reached it, and not yet its release.
+  bool usable = false;
+  bool release_queued = false;
+};
+
+struct FakeGpu {
+  int ordinal = 0;
+  int retains = 0;
+  CUresult poison = CUDA_SUCCESS;
+  int64_t used_bytes = 0;
+  std::map<CUdeviceptr, Allocation> memory;
+  std::map<const void*, size_t, std::less<>> pinned;
+  // Streams, events, modules, pools and cuBLASLt handles, with what deletes each.
+  std::map<const void*, std::function<void()>> handles;
+
+  int architecture() const { return ordinal % 2 == 0 ? 90 : 75; }
+  bool Holds(CUdeviceptr address, int64_t bytes) const;
+
+  template <typename Handle, typename T>
+  void Create(Handle* handle, T* object) {
+    handles[object] = [object] { delete object; };
+    *handle = reinterpret_cast<Handle>(object);
+  }
+  // Null, and a failed test, unless the handle is alive in this context.
+  template <typename T>
+  T* Find(void* handle) const {
+    return Owns(handle) ? static_cast<T*>(handle) : nullptr;
+  }
+  bool Owns(const void* handle) const;
+  CUresult Destroy(const void* handle);
+};
+
+struct FakeStream {
+  std::deque<std::function<void()>> queue;
+  int64_t completed = 0;
+};
+
+struct State {
+  std::mutex mutex;
+  Faults faults;
+  Counts counts;
+  std::array<FakeGpu, kGpuCount> gpus;
+};
+
+State& Shared();
+
+// Fails the current test.
+CUresult Reject(absl::string_view misuse);
+
+// One call into the driver. It holds the lock and finds the current context.
+class Entry {
+ public:
+  enum Kind : uint8_t { kFallible, kReleasing };
+
+  explicit Entry(Kind kind = kFallible);
+
+  // What the call must return at once, if it is an error.
+  CUresult error() const { return error_; }
+  FakeGpu& gpu() const { return *gpu_; }
+  CUresult Enqueue(CUstream stream, std::function<void()> work) const;
+
+ private:
+  std::lock_guard<std::mutex> lock_;
+  FakeGpu* gpu_ = nullptr;
+  CUresult error_ = CUDA_SUCCESS;
+};
+
+// Contexts that this thread has pushed.
+void PushContext(FakeGpu* gpu);
+FakeGpu* PopContext();
+
+void AddFakeCuda(Driver& driver);
+void AddFakeNvrtc(Driver& driver);
+void AddFakeCublas(Driver& driver);
+
+}  // namespace halfpipe::cuda::fake
