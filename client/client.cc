@@ -1,0 +1,181 @@
+#include "halfpipe/client.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/time/clock.h"
+#include "client/router.h"
+#include "client/run.h"
+#include "client/text.h"
+#include "kernels/tensor/content_name.h"
+#include "kernels/tensor/status_macros.h"
+#include "proto/convert.h"
+
+namespace halfpipe {
+namespace {
+
+template <typename Response, typename Request>
+absl::StatusOr<Response> Call(Router& router, Effect effect, const CallOptions& options,
+                              const Request& request) {
+  Response response;
+  HP_RETURN_IF_ERROR(router.Call(effect, options.deadline, [&](Attempt& attempt) {
+    return attempt.replica.connection.Call(attempt.envelope, request, response);
+  }));
+  return response;
+}
+
+absl::Status AppendInfos(const google::protobuf::RepeatedPtrField<v1::TensorInfo>& messages,
+                         std::vector<TensorInfo>& infos) {
+  for (const v1::TensorInfo& message : messages) {
+    HP_ASSIGN_OR_RETURN(TensorType type, DecodeType(message));
+    infos.push_back({message.name(), std::move(type)});
+  }
+  return absl::OkStatus();
+}
+
+void Describe(const Input& input, v1::Tensor& message) {
+  if (const auto* resident = std::get_if<Resident>(&input)) {
+    message.set_resident(resident->name);
+  } else if (const auto* weights = std::get_if<Weights>(&input)) {
+    EncodeType(weights->tensor().type(), message);
+  } else if (const auto* tensor = std::get_if<Tensor>(&input)) {
+    EncodeType(tensor->type(), message);
+  } else {
+    EncodeType(std::get<TensorType>(input), message);
+  }
+}
+
+Effect EffectOf(const RunOptions& options) {
+  return options.store.empty() ? Effect::kReads : Effect::kChanges;
+}
+
+// Bounds the wait for something that accepts a connection and then says nothing.
+CallOptions Greeting(const ClientOptions& options) {
+  return {.deadline = absl::Now() + options.retry_for + absl::Seconds(20)};
+}
+
+}  // namespace
+
+Program Program::Named(std::string name) {
+  Program program(std::move(name));
+  program.named_ = true;
+  return program;
+}
+
+Weights::Weights(Tensor tensor, std::optional<absl::Duration> ttl)
+    : tensor_(std::move(tensor)), name_(ContentName(tensor_)), ttl_(ttl) {}
+
+absl::StatusOr<Client> Client::Connect(const std::string& address, const ClientOptions& options) {
+  HP_ASSIGN_OR_RETURN(std::shared_ptr<Router> router, Router::ToServer(address, options));
+  Client client(std::move(router));
+  HP_RETURN_IF_ERROR(client.Info(Greeting(options)).status());
+  return client;
+}
+
+absl::StatusOr<Client> Client::ConnectToReplicas(const std::vector<std::string>& addresses,
+                                                 const ClientOptions& options) {
+  HP_ASSIGN_OR_RETURN(std::shared_ptr<Router> router, Router::ToReplicas(addresses, options));
+  Client client(std::move(router));
+  HP_RETURN_IF_ERROR(client.Info(Greeting(options)).status());
+  return client;
+}
+
+absl::StatusOr<Outputs> Client::Run(const Program& program, const Inputs& inputs,
+                                    const RunOptions& options) const {
+  // Only a stream has progress to report.
+  return RunForOutputs(*router_,
+                       {program, inputs, options, EffectOf(options), options.on_progress != nullptr});
+}
+
+absl::StatusOr<StreamedOutputs> Client::RunStream(const Program& program, const Inputs& inputs,
+                                                  const ChunkCallback& on_chunk,
+                                                  const RunOptions& options) const {
+  return RunForChunks(*router_, {program, inputs, options, EffectOf(options)}, on_chunk);
+}
+
+absl::StatusOr<Explanation> Client::Explain(const Program& program, const Inputs& inputs,
+                                            const CallOptions& options) const {
+  HP_RETURN_IF_ERROR(CheckRequest(program, inputs));
+  v1::ExplainRequest request;
+  *(program.named() ? request.mutable_program_name() : request.mutable_program()) =
+      program.source();
+  for (const auto& [name, input] : inputs) Describe(input, (*request.mutable_inputs())[name]);
+  HP_ASSIGN_OR_RETURN(const auto response,
+                      Call<v1::ExplainResponse>(*router_, Effect::kReads, options, request));
+  Explanation explanation{.kernels = {response.kernels().begin(), response.kernels().end()},
+                          .flops = response.flops(),
+                          .peak_memory_bytes = response.peak_memory_bytes()};
+  HP_RETURN_IF_ERROR(AppendInfos(response.outputs(), explanation.outputs));
+  return explanation;
+}
+
+absl::Status Client::Put(const std::string& name, const Tensor& tensor,
+                         const PutOptions& options) const {
+  const RunOptions run = {
+      {{"result", name}}, options.ttl, options.device, options.deadline, options.on_progress};
+  return RunForOutputs(*router_, {"x", {{"x", tensor}}, run, Effect::kUploads}).status();
+}
+
+absl::StatusOr<Tensor> Client::Get(const std::string& name, const CallOptions& options) const {
+  const RunOptions run = {.deadline = options.deadline, .on_progress = options.on_progress};
+  HP_ASSIGN_OR_RETURN(Outputs outputs, RunForOutputs(*router_, {.program = "x",
+                                                                .inputs = {{"x", Resident{name}}},
+                                                                .options = run,
+                                                                .expects_large_reply = true}));
+  if (outputs.tensors.size() != 1) return absl::InternalError("the server sent no tensor");
+  return std::move(outputs.tensors.begin()->second);
+}
+
+absl::StatusOr<std::vector<TensorInfo>> Client::List(const std::string& prefix,
+                                                     const CallOptions& options) const {
+  HP_RETURN_IF_ERROR(CheckUtf8("the prefix", prefix));
+  std::vector<TensorInfo> infos;
+  // All pages in one attempt, so that they come from one replica.
+  HP_RETURN_IF_ERROR(router_->Call(Effect::kReads, options.deadline, [&](Attempt& attempt) {
+    infos.clear();
+    v1::ListTensorsRequest request;
+    request.set_prefix(prefix);
+    do {
+      v1::ListTensorsResponse response;
+      HP_RETURN_IF_ERROR(attempt.replica.connection.Call(attempt.envelope, request, response));
+      HP_RETURN_IF_ERROR(AppendInfos(response.tensors(), infos));
+      request.set_page_token(response.next_page_token());
+    } while (!request.page_token().empty());
+    return absl::OkStatus();
+  }));
+  return infos;
+}
+
+absl::StatusOr<int> Client::Delete(const std::vector<std::string>& names,
+                                   const CallOptions& options) const {
+  v1::DeleteTensorsRequest request;
+  for (const std::string& name : names) {
+    HP_RETURN_IF_ERROR(CheckUtf8("a resident name", name));
+    request.add_names(name);
+  }
+  HP_ASSIGN_OR_RETURN(const auto response,
+                      Call<v1::DeleteTensorsResponse>(*router_, Effect::kChanges, options, request));
+  return response.deleted_count();
+}
+
+absl::StatusOr<ServerInfo> Client::Info(const CallOptions& options) const {
+  HP_ASSIGN_OR_RETURN(const auto response,
+                      Call<v1::GetServerInfoResponse>(*router_, Effect::kInspects, options,
+                                                      v1::GetServerInfoRequest()));
+  ServerInfo info{response.version(), response.instance_id(), response.active_runs()};
+  for (const v1::DeviceInfo& device : response.devices()) {
+    info.devices.push_back({device.name(), device.description(), device.parallelism(),
+                            device.memory_limit_bytes(), device.memory_used_bytes()});
+  }
+  return info;
+}
+
+absl::Status CheckHealth(const std::string& address, const ClientOptions& options,
+                         absl::Time deadline) {
+  HP_ASSIGN_OR_RETURN(const std::shared_ptr<Router> router, Router::ToServer(address, options));
+  return router->Call(
+      Effect::kInspects, std::min(deadline, Greeting(options).deadline),
+      [](Attempt& attempt) { return attempt.replica.connection.CheckHealth(attempt.envelope); });
+}
+
+}  // namespace halfpipe

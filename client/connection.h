@@ -1,0 +1,76 @@
+// One channel to one server, and single attempts at calls on it. Only connection.cc sees gRPC.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "halfpipe/client_options.h"
+#include "halfpipe/tensor.h"
+
+namespace halfpipe {
+namespace v1 {
+class RunRequest;
+class RunStreamResponse;
+}  // namespace v1
+
+// What one attempt carries beside its messages.
+struct Envelope {
+  absl::Time deadline = absl::InfiniteFuture();
+  std::string token;
+  // If not empty, any other instance refuses the call.
+  std::string required_instance;
+
+  // Filled in from the reply, and empty if no server answered.
+  std::string instance_id;
+  std::string request_id;
+};
+
+struct StreamedCall {
+  struct Upload {
+    std::string name;
+    Tensor tensor;
+  };
+
+  const v1::RunRequest& start;
+  std::vector<Upload> uploads;
+  int64_t chunk_bytes = 0;
+  // Takes the bytes of elements in each chunk that has been written.
+  std::function<void(int64_t)> on_sent;
+  // An error cancels the call and becomes its result.
+  std::function<absl::Status(v1::RunStreamResponse&)> on_reply;
+};
+
+// Thread-safe. Connects on first use, and again whenever it has to.
+class Connection {
+ public:
+  // `authority`, if not empty, is the name that `address` was resolved from.
+  Connection(std::string address, const std::string& authority, const ClientOptions& options);
+  ~Connection();
+
+  const std::string& address() const { return address_; }
+  // Starts to connect if it is not connected.
+  bool Connected() const;
+  // Pauses until `time`, or less long if that gets a lost connection back.
+  void PauseUntil(absl::Time time) const;
+
+  // For the request and response types of ComputeService's unary methods.
+  template <typename Request, typename Response>
+  absl::Status Call(Envelope& envelope, const Request& request, Response& response) const;
+  // Writes and reads at the same time, on this thread.
+  absl::Status Stream(Envelope& envelope, const StreamedCall& call) const;
+  // UNAVAILABLE unless the server reports SERVING.
+  absl::Status CheckHealth(Envelope& envelope) const;
+
+ private:
+  struct Channel;
+
+  std::string address_;
+  std::unique_ptr<Channel> channel_;
+};
+
+}  // namespace halfpipe

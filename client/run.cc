@@ -1,0 +1,297 @@
+#include "client/run.h"
+
+#include <algorithm>
+#include <map>
+#include <span>
+#include <utility>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "client/text.h"
+#include "kernels/tensor/status_macros.h"
+#include "proto/convert.h"
+
+namespace halfpipe {
+namespace {
+
+absl::Status BadReply(const absl::Status& cause) {
+  return absl::InternalError(absl::StrCat("the server's reply is malformed: ", cause.message()));
+}
+
+absl::Status CheckRun(const RunCall& call) {
+  HP_RETURN_IF_ERROR(CheckRequest(call.program, call.inputs));
+  HP_RETURN_IF_ERROR(CheckUtf8("the device", call.options.device));
+  for (const auto& [source, name] : call.options.store) {
+    HP_RETURN_IF_ERROR(CheckUtf8("a name to store", source));
+    HP_RETURN_IF_ERROR(CheckUtf8("a resident name", name));
+  }
+  for (const auto& [name, input] : call.inputs) {
+    if (std::holds_alternative<TensorType>(input)) {
+      return absl::InvalidArgumentError(absl::StrCat("the input '", name, "' has no elements"));
+    }
+  }
+  return absl::OkStatus();
+}
+
+int64_t InputBytes(const Inputs& inputs) {
+  int64_t bytes = 0;
+  for (const auto& [name, input] : inputs) {
+    if (const auto* tensor = std::get_if<Tensor>(&input)) bytes += tensor->bytes();
+  }
+  return bytes;
+}
+
+// With `uploads`, the tensors go there and the request has only their types.
+v1::RunRequest MakeRequest(const RunCall& call, std::vector<StreamedCall::Upload>* uploads) {
+  v1::RunRequest request;
+  *(call.program.named() ? request.mutable_program_name() : request.mutable_program()) =
+      call.program.source();
+  for (const auto& [name, input] : call.inputs) {
+    v1::Tensor& message = (*request.mutable_inputs())[name];
+    if (const auto* resident = std::get_if<Resident>(&input)) {
+      message.set_resident(resident->name);
+    } else if (const auto* weights = std::get_if<Weights>(&input)) {
+      message.set_resident(weights->name());
+    } else if (uploads != nullptr) {
+      EncodeType(std::get<Tensor>(input).type(), message);
+      uploads->push_back({name, std::get<Tensor>(input)});
+    } else {
+      EncodeTensor(name, std::get<Tensor>(input), Encoding::kData, message).IgnoreError();
+    }
+  }
+  const RunOptions& options = call.options;
+  request.mutable_store()->insert(options.store.begin(), options.store.end());
+  if (options.ttl) EncodeDuration(*options.ttl, *request.mutable_ttl());
+  if (!options.device.empty()) request.set_device(options.device);
+  return request;
+}
+
+RunStats MakeStats(const v1::RunStats& stats, const Envelope& envelope) {
+  return {stats.device(),       stats.kernel_count(), DecodeDuration(stats.queue_time()),
+          DecodeDuration(stats.compute_time()), envelope.instance_id, envelope.request_id};
+}
+
+absl::Status RunUnary(Attempt& attempt, const RunCall& call, Outputs& outputs) {
+  v1::RunResponse response;
+  HP_RETURN_IF_ERROR(
+      attempt.replica.connection.Call(attempt.envelope, MakeRequest(call, nullptr), response));
+  for (auto& [name, message] : *response.mutable_outputs()) {
+    absl::StatusOr<Tensor> tensor = TakeTensor(name, message);
+    if (!tensor.ok()) return BadReply(tensor.status());
+    outputs.tensors.insert_or_assign(name, *std::move(tensor));
+  }
+  outputs.stats = MakeStats(response.stats(), attempt.envelope);
+  return absl::OkStatus();
+}
+
+// One attempt at RunStream. It hands the chunks to a callback, or with none, assembles them.
+class StreamedRun {
+ public:
+  StreamedRun(Attempt& attempt, const RunCall& call, const ChunkCallback* on_chunk)
+      : attempt_(attempt), call_(call), on_chunk_(on_chunk) {}
+
+  absl::Status Run(int64_t chunk_bytes) {
+    std::vector<StreamedCall::Upload> uploads;
+    const v1::RunRequest start = MakeRequest(call_, &uploads);
+    progress_.to_send = InputBytes(call_.inputs);
+    HP_RETURN_IF_ERROR(attempt_.replica.connection.Stream(
+        attempt_.envelope, {start, std::move(uploads), chunk_bytes,
+                            [this](int64_t bytes) { Advance(progress_.sent, bytes); },
+                            [this](v1::RunStreamResponse& reply) { return Take(reply); }}));
+    for (const auto& [name, output] : arriving_) {
+      const absl::Status complete =
+          output.assembler ? output.assembler->CheckComplete() : output.sequence.CheckComplete();
+      if (!complete.ok()) return BadReply(complete);
+    }
+    return absl::OkStatus();
+  }
+
+  StreamedOutputs Summary() const { return {infos_, MakeStats(stats_, attempt_.envelope)}; }
+
+  Outputs Assembled() const {
+    Outputs outputs{.stats = MakeStats(stats_, attempt_.envelope)};
+    for (const auto& [name, output] : arriving_) {
+      if (output.assembler) outputs.tensors.emplace(name, output.assembler->tensor());
+    }
+    return outputs;
+  }
+
+ private:
+  struct Arriving {
+    TensorInfo info;
+    ChunkSequence sequence;
+    std::optional<ChunkAssembler> assembler;
+  };
+
+  absl::Status Take(v1::RunStreamResponse& reply) {
+    if (reply.has_chunk()) return TakeChunk(*reply.mutable_chunk());
+    if (reply.has_stats()) stats_ = reply.stats();
+    for (const v1::TensorInfo& info : reply.header().outputs()) HP_RETURN_IF_ERROR(Expect(info));
+    return absl::OkStatus();
+  }
+
+  absl::Status Expect(const v1::TensorInfo& message) {
+    const absl::StatusOr<TensorType> type = DecodeType(message);
+    if (!type.ok()) return BadReply(type.status());
+    Arriving output{{message.name(), *type}, {message.name(), *type}};
+    if (on_chunk_ == nullptr) {
+      HP_ASSIGN_OR_RETURN(Tensor whole, Tensor::Allocate(*type));
+      output.assembler.emplace(message.name(), std::move(whole));
+    }
+    infos_.push_back(output.info);
+    arriving_.emplace(message.name(), std::move(output));
+    progress_.to_receive += type->bytes();
+    return absl::OkStatus();
+  }
+
+  absl::Status TakeChunk(v1::Chunk& chunk) {
+    const auto found = arriving_.find(chunk.name());
+    if (found == arriving_.end()) return BadReply(UnexpectedChunkError(chunk));
+    Arriving& output = found->second;
+    Advance(progress_.received, std::ssize(chunk.data()));
+    if (!output.assembler) return HandOver(output, chunk);
+    const absl::Status added = output.assembler->Add(chunk);
+    return added.ok() ? added : BadReply(added);
+  }
+
+  absl::Status HandOver(Arriving& output, v1::Chunk& chunk) {
+    const absl::StatusOr<int64_t> count = output.sequence.Accept(chunk);
+    if (!count.ok()) return BadReply(count.status());
+    v1::Tensor message;
+    EncodeType({output.info.type.dtype, {*count}}, message);
+    message.mutable_data()->swap(*chunk.mutable_data());
+    absl::StatusOr<Tensor> elements = TakeTensor(output.info.name, message);
+    if (!elements.ok()) return BadReply(elements.status());
+    attempt_.is_last = true;
+    return (*on_chunk_)({output.info, chunk.offset(), *std::move(elements)});
+  }
+
+  void Advance(int64_t& counter, int64_t bytes) {
+    counter += bytes;
+    if (call_.options.on_progress) call_.options.on_progress(progress_);
+  }
+
+  Attempt& attempt_;
+  const RunCall& call_;
+  const ChunkCallback* on_chunk_;
+  std::vector<TensorInfo> infos_;
+  std::map<std::string, Arriving> arriving_;
+  v1::RunStats stats_;
+  Progress progress_;
+};
+
+absl::StatusOr<bool> IsResident(Attempt& attempt, const std::string& name) {
+  v1::ListTensorsRequest request;
+  request.set_prefix(name);
+  request.set_page_size(1);
+  v1::ListTensorsResponse response;
+  HP_RETURN_IF_ERROR(attempt.replica.connection.Call(attempt.envelope, request, response));
+  return !response.tensors().empty();
+}
+
+absl::Status Upload(Attempt& attempt, const Weights& weights, int64_t chunk_bytes) {
+  const Program program = "x";
+  const Inputs inputs = {{"x", weights.tensor()}};
+  const RunOptions options = {.store = {{"result", weights.name()}}, .ttl = weights.ttl()};
+  const RunCall call{program, inputs, options};
+  return StreamedRun(attempt, call, nullptr).Run(chunk_bytes);
+}
+
+// Uploads the Weights that the replica lacks, or with `damaged`, all of them.
+absl::Status SupplyWeights(Attempt& attempt, const Inputs& inputs, bool damaged,
+                           int64_t chunk_bytes) {
+  Replica& replica = attempt.replica;
+  std::unique_lock lock(replica.upload_mutex);
+  if (!replica.upload_ended.wait_until(lock, absl::ToChronoTime(attempt.envelope.deadline),
+                                       [&] { return !replica.uploading; })) {
+    return absl::DeadlineExceededError("another call's upload of weights took too long");
+  }
+  replica.uploading = true;
+  lock.unlock();
+  const absl::Cleanup release = [&] {
+    lock.lock();
+    replica.uploading = false;
+    replica.upload_ended.notify_all();
+  };
+  for (const auto& [name, input] : inputs) {
+    const auto* weights = std::get_if<Weights>(&input);
+    if (weights == nullptr) continue;
+    HP_ASSIGN_OR_RETURN(const bool resident, IsResident(attempt, weights->name()));
+    if (damaged || !resident) HP_RETURN_IF_ERROR(Upload(attempt, *weights, chunk_bytes));
+  }
+  return absl::OkStatus();
+}
+
+// A call that fails for want of a tensor has stored nothing, so it can always be sent again.
+absl::Status RunWithWeights(Router& router, const RunCall& call,
+                            absl::FunctionRef<absl::Status(Attempt&)> run) {
+  HP_RETURN_IF_ERROR(CheckRun(call));
+  return router.Call(call.effect, call.options.deadline, [&](Attempt& attempt) {
+    const auto is_weights = [](const auto& input) {
+      return std::holds_alternative<Weights>(input.second);
+    };
+    // Twice, since weights that were there a moment ago may just have expired.
+    for (int repairs = 2;; --repairs) {
+      absl::Status status = run(attempt);
+      if (!absl::IsNotFound(status) && !absl::IsDataLoss(status)) return status;
+      if (repairs == 0 || attempt.is_last || std::ranges::none_of(call.inputs, is_weights)) {
+        return status;
+      }
+      HP_RETURN_IF_ERROR(SupplyWeights(attempt, call.inputs, absl::IsDataLoss(status),
+                                       router.options().chunk_bytes));
+    }
+  });
+}
+
+// The server decides this from the shapes, before it computes or stores anything.
+bool NeedsStream(const absl::Status& status) {
+  return absl::IsResourceExhausted(status) && absl::StrContains(status.message(), "RunStream");
+}
+
+}  // namespace
+
+absl::Status CheckRequest(const Program& program, const Inputs& inputs) {
+  HP_RETURN_IF_ERROR(CheckUtf8("the program", program.source()));
+  for (const auto& [name, input] : inputs) {
+    HP_RETURN_IF_ERROR(CheckUtf8("an input's name", name));
+    if (const auto* resident = std::get_if<Resident>(&input)) {
+      if (resident->name.empty()) return absl::InvalidArgumentError("a resident name is empty");
+      HP_RETURN_IF_ERROR(CheckUtf8("a resident name", resident->name));
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Outputs> RunForOutputs(Router& router, const RunCall& call) {
+  const int64_t chunk_bytes = router.options().chunk_bytes;
+  bool stream = call.expects_large_reply || InputBytes(call.inputs) > chunk_bytes;
+  Outputs outputs;
+  HP_RETURN_IF_ERROR(RunWithWeights(router, call, [&](Attempt& attempt) {
+    if (!stream) {
+      absl::Status status = RunUnary(attempt, call, outputs);
+      if (!NeedsStream(status)) return status;
+      stream = true;
+    }
+    StreamedRun run(attempt, call, nullptr);
+    HP_RETURN_IF_ERROR(run.Run(chunk_bytes));
+    outputs = run.Assembled();
+    return absl::OkStatus();
+  }));
+  return outputs;
+}
+
+absl::StatusOr<StreamedOutputs> RunForChunks(Router& router, const RunCall& call,
+                                             const ChunkCallback& on_chunk) {
+  if (!on_chunk) return absl::InvalidArgumentError("RunStream needs a callback");
+  StreamedOutputs outputs;
+  HP_RETURN_IF_ERROR(RunWithWeights(router, call, [&](Attempt& attempt) {
+    StreamedRun run(attempt, call, &on_chunk);
+    HP_RETURN_IF_ERROR(run.Run(router.options().chunk_bytes));
+    outputs = run.Summary();
+    return absl::OkStatus();
+  }));
+  return outputs;
+}
+
+}  // namespace halfpipe

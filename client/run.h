@@ -1,0 +1,26 @@
+// Running a program on one replica, by whichever method suits its sizes.
+#pragma once
+
+#include "absl/status/statusor.h"
+#include "client/router.h"
+#include "halfpipe/client.h"
+
+namespace halfpipe {
+
+struct RunCall {
+  const Program& program;
+  const Inputs& inputs;
+  const RunOptions& options;
+  Effect effect = Effect::kReads;
+  // Stream even if the inputs are small.
+  bool expects_large_reply = false;
+};
+
+absl::StatusOr<Outputs> RunForOutputs(Router& router, const RunCall& call);
+absl::StatusOr<StreamedOutputs> RunForChunks(Router& router, const RunCall& call,
+                                             const ChunkCallback& on_chunk);
+
+// Refuses what no request could carry.
+absl::Status CheckRequest(const Program& program, const Inputs& inputs);
+
+}  // namespace halfpipe

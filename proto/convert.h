@@ -1,0 +1,119 @@
+// Conversion between messages and tensors, for the server and the SDK alike. Each function's
+// `name` is the tensor's name for its errors, which are short ASCII whatever the name holds.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+#include "absl/time/time.h"
+#include "halfpipe/dtype.h"
+#include "halfpipe/tensor.h"
+#include "halfpipe/v1/compute.pb.h"
+
+namespace halfpipe {
+
+// The most `data` or `values` in one chunk that ChunkCutter makes.
+inline constexpr int64_t kChunkBytes = int64_t{1} << 20;
+
+// Which field of a message carries the elements.
+enum class Encoding : uint8_t { kData, kValues };
+
+// What a Tensor message holds.
+enum class TensorForm : uint8_t {
+  kResident,  // only `resident`
+  kElements,  // `data` or `values`
+  kTypeOnly,  // none of the three: it is empty, its chunks follow, or it is only to be explained
+};
+
+// Refuses a message with two of `data`, `values` and `resident`, or with `resident` and a type.
+absl::StatusOr<TensorForm> FormOf(absl::string_view name, const v1::Tensor& message);
+
+// The result has passed CheckShape().
+absl::StatusOr<TensorType> DecodeType(absl::string_view name, const v1::Tensor& message);
+absl::StatusOr<TensorType> DecodeType(const v1::TensorInfo& message);
+
+// Copies the elements, which must all be there. Counts are checked before anything is allocated.
+// Any bool byte other than 0 becomes 1.
+absl::StatusOr<Tensor> DecodeTensor(absl::string_view name, const v1::Tensor& message);
+// The same, but takes over a large `data` instead of copying it. That is aligned only as malloc's.
+absl::StatusOr<Tensor> TakeTensor(absl::string_view name, v1::Tensor& message);
+
+void EncodeType(const TensorType& type, v1::Tensor& message);
+void EncodeInfo(absl::string_view name, const TensorType& type, v1::TensorInfo& message);
+
+// Encoding::kValues refuses an i64 that a double might change, as OUT_OF_RANGE; kData never fails.
+absl::Status EncodeTensor(absl::string_view name, const Tensor& tensor, Encoding encoding,
+                          v1::Tensor& message);
+// Adds to the elements that `message` has, for a tensor that is computed in pieces.
+absl::Status AppendElements(absl::string_view name, const Tensor& elements, Encoding encoding,
+                            v1::Tensor& message);
+
+// Both saturate.
+absl::Duration DecodeDuration(const google::protobuf::Duration& message);
+void EncodeDuration(absl::Duration duration, google::protobuf::Duration& message);
+
+// Checks that one tensor's chunks hold whole elements and come in order, without gaps.
+class ChunkSequence {
+ public:
+  ChunkSequence(std::string name, TensorType type);
+
+  // Counts the chunk's elements as arrived and returns their number. An error changes nothing.
+  absl::StatusOr<int64_t> Accept(const v1::Chunk& chunk);
+  // An error that gives both counts, unless every element has arrived.
+  absl::Status CheckComplete() const;
+
+  const std::string& name() const { return name_; }
+  const TensorType& type() const { return type_; }
+  int64_t arrived() const { return arrived_; }
+
+ private:
+  std::string name_;
+  TensorType type_;
+  int64_t arrived_ = 0;
+};
+
+// Copies one tensor's chunks into place. Other threads may read the elements that have arrived.
+class ChunkAssembler {
+ public:
+  ChunkAssembler(std::string name, Tensor target);
+
+  // The caller has matched `chunk.name()`. An error changes nothing.
+  absl::Status Add(const v1::Chunk& chunk);
+  absl::Status CheckComplete() const { return sequence_.CheckComplete(); }
+
+  // In elements.
+  int64_t arrived() const { return sequence_.arrived(); }
+  const Tensor& tensor() const { return target_; }
+
+ private:
+  ChunkSequence sequence_;
+  Tensor target_;
+};
+
+// Cuts consecutive elements of one tensor into chunks.
+class ChunkCutter {
+ public:
+  // `offset` is the row-major index, in the whole tensor, of the first of `elements`.
+  ChunkCutter(std::string name, Tensor elements, int64_t offset = 0,
+              Encoding encoding = Encoding::kData, int64_t max_bytes = kChunkBytes);
+
+  bool done() const { return next_ == elements_.elements(); }
+  // Overwrites `chunk`, reusing its buffers. Fails only as EncodeTensor() does. Requires !done().
+  absl::Status Next(v1::Chunk& chunk);
+
+ private:
+  std::string name_;
+  Tensor elements_;
+  int64_t offset_;
+  Encoding encoding_;
+  int64_t elements_per_chunk_;
+  int64_t next_ = 0;
+};
+
+// The error for a chunk whose name is that of no tensor that awaits chunks.
+absl::Status UnexpectedChunkError(const v1::Chunk& chunk);
+
+}  // namespace halfpipe
