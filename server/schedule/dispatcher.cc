@@ -1,0 +1,108 @@
+#include "server/schedule/dispatcher.h"
+
+#include <algorithm>
+#include <string>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "server/store/names.h"
+
+namespace halfpipe {
+namespace {
+
+// A GPU's estimate leaves kept outputs where they are.
+constexpr double kDownloadBytesPerSecond = 10e9;
+
+}  // namespace
+
+Dispatcher::Lane::Lane(Device& device, int max_queue)
+    : device(device),
+      pool(absl::StrCat("hp-", device.description().name), device.description().parallelism,
+           max_queue) {}
+
+Dispatcher::Dispatcher(std::span<const std::unique_ptr<Device>> devices, const Options& options)
+    : options_(options) {
+  for (const std::unique_ptr<Device>& device : devices) {
+    lanes_.emplace_back(*device, options.max_queue);
+  }
+}
+
+Dispatcher::~Dispatcher() {
+  // The CPU goes last, as the others' jobs may fall back to it.
+  while (!lanes_.empty()) lanes_.pop_back();
+}
+
+bool Dispatcher::Allows(absl::string_view wanted, const Lane& lane) const {
+  const bool is_gpu = &lane != &lanes_.front();
+  if (wanted.empty()) return is_gpu || !options_.gpu_only;
+  return wanted == "cuda" ? is_gpu : wanted == lane.device.description().name;
+}
+
+absl::Status Dispatcher::health() const {
+  const auto usable = [&](const Lane& lane) {
+    return Allows("", lane) && lane.device.health().ok();
+  };
+  return std::ranges::any_of(lanes_, usable) ? absl::OkStatus() : NoDeviceError("");
+}
+
+absl::Status Dispatcher::NoDeviceError(absl::string_view wanted) const {
+  for (const Lane& lane : lanes_) {
+    if (Allows(wanted, lane)) {
+      return absl::UnavailableError(absl::StrCat("the device ", lane.device.description().name,
+                                                 " was lost: ", lane.device.health().message()));
+    }
+  }
+  const auto name = [](std::string* out, const Lane& lane) {
+    out->append(lane.device.description().name);
+  };
+  return absl::FailedPreconditionError(absl::StrCat("there is no device ", Quoted(wanted),
+                                                    "; this server has ",
+                                                    absl::StrJoin(lanes_, ", ", name)));
+}
+
+absl::StatusOr<Dispatcher::Placement> Dispatcher::Place(const Job& job, double reply_bytes,
+                                                        absl::string_view wanted,
+                                                        const Caller& caller) {
+  Placement best;
+  double best_finish = kNever;
+  for (Lane& lane : lanes_) {
+    if (!Allows(wanted, lane) || !lane.device.health().ok()) continue;
+    const Placement placement{&lane, lane.device.EstimateJob(job)};
+    const double seconds = placement.estimate.seconds;
+    if (lanes_.size() == 1 || RunsInline(job, lane, seconds)) return placement;
+    double finish = seconds + lane.pool.ExpectedWait({caller.client, seconds});
+    if (&lane != &cpu()) finish += reply_bytes / kDownloadBytesPerSecond;
+    if (best.lane == nullptr || finish < best_finish) {
+      best = placement;
+      best_finish = finish;
+    }
+  }
+  if (best.lane == nullptr) return NoDeviceError(wanted);
+  return best;
+}
+
+bool Dispatcher::RunsInline(const Job& job, const Lane& lane, double seconds) const {
+  const auto at_hand = [](const Job::Argument& argument) {
+    return !argument.arriving && (argument.value == nullptr || argument.value->on_host());
+  };
+  return &lane == &lanes_.front() && seconds <= options_.inline_seconds &&
+         std::ranges::all_of(job.arguments, at_hand);
+}
+
+absl::Status Dispatcher::Launch(const Job& job, Lane& lane, const std::shared_ptr<JobTask>& task,
+                                const Ticket& ticket) {
+  if (RunsInline(job, lane, ticket.seconds)) {
+    // If the estimate was far too low, the workers take over.
+    constexpr double kMostOverrun = 10;
+    const double end = std::min(ticket.deadline, Now() + kMostOverrun * options_.inline_seconds);
+    Task::Turn turn = Task::Turn::kRan;
+    while (turn == Task::Turn::kRan && Now() < end) turn = task->RunTile(0);
+    if (turn == Task::Turn::kFinished) {
+      task->OnFinished();
+      return absl::OkStatus();
+    }
+  }
+  return lane.pool.Submit(task, ticket);
+}
+
+}  // namespace halfpipe

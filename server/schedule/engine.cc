@@ -1,0 +1,54 @@
+#include "server/schedule/engine.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "kernels/tensor/status_macros.h"
+#include "server/schedule/workspace.h"
+#include "server/store/byte_size.h"
+
+namespace halfpipe {
+namespace {
+
+int64_t PlanCacheBytes(int64_t memory_limit) { return std::min(memory_limit / 16, 16 * kMiB); }
+
+// A compile cannot be interrupted, so even one core gets enough threads for a short one to pass
+// a few long ones.
+int AsideThreads(const Device& cpu) { return std::clamp(cpu.description().parallelism / 4, 4, 16); }
+
+}  // namespace
+
+Engine::Engine(std::vector<std::unique_ptr<Device>> devices, Options options)
+    : devices_(std::move(devices)),
+      options_(std::move(options)),
+      budget_(options_.memory_limit),
+      store_(options_.read_only_prefixes),
+      plans_(PlanCacheBytes(options_.memory_limit)),
+      dispatcher_(devices_, options_.dispatch),
+      aside_("hp-aside", AsideThreads(*devices_.front()), options_.dispatch.max_queue) {}
+
+Ticket Engine::AsideTicket(const Caller& caller, int64_t bytes) {
+  constexpr double kBytesPerSecond = 1e9;
+  return {caller.client, static_cast<double>(bytes) / kBytesPerSecond, caller.deadline,
+          /*max_workers=*/1};
+}
+
+void Engine::RunAside(const Caller& caller, int64_t bytes, SerialTask::Finished work) {
+  const auto task = std::make_shared<SerialTask>(std::move(work));
+  if (absl::Status status = aside_.Submit(task, AsideTicket(caller, bytes)); !status.ok()) {
+    task->Cancel(std::move(status));
+    task->OnFinished();
+  }
+}
+
+absl::StatusOr<Explanation> Engine::Explain(const Request& request) {
+  HP_RETURN_IF_ERROR(CheckRequest(request, store_));
+  const Snapshot snapshot = store_.snapshot();
+  HP_ASSIGN_OR_RETURN(const InputTypes types, TypesOfInputs(request, snapshot));
+  HP_ASSIGN_OR_RETURN(auto plan, plans_.GetOrCompile(request.program, types, snapshot));
+  HP_ASSIGN_OR_RETURN(const auto workspace, Workspace::Bind(request, plan, snapshot, {}));
+  const Device::Estimate estimate = devices_.front()->EstimateJob(workspace->job());
+  return Explanation{std::move(plan), workspace->BytesNeeded(estimate, /*on_host=*/true)};
+}
+
+}  // namespace halfpipe

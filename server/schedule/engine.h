@@ -1,0 +1,72 @@
+// All that calls share: the devices, the memory budget, the resident tensors and the plans. It
+// knows no transport; an adapter for a protocol makes a Call of each request.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "kernels/device/device.h"
+#include "kernels/plan/plan_cache.h"
+#include "server/schedule/dispatcher.h"
+#include "server/schedule/request.h"
+#include "server/schedule/tasks.h"
+#include "server/schedule/worker_pool.h"
+#include "server/store/memory_budget.h"
+#include "server/store/tensor_store.h"
+
+namespace halfpipe {
+
+struct Explanation {
+  std::shared_ptr<const Plan> plan;
+  // On the CPU, with whole inputs and outputs and without resident tensors.
+  int64_t peak_memory_bytes = 0;
+};
+
+// Thread-safe. Every call must have been committed or cancelled before it is destroyed.
+class Engine {
+ public:
+  struct Options {
+    int64_t memory_limit = 0;
+    std::vector<std::string> read_only_prefixes;
+    Dispatcher::Options dispatch;
+    // A call failed on `device`, and starts again on the CPU.
+    std::function<void(const Caller&, const std::string& device, const absl::Status&)> on_fallback;
+  };
+
+  // The CPU is the first of `devices`.
+  Engine(std::vector<std::unique_ptr<Device>> devices, Options options);
+
+  MemoryBudget& budget() { return budget_; }
+  TensorStore& store() { return store_; }
+  PlanCache& plans() { return plans_; }
+  Dispatcher& dispatcher() { return dispatcher_; }
+  // Calls that have started and not yet been committed or failed.
+  int active_calls() const { return active_calls_; }
+
+  // Calls `work` once, on a thread where it holds up neither the network nor any job: with OK, or
+  // with why it should give up. It is about to go through `bytes` of text or messages.
+  void RunAside(const Caller& caller, int64_t bytes, SerialTask::Finished work);
+  // May compile, so it is for RunAside().
+  absl::StatusOr<Explanation> Explain(const Request& request);
+
+ private:
+  friend class Call;
+  static Ticket AsideTicket(const Caller& caller, int64_t bytes);
+
+  // Values and plans may hold what belongs to a device, and workers use everything.
+  const std::vector<std::unique_ptr<Device>> devices_;
+  const Options options_;
+  MemoryBudget budget_;
+  TensorStore store_;
+  PlanCache plans_;
+  std::atomic<int> active_calls_ = 0;
+  Dispatcher dispatcher_;
+  WorkerPool aside_;
+};
+
+}  // namespace halfpipe

@@ -1,0 +1,89 @@
+// The kinds of work that a call gives to worker pools.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "kernels/device/execution.h"
+#include "kernels/tensor/content_name.h"
+#include "server/schedule/worker_pool.h"
+
+namespace halfpipe {
+
+// A job on a device.
+class JobTask final : public Task {
+ public:
+  struct Events {
+    std::function<void()> piece_ready;
+    std::function<void(JobTask&)> finished;
+  };
+
+  JobTask(Device& device, WorkerPool& pool, Job job, Events events);
+
+  Turn RunTile(int worker) override;
+  bool worth_a_turn() const override { return execution_.worth_a_turn(); }
+  void Cancel(absl::Status reason) override { execution_.Cancel(std::move(reason)); }
+  void OnFinished() override { finished_(*this); }
+
+  Execution& execution() { return execution_; }
+  // When its first tile began, or 0.
+  double start_time() const { return start_time_; }
+
+ private:
+  std::function<void(JobTask&)> finished_;
+  std::atomic<double> start_time_ = 0;
+  Execution execution_;
+};
+
+// Work for one worker at a time, which ends by calling `finished` with how it went.
+class SerialTask : public Task {
+ public:
+  using Finished = std::function<void(absl::Status)>;
+
+  explicit SerialTask(Finished finished) : finished_(std::move(finished)) {}
+
+  // The base class does nothing, so all its work is in `finished`.
+  Turn RunTile(int /*worker*/) override { return Turn::kFinished; }
+  void Cancel(absl::Status reason) final;
+  void OnFinished() final;
+
+ protected:
+  absl::Status status() const;
+
+ private:
+  Finished finished_;
+  mutable std::mutex mutex_;
+  absl::Status status_;
+};
+
+// Checks that tensors have the content that their `sha256.` names say.
+class ContentCheck final : public SerialTask {
+ public:
+  struct Claim {
+    std::string name;
+    std::shared_ptr<Value> value;
+    // If set, how many of its elements are in place so far.
+    const std::atomic<int64_t>* arrived = nullptr;
+  };
+
+  ContentCheck(std::vector<Claim> claims, Finished finished);
+
+  double seconds() const;
+  Turn RunTile(int worker) override;
+
+ private:
+  absl::StatusOr<Turn> HashSome(const Claim& claim);
+
+  std::vector<Claim> claims_;  // the last one is being hashed
+  std::optional<ContentHasher> hasher_;
+  int64_t hashed_bytes_ = 0;
+};
+
+}  // namespace halfpipe

@@ -1,0 +1,264 @@
+#include "server/schedule/workspace.h"
+
+#include <algorithm>
+#include <set>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "kernels/tensor/status_macros.h"
+#include "server/store/byte_size.h"
+#include "server/store/names.h"
+
+namespace halfpipe {
+namespace {
+
+// The transport's and the engine's records of one call, and of one name in it.
+constexpr int64_t kCallOverheadBytes = 32 * kKiB;
+constexpr int64_t kNameOverheadBytes = kKiB;
+
+template <typename... Parts>
+absl::Status Invalid(const Parts&... parts) {
+  return absl::InvalidArgumentError(absl::StrCat(parts...));
+}
+
+void SetValue(Workspace::Operand& operand, std::shared_ptr<Value> value) {
+  operand.type = value->type();
+  operand.arrived = operand.type.elements();
+  operand.value = std::move(value);
+}
+
+void SetResident(Workspace::Operand& operand, std::shared_ptr<const Resident> resident) {
+  SetValue(operand, resident->tensor.value);
+  operand.resident = std::move(resident);
+}
+
+}  // namespace
+
+absl::Status CheckRequest(const Request& request, const TensorStore& store) {
+  for (const auto& [name, input] : request.inputs) {
+    HP_RETURN_IF_ERROR(CheckInputName(name));
+    const auto* resident = std::get_if<ResidentName>(&input);
+    if (resident != nullptr && resident->name.size() > kMaxNameBytes) {
+      return CheckResidentName(resident->name);
+    }
+  }
+  if (request.ttl && *request.ttl <= absl::ZeroDuration()) {
+    return Invalid("`ttl` is ", absl::FormatDuration(*request.ttl),
+                   ", but must be above zero; leave it unset to keep tensors until deleted");
+  }
+  std::map<absl::string_view, absl::string_view> sources;
+  for (const auto& [source, name] : request.store) {
+    HP_RETURN_IF_ERROR(store.CheckWritable(name));
+    if (const auto [other, is_new] = sources.emplace(name, source); !is_new) {
+      return Invalid("`store` keeps both ", Quoted(other->second), " and ", Quoted(source),
+                     " under the name ", Quoted(name));
+    }
+  }
+  return absl::OkStatus();
+}
+
+int64_t RequestBytes(const Request& request) {
+  int64_t bytes = kCallOverheadBytes + std::ssize(request.program) + std::ssize(request.device);
+  for (const auto& [name, input] : request.inputs) {
+    bytes += kNameOverheadBytes + std::ssize(name);
+    if (const auto* tensor = std::get_if<Tensor>(&input)) bytes += tensor->bytes();
+  }
+  for (const auto& [source, name] : request.store) {
+    bytes += kNameOverheadBytes + std::ssize(source) + std::ssize(name);
+  }
+  return bytes;
+}
+
+bool HasResidentInputs(const Request& request, const Snapshot& snapshot) {
+  return std::ranges::all_of(request.inputs, [&](const auto& named) {
+    const auto* resident = std::get_if<ResidentName>(&named.second);
+    return resident == nullptr || snapshot.Lookup(resident->name) != nullptr;
+  });
+}
+
+absl::StatusOr<InputTypes> TypesOfInputs(const Request& request, const Snapshot& snapshot) {
+  InputTypes types;
+  for (const auto& [name, input] : request.inputs) {
+    if (const auto* reference = std::get_if<ResidentName>(&input)) {
+      HP_ASSIGN_OR_RETURN(const auto resident, snapshot.Require(reference->name));
+      types.emplace(name, resident->tensor.value->type());
+    } else if (const auto* tensor = std::get_if<Tensor>(&input)) {
+      types.emplace(name, tensor->type());
+    } else {
+      types.emplace(name, std::get<TensorType>(input));
+    }
+  }
+  return types;
+}
+
+absl::StatusOr<std::shared_ptr<Workspace>> Workspace::Bind(const Request& request,
+                                                           std::shared_ptr<const Plan> plan,
+                                                           const Snapshot& snapshot,
+                                                           Reservation charge) {
+  auto workspace = std::make_shared<Workspace>();
+  workspace->charge_ = std::move(charge);
+  workspace->job_.plan = std::move(plan);
+  workspace->ttl_ = request.ttl.value_or(absl::InfiniteDuration());
+  workspace->BindInputs(request, snapshot);
+  workspace->BindArguments(snapshot);
+  HP_RETURN_IF_ERROR(workspace->BindStores(request));
+  HP_RETURN_IF_ERROR(workspace->CheckInputsUsed(request));
+  return workspace;
+}
+
+void Workspace::BindInputs(const Request& request, const Snapshot& snapshot) {
+  for (const auto& [name, input] : request.inputs) {
+    Operand& operand = inputs_[name];
+    if (const auto* reference = std::get_if<ResidentName>(&input)) {
+      SetResident(operand, snapshot.Lookup(reference->name));
+    } else if (const auto* tensor = std::get_if<Tensor>(&input)) {
+      SetValue(operand, std::make_shared<Value>(*tensor));
+    } else {
+      operand.type = std::get<TensorType>(input);
+      operand.arrives_later = true;
+    }
+  }
+}
+
+void Workspace::BindArguments(const Snapshot& snapshot) {
+  for (const Binding& binding : job_.plan->bindings) {
+    Operand& operand = binding.resident ? residents_[binding.name] : inputs_.at(binding.name);
+    if (binding.resident) SetResident(operand, snapshot.Lookup(binding.name));
+    operand.argument = static_cast<int>(job_.arguments.size());
+    job_.arguments.push_back({operand.value, operand.resident != nullptr, !operand.complete()});
+  }
+}
+
+absl::Status Workspace::BindStores(const Request& request) {
+  std::set<absl::string_view> stored_outputs;
+  for (int index = 0; const Plan::Output& output : job_.plan->outputs) {
+    const auto store = request.store.find(output.name);
+    if (store == request.store.end()) {
+      returned_.push_back(index);
+      job_.deliveries.push_back(request.delivery);
+    } else {
+      stores_.push_back({store->second, index});
+      stored_outputs.insert(output.name);
+      job_.deliveries.push_back(Delivery::kKeep);
+    }
+    ++index;
+  }
+  for (const auto& [source, name] : request.store) {
+    if (stored_outputs.contains(source)) continue;
+    const auto input = inputs_.find(source);
+    if (input == inputs_.end()) {
+      return Invalid("`store` names ", Quoted(source), ", which is neither an input nor an output ",
+                     "such as ", Quoted(job_.plan->outputs.front().name));
+    }
+    stores_.push_back({.name = name, .input = &input->second});
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Workspace::CheckInputsUsed(const Request& request) const {
+  for (const auto& [name, operand] : inputs_) {
+    if (operand.argument < 0 && !request.store.contains(name)) {
+      return Invalid("the input ", Quoted(name), " is named by neither the program nor `store`");
+    }
+  }
+  return absl::OkStatus();
+}
+
+const Workspace::Operand& Workspace::Argument(int index) const {
+  const Binding& binding = job_.plan->bindings[index];
+  return (binding.resident ? residents_ : inputs_).at(binding.name);
+}
+
+int64_t Workspace::BytesNeeded(const Device::Estimate& estimate, bool on_host) const {
+  // Tensors of up to 2^43 bytes each could overflow a sum, and no machine has this much.
+  const auto add = [](int64_t& sum, int64_t bytes) {
+    constexpr int64_t kMostBytes = int64_t{1} << 60;
+    sum = std::min(sum + std::min(bytes, kMostBytes), kMostBytes);
+  };
+  const Plan& plan = *job_.plan;
+  int64_t bytes = 0;
+  std::set<BufferId> counted;
+  for (size_t i = 0; i < plan.outputs.size(); ++i) {
+    const Plan::Output& output = plan.outputs[i];
+    if (job_.deliveries[i] == Delivery::kKeep &&
+        plan.buffers[output.buffer].role != Buffer::Role::kBinding &&
+        counted.insert(output.buffer).second) {
+      add(bytes, output.type.bytes());
+    }
+  }
+  // The host's estimate has the kept outputs in it. A GPU's may come to the host at any time.
+  add(bytes, on_host ? std::max<int64_t>(estimate.host_bytes - bytes, 0) : estimate.host_bytes);
+  for (const auto& [name, operand] : inputs_) {
+    if (operand.arrives_later) add(bytes, operand.type.bytes());
+  }
+  for (const Store& store : stores_) add(bytes, Resident::OverheadBytes(store.name));
+  return bytes;
+}
+
+absl::Status Workspace::Reserve(MemoryBudget& budget, int64_t bytes) {
+  if (bytes <= reserved_bytes_) return absl::OkStatus();
+  HP_ASSIGN_OR_RETURN(Reservation more, budget.Reserve(bytes - reserved_bytes_, "the call"));
+  charge_.Join(std::move(more));
+  reserved_bytes_ = bytes;
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::map<std::string, Tensor>> Workspace::Allocate() {
+  std::map<std::string, Tensor> room;
+  for (auto& [name, operand] : inputs_) {
+    if (!operand.arrives_later) continue;
+    HP_ASSIGN_OR_RETURN(Tensor tensor, Tensor::Allocate(operand.type));
+    operand.value = std::make_shared<Value>(tensor);
+    if (operand.argument >= 0) job_.arguments[operand.argument].value = operand.value;
+    if (!operand.complete()) room.emplace(name, std::move(tensor));
+  }
+  return room;
+}
+
+absl::Status Workspace::FindLostTensor() const {
+  for (const auto* operands : {&inputs_, &residents_}) {
+    for (const auto& [name, operand] : *operands) {
+      if (operand.resident && absl::IsDataLoss(operand.value->Host().status())) {
+        return absl::DataLossError(
+            absl::StrCat("the only copy of the tensor ", Quoted(operand.resident->name),
+                         " was on a GPU that is lost; store it again"));
+      }
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Workspace::Commit(const std::vector<std::shared_ptr<Value>>& results,
+                               TensorStore& store) {
+  for (const auto& [name, operand] : inputs_) {
+    if (!operand.complete()) return Invalid("the input ", Quoted(name), " has not all arrived");
+  }
+  if (stores_.empty()) return absl::OkStatus();
+
+  std::map<absl::string_view, std::shared_ptr<const Resident>> reads;
+  for (const auto* operands : {&inputs_, &residents_}) {
+    for (const auto& [name, operand] : *operands) {
+      if (operand.resident) reads.emplace(operand.resident->name, operand.resident);
+    }
+  }
+  // Tensors that share elements, which are an operand's or a buffer's, share a charge.
+  std::map<const void*, std::shared_ptr<const Reservation>> charges;
+  std::vector<TensorStore::Write> writes;
+  for (const Store& each : stores_) {
+    const Plan& plan = *job_.plan;
+    const Buffer* buffer = each.input ? nullptr : &plan.buffers[plan.outputs[each.output].buffer];
+    const bool is_alias = buffer != nullptr && buffer->role == Buffer::Role::kBinding;
+    const Operand* operand = is_alias ? &Argument(buffer->index) : each.input;
+    std::shared_ptr<Value> value = each.input ? each.input->value : results[each.output];
+    auto& charge = operand != nullptr ? charges[operand] : charges[buffer];
+    if (operand != nullptr && operand->resident) charge = operand->resident->tensor.charge;
+    if (!charge) charge = std::make_shared<Reservation>(charge_.Split(value->type().bytes()));
+    writes.push_back({each.name,
+                      {charge, std::move(value)},
+                      charge_.Split(Resident::OverheadBytes(each.name)),
+                      reads[each.name]});
+  }
+  return store.Commit(std::move(writes), ttl_);
+}
+
+}  // namespace halfpipe

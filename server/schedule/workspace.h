@@ -1,0 +1,91 @@
+// A request bound to its plan and to one snapshot of the resident tensors, with the memory it holds.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "kernels/device/device.h"
+#include "kernels/program/compile.h"
+#include "server/schedule/request.h"
+#include "server/store/memory_budget.h"
+#include "server/store/tensor_store.h"
+
+namespace halfpipe {
+
+// What can be refused without looking at the program.
+absl::Status CheckRequest(const Request& request, const TensorStore& store);
+// The memory that the request itself takes, its tensors included.
+int64_t RequestBytes(const Request& request);
+// Whether TypesOfInputs() would find every resident tensor.
+bool HasResidentInputs(const Request& request, const Snapshot& snapshot);
+absl::StatusOr<InputTypes> TypesOfInputs(const Request& request, const Snapshot& snapshot);
+
+// Its owner calls one non-const method at a time.
+class Workspace {
+ public:
+  // An input, or a resident tensor that the program names.
+  struct Operand {
+    TensorType type;
+    std::shared_ptr<Value> value;  // null until Allocate() if it arrives later
+    std::shared_ptr<const Resident> resident;
+    bool arrives_later = false;
+    int argument = -1;  // its place in the job, if it has one
+    // Elements that are in place. Any thread may read and write it.
+    std::atomic<int64_t> arrived = 0;
+
+    bool complete() const { return arrived == type.elements(); }
+  };
+  // A tensor to store: one of the plan's outputs, or else an input.
+  struct Store {
+    std::string name;
+    int output = -1;
+    const Operand* input = nullptr;
+  };
+
+  // `plan` must be for `request` and `snapshot`. `charge` covers RequestBytes().
+  static absl::StatusOr<std::shared_ptr<Workspace>> Bind(const Request& request,
+                                                         std::shared_ptr<const Plan> plan,
+                                                         const Snapshot& snapshot,
+                                                         Reservation charge);
+
+  const Job& job() const { return job_; }
+  const std::vector<Store>& stores() const { return stores_; }
+  // The plan's outputs that are not stored.
+  const std::vector<int>& returned() const { return returned_; }
+  std::map<std::string, Operand>& inputs() { return inputs_; }
+
+  // The memory that the call needs beside the request, on a device with this estimate.
+  int64_t BytesNeeded(const Device::Estimate& estimate, bool on_host) const;
+  // Holds at least `bytes` beside the request.
+  absl::Status Reserve(MemoryBudget& budget, int64_t bytes);
+  // Makes room for the inputs that arrive later, and returns it by name.
+  absl::StatusOr<std::map<std::string, Tensor>> Allocate();
+
+  // DATA_LOSS that names a resident argument whose only copy is lost, or else OK.
+  absl::Status FindLostTensor() const;
+  // Stores all or nothing, and hands their memory to the store. `results` has the kept outputs.
+  absl::Status Commit(const std::vector<std::shared_ptr<Value>>& results, TensorStore& store);
+
+ private:
+  void BindInputs(const Request& request, const Snapshot& snapshot);
+  void BindArguments(const Snapshot& snapshot);
+  absl::Status BindStores(const Request& request);
+  absl::Status CheckInputsUsed(const Request& request) const;
+  const Operand& Argument(int index) const;
+
+  Reservation charge_;
+  int64_t reserved_bytes_ = 0;  // beside the request's
+  Job job_;
+  std::map<std::string, Operand> inputs_;
+  std::map<std::string, Operand> residents_;
+  std::vector<Store> stores_;
+  std::vector<int> returned_;
+  absl::Duration ttl_;
+};
+
+}  // namespace halfpipe

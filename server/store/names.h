@@ -1,0 +1,24 @@
+// The rules for the names of inputs and resident tensors.
+#pragma once
+
+#include <cstddef>
+#include <string>
+
+#include "absl/status/status.h"
+#include "absl/strings/string_view.h"
+
+namespace halfpipe {
+
+inline constexpr size_t kMaxNameBytes = 1024;
+
+// An ASCII identifier.
+absl::Status CheckInputName(absl::string_view name);
+// Any text without control characters; under "sha256.", a digest.
+absl::Status CheckResidentName(absl::string_view name);
+
+// The longest start of `text` that has at most `bytes` bytes and splits no UTF-8 character.
+absl::string_view ClipUtf8(absl::string_view text, size_t bytes);
+// A caller's text as messages show it: in quotes, clipped, with control characters escaped.
+std::string Quoted(absl::string_view text);
+
+}  // namespace halfpipe
