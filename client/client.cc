@@ -83,8 +83,8 @@ absl::StatusOr<Client> Client::ConnectToReplicas(const std::vector<std::string>&
 absl::StatusOr<Outputs> Client::Run(const Program& program, const Inputs& inputs,
                                     const RunOptions& options) const {
   // Only a stream has progress to report.
-  return RunForOutputs(*router_,
-                       {program, inputs, options, EffectOf(options), options.on_progress != nullptr});
+  return RunForOutputs(
+      *router_, {program, inputs, options, EffectOf(options), options.on_progress != nullptr});
 }
 
 absl::StatusOr<StreamedOutputs> Client::RunStream(const Program& program, const Inputs& inputs,
@@ -153,8 +153,8 @@ absl::StatusOr<int> Client::Delete(const std::vector<std::string>& names,
     HP_RETURN_IF_ERROR(CheckUtf8("a resident name", name));
     request.add_names(name);
   }
-  HP_ASSIGN_OR_RETURN(const auto response,
-                      Call<v1::DeleteTensorsResponse>(*router_, Effect::kChanges, options, request));
+  HP_ASSIGN_OR_RETURN(const auto response, Call<v1::DeleteTensorsResponse>(
+                                               *router_, Effect::kChanges, options, request));
   return response.deleted_count();
 }
 

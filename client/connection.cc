@@ -98,7 +98,8 @@ std::string FieldHeading(uint32_t field, size_t length) {
 
 grpc::ByteBuffer StartMessage(const v1::RunRequest& start) {
   const std::string body = start.SerializeAsString();
-  const grpc::Slice slice(FieldHeading(v1::RunStreamRequest::kStartFieldNumber, body.size()) + body);
+  const grpc::Slice slice(FieldHeading(v1::RunStreamRequest::kStartFieldNumber, body.size()) +
+                          body);
   return {&slice, 1};
 }
 
@@ -126,8 +127,9 @@ class Pump {
   Pump(const std::shared_ptr<grpc::Channel>& channel, grpc::ClientContext& context,
        const StreamedCall& call)
       : context_(context), call_(call), sent_(call.uploads.size()) {
-    stream_ = grpc::TemplatedGenericStub<grpc::ByteBuffer, v1::RunStreamResponse>(channel)
-                  .PrepareCall(&context, "/halfpipe.v1.ComputeService/RunStream", &queue_);
+    stream_ =
+        grpc::TemplatedGenericStub<grpc::ByteBuffer, v1::RunStreamResponse>(channel).PrepareCall(
+            &context, "/halfpipe.v1.ComputeService/RunStream", &queue_);
   }
 
   // Operations are still pending only if a callback has thrown.
@@ -180,8 +182,8 @@ class Pump {
     const size_t next = NextUpload();
     if (next == sent_.size()) return stream_->WritesDone(Expect(ended_));
     const auto& [name, tensor] = call_.uploads[next];
-    const int64_t count = std::min(tensor.elements() - sent_[next],
-                                   call_.chunk_bytes / SizeOf(tensor.dtype()));
+    const int64_t count =
+        std::min(tensor.elements() - sent_[next], call_.chunk_bytes / SizeOf(tensor.dtype()));
     const Tensor elements = tensor.Slice(sent_[next], {count});
     stream_->Write(ChunkMessage(name, sent_[next], elements), Expect(written_));
     sent_[next] += count;

@@ -79,7 +79,8 @@ std::shared_ptr<Replica> ReplicaSet::Pick() {
   const auto rank = [&](const Replica& replica) {
     const Clock::time_point failed_at = replica.failed_at;
     const bool good = replica.connection.Connected() && failed_at < rested;
-    return std::tuple(!good, good ? Clock::time_point() : failed_at, replica.calls_in_flight.load());
+    return std::tuple(!good, good ? Clock::time_point() : failed_at,
+                      replica.calls_in_flight.load());
   };
   const std::lock_guard lock(mutex_);
   size_t best = (turn_ + 1) % replicas_.size();

@@ -23,7 +23,8 @@ constexpr absl::string_view kRequestIdPayload = "halfpipe/request-id";
 // Pauses that double, with jitter so that the clients of a restarted server do not come together.
 class Backoff {
  public:
-  Backoff(absl::Duration patience, absl::Time deadline) : patience_(patience), deadline_(deadline) {}
+  Backoff(absl::Duration patience, absl::Time deadline)
+      : patience_(patience), deadline_(deadline) {}
 
   // The first call starts the patience.
   bool Exhausted() {
@@ -67,7 +68,9 @@ absl::Status Explained(const absl::Status& status, const Attempt& attempt, bool 
 
 }  // namespace
 
-bool IsRestart(const absl::Status& status) { return status.GetPayload(kRestartPayload).has_value(); }
+bool IsRestart(const absl::Status& status) {
+  return status.GetPayload(kRestartPayload).has_value();
+}
 
 std::string RequestIdOf(const absl::Status& status) {
   return std::string(status.GetPayload(kRequestIdPayload).value_or(absl::Cord()));
@@ -117,8 +120,8 @@ absl::Status Router::Call(Effect effect, absl::Time deadline,
     const absl::Status status = [&] {
       ++replica->calls_in_flight;
       const absl::Cleanup count = [&] { --replica->calls_in_flight; };
-      return Review(attempt, probe ? replica->connection.CheckHealth(attempt.envelope)
-                                   : call(attempt));
+      return Review(attempt,
+                    probe ? replica->connection.CheckHealth(attempt.envelope) : call(attempt));
     }();
     if (status.ok() && probe) continue;
     if (status.ok()) return status;
@@ -165,8 +168,8 @@ absl::Status Router::Review(const Attempt& attempt, absl::Status status) {
   }
   // Another thread may have been the one that was told.
   if (absl::IsNotFound(status) && restarted_) {
-    return absl::NotFoundError(absl::StrCat(
-        status.message(), "\n(the server has restarted since this client connected)"));
+    return absl::NotFoundError(
+        absl::StrCat(status.message(), "\n(the server has restarted since this client connected)"));
   }
   return status;
 }

@@ -68,8 +68,12 @@ v1::RunRequest MakeRequest(const RunCall& call, std::vector<StreamedCall::Upload
 }
 
 RunStats MakeStats(const v1::RunStats& stats, const Envelope& envelope) {
-  return {stats.device(),       stats.kernel_count(), DecodeDuration(stats.queue_time()),
-          DecodeDuration(stats.compute_time()), envelope.instance_id, envelope.request_id};
+  return {stats.device(),
+          stats.kernel_count(),
+          DecodeDuration(stats.queue_time()),
+          DecodeDuration(stats.compute_time()),
+          envelope.instance_id,
+          envelope.request_id};
 }
 
 absl::Status RunUnary(Attempt& attempt, const RunCall& call, Outputs& outputs) {
