@@ -12,3 +12,7 @@ if(HALFPIPE_BUILD_TESTS)
     PUBLIC halfpipe_program
     PRIVATE absl::str_format)
 endif()
+
+halfpipe_test(program
+  SOURCES compile_test.cc errors_test.cc language_test.cc testing/examples.cc
+  DEPS halfpipe_program_testing absl::str_format)

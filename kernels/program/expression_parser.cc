@@ -75,7 +75,6 @@ constexpr auto kAdvice = std::to_array<std::pair<absl::string_view, absl::string
 });
 
 std::string Describe(const Token& token) {
-  if (token.kind == Token::Kind::kIndent) return "an indented line";
   return token.text.empty() ? "the end of the line" : Quote(token.text);
 }
 

@@ -70,6 +70,9 @@ class Parser : private ExpressionParser {
   }
 
   absl::Status Line() {
+    if (Peek().kind == Token::Kind::kIndent) {
+      return source().ErrorAt(Peek().position, "this line is indented, but no def or for opens it");
+    }
     if (!Peek().Is("def") && !Peek().Is("for")) return SimpleStatements();
     HP_RETURN_IF_ERROR(BeginStatement());
     const Position position = Peek().position;
