@@ -2,7 +2,7 @@
 find_package(CUDAToolkit 12 QUIET)
 option(HALFPIPE_CUDA "Build the CUDA device" ${CUDAToolkit_FOUND})
 
-if(NOT HALFPIPE_CUDA OR NOT WIP)
+if(NOT HALFPIPE_CUDA)
   halfpipe_library(cuda SOURCES without_toolkit.cc PUBLIC halfpipe_device)
   return()
 endif()
@@ -48,10 +48,17 @@ set_source_files_properties(testing/fake_nvrtc.cc PROPERTIES COMPILE_DEFINITIONS
 set_source_files_properties(testing/grid_runner.cc PROPERTIES COMPILE_OPTIONS
   "-fno-sanitize=all;-fcf-protection=none")
 
+halfpipe_library(cuda_suite
+  SOURCES testing/kernel_suite.cc testing/programs.cc
+  PUBLIC halfpipe_cuda halfpipe_device_testing)
+target_compile_options(halfpipe_cuda_suite PRIVATE -O0)
+
+# Nothing refers to a suite's tests, so the linker would leave them in their archive.
+set(suites $<TARGET_OBJECTS:halfpipe_device_testing> $<TARGET_OBJECTS:halfpipe_cuda_suite>)
+
 halfpipe_test(cuda
-  SOURCES failures_test.cc gpu_device_test.cc kernels_test.cc once_cache_test.cc
-          testing/fake_cuda_test.cc
-  DEPS halfpipe_cuda_testing halfpipe_device_testing halfpipe_cpu)
+  SOURCES failures_test.cc gpu_device_test.cc once_cache_test.cc testing/fake_cuda_test.cc ${suites}
+  DEPS halfpipe_cuda_suite halfpipe_cuda_testing)
 
 # The real NVRTC gains nothing from a sanitizer.
 if(NOT HALFPIPE_SANITIZE)

@@ -61,7 +61,9 @@ class Estimator {
     return plan_.buffers[id].role == Buffer::Role::kBinding ? &job_.arguments[id] : nullptr;
   }
 
-  bool IsResident(BufferId id) const { return ArgumentOf(id) != nullptr && ArgumentOf(id)->resident; }
+  bool IsResident(BufferId id) const {
+    return ArgumentOf(id) != nullptr && ArgumentOf(id)->resident;
+  }
 
   void AddGiven(BufferId id) {
     if (counted_[id]) return;

@@ -83,8 +83,9 @@ CudaDevices OpenCheckedDevices(const Driver& driver, Device& cpu, const Tuning& 
   CudaDevices found;
   for (int ordinal = 0; ordinal < *count; ++ordinal) {
     auto device = OpenGpuDevice(driver, ordinal, compiler, tuning);
-    const absl::Status status =
-        device.ok() ? Explained("its self-check failed", SelfCheck(**device, cpu)) : device.status();
+    const absl::Status status = device.ok()
+                                    ? Explained("its self-check failed", SelfCheck(**device, cpu))
+                                    : device.status();
     if (status.ok()) {
       found.devices.push_back(*std::move(device));
     } else {

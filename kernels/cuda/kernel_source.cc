@@ -198,8 +198,8 @@ class Emitter {
       case Kind::kGather:
         return absl::StrCat("Gather<", type, ">(header, ", place, ", ", operands, ")");
       case Kind::kApply:
-        return absl::StrCat(op.cost >= kLeastCalledCost ? "ApplyByCall<" : "Apply<",
-                            width, ", bodies::", op.id, ">(", operands, ")");
+        return absl::StrCat(op.cost >= kLeastCalledCost ? "ApplyByCall<" : "Apply<", width,
+                            ", bodies::", op.id, ">(", operands, ")");
       case Kind::kLookup:
         return absl::StrCat("Lookup<", width, ", ", type, ">(", words, ", ", operands, ")");
       case Kind::kReduce:

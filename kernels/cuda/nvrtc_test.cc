@@ -54,7 +54,9 @@ class TapeBuilder {
     Load(DType::kI64);
   }
 
-  int Load(DType dtype) { return Add({.kind = Kind::kLoad, .dtype = dtype, .lane = LaneOf(dtype)}); }
+  int Load(DType dtype) {
+    return Add({.kind = Kind::kLoad, .dtype = dtype, .lane = LaneOf(dtype)});
+  }
   int Constant(Lane lane) { return Add({.kind = Kind::kConstant, .lane = lane}); }
   int Iota() { return Add({.kind = Kind::kIota, .lane = Lane::kInteger}); }
   int Gather(DType dtype) {

@@ -1,7 +1,7 @@
 #include "kernels/cuda/queue_step.h"
 
-#include <array>
 #include <algorithm>
+#include <array>
 #include <utility>
 
 #include "kernels/cuda/product.h"

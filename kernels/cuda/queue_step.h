@@ -11,6 +11,7 @@ namespace halfpipe::cuda {
 
 // `views` has one for each of the step's accesses, with the box's first element at index 0.
 absl::Status QueueStep(const Queue& queue, const Plan& plan, const Step& step,
-                       const LoweredStep& lowered, const Shape& shape, const std::vector<View>& views);
+                       const LoweredStep& lowered, const Shape& shape,
+                       const std::vector<View>& views);
 
 }  // namespace halfpipe::cuda

@@ -78,7 +78,8 @@ StageLayout LayOutStage(const Job& job, int index, const LoweredStage& lowered,
   StageLayout layout;
   const int64_t rows = share_of_limit <= 1 ? stage.rows : RowsPerBand(stage, share_of_limit);
   layout.banding.rows = rows;
-  layout.banding.slots = static_cast<int>(std::min<int64_t>(tuning.streams, DivideUp(stage.rows, rows)));
+  layout.banding.slots =
+      static_cast<int>(std::min<int64_t>(tuning.streams, DivideUp(stage.rows, rows)));
   layout.streamed_bytes = streamed / stage.rows * rows;
 
   std::vector<int64_t> starts;

@@ -98,7 +98,8 @@ struct alignas(kSize<Type> == 1 ? 8 : 16) Packet {
   }
   HP_DEVICE typename Type::Lane operator[](int lane) const {
     const int i = kWidth == 1 ? 0 : lane;
-    return Type::Widen(static_cast<Stored>(registers[i / kPerRegister] >> (i % kPerRegister * kBits)));
+    return Type::Widen(
+        static_cast<Stored>(registers[i / kPerRegister] >> (i % kPerRegister * kBits)));
   }
   static HP_DEVICE bool LiesAt(Word address, Word stride, int count) {
     return kWidth == kGroup && stride == 1 && count == kGroup &&

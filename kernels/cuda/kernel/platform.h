@@ -1,4 +1,5 @@
-// All that kernels need from the GPU itself. Tests run them on the host through a twin of this file.
+// All that kernels need from the GPU itself. Tests run them on the host through a twin of this
+// file.
 #pragma once
 
 #include "kernels/cuda/kernel/abi.h"

@@ -30,7 +30,9 @@ struct Layout {
   int64_t Index(int64_t batch, int64_t row, int64_t column) const {
     return batch * batch_stride + column * leading + row;
   }
-  int64_t bytes() const { return (Index(batches - 1, rows - 1, columns - 1) + 1) * element_bytes(); }
+  int64_t bytes() const {
+    return (Index(batches - 1, rows - 1, columns - 1) + 1) * element_bytes();
+  }
 };
 
 // The defaults are cuBLASLt's. The chosen algorithm is a copy, and takes all that it allows.
@@ -270,8 +272,9 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t oper
                               const void* alpha, const void* a, cublasLtMatrixLayout_t a_layout,
                               const void* b, cublasLtMatrixLayout_t b_layout, const void* beta,
                               const void* c, cublasLtMatrixLayout_t c_layout, void* d,
-                              cublasLtMatrixLayout_t d_layout, const cublasLtMatmulAlgo_t* algorithm,
-                              void* workspace, size_t workspace_bytes, cudaStream_t stream) {
+                              cublasLtMatrixLayout_t d_layout,
+                              const cublasLtMatmulAlgo_t* algorithm, void* workspace,
+                              size_t workspace_bytes, cudaStream_t stream) {
   const Entry entry;
   if (entry.error() != CUDA_SUCCESS) return StatusOf(entry.error());
   FakeGpu& gpu = entry.gpu();

@@ -16,8 +16,8 @@
 #include "kernels/cuda/testing/fake_state.h"
 #include "kernels/cuda/testing/grid_runner.h"
 
-#define HP_ENTER(...)              \
-  const Entry entry{__VA_ARGS__};  \
+#define HP_ENTER(...)             \
+  const Entry entry{__VA_ARGS__}; \
   if (entry.error() != CUDA_SUCCESS) return entry.error()
 
 namespace halfpipe::cuda::fake {
@@ -219,7 +219,8 @@ CUresult cuMemcpyHtoDAsync(CUdeviceptr target, const void* source, size_t bytes,
   HP_ENTER();
   Shared().counts.uploaded_bytes += static_cast<int64_t>(bytes);
   return entry.Enqueue(stream, [=, &gpu = entry.gpu()] {
-    if (CanCopy(gpu, source, target, bytes)) std::memcpy(std::bit_cast<void*>(target), source, bytes);
+    if (CanCopy(gpu, source, target, bytes))
+      std::memcpy(std::bit_cast<void*>(target), source, bytes);
   });
 }
 
@@ -227,7 +228,8 @@ CUresult cuMemcpyDtoHAsync(void* target, CUdeviceptr source, size_t bytes, CUstr
   HP_ENTER();
   Shared().counts.downloaded_bytes += static_cast<int64_t>(bytes);
   return entry.Enqueue(stream, [=, &gpu = entry.gpu()] {
-    if (CanCopy(gpu, target, source, bytes)) std::memcpy(target, std::bit_cast<void*>(source), bytes);
+    if (CanCopy(gpu, target, source, bytes))
+      std::memcpy(target, std::bit_cast<void*>(source), bytes);
   });
 }
 

@@ -11,6 +11,13 @@
 
 #include "kernels/cuda/kernel/abi.h"
 
+// Other fibers run inside these functions, so a caller may assume nothing from their text.
+#if __has_cpp_attribute(gnu::noipa)
+#define HP_OPAQUE gnu::noipa
+#else
+#define HP_OPAQUE gnu::noinline
+#endif
+
 namespace halfpipe::cuda::fake {
 namespace {
 
@@ -48,9 +55,9 @@ struct Grid {
 
 Grid grid;
 
-[[gnu::noinline, noreturn]] void JumpTo(Resumption& target) { __builtin_longjmp(target.words, 1); }
+[[HP_OPAQUE, noreturn]] void JumpTo(Resumption& target) { __builtin_longjmp(target.words, 1); }
 
-[[gnu::noinline]] void Suspend(State state) {
+[[HP_OPAQUE]] void Suspend(State state) {
   Fiber& fiber = grid.fibers[grid.host.thread];
   fiber.state = state;
   if (__builtin_setjmp(fiber.resumption.words) == 0) JumpTo(grid.scheduler);
@@ -63,7 +70,7 @@ void FiberMain() {
   }
 }
 
-[[gnu::noinline]] void Start(Fiber& fiber) {
+[[HP_OPAQUE]] void Start(Fiber& fiber) {
   static ucontext_t context;
   getcontext(&context);
   context.uc_stack.ss_size = kStackBytes;
@@ -75,7 +82,7 @@ void FiberMain() {
   setcontext(&context);
 }
 
-[[gnu::noinline]] void Resume(int thread) {
+[[HP_OPAQUE]] void Resume(int thread) {
   grid.host.thread = thread;
   if (__builtin_setjmp(grid.scheduler.words) != 0) return;
   Fiber& fiber = grid.fibers[thread];

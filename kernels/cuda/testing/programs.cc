@@ -1,0 +1,49 @@
+#include "kernels/cuda/testing/programs.h"
+
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "kernels/device/execution.h"
+#include "kernels/device/run.h"
+#include "kernels/tensor/status_macros.h"
+
+namespace halfpipe::cuda {
+
+Job JobFor(absl::string_view program, NamedTensors inputs, const Residents& residents,
+           Delivery delivery) {
+  for (const auto& [name, value] : residents) inputs[name] = Tensor(value->type(), nullptr);
+  Job job = MakeJob(program, inputs, delivery).value();
+  for (size_t i = 0; i < job.arguments.size(); ++i) {
+    const auto found = residents.find(job.plan->bindings[i].name);
+    if (found != residents.end()) job.arguments[i] = {.value = found->second, .resident = true};
+  }
+  return job;
+}
+
+absl::StatusOr<std::shared_ptr<Value>> RunAndKeep(Device& device, Job job) {
+  job.deliveries.assign(job.deliveries.size(), Delivery::kKeep);
+  Execution execution(device, std::move(job), {});
+  while (execution.RunTile(0) != Execution::Turn::kFinished) {
+  }
+  HP_RETURN_IF_ERROR(execution.status());
+  return execution.result(0);
+}
+
+std::string DifferenceOn(Device& device, absl::string_view program, const NamedTensors& inputs) {
+  const Job job = JobFor(program, inputs);
+  const absl::StatusOr<std::vector<Tensor>> got = RunToEnd(device, job);
+  std::string difference = got.ok() ? "" : got.status().ToString();
+  const NamedTensors want = InterpretProgram(program, inputs).value();
+  for (size_t i = 0; i < want.size() && difference.empty(); ++i) {
+    difference = FirstDifference((*got)[i], want.at(job.plan->outputs[i].name));
+  }
+  if (difference.empty()) return difference;
+  absl::StrAppend(&difference, " in\n", program);
+  for (const auto& [name, tensor] : inputs) {
+    absl::StrAppend(&difference, "\n", name, ": ", tensor.type().ToString());
+  }
+  return difference;
+}
+
+}  // namespace halfpipe::cuda

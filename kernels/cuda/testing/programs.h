@@ -1,0 +1,27 @@
+// Runs programs on a device, for the CUDA tests.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+
+#include "absl/strings/string_view.h"
+#include "kernels/device/device.h"
+#include "kernels/device/testing/jobs.h"
+
+namespace halfpipe::cuda {
+
+using Residents = std::map<std::string, std::shared_ptr<Value>>;
+
+// The program must compile.
+Job JobFor(absl::string_view program, NamedTensors inputs, const Residents& residents = {},
+           Delivery delivery = Delivery::kStream);
+
+// Runs the job in this thread, and leaves its first output wherever the device does.
+absl::StatusOr<std::shared_ptr<Value>> RunAndKeep(Device& device, Job job);
+
+// Empty if the device gives what the interpreter does.
+std::string DifferenceOn(Device& device, absl::string_view program,
+                         const NamedTensors& inputs = {});
+
+}  // namespace halfpipe::cuda
