@@ -3,3 +3,8 @@ halfpipe_library(client
   PUBLIC halfpipe_tensor absl::time
   PRIVATE halfpipe_content_name halfpipe_proto absl::cleanup absl::cord absl::function_ref
           absl::random_random)
+
+add_executable(halfpipe cli/commands.cc cli/files.cc cli/main.cc cli/print.cc)
+set_source_files_properties(cli/main.cc PROPERTIES
+                            COMPILE_DEFINITIONS HALFPIPE_VERSION="${PROJECT_VERSION}")
+target_link_libraries(halfpipe PRIVATE halfpipe_client absl::flags absl::flags_parse absl::str_format)

@@ -50,8 +50,8 @@ Effect EffectOf(const RunOptions& options) {
 }
 
 // Bounds the wait for something that accepts a connection and then says nothing.
-CallOptions Greeting(const ClientOptions& options) {
-  return {.deadline = absl::Now() + options.retry_for + absl::Seconds(20)};
+CallOptions Greeting(const ClientOptions& options, absl::Time deadline) {
+  return {.deadline = std::min(deadline, absl::Now() + options.retry_for + absl::Seconds(20))};
 }
 
 }  // namespace
@@ -65,18 +65,20 @@ Program Program::Named(std::string name) {
 Weights::Weights(Tensor tensor, std::optional<absl::Duration> ttl)
     : tensor_(std::move(tensor)), name_(ContentName(tensor_)), ttl_(ttl) {}
 
-absl::StatusOr<Client> Client::Connect(const std::string& address, const ClientOptions& options) {
+absl::StatusOr<Client> Client::Connect(const std::string& address, const ClientOptions& options,
+                                       absl::Time deadline) {
   HP_ASSIGN_OR_RETURN(std::shared_ptr<Router> router, Router::ToServer(address, options));
   Client client(std::move(router));
-  HP_RETURN_IF_ERROR(client.Info(Greeting(options)).status());
+  HP_RETURN_IF_ERROR(client.Info(Greeting(options, deadline)).status());
   return client;
 }
 
 absl::StatusOr<Client> Client::ConnectToReplicas(const std::vector<std::string>& addresses,
-                                                 const ClientOptions& options) {
+                                                 const ClientOptions& options,
+                                                 absl::Time deadline) {
   HP_ASSIGN_OR_RETURN(std::shared_ptr<Router> router, Router::ToReplicas(addresses, options));
   Client client(std::move(router));
-  HP_RETURN_IF_ERROR(client.Info(Greeting(options)).status());
+  HP_RETURN_IF_ERROR(client.Info(Greeting(options, deadline)).status());
   return client;
 }
 
@@ -174,7 +176,7 @@ absl::Status CheckHealth(const std::string& address, const ClientOptions& option
                          absl::Time deadline) {
   HP_ASSIGN_OR_RETURN(const std::shared_ptr<Router> router, Router::ToServer(address, options));
   return router->Call(
-      Effect::kInspects, std::min(deadline, Greeting(options).deadline),
+      Effect::kInspects, Greeting(options, deadline).deadline,
       [](Attempt& attempt) { return attempt.replica.connection.CheckHealth(attempt.envelope); });
 }
 

@@ -148,11 +148,13 @@ class Client {
  public:
   // Stays with the server at "HOST:PORT" or "unix:PATH", which must answer now.
   static absl::StatusOr<Client> Connect(const std::string& address,
-                                        const ClientOptions& options = {});
+                                        const ClientOptions& options = {},
+                                        absl::Time deadline = absl::InfiniteFuture());
   // Spreads calls over every IP address of these names, and passes over a replica that is away.
   // Programs may use inputs, Weights and the tensors of --load. Storing and deleting are refused.
   static absl::StatusOr<Client> ConnectToReplicas(const std::vector<std::string>& addresses,
-                                                  const ClientOptions& options = {});
+                                                  const ClientOptions& options = {},
+                                                  absl::Time deadline = absl::InfiniteFuture());
 
   absl::StatusOr<Outputs> Run(const Program& program, const Inputs& inputs = {},
                               const RunOptions& options = {}) const;

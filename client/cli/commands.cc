@@ -1,0 +1,270 @@
+#include "client/cli/commands.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <iostream>
+#include <set>
+#include <utility>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/time/clock.h"
+#include "client/cli/files.h"
+#include "client/cli/print.h"
+#include "client/text.h"
+#include "halfpipe/client.h"
+#include "kernels/tensor/status_macros.h"
+
+namespace halfpipe::cli {
+namespace {
+
+// Shows a long transfer's progress on a terminal, and wipes it away at the end.
+class ProgressLine {
+ public:
+  ~ProgressLine() {
+    if (shown_) std::cerr << kWipe;
+  }
+
+  ProgressCallback Callback() {
+    if (isatty(STDERR_FILENO) == 0) return nullptr;
+    return [this](const Progress& progress) { Show(progress); };
+  }
+
+ private:
+  static constexpr const char* kWipe = "\r\x1b[K";
+  static constexpr int64_t kLongTransferBytes = int64_t{32} << 20;
+
+  static std::string Part(const char* verb, int64_t done, int64_t all) {
+    if (all == 0) return "";
+    return absl::StrCat(verb, " ", FormatBytes(done), " of ", FormatBytes(all), "  ");
+  }
+
+  void Show(const Progress& progress) {
+    const absl::Time now = absl::Now();
+    if (progress.to_send + progress.to_receive < kLongTransferBytes || now < next_) return;
+    next_ = now + absl::Milliseconds(100);
+    shown_ = true;
+    std::cerr << absl::StrCat(kWipe, Part("sent", progress.sent, progress.to_send),
+                              Part("received", progress.received, progress.to_receive));
+  }
+
+  absl::Time next_ = absl::InfinitePast();
+  bool shown_ = false;
+};
+
+absl::StatusOr<Client> Connect(const Invocation& call) {
+  return Client::Connect(call.server, call.client, call.deadline);
+}
+
+struct Job {
+  Program program = "";
+  Inputs inputs;
+};
+
+absl::StatusOr<Job> ReadJob(const Invocation& call) {
+  Job job;
+  std::span<const std::string> inputs = call.arguments;
+  if (!call.file.empty() && !call.name.empty()) {
+    return absl::InvalidArgumentError("give --file or --name, not both");
+  }
+  if (!call.file.empty()) {
+    HP_ASSIGN_OR_RETURN(job.program, ReadTextFile(call.file == "-" ? "/dev/stdin" : call.file));
+  } else if (!call.name.empty()) {
+    job.program = Program::Named(call.name);
+  } else if (inputs.empty()) {
+    return absl::InvalidArgumentError("give a program's text, --file or --name");
+  } else if (inputs[0].ends_with(".hp") && access(inputs[0].c_str(), F_OK) == 0) {
+    return absl::InvalidArgumentError("to use a program in a file, give --file=" + inputs[0]);
+  } else {
+    job.program = inputs[0];
+    inputs = inputs.subspan(1);
+  }
+  HP_ASSIGN_OR_RETURN(job.inputs, ReadInputs(inputs, call.dtype));
+  return job;
+}
+
+absl::StatusOr<RunOptions> ReadRunOptions(const Invocation& call) {
+  RunOptions options{.ttl = call.ttl, .device = call.device, .deadline = call.deadline};
+  for (const std::string& entry : call.store) {
+    const size_t equals = entry.find('=');
+    const std::string source = entry.substr(0, equals);
+    const std::string name = equals == std::string::npos ? entry : entry.substr(equals + 1);
+    if (!options.store.emplace(source, name).second) {
+      return absl::InvalidArgumentError(absl::StrCat("--store names '", source, "' twice"));
+    }
+  }
+  if (call.ttl && call.store.empty()) return absl::InvalidArgumentError("--ttl needs --store");
+  return options;
+}
+
+// A call that stores cannot be taken back, so what it returns must be sure of a place first.
+absl::Status CheckRoomForOutputs(const Client& client, const Job& job, const RunOptions& options,
+                                 const std::string& path) {
+  Inputs inputs = job.inputs;
+  absl::StatusOr<Explanation> plan = client.Explain(job.program, inputs, {options.deadline});
+  // An input that is only there to be stored is an error to Explain.
+  for (const auto& [source, name] : options.store) {
+    if (plan.ok() || !absl::StrContains(plan.status().message(), source)) continue;
+    if (inputs.erase(source) > 0) plan = client.Explain(job.program, inputs, {options.deadline});
+  }
+  // The run itself will say what is wrong with the program.
+  if (!plan.ok()) return absl::OkStatus();
+  return CheckOutputFile(path, std::ranges::count_if(plan->outputs, [&](const TensorInfo& output) {
+                           return !options.store.contains(output.name);
+                         }));
+}
+
+void PrintType(const std::string& name, const TensorType& type) {
+  std::cout << name << ": " << type.ToString() << '\n';
+}
+
+absl::Status Deliver(const std::map<std::string, Tensor>& tensors, const std::string& path) {
+  if (!path.empty()) return WriteOutputFile(path, tensors);
+  for (const auto& [name, tensor] : tensors) {
+    PrintType(name, tensor.type());
+    std::cout << FormatTensor(tensor) << '\n';
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Outputs> RunWithProgress(const Client& client, const Job& job, RunOptions options) {
+  ProgressLine progress;
+  options.on_progress = progress.Callback();
+  return client.Run(job.program, job.inputs, options);
+}
+
+absl::Status Run(const Invocation& call) {
+  if (!call.out.empty()) HP_RETURN_IF_ERROR(CheckOutputFile(call.out, 1));
+  HP_ASSIGN_OR_RETURN(const RunOptions options, ReadRunOptions(call));
+  HP_ASSIGN_OR_RETURN(const Job job, ReadJob(call));
+  HP_ASSIGN_OR_RETURN(const Client client, Connect(call));
+  if (!call.out.empty()) HP_RETURN_IF_ERROR(CheckRoomForOutputs(client, job, options, call.out));
+  HP_ASSIGN_OR_RETURN(const Outputs outputs, RunWithProgress(client, job, options));
+  if (call.stats) {
+    const RunStats& stats = outputs.stats;
+    std::cerr << absl::StrFormat("device %s, kernels %d, queued %.3f ms, computed %.3f ms\n",
+                                 stats.device, stats.kernel_count,
+                                 absl::ToDoubleMilliseconds(stats.queue_time),
+                                 absl::ToDoubleMilliseconds(stats.compute_time));
+  }
+  return Deliver(outputs.tensors, call.out);
+}
+
+absl::Status Explain(const Invocation& call) {
+  HP_ASSIGN_OR_RETURN(const Job job, ReadJob(call));
+  HP_ASSIGN_OR_RETURN(const Client client, Connect(call));
+  HP_ASSIGN_OR_RETURN(const Explanation plan,
+                      client.Explain(job.program, job.inputs, {call.deadline}));
+  for (const TensorInfo& output : plan.outputs) PrintType(output.name, output.type);
+  for (size_t i = 0; i < plan.kernels.size(); ++i) {
+    std::cout << "kernel " << i + 1 << ": " << plan.kernels[i] << '\n';
+  }
+  std::cout << absl::StrFormat("flops: %.4g\npeak memory: %s\n", plan.flops,
+                               FormatBytes(plan.peak_memory_bytes));
+  return absl::OkStatus();
+}
+
+// One call, so that all are stored or none.
+absl::Status PutCheckpoint(const Client& client, const std::string& prefix, const TensorFile& file,
+                           const Invocation& call) {
+  Job job{.program = "0"};
+  RunOptions options{.ttl = call.ttl, .device = call.device, .deadline = call.deadline};
+  for (const FileTensor& entry : file.tensors) {
+    const std::string input = absl::StrCat("t", job.inputs.size());
+    job.inputs.emplace(input, entry.tensor);
+    options.store.emplace(input, absl::StrCat(prefix, ".", entry.name));
+  }
+  return RunWithProgress(client, job, std::move(options)).status();
+}
+
+absl::Status Put(const Invocation& call) {
+  const std::string& name = call.arguments[0];
+  const std::string& source = call.arguments[1];
+  if (name.empty()) return absl::InvalidArgumentError("the name is empty");
+  HP_ASSIGN_OR_RETURN(const TensorFile file, ReadSource(source, call.dtype));
+  if (file.tensors.empty()) return absl::InvalidArgumentError(source + " holds no tensor");
+  HP_ASSIGN_OR_RETURN(const Client client, Connect(call));
+  if (file.is_checkpoint) return PutCheckpoint(client, name, file, call);
+  ProgressLine progress;
+  return client.Put(name, file.tensors[0].tensor,
+                    {call.ttl, call.device, call.deadline, progress.Callback()});
+}
+
+absl::Status Get(const Invocation& call) {
+  const std::set<std::string> names(call.arguments.begin(), call.arguments.end());
+  if (!call.out.empty()) HP_RETURN_IF_ERROR(CheckOutputFile(call.out, names.size()));
+  HP_ASSIGN_OR_RETURN(const Client client, Connect(call));
+  std::map<std::string, Tensor> tensors;
+  for (const std::string& name : names) {
+    ProgressLine progress;
+    HP_ASSIGN_OR_RETURN(tensors[name], client.Get(name, {call.deadline, progress.Callback()}));
+  }
+  return Deliver(tensors, call.out);
+}
+
+absl::Status List(const Invocation& call) {
+  HP_ASSIGN_OR_RETURN(const Client client, Connect(call));
+  const std::string prefix = call.arguments.empty() ? "" : call.arguments[0];
+  HP_ASSIGN_OR_RETURN(const std::vector<TensorInfo> infos, client.List(prefix, {call.deadline}));
+  for (const TensorInfo& info : infos) PrintType(info.name, info.type);
+  return absl::OkStatus();
+}
+
+absl::Status Remove(const Invocation& call) {
+  const std::set<std::string> names(call.arguments.begin(), call.arguments.end());
+  HP_ASSIGN_OR_RETURN(const Client client, Connect(call));
+  HP_ASSIGN_OR_RETURN(const int deleted,
+                      client.Delete({names.begin(), names.end()}, {call.deadline}));
+  if (std::cmp_equal(deleted, names.size())) return absl::OkStatus();
+  if (names.size() == 1) {
+    return absl::NotFoundError(absl::StrCat("'", *names.begin(), "' is not resident"));
+  }
+  return absl::NotFoundError(
+      absl::StrCat("deleted ", deleted, " of ", names.size(), "; the rest were not resident"));
+}
+
+absl::Status Info(const Invocation& call) {
+  HP_ASSIGN_OR_RETURN(const Client client, Connect(call));
+  HP_ASSIGN_OR_RETURN(const ServerInfo info, client.Info({call.deadline}));
+  std::cout << absl::StrFormat("version: %s\ninstance: %s\nactive runs: %d\n", info.version,
+                               info.instance_id, info.active_runs);
+  for (const ServerInfo::Device& device : info.devices) {
+    std::cout << absl::StrFormat(
+        "%s: %s, %d %s, %s of %s in use\n", device.name, device.description, device.parallelism,
+        device.name == "cpu" ? "threads" : "streams", FormatBytes(device.memory_used_bytes),
+        FormatBytes(device.memory_limit_bytes));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Health(const Invocation& call) {
+  HP_RETURN_IF_ERROR(CheckHealth(call.server, call.client, call.deadline));
+  std::cout << "SERVING\n";
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+std::vector<Command> Commands() {
+  constexpr size_t kAny = SIZE_MAX;
+  // clang-format off
+  return {
+      {"run", "PROGRAM [INPUT...]", "Runs a program and prints or saves its outputs", 0, kAny,
+       {"file", "name", "dtype", "out", "store", "ttl", "device", "stats"}, Run},
+      {"explain", "PROGRAM [INPUT...]", "Shows a program's outputs and kernels", 0, kAny,
+       {"file", "name", "dtype"}, Explain},
+      {"put", "NAME FILE", "Makes a tensor, or a checkpoint under a prefix, resident", 2, 2,
+       {"dtype", "ttl", "device"}, Put},
+      {"get", "NAME...", "Prints or saves resident tensors", 1, kAny, {"out"}, Get},
+      {"ls", "[PREFIX]", "Lists resident tensors", 0, 1, {}, List},
+      {"rm", "NAME...", "Deletes resident tensors", 1, kAny, {}, Remove},
+      {"info", "", "Shows the server's version, devices and load", 0, 0, {}, Info},
+      {"health", "", "Succeeds if the server is ready for calls", 0, 0, {}, Health},
+  };
+  // clang-format on
+}
+
+}  // namespace halfpipe::cli

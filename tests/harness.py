@@ -1,0 +1,254 @@
+"""Starts real servers on loopback, and calls them through stock stubs and the CLI.
+
+HALFPIPE_BIN names the folder of the programs under test.
+"""
+
+import contextlib
+import importlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import grpc
+import ml_dtypes
+import numpy as np
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+BIN = Path(os.environ.get("HALFPIPE_BIN", ROOT / "build/release/bin")).resolve()
+TIMEOUT = 120
+DTYPES = {
+    "f16": np.float16,
+    "bf16": ml_dtypes.bfloat16,
+    "f32": np.float32,
+    "i32": np.int32,
+    "i64": np.int64,
+    "bool": np.bool_,
+}
+
+_stubs = tempfile.TemporaryDirectory()
+STUBS = Path(_stubs.name)
+subprocess.run(
+    [sys.executable, "-m", "grpc_tools.protoc", f"-I{ROOT / 'proto'}", "halfpipe/v1/compute.proto"]
+    + [f"--python_out={STUBS}", f"--grpc_python_out={STUBS}"],
+    check=True,
+)
+sys.path.insert(0, str(STUBS))
+pb = importlib.import_module("halfpipe.v1.compute_pb2")
+pb_grpc = importlib.import_module("halfpipe.v1.compute_pb2_grpc")
+
+
+def free_address():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+def eventually(condition, seconds=TIMEOUT):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, f"still false after {seconds} s"
+        time.sleep(0.02)
+
+
+@contextlib.contextmanager
+def refused(code, *words):
+    """Expects a call to fail with the named status and a message that holds each word."""
+    with pytest.raises(grpc.RpcError) as caught:
+        yield caught
+    assert caught.value.code().name == code, caught.value.details()
+    for word in words:
+        assert word in caught.value.details()
+
+
+def describe(array):
+    (dtype,) = (name for name, storage in DTYPES.items() if array.dtype == storage)
+    return pb.Tensor(dtype=dtype, shape=array.shape)
+
+
+def pack(array):
+    if isinstance(array, pb.Tensor):
+        return array
+    message = describe(array)
+    message.data = array.tobytes()
+    return message
+
+
+def unpack(info, data):
+    return np.frombuffer(data, DTYPES[info.dtype]).reshape(tuple(info.shape))
+
+
+def request(program, inputs=None, **options):
+    packed = {name: pack(array) for name, array in (inputs or {}).items()}
+    return pb.RunRequest(program=program, inputs=packed, **options)
+
+
+def stream_messages(program, inputs, chunk_bytes=1 << 20, **options):
+    types = {name: describe(array) for name, array in inputs.items()}
+    yield pb.RunStreamRequest(start=request(program, types, **options))
+    for name, array in inputs.items():
+        flat, step = array.reshape(-1), chunk_bytes // array.itemsize
+        for offset in range(0, flat.size, step):
+            data = flat[offset : offset + step].tobytes()
+            yield pb.RunStreamRequest(chunk=pb.Chunk(name=name, offset=offset, data=data))
+
+
+def environment(address, **variables):
+    """For a shell or the CLI: the programs under test, aimed at `address` and nothing else."""
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("HALFPIPE_", "FLAGS_"))}
+    path = f"{BIN}{os.pathsep}{os.environ['PATH']}"
+    return {**inherited, "PATH": path, "HALFPIPE_ADDRESS": address, **variables}
+
+
+def cli(address, *arguments, check=True, env=None, **options):
+    """Runs `halfpipe`. Other options are those of subprocess.run()."""
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    result = subprocess.run(
+        [BIN / "halfpipe", *arguments],
+        env=environment(address, **(env or {})),
+        text=True,
+        timeout=TIMEOUT,
+        **{**streams, **options},
+    )
+    assert result.returncode in ((0,) if check else (0, 1)), result.stderr
+    assert "Sanitizer" not in (result.stderr or ""), result.stderr
+    return result
+
+
+class Server:
+    """A running server. `credentials` are the channel's, and `token` goes with each helper's call.
+
+    With wait=False it need not be ready, or start at all. `launcher` goes before its command.
+    """
+
+    def __init__(self, *flags, address=None, credentials=None, token=None, wait=True, launcher=()):
+        self.address = address or free_address()
+        self.metadata = [("authorization", f"Bearer {token}")] if token else []
+        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        self.process = subprocess.Popen(
+            [*launcher, BIN / "halfpipe-server", f"--listen={self.address}", *flags],
+            stdout=self._log,
+            stderr=subprocess.STDOUT,
+        )
+        options = [
+            ("grpc.initial_reconnect_backoff_ms", 20),
+            ("grpc.max_reconnect_backoff_ms", 200),
+            ("grpc.use_local_subchannel_pool", 1),
+        ]
+        if credentials:
+            self.channel = grpc.secure_channel(self.address, credentials, options)
+        else:
+            self.channel = grpc.insecure_channel(self.address, options)
+        self.stub = pb_grpc.ComputeServiceStub(self.channel)
+        try:
+            if wait:
+                eventually(lambda: self.process.poll() is not None or self.serving())
+                assert self.process.returncode is None, self.log()
+        except BaseException:
+            self.kill()
+            raise
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+
+    def stop(self):
+        """Expects a clean exit, unless the test has itself waited for the server to end."""
+        self.channel.close()
+        if self.process.returncode is not None:
+            return
+        self.process.send_signal(signal.SIGTERM)
+        try:
+            assert self.process.wait(TIMEOUT) == 0, self.log()
+        finally:
+            self.kill()
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def log(self):
+        return Path(self._log.name).read_text(errors="replace")
+
+    def serving(self):
+        check = self.channel.unary_unary("/grpc.health.v1.Health/Check")
+        try:
+            return check(b"", timeout=5) == b"\x08\x01"
+        except grpc.RpcError:
+            return False
+
+    def cli(self, *arguments, **options):
+        return cli(self.address, *arguments, **options)
+
+    def call(self, program, inputs=None, **options):
+        message = request(program, inputs, **options)
+        return self.stub.Run(message, timeout=TIMEOUT, metadata=self.metadata)
+
+    def run(self, program, inputs=None, **options):
+        outputs = self.call(program, inputs, **options).outputs
+        return {name: unpack(tensor, tensor.data) for name, tensor in outputs.items()}
+
+    def open(self, program, inputs=None, **options):
+        messages = stream_messages(program, inputs or {}, **options)
+        return self.stub.RunStream(messages, timeout=TIMEOUT, metadata=self.metadata)
+
+    def stream(self, program, inputs=None, **options):
+        first, *replies, _ = self.open(program, inputs, **options)
+        data = {info.name: bytearray() for info in first.header.outputs}
+        for reply in replies:
+            data[reply.chunk.name] += reply.chunk.data
+        return {info.name: unpack(info, data[info.name]) for info in first.header.outputs}
+
+    def put(self, name, array, **options):
+        self.stream("x", {"x": array}, store={"result": name}, **options)
+
+    def get(self, name):
+        return self.run("x", {"x": pb.Tensor(resident=name)})["result"]
+
+    def names(self, prefix=""):
+        message = pb.ListTensorsRequest(prefix=prefix)
+        reply = self.stub.ListTensors(message, timeout=TIMEOUT, metadata=self.metadata)
+        return [info.name for info in reply.tensors]
+
+    def info(self):
+        message = pb.GetServerInfoRequest()
+        return self.stub.GetServerInfo(message, timeout=TIMEOUT, metadata=self.metadata)
+
+
+class Certificates:
+    """A new authority in `folder`, with a certificate for a server on loopback and one for a client."""
+
+    def __init__(self, folder, server_names="DNS:localhost,IP:127.0.0.1"):
+        self._folder = Path(folder)
+        self.ca, self._ca_key = self._make("ca")
+        self.server_cert, self.server_key = self._issue("server", f"subjectAltName={server_names}")
+        self.client_cert, self.client_key = self._issue("client", "extendedKeyUsage=clientAuth")
+
+    def server_flags(self, mutual=False):
+        flags = [f"--tls_cert={self.server_cert}", f"--tls_key={self.server_key}"]
+        return flags + ([f"--tls_client_ca={self.ca}"] if mutual else [])
+
+    def credentials(self, mutual=False):
+        files = [self.ca, self.client_key, self.client_cert] if mutual else [self.ca]
+        return grpc.ssl_channel_credentials(*(file.read_bytes() for file in files))
+
+    def _issue(self, name, extension):
+        signer = ["-CA", self.ca, "-CAkey", self._ca_key]
+        return self._make(name, *signer, "-addext", "basicConstraints=CA:FALSE", "-addext", extension)
+
+    def _make(self, name, *options):
+        cert, key = self._folder / f"{name}.crt", self._folder / f"{name}.key"
+        command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2"
+        subprocess.run(
+            [*command.split(), "-subj", f"/CN={name}", "-out", cert, "-keyout", key, *options],
+            check=True,
+            capture_output=True,
+        )
+        return cert, key
