@@ -32,3 +32,8 @@ foreach(folder IN LISTS folders)
     add_subdirectory(${folder})
   endif()
 endforeach()
+if(HALFPIPE_BUILD_TESTS AND HALFPIPE_BUILD_SERVER AND HALFPIPE_BUILD_RPC)
+  include(cmake/fuzz.cmake)
+endif()
+
+include(cmake/package.cmake)

@@ -1,0 +1,6 @@
+#include "kernels/tensor/file/fuzzing.h"
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  halfpipe::FuzzReader(halfpipe::ParseSafetensors, {data, size});
+  return 0;
+}

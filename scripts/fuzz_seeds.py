@@ -1,0 +1,83 @@
+"""Writes the first inputs of the fuzzer NAME into FOLDER: python3 fuzz_seeds.py NAME FOLDER."""
+
+import codecs
+import json
+import re
+import struct
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+
+MODELS = [
+    "y = layer_norm(h + gelu(h @ net.0.weight.T + net.1.bias) @ net.0.weight, 1, 0)",
+    "q = transpose(reshape(h, [2, -1, 4, 12]), [0, 2, 1, 3])\nt = arange(130)\n"
+    "y = softmax(where(t[:, None] >= t, q @ q.mT / sqrt(12), -inf)) @ q",
+    "s, i = topk(f32(h[0] @ net.1.weight.T) * gain.scale, 10)\ny = net.1.weight[i]\nreturn s, y",
+    "e = concat([net.1.weight[ids][None], h[1:, ::2]], axis=1)\ny = mean(rms_norm(e, 1), axis=1)",
+]
+
+
+def compile_seeds() -> Iterator[bytes]:
+    """The programs in the tables of the language's tests, and pieces of models."""
+    for name in ("language_test.cc", "errors_test.cc"):
+        source = (ROOT / "kernels/program" / name).read_bytes()
+        for literal in re.findall(rb'\{"((?:[^"\\]|\\.)*)",', source):
+            yield codecs.decode(literal, "unicode_escape").encode("latin-1")
+    yield from map(str.encode, MODELS)
+
+
+def npy_seeds() -> Iterator[bytes]:
+    for descr in ("<f2", ">f4", "<f8", "|V2", "|b1", "|u1", ">i2", "<i4", "<i8"):
+        for version, shape, count in ((1, (2, 3), 6), (2, (), 1), (3, (2, 1, 2), 4), (1, (0,), 0)):
+            header = repr({"descr": descr, "fortran_order": version == 3, "shape": shape}).encode()
+            size = struct.pack("<H" if version == 1 else "<I", len(header))
+            data = bytes(count * int(descr[-1]))
+            yield b"\x93NUMPY" + bytes([version, 0]) + size + header + data
+
+
+def safetensors_seeds() -> Iterator[bytes]:
+    widths = {"F16": 2, "BF16": 2, "F32": 4, "F64": 8, "I8": 1, "I64": 8, "BOOL": 1, "F8_E4M3": 1}
+    for dtype, width in widths.items():
+        entries = {
+            "b": {"dtype": dtype, "shape": [2, 3], "data_offsets": [1, 1 + 6 * width]},
+            "a": {"dtype": "U8", "shape": [], "data_offsets": [0, 1]},
+            "__metadata__": {"format": "pt"},
+        }
+        header = json.dumps(entries, separators=(",", ":")).encode()
+        yield struct.pack("<Q", len(header)) + header + bytes(1 + 6 * width)
+
+
+def field(number: int, body: bytes) -> bytes:
+    """A length-delimited protobuf field of under 128 bytes."""
+    return bytes([number << 3 | 2, len(body)]) + body
+
+
+def decode_seeds() -> Iterator[bytes]:
+    """An upload of two elements in each encoding, in the first message and as a chunk."""
+    for dtype, width in {
+        b"f16": 2,
+        b"bf16": 2,
+        b"f32": 4,
+        b"i32": 4,
+        b"i64": 8,
+        b"bool": 1,
+    }.items():
+        for elements in (field(3, bytes(2 * width)), field(4, struct.pack("<2d", 0, 1))):
+            tensor = field(1, dtype) + field(2, bytes([1, 2])) + elements
+            start = field(1, field(2, field(1, b"x") + field(2, tensor)))
+            chunk = field(2, field(1, b"x") + elements)
+            yield b"".join(bytes([len(message)]) + message for message in (start, chunk))
+
+
+SEEDS = {
+    "compile": compile_seeds,
+    "npy": npy_seeds,
+    "safetensors": safetensors_seeds,
+    "decode": decode_seeds,
+}
+
+if __name__ == "__main__":
+    for index, seed in enumerate(SEEDS[sys.argv[1]]()):
+        Path(sys.argv[2], f"seed-{index}").write_bytes(seed)
