@@ -43,6 +43,9 @@ struct Banding {
   int64_t rows = 1;
   int slots = 1;
   int passes = 1;
+
+  // The most bands whose streamed results are being computed or wait to be taken.
+  int64_t unsent_bands() const { return 2 * int64_t{slots}; }
 };
 
 // Rows `begin` to `end` of a stage. No other band in flight has its slot.

@@ -52,7 +52,7 @@ class Execution {
   // Each output's pieces come in order. Some may remain after kFinished.
   std::optional<Piece> TakePiece();
   // Starts no more tiles. The first error stands, and a finished execution keeps its status.
-  void Cancel(absl::Status reason);
+  void Cancel(const absl::Status& reason);
 
   // These two hold from kFinished on. A job ends well only once all its arguments have arrived.
   absl::Status status() const;

@@ -1,0 +1,22 @@
+#include "kernels/device/device.h"
+
+#include "absl/strings/str_cat.h"
+#include "kernels/device/errors.h"
+
+namespace halfpipe {
+
+bool Job::HoldsWhole(BufferId buffer) const {
+  if (!plan->buffers[buffer].band_local) return true;
+  if (!plan->buffers[buffer].is_output) return false;
+  for (size_t output = 0; output < deliveries.size(); ++output) {
+    if (plan->outputs[output].buffer == buffer && deliveries[output] == Delivery::kKeep) return true;
+  }
+  return false;
+}
+
+absl::Status IndexOutOfRange(int64_t index, int64_t limit) {
+  return absl::OutOfRangeError(
+      absl::StrCat("index ", index, " is out of range for an axis of size ", limit));
+}
+
+}  // namespace halfpipe
