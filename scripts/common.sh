@@ -92,3 +92,37 @@ build() {
   cmake --build "$root/build/$preset" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}" \
     --target "${@:-all}" >&2
 }
+
+# conda_prefix NAME PACKAGE...: installs packages from conda-forge, once, and prints their prefix.
+conda_prefix() {
+  local prefix=$cache/conda-$1
+  shift
+  if [[ $(cat "$prefix/installed" 2>/dev/null) != "$*" ]]; then
+    command -v micromamba >/dev/null || die "this needs micromamba, to install $*"
+    say "Installing $*"
+    micromamba create --quiet --yes --prefix "$prefix" --override-channels --channel conda-forge \
+      "$@" >&2 || die "could not install $*"
+    echo "$*" >"$prefix/installed"
+  fi
+  echo "$prefix"
+}
+
+# start_server LOG COMMAND...: runs a server on a free loopback port, and sets $server to its process
+# and $address to where it listens. It may still be loading.
+start_server() {
+  local log=$1
+  shift
+  : >"$log"
+  "$@" --listen=127.0.0.1:0 >"$log" 2>&1 &
+  server=$!
+  # shellcheck disable=SC2034  # The caller reads it.
+  until address=$(grep -ioP -m1 'listening on \K127\.0\.0\.1:\d+' "$log"); do
+    kill -0 "$server" 2>/dev/null || die "the server did not start:"$'\n'"$(<"$log")"
+    sleep 0.05
+  done
+}
+
+# Ends that server, if it runs, and waits for it.
+stop_server() {
+  if [[ -n ${server:-} ]] && kill "$server" 2>/dev/null; then wait "$server"; fi
+}

@@ -1,0 +1,25 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  ci:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 120
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          # The wire contract is compared with its history.
+          fetch-depth: 0
+          persist-credentials: false
+      # The checkout belongs to another user than the container's root, so Git must be told to trust it.
+      - run: >-
+          docker run --rm --volume "$PWD:/src"
+          --env GIT_CONFIG_COUNT=1 --env GIT_CONFIG_KEY_0=safe.directory --env GIT_CONFIG_VALUE_0=/src
+          debian:12 /src/.ci/run
