@@ -198,20 +198,23 @@ ChunkSequence::ChunkSequence(std::string name, TensorType type)
     : name_(std::move(name)), type_(std::move(type)) {}
 
 absl::StatusOr<int64_t> ChunkSequence::Accept(const v1::Chunk& chunk) {
-  const int64_t bytes = std::ssize(chunk.data());
+  return Accept(chunk.offset(), std::ssize(chunk.data()), chunk.values_size());
+}
+
+absl::StatusOr<int64_t> ChunkSequence::Accept(int64_t offset, int64_t bytes, int64_t values) {
   const int64_t element_bytes = SizeOf(type_.dtype);
-  if (bytes > 0 && !chunk.values().empty()) {
+  if (bytes > 0 && values > 0) {
     return Invalid(name_, "a chunk has both `data` and `values`");
   }
-  if (chunk.offset() != arrived_) {
-    return Invalid(name_, "a chunk has the offset ", chunk.offset(), ", but element ", arrived_,
+  if (offset != arrived_) {
+    return Invalid(name_, "a chunk has the offset ", offset, ", but element ", arrived_,
                    " is next; chunks come in order, and offsets count elements");
   }
   if (bytes % element_bytes != 0) {
     return Invalid(name_, "a chunk has ", bytes, " bytes, which is no multiple of the ",
                    element_bytes, " in one ", DTypeName(type_.dtype));
   }
-  const int64_t count = bytes / element_bytes + chunk.values_size();
+  const int64_t count = bytes / element_bytes + values;
   if (count > type_.elements() - arrived_) {
     return Invalid(name_, type_.ToString(), " has ", type_.elements(),
                    " elements, but its chunks have ", arrived_ + count);
@@ -243,6 +246,19 @@ absl::Status ChunkAssembler::Add(const v1::Chunk& chunk) {
     CopyElements(dtype, chunk.data(), place);
   } else {
     std::memcpy(place, rounded.data(), rounded.bytes());
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ChunkAssembler::Add(int64_t offset, int64_t bytes,
+                                 absl::FunctionRef<void(std::byte*)> fill) {
+  HP_ASSIGN_OR_RETURN(const int64_t count, sequence_.Accept(offset, bytes));
+  if (count == 0) return absl::OkStatus();
+  std::byte* const place = target_.mutable_data() + offset * SizeOf(target_.dtype());
+  fill(place);
+  if (target_.dtype() == DType::kBool) {
+    for (std::byte& each : std::span(place, count))
+      each = static_cast<std::byte>(each != std::byte{0});
   }
   return absl::OkStatus();
 }

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <string>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
@@ -62,6 +63,8 @@ class ChunkSequence {
 
   // Counts the chunk's elements as arrived and returns their number. An error changes nothing.
   absl::StatusOr<int64_t> Accept(const v1::Chunk& chunk);
+  // The same for a chunk with this many bytes of `data` and this many `values`.
+  absl::StatusOr<int64_t> Accept(int64_t offset, int64_t bytes, int64_t values = 0);
   // An error that gives both counts, unless every element has arrived.
   absl::Status CheckComplete() const;
 
@@ -82,6 +85,8 @@ class ChunkAssembler {
 
   // The caller has matched `chunk.name()`. An error changes nothing.
   absl::Status Add(const v1::Chunk& chunk);
+  // The same for `bytes` bytes of `data`, which `fill` copies to the place that it is given.
+  absl::Status Add(int64_t offset, int64_t bytes, absl::FunctionRef<void(std::byte*)> fill);
   absl::Status CheckComplete() const { return sequence_.CheckComplete(); }
 
   // In elements.
