@@ -3,7 +3,8 @@ find_package(PkgConfig REQUIRED)
 pkg_check_modules(sleef REQUIRED IMPORTED_TARGET sleef)
 
 halfpipe_library(simd
-  SOURCES convert.cc float_kernels.cc integer_kernels.cc lane_kernels.cc reduce_kernels.cc
+  SOURCES convert.cc float_kernels.cc integer_kernels.cc lane_kernels.cc microkernel.cc
+          reduce_kernels.cc widen_matrix.cc
   PUBLIC halfpipe_ops hwy::hwy
   PRIVATE PkgConfig::sleef)
 # Leaves SSE4, AVX2, AVX-512, NEON and the baseline.

@@ -43,6 +43,9 @@ using ReduceKernel = void (*)(void* out, const void* lanes, int64_t rows, int64_
 // `op` is kAdd, kMaximum, kMinimum or one of their integer twins. A sum starts from +0.
 ReduceKernel FindReduceKernel(Op op);
 
+// The position of the first lane that is not below `bound`, as a NaN never is, or else `count`.
+int64_t SkipBelow(const float* lanes, int64_t count, float bound);
+
 // The instruction set in use, as in "AVX2".
 std::string InstructionSet();
 

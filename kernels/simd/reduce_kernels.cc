@@ -164,6 +164,17 @@ ReduceKernel RowKernel(Op op) {
   return op == Op::kMinimum ? ReduceRows<Extreme<false>> : nullptr;
 }
 
+int64_t SkipBelowIn(const float* lanes, int64_t count, float bound) {
+  const FloatTag df;
+  int64_t i = 0;
+  while (i + kVectorLanes <= count &&
+         hn::AllTrue(df, hn::Lt(hn::LoadU(df, lanes + i), hn::Set(df, bound)))) {
+    i += kVectorLanes;
+  }
+  while (i < count && lanes[i] < bound) ++i;
+  return i;
+}
+
 }  // namespace
 }  // namespace halfpipe::simd::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -172,6 +183,11 @@ HWY_AFTER_NAMESPACE();
 namespace halfpipe::simd {
 
 HWY_EXPORT(RowKernel);
+HWY_EXPORT(SkipBelowIn);
+
+int64_t SkipBelow(const float* lanes, int64_t count, float bound) {
+  return HWY_DYNAMIC_DISPATCH(SkipBelowIn)(lanes, count, bound);
+}
 
 ReduceKernel FindFloatReduceKernel(Op op) { return HWY_DYNAMIC_DISPATCH(RowKernel)(op); }
 

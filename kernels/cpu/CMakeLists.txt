@@ -1,0 +1,10 @@
+halfpipe_library(cpu
+  SOURCES cpu_device.cc cpu_runner.cc gemm.cc long_row_kernel.cc lowering.cc product_kernel.cc
+          ranking.cc registers.cc tape_kernel.cc tape_machine.cc tape_program.cc walk.cc
+  PUBLIC halfpipe_device
+  PRIVATE halfpipe_simd)
+set_source_files_properties(walk.cc PROPERTIES COMPILE_OPTIONS -ftree-vectorize)
+
+halfpipe_test(cpu
+  SOURCES cpu_device_test.cc
+  DEPS halfpipe_cpu halfpipe_device_testing halfpipe_simd)

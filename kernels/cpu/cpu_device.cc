@@ -1,0 +1,45 @@
+#include "kernels/cpu/cpu_device.h"
+
+#include "kernels/cpu/cpu_runner.h"
+#include "kernels/cpu/lowering.h"
+#include "kernels/simd/lane_kernels.h"
+
+namespace halfpipe {
+namespace {
+
+class CpuDevice final : public Device {
+ public:
+  explicit CpuDevice(int threads) : description_{"cpu", simd::InstructionSet(), threads} {}
+
+  const Description& description() const override { return description_; }
+
+  Estimate EstimateJob(const Job& job) const override {
+    constexpr double kDownloadBytesPerSecond = 10e9;
+    const std::shared_ptr<const cpu::LoweredPlan> lowered = Lowered(*job.plan);
+    Estimate estimate{lowered->seconds, cpu::PeakBytes(job, *lowered)};
+    for (const Job::Argument& argument : job.arguments) {
+      if (argument.value == nullptr || argument.value->on_host()) continue;
+      estimate.seconds += static_cast<double>(argument.value->type().bytes()) / kDownloadBytesPerSecond;
+    }
+    return estimate;
+  }
+
+  absl::StatusOr<std::unique_ptr<Runner>> Prepare(const Job& job) override {
+    return cpu::MakeRunner(job, Lowered(*job.plan), description_.parallelism);
+  }
+
+ private:
+  std::shared_ptr<const cpu::LoweredPlan> Lowered(const Plan& plan) const {
+    return plan.memo.GetOrMake<cpu::LoweredPlan>(this, [&] {
+      return std::make_shared<const cpu::LoweredPlan>(cpu::Lower(plan, description_.parallelism));
+    });
+  }
+
+  const Description description_;
+};
+
+}  // namespace
+
+std::unique_ptr<Device> MakeCpuDevice(int threads) { return std::make_unique<CpuDevice>(threads); }
+
+}  // namespace halfpipe

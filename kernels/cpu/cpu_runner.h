@@ -1,0 +1,20 @@
+// The memory of one job on the CPU.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "kernels/cpu/lowering.h"
+#include "kernels/device/device.h"
+
+namespace halfpipe::cpu {
+
+absl::StatusOr<std::unique_ptr<Runner>> MakeRunner(const Job& job,
+                                                   std::shared_ptr<const LoweredPlan> lowered,
+                                                   int threads);
+
+// The most that such a runner and its pieces hold at once.
+int64_t PeakBytes(const Job& job, const LoweredPlan& lowered);
+
+}  // namespace halfpipe::cpu

@@ -1,0 +1,91 @@
+#include "kernels/cpu/lowering.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "kernels/tensor/memory.h"
+
+namespace halfpipe::cpu {
+namespace {
+
+// What a band writes should stay in L2, unless a kernel wants more rows.
+constexpr int64_t kCachedBandBytes = 512 << 10;
+constexpr int64_t kMostBandBytes = 16 << 20;
+constexpr int64_t kMostBytesInFlight = 128 << 20;
+
+std::unique_ptr<Kernel> MakeKernel(const Plan& plan, const Step& step) {
+  if (step.kind == Step::Kind::kProduct) return MakeProductKernel(plan, step);
+  if (step.top_k == 0 && step.row_length() > kLongestRow) return MakeLongRowKernel(plan, step);
+  return MakeTapeKernel(plan, step);
+}
+
+// For one row of a stage.
+struct RowNeeds {
+  int64_t bytes = 0;
+  int64_t workspace_bytes = 0;
+  int64_t good_rows = 1;
+  // Bands should be a multiple of this many rows, so as to cut no matrix of a batch in two.
+  int64_t whole_rows = 1;
+};
+
+Banding BandsFor(int64_t stage_rows, const RowNeeds& needs, int threads) {
+  const int64_t row_bytes = std::max<int64_t>(needs.bytes, 1);
+  const int64_t wanted =
+      std::max({kCachedBandBytes / row_bytes, std::min(needs.good_rows, kMostBandBytes / row_bytes), int64_t{1}});
+  const int64_t rows = std::min(
+      stage_rows, EvenPart(stage_rows, wanted, needs.whole_rows <= wanted ? needs.whole_rows : 1));
+  const int64_t affordable = std::max<int64_t>(kMostBytesInFlight / (rows * row_bytes), 1);
+  return {rows, static_cast<int>(std::min<int64_t>({threads, DivideUp(stage_rows, rows), affordable}))};
+}
+
+// Returns the seconds that the stage takes on one core.
+double LowerStage(const Plan& plan, const Stage& stage, int threads, LoweredStage& lowered) {
+  double seconds = 0;
+  RowNeeds row;
+  for (const Step& step : stage.steps) {
+    const Kernel& kernel = *lowered.kernels.emplace_back(MakeKernel(plan, step));
+    const Kernel::Needs needs = kernel.needs();
+    const int64_t step_rows = step.row_count() / stage.rows;
+    for (int pass = 0; pass < needs.passes; ++pass) lowered.passes.push_back({&kernel, pass, step_rows});
+    row.workspace_bytes = std::max(row.workspace_bytes, needs.workspace_row_bytes * step_rows);
+    row.good_rows = std::max(row.good_rows, DivideUp(needs.good_rows, step_rows));
+    if (step.kind == Step::Kind::kProduct && step.shape.size() > 2) {
+      const int64_t matrix_rows = step.shape[step.shape.size() - 2];
+      row.whole_rows = std::max(row.whole_rows, matrix_rows / std::gcd(matrix_rows, step_rows));
+    }
+    seconds += needs.seconds;
+  }
+  row.bytes = std::reduce(stage.cell_row_bytes.begin(), stage.cell_row_bytes.end(), row.workspace_bytes);
+  for (const BufferId id : lowered.born) row.bytes += plan.buffers[id].bytes() / stage.rows;
+
+  lowered.banding = BandsFor(stage.rows, row, threads);
+  lowered.banding.passes = static_cast<int>(lowered.passes.size());
+  const auto reserve = [&](int64_t row_bytes) {
+    const int64_t bytes = RoundUp(row_bytes * lowered.banding.rows, kCacheLineBytes);
+    return std::exchange(lowered.slot_bytes, lowered.slot_bytes + bytes);
+  };
+  for (const int64_t row_bytes : stage.cell_row_bytes) lowered.cell_offsets.push_back(reserve(row_bytes));
+  lowered.workspace_offset = reserve(row.workspace_bytes);
+  return seconds;
+}
+
+}  // namespace
+
+LoweredPlan Lower(const Plan& plan, int threads) {
+  constexpr double kSecondsPerPass = 1e-6;
+  LoweredPlan lowered{.stages = std::vector<LoweredStage>(plan.stages.size())};
+  for (BufferId id = 0; id < std::ssize(plan.buffers); ++id) {
+    const Buffer& buffer = plan.buffers[id];
+    if (buffer.first_stage < 0 || buffer.cell >= 0) continue;
+    lowered.stages[buffer.first_stage].born.push_back(id);
+    if (!buffer.is_output) lowered.stages[buffer.last_stage].dying.push_back(id);
+  }
+  for (size_t index = 0; index < plan.stages.size(); ++index) {
+    LoweredStage& stage = lowered.stages[index];
+    lowered.seconds += LowerStage(plan, plan.stages[index], threads, stage) / threads;
+    lowered.seconds += kSecondsPerPass * stage.banding.passes;
+  }
+  return lowered;
+}
+
+}  // namespace halfpipe::cpu

@@ -1,0 +1,40 @@
+// A plan with its kernels chosen and its bands sized.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "kernels/cpu/kernel.h"
+#include "kernels/device/device.h"
+
+namespace halfpipe::cpu {
+
+struct LoweredStage {
+  struct Pass {
+    const Kernel* kernel = nullptr;
+    int pass = 0;           // the kernel's own number for it
+    int64_t step_rows = 1;  // for each row of the stage
+  };
+
+  std::vector<std::unique_ptr<Kernel>> kernels;
+  std::vector<Pass> passes;
+  Banding banding;
+  // A slot holds a band's cells and then its workspace.
+  std::vector<int64_t> cell_offsets;
+  int64_t workspace_offset = 0;
+  int64_t slot_bytes = 0;
+  // Computed buffers that live in no cell: first written in this stage, and last used in it.
+  std::vector<BufferId> born;
+  std::vector<BufferId> dying;
+};
+
+struct LoweredPlan {
+  std::vector<LoweredStage> stages;
+  double seconds = 0;
+};
+
+// The result refers to `plan`.
+LoweredPlan Lower(const Plan& plan, int threads);
+
+}  // namespace halfpipe::cpu

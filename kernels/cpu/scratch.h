@@ -1,0 +1,33 @@
+// Memory that a tile needs only while it runs.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "kernels/tensor/memory.h"
+#include "kernels/tensor/status_macros.h"
+
+namespace halfpipe::cpu {
+
+// Meant to be thread_local, so that it stays in its core's cache. Users bound what they ask for.
+class Scratch {
+ public:
+  // Uninitialized, aligned to a cache line, and valid until the next call.
+  template <typename T>
+  absl::StatusOr<T*> Get(int64_t count) {
+    const int64_t bytes = count * static_cast<int64_t>(sizeof(T));
+    if (bytes > capacity_) {
+      HP_ASSIGN_OR_RETURN(data_, AllocateBytes(bytes));
+      capacity_ = bytes;
+    }
+    return reinterpret_cast<T*>(data_.get());
+  }
+
+ private:
+  std::shared_ptr<std::byte> data_;
+  int64_t capacity_ = 0;
+};
+
+}  // namespace halfpipe::cpu

@@ -1,0 +1,303 @@
+// Memory is used in place wherever a loop can read or write it, in 16 bits if a loop exists for
+// that, so `a + b` is one call with no register.
+#include "kernels/cpu/tape_program.h"
+
+#include <algorithm>
+#include <map>
+#include <utility>
+
+#include "kernels/cpu/registers.h"
+#include "kernels/ops/rounded_table.h"
+
+namespace halfpipe::cpu {
+namespace {
+
+using Kind = Instruction::Kind;
+using simd::Form;
+
+constexpr DType LaneType(DType dtype) { return IsInteger(dtype) ? DType::kI64 : DType::kF32; }
+constexpr DType LaneType(Lane lane) { return lane == Lane::kInteger ? DType::kI64 : DType::kF32; }
+
+constexpr Form FormOf(DType dtype) {
+  if (dtype == DType::kF16) return Form::kF16;
+  return dtype == DType::kBf16 ? Form::kBf16 : Form::kLanes;
+}
+
+// The tape with no rounding just before a store that rounds alike.
+Tape WithoutDoubleRounding(Tape tape) {
+  for (Instruction& store : tape) {
+    if (store.kind != Kind::kStore || !IsHalf(store.dtype)) continue;
+    const Instruction& value = tape[store.operands[0]];
+    const Op rounding = store.dtype == DType::kF16 ? Op::kRoundToF16 : Op::kRoundToBf16;
+    if (value.kind == Kind::kApply && value.op == rounding) store.operands[0] = value.operands[0];
+  }
+  return tape;
+}
+
+class Compiler {
+ public:
+  Compiler(const Plan& plan, const Step& step, const Recipe& recipe)
+      : step_(step),
+        recipe_(recipe),
+        tape_(WithoutDoubleRounding(step.tape)),
+        program_{.frame = Frame(step), .slots = {Slot{.kind = Slot::Kind::kFixed}}},
+        narrow_(program_.frame.columns < kNarrowRow),
+        values_(tape_.size(), 0),
+        uses_(tape_.size(), 0),
+        stores_(tape_.size(), -1) {
+    for (int index = 0; std::cmp_less(index, step.accesses.size()); ++index) {
+      program_.walks.emplace_back(plan, step, program_.frame, index);
+    }
+  }
+
+  TapeProgram Run() && {
+    for (int64_t index = 0; index < std::ssize(recipe_.given); ++index) {
+      const Instruction& given = tape_[recipe_.given[index]];
+      const Spread spread = given.kind == Kind::kReduce ? Spread::kPerRow : Spread::kPerElement;
+      values_[recipe_.given[index]] = AddSlot({Slot::Kind::kGiven, spread, LaneType(given.lane), index});
+    }
+    CountUses();
+    for (int index = 0; index < std::ssize(tape_); ++index) {
+      if (uses_[index] > 0 && values_[index] == 0) values_[index] = Emit(index);
+    }
+    for (const int root : recipe_.roots) {
+      if (tape_[root].kind != Kind::kStore) program_.results.push_back(values_[root]);
+    }
+    AssignRegisters(recipe_.block_columns, program_);
+    return std::move(program_);
+  }
+
+ private:
+  void CountUses() {
+    for (const int root : recipe_.roots) ++uses_[root];
+    for (int index = static_cast<int>(tape_.size()); index-- > 0;) {
+      if (uses_[index] == 0 || values_[index] != 0) continue;
+      const Instruction& instruction = tape_[index];
+      for (const int operand : instruction.operands) {
+        if (operand >= 0) ++uses_[operand];
+      }
+      if (instruction.kind == Kind::kStore) stores_[instruction.operands[0]] = index;
+      program_.cost += instruction.kind == Kind::kApply ? InfoOf(instruction.op).cost : 2;
+    }
+  }
+
+  Slot slot(int index) const { return program_.slots[index]; }
+
+  int AddSlot(const Slot& added) {
+    program_.slots.push_back(added);
+    return static_cast<int>(program_.slots.size()) - 1;
+  }
+
+  // Adds an operation whose result goes to a new register, and returns that.
+  int Add(Operation operation, DType dtype) {
+    operation.slots[0] = AddSlot({Slot::Kind::kRegister, operation.spread, dtype});
+    program_.operations.push_back(operation);
+    return operation.slots[0];
+  }
+
+  // The value as lanes, and with at least `spread`.
+  int Lanes(int value, Spread spread = Spread::kUniform) {
+    const Slot held = slot(value);
+    spread = std::max(spread, held.spread);
+    if (held.dtype == LaneType(held.dtype) && held.spread == spread) return value;
+    int& converted = conversions_[{value, spread}];
+    if (converted != 0) return converted;
+    Operation operation{.spread = spread, .slots = {0, value}};
+    if (held.spread < spread) {
+      operation.kind = Operation::Kind::kSplat;
+      operation.slots[1] = Lanes(value);
+    } else {
+      operation.kernel = simd::FindLoadKernel(held.dtype);
+    }
+    return converted = Add(operation, LaneType(held.dtype));
+  }
+
+  Spread SpreadOf(int access) const {
+    const Walk& walk = program_.walks[access];
+    if (!walk.columns.Steps(0)) return Spread::kPerElement;
+    if (walk.rows.Steps(0)) return Spread::kUniform;
+    return program_.frame.columns == 1 ? Spread::kPerElement : Spread::kPerRow;
+  }
+
+  Spread SpreadOfStore(int access) const {
+    return program_.frame.columns == 1 ? Spread::kPerElement
+                                       : std::max(SpreadOf(access), Spread::kPerRow);
+  }
+
+  // Whether loops can use the access's memory as it is.
+  bool IsInPlace(int access, Spread spread) const {
+    const Walk& walk = program_.walks[access];
+    const Frame& frame = program_.frame;
+    if (spread == Spread::kUniform) return true;
+    if (!frame.even_rows && !walk.rows.is_even()) return false;
+    if (spread == Spread::kPerRow || frame.columns == 1) return walk.rows.stride() == 1;
+    return walk.columns.Steps(1) && (!narrow_ || walk.rows.stride() == frame.columns);
+  }
+
+  int Memory(int access, Spread spread) {
+    return AddSlot({Slot::Kind::kMemory, spread, program_.walks[access].dtype, access});
+  }
+
+  // Notes an access that runs down the rows rather than along them.
+  bool CrossesRows(int access) {
+    const Walk& walk = program_.walks[access];
+    if (!walk.columns.is_even() || walk.columns.stride() <= 1 || walk.rows.stride() != 1) return false;
+    program_.good_rows = 32;
+    program_.cost += 4;
+    return program_.frame.even_rows;
+  }
+
+  int Emit(int index) {
+    const Instruction& instruction = tape_[index];
+    const int access = instruction.argument;
+    const int operand = instruction.operands[0] < 0 ? 0 : values_[instruction.operands[0]];
+    switch (instruction.kind) {
+      case Kind::kConstant: {
+        const Scalar& constant = step_.constants[instruction.argument];
+        const void* value = &constant.real;
+        if (instruction.lane == Lane::kInteger) value = &constant.integer;
+        return AddSlot({Slot::Kind::kFixed, Spread::kUniform, LaneType(instruction.lane), 0, value});
+      }
+      case Kind::kIota:
+        return Add({Operation::Kind::kOffsets, SpreadOf(access), {}, access}, DType::kI64);
+      case Kind::kLoad:
+        return EmitLoad(access);
+      case Kind::kGather: {
+        const Spread spread = std::max(SpreadOf(access), slot(operand).spread);
+        return Add({Operation::Kind::kGather, spread, {0, Lanes(operand)}, access}, instruction.dtype);
+      }
+      case Kind::kReduce:
+        return Add({.kind = Operation::Kind::kReduce,
+                    .spread = Spread::kPerRow,
+                    .slots = {0, Lanes(operand, Spread::kPerElement)},
+                    .reduce = simd::FindReduceKernel(instruction.op)},
+                   LaneType(instruction.lane));
+      case Kind::kStore:
+        EmitStore(operand, access);
+        return 0;
+      case Kind::kTopK:
+        return Lanes(operand, Spread::kPerElement);
+      default:
+        return EmitKernel(index);
+    }
+  }
+
+  int EmitLoad(int access) {
+    const Spread spread = SpreadOf(access);
+    if (IsInPlace(access, spread)) return Memory(access, spread);
+    const DType dtype = program_.walks[access].dtype;
+    if (CrossesRows(access) && IsFloat(dtype)) {
+      return Add({Operation::Kind::kTranspose, spread, {}, access}, DType::kF32);
+    }
+    return Add({Operation::Kind::kCollect, spread, {}, access}, dtype);
+  }
+
+  void EmitStore(int value, int access) {
+    if (slot(value).kind == Slot::Kind::kMemory && slot(value).index == access) return;
+    const Spread spread = SpreadOfStore(access);
+    const DType dtype = program_.walks[access].dtype;
+    if (slot(value).dtype != dtype || slot(value).spread != spread || dtype == DType::kBool) {
+      Operation convert{.spread = spread,
+                        .slots = {0, Lanes(value, spread)},
+                        .kernel = simd::FindStoreKernel(dtype)};
+      if (IsInPlace(access, spread)) {
+        convert.slots[0] = Memory(access, spread);
+        program_.operations.push_back(convert);
+        return;
+      }
+      value = Add(convert, dtype);
+    }
+    CrossesRows(access);
+    program_.operations.push_back({Operation::Kind::kScatter, spread, {0, value}, access});
+  }
+
+  // The access that instruction `index` may write its result through, or -1.
+  int DirectStoreOf(int index, Spread spread) const {
+    if (stores_[index] < 0) return -1;
+    const Instruction& store = tape_[stores_[index]];
+    const bool fits = store.dtype == LaneType(store.dtype) || (IsHalf(store.dtype) && uses_[index] == 1);
+    return fits && SpreadOfStore(store.argument) == spread && IsInPlace(store.argument, spread)
+               ? store.argument
+               : -1;
+  }
+
+  // From most wanted to always possible.
+  enum class Operands : uint8_t { kAsHeld, kWidened, kSpreadOut };
+
+  Form FormFor(int value, Spread spread, Operands operands) const {
+    const Slot held = slot(value);
+    if (held.spread == spread) return operands == Operands::kAsHeld ? FormOf(held.dtype) : Form::kLanes;
+    const bool spreads = operands == Operands::kSpreadOut || (narrow_ && held.spread == Spread::kPerRow);
+    return spreads ? Form::kLanes : Form::kScalar;
+  }
+
+  int EmitKernel(int index) {
+    const Instruction& instruction = tape_[index];
+    const int arity = InfoOf(instruction.op).arity();
+    Operation operation;
+    for (int i = 0; i < arity; ++i) {
+      operation.slots[i + 1] = values_[instruction.operands[i]];
+      operation.spread = std::max(operation.spread, slot(operation.slots[i + 1]).spread);
+    }
+    int store = DirectStoreOf(index, operation.spread);
+    std::array<Form, 3> forms = {};
+    const auto find = [&](Operands operands, Form out) {
+      for (int i = 0; i < arity; ++i) {
+        forms[i] = FormFor(operation.slots[i + 1], operation.spread, operands);
+      }
+      operation.kernel = instruction.kind == Kind::kLookup
+                             ? simd::FindLookupKernel(instruction.dtype, out, forms[0])
+                             : simd::FindOpKernel(instruction.op, out, forms);
+      return operation.kernel != nullptr;
+    };
+    const auto find_any = [&](Form out) {
+      return find(Operands::kAsHeld, out) || find(Operands::kWidened, out) ||
+             find(Operands::kSpreadOut, out);
+    };
+    if (store < 0 || !find_any(FormOf(program_.walks[store].dtype))) {
+      store = -1;
+      find_any(Form::kLanes);
+    }
+
+    for (int i = 0; i < arity; ++i) {
+      int& operand = operation.slots[i + 1];
+      if (forms[i] == Form::kScalar) operand = Lanes(operand);
+      if (forms[i] == Form::kLanes) operand = Lanes(operand, operation.spread);
+    }
+    if (instruction.kind == Kind::kLookup) {
+      operation.slots[2] = AddSlot(
+          {.kind = Slot::Kind::kFixed, .fixed = RoundedTable(instruction.op, instruction.dtype)});
+    }
+    if (store < 0) return Add(operation, LaneType(instruction.lane));
+    operation.slots[0] = Memory(store, operation.spread);
+    program_.operations.push_back(operation);
+    return operation.slots[0];
+  }
+
+  const Step& step_;
+  const Recipe& recipe_;
+  const Tape tape_;
+  TapeProgram program_;
+  const bool narrow_;
+  // By instruction: its slot, how many need it, and a store of it.
+  std::vector<int> values_;
+  std::vector<int> uses_;
+  std::vector<int> stores_;
+  std::map<std::pair<int, Spread>, int> conversions_;
+};
+
+}  // namespace
+
+TapeProgram CompileTape(const Plan& plan, const Step& step, const Recipe& recipe) {
+  return Compiler(plan, step, recipe).Run();
+}
+
+std::vector<int> InstructionsOf(const Step& step, Instruction::Kind kind) {
+  std::vector<int> found;
+  for (int index = 0; index < std::ssize(step.tape); ++index) {
+    if (step.tape[index].kind == kind) found.push_back(index);
+  }
+  return found;
+}
+
+}  // namespace halfpipe::cpu

@@ -1,0 +1,34 @@
+// Copies a block of a float matrix, of any type and layout, to rows of f32.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "halfpipe/dtype.h"
+#include "kernels/simd/lookahead.h"
+
+namespace halfpipe::simd {
+
+// Strides are in elements.
+struct Matrix {
+  const std::byte* data = nullptr;
+  DType dtype = DType::kF32;
+  int64_t row_stride = 0;
+  int64_t column_stride = 0;
+
+  // The part that starts at this element.
+  Matrix From(int64_t row, int64_t column) const {
+    const int64_t offset = row * row_stride + column * column_stride;
+    return {data + offset * SizeOf(dtype), dtype, row_stride, column_stride};
+  }
+  Matrix Transposed() const { return {data, dtype, column_stride, row_stride}; }
+};
+
+// WidenMatrix() gives its lookahead a beat for about this many elements.
+inline constexpr int64_t kElementsPerBeat = 256;
+
+// Writes to[row * pitch + column], and nothing else. It is SIMD if either stride is 1.
+void WidenMatrix(const Matrix& from, int64_t rows, int64_t columns, float* to, int64_t pitch,
+                 Lookahead& ahead);
+
+}  // namespace halfpipe::simd
