@@ -35,7 +35,7 @@ endfunction()
 
 # Messages, and their conversion to and from tensors. Needs no gRPC.
 halfpipe_generate(messages PROTO halfpipe/v1/compute.proto ROOT ${CMAKE_CURRENT_SOURCE_DIR}
-                  PUBLIC halfpipe_tensor absl::statusor absl::strings absl::time)
+                  PUBLIC halfpipe_tensor absl::function_ref absl::statusor absl::strings absl::time)
 target_sources(halfpipe_messages PRIVATE convert.cc)
 
 halfpipe_generate(proto SERVICE PROTO halfpipe/v1/compute.proto ROOT ${CMAKE_CURRENT_SOURCE_DIR}

@@ -2,6 +2,7 @@
 // `name` is the tensor's name for its errors, which are short ASCII whatever the name holds.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <string>
 
@@ -63,6 +64,8 @@ class ChunkSequence {
 
   // Counts the chunk's elements as arrived and returns their number. An error changes nothing.
   absl::StatusOr<int64_t> Accept(const v1::Chunk& chunk);
+  // The same for a chunk with `bytes` bytes of `data` and `values` numbers.
+  absl::StatusOr<int64_t> Accept(int64_t offset, int64_t bytes, int64_t values = 0);
   // The same for a chunk with this many bytes of `data` and this many `values`.
   absl::StatusOr<int64_t> Accept(int64_t offset, int64_t bytes, int64_t values = 0);
   // An error that gives both counts, unless every element has arrived.
@@ -85,6 +88,8 @@ class ChunkAssembler {
 
   // The caller has matched `chunk.name()`. An error changes nothing.
   absl::Status Add(const v1::Chunk& chunk);
+  // The same for `bytes` bytes of `data` that are in no message. `fill` copies them to their place.
+  absl::Status Add(int64_t offset, int64_t bytes, absl::FunctionRef<void(std::byte*)> fill);
   // The same for `bytes` bytes of `data`, which `fill` copies to the place that it is given.
   absl::Status Add(int64_t offset, int64_t bytes, absl::FunctionRef<void(std::byte*)> fill);
   absl::Status CheckComplete() const { return sequence_.CheckComplete(); }

@@ -103,8 +103,12 @@ TEST(Bools, BecomeZeroOrOneByEveryRoute) {
   chunk.set_data(bytes);
   ChunkAssembler assembler("x", *Tensor::Allocate({DType::kBool, {5001}}));
   ASSERT_TRUE(assembler.Add(chunk).ok());
-  for (const Tensor& tensor :
-       {*DecodeTensor("x", message), *TakeTensor("x", message), assembler.tensor()}) {
+  ChunkAssembler filled("x", *Tensor::Allocate({DType::kBool, {5001}}));
+  const auto fill = [&](std::byte* place) { std::memcpy(place, bytes.data(), bytes.size()); };
+  EXPECT_TRUE(absl::IsInvalidArgument(filled.Add(0, 5002, fill)));
+  ASSERT_TRUE(filled.Add(0, 5001, fill).ok());
+  for (const Tensor& tensor : {*DecodeTensor("x", message), *TakeTensor("x", message),
+                               assembler.tensor(), filled.tensor()}) {
     EXPECT_EQ(std::count(tensor.data(), tensor.data() + 5001, std::byte{1}), 5000);
     EXPECT_EQ(tensor.data()[5000], std::byte{0});
   }
