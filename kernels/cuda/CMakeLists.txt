@@ -49,7 +49,7 @@ set_source_files_properties(testing/grid_runner.cc PROPERTIES COMPILE_OPTIONS
   "-fno-sanitize=all;-fcf-protection=none")
 
 halfpipe_library(cuda_suite
-  SOURCES testing/kernel_suite.cc testing/programs.cc
+  SOURCES testing/event_timer.cc testing/kernel_suite.cc testing/programs.cc
   PUBLIC halfpipe_cuda halfpipe_device_testing)
 target_compile_options(halfpipe_cuda_suite PRIVATE -O0)
 
@@ -62,7 +62,7 @@ halfpipe_test(cuda
 
 # The real NVRTC gains nothing from a sanitizer.
 if(NOT HALFPIPE_SANITIZE)
-  halfpipe_test(cuda_nvrtc SOURCES nvrtc_test.cc DEPS halfpipe_cuda)
+  halfpipe_test(cuda_nvrtc SOURCES nvrtc_test.cc DEPS halfpipe_cuda_testing halfpipe_program_testing)
   target_compile_definitions(cuda_nvrtc_test PRIVATE HP_DRIVER_STUB="${CUDA_cuda_driver_LIBRARY}")
   set_tests_properties(cuda_nvrtc PROPERTIES ENVIRONMENT_MODIFICATION
                        LD_LIBRARY_PATH=path_list_append:${CUDAToolkit_LIBRARY_DIR})

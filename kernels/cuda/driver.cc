@@ -8,9 +8,7 @@
 
 #include "absl/strings/str_cat.h"
 
-// Two levels, so that the symbol's name is the one after cuda.h's renaming.
-#define HP_QUOTE(text) #text
-#define HP_BIND(name) library.Bind(driver.name, HP_QUOTE(name));
+#define HP_BIND(name) library.Bind(driver.name, HP_SYMBOL(name));
 
 namespace halfpipe::cuda {
 namespace {
@@ -37,8 +35,8 @@ class Library {
   absl::Status status_;
 };
 
-// After these the context is gone, or its memory cannot be trusted. They
-// are numbers because older toolkits lack some of the names.
+// After these the context is gone, or its memory cannot be trusted. They are numbers because older
+// toolkits lack some of the names.
 constexpr std::array kFatalErrors = {4,   46,  214, 220, 226, 700, 702, 709, 710, 714,
                                      715, 716, 717, 718, 719, 721, 810, 911, 999};
 

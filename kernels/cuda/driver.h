@@ -70,7 +70,13 @@
   X(cublasLtMatmulAlgoGetHeuristic)       \
   X(cublasLtMatmul)
 
+// A function's name after that renaming.
+#define HP_SYMBOL(name) HP_QUOTE(name)
+#define HP_QUOTE(text) #text
+
 namespace halfpipe::cuda {
+
+inline constexpr const char* kDriverLibrary = "libcuda.so.1";
 
 struct Driver {
 #define HP_DRIVER_MEMBER(name) decltype(&::name) name = nullptr;  // NOLINT(bugprone-macro-*)
@@ -81,7 +87,7 @@ struct Driver {
 };
 
 // Each fills its part of the table from a library that then stays loaded.
-absl::Status LoadCuda(Driver& driver, const char* library_name = "libcuda.so.1");
+absl::Status LoadCuda(Driver& driver, const char* library_name = kDriverLibrary);
 absl::Status LoadNvrtc(Driver& driver);
 absl::Status LoadCublas(Driver& driver);
 

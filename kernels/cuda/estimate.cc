@@ -14,7 +14,9 @@ constexpr double kJobSeconds = 60e-6;
 constexpr double kStageSeconds = 25e-6;
 constexpr double kStepSeconds = 10e-6;
 constexpr double kTransferSeconds = 15e-6;
-constexpr double kCompileSeconds = 0.25;
+// Fitted to NVRTC 13 on one server core.
+constexpr double kCompileSeconds = 0.1;
+constexpr double kCompileSecondsPerByte = 2e-4;
 // One core's copy into pinned memory is slower than the bus.
 constexpr double kTransferBytesPerSecond = 8e9;
 constexpr double kShareOfPeak = 0.7;
@@ -44,7 +46,8 @@ class Estimator {
   Device::Estimate Run() {
     const auto lowered = Lower(plan_);
     for (const std::string& source : lowered->sources) {
-      if (!gpu_.HasCompiled(source)) once_seconds_ += kCompileSeconds;
+      if (gpu_.HasCompiled(source)) continue;
+      once_seconds_ += kCompileSeconds + kCompileSecondsPerByte * static_cast<double>(source.size());
     }
     for (size_t stage = 0; stage < plan_.stages.size(); ++stage) {
       AddStage(static_cast<int>(stage), lowered->stages[stage]);

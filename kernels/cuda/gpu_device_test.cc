@@ -6,6 +6,7 @@
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
 #include "kernels/cuda/lowering.h"
+#include "kernels/cuda/testing/event_timer.h"
 #include "kernels/cuda/testing/fake_gpus.h"
 #include "kernels/cuda/testing/kernel_suite.h"
 #include "kernels/cuda/testing/programs.h"
@@ -139,6 +140,15 @@ TEST_F(GpuDeviceTest, ARepeatedCallBecomesWorthCompiling) {
   const double first = gpu_->EstimateJob(job).seconds;
   for (int i = 0; i < 100; ++i) gpu_->EstimateJob(job);
   EXPECT_LT(gpu_->EstimateJob(job).seconds, first / 50);
+}
+
+TEST_F(GpuDeviceTest, TheEventTimerEnclosesKernelsAndProductsButNoUpload) {
+  const Driver driver = WithEventTimer(fake::FakeDriver(), fake::QueuedBetween);
+  const auto gpu = OpenGpuDevice(driver, 3, std::make_shared<Compiler>(driver, kMiB)).value();
+  ASSERT_TRUE(RunAndKeep(*gpu, JobFor("x @ w.T", inputs_, weights_)).ok());
+  ASSERT_TRUE(RunAndKeep(*gpu, JobFor("x * 2", inputs_)).ok());
+  EXPECT_DOUBLE_EQ(TakeTimedSeconds().value(), 2e-3);
+  EXPECT_EQ(TakeTimedSeconds().value(), 0);
 }
 
 }  // namespace

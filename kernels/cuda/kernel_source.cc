@@ -13,8 +13,8 @@ namespace {
 
 using Kind = Instruction::Kind;
 
-// Compile time grows with the width, and a tape this long is not bound by memory anyway.
-constexpr size_t kLongestWideTape = 96;
+// Compile time grows with the width, and a tape that costs more is not bound by memory anyway.
+constexpr int kMostWideCost = 128;
 // Bodies that cost this much come from CUDA's math library.
 constexpr int kLeastCalledCost = 30;
 // This many loads start before any arithmetic, so that their waits overlap. More cost registers.
@@ -39,6 +39,26 @@ int WordCount(Kind kind, int rank) {
       return 3 + rank;
     default:
       return 0;
+  }
+}
+
+// Of the code that is repeated for each lane.
+int InlinedCost(const Tape& tape) {
+  int total = 0;
+  for (const Instruction& instruction : tape) {
+    const int cost = instruction.kind == Kind::kApply ? InfoOf(instruction.op).cost : 1;
+    total += cost >= kLeastCalledCost ? 1 : cost;
+  }
+  return total;
+}
+
+// A store rounds by itself, and conversions are slow.
+void SkipRoundingsBeforeStores(Tape& tape) {
+  for (Instruction& store : tape) {
+    if (store.kind != Kind::kStore || !IsHalf(store.dtype)) continue;
+    const Instruction& value = tape[store.operands[0]];
+    const Op rounding = store.dtype == DType::kF16 ? Op::kRoundToF16 : Op::kRoundToBf16;
+    if (value.kind == Kind::kApply && value.op == rounding) store.operands[0] = value.operands[0];
   }
 }
 
@@ -231,7 +251,8 @@ TapeKernel MakeTapeKernel(Tape tape, int rank, int row_rank) {
   if (std::ranges::find(tape, Kind::kReduce, &Instruction::kind) != tape.end()) {
     kernel.row_rank = row_rank;
   }
-  kernel.width = kernel.row_rank > 1 || tape.size() > kLongestWideTape ? 1 : kernel::kGroup;
+  kernel.width = kernel.row_rank > 1 || InlinedCost(tape) > kMostWideCost ? 1 : kernel::kGroup;
+  SkipRoundingsBeforeStores(tape);
   kernel.tape = std::move(tape);
   kernel.source = Emitter(kernel).Source();
   return kernel;

@@ -15,10 +15,12 @@
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
 #include "kernels/cuda/compiler.h"
+#include "kernels/cuda/gemm.h"
 #include "kernels/cuda/kernel_source.h"
 #include "kernels/cuda/lowering.h"
+#include "kernels/cuda/testing/fake_cuda.h"
 #include "kernels/cuda/tuning.h"
-#include "kernels/program/compile.h"
+#include "kernels/program/testing/fake_residents.h"
 
 namespace halfpipe::cuda {
 namespace {
@@ -173,13 +175,6 @@ TEST_P(NvrtcTest, CompilesRandomTapes) {
   }
 }
 
-struct NoResidents : ResidentTypes {
-  std::optional<TensorType> Find(absl::string_view) const override { return std::nullopt; }
-  bool HasPrefix(absl::string_view) const override { return false; }
-  void ForEachName(absl::string_view,
-                   const std::function<bool(absl::string_view)>&) const override {}
-};
-
 // What cuobjdump says of the kernel that holds a program's first tape.
 std::string Dump(absl::string_view program, DType dtype, int architecture) {
   const TensorType matrix = {dtype, {1024, 1024}};
@@ -188,7 +183,7 @@ std::string Dump(absl::string_view program, DType dtype, int architecture) {
                              {"c", matrix},
                              {"v", {dtype, {1024}}},
                              {"ids", {DType::kI64, {64}}}};
-  const Plan plan = MakePlan(Compile(program, inputs, NoResidents()).value());
+  const Plan plan = MakePlan(Compile(program, inputs, FakeResidents()).value());
   const std::string source = Lower(plan)->stages[0].steps[0].kernel.source;
   const std::string path = absl::StrCat(::testing::TempDir(), "halfpipe-", getpid(), ".cubin");
   std::ofstream(path) << RealCompiler().Compile(source, architecture).value()->image;
@@ -244,6 +239,25 @@ TEST(DriverTest, TheRealLibrariesHaveEverySymbolOfTheTable) {
   EXPECT_EQ(LoadCuda(driver, HP_DRIVER_STUB), absl::OkStatus());
   EXPECT_EQ(LoadCublas(driver), absl::OkStatus());
   EXPECT_THAT(LoadCuda(driver, "libm.so.6").ToString(), HasSubstr("cuInit"));
+}
+
+// Descriptors need no GPU, and the library checks each attribute's name and size. The odd error
+// shows that the call got past them all.
+TEST(DriverTest, TheRealCublasAcceptsTheDescriptorsOfAProduct) {
+  const Driver fake = fake::FakeDriver();
+  Driver driver = fake;
+  ASSERT_EQ(LoadCublas(driver), absl::OkStatus());
+  driver.cublasLtCreate = fake.cublasLtCreate;
+  driver.cublasLtDestroy = fake.cublasLtDestroy;
+  driver.cublasLtMatmulAlgoGetHeuristic = [](auto...) { return CUBLAS_STATUS_LICENSE_ERROR; };
+  const auto gpu = Gpu::Open(driver, 0, nullptr, {}).value();
+
+  const Gemm::Matrix matrix = {.dtype = DType::kBf16, .storage = {.leading = 9}, .batch_stride = 81};
+  Gemm gemm = {.m = 3, .n = 5, .k = 7, .batches = 2, .a = matrix, .b = matrix, .d = matrix};
+  gemm.a.storage.transposed = true;
+  const absl::Status status =
+      gpu->WithStream([&](Stream& stream) { return LaunchGemm({*gpu, stream}, gemm); });
+  EXPECT_THAT(status.ToString(), HasSubstr("CUBLAS_STATUS_LICENSE_ERROR"));
 }
 
 }  // namespace

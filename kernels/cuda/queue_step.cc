@@ -130,7 +130,9 @@ absl::Status QueueStep(const Queue& queue, const Plan& plan, const Step& step,
     absl::Status status = QueueProduct(queue, plan, step, lowered, shape, views, false);
     // No step reads what it writes, so it can start again.
     if (!absl::IsUnimplemented(status)) return status;
-    return QueueProduct(queue, plan, step, lowered, shape, views, true);
+    status = QueueProduct(queue, plan, step, lowered, shape, views, true);
+    // To a gRPC client, UNIMPLEMENTED would say that the method does not exist.
+    return absl::IsUnimplemented(status) ? absl::InternalError(status.message()) : status;
   }
   if (step.top_k > 0) return ChunkedStep(queue, step, lowered, shape, views, nullptr).RunTopK();
   return LaunchTape(queue, lowered.kernel, shape, views, step.constants);

@@ -32,9 +32,9 @@ constexpr std::array kChecks = {
     Check{"f32 arithmetic", "(x * x + x / 3 - sqrt(x)) * 2 ** -126"},
     Check{"rounding", "p = gelu(f16(x)); q = bf16(x); return p, q"},
     Check{"the math library", "sin(x)", 0x1p-19},
-    Check{"an f16 product", "a @ a.T"},
+    Check{"an f16 product", "m = reshape(a, [125, 24])[:120]; m @ m.T"},
     Check{"a bf16 product", "f32(b @ b.T) + 0.5"},
-    Check{"an f32 product", "x @ f32(arange(75)[:, None] == arange(75))"},
+    Check{"an f32 product", "reshape(x, [125, 24]) @ f32(arange(24)[:, None] == arange(24))"},
     Check{"a long sum", "sum(f32(a[:, None] * a))"},
     Check{"a gather and a top-k", "values, places = topk(x[ids], 5)"},
 };
@@ -46,7 +46,7 @@ struct NoResidents final : ResidentTypes {
                    const std::function<bool(absl::string_view)>& /*visit*/) const override {}
 };
 
-// Rows of 75 start at every alignment.
+// Rows of 75 start at every alignment, and rows of 24 suit tensor cores.
 absl::StatusOr<Inputs> MakeInputs() {
   const Shape shape = {40, 75};
   std::minstd_rand random;

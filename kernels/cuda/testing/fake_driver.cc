@@ -336,6 +336,18 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
 
 }  // namespace
 
+CUresult QueuedBetween(float* milliseconds, CUevent start, CUevent end) {
+  HP_ENTER();
+  const auto* first = entry.gpu().Find<Event>(start);
+  const auto* last = entry.gpu().Find<Event>(end);
+  if (first == nullptr || last == nullptr || last->stream == nullptr) {
+    return CUDA_ERROR_INVALID_HANDLE;
+  }
+  if (last->stream->completed < last->position) return CUDA_ERROR_NOT_READY;
+  *milliseconds = static_cast<float>(last->position - first->position);
+  return CUDA_SUCCESS;
+}
+
 void AddFakeCuda(Driver& driver) {
 #define HP_ADD(name) driver.name = name;
   HP_CUDA_FUNCTIONS(HP_ADD)

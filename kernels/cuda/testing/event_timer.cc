@@ -1,0 +1,80 @@
+#include "kernels/cuda/testing/event_timer.h"
+
+#include <dlfcn.h>
+
+#include <tuple>
+#include <utility>
+
+#include "kernels/tensor/status_macros.h"
+
+namespace halfpipe::cuda {
+namespace {
+
+struct Timer {
+  Driver driver;
+  ElapsedTime elapsed = nullptr;
+  // Null unless it has work that nobody has waited for.
+  CUstream stream = nullptr;
+  CUevent start = nullptr;
+  CUevent end = nullptr;
+  double seconds = 0;
+  CUresult error = CUDA_SUCCESS;
+
+  void Note(CUresult result) {
+    if (error == CUDA_SUCCESS) error = result;
+  }
+};
+
+Timer timer;
+
+void Start(CUstream stream) {
+  if (std::exchange(timer.stream, stream) != nullptr) return;
+  timer.Note(timer.driver.cuEventCreate(&timer.start, CU_EVENT_DEFAULT));
+  timer.Note(timer.driver.cuEventCreate(&timer.end, CU_EVENT_DEFAULT));
+  timer.Note(timer.driver.cuEventRecord(timer.start, stream));
+}
+
+CUresult Synchronize(CUstream stream) {
+  if (stream != timer.stream) return timer.driver.cuStreamSynchronize(stream);
+  timer.Note(timer.driver.cuEventRecord(timer.end, stream));
+  const CUresult result = timer.driver.cuStreamSynchronize(stream);
+  float milliseconds = 0;
+  timer.Note(timer.elapsed(&milliseconds, timer.start, timer.end));
+  timer.seconds += milliseconds * 1e-3;
+  timer.Note(timer.driver.cuEventDestroy(timer.start));
+  timer.Note(timer.driver.cuEventDestroy(timer.end));
+  timer.stream = nullptr;
+  return result;
+}
+
+// Stands in for the table's member `kFunction`, which queues work on its one stream argument.
+template <auto kFunction, typename Result, typename... Arguments>
+Result Timed(Arguments... arguments) {
+  Start(std::get<CUstream>(std::tuple(arguments...)));
+  return (timer.driver.*kFunction)(arguments...);
+}
+
+}  // namespace
+
+absl::StatusOr<ElapsedTime> LoadElapsedTime() {
+  void* library = dlopen(kDriverLibrary, RTLD_NOW | RTLD_NOLOAD);
+  void* function = library == nullptr ? nullptr : dlsym(library, HP_SYMBOL(cuEventElapsedTime));
+  if (function == nullptr) return absl::NotFoundError("the NVIDIA driver cannot time events");
+  return reinterpret_cast<ElapsedTime>(function);
+}
+
+Driver WithEventTimer(const Driver& driver, ElapsedTime elapsed) {
+  timer = {.driver = driver, .elapsed = elapsed};
+  Driver timed = driver;
+  timed.cuLaunchKernel = Timed<&Driver::cuLaunchKernel>;
+  timed.cublasLtMatmul = Timed<&Driver::cublasLtMatmul>;
+  timed.cuStreamSynchronize = Synchronize;
+  return timed;
+}
+
+absl::StatusOr<double> TakeTimedSeconds() {
+  HP_RETURN_IF_ERROR(ToStatus(timer.driver, timer.error, "timing with events"));
+  return std::exchange(timer.seconds, 0);
+}
+
+}  // namespace halfpipe::cuda

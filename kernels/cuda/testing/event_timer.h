@@ -1,0 +1,21 @@
+// Times a GPU's work with CUDA events, from outside the device.
+#pragma once
+
+#include "absl/status/statusor.h"
+#include "kernels/cuda/driver.h"
+
+namespace halfpipe::cuda {
+
+using ElapsedTime = decltype(&::cuEventElapsedTime);
+
+// The loaded driver's. It is not in the table, since early drivers of CUDA 12 lack its symbol.
+absl::StatusOr<ElapsedTime> LoadElapsedTime();
+
+// `driver`, with an event before a stream's first kernel or product and another before its next
+// wait. A process has one such table, and one thread uses it.
+Driver WithEventTimer(const Driver& driver, ElapsedTime elapsed);
+
+// The time between all those pairs of events since the last call.
+absl::StatusOr<double> TakeTimedSeconds();
+
+}  // namespace halfpipe::cuda
