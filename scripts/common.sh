@@ -61,21 +61,23 @@ use_venv() {
   export PATH=$venv/bin:$PATH
 }
 
-# Puts grpcurl on PATH if it can be had. Debian does not package it.
-use_grpcurl() {
-  local prefix=$cache/grpcurl
-  command -v grpcurl >/dev/null && return
-  if [[ ! -x $prefix/bin/grpcurl ]] && command -v micromamba >/dev/null; then
-    say "Installing grpcurl"
+# use_conda_program PROGRAM PACKAGE...: puts a program that Debian lacks on PATH, if it can be had.
+use_conda_program() {
+  local program=$1 prefix=$cache/$1
+  command -v "$program" >/dev/null && return
+  if [[ ! -x $prefix/bin/$program ]] && command -v micromamba >/dev/null; then
+    say "Installing $program"
     micromamba create --quiet --yes --prefix "$prefix" --override-channels --channel conda-forge \
-      grpcurl >&2 || true
+      "${@:2}" >&2 || true
   fi
-  if [[ -x $prefix/bin/grpcurl ]]; then
+  if [[ -x $prefix/bin/$program ]]; then
     export PATH=$PATH:$prefix/bin
   else
-    say "grpcurl is not installed, and micromamba could not provide it: its tests will be skipped"
+    say "$program is not installed, and micromamba could not provide it: its tests will be skipped"
   fi
 }
+
+use_grpcurl() { use_conda_program grpcurl grpcurl; }
 
 # configure PRESET: prepares build/PRESET, and shows CMake's output only if it fails.
 configure() {
