@@ -257,19 +257,6 @@ absl::Status ChunkAssembler::Add(int64_t offset, int64_t bytes,
   std::byte* const place = target_.mutable_data() + offset * SizeOf(target_.dtype());
   fill(place);
   if (target_.dtype() == DType::kBool) {
-    for (std::byte& each : std::span(place, count))
-      each = static_cast<std::byte>(each != std::byte{0});
-  }
-  return absl::OkStatus();
-}
-
-absl::Status ChunkAssembler::Add(int64_t offset, int64_t bytes,
-                                 absl::FunctionRef<void(std::byte*)> fill) {
-  HP_ASSIGN_OR_RETURN(const int64_t count, sequence_.Accept(offset, bytes));
-  if (count == 0) return absl::OkStatus();
-  std::byte* const place = target_.mutable_data() + offset * SizeOf(target_.dtype());
-  fill(place);
-  if (target_.dtype() == DType::kBool) {
     std::transform(place, place + count, place,
                    [](std::byte byte) { return static_cast<std::byte>(byte != std::byte{0}); });
   }

@@ -66,8 +66,6 @@ class ChunkSequence {
   absl::StatusOr<int64_t> Accept(const v1::Chunk& chunk);
   // The same for a chunk with `bytes` bytes of `data` and `values` numbers.
   absl::StatusOr<int64_t> Accept(int64_t offset, int64_t bytes, int64_t values = 0);
-  // The same for a chunk with this many bytes of `data` and this many `values`.
-  absl::StatusOr<int64_t> Accept(int64_t offset, int64_t bytes, int64_t values = 0);
   // An error that gives both counts, unless every element has arrived.
   absl::Status CheckComplete() const;
 
@@ -89,8 +87,6 @@ class ChunkAssembler {
   // The caller has matched `chunk.name()`. An error changes nothing.
   absl::Status Add(const v1::Chunk& chunk);
   // The same for `bytes` bytes of `data` that are in no message. `fill` copies them to their place.
-  absl::Status Add(int64_t offset, int64_t bytes, absl::FunctionRef<void(std::byte*)> fill);
-  // The same for `bytes` bytes of `data`, which `fill` copies to the place that it is given.
   absl::Status Add(int64_t offset, int64_t bytes, absl::FunctionRef<void(std::byte*)> fill);
   absl::Status CheckComplete() const { return sequence_.CheckComplete(); }
 
