@@ -223,7 +223,7 @@ class Server:
 
 
 class Certificates:
-    """A new authority in `folder`, with a certificate for a server on loopback and one for a client."""
+    """A new authority in `folder`, with certificates for a server on loopback and a client."""
 
     def __init__(self, folder, server_names="DNS:localhost,IP:127.0.0.1"):
         self._folder = Path(folder)
@@ -241,7 +241,9 @@ class Certificates:
 
     def _issue(self, name, extension):
         signer = ["-CA", self.ca, "-CAkey", self._ca_key]
-        return self._make(name, *signer, "-addext", "basicConstraints=CA:FALSE", "-addext", extension)
+        return self._make(
+            name, *signer, "-addext", "basicConstraints=CA:FALSE", "-addext", extension
+        )
 
     def _make(self, name, *options):
         cert, key = self._folder / f"{name}.crt", self._folder / f"{name}.key"

@@ -63,7 +63,9 @@ def test_a_named_program(start_server, folder):
 
 
 def test_several_outputs_go_to_a_checkpoint(server):
-    result = server.cli("run", "a = x + 1; b = i32(x); return a, b", "x=x.npy", "--out=y.safetensors")
+    result = server.cli(
+        "run", "a = x + 1; b = i32(x); return a, b", "x=x.npy", "--out=y.safetensors"
+    )
     assert result.stdout == ""
     saved = load_file("y.safetensors")
     assert sorted(saved) == ["a", "b"]
@@ -117,7 +119,9 @@ def test_store_keeps_outputs_and_inputs_for_their_ttl(server):
 
 
 def test_explain_takes_types_and_files(server):
-    lines = server.cli("explain", "y = gelu(x @ w.T)", "x=f16[1000, 3]", "w=x.npy").stdout.split("\n")
+    lines = server.cli("explain", "y = gelu(x @ w.T)", "x=f16[1000, 3]", "w=x.npy").stdout.split(
+        "\n"
+    )
     assert lines[0] == "y: f16[1000, 2]"
     assert [line.split(":")[0] for line in lines[1:]] == ["kernel 1", "flops", "peak memory", ""]
 
@@ -150,7 +154,10 @@ def test_info_stats_and_health(server):
         (["run", "1", "--store=result=bad.a", "--ttl=0"], ["ttl"]),
         (["run", "1", "--store=result=bad.a", "--out=old.npy"], ["stored"]),
         (["run", "a = 1; b = 2; return a, b", "--out=old.npy"], [".safetensors"]),
-        (["run", "a = 1; b = 2; return a, b", "w=x.npy", "--store=w=bad.w", "--out=old.npy"], ["2"]),
+        (
+            ["run", "a = 1; b = 2; return a, b", "w=x.npy", "--store=w=bad.w", "--out=old.npy"],
+            ["2"],
+        ),
         (["run", "x", "x=x.npy", "--store=x=bad.x", "--out=no/folder.npy"], ["no/folder.npy"]),
         (["run", "x[i64([9])]", "x=x.npy", "--out=old.npy"], ["OUT_OF_RANGE"]),
         (["run", "1", "--out=y.txt"], ["y.txt"]),

@@ -1,4 +1,4 @@
-"""The SDK, through the CLI, against a mock server that fails as a real one seldom does on demand."""
+"""The SDK, through the CLI, against a mock server that fails on demand."""
 
 import collections
 from concurrent.futures import ThreadPoolExecutor

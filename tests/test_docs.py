@@ -134,6 +134,11 @@ def test_links_lead_to_files(page):
     assert [link for link in links if not (page.parent / link).exists()] == []
 
 
+def test_the_sdk_page_quotes_the_program_that_is_built():
+    quoted = next(b[3] for b in FENCE.finditer((ROOT / "docs/sdk.md").read_text()) if b[2] == "cpp")
+    assert textwrap.indent(quoted, "  ") in (ROOT / "tests/consumer/job.cc").read_text()
+
+
 @pytest.mark.parametrize(
     "text",
     [

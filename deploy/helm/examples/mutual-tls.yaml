@@ -1,0 +1,4 @@
+# Only clients with a certificate may call.
+tls:
+  secret: halfpipe-tls
+  clientSecret: halfpipe-client-tls

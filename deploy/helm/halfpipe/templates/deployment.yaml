@@ -1,0 +1,125 @@
+{{- if and .Values.weights.load (not .Values.weights.volume) }}
+{{- fail "weights.load needs weights.volume" }}
+{{- end }}
+{{- if and .Values.tls.clientSecret (not .Values.tls.secret) }}
+{{- fail "tls.clientSecret needs tls.secret" }}
+{{- end }}
+{{- $volumes := include "halfpipe.volumes" . | fromYaml }}
+{{- $resources := deepCopy .Values.resources }}
+{{- if .Values.gpus }}
+{{- $resources = merge (dict "limits" (dict "nvidia.com/gpu" (int .Values.gpus))) $resources }}
+{{- end -}}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ include "halfpipe.name" . }}
+  labels: {{- include "halfpipe.labels" . | nindent 4 }}
+spec:
+  {{- if not .Values.autoscaling.enabled }}
+  replicas: {{ .Values.replicas }}
+  {{- end }}
+  {{- if .Values.gpus }}
+  # A new replica may have to wait for an old one's GPU.
+  strategy:
+    rollingUpdate: {maxUnavailable: 1}
+  {{- end }}
+  selector:
+    matchLabels: {{- include "halfpipe.selector" . | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "halfpipe.labels" . | nindent 8 }}
+      annotations:
+        # Programs are read at start-up, so a change has to replace the pods.
+        checksum/programs: {{ toJson .Values.programs | sha256sum | quote }}
+        {{- with .Values.podAnnotations }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+    spec:
+      automountServiceAccountToken: false
+      enableServiceLinks: false
+      # The pause before SIGTERM, the drain, and time to exit.
+      terminationGracePeriodSeconds: {{ add 5 .Values.drainSeconds 10 }}
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        runAsGroup: 65532
+        seccompProfile: {type: RuntimeDefault}
+      imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
+      nodeSelector: {{ toJson .Values.nodeSelector }}
+      tolerations: {{ toJson .Values.tolerations }}
+      affinity: {{ toJson .Values.affinity }}
+      {{- with .Values.runtimeClassName }}
+      runtimeClassName: {{ quote . }}
+      {{- end }}
+      containers:
+        - name: halfpipe
+          image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default (print .Chart.AppVersion (empty .Values.gpus | ternary "" "-cuda")) }}"
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          command: [halfpipe-server]
+          args:
+            - --listen=0.0.0.0:50051
+            - --metrics_listen=0.0.0.0:9090
+            - --device={{ empty .Values.gpus | ternary "cpu" "cuda" }}
+            - --drain_time={{ int .Values.drainSeconds }}s
+            {{- $loads := list }}
+            {{- range $prefix, $path := .Values.weights.load }}
+            {{- $loads = append $loads (printf "%s=/srv/weights/%s" $prefix $path) }}
+            {{- end }}
+            {{- with $loads }}
+            - {{ join "," . | print "--load=" | quote }}
+            {{- end }}
+            {{- with .Values.weights.dtype }}
+            - --load_dtype={{ . }}
+            {{- end }}
+            {{- if .Values.programs }}
+            - --programs=/srv/programs
+            {{- end }}
+            {{- if .Values.tls.secret }}
+            - --tls_cert=/srv/tls/tls.crt
+            - --tls_key=/srv/tls/tls.key
+            {{- end }}
+            {{- if .Values.tls.clientSecret }}
+            - --tls_client_ca=/srv/client-tls/ca.crt
+            {{- end }}
+            {{- if .Values.tokens.secret }}
+            - --token_file=/srv/tokens/tokens
+            {{- end }}
+            {{- range .Values.extraArgs }}
+            - {{ quote . }}
+            {{- end }}
+          ports:
+            - {name: grpc, containerPort: 50051}
+            - {name: metrics, containerPort: 9090}
+          startupProbe:
+            {{- include "halfpipe.probe" . | nindent 12 }}
+            periodSeconds: 2
+            failureThreshold: {{ div .Values.startupSeconds 2 }}
+          readinessProbe:
+            {{- include "halfpipe.probe" . | nindent 12 }}
+            periodSeconds: 5
+          # Patient, since a restart loses the resident tensors.
+          livenessProbe:
+            {{- include "halfpipe.probe" . | nindent 12 }}
+            periodSeconds: 10
+            failureThreshold: 6
+          lifecycle:
+            # Lets the Services drop this replica before it refuses calls.
+            preStop:
+              exec: {command: [sleep, "5"]}
+          resources: {{ toJson $resources }}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          {{- with $volumes }}
+          volumeMounts:
+            {{- range $name, $source := . }}
+            - {name: {{ $name }}, mountPath: /srv/{{ $name }}, readOnly: true}
+            {{- end }}
+          {{- end }}
+      {{- with $volumes }}
+      volumes:
+        {{- range $name, $source := . }}
+        - {{ merge (dict "name" $name) $source | toJson }}
+        {{- end }}
+      {{- end }}
