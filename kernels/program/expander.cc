@@ -1,5 +1,6 @@
 #include "kernels/program/expander.h"
 
+#include <algorithm>
 #include <iterator>
 #include <utility>
 
@@ -123,19 +124,20 @@ absl::Status Expander::CheckLimits() const {
 absl::Status Expander::Locate(const absl::Status& error) const {
   constexpr size_t kNameBytes = 40;
   std::vector<Context> contexts;
-  for (auto activation = activations_.rbegin(); activation != activations_.rend(); ++activation) {
-    const Command& opener = *activation->opener;
+  for (const Activation& activation : activations_) {
+    const Command& opener = *activation.opener;
     std::string what;
     if (opener.kind == Kind::kCall) {
       const absl::string_view name = code_.names[code_.calls[opener.argument].function];
       what = absl::StrCat("in ", name.substr(0, kNameBytes), "(), called");
     } else {
       const absl::string_view name = code_.names[code_.loops[opener.argument].variable];
-      what = absl::StrCat("with ", name.substr(0, kNameBytes), " = ", activation->value,
+      what = absl::StrCat("with ", name.substr(0, kNameBytes), " = ", activation.value,
                           " in the loop");
     }
     contexts.push_back({std::move(what), opener.position});
   }
+  std::ranges::reverse(contexts);
   return source_.Locate(outer_.WithExample(error), position_, contexts);
 }
 
