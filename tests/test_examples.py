@@ -1,0 +1,122 @@
+"""Runs each example as its user would, and checks what it prints against transformers or NumPy.
+
+Those on real weights run only with HALFPIPE_TEST_MODELS=1. They download three models, and need
+examples/requirements.txt and examples/requirements-torch.txt.
+"""
+
+import itertools
+import os
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from harness import BIN, ROOT, TIMEOUT
+from safetensors.numpy import load_file
+
+real_weights = pytest.mark.skipif(
+    os.environ.get("HALFPIPE_TEST_MODELS") != "1", reason="HALFPIPE_TEST_MODELS=1 is not set"
+)
+
+
+def output_of(*command, status=0):
+    environment = {**os.environ, "HALFPIPE_BIN": str(BIN)}
+    result = subprocess.run(
+        command, capture_output=True, text=True, timeout=5 * TIMEOUT, env=environment
+    )
+    assert result.returncode == status, result.stdout + result.stderr
+    return result.stderr if status else result.stdout
+
+
+def example(name, *arguments, **options):
+    return output_of(sys.executable, ROOT / f"examples/{name}.py", *arguments, **options)
+
+
+def percent_in(text):
+    return float(re.search(r"by ([\d.]+)% in norm", text)[1])
+
+
+def model_folder(name):
+    from huggingface_hub import snapshot_download
+
+    files = ["config.json", "model.safetensors", "tokenizer.json"]
+    return snapshot_download(name, allow_patterns=files)
+
+
+def test_every_worker_gets_the_mean_rounded_once(server, tmp_path):
+    flags = [f"--server={server.address}", "--workers=5", "--elements=100003", f"--out={tmp_path}"]
+    *overflows, last = output_of(BIN / "gradients", *flags).splitlines()
+    assert len(overflows) == 3 and all("overflow" in line for line in overflows)
+    assert last.startswith("scale 8192: averaged f16[100003]")
+
+    workers = [load_file(tmp_path / f"{rank}.safetensors") for rank in range(5)]
+    total = sum(worker["gradient"].astype(np.float32) for worker in workers)
+    assert np.abs(total).max() > 65504, "a sum in f16 would have overflowed"
+    for worker in workers:
+        np.testing.assert_array_equal(worker["average"], (total / 5).astype(np.float16))
+
+
+@real_weights
+def test_feed_forward_matches_pytorch():
+    assert 0 < percent_in(example("feed_forward")) < 0.2
+
+
+@real_weights
+@pytest.mark.parametrize("dtype, limit", [("f32", 0.01), ("f16", 0.5)])
+def test_t5_encoder_matches_transformers(dtype, limit):
+    assert percent_in(example("t5_encoder", f"--dtype={dtype}")) < limit
+
+
+@real_weights
+def test_search_ranks_as_transformers_does(tmp_path):
+    import torch
+    import transformers
+
+    who = ["The ferry", "A tired old baker", "My cat", "The storm", "Her compiler"]
+    what = ["left", "burnt the bread", "slept", "broke every window", "found a type error"]
+    when = ["", " at dawn", " just before the harbour froze over"]
+    lines = [f"{a} {b}{c}." for a, b, c in itertools.product(who, what, when)]
+    query = "a boat departing in winter"
+    (tmp_path / "lines.txt").write_text("\n\n".join(lines))
+    folder = model_folder("sentence-transformers/all-MiniLM-L6-v2")
+    output = example(
+        "search", query, f"--lines={tmp_path}/lines.txt", "--top=99", "--model", folder
+    )
+    ranked = re.findall(r"^  (\S+)  (.*)$", output, re.MULTILINE)
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    batch = tokenizer([query, *lines], padding=True, return_tensors="pt")
+    with torch.no_grad():
+        hidden = transformers.AutoModel.from_pretrained(folder)(**batch).last_hidden_state
+    vectors = torch.nn.functional.normalize((hidden * batch.attention_mask[..., None]).sum(1))
+    want = dict(zip(lines, (vectors[1:] @ vectors[0]).tolist(), strict=True))
+
+    scores = [float(score) for score, _ in ranked]
+    assert sorted(line for _, line in ranked) == sorted(lines)
+    assert scores == sorted(scores, reverse=True)
+    np.testing.assert_allclose(scores, [want[line] for _, line in ranked], atol=0.002)
+
+
+@real_weights
+def test_generation_matches_transformers_and_keeps_one_cache(start_server):
+    import transformers
+
+    prompt = "The harbour froze over before the last ferry"
+    folder = model_folder("distilbert/distilgpt2")
+    server = start_server(f"--load=gpt2={folder}")
+    output = example("generate", prompt, f"--server={server.address}")
+    assert [name.rsplit(".")[-1] for name in server.names("generate.")] == ["39"]
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    batch = tokenizer(prompt, return_tensors="pt")
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    (want,) = model.generate(**batch, max_new_tokens=40, do_sample=False)
+    assert len(want) == batch.input_ids.shape[1] + 40
+    assert output == tokenizer.decode(want, clean_up_tokenization_spaces=False) + "\n"
+
+
+@real_weights
+def test_a_server_without_the_model_says_so(server):
+    message = example("generate", f"--server={server.address}", status=1)
+    assert "NOT_FOUND" in message and "gpt2" in message and "Traceback" not in message
