@@ -23,6 +23,7 @@ Tensor KeepingCharged(Tensor tensor, std::shared_ptr<const Workspace> workspace)
 
 void Call::Start(Request request, std::shared_ptr<Observer> observer) {
   ++engine_.active_calls_;
+  engine_.had_calls_ = true;
   observer_ = std::move(observer);
   insists_on_device_ = !request.device.empty();
   ReportIfError(Begin(std::move(request)));
@@ -74,7 +75,8 @@ absl::Status Call::Admit(const Request& request, std::shared_ptr<const Plan> pla
   for (const int index : workspace->returned()) {
     const Plan::Output& output = plan->outputs[index];
     outputs.push_back({index, output.name, output.type});
-    if (request.delivery == Delivery::kKeep) reply_bytes += static_cast<double>(output.type.bytes());
+    if (request.delivery == Delivery::kKeep)
+      reply_bytes += static_cast<double>(output.type.bytes());
   }
   HP_RETURN_IF_ERROR(observer_->OnPlanned(outputs));
 
@@ -98,9 +100,8 @@ absl::Status Call::Admit(const Request& request, std::shared_ptr<const Plan> pla
 
 absl::Status Call::Launch(const Dispatcher::Placement& placement, bool is_retry) {
   lane_ = placement.lane;
-  const Job job = workspace_->job();
   const auto task = std::make_shared<JobTask>(
-      lane_->device, lane_->pool, job,
+      lane_->device, lane_->pool, workspace_->job(),
       JobTask::Events{[observer = observer_] { observer->OnPieceReady(); },
                       [self = shared_from_this()](JobTask& finished) {
                         self->ReportIfError(self->AfterJob(finished));
@@ -119,7 +120,7 @@ absl::Status Call::Launch(const Dispatcher::Placement& placement, bool is_retry)
                       .seconds = placement.estimate.seconds,
                       .deadline = caller_.deadline,
                       .admitted = is_retry};
-  return engine_.dispatcher_.Launch(job, *lane_, task, ticket);
+  return lane_->pool.Submit(task, ticket);
 }
 
 absl::Status Call::AfterJob(JobTask& job) {
@@ -265,8 +266,10 @@ std::optional<Piece> Call::TakePiece() {
   return piece;
 }
 
-std::vector<Tensor> Call::TakeOutputs() {
+absl::StatusOr<std::vector<Tensor>> Call::TakeOutputs() {
   const std::lock_guard lock(mutex_);
+  HP_RETURN_IF_ERROR(status_);
+  for (Tensor& output : outputs_) output = KeepingCharged(std::move(output), workspace_);
   return std::move(outputs_);
 }
 

@@ -56,10 +56,11 @@ class Call : public std::enable_shared_from_this<Call> {
   void Start(Request request, std::shared_ptr<Observer> observer);
   // The first `elements` elements of an input are in its room.
   void InputArrived(const std::string& name, int64_t elements);
-  // With Delivery::kStream. Pieces, like room, stay charged for as long as anyone holds them.
+  // With Delivery::kStream. Pieces, like room and outputs, stay charged for as long as anyone holds
+  // them.
   std::optional<Piece> TakePiece();
   // With Delivery::kKeep, after OnComputed(): the outputs in the order of OnPlanned().
-  std::vector<Tensor> TakeOutputs();
+  absl::StatusOr<std::vector<Tensor>> TakeOutputs();
   // After OnComputed(): stores all that the request asked for, or nothing, and ends the call.
   absl::Status Commit();
   // At any time. Work stops within a tile, and nothing is stored unless it already is.

@@ -69,7 +69,7 @@ absl::StatusOr<Dispatcher::Placement> Dispatcher::Place(const Job& job, double r
     if (!Allows(wanted, lane) || !lane.device.health().ok()) continue;
     const Placement placement{&lane, lane.device.EstimateJob(job)};
     const double seconds = placement.estimate.seconds;
-    if (lanes_.size() == 1 || RunsInline(job, lane, seconds)) return placement;
+    if (lanes_.size() == 1) return placement;
     double finish = seconds + lane.pool.ExpectedWait({caller.client, seconds});
     if (&lane != &cpu()) finish += reply_bytes / kDownloadBytesPerSecond;
     if (best.lane == nullptr || finish < best_finish) {
@@ -79,30 +79,6 @@ absl::StatusOr<Dispatcher::Placement> Dispatcher::Place(const Job& job, double r
   }
   if (best.lane == nullptr) return NoDeviceError(wanted);
   return best;
-}
-
-bool Dispatcher::RunsInline(const Job& job, const Lane& lane, double seconds) const {
-  const auto at_hand = [](const Job::Argument& argument) {
-    return !argument.arriving && (argument.value == nullptr || argument.value->on_host());
-  };
-  return &lane == &lanes_.front() && seconds <= options_.inline_seconds &&
-         std::ranges::all_of(job.arguments, at_hand);
-}
-
-absl::Status Dispatcher::Launch(const Job& job, Lane& lane, const std::shared_ptr<JobTask>& task,
-                                const Ticket& ticket) {
-  if (RunsInline(job, lane, ticket.seconds)) {
-    // If the estimate was far too low, the workers take over.
-    constexpr double kMostOverrun = 10;
-    const double end = std::min(ticket.deadline, Now() + kMostOverrun * options_.inline_seconds);
-    Task::Turn turn = Task::Turn::kRan;
-    while (turn == Task::Turn::kRan && Now() < end) turn = task->RunTile(0);
-    if (turn == Task::Turn::kFinished) {
-      task->OnFinished();
-      return absl::OkStatus();
-    }
-  }
-  return lane.pool.Submit(task, ticket);
 }
 
 }  // namespace halfpipe

@@ -1,6 +1,10 @@
 #include "server/schedule/engine.h"
 
+#include <malloc.h>
+
 #include <algorithm>
+#include <chrono>
+#include <thread>
 #include <utility>
 
 #include "kernels/tensor/status_macros.h"
@@ -27,6 +31,11 @@ Engine::Engine(std::vector<std::unique_ptr<Device>> devices, Options options)
       dispatcher_(devices_, options_.dispatch),
       aside_("hp-aside", AsideThreads(*devices_.front()), options_.dispatch.max_queue) {}
 
+Device::Memory Engine::MemoryOf(const Device& device) const {
+  if (&device != devices_.front().get()) return device.memory();
+  return {budget_.limit_bytes(), budget_.used_bytes()};
+}
+
 Ticket Engine::AsideTicket(const Caller& caller, int64_t bytes) {
   constexpr double kBytesPerSecond = 1e9;
   return {caller.client, static_cast<double>(bytes) / kBytesPerSecond, caller.deadline,
@@ -49,6 +58,25 @@ absl::StatusOr<Explanation> Engine::Explain(const Request& request) {
   HP_ASSIGN_OR_RETURN(const auto workspace, Workspace::Bind(request, plan, snapshot, {}));
   const Device::Estimate estimate = devices_.front()->EstimateJob(workspace->job());
   return Explanation{std::move(plan), workspace->BytesNeeded(estimate, /*on_host=*/true)};
+}
+
+void Engine::Tidy() {
+  constexpr double kQuietSeconds = 10;
+  store_.Expire();
+  if (had_calls_.exchange(false)) quiet_since_ = Now();
+  if (Now() - quiet_since_ < kQuietSeconds) return;
+  quiet_since_ = kNever;
+  budget_.DropIdleMemory();
+  malloc_trim(0);
+}
+
+void Engine::WaitUntilIdle() {
+  const auto is_idle = [](const Dispatcher::Lane& lane) { return lane.pool.empty(); };
+  // A task hands its call on before it ends, so only an active call can slip between two pools.
+  while (active_calls_ > 0 || !std::ranges::all_of(dispatcher_.lanes(), is_idle) ||
+         !aside_.empty()) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
 }
 
 }  // namespace halfpipe

@@ -47,12 +47,20 @@ class Engine {
   Dispatcher& dispatcher() { return dispatcher_; }
   // Calls that have started and not yet been committed or failed.
   int active_calls() const { return active_calls_; }
+  // The CPU's is the budget's.
+  Device::Memory MemoryOf(const Device& device) const;
 
   // Calls `work` once, on a thread where it holds up neither the network nor any job: with OK, or
   // with why it should give up. It is about to go through `bytes` of text or messages.
   void RunAside(const Caller& caller, int64_t bytes, SerialTask::Finished work);
   // May compile, so it is for RunAside().
   absl::StatusOr<Explanation> Explain(const Request& request);
+
+  // For one thread to call every so often. Frees expired tensors, and after a quiet while returns
+  // the memory that was kept for reuse.
+  void Tidy();
+  // Once every call has been committed or cancelled: until no thread does anything more for one.
+  void WaitUntilIdle();
 
  private:
   friend class Call;
@@ -65,6 +73,8 @@ class Engine {
   TensorStore store_;
   PlanCache plans_;
   std::atomic<int> active_calls_ = 0;
+  std::atomic<bool> had_calls_ = false;
+  double quiet_since_ = kNever;
   Dispatcher dispatcher_;
   WorkerPool aside_;
 };

@@ -99,6 +99,11 @@ int WorkerPool::queue_depth() const {
   return policy_.queue_depth();
 }
 
+bool WorkerPool::empty() const {
+  const std::lock_guard lock(mutex_);
+  return policy_.empty();
+}
+
 void WorkerPool::Recruit(Lock& lock, bool is_new) {
   const bool has_work = policy_.has_work();
   has_work_.store(has_work, std::memory_order_relaxed);

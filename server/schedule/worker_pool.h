@@ -61,6 +61,7 @@ class WorkerPool {
 
   double ExpectedWait(const Ticket& ticket) const;
   int queue_depth() const;
+  bool empty() const;
 
  private:
   struct TurnEnd {

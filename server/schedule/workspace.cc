@@ -219,9 +219,9 @@ absl::Status Workspace::FindLostTensor() const {
   for (const auto* operands : {&inputs_, &residents_}) {
     for (const auto& [name, operand] : *operands) {
       if (operand.resident && absl::IsDataLoss(operand.value->Host().status())) {
-        return absl::DataLossError(
-            absl::StrCat("the only copy of the tensor ", Quoted(operand.resident->name),
-                         " was on a GPU that is lost; store it again"));
+        return absl::DataLossError(absl::StrCat("the only copy of the tensor ",
+                                                Quoted(operand.resident->name),
+                                                " was on a GPU that is lost; store it again"));
       }
     }
   }

@@ -1,4 +1,5 @@
-// A request bound to its plan and to one snapshot of the resident tensors, with the memory it holds.
+// A request bound to its plan and to one snapshot of the resident tensors, with the memory it
+// holds.
 #pragma once
 
 #include <atomic>

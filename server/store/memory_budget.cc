@@ -36,10 +36,9 @@ absl::StatusOr<Reservation> MemoryBudget::Reserve(int64_t bytes, absl::string_vi
   int64_t used = used_;
   do {
     if (bytes > limit_ - used) {
-      return absl::ResourceExhaustedError(
-          absl::StrCat(what, " needs ", FormatBytes(bytes), " of memory, but only ",
-                       FormatBytes(limit_ - used), " of the ", FormatBytes(limit_),
-                       " that --memory_limit allows is free"));
+      return absl::ResourceExhaustedError(absl::StrCat(
+          what, " needs ", FormatBytes(bytes), " of memory, but only ", FormatBytes(limit_ - used),
+          " of the ", FormatBytes(limit_), " that --memory_limit allows is free"));
     }
   } while (!used_.compare_exchange_weak(used, used + bytes));
   FitIdleMemory();

@@ -26,7 +26,8 @@ absl::StatusOr<std::shared_ptr<const Resident>> Snapshot::Require(absl::string_v
     ForEachName("", [&](absl::string_view other) { return nearest.Consider(name, other); });
   }
   std::string message = absl::StrCat("no resident tensor is named ", Quoted(name));
-  if (!nearest.best().empty()) absl::StrAppend(&message, "; the nearest is ", Quoted(nearest.best()));
+  if (!nearest.best().empty())
+    absl::StrAppend(&message, "; the nearest is ", Quoted(nearest.best()));
   return absl::NotFoundError(message);
 }
 

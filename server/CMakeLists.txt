@@ -1,0 +1,43 @@
+halfpipe_library(store
+  SOURCES store/byte_size.cc store/host_limits.cc store/load.cc store/memory_budget.cc
+          store/names.cc store/programs.cc store/tensor_store.cc
+  PUBLIC halfpipe_device halfpipe_plan halfpipe_content_name absl::hash absl::time
+  PRIVATE absl::str_format)
+
+halfpipe_library(schedule
+  SOURCES schedule/call.cc schedule/dispatcher.cc schedule/engine.cc schedule/policy.cc
+          schedule/tasks.cc schedule/worker_pool.cc schedule/workspace.cc
+  PUBLIC halfpipe_store)
+
+halfpipe_test(store SOURCES store/start_up_test.cc store/tensor_store_test.cc DEPS halfpipe_store)
+halfpipe_test(schedule
+  SOURCES schedule/call_test.cc schedule/policy_test.cc
+  DEPS halfpipe_schedule halfpipe_cpu)
+
+if(NOT HALFPIPE_BUILD_RPC)
+  return()
+endif()
+
+find_package(OpenSSL REQUIRED)
+find_package(prometheus-cpp CONFIG REQUIRED)
+find_package(spdlog REQUIRED)
+find_path(GRPC_PROTO_DIR grpc/health/v1/health.proto PATH_SUFFIXES share/grpc-proto REQUIRED)
+
+halfpipe_generate(health_messages PROTO grpc/health/v1/health.proto ROOT ${GRPC_PROTO_DIR})
+halfpipe_generate(reflection_messages PROTO grpc/reflection/v1/reflection.proto
+                  ROOT ${GRPC_PROTO_DIR})
+halfpipe_generate(inference_messages PROTO rpc/inference.proto ROOT ${CMAKE_CURRENT_SOURCE_DIR})
+
+halfpipe_library(rpc
+  SOURCES rpc/compute_messages.cc rpc/compute_service.cc rpc/credentials.cc rpc/exchange.cc
+          rpc/health_service.cc rpc/inference_messages.cc rpc/inference_service.cc rpc/log.cc
+          rpc/message.cc rpc/metrics.cc rpc/reactor.cc rpc/reflection_service.cc rpc/run.cc
+          rpc/run_stream.cc rpc/server.cc
+  PUBLIC halfpipe_schedule halfpipe_messages
+  PRIVATE halfpipe_health_messages halfpipe_inference_messages halfpipe_reflection_messages
+          gRPC::grpc++ OpenSSL::SSL prometheus-cpp::pull spdlog::spdlog absl::str_format)
+
+add_executable(halfpipe-server main.cc)
+target_compile_definitions(halfpipe-server PRIVATE HALFPIPE_VERSION="${PROJECT_VERSION}")
+target_link_libraries(halfpipe-server PRIVATE halfpipe_rpc halfpipe_cpu halfpipe_cuda absl::flags
+                                              absl::flags_parse absl::flags_usage)

@@ -1,0 +1,277 @@
+// halfpipe-server: reads the flags and wires the parts together.
+#include <malloc.h>
+
+#include <climits>
+#include <csignal>
+#include <cstdlib>
+#include <future>
+#include <memory>
+#include <optional>
+#include <random>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/flags/flag.h"
+#include "absl/flags/parse.h"
+#include "absl/flags/usage.h"
+#include "absl/flags/usage_config.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "kernels/cpu/cpu_device.h"
+#include "kernels/cuda/cuda_devices.h"
+#include "kernels/tensor/status_macros.h"
+#include "server/rpc/log.h"
+#include "server/rpc/metrics.h"
+#include "server/rpc/server.h"
+#include "server/schedule/engine.h"
+#include "server/store/byte_size.h"
+#include "server/store/host_limits.h"
+#include "server/store/load.h"
+
+ABSL_FLAG(std::string, listen, "127.0.0.1:50051",
+          "HOST:PORT or unix:PATH. Port 0 takes a free one.");
+ABSL_FLAG(std::string, device, "auto",
+          "auto places each call where it should finish first. cuda needs a GPU, and runs there "
+          "every call that names no device. cpu uses no GPU.");
+ABSL_FLAG(int, threads, halfpipe::DefaultThreads(halfpipe::ReadCgroupLimits()),
+          "CPU compute threads. The default follows the affinity mask and the cgroup's quota.");
+ABSL_FLAG(halfpipe::ByteSize, memory_limit,
+          {halfpipe::DefaultMemoryLimit(halfpipe::ReadCgroupLimits())},
+          "For resident tensors and calls in flight, as in 512MiB. The default is 75% of the "
+          "cgroup's or the host's memory.");
+ABSL_FLAG(std::string, load, "",
+          "PREFIX=PATH,...: .npy files, .safetensors files or checkpoint folders to make resident, "
+          "read-only, before the server is ready.");
+ABSL_FLAG(std::string, load_dtype, "", "f16 or bf16: converts loaded floats. Empty: as stored.");
+ABSL_FLAG(std::string, programs, "",
+          "A folder of NAME.hp files, served by name and over the Open Inference Protocol.");
+ABSL_FLAG(std::string, metrics_listen, "", "HOST:PORT for Prometheus text at /metrics.");
+ABSL_FLAG(std::string, tls_cert, "", "The server's certificate chain, in PEM form. Turns TLS on.");
+ABSL_FLAG(std::string, tls_key, "", "Its private key, in PEM form.");
+ABSL_FLAG(std::string, tls_client_ca, "", "Admits only clients with a certificate from these CAs.");
+ABSL_FLAG(std::string, token_file, "",
+          "Accepted bearer tokens, one a line. Only health checks need none.");
+ABSL_FLAG(halfpipe::ByteSize, max_message_size, {64 * halfpipe::kMiB}, "One message, either way.");
+ABSL_FLAG(int, max_queue, halfpipe::Dispatcher::Options().max_queue,
+          "Calls that may wait for one device. A connection may take half of what others leave.");
+ABSL_FLAG(absl::Duration, max_run_time, absl::Minutes(10), "Ends any call, a stalled one too.");
+ABSL_FLAG(absl::Duration, drain_time, absl::Seconds(20), "What running calls get after SIGTERM.");
+ABSL_FLAG(halfpipe::LogLevel, log_level, halfpipe::LogLevel::kInfo,
+          "debug logs every call, and info those that fail. Also warning or error.");
+
+namespace halfpipe {
+namespace {
+
+using absl::GetFlag;
+
+constexpr absl::Duration kTick = absl::Milliseconds(100);
+
+absl::Status Require(bool condition, absl::string_view message) {
+  return condition ? absl::OkStatus() : absl::InvalidArgumentError(message);
+}
+
+absl::Status CheckFlags() {
+  const std::string device = GetFlag(FLAGS_device);
+  const int64_t message_bytes = GetFlag(FLAGS_max_message_size).bytes;
+  absl::Status status = Require(device == "auto" || device == "cpu" || device == "cuda",
+                                "--device must be auto, cpu or cuda");
+  status.Update(Require(GetFlag(FLAGS_threads) >= 1 && GetFlag(FLAGS_threads) <= 4096,
+                        "--threads must be from 1 to 4096"));
+  status.Update(Require(GetFlag(FLAGS_memory_limit).bytes >= kMiB,
+                        "--memory_limit must be at least 1MiB; give it a unit, as in 8GiB"));
+  status.Update(Require(message_bytes >= kKiB && message_bytes <= INT_MAX,
+                        "--max_message_size must be at least 1KiB and below 2GiB"));
+  status.Update(Require(GetFlag(FLAGS_max_queue) >= 1, "--max_queue must be at least 1"));
+  status.Update(Require(GetFlag(FLAGS_max_run_time) > absl::ZeroDuration(),
+                        "--max_run_time must be above zero"));
+  status.Update(Require(GetFlag(FLAGS_drain_time) >= absl::ZeroDuration(),
+                        "--drain_time must not be negative"));
+  return status;
+}
+
+absl::StatusOr<std::optional<DType>> LoadDType() {
+  if (GetFlag(FLAGS_load_dtype).empty()) return std::optional<DType>();
+  const absl::StatusOr<DType> dtype = ParseDType(GetFlag(FLAGS_load_dtype));
+  HP_RETURN_IF_ERROR(
+      Require(dtype.ok() && IsFloat(*dtype), "--load_dtype must be f16, bf16 or f32"));
+  return std::optional(*dtype);
+}
+
+absl::StatusOr<std::vector<std::unique_ptr<Device>>> OpenDevices() {
+  std::vector<std::unique_ptr<Device>> devices;
+  devices.push_back(MakeCpuDevice(GetFlag(FLAGS_threads)));
+  if (GetFlag(FLAGS_device) != "cpu") {
+    CudaDevices found = FindCudaDevices(*devices.front());
+    const std::string why = absl::StrJoin(found.problems, "; ");
+    if (!found.devices.empty()) {
+      if (!why.empty()) Log(LogLevel::kWarning, absl::StrCat("left out: ", why));
+    } else if (GetFlag(FLAGS_device) == "cuda") {
+      return absl::FailedPreconditionError(absl::StrCat("--device=cuda found no GPU: ", why));
+    } else {
+      Log(LogLevel::kInfo, absl::StrCat("serving from the CPU, as there is no GPU: ", why));
+    }
+    for (auto& device : found.devices) devices.push_back(std::move(device));
+  }
+  for (const auto& device : devices) {
+    const auto& [name, model, parallelism] = device->description();
+    Log(LogLevel::kInfo, absl::StrCat("device ", name, ": ", model, ", ", parallelism, " workers"));
+  }
+  return devices;
+}
+
+Engine::Options EngineOptions(const std::vector<LoadSource>& sources, Metrics& metrics) {
+  Engine::Options options{
+      .memory_limit = GetFlag(FLAGS_memory_limit).bytes,
+      .dispatch = {.gpu_only = GetFlag(FLAGS_device) == "cuda",
+                   .max_queue = GetFlag(FLAGS_max_queue)},
+      .on_fallback = [&](const Caller& caller, const std::string& device, const absl::Status& why) {
+        metrics.CountFallback(device);
+        Log(LogLevel::kWarning, absl::StrCat("request=", caller.request_id, " failed on ", device,
+                                             " and runs again on the CPU: ", why.message()));
+      }};
+  for (const LoadSource& source : sources) options.read_only_prefixes.push_back(source.prefix);
+  return options;
+}
+
+std::string NewInstanceId() {
+  std::random_device random;
+  return absl::StrFormat("%08x%08x", random(), random());
+}
+
+void WarnIfOpenToAll(const Server::Options& options) {
+  for (const char* local : {"127.", "localhost:", "[::1]:", "unix:", "unix-abstract:"}) {
+    if (absl::StartsWith(options.listen, local)) return;
+  }
+  if (!options.tls.client_ca.empty()) return;
+  if (options.token_file.empty()) {
+    Log(LogLevel::kWarning,
+        absl::StrCat("anyone who can reach ", options.listen,
+                     " can read, replace and delete "
+                     "tensors: it is beyond loopback, without --token_file or mutual TLS"));
+  } else if (!options.tls.enabled()) {
+    Log(LogLevel::kWarning, "tokens cross the network in the clear: set --tls_cert and --tls_key");
+  }
+}
+
+absl::Status LoadFiles(const std::vector<LoadSource>& sources, std::optional<DType> dtype,
+                       Host& host) {
+  Engine& engine = host.engine;
+  for (const LoadSource& source : sources) {
+    HP_ASSIGN_OR_RETURN(const LoadReport report,
+                        Load(source, dtype, engine.budget(), engine.store()));
+    for (const std::string& warning : report.warnings) Log(LogLevel::kWarning, warning);
+    Log(LogLevel::kInfo, absl::StrCat("loaded ", source.path, " as ", source.prefix, ": ",
+                                      report.tensors, " tensors, ", FormatBytes(report.bytes)));
+  }
+  if (const std::string folder = GetFlag(FLAGS_programs); !folder.empty()) {
+    HP_ASSIGN_OR_RETURN(host.programs, Programs::Load(folder, engine.store().snapshot()));
+    Log(LogLevel::kInfo, absl::StrCat("loaded ", host.programs.size(), " programs from ", folder));
+  }
+  return absl::OkStatus();
+}
+
+sigset_t StopSignals() {
+  sigset_t signals;
+  sigemptyset(&signals);
+  sigaddset(&signals, SIGTERM);
+  sigaddset(&signals, SIGINT);
+  return signals;
+}
+
+bool StopIsAsked(absl::Duration within) {
+  const sigset_t signals = StopSignals();
+  const timespec timeout = absl::ToTimespec(within);
+  return sigtimedwait(&signals, nullptr, &timeout) > 0;
+}
+
+// A second signal cuts it short.
+void Drain(Host& host, Server& server) {
+  const absl::Duration time = GetFlag(FLAGS_drain_time);
+  host.phase = Phase::kDraining;
+  Log(LogLevel::kInfo, absl::StrCat("draining: running calls get ", absl::FormatDuration(time)));
+  const double end = Now() + absl::ToDoubleSeconds(time);
+  do {
+    server.Tick();
+  } while (server.has_open_calls() && Now() < end && !StopIsAsked(kTick / 4));
+}
+
+absl::Status Serve() {
+  HP_RETURN_IF_ERROR(CheckFlags());
+  HP_ASSIGN_OR_RETURN(const auto sources, ParseLoadSources(GetFlag(FLAGS_load)));
+  HP_ASSIGN_OR_RETURN(const std::optional<DType> load_dtype, LoadDType());
+  HP_ASSIGN_OR_RETURN(auto devices, OpenDevices());
+
+  Metrics metrics;
+  Engine engine(std::move(devices), EngineOptions(sources, metrics));
+  Host host{engine, metrics, HALFPIPE_VERSION, NewInstanceId(),
+            GetFlag(FLAGS_max_message_size).bytes};
+  std::shared_ptr<void> exposure;
+  if (!GetFlag(FLAGS_metrics_listen).empty()) {
+    HP_ASSIGN_OR_RETURN(exposure, metrics.Expose(GetFlag(FLAGS_metrics_listen), engine));
+  }
+  const Server::Options options{
+      GetFlag(FLAGS_listen),
+      {GetFlag(FLAGS_tls_cert), GetFlag(FLAGS_tls_key), GetFlag(FLAGS_tls_client_ca)},
+      GetFlag(FLAGS_token_file),
+      GetFlag(FLAGS_max_run_time)};
+  HP_ASSIGN_OR_RETURN(std::unique_ptr<Server> server, Server::Start(host, options));
+  WarnIfOpenToAll(options);
+
+  auto loading =
+      std::async(std::launch::async, [&] { return LoadFiles(sources, load_dtype, host); });
+  while (loading.wait_for(absl::ToChronoMilliseconds(kTick)) != std::future_status::ready) {
+    // Nothing has been promised to anyone yet, and reading a file cannot be interrupted.
+    if (StopIsAsked(absl::ZeroDuration())) std::_Exit(EXIT_SUCCESS);
+    server->Tick();
+  }
+  HP_RETURN_IF_ERROR(loading.get());
+  host.phase = Phase::kServing;
+  Log(LogLevel::kInfo, absl::StrCat("halfpipe ", host.version, ", instance ", host.instance_id,
+                                    ", with ", FormatBytes(engine.budget().limit_bytes()),
+                                    " of memory, is listening on ", server->address()));
+  do {
+    server->Tick();
+    engine.Tidy();
+  } while (!StopIsAsked(kTick));
+
+  Drain(host, *server);
+  server.reset();
+  engine.WaitUntilIdle();
+  Log(LogLevel::kInfo, "stopped");
+  return absl::OkStatus();
+}
+
+}  // namespace
+}  // namespace halfpipe
+
+int main(int argc, char** argv) {
+  // Before any thread starts, so that all inherit it.
+  const sigset_t signals = halfpipe::StopSignals();
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+  std::signal(SIGPIPE, SIG_IGN);
+  // By default glibc returns each message's buffers to the kernel, which halves a stream's speed.
+  mallopt(M_MMAP_THRESHOLD, 8 * halfpipe::kMiB);
+  mallopt(M_TRIM_THRESHOLD, 32 * halfpipe::kMiB);
+
+  absl::SetProgramUsageMessage("serves tensor programs over gRPC.");
+  absl::FlagsUsageConfig usage;
+  usage.contains_help_flags = [](absl::string_view file) {
+    return absl::EndsWith(file, "main.cc");
+  };
+  usage.version_string = [] { return "halfpipe-server " HALFPIPE_VERSION "\n"; };
+  absl::SetFlagsUsageConfig(usage);
+  const std::vector<char*> arguments = absl::ParseCommandLine(argc, argv);
+
+  halfpipe::StartLog(absl::GetFlag(FLAGS_log_level));
+  const absl::Status status =
+      arguments.size() == 1
+          ? halfpipe::Serve()
+          : absl::InvalidArgumentError(absl::StrCat(arguments[1], " is not a flag; see --help"));
+  halfpipe::StopLog();
+  // As it is, since a caret needs its lines.
+  if (!status.ok()) absl::FPrintF(stderr, "halfpipe-server: %s\n", status.message());
+  return status.ok() ? EXIT_SUCCESS : EXIT_FAILURE;
+}

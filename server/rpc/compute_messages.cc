@@ -1,0 +1,94 @@
+#include "server/rpc/compute_messages.h"
+
+#include <google/protobuf/io/coded_stream.h>
+
+#include <utility>
+
+#include "kernels/tensor/status_macros.h"
+#include "proto/convert.h"
+#include "server/store/names.h"
+
+namespace halfpipe {
+namespace {
+
+absl::StatusOr<Input> TakeInput(const std::string& name, v1::Tensor& message, bool type_suffices) {
+  HP_ASSIGN_OR_RETURN(const TensorForm form, FormOf(name, message));
+  if (form == TensorForm::kResident) return ResidentName{message.resident()};
+  if (form == TensorForm::kTypeOnly && type_suffices) {
+    HP_ASSIGN_OR_RETURN(TensorType type, DecodeType(name, message));
+    return type;
+  }
+  HP_ASSIGN_OR_RETURN(Tensor tensor, TakeTensor(name, message));
+  return tensor;
+}
+
+template <typename Message>
+absl::StatusOr<Request> TakeProgramAndInputs(Message& message, const Programs& programs,
+                                             bool type_suffices) {
+  Request request{.program = std::move(*message.mutable_program())};
+  if (!message.program_name().empty()) {
+    if (!request.program.empty()) {
+      return absl::InvalidArgumentError("give `program` or `program_name`, not both");
+    }
+    HP_ASSIGN_OR_RETURN(const NamedProgram* named, programs.Find(message.program_name()));
+    request.program = named->text;
+  }
+  for (auto& [name, tensor] : *message.mutable_inputs()) {
+    HP_ASSIGN_OR_RETURN(request.inputs[name], TakeInput(name, tensor, type_suffices));
+  }
+  return request;
+}
+
+}  // namespace
+
+absl::StatusOr<Request> TakeRequest(v1::RunRequest& message, Delivery delivery,
+                                    const Programs& programs) {
+  HP_ASSIGN_OR_RETURN(Request request,
+                      TakeProgramAndInputs(message, programs, delivery == Delivery::kStream));
+  for (const auto& [source, name] : message.store()) request.store.emplace(source, name);
+  if (message.has_ttl()) request.ttl = DecodeDuration(message.ttl());
+  request.device = message.device();
+  request.delivery = delivery;
+  return request;
+}
+
+absl::StatusOr<Request> TakeRequest(v1::ExplainRequest& message, const Programs& programs) {
+  return TakeProgramAndInputs(message, programs, /*type_suffices=*/true);
+}
+
+void EncodeStats(const Call::Stats& stats, v1::RunStats& message) {
+  message.set_device(stats.device);
+  message.set_kernel_count(stats.kernel_count);
+  EncodeDuration(absl::Seconds(stats.queue_seconds), *message.mutable_queue_time());
+  EncodeDuration(absl::Seconds(stats.compute_seconds), *message.mutable_compute_time());
+}
+
+std::optional<ChunkHeading> PeekChunk(const Incoming& message) {
+  Incoming::Reader reader(message);
+  google::protobuf::io::CodedInputStream input(&reader);
+  int length = 0;
+  const auto fills_the_rest = [&] {
+    return input.ReadVarintSizeAsInt(&length) && length == message.size() - input.CurrentPosition();
+  };
+  if (input.ReadTag() != BytesTag(v1::RunStreamRequest::kChunkFieldNumber) || !fills_the_rest() ||
+      input.ReadTag() != BytesTag(v1::Chunk::kNameFieldNumber)) {
+    return std::nullopt;
+  }
+  ChunkHeading heading;
+  if (!input.ReadVarintSizeAsInt(&length) || std::cmp_greater(length, kMaxNameBytes) ||
+      !input.ReadString(&heading.name, length)) {
+    return std::nullopt;
+  }
+  uint32_t tag = input.ReadTag();
+  if (tag == VarintTag(v1::Chunk::kOffsetFieldNumber)) {
+    uint64_t offset = 0;
+    if (!input.ReadVarint64(&offset)) return std::nullopt;
+    heading.offset = static_cast<int64_t>(offset);
+    tag = input.ReadTag();
+  }
+  if (tag != BytesTag(v1::Chunk::kDataFieldNumber) || !fills_the_rest()) return std::nullopt;
+  heading.data_bytes = length;
+  return heading;
+}
+
+}  // namespace halfpipe

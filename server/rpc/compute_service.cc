@@ -1,0 +1,166 @@
+#include <algorithm>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_cat.h"
+#include "kernels/tensor/status_macros.h"
+#include "proto/convert.h"
+#include "server/rpc/compute_messages.h"
+#include "server/rpc/run.h"
+#include "server/rpc/run_stream.h"
+#include "server/rpc/services.h"
+#include "server/store/byte_size.h"
+#include "server/store/names.h"
+
+namespace halfpipe {
+namespace {
+
+class RunReply final : public ReplyFormat {
+ public:
+  RunReply(const Host& host, bool as_values) : host_(host), as_values_(as_values) {}
+
+  absl::StatusOr<int64_t> Prepare(const std::vector<Call::Output>& outputs) override {
+    int64_t bytes = kOutputFramingBytes;
+    for (const Call::Output& output : outputs) {
+      names_.push_back(output.name);
+      bytes +=
+          kOutputFramingBytes + std::ssize(output.name) +
+          (as_values_ ? output.type.elements() * int64_t{sizeof(double)} : output.type.bytes());
+    }
+    HP_RETURN_IF_ERROR(CheckReplySize(host_, bytes, "; RunStream sends outputs of any size"));
+    return as_values_ ? bytes : 0;
+  }
+
+  absl::StatusOr<Outgoing> Encode(std::vector<Tensor> tensors, const Call::Stats& stats) override {
+    v1::RunResponse rest;
+    EncodeStats(stats, *rest.mutable_stats());
+    Outgoing reply(rest);
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      HP_ASSIGN_OR_RETURN(Outgoing tensor, EncodeOutput(names_[i], std::move(tensors[i])));
+      Outgoing entry;  // of a map: its key is field 1, and its value field 2
+      entry.AddField(1, names_[i]);
+      entry.AddField(2, std::move(tensor));
+      reply.AddField(v1::RunResponse::kOutputsFieldNumber, std::move(entry));
+    }
+    return reply;
+  }
+
+ private:
+  absl::StatusOr<Outgoing> EncodeOutput(const std::string& name, Tensor tensor) const {
+    v1::Tensor fields;
+    if (as_values_) {
+      HP_RETURN_IF_ERROR(EncodeTensor(name, tensor, Encoding::kValues, fields));
+      return Outgoing(fields);
+    }
+    EncodeType(tensor.type(), fields);
+    Outgoing message(fields);
+    message.AddField(v1::Tensor::kDataFieldNumber, std::move(tensor));
+    return message;
+  }
+
+  const Host& host_;
+  const bool as_values_;
+  std::vector<std::string> names_;
+};
+
+class RunHandler final : public WholeRunHandler {
+ public:
+  using WholeRunHandler::WholeRunHandler;
+
+  absl::Status OnMessage(Incoming message) override {
+    v1::RunRequest parsed;
+    HP_RETURN_IF_ERROR(message.ParseInto(parsed));
+    HP_ASSIGN_OR_RETURN(Request request, TakeRequest(parsed, Delivery::kKeep, host().programs));
+    Start(std::move(request), std::make_unique<RunReply>(host(), parsed.as_values()));
+    return absl::OkStatus();
+  }
+};
+
+absl::Status Explain(Host& host, v1::ExplainRequest& question, v1::ExplainResponse& reply) {
+  HP_ASSIGN_OR_RETURN(const Request request, TakeRequest(question, host.programs));
+  HP_ASSIGN_OR_RETURN(const Explanation explanation, host.engine.Explain(request));
+  const Plan& plan = *explanation.plan;
+  for (const Plan::Output& output : plan.outputs) {
+    EncodeInfo(output.name, output.type, *reply.add_outputs());
+  }
+  for (std::string& line : DescribeKernels(plan)) reply.add_kernels(std::move(line));
+  reply.set_flops(plan.flops());
+  reply.set_peak_memory_bytes(explanation.peak_memory_bytes);
+  return absl::OkStatus();
+}
+
+// A page's token is its last name, so a listing holds nothing and survives any change.
+absl::Status ListTensors(Host& host, v1::ListTensorsRequest& question,
+                         v1::ListTensorsResponse& reply) {
+  constexpr int kDefaultPageSize = 1000;
+  if (question.page_size() < 0) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("`page_size` is ", question.page_size(), ", which is negative"));
+  }
+  std::string after;
+  if (!absl::WebSafeBase64Unescape(question.page_token(), &after)) {
+    return absl::InvalidArgumentError(absl::StrCat("the `page_token` ",
+                                                   Quoted(question.page_token()),
+                                                   " is no earlier page's `next_page_token`"));
+  }
+  const int page_size = question.page_size() == 0 ? kDefaultPageSize : question.page_size();
+  // Clients receive 4 MiB by default.
+  int64_t room = std::min(host.max_message_bytes / 2, 3 * kMiB);
+  host.engine.store().snapshot().List(question.prefix(), after, [&](const Resident& resident) {
+    if (reply.tensors_size() == page_size || room <= 0) {
+      reply.set_next_page_token(absl::WebSafeBase64Escape(reply.tensors().rbegin()->name()));
+      return false;
+    }
+    EncodeInfo(resident.name, resident.tensor.value->type(), *reply.add_tensors());
+    room -= kOutputFramingBytes + std::ssize(resident.name);
+    return true;
+  });
+  return absl::OkStatus();
+}
+
+absl::Status DeleteTensors(Host& host, v1::DeleteTensorsRequest& question,
+                           v1::DeleteTensorsResponse& reply) {
+  HP_ASSIGN_OR_RETURN(const int count, host.engine.store().Erase(
+                                           {question.names().begin(), question.names().end()}));
+  reply.set_deleted_count(count);
+  return absl::OkStatus();
+}
+
+absl::Status GetServerInfo(Host& host, v1::GetServerInfoRequest& /*question*/,
+                           v1::GetServerInfoResponse& reply) {
+  reply.set_version(host.version);
+  reply.set_instance_id(host.instance_id);
+  reply.set_active_runs(host.engine.active_calls());
+  for (const Dispatcher::Lane& lane : host.engine.dispatcher().lanes()) {
+    if (!lane.device.health().ok()) continue;
+    const Device::Description& description = lane.device.description();
+    const Device::Memory memory = host.engine.MemoryOf(lane.device);
+    v1::DeviceInfo& device = *reply.add_devices();
+    device.set_name(description.name);
+    device.set_description(description.model);
+    device.set_parallelism(description.parallelism);
+    device.set_memory_limit_bytes(memory.limit_bytes);
+    device.set_memory_used_bytes(memory.used_bytes);
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+std::vector<Method> ComputeMethods() {
+  using enum Method::Access;
+  const std::string service = "halfpipe.v1.ComputeService/";
+  return {
+      MethodOf<RunHandler>(service + "Run"),
+      MethodOf<RunStreamHandler>(service + "RunStream"),
+      UnaryMethod(service + "Explain", kWork, Answered::kAside, Explain),
+      UnaryMethod(service + "ListTensors", kWork, Answered::kAside, ListTensors),
+      UnaryMethod(service + "DeleteTensors", kWork, Answered::kAside, DeleteTensors),
+      UnaryMethod(service + "GetServerInfo", kStatus, Answered::kAtOnce, GetServerInfo),
+  };
+}
+
+}  // namespace halfpipe

@@ -1,0 +1,90 @@
+// gRPC's own health service says SERVING from the moment that the port opens, before any file is
+// loaded.
+#include <mutex>
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "grpc/health/v1/health.pb.h"
+#include "kernels/tensor/status_macros.h"
+#include "server/rpc/services.h"
+#include "server/store/names.h"
+
+namespace halfpipe {
+namespace {
+
+using Question = grpc::health::v1::HealthCheckRequest;
+using Reply = grpc::health::v1::HealthCheckResponse;
+
+Reply::ServingStatus StatusOf(const Host& host, const std::string& service) {
+  // Liveness probes must not restart a server that is loading or draining.
+  if (service == "liveness") {
+    return host.engine.dispatcher().health().ok() ? Reply::SERVING : Reply::NOT_SERVING;
+  }
+  if (service.empty() || service == "halfpipe.v1.ComputeService" ||
+      service == "inference.GRPCInferenceService") {
+    return host.health().ok() ? Reply::SERVING : Reply::NOT_SERVING;
+  }
+  return Reply::SERVICE_UNKNOWN;
+}
+
+absl::Status Check(Host& host, Question& question, Reply& reply) {
+  reply.set_status(StatusOf(host, question.service()));
+  if (reply.status() != Reply::SERVICE_UNKNOWN) return absl::OkStatus();
+  return absl::NotFoundError(absl::StrCat("no service is named ", Quoted(question.service())));
+}
+
+class Watch final : public Handler {
+ public:
+  using Handler::Handler;
+
+  absl::Status OnMessage(Incoming message) override {
+    Question question;
+    HP_RETURN_IF_ERROR(message.ParseInto(question));
+    service_ = question.service().substr(0, kMaxNameBytes);
+    OnWritten();
+    return absl::OkStatus();
+  }
+
+  void OnWritten() override {
+    std::unique_lock lock(mutex_);
+    may_write_ = true;
+    Update(lock);
+  }
+
+  void OnHealthChanged() override {
+    std::unique_lock lock(mutex_);
+    if (may_write_) Update(lock);
+  }
+
+ private:
+  void Update(std::unique_lock<std::mutex>& lock) {
+    const bool draining = host().phase == Phase::kDraining;
+    Reply reply;
+    reply.set_status(StatusOf(host(), service_));
+    const bool is_news = std::exchange(sent_, reply.status()) != reply.status();
+    may_write_ = !is_news;
+    lock.unlock();
+    if (is_news) {
+      exchange().Write(Outgoing(reply));
+    } else if (draining) {
+      exchange().Finish(host().CheckPhase());
+    }
+  }
+
+  std::string service_;
+  std::mutex mutex_;
+  bool may_write_ = false;
+  std::optional<Reply::ServingStatus> sent_;
+};
+
+}  // namespace
+
+std::vector<Method> HealthMethods() {
+  using enum Method::Access;
+  return {UnaryMethod("grpc.health.v1.Health/Check", kHealth, Answered::kAtOnce, Check),
+          MethodOf<Watch>("grpc.health.v1.Health/Watch", kHealth)};
+}
+
+}  // namespace halfpipe

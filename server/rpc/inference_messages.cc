@@ -1,0 +1,235 @@
+#include "server/rpc/inference_messages.h"
+
+#include <algorithm>
+#include <array>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "kernels/tensor/status_macros.h"
+#include "proto/convert.h"
+#include "server/store/names.h"
+
+namespace halfpipe {
+namespace {
+
+using InputMessage = inference::ModelInferRequest::InferInputTensor;
+using Ports = std::vector<NamedProgram::Port>;
+
+constexpr const char* kVersion = "1";
+constexpr const char* kPlatform = "halfpipe";
+
+struct Spelling {
+  DType dtype;
+  const char* name;
+  inference::DataType number;
+};
+constexpr std::array<Spelling, 6> kSpellings = {{{DType::kF16, "FP16", inference::TYPE_FP16},
+                                                 {DType::kBf16, "BF16", inference::TYPE_BF16},
+                                                 {DType::kF32, "FP32", inference::TYPE_FP32},
+                                                 {DType::kI32, "INT32", inference::TYPE_INT32},
+                                                 {DType::kI64, "INT64", inference::TYPE_INT64},
+                                                 {DType::kBool, "BOOL", inference::TYPE_BOOL}}};
+
+const Spelling& SpellingOf(DType dtype) {
+  return *std::ranges::find(kSpellings, dtype, &Spelling::dtype);
+}
+
+template <typename... Parts>
+absl::Status Invalid(const Parts&... parts) {
+  return absl::InvalidArgumentError(absl::StrCat(parts...));
+}
+
+template <typename Message>
+void DescribeTensor(const std::string& name, DType dtype, const Shape& shape, Message& message) {
+  message.set_name(name);
+  message.set_datatype(SpellingOf(dtype).name);
+  message.mutable_shape()->Assign(shape.begin(), shape.end());
+}
+
+template <typename Message>
+void ConfigureTensor(const NamedProgram::Port& port, Message& message) {
+  message.set_name(port.name);
+  message.set_data_type(SpellingOf(port.dtype).number);
+  message.mutable_dims()->Assign(port.shape.begin(), port.shape.end());
+}
+
+absl::StatusOr<const NamedProgram::Port*> FindPort(const Ports& ports, absl::string_view kind,
+                                                   const std::string& name) {
+  const auto found = std::ranges::find(ports, name, &NamedProgram::Port::name);
+  if (found != ports.end()) return &*found;
+  const auto append = [](std::string* text, const NamedProgram::Port& port) { *text += port.name; };
+  return Invalid("the model has no ", kind, " ", Quoted(name), "; it has ",
+                 ports.empty() ? "none" : absl::StrJoin(ports, ", ", append));
+}
+
+template <typename Element>
+std::string BytesOf(const google::protobuf::RepeatedField<Element>& field) {
+  if (field.empty()) return {};
+  return {reinterpret_cast<const char*>(field.data()), field.size() * sizeof(Element)};
+}
+
+absl::StatusOr<std::string> ContentsOf(const InputMessage& input, DType dtype) {
+  const inference::InferTensorContents& contents = input.contents();
+  if (dtype == DType::kBool) return BytesOf(contents.bool_contents());
+  if (dtype == DType::kI32) return BytesOf(contents.int_contents());
+  if (dtype == DType::kI64) return BytesOf(contents.int64_contents());
+  if (dtype == DType::kF32) return BytesOf(contents.fp32_contents());
+  return Invalid("the input ", Quoted(input.name()), " is ", input.datatype(),
+                 ", which must come in `raw_input_contents`");
+}
+
+// `raw` is null if the request has no raw contents.
+absl::StatusOr<Tensor> TakeInput(const InputMessage& input, std::string* raw, DType dtype) {
+  const std::string& name = input.name();
+  if (input.parameters().contains("shared_memory_region")) {
+    return Invalid("the input ", Quoted(name),
+                   " is in shared memory, which this server cannot read");
+  }
+  if (input.datatype() != SpellingOf(dtype).name) {
+    return Invalid("the input ", Quoted(name), " has the datatype ", Quoted(input.datatype()),
+                   ", but the model takes ", SpellingOf(dtype).name);
+  }
+  if (raw != nullptr && input.contents().ByteSizeLong() > 0) {
+    return Invalid("the input ", Quoted(name), " has both `contents` and `raw_input_contents`");
+  }
+  v1::Tensor tensor;
+  tensor.set_dtype(std::string(DTypeName(dtype)));
+  *tensor.mutable_shape() = input.shape();
+  if (raw != nullptr) {
+    tensor.set_data(std::move(*raw));
+  } else {
+    HP_ASSIGN_OR_RETURN(*tensor.mutable_data(), ContentsOf(input, dtype));
+  }
+  return TakeTensor(name, tensor);
+}
+
+absl::StatusOr<Request> TakeInputs(const NamedProgram& model,
+                                   inference::ModelInferRequest& message) {
+  const int raw_count = message.raw_input_contents_size();
+  if (raw_count > 0 && raw_count != message.inputs_size()) {
+    return Invalid("the request has ", message.inputs_size(), " inputs, but ", raw_count,
+                   " `raw_input_contents`");
+  }
+  Request request{.program = model.text};
+  for (int i = 0; i < message.inputs_size(); ++i) {
+    const InputMessage& input = message.inputs(i);
+    HP_ASSIGN_OR_RETURN(const auto* port, FindPort(model.inputs, "input", input.name()));
+    std::string* const raw = raw_count > 0 ? message.mutable_raw_input_contents(i) : nullptr;
+    HP_ASSIGN_OR_RETURN(Tensor tensor, TakeInput(input, raw, port->dtype));
+    if (!request.inputs.emplace(input.name(), std::move(tensor)).second) {
+      return Invalid("the input ", Quoted(input.name()), " is given twice");
+    }
+  }
+  // Otherwise a resident tensor of that name would silently take its place.
+  for (const NamedProgram::Port& port : model.inputs) {
+    if (!request.inputs.contains(port.name)) {
+      return Invalid("the request lacks the input ", Quoted(port.name));
+    }
+  }
+  return request;
+}
+
+absl::StatusOr<std::vector<std::string>> WantedOutputs(
+    const NamedProgram& model, const inference::ModelInferRequest& message) {
+  std::vector<std::string> names;
+  for (const auto& output : message.outputs()) {
+    HP_RETURN_IF_ERROR(FindPort(model.outputs, "output", output.name()).status());
+    // To ignore these would be to answer another question.
+    for (const char* extension : {"classification", "shared_memory_region"}) {
+      if (output.parameters().contains(extension)) {
+        return Invalid("the output ", Quoted(output.name()), " asks for `", extension,
+                       "`, which this server does not offer");
+      }
+    }
+    if (std::ranges::find(names, output.name()) == names.end()) names.push_back(output.name());
+  }
+  if (!names.empty()) return names;
+  for (const NamedProgram::Port& port : model.outputs) names.push_back(port.name);
+  return names;
+}
+
+class InferReply final : public ReplyFormat {
+ public:
+  InferReply(const Host& host, const inference::ModelInferRequest& message,
+             std::vector<std::string> wanted)
+      : host_(host), wanted_(std::move(wanted)) {
+    fields_.set_model_name(message.model_name());
+    fields_.set_model_version(kVersion);
+    fields_.set_id(message.id());
+  }
+
+  absl::StatusOr<int64_t> Prepare(const std::vector<Call::Output>& outputs) override {
+    int64_t bytes = kOutputFramingBytes;
+    for (const std::string& name : wanted_) {
+      const auto output = std::ranges::find(outputs, name, &Call::Output::name);
+      if (output == outputs.end()) return Invalid("this call has no output ", Quoted(name));
+      places_.push_back(output - outputs.begin());
+      DescribeTensor(name, output->type.dtype, output->type.shape, *fields_.add_outputs());
+      bytes += kOutputFramingBytes + output->type.bytes();
+    }
+    HP_RETURN_IF_ERROR(CheckReplySize(host_, bytes + static_cast<int64_t>(fields_.ByteSizeLong()),
+                                      "; RunStream with `program_name` sends outputs of any size"));
+    return 0;
+  }
+
+  absl::StatusOr<Outgoing> Encode(std::vector<Tensor> tensors,
+                                  const Call::Stats& /*stats*/) override {
+    Outgoing reply(fields_);
+    for (const size_t place : places_) {
+      reply.AddField(inference::ModelInferResponse::kRawOutputContentsFieldNumber,
+                     std::move(tensors[place]));
+    }
+    return reply;
+  }
+
+ private:
+  const Host& host_;
+  const std::vector<std::string> wanted_;
+  std::vector<size_t> places_;
+  inference::ModelInferResponse fields_;
+};
+
+}  // namespace
+
+absl::StatusOr<const NamedProgram*> FindModel(const Host& host, const std::string& name,
+                                              const std::string& version) {
+  HP_ASSIGN_OR_RETURN(const NamedProgram* program, host.programs.Find(name));
+  if (version.empty() || version == kVersion) return program;
+  return absl::NotFoundError(absl::StrCat("the model ", Quoted(name), " has only the version ",
+                                          kVersion, ", not ", Quoted(version)));
+}
+
+void DescribeModel(const std::string& name, const NamedProgram& program,
+                   inference::ModelMetadataResponse& metadata) {
+  metadata.set_name(name);
+  metadata.add_versions(kVersion);
+  metadata.set_platform(kPlatform);
+  for (const auto& [port, dtype, shape] : program.inputs) {
+    DescribeTensor(port, dtype, shape, *metadata.add_inputs());
+  }
+  for (const auto& [port, dtype, shape] : program.outputs) {
+    DescribeTensor(port, dtype, shape, *metadata.add_outputs());
+  }
+}
+
+void DescribeModel(const std::string& name, const NamedProgram& program,
+                   inference::ModelConfig& config) {
+  config.set_name(name);
+  config.set_platform(kPlatform);
+  for (const NamedProgram::Port& port : program.inputs) ConfigureTensor(port, *config.add_input());
+  for (const NamedProgram::Port& port : program.outputs)
+    ConfigureTensor(port, *config.add_output());
+}
+
+absl::StatusOr<Inference> TakeInference(const Host& host, inference::ModelInferRequest& message) {
+  HP_ASSIGN_OR_RETURN(const NamedProgram* model,
+                      FindModel(host, message.model_name(), message.model_version()));
+  HP_ASSIGN_OR_RETURN(std::vector<std::string> wanted, WantedOutputs(*model, message));
+  HP_ASSIGN_OR_RETURN(Request request, TakeInputs(*model, message));
+  return Inference{std::move(request),
+                   std::make_unique<InferReply>(host, message, std::move(wanted))};
+}
+
+}  // namespace halfpipe

@@ -1,0 +1,170 @@
+#include <memory>
+#include <mutex>
+#include <string>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "kernels/program/fixed_limits.h"
+#include "kernels/tensor/status_macros.h"
+#include "server/rpc/inference_messages.h"
+#include "server/rpc/log.h"
+#include "server/rpc/run.h"
+#include "server/rpc/services.h"
+#include "server/store/names.h"
+
+namespace halfpipe {
+namespace {
+
+absl::Status ServerLive(Host& host, inference::ServerLiveRequest& /*question*/,
+                        inference::ServerLiveResponse& reply) {
+  reply.set_live(host.engine.dispatcher().health().ok());
+  return absl::OkStatus();
+}
+
+absl::Status ServerReady(Host& host, inference::ServerReadyRequest& /*question*/,
+                         inference::ServerReadyResponse& reply) {
+  reply.set_ready(host.health().ok());
+  return absl::OkStatus();
+}
+
+absl::Status ModelReady(Host& host, inference::ModelReadyRequest& question,
+                        inference::ModelReadyResponse& reply) {
+  reply.set_ready(host.health().ok() && FindModel(host, question.name(), question.version()).ok());
+  return absl::OkStatus();
+}
+
+absl::Status ServerMetadata(Host& host, inference::ServerMetadataRequest& /*question*/,
+                            inference::ServerMetadataResponse& reply) {
+  reply.set_name("halfpipe");
+  reply.set_version(host.version);
+  reply.add_extensions("model_configuration");
+  return absl::OkStatus();
+}
+
+absl::Status ModelMetadata(Host& host, inference::ModelMetadataRequest& question,
+                           inference::ModelMetadataResponse& reply) {
+  HP_ASSIGN_OR_RETURN(const auto* model, FindModel(host, question.name(), question.version()));
+  DescribeModel(question.name(), *model, reply);
+  return absl::OkStatus();
+}
+
+absl::Status ModelConfig(Host& host, inference::ModelConfigRequest& question,
+                         inference::ModelConfigResponse& reply) {
+  HP_ASSIGN_OR_RETURN(const auto* model, FindModel(host, question.name(), question.version()));
+  DescribeModel(question.name(), *model, *reply.mutable_config());
+  return absl::OkStatus();
+}
+
+class InferHandler final : public WholeRunHandler {
+ public:
+  using WholeRunHandler::WholeRunHandler;
+
+  absl::Status OnMessage(Incoming message) override {
+    inference::ModelInferRequest parsed;
+    HP_RETURN_IF_ERROR(message.ParseInto(parsed));
+    HP_ASSIGN_OR_RETURN(Inference inference, TakeInference(host(), parsed));
+    Start(std::move(inference.request), std::move(inference.format));
+    return absl::OkStatus();
+  }
+};
+
+// Reads a request only when the last reply has left, so a stream holds one run's memory at most.
+class StreamInferHandler final : public Handler {
+ public:
+  using Handler::Handler;
+
+  absl::Status OnMessage(Incoming message) override {
+    inference::ModelInferRequest parsed;
+    HP_RETURN_IF_ERROR(message.ParseInto(parsed));
+    const auto run = std::make_shared<Run>(host(), exchange().caller());
+    {
+      const std::lock_guard lock(mutex_);
+      if (ended_) return absl::OkStatus();
+      run_ = run;
+    }
+    Run::Done done = [this, self = shared_from_this(), run,
+                      id = parsed.id()](absl::StatusOr<Outgoing> response) {
+      run->End(response.status());
+      exchange().Write(response.ok() ? Success(*std::move(response))
+                                     : Failure(id, response.status()));
+    };
+    absl::StatusOr<Inference> inference = TakeInference(host(), parsed);
+    if (inference.ok()) {
+      run->StartWhole(std::move(inference->request), std::move(inference->format), std::move(done));
+    } else {
+      done(inference.status());
+    }
+    return absl::OkStatus();
+  }
+
+  void OnWritten() override {
+    {
+      const std::lock_guard lock(mutex_);
+      run_.reset();
+    }
+    OnHealthChanged();
+    exchange().Read();
+  }
+
+  absl::Status OnClosed() override {
+    exchange().Finish(absl::OkStatus());
+    return absl::OkStatus();
+  }
+
+  void OnHealthChanged() override {
+    std::unique_lock lock(mutex_);
+    if (run_ != nullptr || host().phase != Phase::kDraining) return;
+    lock.unlock();
+    exchange().Finish(host().CheckPhase());
+  }
+
+  void OnEnded(const absl::Status& status) override {
+    std::unique_lock lock(mutex_);
+    ended_ = true;
+    const std::shared_ptr<Run> run = std::move(run_);
+    lock.unlock();
+    if (run != nullptr) run->End(status);
+  }
+
+ private:
+  static Outgoing Success(Outgoing response) {
+    Outgoing reply;
+    reply.AddField(inference::ModelStreamInferResponse::kInferResponseFieldNumber,
+                   std::move(response));
+    return reply;
+  }
+
+  Outgoing Failure(const std::string& id, const absl::Status& status) const {
+    const std::string message(ClipUtf8(status.message(), language::kMaxMessageBytes));
+    Log(LogLevel::kInfo,
+        absl::StrCat("request=", exchange().caller().request_id, " id=", Quoted(id),
+                     " status=", absl::Status(status.code(), message).ToString()));
+    inference::ModelStreamInferResponse reply;
+    reply.set_error_message(message);
+    reply.mutable_infer_response()->set_id(id);
+    return Outgoing(reply);
+  }
+
+  std::mutex mutex_;
+  std::shared_ptr<Run> run_;  // from its request until its reply has left
+  bool ended_ = false;
+};
+
+}  // namespace
+
+std::vector<Method> InferenceMethods() {
+  using enum Method::Access;
+  const std::string service = "inference.GRPCInferenceService/";
+  return {
+      UnaryMethod(service + "ServerLive", kHealth, Answered::kAtOnce, ServerLive),
+      UnaryMethod(service + "ServerReady", kHealth, Answered::kAtOnce, ServerReady),
+      UnaryMethod(service + "ModelReady", kStatus, Answered::kAtOnce, ModelReady),
+      UnaryMethod(service + "ServerMetadata", kStatus, Answered::kAtOnce, ServerMetadata),
+      UnaryMethod(service + "ModelMetadata", kWork, Answered::kAtOnce, ModelMetadata),
+      UnaryMethod(service + "ModelConfig", kWork, Answered::kAtOnce, ModelConfig),
+      MethodOf<InferHandler>(service + "ModelInfer"),
+      MethodOf<StreamInferHandler>(service + "ModelStreamInfer"),
+  };
+}
+
+}  // namespace halfpipe

@@ -1,0 +1,25 @@
+// The server's log, on standard error. Thread-safe.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "absl/strings/string_view.h"
+
+namespace halfpipe {
+
+enum class LogLevel : uint8_t { kDebug, kInfo, kWarning, kError };
+bool AbslParseFlag(absl::string_view text, LogLevel* level, std::string* error);
+std::string AbslUnparseFlag(LogLevel level);
+
+// Lines are written by a thread of their own, and the oldest are dropped if it falls far behind,
+// so a stalled reader of the log stalls no call.
+void StartLog(LogLevel least);
+// Writes what is left.
+void StopLog();
+
+bool ShouldLog(LogLevel level);
+// One line: control characters in `text` are escaped.
+void Log(LogLevel level, absl::string_view text);
+
+}  // namespace halfpipe

@@ -1,0 +1,87 @@
+// Messages as they lie in the transport's buffers, so that large tensors are copied once on their
+// way in and never on their way out.
+#pragma once
+
+#include <google/protobuf/io/zero_copy_stream.h>
+#include <google/protobuf/message_lite.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/strings/string_view.h"
+#include "halfpipe/tensor.h"
+
+namespace halfpipe {
+
+class Incoming {
+ public:
+  // Reads a message from its start. The message outlives it.
+  class Reader final : public google::protobuf::io::ZeroCopyInputStream {
+   public:
+    explicit Reader(const Incoming& message) : parts_(message.parts_) {}
+
+    bool Next(const void** data, int* size) override;
+    void BackUp(int count) override;
+    bool Skip(int count) override;
+    int64_t ByteCount() const override { return position_; }
+
+   private:
+    const std::vector<absl::string_view>& parts_;
+    size_t next_part_ = 0;
+    absl::string_view unread_;
+    int64_t position_ = 0;
+  };
+
+  // `owner` keeps `parts` alive.
+  Incoming(std::vector<absl::string_view> parts, std::shared_ptr<const void> owner);
+
+  int64_t size() const { return size_; }
+  // About how much memory its parsed form would take.
+  int64_t ParsedBytes() const;
+  // Keeps `companion` for as long as the buffers.
+  void Attach(std::shared_ptr<const void> companion) { owners_.push_back(std::move(companion)); }
+
+  // Frees the buffers, so it is the last use.
+  absl::Status ParseInto(google::protobuf::MessageLite& message);
+  void CopyLastBytes(int64_t bytes, std::byte* to) const;
+
+ private:
+  std::vector<absl::string_view> parts_;
+  std::vector<std::shared_ptr<const void>> owners_;
+  int64_t size_ = 0;
+};
+
+// Protobuf lets a message be sent as any sequence of its fields, so one can be put together from
+// serialized messages and tensors' own memory.
+class Outgoing {
+ public:
+  using Part = std::variant<std::string, Tensor>;
+
+  Outgoing() = default;
+  explicit Outgoing(const google::protobuf::MessageLite& fields);
+
+  void AddField(int number, absl::string_view text);
+  void AddField(int number, Tensor bytes);
+  void AddField(int number, Outgoing message);
+
+  int64_t size() const { return size_; }
+  std::vector<Part>& parts() { return parts_; }
+
+ private:
+  void AddHeading(int number, int64_t length);
+  void AddBytes(absl::string_view bytes);
+
+  std::vector<Part> parts_;
+  int64_t size_ = 0;
+};
+
+// The key of a field on the wire.
+constexpr uint32_t VarintTag(int number) { return number << 3; }
+constexpr uint32_t BytesTag(int number) { return number << 3 | 2; }
+
+}  // namespace halfpipe

@@ -1,0 +1,260 @@
+#include "server/rpc/reactor.h"
+
+#include <grpc/grpc.h>
+
+#include <algorithm>
+#include <chrono>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "kernels/program/fixed_limits.h"
+#include "kernels/tensor/status_macros.h"
+#include "proto/rpc.h"
+#include "server/rpc/log.h"
+#include "server/rpc/run.h"
+#include "server/store/byte_size.h"
+#include "server/store/names.h"
+
+namespace halfpipe {
+namespace {
+
+// A whole chunk is copied into place faster than another thread could be woken to do it.
+constexpr int64_t kMostBytesInCallback = kMiB + 4 * kKiB;
+// What gRPC and the server keep for a call that does nothing.
+constexpr int64_t kOpenCallBytes = 16 * kKiB;
+// How long a client has to take the status of a call that ran out of time.
+constexpr double kGraceSeconds = 1;
+
+double SecondsUntil(std::chrono::system_clock::time_point time) {
+  return std::chrono::duration<double>(time - std::chrono::system_clock::now()).count();
+}
+
+template <typename Owner>
+grpc::Slice SliceOwning(Owner* owner, void* bytes, size_t size) {
+  return {bytes, size, [](void* kept) { delete static_cast<Owner*>(kept); }, owner};
+}
+
+grpc::Slice ToSlice(Outgoing::Part part) {
+  if (auto* const tensor = std::get_if<Tensor>(&part)) {
+    auto* const owner = new Tensor(std::move(*tensor));
+    return SliceOwning(owner, owner->mutable_data(), owner->bytes());
+  }
+  auto* const owner = new std::string(std::get<std::string>(std::move(part)));
+  return SliceOwning(owner, owner->data(), owner->size());
+}
+
+Incoming TakeMessage(grpc::ByteBuffer& buffer) {
+  auto slices = std::make_shared<std::vector<grpc::Slice>>();
+  (void)buffer.Dump(slices.get());  // fails only for a buffer that no read has filled
+  buffer.Clear();
+  std::vector<absl::string_view> parts;
+  parts.reserve(slices->size());
+  for (const grpc::Slice& slice : *slices) {
+    parts.emplace_back(reinterpret_cast<const char*>(slice.begin()), slice.size());
+  }
+  return {std::move(parts), std::move(slices)};
+}
+
+}  // namespace
+
+Reactor::Reactor(Host& host, grpc::GenericCallbackServerContext& context, const Method& method,
+                 uint64_t request_id, absl::Duration max_run_time)
+    : host_(host),
+      context_(context),
+      method_(method),
+      max_run_time_(max_run_time),
+      start_time_(Now()),
+      time_limit_(start_time_ + absl::ToDoubleSeconds(max_run_time)),
+      peer_(context.peer()),
+      caller_{std::hash<std::string>()(peer_), request_id,
+              std::min(time_limit_, start_time_ + SecondsUntil(context.deadline()))} {
+  context.AddTrailingMetadata(kInstanceIdKey, host.instance_id);
+  context.AddTrailingMetadata(kRequestIdKey, absl::StrCat(request_id));
+}
+
+void Reactor::Open(absl::Status refusal, std::function<void()> on_done) {
+  on_done_ = std::move(on_done);
+  // A server whose memory is full must still answer probes, and let tensors be deleted.
+  if (refusal.ok() && method_.is_charged) {
+    absl::StatusOr<Reservation> charge = host_.engine.budget().Reserve(kOpenCallBytes, "a call");
+    refusal = charge.status();
+    if (charge.ok()) charge_ = *std::move(charge);
+  }
+  if (!refusal.ok()) return Finish(std::move(refusal));
+  std::shared_ptr<Handler> handler = method_.start(host_, shared_from_this());
+  const std::lock_guard lock(mutex_);
+  if (ended_) return;
+  handler_ = std::move(handler);
+  StartRead(&incoming_);
+}
+
+std::shared_ptr<Handler> Reactor::handler() {
+  const std::lock_guard lock(mutex_);
+  return handler_;
+}
+
+void Reactor::NotifyHealthChanged() {
+  if (const auto current = handler()) current->OnHealthChanged();
+}
+
+void Reactor::Read() {
+  // gRPC runs no reaction from within a call to it, so the lock may be held.
+  const std::lock_guard lock(mutex_);
+  if (!ended_) StartRead(&incoming_);
+}
+
+void Reactor::OnReadDone(bool ok) {
+  const std::shared_ptr<Handler> current = handler();
+  if (current == nullptr) return;
+  // A cancelled upload and a finished one both come here.
+  if (!ok && context_.IsCancelled()) return OnCancel();
+  if (!ok) {
+    if (absl::Status status = current->OnClosed(); !status.ok()) Finish(std::move(status));
+    return;
+  }
+  Incoming message = TakeMessage(incoming_);
+  const int64_t bytes = message.size();
+  host_.metrics.CountReceived(bytes);
+  if (bytes <= kMostBytesInCallback) {
+    if (absl::Status status = current->OnMessage(std::move(message)); !status.ok()) {
+      Finish(std::move(status));
+    }
+    return;
+  }
+  absl::StatusOr<Reservation> charge = host_.engine.budget().Reserve(bytes, "the message");
+  if (!charge.ok()) return Finish(charge.status());
+  message.Attach(std::make_shared<Reservation>(*std::move(charge)));
+  host_.engine.RunAside(
+      caller_, bytes,
+      [self = shared_from_this(), message = std::move(message)](absl::Status status) mutable {
+        const std::shared_ptr<Handler> later = self->handler();
+        if (later == nullptr) return;
+        if (status.ok()) status = self->DeliverLarge(*later, std::move(message));
+        if (!status.ok()) self->Finish(std::move(status));
+      });
+}
+
+absl::Status Reactor::DeliverLarge(Handler& handler, Incoming message) {
+  HP_ASSIGN_OR_RETURN(Reservation charge,
+                      host_.engine.budget().Reserve(message.ParsedBytes(), "parsing the message"));
+  message.Attach(std::make_shared<Reservation>(std::move(charge)));
+  return handler.OnMessage(std::move(message));
+}
+
+absl::StatusOr<grpc::ByteBuffer> Reactor::ToBuffer(Outgoing message) {
+  HP_RETURN_IF_ERROR(CheckReplySize(host_, message.size(), ""));
+  host_.metrics.CountSent(message.size());
+  std::vector<grpc::Slice> slices;
+  slices.reserve(message.parts().size());
+  for (Outgoing::Part& part : message.parts()) slices.push_back(ToSlice(std::move(part)));
+  return grpc::ByteBuffer(slices.data(), slices.size());
+}
+
+void Reactor::Write(Outgoing message) {
+  absl::StatusOr<grpc::ByteBuffer> buffer = ToBuffer(std::move(message));
+  if (!buffer.ok()) return Finish(buffer.status());
+  {
+    const std::lock_guard lock(mutex_);
+    if (ended_) return;
+    writing_ = true;
+  }
+  outgoing_.Swap(&*buffer);
+  StartWrite(&outgoing_);
+}
+
+void Reactor::OnWriteDone(bool ok) {
+  outgoing_.Clear();
+  std::unique_lock lock(mutex_);
+  writing_ = false;
+  const bool status_waits = status_.has_value();
+  const std::shared_ptr<Handler> current = handler_;
+  lock.unlock();
+  if (status_waits) return SendStatus();
+  if (!ok) return OnCancel();
+  if (current != nullptr) current->OnWritten();
+}
+
+void Reactor::Reply(Outgoing last) {
+  absl::StatusOr<grpc::ByteBuffer> buffer = ToBuffer(std::move(last));
+  if (!buffer.ok()) return Finish(buffer.status());
+  End(absl::OkStatus(), *std::move(buffer));
+}
+
+void Reactor::OnCancel() {
+  // The client's own timer runs a little ahead of this one.
+  constexpr double kClockSlack = 0.005;
+  Finish(Now() + kClockSlack >= caller_.deadline
+             ? absl::DeadlineExceededError("the call's deadline has passed")
+             : absl::CancelledError(
+                   "the call was cancelled, lost its connection or sent too large a message"));
+}
+
+void Reactor::EndAsOverdue(double now) {
+  const absl::Status status = Reworded(absl::DeadlineExceededError(""));
+  Finish(status);
+  const std::lock_guard lock(mutex_);
+  if (done_ || now < time_limit_ + kGraceSeconds) return;
+  grpc_call_cancel_with_status(context_.c_call(), GRPC_STATUS_DEADLINE_EXCEEDED,
+                               std::string(status.message()).c_str(), nullptr);
+}
+
+absl::Status Reactor::Reworded(absl::Status status) const {
+  if (absl::IsDeadlineExceeded(status) && Now() >= time_limit_) {
+    return absl::DeadlineExceededError(absl::StrCat("the call has outlasted --max_run_time=",
+                                                    absl::FormatDuration(max_run_time_)));
+  }
+  if (status.message().size() <= language::kMaxMessageBytes) return status;
+  return {status.code(), ClipUtf8(status.message(), language::kMaxMessageBytes)};
+}
+
+void Reactor::End(absl::Status status, std::optional<grpc::ByteBuffer> last) {
+  const auto self = shared_from_this();
+  std::unique_lock lock(mutex_);
+  if (std::exchange(ended_, true)) return;
+  std::shared_ptr<Handler> ended_handler = std::move(handler_);
+  lock.unlock();
+  status = Reworded(std::move(status));
+  if (ended_handler != nullptr) ended_handler->OnEnded(status);
+  ended_handler.reset();
+  charge_ = {};
+  Record(status);
+
+  lock.lock();
+  status_ = std::move(status);
+  last_ = std::move(last);
+  if (writing_) return;
+  lock.unlock();
+  SendStatus();
+}
+
+void Reactor::Record(const absl::Status& status) const {
+  host_.metrics.CountRequest(method_.name, status.code());
+  const bool is_fault = absl::IsInternal(status) || absl::IsDataLoss(status);
+  const bool is_routine = status.ok() || method_.access == Method::Access::kHealth;
+  const LogLevel level =
+      is_fault ? LogLevel::kError : (is_routine ? LogLevel::kDebug : LogLevel::kInfo);
+  if (!ShouldLog(level)) return;
+  Log(level,
+      absl::StrFormat("request=%d method=%s peer=%s seconds=%.6f status=%s", caller_.request_id,
+                      method_.name, peer_, Now() - start_time_, status.ToString()));
+}
+
+void Reactor::SendStatus() {
+  if (last_) return StartWriteAndFinish(&*last_, {}, grpc::Status::OK);
+  grpc::ServerGenericBidiReactor::Finish(ToGrpc(*status_));
+}
+
+void Reactor::OnDone() {
+  const auto self = shared_from_this();
+  {
+    const std::lock_guard lock(mutex_);
+    done_ = true;
+  }
+  last_.reset();
+  std::exchange(on_done_, nullptr)();
+}
+
+}  // namespace halfpipe

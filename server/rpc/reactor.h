@@ -1,0 +1,80 @@
+// An Exchange on gRPC's callback API.
+#pragma once
+
+#include <grpcpp/generic/async_generic_service.h>
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+
+#include "absl/time/time.h"
+#include "server/rpc/exchange.h"
+
+namespace halfpipe {
+
+// Every method is served as a stream of bytes. So a call is checked, and its time runs, before its
+// first message is read, and no message is parsed or serialized that need not be.
+class Reactor final : public grpc::ServerGenericBidiReactor,
+                      public Exchange,
+                      public std::enable_shared_from_this<Reactor> {
+ public:
+  // `method` outlives it.
+  Reactor(Host& host, grpc::GenericCallbackServerContext& context, const Method& method,
+          uint64_t request_id, absl::Duration max_run_time);
+
+  // Serves the call, or ends it if `refusal` is an error. The caller keeps the reactor alive until
+  // gRPC has finished with it, when it calls `on_done`.
+  void Open(absl::Status refusal, std::function<void()> on_done);
+
+  // When --max_run_time ends it.
+  double time_limit() const { return time_limit_; }
+  // Ends it as too long. A later call also gives up on a client that does not take the status.
+  void EndAsOverdue(double now);
+  void NotifyHealthChanged();
+
+  const Caller& caller() const override { return caller_; }
+  void Read() override;
+  void Write(Outgoing message) override;
+  void Reply(Outgoing last) override;
+  void Finish(absl::Status status) override { End(std::move(status), std::nullopt); }
+
+ private:
+  void OnReadDone(bool ok) override;
+  void OnWriteDone(bool ok) override;
+  void OnCancel() override;
+  void OnDone() override;
+
+  std::shared_ptr<Handler> handler();
+  absl::Status DeliverLarge(Handler& handler, Incoming message);
+  absl::StatusOr<grpc::ByteBuffer> ToBuffer(Outgoing message);
+  void End(absl::Status status, std::optional<grpc::ByteBuffer> last);
+  absl::Status Reworded(absl::Status status) const;
+  void Record(const absl::Status& status) const;
+  void SendStatus();
+
+  Host& host_;
+  grpc::GenericCallbackServerContext& context_;
+  const Method& method_;
+  const absl::Duration max_run_time_;
+  const double start_time_;
+  const double time_limit_;
+  const std::string peer_;
+  const Caller caller_;
+  std::function<void()> on_done_;
+  Reservation charge_;
+  grpc::ByteBuffer incoming_;
+  grpc::ByteBuffer outgoing_;
+
+  std::mutex mutex_;
+  std::shared_ptr<Handler> handler_;  // null once the call has ended
+  bool ended_ = false;
+  bool writing_ = false;
+  bool done_ = false;
+  // How the call ends, once its handler has been told.
+  std::optional<absl::Status> status_;
+  std::optional<grpc::ByteBuffer> last_;
+};
+
+}  // namespace halfpipe

@@ -1,0 +1,95 @@
+#include "server/rpc/run.h"
+
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "kernels/tensor/status_macros.h"
+#include "server/store/byte_size.h"
+
+namespace halfpipe {
+namespace {
+
+// Encoding more than this would keep a device's worker for longer than a tile.
+constexpr int64_t kMostBytesOnWorker = 256 * kKiB;
+
+class WholeRun final : public Call::Observer, public std::enable_shared_from_this<WholeRun> {
+ public:
+  WholeRun(Engine& engine, const Caller& caller, std::shared_ptr<Call> call,
+           std::unique_ptr<ReplyFormat> format, Run::Done done)
+      : engine_(engine),
+        caller_(caller),
+        call_(std::move(call)),
+        format_(std::move(format)),
+        done_(std::move(done)) {}
+
+  absl::Status OnPlanned(const std::vector<Call::Output>& outputs) override {
+    HP_ASSIGN_OR_RETURN(const int64_t bytes, format_->Prepare(outputs));
+    // They are held as a message and then as its bytes.
+    HP_ASSIGN_OR_RETURN(charge_, engine_.budget().Reserve(2 * bytes, "the reply"));
+    return absl::OkStatus();
+  }
+
+  void OnComputed(const absl::Status& status) override {
+    if (!status.ok() || charge_.bytes() <= kMostBytesOnWorker) return Conclude(status);
+    engine_.RunAside(caller_, charge_.bytes(),
+                     [self = shared_from_this()](const absl::Status& go) { self->Conclude(go); });
+  }
+
+ private:
+  void Conclude(const absl::Status& status) {
+    absl::StatusOr<Outgoing> reply = EncodeAndCommit(status);
+    charge_ = {};
+    done_(std::move(reply));
+  }
+
+  absl::StatusOr<Outgoing> EncodeAndCommit(const absl::Status& status) {
+    HP_RETURN_IF_ERROR(status);
+    HP_ASSIGN_OR_RETURN(std::vector<Tensor> outputs, call_->TakeOutputs());
+    HP_ASSIGN_OR_RETURN(Outgoing reply, format_->Encode(std::move(outputs), call_->stats()));
+    HP_RETURN_IF_ERROR(call_->Commit());
+    return reply;
+  }
+
+  Engine& engine_;
+  const Caller caller_;
+  const std::shared_ptr<Call> call_;
+  const std::unique_ptr<ReplyFormat> format_;
+  const Run::Done done_;
+  Reservation charge_;
+};
+
+}  // namespace
+
+Run::Run(Host& host, const Caller& caller)
+    : host_(host), caller_(caller), call_(std::make_shared<Call>(host.engine, caller)) {}
+
+void Run::StartWhole(Request request, std::unique_ptr<ReplyFormat> format, Done done) {
+  call_->Start(std::move(request), std::make_shared<WholeRun>(host_.engine, caller_, call_,
+                                                              std::move(format), std::move(done)));
+}
+
+void Run::End(const absl::Status& status) {
+  if (ended_.exchange(true)) return;
+  if (!status.ok()) call_->Cancel(status);
+  host_.metrics.CountRun(status.code(), call_->stats(), Now() - start_time_);
+}
+
+WholeRunHandler::WholeRunHandler(Host& host, std::shared_ptr<Exchange> exchange)
+    : Handler(host, std::move(exchange)), run_(host, this->exchange().caller()) {}
+
+void WholeRunHandler::Start(Request request, std::unique_ptr<ReplyFormat> format) {
+  run_.StartWhole(std::move(request), std::move(format),
+                  [this, self = shared_from_this()](absl::StatusOr<Outgoing> reply) {
+                    if (!reply.ok()) return exchange().Finish(reply.status());
+                    exchange().Reply(*std::move(reply));
+                  });
+}
+
+absl::Status CheckReplySize(const Host& host, int64_t bytes, absl::string_view remedy) {
+  if (bytes <= host.max_message_bytes) return absl::OkStatus();
+  return absl::ResourceExhaustedError(absl::StrCat("the reply would take ", FormatBytes(bytes),
+                                                   ", but --max_message_size is ",
+                                                   FormatBytes(host.max_message_bytes), remedy));
+}
+
+}  // namespace halfpipe

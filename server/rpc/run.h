@@ -1,0 +1,69 @@
+// A run of a program for one request, whatever protocol it came by.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "server/rpc/exchange.h"
+#include "server/schedule/call.h"
+
+namespace halfpipe {
+
+// How a protocol sends all outputs in one message.
+class ReplyFormat {
+ public:
+  virtual ~ReplyFormat() = default;
+
+  // Called before anything is computed, to refuse what Encode() could not send. Returns how many
+  // bytes that will have to write, beside the tensors' own.
+  virtual absl::StatusOr<int64_t> Prepare(const std::vector<Call::Output>& outputs) = 0;
+  // `tensors` are in the order of Prepare().
+  virtual absl::StatusOr<Outgoing> Encode(std::vector<Tensor> tensors,
+                                          const Call::Stats& stats) = 0;
+};
+
+// A Call that counts in the metrics. Thread-safe.
+class Run {
+ public:
+  using Done = std::function<void(absl::StatusOr<Outgoing>)>;
+
+  Run(Host& host, const Caller& caller);
+
+  Call& call() const { return *call_; }
+  // For a request with whole inputs. Calls `done` once, after storing what was to be stored.
+  void StartWhole(Request request, std::unique_ptr<ReplyFormat> format, Done done);
+  // Stops it, unless `status` is OK. Only the first End() counts.
+  void End(const absl::Status& status);
+
+ private:
+  Host& host_;
+  const Caller caller_;
+  const std::shared_ptr<Call> call_;
+  const double start_time_ = Now();
+  std::atomic<bool> ended_ = false;
+};
+
+// For a method whose one request is a run, and whose one reply has all its outputs.
+class WholeRunHandler : public Handler {
+ public:
+  WholeRunHandler(Host& host, std::shared_ptr<Exchange> exchange);
+
+  void OnEnded(const absl::Status& status) final { run_.End(status); }
+
+ protected:
+  void Start(Request request, std::unique_ptr<ReplyFormat> format);
+
+ private:
+  Run run_;
+};
+
+// More than the fields of an output's type take, with the framing around them and its elements.
+inline constexpr int64_t kOutputFramingBytes = 128;
+// RESOURCE_EXHAUSTED that ends with `remedy`, if a reply of `bytes` is too big for one message.
+absl::Status CheckReplySize(const Host& host, int64_t bytes, absl::string_view remedy);
+
+}  // namespace halfpipe

@@ -1,0 +1,190 @@
+#include "server/rpc/run_stream.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "kernels/tensor/status_macros.h"
+#include "server/rpc/compute_messages.h"
+
+namespace halfpipe {
+namespace {
+
+absl::Status OrderError() {
+  return absl::InvalidArgumentError("a stream has `start` first, and then only chunks");
+}
+
+}  // namespace
+
+RunStreamHandler::RunStreamHandler(Host& host, std::shared_ptr<Exchange> exchange)
+    : Handler(host, std::move(exchange)),
+      run_(host, this->exchange().caller()),
+      uploads_(std::make_shared<Uploads>()) {}
+
+std::shared_ptr<RunStreamHandler::Uploads> RunStreamHandler::uploads() {
+  const std::lock_guard lock(mutex_);
+  return uploads_;
+}
+
+absl::Status RunStreamHandler::OnMessage(Incoming message) {
+  if (!started_.exchange(true)) return Start(std::move(message));
+  if (const auto awaited = uploads()) HP_RETURN_IF_ERROR(AddChunk(std::move(message), *awaited));
+  exchange().Read();
+  return absl::OkStatus();
+}
+
+absl::Status RunStreamHandler::Start(Incoming message) {
+  v1::RunStreamRequest first;
+  HP_RETURN_IF_ERROR(message.ParseInto(first));
+  if (!first.has_start()) return OrderError();
+  if (first.start().as_values()) encoding_ = Encoding::kValues;
+  HP_ASSIGN_OR_RETURN(Request request,
+                      TakeRequest(*first.mutable_start(), Delivery::kStream, host().programs));
+  run_.call().Start(std::move(request), {shared_from_this(), this});
+  return absl::OkStatus();
+}
+
+absl::Status RunStreamHandler::OnPlanned(const std::vector<Call::Output>& outputs) {
+  v1::RunStreamResponse reply;
+  v1::OutputHeader& header = *reply.mutable_header();
+  for (const Call::Output& output : outputs) {
+    EncodeInfo(output.name, output.type, *header.add_outputs());
+    output_names_[output.index] = output.name;
+  }
+  header_ = Outgoing(reply);
+  return absl::OkStatus();
+}
+
+void RunStreamHandler::OnAdmitted(const std::map<std::string, Tensor>& room) {
+  if (const auto awaited = uploads()) {
+    for (const auto& [name, tensor] : room) awaited->try_emplace(name, name, tensor);
+  }
+  exchange().Write(std::move(header_));
+  exchange().Read();
+}
+
+absl::Status RunStreamHandler::AddChunk(Incoming message, Uploads& uploads) {
+  const std::optional<ChunkHeading> heading = PeekChunk(message);
+  auto upload = heading ? uploads.find(heading->name) : uploads.end();
+  if (upload != uploads.end()) {
+    HP_RETURN_IF_ERROR(upload->second.Add(heading->offset, heading->data_bytes, [&](std::byte* to) {
+      message.CopyLastBytes(heading->data_bytes, to);
+    }));
+  } else {
+    v1::RunStreamRequest parsed;
+    HP_RETURN_IF_ERROR(message.ParseInto(parsed));
+    if (!parsed.has_chunk()) return OrderError();
+    upload = uploads.find(parsed.chunk().name());
+    if (upload == uploads.end()) return UnexpectedChunkError(parsed.chunk());
+    HP_RETURN_IF_ERROR(upload->second.Add(parsed.chunk()));
+  }
+  run_.call().InputArrived(upload->first, upload->second.arrived());
+  return absl::OkStatus();
+}
+
+absl::Status RunStreamHandler::OnClosed() {
+  if (!started_) return OrderError();
+  if (const auto awaited = uploads()) {
+    for (const auto& [name, upload] : *awaited) HP_RETURN_IF_ERROR(upload.CheckComplete());
+  }
+  closed_ = true;
+  Pump();
+  return absl::OkStatus();
+}
+
+void RunStreamHandler::OnComputed(const absl::Status& status) {
+  if (!status.ok()) return exchange().Finish(status);
+  computed_ = true;
+  Pump();
+}
+
+void RunStreamHandler::OnHealthChanged() {
+  // A stream that has asked for nothing is no reason to keep the server up.
+  if (!started_ && host().phase == Phase::kDraining) exchange().Finish(host().CheckPhase());
+}
+
+void RunStreamHandler::OnEnded(const absl::Status& status) {
+  std::shared_ptr<Uploads> uploads;
+  {
+    const std::lock_guard lock(mutex_);
+    uploads.swap(uploads_);
+  }
+  run_.End(status);
+}
+
+void RunStreamHandler::Pump() {
+  {
+    const std::lock_guard lock(mutex_);
+    has_news_ = true;
+    if (std::exchange(has_writer_, true)) return;
+  }
+  WriteNext();
+}
+
+void RunStreamHandler::OnWritten() { WriteNext(); }
+
+void RunStreamHandler::WriteNext() {
+  while (!piece_) {
+    // Read first, since a last piece may come just before the end.
+    const bool is_over = computed_ && closed_;
+    piece_ = run_.call().TakePiece();
+    if (piece_) break;
+    if (is_over) return Conclude();
+    const std::lock_guard lock(mutex_);
+    has_writer_ = std::exchange(has_news_, false);
+    if (!has_writer_) return;
+  }
+  WriteChunk();
+}
+
+void RunStreamHandler::WriteChunk() {
+  const std::string& name = output_names_.at(piece_->output);
+  const int64_t room = std::min<int64_t>(
+      kChunkBytes, host().max_message_bytes - kOutputFramingBytes - std::ssize(name));
+  const int64_t element_bytes =
+      encoding_ == Encoding::kData ? SizeOf(piece_->elements.dtype()) : int64_t{sizeof(double)};
+  const int64_t left = piece_->elements.elements();
+  const int64_t count = std::clamp<int64_t>(room / element_bytes, 1, left);
+
+  v1::RunStreamResponse reply;
+  v1::Chunk& chunk = *reply.mutable_chunk();
+  chunk.set_name(name);
+  chunk.set_offset(piece_->offset);
+  Tensor elements = piece_->elements.Slice(0, {count});
+  if (count == left) {
+    piece_.reset();
+  } else {
+    piece_->elements = piece_->elements.Slice(count, {left - count});
+    piece_->offset += count;
+  }
+
+  if (encoding_ == Encoding::kValues) {
+    return RunAside(count * element_bytes,
+                    [this, reply = std::move(reply), elements = std::move(elements)]() mutable {
+                      return WriteValues(reply, std::exchange(elements, {}));
+                    });
+  }
+  Outgoing fields(chunk);
+  fields.AddField(v1::Chunk::kDataFieldNumber, std::move(elements));
+  Outgoing message;
+  message.AddField(v1::RunStreamResponse::kChunkFieldNumber, std::move(fields));
+  exchange().Write(std::move(message));
+}
+
+absl::Status RunStreamHandler::WriteValues(v1::RunStreamResponse& reply, const Tensor& elements) {
+  v1::Tensor encoded;
+  HP_RETURN_IF_ERROR(EncodeTensor(reply.chunk().name(), elements, Encoding::kValues, encoded));
+  reply.mutable_chunk()->mutable_values()->Swap(encoded.mutable_values());
+  exchange().Write(Outgoing(reply));
+  return absl::OkStatus();
+}
+
+void RunStreamHandler::Conclude() {
+  if (absl::Status status = run_.call().Commit(); !status.ok()) {
+    return exchange().Finish(std::move(status));
+  }
+  v1::RunStreamResponse reply;
+  EncodeStats(run_.call().stats(), *reply.mutable_stats());
+  exchange().Reply(Outgoing(reply));
+}
+
+}  // namespace halfpipe

@@ -1,0 +1,220 @@
+#include "server/rpc/server.h"
+
+#include <grpcpp/resource_quota.h>
+#include <grpcpp/security/server_credentials.h>
+#include <grpcpp/security/tls_credentials_options.h>
+#include <grpcpp/server.h>
+#include <grpcpp/server_builder.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <chrono>
+#include <list>
+#include <mutex>
+#include <optional>
+#include <unordered_map>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
+#include "kernels/tensor/status_macros.h"
+#include "proto/rpc.h"
+#include "server/rpc/log.h"
+#include "server/rpc/reactor.h"
+#include "server/rpc/services.h"
+#include "server/store/byte_size.h"
+#include "server/store/names.h"
+
+namespace halfpipe {
+namespace {
+
+std::shared_ptr<grpc::ServerCredentials> Credentials(const TlsFiles& tls) {
+  if (!tls.enabled()) return grpc::InsecureServerCredentials();
+  grpc::experimental::TlsServerCredentialsOptions options(
+      std::make_shared<grpc::experimental::FileWatcherCertificateProvider>(
+          tls.key, tls.certificate, tls.client_ca, /*refresh_interval_sec=*/1));
+  options.watch_identity_key_cert_pairs();
+  if (!tls.client_ca.empty()) {
+    options.watch_root_certs();
+    options.set_cert_request_type(GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
+  }
+  return grpc::experimental::TlsServerCredentials(options);
+}
+
+void SetLimits(grpc::ServerBuilder& builder, const Host& host) {
+  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  builder.SetMaxReceiveMessageSize(static_cast<int>(host.max_message_bytes));
+  // gRPC inflates a message whole, whatever that comes to, before it checks the size.
+  builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
+  builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
+  // Messages that have only partly arrived are gRPC's, where the budget cannot see them.
+  grpc::ResourceQuota quota;
+  quota.Resize(
+      std::max(host.engine.budget().limit_bytes() / 4, 2 * host.max_message_bytes + 64 * kMiB));
+  builder.SetResourceQuota(quota);
+  // Finds peers that have vanished, and lets clients ping twice as often as they are promised.
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 30'000);
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 20'000);
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 5'000);
+}
+
+// gRPC would unlink another server's socket and take its place.
+bool IsLiveUnixSocket(absl::string_view listen) {
+  if (!absl::ConsumePrefix(&listen, "unix:")) return false;
+  absl::ConsumePrefix(&listen, "//");
+  sockaddr_un address{.sun_family = AF_UNIX};
+  if (listen.size() >= sizeof(address.sun_path)) return false;
+  listen.copy(address.sun_path, listen.size());
+  const int probe = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0);
+  const bool live = connect(probe, reinterpret_cast<sockaddr*>(&address), sizeof(address)) == 0;
+  close(probe);
+  return live;
+}
+
+absl::string_view HeaderOf(const grpc::CallbackServerContext& context, const char* key) {
+  const auto found = context.client_metadata().find(key);
+  if (found == context.client_metadata().end()) return {};
+  return {found->second.data(), found->second.size()};
+}
+
+class GrpcServer final : public Server, public grpc::CallbackGenericService {
+ public:
+  GrpcServer(Host& host, Options options) : host_(host), options_(std::move(options)) {
+    std::vector<Method> methods;
+    for (const auto& service : {ComputeMethods(), InferenceMethods(), HealthMethods()}) {
+      methods.insert(methods.end(), service.begin(), service.end());
+    }
+    for (const auto& some : {methods, ReflectionMethods(methods)}) {
+      for (const Method& method : some) methods_.emplace("/" + method.name, method);
+    }
+  }
+
+  ~GrpcServer() override {
+    if (server_ == nullptr) return;
+    for (const auto& call : OpenCalls(kNever)) {
+      call->Finish(absl::UnavailableError("the server is draining, and --drain_time has passed"));
+    }
+    // Whoever does not take that status in time is cut off.
+    server_->Shutdown(std::chrono::system_clock::now() + std::chrono::milliseconds(500));
+    server_.reset();
+  }
+
+  absl::Status Listen() {
+    HP_RETURN_IF_ERROR(options_.tls.Check());
+    if (!options_.token_file.empty()) {
+      HP_RETURN_IF_ERROR(tokens_.emplace(options_.token_file).Read());
+    }
+    grpc::ServerBuilder builder;
+    int port = 0;
+    builder.AddListeningPort(options_.listen, Credentials(options_.tls), &port);
+    builder.RegisterCallbackGenericService(this);
+    SetLimits(builder, host_);
+    if (!IsLiveUnixSocket(options_.listen)) server_ = builder.BuildAndStart();
+    if (server_ == nullptr) {
+      return absl::UnavailableError(absl::StrCat("cannot listen at --listen=", options_.listen,
+                                                 ": it is in use, or is not this machine's"));
+    }
+    absl::string_view address = options_.listen;
+    const bool is_chosen =
+        !absl::StartsWith(address, "unix") && absl::ConsumeSuffix(&address, ":0");
+    address_ = is_chosen ? absl::StrCat(address, ":", port) : options_.listen;
+    return absl::OkStatus();
+  }
+
+  const std::string& address() const override { return address_; }
+
+  bool has_open_calls() const override {
+    const std::lock_guard lock(mutex_);
+    return !calls_.empty();
+  }
+
+  void Tick() override {
+    const double now = Now();
+    for (const auto& call : OpenCalls(now)) call->EndAsOverdue(now);
+    if (tokens_) {
+      const absl::Status read = tokens_->Read();
+      if (std::exchange(tokens_status_, read) != read && !read.ok()) {
+        Log(LogLevel::kWarning, read.message());
+      }
+    }
+    // During the drain, a call that was just opening may have missed the last notice.
+    const absl::Status health = host_.health();
+    if (std::exchange(health_, health) != health || host_.phase == Phase::kDraining) {
+      for (const auto& call : OpenCalls(kNever)) call->NotifyHealthChanged();
+    }
+  }
+
+ private:
+  grpc::ServerGenericBidiReactor* CreateReactor(
+      grpc::GenericCallbackServerContext* context) override {
+    const auto found = methods_.find(context->method());
+    const Method& method = found == methods_.end() ? unknown_method_ : found->second;
+    const auto reactor = std::make_shared<Reactor>(host_, *context, method, ++last_request_id_,
+                                                   options_.max_run_time);
+    std::unique_lock lock(mutex_);
+    const auto place = calls_.insert(calls_.end(), reactor);
+    lock.unlock();
+    reactor->Open(Admit(*context, method), [this, place] {
+      const std::lock_guard done_lock(mutex_);
+      calls_.erase(place);
+    });
+    return reactor.get();
+  }
+
+  absl::Status Admit(const grpc::GenericCallbackServerContext& context,
+                     const Method& method) const {
+    if (method.access == Method::Access::kHealth) return absl::OkStatus();
+    if (tokens_ && !tokens_->Accepts(HeaderOf(context, "authorization"))) {
+      return absl::UnauthenticatedError(
+          "this server needs the header `authorization: Bearer TOKEN` with a token that it knows");
+    }
+    if (&method == &unknown_method_) {
+      return absl::UnimplementedError(
+          absl::StrCat("there is no method ", Quoted(context.method())));
+    }
+    const absl::string_view instance = HeaderOf(context, kInstanceIdKey);
+    if (!instance.empty() && instance != host_.instance_id) {
+      return absl::FailedPreconditionError(
+          absl::StrCat("the call is for the server instance ", Quoted(instance), ", but this is ",
+                       Quoted(host_.instance_id), ", which has other resident tensors"));
+    }
+    return method.access == Method::Access::kWork ? host_.CheckPhase() : absl::OkStatus();
+  }
+
+  // Those whose time limit is at most `time`.
+  std::vector<std::shared_ptr<Reactor>> OpenCalls(double time) const {
+    const std::lock_guard lock(mutex_);
+    return {calls_.begin(), std::ranges::find_if(calls_, [&](const auto& call) {
+              return call->time_limit() > time;
+            })};
+  }
+
+  Host& host_;
+  const Options options_;
+  std::unordered_map<std::string, Method> methods_;
+  const Method unknown_method_{"unknown"};
+  std::optional<TokenFile> tokens_;
+  absl::Status tokens_status_;
+  absl::Status health_;
+  std::string address_;
+  std::atomic<uint64_t> last_request_id_ = 0;
+  mutable std::mutex mutex_;
+  std::list<std::shared_ptr<Reactor>> calls_;  // oldest first
+  std::unique_ptr<grpc::Server> server_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Server>> Server::Start(Host& host, const Options& options) {
+  auto server = std::make_unique<GrpcServer>(host, options);
+  HP_RETURN_IF_ERROR(server->Listen());
+  return server;
+}
+
+}  // namespace halfpipe

@@ -1,0 +1,47 @@
+// The programs that the server offers by name.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "halfpipe/dtype.h"
+#include "kernels/program/compile.h"
+
+namespace halfpipe {
+
+struct NamedProgram {
+  static constexpr int64_t kVaries = -1;
+  // An input or output. A size that depends on the call is kVaries.
+  struct Port {
+    std::string name;
+    DType dtype = DType::kF32;
+    Shape shape;
+  };
+
+  // Its inputs are the declared names that are not among `residents`.
+  static absl::StatusOr<NamedProgram> Describe(std::string text, const ResidentTypes& residents);
+
+  std::string text;
+  std::vector<Port> inputs;
+  std::vector<Port> outputs;
+};
+
+class Programs {
+ public:
+  // Each NAME.hp in `folder`. An error names the file and the position in it.
+  static absl::StatusOr<Programs> Load(const std::filesystem::path& folder,
+                                       const ResidentTypes& residents);
+
+  // NOT_FOUND names the nearest.
+  absl::StatusOr<const NamedProgram*> Find(const std::string& name) const;
+  size_t size() const { return by_name_.size(); }
+
+ private:
+  std::map<std::string, NamedProgram> by_name_;
+};
+
+}  // namespace halfpipe

@@ -1,0 +1,164 @@
+// The limits, files and programs that the server starts with.
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+#include <unistd.h>
+
+#include <filesystem>
+#include <fstream>
+#include <map>
+
+#include "absl/strings/str_cat.h"
+#include "halfpipe/tensor_file.h"
+#include "kernels/tensor/memory.h"
+#include "server/store/byte_size.h"
+#include "server/store/host_limits.h"
+#include "server/store/load.h"
+#include "server/store/programs.h"
+
+namespace halfpipe {
+namespace {
+
+using testing::AllOf;
+using testing::ElementsAre;
+using testing::HasSubstr;
+
+std::string MessageOf(const absl::Status& status) { return std::string(status.message()); }
+
+TEST(ByteSizeTest, ReadsAndWritesUnits) {
+  const std::map<std::string, int64_t> sizes = {{"512MiB", 512 * kMiB},
+                                                {"8Gi", 8 * kGiB},
+                                                {"1.5GB", 1'500'000'000},
+                                                {"100", 100},
+                                                {"2 kib", 2048}};
+  ByteSize size;
+  std::string error;
+  for (const auto& [text, bytes] : sizes) {
+    ASSERT_TRUE(AbslParseFlag(text, &size, &error)) << text;
+    EXPECT_EQ(size.bytes, bytes);
+  }
+  for (const char* text : {"", "MiB", "0", "-1GiB", "1XB", "1iB", "1kmb", "99999999TiB"}) {
+    EXPECT_FALSE(AbslParseFlag(text, &size, &error)) << text;
+  }
+  EXPECT_EQ(FormatBytes(1023), "1023 B");
+  EXPECT_EQ(FormatBytes(3 * kGiB / 2), "1.50 GiB");
+  EXPECT_EQ(AbslUnparseFlag({64 * kMiB}), "64MiB");
+}
+
+TEST(MemoryBudgetTest, RefusesWithTheAmountTheLimitAndTheFlag) {
+  MemoryBudget budget(8 * kMiB);
+  Reservation held = *budget.Reserve(6 * kMiB, "");
+  const absl::Status status = budget.Reserve(3 * kMiB, "the call").status();
+  EXPECT_TRUE(absl::IsResourceExhausted(status));
+  EXPECT_THAT(MessageOf(status), AllOf(HasSubstr("the call needs 3 MiB"), HasSubstr("8 MiB"),
+                                       HasSubstr("--memory_limit")));
+  held.Split(kMiB);
+  held.Join(*budget.Reserve(3 * kMiB, ""));
+  EXPECT_EQ(budget.used_bytes(), 8 * kMiB);
+  held = {};
+  EXPECT_EQ(budget.used_bytes(), 0);
+}
+
+TEST(MemoryBudgetTest, MemoryKeptForReuseGivesWay) {
+  MemoryBudget budget(64 * kMiB);
+  ASSERT_TRUE(AllocateBytes(8 * kMiB).ok());
+  EXPECT_GE(IdleMemoryBytes(), 8 * kMiB);
+  const absl::StatusOr<Reservation> held = budget.Reserve(60 * kMiB, "");
+  ASSERT_TRUE(held.ok());
+  EXPECT_LE(IdleMemoryBytes(), 4 * kMiB);
+}
+
+class FolderTest : public testing::Test {
+ protected:
+  FolderTest() { std::filesystem::create_directories(root_); }
+  ~FolderTest() override { std::filesystem::remove_all(root_); }
+
+  void WriteFile(const std::string& path, const std::string& text) const {
+    std::filesystem::create_directories((root_ / path).parent_path());
+    std::ofstream(root_ / path) << text;
+  }
+
+  absl::Status LoadZeros(const std::string& name, const Shape& shape) {
+    const std::vector<double> zeros(ElementCount(shape));
+    const std::string path = root_ / "zeros.npy";
+    EXPECT_TRUE(WriteNpy(path, *Tensor::FromValues({DType::kF32, shape}, zeros)).ok());
+    return Load({name, path}, DType::kF16, budget_, store_).status();
+  }
+
+  const std::filesystem::path root_ = absl::StrCat(testing::TempDir(), "store_test.", getpid());
+  MemoryBudget budget_{kMiB};
+  TensorStore store_;
+};
+
+TEST_F(FolderTest, TakesTheTightestLimitsOfCgroupV2) {
+  WriteFile("proc/self/cgroup", "0::/pod/container\n");
+  WriteFile("sys/fs/cgroup/pod/memory.max", "4000\n");
+  WriteFile("sys/fs/cgroup/pod/cpu.max", "max 100000\n");
+  WriteFile("sys/fs/cgroup/pod/container/memory.max", "max\n");
+  WriteFile("sys/fs/cgroup/pod/container/cpu.max", "150000 100000\n");
+  const CgroupLimits limits = ReadCgroupLimits(root_);
+  EXPECT_EQ(limits.cpus, 1.5);
+  EXPECT_EQ(DefaultThreads(limits), 1);
+  EXPECT_EQ(DefaultMemoryLimit(limits), 3000);
+}
+
+TEST_F(FolderTest, ReadsCgroupV1FromTheRootOfAContainersMount) {
+  WriteFile("proc/self/cgroup", "4:cpu,cpuacct:/docker/abc\n3:memory:/docker/abc\n");
+  WriteFile("sys/fs/cgroup/cpu/cpu.cfs_quota_us", "50000\n");
+  WriteFile("sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000\n");
+  WriteFile("sys/fs/cgroup/memory/memory.limit_in_bytes", "8000\n");
+  EXPECT_EQ(ReadCgroupLimits(root_).memory_bytes, 8000);
+  EXPECT_EQ(ReadCgroupLimits(root_).cpus, 0.5);
+  EXPECT_EQ(DefaultThreads(ReadCgroupLimits(root_)), 1);
+  WriteFile("sys/fs/cgroup/cpu/cpu.cfs_quota_us", "-1\n");
+  EXPECT_EQ(ReadCgroupLimits(root_).cpus, std::nullopt);
+}
+
+TEST_F(FolderTest, LoadsWithinTheBudget) {
+  ASSERT_TRUE(LoadZeros("w", {300, 1000}).ok());
+  EXPECT_EQ(store_.snapshot().Find("w"), (TensorType{DType::kF16, {300, 1000}}));
+  const int64_t used = budget_.used_bytes();
+  EXPECT_EQ(used, 600'000 + Resident::OverheadBytes("w"));
+  EXPECT_THAT(MessageOf(LoadZeros("v", {300, 1000})),
+              AllOf(HasSubstr("zeros.npy"), HasSubstr("--memory_limit")));
+  EXPECT_EQ(budget_.used_bytes(), used);
+  EXPECT_THAT(MessageOf(ParseLoadSources("a=x.npy,y.npy").status()), HasSubstr("'y.npy'"));
+}
+
+std::vector<std::string> Shown(const std::vector<NamedProgram::Port>& ports) {
+  std::vector<std::string> shown;
+  shown.reserve(ports.size());
+  for (const auto& [name, dtype, shape] : ports) {
+    shown.push_back(absl::StrCat(name, ": ", TensorType{dtype, shape}.ToString()));
+  }
+  return shown;
+}
+
+TEST_F(FolderTest, DescribesProgramsBySizesThatResidentsFixAndSizesThatVary) {
+  ASSERT_TRUE(LoadZeros("w", {5, 7}).ok());
+  WriteFile("linear.hp",
+            "x: f16[B, K]\nw: f16[N, K]\ny = x @ w.T\ns = sum(y, axis=0)\nreturn y, s");
+  WriteFile("best.hp", "x: f32[N]\nv, i = topk(x, 10)\nhead = x[:60]\nreturn i, head");
+  WriteFile("notes.txt", "(");
+  const absl::StatusOr<Programs> programs = Programs::Load(root_, store_.snapshot());
+  ASSERT_TRUE(programs.ok()) << programs.status();
+  EXPECT_THAT(Shown((*programs->Find("linear"))->inputs), ElementsAre("x: f16[-1, 7]"));
+  EXPECT_THAT(Shown((*programs->Find("linear"))->outputs),
+              ElementsAre("y: f16[-1, 5]", "s: f16[5]"));
+  EXPECT_THAT(Shown((*programs->Find("best"))->outputs),
+              ElementsAre("i: i64[10]", "head: f32[-1]"));
+  EXPECT_THAT(MessageOf(programs->Find("lineer").status()), HasSubstr("nearest is 'linear'"));
+}
+
+TEST_F(FolderTest, ABrokenProgramIsNamedWithItsPosition) {
+  EXPECT_THAT(MessageOf(Programs::Load(root_, store_.snapshot()).status()),
+              HasSubstr("no NAME.hp"));
+  for (const char* text :
+       {"x: f16[B]\ny = x +", "x: f16[B]\ny = x + bias", "x: f16[B]\nm.w: f16[B]\nx"}) {
+    WriteFile("bad.hp", text);
+    EXPECT_THAT(MessageOf(Programs::Load(root_, store_.snapshot()).status()),
+                AllOf(HasSubstr("bad.hp"), HasSubstr("2:")));
+  }
+}
+
+}  // namespace
+}  // namespace halfpipe
