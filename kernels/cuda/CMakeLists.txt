@@ -58,7 +58,7 @@ set(suites $<TARGET_OBJECTS:halfpipe_device_testing> $<TARGET_OBJECTS:halfpipe_c
 
 halfpipe_test(cuda
   SOURCES failures_test.cc gpu_device_test.cc once_cache_test.cc testing/fake_cuda_test.cc ${suites}
-  DEPS halfpipe_cuda_suite halfpipe_cuda_testing)
+  DEPS halfpipe_cuda_suite halfpipe_cuda_testing halfpipe_cpu)
 
 # The real NVRTC gains nothing from a sanitizer.
 if(NOT HALFPIPE_SANITIZE)

@@ -47,7 +47,8 @@ class Estimator {
     const auto lowered = Lower(plan_);
     for (const std::string& source : lowered->sources) {
       if (gpu_.HasCompiled(source)) continue;
-      once_seconds_ += kCompileSeconds + kCompileSecondsPerByte * static_cast<double>(source.size());
+      once_seconds_ +=
+          kCompileSeconds + kCompileSecondsPerByte * static_cast<double>(source.size());
     }
     for (size_t stage = 0; stage < plan_.stages.size(); ++stage) {
       AddStage(static_cast<int>(stage), lowered->stages[stage]);

@@ -142,7 +142,7 @@ TEST_F(FailuresTest, MultipliesInF32WhenCublasHasNoAlgorithm) {
 
 TEST_F(FailuresTest, AGpuThatFailsItsSelfCheckIsLeftOut) {
   fake::SetFaults({.gpu_count = 3, .tf32_gpu = 1});
-  const CudaDevices found = OpenCheckedDevices(fake::FakeDriver(), *fake::OpenGpu(3));
+  const CudaDevices found = OpenCheckedDevices(fake::FakeDriver(), *MakeCpuDevice(1));
   ASSERT_EQ(found.devices.size(), 2);
   EXPECT_EQ(found.devices[1]->description().name, "cuda:2");
   EXPECT_EQ(found.devices[1]->description().model, "Fake GPU 2");
@@ -152,7 +152,7 @@ TEST_F(FailuresTest, AGpuThatFailsItsSelfCheckIsLeftOut) {
 }
 
 TEST_F(FailuresTest, SaysWhyThereIsNoGpu) {
-  const auto cpu = fake::OpenGpu(3);
+  const auto cpu = MakeCpuDevice(1);
   fake::SetFaults({.gpu_count = 0});
   EXPECT_THAT(OpenCheckedDevices(fake::FakeDriver(), *cpu).problems,
               ElementsAre(HasSubstr("CUDA_ERROR_NO_DEVICE")));

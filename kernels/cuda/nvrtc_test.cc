@@ -252,7 +252,8 @@ TEST(DriverTest, TheRealCublasAcceptsTheDescriptorsOfAProduct) {
   driver.cublasLtMatmulAlgoGetHeuristic = [](auto...) { return CUBLAS_STATUS_LICENSE_ERROR; };
   const auto gpu = Gpu::Open(driver, 0, nullptr, {}).value();
 
-  const Gemm::Matrix matrix = {.dtype = DType::kBf16, .storage = {.leading = 9}, .batch_stride = 81};
+  const Gemm::Matrix matrix = {
+      .dtype = DType::kBf16, .storage = {.leading = 9}, .batch_stride = 81};
   Gemm gemm = {.m = 3, .n = 5, .k = 7, .batches = 2, .a = matrix, .b = matrix, .d = matrix};
   gemm.a.storage.transposed = true;
   const absl::Status status =

@@ -1,0 +1,12 @@
+# The programs of scripts/gpu-bundle.
+if(NOT TARGET halfpipe_cuda_suite)
+  return()
+endif()
+
+add_executable(gpu-suite suite.cc $<TARGET_OBJECTS:halfpipe_device_testing>
+                         $<TARGET_OBJECTS:halfpipe_cuda_suite>)
+target_link_libraries(gpu-suite PRIVATE halfpipe_cuda_suite halfpipe_cpu GTest::gtest_main)
+
+add_executable(gpu-timer timer.cc)
+target_link_libraries(gpu-timer PRIVATE halfpipe_cuda_suite halfpipe_cpu halfpipe_client absl::flags
+                                        absl::flags_parse absl::str_format)

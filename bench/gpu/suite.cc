@@ -1,0 +1,107 @@
+// The device and kernel suites on each of the machine's GPUs, or with HALFPIPE_DEVICE=cpu on the
+// CPU.
+#include <cstdlib>
+#include <iostream>
+#include <memory>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "gtest/gtest.h"
+#include "kernels/cpu/cpu_device.h"
+#include "kernels/cuda/gpu_device.h"
+#include "kernels/cuda/testing/kernel_suite.h"
+#include "kernels/cuda/testing/programs.h"
+#include "kernels/device/testing/device_suite.h"
+
+namespace halfpipe::cuda {
+namespace {
+
+using enum DType;
+
+// Each takes about a second to compile.
+constexpr int kRandomPrograms = 25;
+// A million inputs.
+constexpr int kAccuracySeeds = 83;
+
+std::unique_ptr<Device> OpenCpu(const Tuning& /*tuning*/ = {}) {
+  return MakeCpuDevice(static_cast<int>(std::thread::hardware_concurrency()));
+}
+
+[[noreturn]] void Refuse(absl::string_view reason) {
+  std::cerr << reason << "\n";
+  std::exit(EXIT_FAILURE);
+}
+
+std::vector<KernelSuiteOptions> FindDevices() {
+  const char* wanted = std::getenv("HALFPIPE_DEVICE");
+  if (wanted != nullptr && absl::string_view(wanted) == "cpu") {
+    return {{"cpu", OpenCpu, kRandomPrograms, kAccuracySeeds}};
+  }
+  const absl::StatusOr<Driver> driver = LoadSystemDriver();
+  if (!driver.ok()) Refuse(driver.status().message());
+  // While these live, so do the contexts, which are slow to create.
+  static const auto* const checked = new CudaDevices(OpenCheckedDevices(*driver, *OpenCpu()));
+  if (!checked->problems.empty()) Refuse(checked->problems.front());
+
+  const auto compiler = std::make_shared<Compiler>(*driver, Tuning().kernel_cache_bytes);
+  std::vector<KernelSuiteOptions> devices;
+  for (int ordinal = 0; ordinal < std::ssize(checked->devices); ++ordinal) {
+    const auto open = [driver, ordinal, compiler](const Tuning& tuning) {
+      return OpenGpuDevice(*driver, ordinal, compiler, tuning).value();
+    };
+    devices.push_back({absl::StrCat("cuda", ordinal), open, kRandomPrograms, kAccuracySeeds});
+  }
+  return devices;
+}
+
+const std::vector<KernelSuiteOptions>& Devices() {
+  static const auto* const devices = new std::vector(FindDevices());
+  return *devices;
+}
+
+std::vector<DeviceUnderTest> DevicesUnderTest() {
+  std::vector<DeviceUnderTest> devices;
+  for (const KernelSuiteOptions& device : Devices()) {
+    devices.push_back({device.name, [&device] { return device.open({}); }, kRandomPrograms});
+  }
+  return devices;
+}
+
+// Sizes that the fake and the interpreter cannot afford.
+using LargeSuite = ::testing::TestWithParam<KernelSuiteOptions>;
+
+TEST_P(LargeSuite, ManyBandsAndChunksMatchOneCpuThread) {
+  const NamedTensors inputs = {{"x", RandomIntegers({kF16, {9000, 256}}, 1)},
+                               {"w", RandomIntegers({kF16, {2056, 256}}, 2)},
+                               {"corpus", RandomIntegers({kF16, {300'000, 64}}, 3)}};
+  const auto device = GetParam().open({});
+  for (const char* program :
+       {"x @ w.T", "relu(x @ w.T + w[:, 0]) * 2", "corpus * corpus[0] + 1", "sum(i32(corpus))",
+        "scores, ids = topk(f32(x[:70, :64] @ corpus.T), 10)"}) {
+    const NamedTensors want = RunProgram(*MakeCpuDevice(1), program, inputs).value();
+    for (const Delivery delivery : {Delivery::kStream, Delivery::kKeep}) {
+      const absl::StatusOr<NamedTensors> got = RunProgram(*device, program, inputs, delivery);
+      ASSERT_EQ(got.status(), absl::OkStatus()) << program;
+      for (const auto& [name, tensor] : want) {
+        EXPECT_EQ(FirstDifference(got->at(name), tensor), "") << program;
+      }
+    }
+  }
+}
+
+TEST_P(LargeSuite, ATensorMayHaveMoreThan2To31Elements) {
+  const auto device = GetParam().open({});
+  const auto x = RunAndKeep(*device, JobFor("arange(2 ** 31 + 16) > 2 ** 31 + 4", {})).value();
+  const auto count = RunAndKeep(*device, JobFor("sum(x)", {}, {{"x", x}})).value();
+  EXPECT_EQ(count->Host().value().ValueAt(0), 11);
+}
+
+const ::testing::PrintToStringParamName kByName;
+INSTANTIATE_TEST_SUITE_P(On, DeviceSuite, ::testing::ValuesIn(DevicesUnderTest()), kByName);
+INSTANTIATE_TEST_SUITE_P(On, KernelSuite, ::testing::ValuesIn(Devices()), kByName);
+INSTANTIATE_TEST_SUITE_P(On, LargeSuite, ::testing::ValuesIn(Devices()), kByName);
+
+}  // namespace
+}  // namespace halfpipe::cuda
