@@ -77,8 +77,8 @@ TEST(Cpu, GivesAReductionTheSameBitsInAnyLayoutAndCompany) {
 }
 
 TEST(Cpu, LongSumsDoNotStall) {
-  EXPECT_EQ(Compute("sum(ones([2 ** 25 + 8], f32))").ValueAt(0), (1 << 25) + 8);
-  EXPECT_EQ(Compute("ones([2 ** 24 + 8], f32) @ ones([2 ** 24 + 8], f32)").ValueAt(0), (1 << 24) + 8);
+  EXPECT_EQ(Compute("sum(ones([2 ** 25 + 8]))").ValueAt(0), (1 << 25) + 8);
+  EXPECT_EQ(Compute("ones([2 ** 24 + 8]) @ ones([2 ** 24 + 8])").ValueAt(0), (1 << 24) + 8);
 }
 
 TEST(Cpu, BandsMayCutRowsAndMatrices) {

@@ -78,7 +78,7 @@ class ChainMultiplier {
       const int64_t depth_in_block = panel.row % blocking_.block_depth;
       if (depth_in_block == 0 && panel.column == 0) PackA(panel);
       const Rect next = After(panel);
-      Lookahead ahead = Prefetcher(next, panel.rows * panel.columns / simd::kElementsPerBeat +
+      Lookahead ahead = PrefetcherOf(next, panel.rows * panel.columns / simd::kElementsPerBeat +
                                              micro_calls_ * (panel.rows / simd::kDepthPerBeat));
       const int64_t vectors = DivideUp(panel.columns, micro_.lanes);
       PackB(panel, vectors * micro_.lanes, ahead);
@@ -105,22 +105,25 @@ class ChainMultiplier {
     return PanelAt(panel.row - panel.row % blocking_.block_depth, column);
   }
 
-  Lookahead Prefetcher(const Rect& panel, int64_t beats) const {
-    const simd::Matrix& b = product_.b;
-    if (panel.rows == 0 || (b.column_stride != 1 && b.row_stride != 1)) return {};
-    const std::byte* start = b.From(panel.row, panel.column).data;
-    const int64_t bytes = SizeOf(b.dtype);
-    beats = std::max<int64_t>(beats, 1);
-    return b.column_stride == 1
-               ? Lookahead(start, panel.rows, panel.columns * bytes, b.row_stride * bytes, beats)
-               : Lookahead(start, panel.columns, panel.rows * bytes, b.column_stride * bytes, beats);
+  Lookahead PrefetcherOf(const Rect& panel, int64_t beats) const {
+    if (panel.rows == 0) return {};
+    return product_.b.From(panel.row, panel.column).Prefetcher(panel.rows, panel.columns, beats);
   }
 
-  void PackA(const Rect& first_panel) const {
-    const int64_t depth = std::min(blocking_.block_depth, product_.depth - first_panel.row);
+  int64_t BlockDepthAt(int64_t depth) const {
+    return std::min(blocking_.block_depth, product_.depth - depth);
+  }
+
+  void PackA(const Rect& first_panel) {
+    const int64_t start = first_panel.row;
+    const int64_t depth = BlockDepthAt(start);
     Lookahead ahead;
-    if (first_panel.row == 0) ahead = Prefetcher(first_panel, product_.rows * depth / simd::kElementsPerBeat);
-    simd::WidenMatrix(product_.a.From(0, first_panel.row), product_.rows, depth, packed_a_, a_pitch_, ahead);
+    if (start == 0) ahead = PrefetcherOf(first_panel, product_.rows * depth / simd::kElementsPerBeat);
+    simd::WidenMatrix(product_.a.From(0, start), product_.rows, depth, packed_a_, a_pitch_, ahead);
+    if (start + depth == product_.depth) return;
+    const int64_t beats = micro_calls_ * depth / simd::kDepthPerBeat / 2 *
+                          DivideUp(product_.columns, blocking_.panel_columns);
+    next_a_ = product_.a.From(0, start + depth).Prefetcher(product_.rows, BlockDepthAt(start + depth), beats);
   }
 
   void PackB(const Rect& panel, int64_t width, Lookahead& ahead) const {
@@ -131,12 +134,12 @@ class ChainMultiplier {
   }
 
   // Rows are dealt out evenly, so that no call is left with too few to hide latency.
-  void MultiplyPanel(simd::MicroProduct call, int64_t vectors, Lookahead& ahead) const {
+  void MultiplyPanel(simd::MicroProduct call, int64_t vectors, Lookahead& ahead) {
     const int64_t least = product_.rows / micro_calls_;
     const int64_t spare = product_.rows % micro_calls_;
     for (int64_t index = 0; index < micro_calls_; ++index) {
       const int64_t rows = least + (index < spare ? 1 : 0);
-      micro_.kernels[vectors - 1][rows - 1](call, ahead);
+      micro_.kernels[vectors - 1][rows - 1](call, ahead.done() ? next_a_ : ahead);
       call.a += rows * call.a_pitch;
       call.c += rows * call.c_pitch;
     }
@@ -149,6 +152,7 @@ class ChainMultiplier {
   const int64_t micro_calls_;
   float* packed_a_ = nullptr;
   float* packed_b_ = nullptr;
+  Lookahead next_a_;  // gets the beats that `b` leaves over
 };
 
 // The result's rows are `pitch` floats apart, and are followed by as much free memory.
@@ -186,6 +190,11 @@ absl::StatusOr<Strip> Multiply(const Product& product) {
   simd::WidenMatrix(swaps ? spaced.Transposed() : spaced, product.rows, product.columns, packed,
                     product.columns, none);
   return Strip{reinterpret_cast<std::byte*>(packed), product.columns * kFloatBytes};
+}
+
+int64_t MaxTileElements() {
+  static const int64_t elements = Knob("TILE", 140 << 10);
+  return elements;
 }
 
 int64_t PanelColumns() {

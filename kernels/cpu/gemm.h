@@ -15,7 +15,7 @@ inline constexpr int64_t kChainDepth = 4096;
 
 // The most rows of a tile, and elements. Its sums then share L2 with the packed rows of `a`.
 inline constexpr int64_t kMaxTileRows = 264;
-inline constexpr int64_t kMaxTileElements = 72 << 10;
+int64_t MaxTileElements();
 
 struct Product {
   simd::Matrix a;

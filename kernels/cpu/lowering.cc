@@ -48,7 +48,7 @@ double LowerStage(const Plan& plan, const Stage& stage, int threads, LoweredStag
     const int64_t step_rows = step.row_count() / stage.rows;
     for (int pass = 0; pass < needs.passes; ++pass) lowered.passes.push_back({&kernel, pass, step_rows});
     row.workspace_bytes = std::max(row.workspace_bytes, needs.workspace_row_bytes * step_rows);
-    row.good_rows = std::max(row.good_rows, DivideUp(needs.good_rows, step_rows));
+    row.good_rows = std::max(row.good_rows, needs.good_rows / step_rows);
     if (step.kind == Step::Kind::kProduct && step.shape.size() > 2) {
       const int64_t matrix_rows = step.shape[step.shape.size() - 2];
       row.whole_rows = std::max(row.whole_rows, matrix_rows / std::gcd(matrix_rows, step_rows));

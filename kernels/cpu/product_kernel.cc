@@ -19,7 +19,7 @@ using Kind = Instruction::Kind;
 constexpr int64_t kFetchWork = 10;
 constexpr int64_t kMatrixWork = 10'000;
 constexpr int64_t kLeastTileWork = 300'000;
-constexpr int64_t kMostTileWork = 160'000'000;
+constexpr int64_t kMostTileWork = 300'000'000;
 constexpr double kSecondsPerWork = 2e-11;
 
 // Rows of the step, in groups that each lie within one matrix of the batch or hold whole ones.
@@ -107,7 +107,7 @@ class ProductKernel final : public Kernel {
     RowGroups groups{.period = matrix_rows_, .rows = EvenPart(rows, most_rows)};
     if (share.begin / matrix_rows_ == (share.end - 1) / matrix_rows_) groups.origin = share.begin;
     const int64_t column_work = (groups.rows + kFetchWork) * depth;
-    const int64_t most_columns = std::min(DivideUp(work, column_work), kMaxTileElements / groups.rows);
+    const int64_t most_columns = std::min(DivideUp(work, column_work), MaxTileElements() / groups.rows);
     if (groups.rows == matrix_rows_) {
       groups.rows *= std::max<int64_t>(work / (column_work * columns_ + kMatrixWork), 1);
       groups.period = groups.rows;

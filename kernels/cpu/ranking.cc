@@ -1,5 +1,5 @@
-// A row collects candidates until it has twice k, and then keeps the better half. The worst of that
-// half is a floor, which SIMD code skips below without taking a lock.
+// A row keeps a few candidates sorted. For a large k it collects twice as many, and then keeps the
+// better half. The worst of those kept is a floor, which SIMD code skips below without a lock.
 #include "kernels/cpu/ranking.h"
 
 #include <algorithm>
@@ -69,6 +69,24 @@ struct Ranking::Row {
   int64_t count = 0;
 
   Entry* entries() { return reinterpret_cast<Entry*>(this + 1); }
+
+  // Returns whether entry `k` - 1 is now the worst of the best `k`. `entry` is above the floor.
+  bool Add(const Entry& entry, int64_t k) {
+    constexpr int64_t kMostKeptSorted = 16;
+    Entry* best = entries();
+    if (k <= kMostKeptSorted) {
+      count = std::min(count + 1, k);
+      Entry* place = best + count - 1;
+      for (; place > best && entry < place[-1]; --place) *place = place[-1];
+      *place = entry;
+      return count == k;
+    }
+    best[count++] = entry;
+    if (count < 2 * k) return false;
+    std::nth_element(best, best + k - 1, best + count);
+    count = k;
+    return true;
+  }
 };
 
 Ranking::Ranking(const Step& step, const TapeProgram& program)
@@ -99,17 +117,12 @@ void Ranking::OfferRow(Row& row, const T* lanes, int64_t first_column, int64_t c
   int64_t i = SkipBelow(lanes, count, row.floor_key.load(std::memory_order_relaxed));
   if (i == count) return;
   const std::lock_guard lock(MutexFor(&row));
-  Entry* entries = row.entries();
   Entry floor{row.floor_key.load(std::memory_order_relaxed), row.floor_place};
   while (i < count) {
     const Entry entry = EntryOf(lanes[i], first_column + i);
     ++i;
     if (entry < floor) {
-      entries[row.count++] = entry;
-      if (row.count < 2 * k_) continue;
-      std::nth_element(entries, entries + k_ - 1, entries + row.count);
-      row.count = k_;
-      floor = entries[k_ - 1];
+      if (row.Add(entry, k_)) floor = row.entries()[k_ - 1];
     } else if (entry.key < floor.key) {
       i += SkipBelow(lanes + i, count - i, floor.key);
     }

@@ -127,9 +127,11 @@ class Machine {
     if (operation.kind == Operation::Kind::kTranspose) {
       const simd::Matrix from{walk.Address(region, walk.OffsetAt(extent.row, extent.column)),
                               walk.dtype, walk.rows.stride(), walk.columns.stride()};
-      simd::Lookahead none;
+      // The hardware does not foresee where the next block lies.
+      simd::Lookahead ahead = from.From(0, extent.columns).Prefetcher(
+          extent.rows, extent.columns, extent.rows * extent.columns / simd::kElementsPerBeat);
       simd::WidenMatrix(from, extent.rows, extent.columns, reinterpret_cast<float*>(out.data),
-                        extent.columns, none);
+                        extent.columns, ahead);
     }
     return absl::OkStatus();
   }

@@ -1,7 +1,6 @@
 // Prefetches memory a little at a time, from inside loops that are busy with something else.
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
@@ -20,7 +19,7 @@ class Lookahead {
         left_in_run_(run_lines_),
         gap_(stride - run_lines_ * kCacheLineBytes),
         left_(runs * run_lines_),
-        per_beat_((left_ + beats - 1) / beats) {}
+        per_beat_(beats > 1 ? (left_ + beats - 1) / beats : left_) {}
 
   bool done() const { return left_ <= 0; }
 

@@ -39,33 +39,36 @@ template <int kRows, int kVectors>
 void Multiply(const MicroProduct& product, Lookahead& ahead) {
   constexpr int64_t kWidth = kVectors * kVectorLanes;
   const FloatTag d;
-  const auto [a, a_pitch, first_panel, depth, c, c_pitch, starts_chain] = product;
   FloatVector sums[kRows][kVectors];
+  const float* from = product.c;
   HWY_UNROLL(6)
-  for (int row = 0; row < kRows; ++row) {
+  for (int row = 0; row < kRows; ++row, from += product.c_pitch) {
     HWY_UNROLL(4)
     for (int v = 0; v < kVectors; ++v) {
-      sums[row][v] = starts_chain ? hn::Zero(d) : hn::LoadU(d, c + row * c_pitch + v * kVectorLanes);
+      sums[row][v] = product.starts_chain ? hn::Zero(d) : hn::LoadU(d, from + v * kVectorLanes);
     }
   }
-  const float* panel = first_panel;
-  int64_t k = 0;
-  for (; k + kDepthPerBeat <= depth; k += kDepthPerBeat) {
+  const float* a = product.a;
+  const float* panel = product.panel;
+  const float* const a_end = a + product.depth;
+  const int64_t a_pitch = product.a_pitch;
+  while (!ahead.done() && a_end - a >= kDepthPerBeat) {
     ahead.Beat();
     HWY_UNROLL(4)
-    for (int64_t i = 0; i < kDepthPerBeat; ++i, panel += kWidth) {
-      AddOuterProduct<kRows, kVectors>(a + k + i, a_pitch, panel, sums);
+    for (int64_t k = 0; k < kDepthPerBeat; ++k, ++a, panel += kWidth) {
+      AddOuterProduct<kRows, kVectors>(a, a_pitch, panel, sums);
     }
   }
-  for (; k < depth; ++k, panel += kWidth) {
-    AddOuterProduct<kRows, kVectors>(a + k, a_pitch, panel, sums);
-  }
+  HWY_UNROLL(2)
+  for (; a < a_end; ++a, panel += kWidth) AddOuterProduct<kRows, kVectors>(a, a_pitch, panel, sums);
+
+  HWY_FENCE;  // or the address of each sum is kept from above, on the stack
+  float* to = product.c;
+  const int64_t c_pitch = product.c_pitch;
   HWY_UNROLL(6)
-  for (int row = 0; row < kRows; ++row) {
+  for (int row = 0; row < kRows; ++row, to += c_pitch) {
     HWY_UNROLL(4)
-    for (int v = 0; v < kVectors; ++v) {
-      hn::StoreU(sums[row][v], d, c + row * c_pitch + v * kVectorLanes);
-    }
+    for (int v = 0; v < kVectors; ++v) hn::StoreU(sums[row][v], d, to + v * kVectorLanes);
   }
 }
 

@@ -102,7 +102,7 @@ HWY_INLINE hn::Vec<D> LoadPieces(D d, const hn::TFromD<D>* first, int64_t stride
 // kRows by kBlockColumns. Each column is read with one load, because columns are often a power of
 // two apart and then evict each other from L1. Pieces change places on their way through `staged`.
 template <typename T, int64_t kRows>
-HWY_INLINE void TransposeBlock(const T* from, int64_t column_stride, float* to, int64_t pitch,
+HWY_NOINLINE void TransposeBlock(const T* from, int64_t column_stride, float* to, int64_t pitch,
                                Lookahead& ahead) {
   using Bits = hwy::UnsignedFromSize<sizeof(T)>;
   constexpr int64_t kSide = kPiece<T>;
@@ -140,12 +140,11 @@ HWY_INLINE void TransposeBlock(const T* from, int64_t column_stride, float* to, 
 }
 
 template <typename T, int64_t kRows = kVectorLanes * sizeof(float) / sizeof(T)>
-void CopyColumns(const Copy<T> copy, Lookahead& shared) {
+void CopyColumns(const Copy<T> copy, Lookahead& ahead) {
   if (copy.rows < kRows || copy.columns < kBlockColumns<T>) {
-    if constexpr (kRows > kPiece<T>) return CopyColumns<T, kRows / 2>(copy, shared);
+    if constexpr (kRows > kPiece<T>) return CopyColumns<T, kRows / 2>(copy, ahead);
     return CopyElements(copy);
   }
-  Lookahead ahead = shared;
   for (int64_t next_column = 0; next_column < copy.columns; next_column += kBlockColumns<T>) {
     const int64_t column = std::min(next_column, copy.columns - kBlockColumns<T>);
     for (int64_t next_row = 0; next_row < copy.rows; next_row += kRows) {
@@ -154,7 +153,6 @@ void CopyColumns(const Copy<T> copy, Lookahead& shared) {
                                copy.to + row * copy.pitch + column, copy.pitch, ahead);
     }
   }
-  shared = ahead;
 }
 #endif
 

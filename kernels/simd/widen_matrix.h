@@ -22,6 +22,14 @@ struct Matrix {
     return {data + offset * SizeOf(dtype), dtype, row_stride, column_stride};
   }
   Matrix Transposed() const { return {data, dtype, column_stride, row_stride}; }
+
+  // For the first `rows` and `columns`. It does nothing unless one stride is 1.
+  Lookahead Prefetcher(int64_t rows, int64_t columns, int64_t beats) const {
+    const int64_t bytes = SizeOf(dtype);
+    if (column_stride == 1) return {data, rows, columns * bytes, row_stride * bytes, beats};
+    if (row_stride == 1) return {data, columns, rows * bytes, column_stride * bytes, beats};
+    return {};
+  }
 };
 
 // WidenMatrix() gives its lookahead a beat for about this many elements.

@@ -22,9 +22,9 @@ Tensor Drawn(const TensorType& type, uint64_t seed, Draw draw) {
 }  // namespace
 
 absl::StatusOr<Job> MakeJob(absl::string_view text, const NamedTensors& inputs, Delivery delivery) {
-  HP_ASSIGN_OR_RETURN(Graph graph, Compile(text, TypesOf(inputs), FakeResidents()));
+  HP_ASSIGN_OR_RETURN(Graph graph, Compile(text, {}, FakeResidents(TypesOf(inputs))));
   Job job{.plan = std::make_shared<Plan>(MakePlan(std::move(graph)))};
-  for (const Tensor& tensor : BindTensors(job.plan->bindings, inputs)) {
+  for (const Tensor& tensor : BindTensors(job.plan->bindings, {}, inputs)) {
     job.arguments.push_back({.value = std::make_shared<Value>(tensor)});
   }
   job.deliveries.assign(job.plan->outputs.size(), delivery);
