@@ -37,7 +37,7 @@ def generate(connection: Connection, ids: list[int]) -> Iterator[int]:
 
 def main() -> None:
     parser = argument_parser(__doc__, "distilbert/distilgpt2")
-    parser.add_argument("prompt", nargs="?", default="The harbour froze over before the last ferry")
+    parser.add_argument("prompt", nargs="?", default="The history of the city begins with")
     parser.add_argument("--tokens", type=int, default=40, help="the most tokens to add")
     parser.add_argument("--dtype", choices=["f32", "f16", "bf16"], default="f32")
     options = parser.parse_args()

@@ -15,7 +15,7 @@ from tokenizers import Tokenizer
 EMBED = (EXAMPLES / "minilm.hp").read_text()
 BATCH = 64
 MAX_TOKENS = 256
-QUERIES = ["remove a folder with everything in it", "how spread out are these numbers?"]
+QUERIES = ["remove a folder with everything in it", "is this year 366 days long?"]
 
 
 def python_summaries() -> Iterator[str]:
@@ -67,7 +67,7 @@ def main() -> None:
     options = parser.parse_args()
 
     given = options.lines.read_text("utf-8").splitlines() if options.lines else python_summaries()
-    lines = [line for line in given if line.strip()]
+    lines = [line for line in dict.fromkeys(given) if line.strip()]
     if not lines:
         parser.error("there is no line to search")
     folder = model_folder(options.model)

@@ -13,7 +13,7 @@ TEXTS = [
     "translate English to German: The house is wonderful.",
     "summarize: " + " ".join(f"Ferry {n} left the harbour before it froze." for n in range(12)),
 ]
-TOLERANCES = {"f32": 0.0001, "f16": 0.005, "bf16": 0.04}
+TOLERANCES = {"f32": 0.0001, "f16": 0.002, "bf16": 0.02}
 
 
 def main() -> None:

@@ -63,7 +63,7 @@ def test_feed_forward_matches_pytorch():
 
 
 @real_weights
-@pytest.mark.parametrize("dtype, limit", [("f32", 0.01), ("f16", 0.5)])
+@pytest.mark.parametrize("dtype, limit", [("f32", 0.01), ("f16", 0.2)])
 def test_t5_encoder_matches_transformers(dtype, limit):
     assert percent_in(example("t5_encoder", f"--dtype={dtype}")) < limit
 
@@ -102,7 +102,7 @@ def test_search_ranks_as_transformers_does(tmp_path):
 def test_generation_matches_transformers_and_keeps_one_cache(start_server):
     import transformers
 
-    prompt = "The harbour froze over before the last ferry"
+    prompt = "The study, published in the journal Nature,"
     folder = model_folder("distilbert/distilgpt2")
     server = start_server(f"--load=gpt2={folder}")
     output = example("generate", prompt, f"--server={server.address}")
@@ -113,6 +113,7 @@ def test_generation_matches_transformers_and_keeps_one_cache(start_server):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     (want,) = model.generate(**batch, max_new_tokens=40, do_sample=False)
     assert len(want) == batch.input_ids.shape[1] + 40
+    assert len(set(want.tolist())) > 25, "a text that repeats itself would prove little"
     assert output == tokenizer.decode(want, clean_up_tokenization_spaces=False) + "\n"
 
 
