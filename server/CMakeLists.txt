@@ -5,14 +5,15 @@ halfpipe_library(store
   PRIVATE absl::str_format)
 
 halfpipe_library(schedule
-  SOURCES schedule/call.cc schedule/dispatcher.cc schedule/engine.cc schedule/policy.cc
-          schedule/tasks.cc schedule/worker_pool.cc schedule/workspace.cc
+  SOURCES schedule/call.cc schedule/coalescer.cc schedule/dispatcher.cc schedule/engine.cc
+          schedule/policy.cc schedule/stacked_job.cc schedule/tasks.cc
+          schedule/worker_pool.cc schedule/workspace.cc
   PUBLIC halfpipe_store)
 
 halfpipe_test(store SOURCES store/start_up_test.cc store/tensor_store_test.cc DEPS halfpipe_store)
 halfpipe_test(schedule
-  SOURCES schedule/call_test.cc schedule/policy_test.cc
-  DEPS halfpipe_schedule halfpipe_cpu)
+  SOURCES schedule/call_test.cc schedule/coalescer_test.cc schedule/policy_test.cc
+  DEPS halfpipe_schedule halfpipe_cpu halfpipe_device_testing)
 
 if(NOT HALFPIPE_BUILD_RPC)
   return()

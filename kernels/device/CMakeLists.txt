@@ -7,5 +7,5 @@ if(HALFPIPE_BUILD_TESTS)
   halfpipe_library(device_testing
     SOURCES testing/device_suite.cc testing/jobs.cc
     PUBLIC halfpipe_device halfpipe_program_testing GTest::gmock)
-  target_compile_options(halfpipe_device_testing PRIVATE -O0)
+  set_source_files_properties(testing/device_suite.cc PROPERTIES COMPILE_OPTIONS -O0)
 endif()

@@ -19,14 +19,13 @@ struct Piece {
   Tensor elements;
 };
 
-// A band starts when its inputs have arrived and few enough pieces wait to be taken, so no worker
-// ever waits for the network. Thread-safe; only RunTile() does real work.
-class Execution {
+// A job as its workers and its caller see it. Thread-safe; only RunTile() does real work.
+class JobProgress {
  public:
   enum class Turn : uint8_t {
     kRan,
     kWaitingForTiles,   // other workers' tiles must end first, which is soon
-    kWaitingForCaller,  // for InputArrived() or TakePiece()
+    kWaitingForCaller,  // for InputArrived(), TakePiece() or another job
     kFinished,          // well or not; no tile is running, and the device's memory is released
   };
   // Called with no lock held, from within any method below.
@@ -37,27 +36,42 @@ class Execution {
     std::function<void()> piece_ready;
   };
 
-  // Cheap: the device prepares the job in the first tile. `device` outlives the execution.
-  Execution(Device& device, Job job, Events events);
-  ~Execution();
+  virtual ~JobProgress() = default;
 
   // Does one bounded piece of work, if there is any. `worker` is as for Runner::RunTile().
   // Every call from the end on returns kFinished, and someone must make one to learn of the end.
-  Turn RunTile(int worker);
-  // A hint that takes no lock, for a worker that spins on kWaitingForTiles.
-  bool worth_a_turn() const;
+  virtual Turn RunTile(int worker) = 0;
+  // A quick hint for a worker that spins on kWaitingForTiles.
+  virtual bool worth_a_turn() const = 0;
 
   // The first `elements` elements of an arriving argument are in place.
-  void InputArrived(int argument, int64_t elements);
+  virtual void InputArrived(int argument, int64_t elements) = 0;
   // Each output's pieces come in order. Some may remain after kFinished.
-  std::optional<Piece> TakePiece();
-  // Starts no more tiles. The first error stands, and a finished execution keeps its status.
-  void Cancel(const absl::Status& reason);
+  virtual std::optional<Piece> TakePiece() = 0;
+  // Starts no more tiles. The first error stands, and a finished job keeps its status.
+  virtual void Cancel(const absl::Status& reason) = 0;
 
   // These two hold from kFinished on. A job ends well only once all its arguments have arrived.
-  absl::Status status() const;
+  virtual absl::Status status() const = 0;
   // An output with Delivery::kKeep, if status() is OK. It may share an argument's memory.
-  std::shared_ptr<Value> result(int output) const;
+  virtual std::shared_ptr<Value> result(int output) const = 0;
+};
+
+// A band starts when its inputs have arrived and few enough pieces wait to be taken, so no worker
+// ever waits for the network.
+class Execution final : public JobProgress {
+ public:
+  // Cheap: the device prepares the job in the first tile. `device` outlives the execution.
+  Execution(Device& device, Job job, Events events);
+  ~Execution() override;
+
+  Turn RunTile(int worker) override;
+  bool worth_a_turn() const override;
+  void InputArrived(int argument, int64_t elements) override;
+  std::optional<Piece> TakePiece() override;
+  void Cancel(const absl::Status& reason) override;
+  absl::Status status() const override;
+  std::shared_ptr<Value> result(int output) const override;
 
  private:
   class State;

@@ -101,7 +101,7 @@ absl::Status Call::Admit(const Request& request, std::shared_ptr<const Plan> pla
 absl::Status Call::Launch(const Dispatcher::Placement& placement, bool is_retry) {
   lane_ = placement.lane;
   const auto task = std::make_shared<JobTask>(
-      lane_->device, lane_->pool, workspace_->job(),
+      lane_->device, lane_->pool, placement.coalescer, workspace_->job(),
       JobTask::Events{[observer = observer_] { observer->OnPieceReady(); },
                       [self = shared_from_this()](JobTask& finished) {
                         self->ReportIfError(self->AfterJob(finished));
@@ -138,7 +138,7 @@ absl::Status Call::AfterJob(JobTask& job) {
   return AbandonForCpu(status) ? FallBack(status) : status;
 }
 
-absl::Status Call::Collect(Execution& execution) {
+absl::Status Call::Collect(JobProgress& execution) {
   HP_RETURN_IF_ERROR(execution.status());
   const std::vector<Delivery>& deliveries = workspace_->job().deliveries;
   std::vector<std::shared_ptr<Value>> results(deliveries.size());
@@ -158,7 +158,11 @@ absl::Status Call::Collect(Execution& execution) {
 
 bool Call::AbandonForCpu(const absl::Status& failure) {
   if (insists_on_device_ || lane_ == &engine_.dispatcher_.cpu()) return false;
-  if (!absl::IsResourceExhausted(failure) && !absl::IsUnavailable(failure)) return false;
+  // INTERNAL is a GPU library's refusal. Any other error would be the same on the CPU.
+  if (!absl::IsResourceExhausted(failure) && !absl::IsUnavailable(failure) &&
+      !absl::IsInternal(failure)) {
+    return false;
+  }
   const std::lock_guard lock(mutex_);
   if (has_sent_ || !status_.ok()) return false;
   job_ = nullptr;

@@ -77,7 +77,7 @@ class Call : public std::enable_shared_from_this<Call> {
                      std::optional<Snapshot>& snapshot, Reservation charge);
   absl::Status Launch(const Dispatcher::Placement& placement, bool is_retry);
   absl::Status AfterJob(JobTask& job);
-  absl::Status Collect(Execution& execution);
+  absl::Status Collect(JobProgress& execution);
   bool AbandonForCpu(const absl::Status& failure);
   absl::Status FallBack(const absl::Status& failure);
   absl::Status CheckContentNames();

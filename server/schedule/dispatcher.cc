@@ -21,7 +21,7 @@ Dispatcher::Lane::Lane(Device& device, int max_queue)
            max_queue) {}
 
 Dispatcher::Dispatcher(std::span<const std::unique_ptr<Device>> devices, const Options& options)
-    : options_(options) {
+    : options_(options), coalescer_(*devices.front()) {
   for (const std::unique_ptr<Device>& device : devices) {
     lanes_.emplace_back(*device, options.max_queue);
   }
@@ -67,7 +67,11 @@ absl::StatusOr<Dispatcher::Placement> Dispatcher::Place(const Job& job, double r
   double best_finish = kNever;
   for (Lane& lane : lanes_) {
     if (!Allows(wanted, lane) || !lane.device.health().ok()) continue;
-    const Placement placement{&lane, lane.device.EstimateJob(job)};
+    Placement placement{&lane, lane.device.EstimateJob(job)};
+    if (&lane == &cpu() && Coalescer::Suits(job, placement.estimate)) {
+      placement.coalescer = &coalescer_;
+      placement.estimate.host_bytes += Coalescer::ExtraBytes(job);
+    }
     const double seconds = placement.estimate.seconds;
     if (lanes_.size() == 1) return placement;
     double finish = seconds + lane.pool.ExpectedWait({caller.client, seconds});

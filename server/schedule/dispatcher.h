@@ -8,6 +8,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "kernels/device/device.h"
+#include "server/schedule/coalescer.h"
 #include "server/schedule/request.h"
 #include "server/schedule/worker_pool.h"
 
@@ -30,6 +31,7 @@ class Dispatcher {
   struct Placement {
     Lane* lane = nullptr;
     Device::Estimate estimate;
+    Coalescer* coalescer = nullptr;  // if the job should run with others like it
   };
 
   // The CPU is the first of `devices`, which outlive this.
@@ -51,6 +53,7 @@ class Dispatcher {
   absl::Status NoDeviceError(absl::string_view wanted) const;
 
   const Options options_;
+  Coalescer coalescer_;  // for the CPU, where a row's bits do not depend on its company
   std::deque<Lane> lanes_;
 };
 

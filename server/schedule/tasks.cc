@@ -16,14 +16,17 @@ constexpr double kHashBytesPerSecond = 1e9;
 
 }  // namespace
 
-JobTask::JobTask(Device& device, WorkerPool& pool, Job job, Events events)
-    : finished_(std::move(events.finished)),
-      execution_(device, std::move(job),
-                 {[this, &pool] { pool.Wake(*this); }, std::move(events.piece_ready)}) {}
+JobTask::JobTask(Device& device, WorkerPool& pool, Coalescer* coalescer, Job job, Events events)
+    : finished_(std::move(events.finished)) {
+  JobProgress::Events own{[this, &pool] { pool.Wake(*this); }, std::move(events.piece_ready)};
+  execution_ = coalescer != nullptr
+                   ? coalescer->Join(std::move(job), std::move(own))
+                   : std::make_shared<Execution>(device, std::move(job), std::move(own));
+}
 
 Task::Turn JobTask::RunTile(int worker) {
   if (double unset = 0; start_time_ == unset) start_time_.compare_exchange_strong(unset, Now());
-  return execution_.RunTile(worker);
+  return execution_->RunTile(worker);
 }
 
 void SerialTask::Cancel(absl::Status reason) {

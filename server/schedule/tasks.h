@@ -13,6 +13,7 @@
 #include "absl/status/status.h"
 #include "kernels/device/execution.h"
 #include "kernels/tensor/content_name.h"
+#include "server/schedule/coalescer.h"
 #include "server/schedule/worker_pool.h"
 
 namespace halfpipe {
@@ -25,21 +26,22 @@ class JobTask final : public Task {
     std::function<void(JobTask&)> finished;
   };
 
-  JobTask(Device& device, WorkerPool& pool, Job job, Events events);
+  // With a `coalescer`, the job may run as one with others.
+  JobTask(Device& device, WorkerPool& pool, Coalescer* coalescer, Job job, Events events);
 
   Turn RunTile(int worker) override;
-  bool worth_a_turn() const override { return execution_.worth_a_turn(); }
-  void Cancel(absl::Status reason) override { execution_.Cancel(std::move(reason)); }
+  bool worth_a_turn() const override { return execution_->worth_a_turn(); }
+  void Cancel(absl::Status reason) override { execution_->Cancel(reason); }
   void OnFinished() override { finished_(*this); }
 
-  Execution& execution() { return execution_; }
+  JobProgress& execution() { return *execution_; }
   // When its first tile began, or 0.
   double start_time() const { return start_time_; }
 
  private:
   std::function<void(JobTask&)> finished_;
   std::atomic<double> start_time_ = 0;
-  Execution execution_;
+  std::shared_ptr<JobProgress> execution_;
 };
 
 // Work for one worker at a time, which ends by calling `finished` with how it went.
