@@ -164,7 +164,9 @@ absl::StatusOr<ServerInfo> Client::Info(const CallOptions& options) const {
   HP_ASSIGN_OR_RETURN(const auto response,
                       Call<v1::GetServerInfoResponse>(*router_, Effect::kInspects, options,
                                                       v1::GetServerInfoRequest()));
-  ServerInfo info{response.version(), response.instance_id(), response.active_runs()};
+  ServerInfo info{response.version(), response.instance_id(), response.active_runs(),
+                  response.max_message_bytes()};
+  router_->FitChunksTo(info.max_message_bytes);
   for (const v1::DeviceInfo& device : response.devices()) {
     info.devices.push_back({device.name(), device.description(), device.parallelism(),
                             device.memory_limit_bytes(), device.memory_used_bytes()});

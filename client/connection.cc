@@ -53,7 +53,10 @@ grpc::ChannelArguments Arguments(const std::string& authority, const ClientOptio
   const bool renamed = options.tls && !options.tls->server_name.empty();
   if (const std::string& name = renamed ? options.tls->server_name : authority; !name.empty()) {
     arguments.SetString(GRPC_ARG_DEFAULT_AUTHORITY, name);
-    if (options.tls) arguments.SetSslTargetNameOverride(name);
+    // This goes into the handshake as it is, where a port has no place.
+    if (options.tls) {
+      arguments.SetSslTargetNameOverride(renamed ? name : name.substr(0, name.rfind(':')));
+    }
   }
   return arguments;
 }

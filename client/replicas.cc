@@ -9,8 +9,10 @@
 #include <utility>
 
 #include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
+#include "kernels/tensor/status_macros.h"
 
 namespace halfpipe {
 namespace {
@@ -26,9 +28,6 @@ bool IsSocketPath(const std::string& name) { return absl::StartsWith(name, "unix
 absl::StatusOr<std::set<std::string>> Resolve(const std::string& name) {
   if (IsSocketPath(name)) return std::set{name};
   const size_t colon = name.rfind(':');
-  if (colon == std::string::npos) {
-    return absl::InvalidArgumentError(absl::StrCat("'", name, "' is not HOST:PORT or unix:PATH"));
-  }
   const std::string host(absl::StripSuffix(absl::StripPrefix(name.substr(0, colon), "["), "]"));
   const std::string port = name.substr(colon + 1);
   const addrinfo hints{.ai_flags = AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
@@ -52,12 +51,25 @@ absl::StatusOr<std::set<std::string>> Resolve(const std::string& name) {
 
 }  // namespace
 
+absl::Status CheckAddress(const std::string& address) {
+  if (IsSocketPath(address)) return absl::OkStatus();
+  const size_t colon = address.rfind(':');
+  int port = 0;
+  if (colon != std::string::npos && colon > 0 && !absl::StrContains(address, '/') &&
+      absl::SimpleAtoi(address.substr(colon + 1), &port) && port >= 1 && port <= 65535) {
+    return absl::OkStatus();
+  }
+  return absl::InvalidArgumentError(
+      absl::StrCat("'", address, "' is neither HOST:PORT, with a port up to 65535, nor unix:PATH"));
+}
+
 absl::StatusOr<std::unique_ptr<ReplicaSet>> ReplicaSet::Create(std::vector<std::string> names,
                                                                const ClientOptions& options) {
   if (names.empty()) return absl::InvalidArgumentError("the list of replicas is empty");
+  for (const std::string& name : names) HP_RETURN_IF_ERROR(CheckAddress(name));
   std::unique_ptr<ReplicaSet> set(new ReplicaSet(std::move(names), options));
   const absl::Status resolved = set->Refresh();
-  if (set->replicas_.empty() || absl::IsInvalidArgument(resolved)) return resolved;
+  if (set->replicas_.empty()) return resolved;
   set->refresher_ = std::thread(&ReplicaSet::RefreshUntilStopped, set.get());
   return set;
 }

@@ -16,6 +16,10 @@
 
 namespace halfpipe {
 
+// Accepts "HOST:PORT" and "unix:PATH". gRPC would guess a missing port, and wrap one that is too
+// large.
+absl::Status CheckAddress(const std::string& address);
+
 struct Replica {
   Replica(const std::string& address, const std::string& authority, const ClientOptions& options)
       : connection(address, authority, options) {}

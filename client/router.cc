@@ -88,7 +88,7 @@ absl::StatusOr<std::shared_ptr<Router>> Router::Create(const ClientOptions& opti
 
 absl::StatusOr<std::shared_ptr<Router>> Router::ToServer(const std::string& address,
                                                          const ClientOptions& options) {
-  if (address.empty()) return absl::InvalidArgumentError("the server's address is empty");
+  HP_RETURN_IF_ERROR(CheckAddress(address));
   HP_ASSIGN_OR_RETURN(std::shared_ptr<Router> router, Create(options));
   router->server_ = std::make_shared<Replica>(address, "", options);
   return router;
@@ -141,6 +141,12 @@ absl::Status Router::Call(Effect effect, absl::Time deadline,
     replica->connection.PauseUntil(backoff.NextTime());
     round_start = Clock::now();
   }
+}
+
+void Router::FitChunksTo(int64_t max_message_bytes) {
+  if (max_message_bytes <= 0) return;
+  // The other half is for the program and the names.
+  chunk_bytes_ = std::clamp(max_message_bytes / 2, SizeOf(DType::kI64), options_.chunk_bytes);
 }
 
 std::string Router::Instance() {

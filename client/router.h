@@ -1,6 +1,7 @@
 // Decides where each attempt at a call goes, and whether there is another.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <mutex>
@@ -42,13 +43,17 @@ class Router {
   static absl::StatusOr<std::shared_ptr<Router>> ToReplicas(std::vector<std::string> addresses,
                                                             const ClientOptions& options);
 
-  const ClientOptions& options() const { return options_; }
+  // The most elements, in bytes, for one request to carry.
+  int64_t chunk_bytes() const { return chunk_bytes_; }
+  // Takes note of a server's limit. Zero: it has not said.
+  void FitChunksTo(int64_t max_message_bytes);
 
   absl::Status Call(Effect effect, absl::Time deadline,
                     absl::FunctionRef<absl::Status(Attempt&)> call);
 
  private:
-  explicit Router(const ClientOptions& options) : options_(options), tokens_(options) {}
+  explicit Router(const ClientOptions& options)
+      : options_(options), tokens_(options), chunk_bytes_(options.chunk_bytes) {}
   static absl::StatusOr<std::shared_ptr<Router>> Create(const ClientOptions& options);
 
   std::string Instance();
@@ -57,6 +62,7 @@ class Router {
 
   const ClientOptions options_;
   TokenSource tokens_;
+  std::atomic<int64_t> chunk_bytes_;
   // One of these two is set.
   std::shared_ptr<Replica> server_;
   std::unique_ptr<ReplicaSet> replicas_;

@@ -242,8 +242,8 @@ absl::Status RunWithWeights(Router& router, const RunCall& call,
       if (repairs == 0 || attempt.is_last || std::ranges::none_of(call.inputs, is_weights)) {
         return status;
       }
-      HP_RETURN_IF_ERROR(SupplyWeights(attempt, call.inputs, absl::IsDataLoss(status),
-                                       router.options().chunk_bytes));
+      HP_RETURN_IF_ERROR(
+          SupplyWeights(attempt, call.inputs, absl::IsDataLoss(status), router.chunk_bytes()));
     }
   });
 }
@@ -268,7 +268,7 @@ absl::Status CheckRequest(const Program& program, const Inputs& inputs) {
 }
 
 absl::StatusOr<Outputs> RunForOutputs(Router& router, const RunCall& call) {
-  const int64_t chunk_bytes = router.options().chunk_bytes;
+  const int64_t chunk_bytes = router.chunk_bytes();
   bool stream = call.expects_large_reply || InputBytes(call.inputs) > chunk_bytes;
   Outputs outputs;
   HP_RETURN_IF_ERROR(RunWithWeights(router, call, [&](Attempt& attempt) {
@@ -291,7 +291,7 @@ absl::StatusOr<StreamedOutputs> RunForChunks(Router& router, const RunCall& call
   StreamedOutputs outputs;
   HP_RETURN_IF_ERROR(RunWithWeights(router, call, [&](Attempt& attempt) {
     StreamedRun run(attempt, call, &on_chunk);
-    HP_RETURN_IF_ERROR(run.Run(router.options().chunk_bytes));
+    HP_RETURN_IF_ERROR(run.Run(router.chunk_bytes()));
     outputs = run.Summary();
     return absl::OkStatus();
   }));

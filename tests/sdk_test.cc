@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstdlib>
 #include <filesystem>
 #include <fstream>
 #include <numeric>
@@ -107,7 +108,7 @@ TEST_F(Sdk, AnyChunkSizeGivesTheSameResult) {
 }
 
 TEST(SdkSizes, TensorsMayExceedTheMessageLimitEitherWay) {
-  const ServerProcess server({"--max_message_size=2MiB"});
+  const ServerProcess server({"--max_message_size=256KiB"});
   const Client client = ConnectTo(server);
   const Tensor large = Counting(2'000'000);
   Progress last;
@@ -298,12 +299,42 @@ TEST(SdkTokens, AChangedFileIsUsedWithNoFailedCall) {
   std::filesystem::remove(path);
 }
 
+TEST(SdkTls, ReplacedCertificatesAreUsedForTheNextConnection) {
+  const std::string path = ::testing::TempDir() + "halfpipe-tls-" + std::to_string(getpid());
+  const std::string cert = path + ".crt";
+  const std::string key = path + ".key";
+  // One certificate is the authority, the server's and the client's.
+  const std::string renew =
+      "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test "
+      "-addext subjectAltName=IP:127.0.0.1 2>/dev/null -out '" +
+      cert + "' -keyout '" + key + "'";
+  ASSERT_EQ(std::system(renew.c_str()), 0);
+  ServerProcess server({"--tls_cert=" + cert, "--tls_key=" + key, "--tls_client_ca=" + cert});
+  const Client client =
+      ConnectTo(server, {.tls = TlsOptions{cert, cert, key}, .follow_restarts = true});
+  ASSERT_EQ(std::system(renew.c_str()), 0);
+  server.Restart();
+  EXPECT_EQ(client.List().status(), absl::OkStatus());
+  EXPECT_EQ(
+      Client::ConnectToReplicas({server.address()}, {.tls = TlsOptions{cert, cert, key}}).status(),
+      absl::OkStatus());
+  std::filesystem::remove(cert);
+  std::filesystem::remove(key);
+}
+
 TEST_F(Sdk, ConnectRefusesBadOptionsAndAnAbsentServer) {
   for (const ClientOptions& options : std::vector<ClientOptions>{
            {.chunk_bytes = 0}, {.token = "a\nb"}, {.tls = TlsOptions{.cert_file = "alone.crt"}}}) {
     EXPECT_TRUE(absl::IsInvalidArgument(Client::Connect(server_.address(), options).status()));
   }
   EXPECT_TRUE(absl::IsInvalidArgument(Client::ConnectToReplicas({}).status()));
+  // Each but the first would lead to this very server if it were taken loosely.
+  const int port = std::stoi(server_.address().substr(server_.address().find(':') + 1));
+  for (const std::string& address : {std::string(), "127.0.0.1:" + std::to_string(port + 65536),
+                                     "dns:///" + server_.address()}) {
+    EXPECT_TRUE(absl::IsInvalidArgument(Client::Connect(address).status())) << address;
+    EXPECT_TRUE(absl::IsInvalidArgument(Client::ConnectToReplicas({address}).status())) << address;
+  }
   server_.Kill();
   const absl::Status status =
       Client::Connect(server_.address(), {.retry_for = absl::ZeroDuration()}).status();

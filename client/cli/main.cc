@@ -1,4 +1,6 @@
 // The command-line client. See docs/cli.md.
+#include <malloc.h>
+
 #include <algorithm>
 #include <cstdlib>
 #include <iostream>
@@ -168,6 +170,9 @@ absl::Status Dispatch(const Names& words, const Names& flags) {
 }
 
 int Main(int argc, char** argv) {
+  // Or glibc would give each chunk's buffers back to the kernel, which halves a transfer's speed.
+  mallopt(M_MMAP_THRESHOLD, 16 << 20);
+  mallopt(M_TRIM_THRESHOLD, 256 << 20);
   const Names flags = GivenFlags({argv + 1, argv + argc});
   // Abseil's own help would end with a failure.
   if (std::ranges::count(flags, "help") + std::ranges::count(flags, "h") > 0) {

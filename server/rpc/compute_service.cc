@@ -133,6 +133,7 @@ absl::Status GetServerInfo(Host& host, v1::GetServerInfoRequest& /*question*/,
                            v1::GetServerInfoResponse& reply) {
   reply.set_version(host.version);
   reply.set_instance_id(host.instance_id);
+  reply.set_max_message_bytes(host.max_message_bytes);
   reply.set_active_runs(host.engine.active_calls());
   for (const Dispatcher::Lane& lane : host.engine.dispatcher().lanes()) {
     if (!lane.device.health().ok()) continue;

@@ -137,6 +137,7 @@ struct ServerInfo {
   std::string version;
   std::string instance_id;
   int active_runs = 0;
+  int64_t max_message_bytes = 0;
   std::vector<Device> devices;
 };
 

@@ -33,7 +33,8 @@ struct ClientOptions {
   // Carry on with a restarted server, where by default one call fails: see IsRestart(). For
   // clients whose programs use only inputs, Weights and the tensors of --load.
   bool follow_restarts = false;
-  // The most elements, in bytes, that one request carries. Keep it under --max_message_size.
+  // The most elements, in bytes, that one request carries. Connecting lowers it to half of the
+  // server's --max_message_size.
   int64_t chunk_bytes = int64_t{1} << 20;
 };
 
