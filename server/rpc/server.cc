@@ -1,5 +1,7 @@
 #include "server/rpc/server.h"
 
+#include <grpcpp/create_channel.h>
+#include <grpcpp/generic/generic_stub.h>
 #include <grpcpp/resource_quota.h>
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/security/tls_credentials_options.h>
@@ -77,6 +79,26 @@ bool IsLiveUnixSocket(absl::string_view listen) {
   return live;
 }
 
+// gRPC 1.51 puts a callback thread to sleep for 100 ms whenever it has had no event for a second,
+// so a call to a quiet server may wait that long. Clients' callbacks run on the same threads, and
+// a call on a channel with no credentials fails at once without touching the network.
+class CallbackWaker {
+ public:
+  void Tick(double now) {
+    constexpr double kPeriod = 0.4;
+    if (now < next_time_) return;
+    next_time_ = now + kPeriod;
+    const auto call = std::make_shared<std::pair<grpc::ClientContext, grpc::ByteBuffer>>();
+    const grpc::Slice empty;
+    const grpc::ByteBuffer request(&empty, 1);
+    stub_.UnaryCall(&call->first, "/", {}, &request, &call->second, [call](const grpc::Status&) {});
+  }
+
+ private:
+  grpc::GenericStub stub_{grpc::CreateChannel("", /*creds=*/nullptr)};
+  double next_time_ = 0;
+};
+
 absl::string_view HeaderOf(const grpc::CallbackServerContext& context, const char* key) {
   const auto found = context.client_metadata().find(key);
   if (found == context.client_metadata().end()) return {};
@@ -136,6 +158,7 @@ class GrpcServer final : public Server, public grpc::CallbackGenericService {
 
   void Tick() override {
     const double now = Now();
+    waker_.Tick(now);
     for (const auto& call : OpenCalls(now)) call->EndAsOverdue(now);
     if (tokens_) {
       const absl::Status read = tokens_->Read();
@@ -203,6 +226,7 @@ class GrpcServer final : public Server, public grpc::CallbackGenericService {
   absl::Status tokens_status_;
   absl::Status health_;
   std::string address_;
+  CallbackWaker waker_;
   std::atomic<uint64_t> last_request_id_ = 0;
   mutable std::mutex mutex_;
   std::list<std::shared_ptr<Reactor>> calls_;  // oldest first

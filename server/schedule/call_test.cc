@@ -308,6 +308,15 @@ TEST_F(CallTest, AGpuOutOfMemoryLeavesTheCallToTheCpu) {
   EXPECT_EQ(fallbacks_, 1);
 }
 
+TEST_F(CallTest, OnlyAGpusOwnFailureIsTriedAgain) {
+  StartEngine(1);
+  EXPECT_TRUE(absl::IsOutOfRange(StatusOf({"x[i32(x)]", {{"x", Filled(2, 7)}}})));
+  EXPECT_EQ(fallbacks_, 0);
+  gpus_[0]->refuses = true;
+  EXPECT_EQ(DeviceOf({"x + 1", {{"x", Filled(2, 1)}}}), "cpu");
+  EXPECT_EQ(fallbacks_, 1);
+}
+
 TEST_F(CallTest, ALostGpuRerunsOnlyWhatHasSentNothing) {
   StartEngine(1, /*gpu_only=*/true);
   const auto sending = Start({.program = kHugeOutput, .delivery = Delivery::kStream});

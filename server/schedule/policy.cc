@@ -95,7 +95,7 @@ void Policy::Expedite(TaskId id) {
 int Policy::Width(const Task& task) const {
   if (task.urgent) return 1;
   const double most = std::min(workers_, task.ticket.max_workers);
-  return static_cast<int>(std::clamp(std::max(task.work, task.served) / kWorkPerWorker, 1.0, most));
+  return static_cast<int>(std::clamp(task.weight() / kWorkPerWorker, 1.0, most));
 }
 
 void Policy::Unlist(TaskId id, const Task& task, Client& client) {
@@ -105,8 +105,8 @@ void Policy::Unlist(TaskId id, const Task& task, Client& client) {
   client.by_age.erase(id);
   client.by_size.erase({task.work_left(), id});
   // Empty sums are exact, so rounding errors do not pile up.
-  backlog_ = --queued_ == 0 ? 0 : backlog_ - task.work_left();
-  client.backlog = --client.queued == 0 ? 0 : client.backlog - task.work_left();
+  backlog_ = --queued_ == 0 ? 0 : backlog_ - task.weight();
+  client.backlog = --client.queued == 0 ? 0 : client.backlog - task.weight();
   if (client.queued == 0) --busy_clients_;
 }
 
@@ -114,10 +114,10 @@ void Policy::List(TaskId id, const Task& task, Client& client) {
   if (task.queued()) {
     ++queued_;
     if (client.queued++ == 0) ++busy_clients_;
-    backlog_ += task.work_left();
-    client.backlog += task.work_left();
+    backlog_ += task.weight();
+    client.backlog += task.weight();
   }
-  if (task.queued() && task.workers < Width(task)) {
+  if (task.queued() && !task.parked && task.workers < Width(task)) {
     if (task.urgent) {
       urgent_.insert(id);
     } else {

@@ -6,6 +6,7 @@
 // work left, so small tasks overtake.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <limits>
 #include <optional>
@@ -85,7 +86,11 @@ class Policy {
 
     // One that outlasts its estimate may well do so by as much again.
     double work_left() const { return work > served ? work - served : served - work; }
-    bool queued() const { return !parked && !finished; }
+    // What it adds to the backlog. The part that is done counts too: on a busy device another call
+    // will take its place, and would otherwise make the calls beside it miss their deadlines.
+    double weight() const { return std::max(work, served); }
+    // One worker may have found nothing to do while another is in a long tile.
+    bool queued() const { return (!parked || workers > 0) && !finished; }
   };
   struct Client {
     int tasks = 0;

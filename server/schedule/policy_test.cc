@@ -289,6 +289,16 @@ TEST(PolicyTest, OverloadKeepsItsGoodputAndRefusesTheRest) {
   }
 }
 
+TEST(PolicyTest, ATaskInALongTileStillHoldsUpOthers) {
+  Policy policy(2, 8);
+  ASSERT_TRUE(policy.Submit({.seconds = 1}, 0).ok());
+  ASSERT_TRUE(policy.BeginTurn(0));
+  policy.EndTurn(*policy.BeginTurn(0), Outcome::kParked, 0);
+  EXPECT_FALSE(policy.has_work());
+  EXPECT_EQ(policy.queue_depth(), 1);
+  EXPECT_GT(policy.ExpectedWait({.seconds = 1}), 0);
+}
+
 TEST(PolicyTest, OneClientCannotFillTheQueue) {
   Policy policy(1, 8);
   int taken = 0;

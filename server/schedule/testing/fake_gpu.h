@@ -29,12 +29,14 @@ class FakeGpu final : public Device {
 
   absl::StatusOr<std::unique_ptr<Runner>> Prepare(const Job& job) override {
     if (out_of_memory) return absl::ResourceExhaustedError("the GPU is out of memory");
+    if (refuses) return absl::InternalError("no such kernel");
     HP_ASSIGN_OR_RETURN(std::unique_ptr<Runner> runner, cpu_->Prepare(job));
     return std::make_unique<FakeRunner>(*this, std::move(runner));
   }
 
   std::atomic<double> seconds = 0;  // that it expects any job to take
   std::atomic<bool> out_of_memory = false;
+  std::atomic<bool> refuses = false;
   std::atomic<bool> lost = false;
   std::atomic<bool> paused = false;  // tiles begin, but do not end
   std::atomic<int> tiles_run = 0;
