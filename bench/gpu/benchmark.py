@@ -90,7 +90,9 @@ def time_torch(device: str, work: Callable[..., object], *arguments: torch.Tenso
     return statistics.median(time_once(device, work, *arguments) for _ in range(REPEATS))
 
 
-def judged(value: float, goal: float) -> str:
+def judged(bundle: Bundle, value: float, goal: float) -> str:
+    if bundle.device == "cpu":
+        return f"{value:.2f}"
     return f"{value:.2f} (goal {goal}: {'met' if value >= goal else 'missed'})"
 
 
@@ -105,18 +107,20 @@ def measure(bundle: Bundle, case: Case, dtype: str) -> list[str]:
     if case.bandwidth_goal:
         # A copy moves two tensors, and the program its inputs and one output.
         copy = time_torch(bundle.device, torch.Tensor.copy_, *tensors[:2])
-        bandwidth = judged((len(tensors) + 1) / 2 * copy / ours["device_ms"], case.bandwidth_goal)
+        share = (len(tensors) + 1) / 2 * copy / ours["device_ms"]
+        bandwidth = judged(bundle, share, case.bandwidth_goal)
     return [
         f"`{case.program}`",
         f"{dtype}{next(iter(case.shapes.values()))}",
         *(f"{ms:.3f}" for ms in [ours["device_ms"], ours["rpc_ms"], theirs]),
-        judged(theirs / ours["device_ms"], case.goal),
+        judged(bundle, theirs / ours["device_ms"], case.goal),
         bandwidth,
     ]
 
 
 def run_benchmark(bundle: Bundle) -> str:
     on_cpu = bundle.device == "cpu"
+    torch.set_num_threads(1)  # as many as gpu-timer uses on the CPU
     heading = ["Work", "First input", "Device, ms", "RPC, ms", "PyTorch, ms"]
     heading += ["Speed over PyTorch's", "Bandwidth over a copy's"]
     rows = [heading, ["---"] * len(heading)]
@@ -126,6 +130,7 @@ def run_benchmark(bundle: Bundle) -> str:
         for case in cases(shrink=64 if on_cpu else 1):
             rows += [measure(bundle, case, dtype) for dtype in DTYPES]
     verdict = "met" if first < FIRST_CALL_GOAL_MS else "missed"
+    goal = "" if on_cpu else f" (goal {FIRST_CALL_GOAL_MS}: {verdict})"
     method = (
         "These small CPU runs only prove the benchmark."
         if on_cpu
@@ -135,6 +140,6 @@ def run_benchmark(bundle: Bundle) -> str:
         [
             f"Medians of {REPEATS} runs, with resident inputs and outputs. {method}\n",
             *(f"| {' | '.join(row)} |" for row in rows),
-            f"\nFirst call of a new program: {first:.0f} ms (goal {FIRST_CALL_GOAL_MS}: {verdict}).",
+            f"\nFirst call of a new program: {first:.0f} ms{goal}.",
         ]
     )

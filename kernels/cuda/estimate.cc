@@ -92,8 +92,7 @@ class Estimator {
       transfer_seconds_ += TransferSeconds(buffer.bytes());
       (buffer.written_in_order ? by_bands : host_bytes_) += buffer.bytes();
     }
-    // Each slot's piece may wait to be taken while its next is fetched.
-    host_bytes_ += std::min(by_bands, 2 * layout.streamed_bytes * layout.banding.slots);
+    host_bytes_ += std::min(by_bands, layout.streamed_bytes * layout.banding.unsent_bands());
     peak_bytes_ = std::max(peak_bytes_, live_bytes_ + layout.slot_bytes * layout.banding.slots);
     for (const BufferId id : lowered.dying) {
       if (job_.HoldsWhole(id)) live_bytes_ -= plan_.buffers[id].bytes();
