@@ -68,7 +68,7 @@ absl::StatusOr<std::unique_ptr<ReplicaSet>> ReplicaSet::Create(std::vector<std::
   if (names.empty()) return absl::InvalidArgumentError("the list of replicas is empty");
   for (const std::string& name : names) HP_RETURN_IF_ERROR(CheckAddress(name));
   std::unique_ptr<ReplicaSet> set(new ReplicaSet(std::move(names), options));
-  const absl::Status resolved = set->Refresh();
+  absl::Status resolved = set->Refresh();
   if (set->replicas_.empty()) return resolved;
   set->refresher_ = std::thread(&ReplicaSet::RefreshUntilStopped, set.get());
   return set;

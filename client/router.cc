@@ -117,7 +117,7 @@ absl::Status Router::Call(Effect effect, absl::Time deadline,
     if (effect != Effect::kInspects) attempt.envelope.required_instance = Instance();
     // What gets only one attempt does not spend it on a connection known to be down.
     const bool probe = effect == Effect::kChanges && !replica->connection.Connected();
-    const absl::Status status = [&] {
+    absl::Status status = [&] {
       ++replica->calls_in_flight;
       const absl::Cleanup count = [&] { --replica->calls_in_flight; };
       return Review(attempt,
