@@ -22,6 +22,9 @@ namespace {
 
 using Stub = v1::ComputeService::Stub;
 
+// The replacements for these calls are newer than Debian's gRPC.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
 std::shared_ptr<grpc::ChannelCredentials> Credentials(const std::optional<TlsOptions>& tls) {
   if (!tls) return grpc::InsecureChannelCredentials();
   grpc::experimental::TlsChannelCredentialsOptions options;
@@ -34,6 +37,7 @@ std::shared_ptr<grpc::ChannelCredentials> Credentials(const std::optional<TlsOpt
   if (!tls->cert_file.empty()) options.watch_identity_key_cert_pairs();
   return grpc::experimental::TlsCredentials(options);
 }
+#pragma GCC diagnostic pop
 
 grpc::ChannelArguments Arguments(const std::string& authority, const ClientOptions& options) {
   grpc::ChannelArguments arguments;
