@@ -1,6 +1,7 @@
 halfpipe_library(cpu
-  SOURCES cpu_device.cc cpu_runner.cc gemm.cc long_row_kernel.cc lowering.cc product_kernel.cc
-          ranking.cc registers.cc tape_kernel.cc tape_machine.cc tape_program.cc walk.cc
+  SOURCES cpu_device.cc cpu_runner.cc dot_products.cc gemm.cc long_row_kernel.cc lowering.cc
+          product_kernel.cc product_tiles.cc ranking.cc registers.cc tape_kernel.cc
+          tape_machine.cc tape_program.cc walk.cc
   PUBLIC halfpipe_device
   PRIVATE halfpipe_simd)
 set_source_files_properties(walk.cc PROPERTIES COMPILE_OPTIONS -ftree-vectorize)

@@ -19,7 +19,8 @@ class CpuDevice final : public Device {
     Estimate estimate{lowered->seconds, cpu::PeakBytes(job, *lowered)};
     for (const Job::Argument& argument : job.arguments) {
       if (argument.value == nullptr || argument.value->on_host()) continue;
-      estimate.seconds += static_cast<double>(argument.value->type().bytes()) / kDownloadBytesPerSecond;
+      estimate.seconds +=
+          static_cast<double>(argument.value->type().bytes()) / kDownloadBytesPerSecond;
     }
     return estimate;
   }

@@ -66,6 +66,19 @@ TEST_P(CpuProducts, GiveARowTheSameBitsInAnyCompany) {
   EXPECT_EQ(FirstDifference(Compute("f32(w @ x[5])", inputs, 1), all.Slice(5 * 67, {67})), "");
 }
 
+TEST_P(CpuProducts, GiveDotProductsTheBitsOfAMatrix) {
+  const NamedTensors deep = {{"x", RandomReals({kF16, {3, 45'000}}, 1)}};
+  const Tensor all = Compute("f32(x @ x.T)", deep);
+  EXPECT_EQ(FirstDifference(Compute("f32(x[1] @ x[2])", deep), all.Slice(5, {})), "");
+  EXPECT_EQ(FirstDifference(Compute("f32(x[2] @ x[1:].T)", deep), all.Slice(7, {2})), "");
+
+  const NamedTensors many = {{"x", RandomReals({kBf16, {37, 300}}, 2)}};
+  EXPECT_EQ(
+      FirstDifference(Compute("f32(x[:, None] @ x[::-1, :, None])[:, 0]", many),
+                      Compute("take_along_axis(f32(x @ x.T), 36 - arange(37)[:, None])", many)),
+      "");
+}
+
 TEST(Cpu, GivesAReductionTheSameBitsInAnyLayoutAndCompany) {
   for (const int64_t length : {5, 700, 20'000}) {
     const Tensor x = RandomReals({kF32, {40, length}}, 1);
@@ -99,7 +112,8 @@ TEST(Cpu, NeverHoldsAMatrixOfScores) {
                           {{"q", {kF16, {32, 384}}}, {"corpus", {kF16, {2'000'000, 384}}}}),
             1);
   const TensorType heads{kF16, {4, 16384, 64}};
-  EXPECT_LT(PeakMebibytes("y = softmax(q @ k.mT) @ v", {{"q", heads}, {"k", heads}, {"v", heads}}), 64);
+  EXPECT_LT(PeakMebibytes("y = softmax(q @ k.mT) @ v", {{"q", heads}, {"k", heads}, {"v", heads}}),
+            64);
 }
 
 }  // namespace

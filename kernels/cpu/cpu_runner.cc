@@ -94,7 +94,8 @@ class CpuRunner final : public Runner {
 
   absl::StatusOr<Tensor> Allocate(BufferId id, int64_t rows) const {
     const Buffer& buffer = plan_.buffers[id];
-    const int64_t elements = rows == stage_rows_ ? buffer.elements : buffer.elements / stage_rows_ * rows;
+    const int64_t elements =
+        rows == stage_rows_ ? buffer.elements : buffer.elements / stage_rows_ * rows;
     return Tensor::Allocate({buffer.dtype, {elements}});
   }
 
@@ -110,10 +111,12 @@ class CpuRunner final : public Runner {
     return {data, band.begin * (buffer.elements / stage_rows_)};
   }
 
-  // While many bands remain, each worker has its own. The last ones are cut finer, for all to share.
+  // While many bands remain, each worker has its own. The last ones are cut finer, for all to
+  // share.
   Share ShareOf(const Band& band, const LoweredStage::Pass& pass) const {
     const Banding& banding = stage_->banding;
-    const bool has_company = banding.slots == threads_ && stage_rows_ - band.end >= threads_ * banding.rows;
+    const bool has_company =
+        banding.slots == threads_ && stage_rows_ - band.end >= threads_ * banding.rows;
     return {band.begin * pass.step_rows, band.end * pass.step_rows, has_company ? 1 : threads_};
   }
 

@@ -6,8 +6,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cstdlib>
-#include <cstring>
 
 #include "kernels/cpu/scratch.h"
 #include "kernels/cpu/tape_program.h"
@@ -23,9 +21,17 @@ using simd::Microkernels;
 constexpr int64_t kFloatBytes = sizeof(float);
 constexpr int64_t kLineFloats = kCacheLineBytes / kFloatBytes;
 
-int64_t Knob(const char* name, int64_t otherwise) {
-  const char* text = getenv(name);
-  return text ? atol(text) : otherwise;
+struct CacheFloats {
+  int64_t l1 = 0;
+  int64_t l2 = 0;
+};
+
+// A system that does not know its caches says 0.
+const CacheFloats& Caches() {
+  static const CacheFloats caches = {
+      std::clamp<int64_t>(sysconf(_SC_LEVEL1_DCACHE_SIZE), 32 << 10, 128 << 10) / kFloatBytes,
+      std::clamp<int64_t>(sysconf(_SC_LEVEL2_CACHE_SIZE), 512 << 10, 2 << 20) / kFloatBytes};
+  return caches;
 }
 
 struct Blocking {
@@ -34,26 +40,20 @@ struct Blocking {
   int64_t block_depth = 0;  // of `a`; a multiple of the panel's
 };
 
+// A panel takes half of L1, and a block of `a` a quarter of L2.
 Blocking BlockingFor(const Product& product, const Microkernels& micro) {
-  static const int64_t panel_floats = Knob("PANEL", std::max<int64_t>(sysconf(_SC_LEVEL1_DCACHE_SIZE), 32 << 10) / 2) / kFloatBytes;
-  static const int64_t kBlockFloats = Knob("BLOCK", 64 << 10);
-  static const int64_t kFewRows = Knob("FEW", 6);
-  static const int64_t kFewVectors = Knob("FEWV", 2);
-  static const int64_t kShallow = Knob("SHALLOW", 32);
-  constexpr int64_t kDepthStep = 32;
-  const bool few_rows = product.rows <= kFewRows;
-  const bool b_by_rows = product.b.column_stride == 1;
-  const int64_t vectors = few_rows && !b_by_rows ? kFewVectors : micro.max_vectors;
-  Blocking blocking{.panel_columns = vectors * micro.lanes};
-  const int64_t widest = std::min(blocking.panel_columns, RoundUp(product.columns, micro.lanes));
-  blocking.panel_depth = EvenPart(product.depth, panel_floats / widest / kDepthStep * kDepthStep, kDepthStep);
-  if (b_by_rows && few_rows && product.columns > blocking.panel_columns) {
-    blocking.panel_depth = blocking.block_depth = kShallow;
-    return blocking;
+  constexpr int64_t kDepthStep = 32;  // a cache line of 16-bit elements
+  const int64_t columns = micro.max_vectors * micro.lanes;
+  if (product.rows <= Microkernels::kMaxRows && product.b.column_stride == 1 &&
+      product.columns > columns) {
+    // Memory is the limit, and it is quickest along a few rows of `b` at a time.
+    return {columns, kDepthStep, kDepthStep};
   }
-  const int64_t panels = std::max<int64_t>(kBlockFloats / product.rows / blocking.panel_depth, 1);
-  blocking.block_depth = EvenPart(product.depth, panels * blocking.panel_depth, blocking.panel_depth);
-  return blocking;
+  const int64_t width = std::min(columns, RoundUp(product.columns, micro.lanes));
+  const int64_t depth =
+      EvenPart(product.depth, Caches().l1 / 2 / width / kDepthStep * kDepthStep, kDepthStep);
+  const int64_t panels = std::max<int64_t>(Caches().l2 / 4 / product.rows / depth, 1);
+  return {width, depth, EvenPart(product.depth, panels * depth, depth)};
 }
 
 // Computes one chain of each element. A panel is a Rect of `b`.
@@ -70,7 +70,8 @@ class ChainMultiplier {
   absl::Status Run(float* sums, int64_t pitch) {
     thread_local Scratch scratch;
     const int64_t a_floats = product_.rows * a_pitch_;
-    HP_ASSIGN_OR_RETURN(packed_a_, scratch.Get<float>(a_floats + blocking_.panel_columns * blocking_.panel_depth));
+    HP_ASSIGN_OR_RETURN(
+        packed_a_, scratch.Get<float>(a_floats + blocking_.panel_columns * blocking_.panel_depth));
     packed_b_ = packed_a_ + a_floats;
 
     Rect panel = PanelAt(0, 0);
@@ -79,11 +80,11 @@ class ChainMultiplier {
       if (depth_in_block == 0 && panel.column == 0) PackA(panel);
       const Rect next = After(panel);
       Lookahead ahead = PrefetcherOf(next, panel.rows * panel.columns / simd::kElementsPerBeat +
-                                             micro_calls_ * (panel.rows / simd::kDepthPerBeat));
+                                               micro_calls_ * (panel.rows / simd::kDepthPerBeat));
       const int64_t vectors = DivideUp(panel.columns, micro_.lanes);
       PackB(panel, vectors * micro_.lanes, ahead);
-      MultiplyPanel({packed_a_ + depth_in_block, a_pitch_, packed_b_, panel.rows, sums + panel.column,
-                     pitch, /*starts_chain=*/panel.row == 0},
+      MultiplyPanel({packed_a_ + depth_in_block, a_pitch_, packed_b_, panel.rows,
+                     sums + panel.column, pitch, /*starts_chain=*/panel.row == 0},
                     vectors, ahead);
       panel = next;
     }
@@ -100,7 +101,8 @@ class ChainMultiplier {
   Rect After(const Rect& panel) const {
     const int64_t depth = panel.row + panel.rows;
     const int64_t column = panel.column + panel.columns;
-    if (depth % blocking_.block_depth != 0 && depth < product_.depth) return PanelAt(depth, panel.column);
+    if (depth % blocking_.block_depth != 0 && depth < product_.depth)
+      return PanelAt(depth, panel.column);
     if (column == product_.columns) return PanelAt(depth, 0);
     return PanelAt(panel.row - panel.row % blocking_.block_depth, column);
   }
@@ -118,19 +120,21 @@ class ChainMultiplier {
     const int64_t start = first_panel.row;
     const int64_t depth = BlockDepthAt(start);
     Lookahead ahead;
-    if (start == 0) ahead = PrefetcherOf(first_panel, product_.rows * depth / simd::kElementsPerBeat);
+    if (start == 0)
+      ahead = PrefetcherOf(first_panel, product_.rows * depth / simd::kElementsPerBeat);
     simd::WidenMatrix(product_.a.From(0, start), product_.rows, depth, packed_a_, a_pitch_, ahead);
     if (start + depth == product_.depth) return;
     const int64_t beats = micro_calls_ * depth / simd::kDepthPerBeat / 2 *
                           DivideUp(product_.columns, blocking_.panel_columns);
-    next_a_ = product_.a.From(0, start + depth).Prefetcher(product_.rows, BlockDepthAt(start + depth), beats);
+    next_a_ = product_.a.From(0, start + depth)
+                  .Prefetcher(product_.rows, BlockDepthAt(start + depth), beats);
   }
 
   void PackB(const Rect& panel, int64_t width, Lookahead& ahead) const {
     // Stale values in the spare columns would do no harm, but subnormal ones would be slow.
     if (width > panel.columns) std::fill_n(packed_b_, panel.rows * width, 0.0F);
-    simd::WidenMatrix(product_.b.From(panel.row, panel.column), panel.rows, panel.columns, packed_b_,
-                      width, ahead);
+    simd::WidenMatrix(product_.b.From(panel.row, panel.column), panel.rows, panel.columns,
+                      packed_b_, width, ahead);
   }
 
   // Rows are dealt out evenly, so that no call is left with too few to hide latency.
@@ -161,21 +165,29 @@ absl::StatusOr<float*> SumChains(const Product& product, int64_t pitch, const Mi
   const int64_t floats = product.rows * pitch;
   HP_ASSIGN_OR_RETURN(float* total, scratch.Get<float>(2 * floats));
   for (int64_t start = 0; start < product.depth; start += kChainDepth) {
-    const Product chain{product.a.From(0, start), product.b.From(start, 0), product.rows,
-                        product.columns, std::min(kChainDepth, product.depth - start)};
-    HP_RETURN_IF_ERROR(ChainMultiplier(chain, micro).Run(start == 0 ? total : total + floats, pitch));
+    HP_RETURN_IF_ERROR(ChainMultiplier(product.ChainAt(start), micro)
+                           .Run(start == 0 ? total : total + floats, pitch));
     if (start == 0) continue;
-    simd::FindOpKernel(Op::kAdd, simd::Form::kLanes, {})(total, total, total + floats, nullptr, floats);
+    simd::FindOpKernel(Op::kAdd, simd::Form::kLanes, {})(total, total, total + floats, nullptr,
+                                                         floats);
   }
   return total;
+}
+
+// Few columns leave vectors part empty, or too few sums to hide latency. But then the result must
+// be transposed back, which only a deep product repays.
+bool RunsBetterTransposed(const Product& product, const Microkernels& micro) {
+  if (2 * product.columns <= micro.lanes) return product.rows > product.columns;
+  const int64_t panel = micro.max_vectors * micro.lanes;
+  return product.columns < panel && product.columns % (2 * micro.lanes) != 0 &&
+         product.rows >= panel && product.depth >= 64;
 }
 
 }  // namespace
 
 absl::StatusOr<Strip> Multiply(const Product& product) {
   const Microkernels& micro = simd::BestMicrokernels();
-  // Columns that would leave vectors mostly empty change places with the rows.
-  const bool swaps = 2 * product.columns <= micro.lanes && product.rows > product.columns;
+  const bool swaps = RunsBetterTransposed(product, micro);
   const Product computed = swaps ? Product{product.b.Transposed(), product.a.Transposed(),
                                            product.columns, product.rows, product.depth}
                                  : product;
@@ -192,10 +204,7 @@ absl::StatusOr<Strip> Multiply(const Product& product) {
   return Strip{reinterpret_cast<std::byte*>(packed), product.columns * kFloatBytes};
 }
 
-int64_t MaxTileElements() {
-  static const int64_t elements = Knob("TILE", 140 << 10);
-  return elements;
-}
+int64_t MaxTileElements() { return Caches().l2 * 2 / 5; }
 
 int64_t PanelColumns() {
   const Microkernels& micro = simd::BestMicrokernels();

@@ -1,6 +1,7 @@
 // The cache blocking of one tile of a matrix product.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "absl/status/statusor.h"
@@ -23,6 +24,11 @@ struct Product {
   int64_t rows = 0;
   int64_t columns = 0;
   int64_t depth = 0;
+
+  Product ChainAt(int64_t start) const {
+    return {a.From(0, start), b.From(start, 0), rows, columns,
+            std::min(kChainDepth, depth - start)};
+  }
 };
 
 // Returns a @ b as f32, in memory that is the calling thread's until its next call. Narrow rows

@@ -79,7 +79,8 @@ class LongRowKernel final : public Kernel {
     for (int64_t index = 0; index < totals_; ++index) {
       totals.push_back({Total(share, area.row, index), row_bytes()});
     }
-    if (pass / 2 == std::ssize(sweeps_)) return RunTape(ProgramOf(pass), *share.memory, area, totals);
+    if (pass / 2 == std::ssize(sweeps_))
+      return RunTape(ProgramOf(pass), *share.memory, area, totals);
 
     const Sweep& sweep = sweeps_[pass / 2];
     if (pass % 2 == 0) {
@@ -125,9 +126,10 @@ class LongRowKernel final : public Kernel {
 
   Grid Cut(const Share& share, int pass) const {
     constexpr int64_t kPartialsPerTile = 1 << 15;
-    if (pass % 2 == 1) return {{share.begin, share.rows(), 0, 1}, DivideUp(kPartialsPerTile, segments_)};
-    return TilesOf(ProgramOf(pass), {share.begin, share.rows(), 0, step_.row_length()}, share.workers,
-                   kSegment);
+    if (pass % 2 == 1)
+      return {{share.begin, share.rows(), 0, 1}, DivideUp(kPartialsPerTile, segments_)};
+    return TilesOf(ProgramOf(pass), {share.begin, share.rows(), 0, step_.row_length()},
+                   share.workers, kSegment);
   }
 
   const Step& step_;

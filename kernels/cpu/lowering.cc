@@ -31,11 +31,13 @@ struct RowNeeds {
 Banding BandsFor(int64_t stage_rows, const RowNeeds& needs, int threads) {
   const int64_t row_bytes = std::max<int64_t>(needs.bytes, 1);
   const int64_t wanted =
-      std::max({kCachedBandBytes / row_bytes, std::min(needs.good_rows, kMostBandBytes / row_bytes), int64_t{1}});
+      std::max({kCachedBandBytes / row_bytes, std::min(needs.good_rows, kMostBandBytes / row_bytes),
+                int64_t{1}});
   const int64_t rows = std::min(
       stage_rows, EvenPart(stage_rows, wanted, needs.whole_rows <= wanted ? needs.whole_rows : 1));
   const int64_t affordable = std::max<int64_t>(kMostBytesInFlight / (rows * row_bytes), 1);
-  return {rows, static_cast<int>(std::min<int64_t>({threads, DivideUp(stage_rows, rows), affordable}))};
+  return {rows,
+          static_cast<int>(std::min<int64_t>({threads, DivideUp(stage_rows, rows), affordable}))};
 }
 
 // Returns the seconds that the stage takes on one core.
@@ -46,7 +48,8 @@ double LowerStage(const Plan& plan, const Stage& stage, int threads, LoweredStag
     const Kernel& kernel = *lowered.kernels.emplace_back(MakeKernel(plan, step));
     const Kernel::Needs needs = kernel.needs();
     const int64_t step_rows = step.row_count() / stage.rows;
-    for (int pass = 0; pass < needs.passes; ++pass) lowered.passes.push_back({&kernel, pass, step_rows});
+    for (int pass = 0; pass < needs.passes; ++pass)
+      lowered.passes.push_back({&kernel, pass, step_rows});
     row.workspace_bytes = std::max(row.workspace_bytes, needs.workspace_row_bytes * step_rows);
     row.good_rows = std::max(row.good_rows, needs.good_rows / step_rows);
     if (step.kind == Step::Kind::kProduct && step.shape.size() > 2) {
@@ -55,7 +58,8 @@ double LowerStage(const Plan& plan, const Stage& stage, int threads, LoweredStag
     }
     seconds += needs.seconds;
   }
-  row.bytes = std::reduce(stage.cell_row_bytes.begin(), stage.cell_row_bytes.end(), row.workspace_bytes);
+  row.bytes =
+      std::reduce(stage.cell_row_bytes.begin(), stage.cell_row_bytes.end(), row.workspace_bytes);
   for (const BufferId id : lowered.born) row.bytes += plan.buffers[id].bytes() / stage.rows;
 
   lowered.banding = BandsFor(stage.rows, row, threads);
@@ -64,7 +68,8 @@ double LowerStage(const Plan& plan, const Stage& stage, int threads, LoweredStag
     const int64_t bytes = RoundUp(row_bytes * lowered.banding.rows, kCacheLineBytes);
     return std::exchange(lowered.slot_bytes, lowered.slot_bytes + bytes);
   };
-  for (const int64_t row_bytes : stage.cell_row_bytes) lowered.cell_offsets.push_back(reserve(row_bytes));
+  for (const int64_t row_bytes : stage.cell_row_bytes)
+    lowered.cell_offsets.push_back(reserve(row_bytes));
   lowered.workspace_offset = reserve(row.workspace_bytes);
   return seconds;
 }

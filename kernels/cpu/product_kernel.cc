@@ -1,10 +1,12 @@
-// Cuts a product into tiles, and runs its tape on each while the sums are still in cache.
+// Multiplies tile by tile, and runs the tape on each while the sums are still in cache.
 #include <algorithm>
 #include <cstring>
 #include <optional>
 
+#include "kernels/cpu/dot_products.h"
 #include "kernels/cpu/gemm.h"
 #include "kernels/cpu/kernel.h"
+#include "kernels/cpu/product_tiles.h"
 #include "kernels/cpu/ranking.h"
 #include "kernels/cpu/tape_machine.h"
 #include "kernels/tensor/status_macros.h"
@@ -13,29 +15,6 @@ namespace halfpipe::cpu {
 namespace {
 
 using Kind = Instruction::Kind;
-
-// Work is counted in multiply-adds. Fetching and widening an element of `b` costs about as much as
-// this many, and so does starting on each matrix of a batch.
-constexpr int64_t kFetchWork = 10;
-constexpr int64_t kMatrixWork = 10'000;
-constexpr int64_t kLeastTileWork = 300'000;
-constexpr int64_t kMostTileWork = 300'000'000;
-constexpr double kSecondsPerWork = 2e-11;
-
-// Rows of the step, in groups that each lie within one matrix of the batch or hold whole ones.
-struct RowGroups {
-  int64_t origin = 0;
-  int64_t period = 1;  // groups start afresh after this many rows
-  int64_t rows = 1;
-
-  int64_t per_period() const { return DivideUp(period, rows); }
-  int64_t GroupOf(int64_t row) const {
-    return (row - origin) / period * per_period() + (row - origin) % period / rows;
-  }
-  int64_t StartOf(int64_t group) const {
-    return origin + group / per_period() * period + group % per_period() * rows;
-  }
-};
 
 class ProductKernel final : public Kernel {
  public:
@@ -55,29 +34,30 @@ class ProductKernel final : public Kernel {
     // even the smallest tile too long.
     const bool few_sums = ElementCount(step.shape) <= 64 * 64 && depth_ >= 2 * kChainDepth;
     if (few_sums || depth_ > 16 * kChainDepth) chains_ = DivideUp(depth_, kChainDepth);
+    // A matrix of very few sums cannot fill vectors, but its chains side by side can.
+    if (matrix_rows_ * columns_ <= 4) tile_chains_ = 32;
     passes_.push_back(Pass::kMultiply);
     if (chains_ > 1) passes_.push_back(Pass::kAddChains);
     if (ranking_) passes_.push_back(Pass::kStoreRanking);
   }
 
   Needs needs() const override {
-    const double work = (1 + static_cast<double>(kFetchWork) / static_cast<double>(matrix_rows_)) *
-                        static_cast<double>(depth_);
-    return {.passes = static_cast<int>(passes_.size()),
-            .workspace_row_bytes = ranking_row_bytes() + (chains_ > 1 ? chains_row_bytes() : 0),
-            .good_rows = std::min(matrix_rows_, kMaxTileRows),
-            .seconds = (work * kSecondsPerWork + SecondsPerElement(program_)) *
-                       static_cast<double>(ElementCount(step_.shape))};
+    return {
+        .passes = static_cast<int>(passes_.size()),
+        .workspace_row_bytes = ranking_row_bytes() + (chains_ > 1 ? chains_row_bytes() : 0),
+        .good_rows = std::min(matrix_rows_, kMaxTileRows),
+        .seconds = SecondsToMultiply({matrix_rows_, columns_, depth_}, step_.row_count()) +
+                   SecondsPerElement(program_) * static_cast<double>(ElementCount(step_.shape))};
   }
 
   int64_t TileCount(const Share& share, int pass) const override {
-    if (passes_[pass] == Pass::kMultiply) return Cut(share).size() * chains_;
+    if (passes_[pass] == Pass::kMultiply) return Cut(share).size() * chain_groups();
     if (passes_[pass] == Pass::kAddChains) return CutForAdding(share).size();
     return ranking_ ? ranking_->TileCount(share) : 0;
   }
 
   absl::Status RunTile(const Share& share, int pass, int64_t tile) const override {
-    if (passes_[pass] == Pass::kMultiply) return MultiplyTile(share, tile / chains_, tile % chains_);
+    if (passes_[pass] == Pass::kMultiply) return MultiplyTile(share, tile);
     if (passes_[pass] == Pass::kAddChains) return AddChains(share, CutForAdding(share)[tile]);
     if (ranking_ && pass == 0) ranking_->Clear(share, tile);
     if (ranking_ && pass > 0) ranking_->Store(share, tile);
@@ -87,35 +67,9 @@ class ProductKernel final : public Kernel {
  private:
   enum class Pass : uint8_t { kClearRanking, kMultiply, kAddChains, kStoreRanking };
 
-  // A grid whose rows are groups.
-  struct Tiles : Grid {
-    RowGroups groups;
-  };
-
-  Tiles Cut(const Share& share) const {
-    const int64_t depth = chains_ > 1 ? kChainDepth : depth_;
-    const int64_t panel = PanelColumns();
-    const int64_t rows = std::min(matrix_rows_, share.rows());
-    const int64_t width = std::min(panel, columns_);
-    const double total = static_cast<double>(share.rows() + DivideUp(share.rows(), rows) * kFetchWork) *
-                         static_cast<double>(columns_) * static_cast<double>(depth_);
-    const auto work = static_cast<int64_t>(
-        std::clamp<double>(total / share.workers, kLeastTileWork, kMostTileWork));
-
-    // Columns are cut first, down to one panel, since each tile fetches its own part of `b`.
-    const int64_t most_rows = std::clamp<int64_t>(work / depth / width, 16, kMaxTileRows);
-    RowGroups groups{.period = matrix_rows_, .rows = EvenPart(rows, most_rows)};
-    if (share.begin / matrix_rows_ == (share.end - 1) / matrix_rows_) groups.origin = share.begin;
-    const int64_t column_work = (groups.rows + kFetchWork) * depth;
-    const int64_t most_columns = std::min(DivideUp(work, column_work), MaxTileElements() / groups.rows);
-    if (groups.rows == matrix_rows_) {
-      groups.rows *= std::max<int64_t>(work / (column_work * columns_ + kMatrixWork), 1);
-      groups.period = groups.rows;
-    }
-    const int64_t first = groups.GroupOf(share.begin);
-    return {{{first, groups.GroupOf(share.end - 1) + 1 - first, 0, columns_}, 1,
-             EvenPart(columns_, most_columns, panel)},
-            groups};
+  ProductTiles Cut(const Share& share) const {
+    const int64_t tile_depth = chains_ > 1 ? std::min(tile_chains_ * kChainDepth, depth_) : depth_;
+    return {{matrix_rows_, columns_, depth_}, tile_depth, share};
   }
 
   simd::Matrix Factor(const Share& share, int access, const Rect& area) const {
@@ -129,23 +83,60 @@ class ProductKernel final : public Kernel {
             walk.access->extra_stride};
   }
 
-  absl::Status MultiplyTile(const Share& share, int64_t tile, int64_t chain) const {
-    const Tiles tiles = Cut(share);
-    Rect area = tiles[tile];
-    const int64_t end = std::min(tiles.groups.StartOf(area.row + 1), share.end);
-    const int64_t start = chain * kChainDepth;
-    const int64_t depth = chains_ > 1 ? std::min(kChainDepth, depth_ - start) : depth_;
-    for (area.row = std::max(tiles.groups.StartOf(area.row), share.begin); area.row < end;
-         area.row += area.rows) {
+  Product ProductAt(const Share& share, const Rect& area) const {
+    return {Factor(share, step_.product.left, area), Factor(share, step_.product.right, area),
+            area.rows, area.columns, depth_};
+  }
+
+  int64_t chain_groups() const { return DivideUp(chains_, tile_chains_); }
+
+  absl::Status MultiplyTile(const Share& share, int64_t tile) const {
+    Rect area = Cut(share)[tile / chain_groups()];
+    const int64_t end = area.row + area.rows;
+    if (matrix_rows_ * columns_ == 1 && depth_ <= kChainDepth && step_.shape.size() == 3) {
+      return MultiplyBatchOfDots(share, area);
+    }
+    for (; area.row < end; area.row += area.rows) {
       area.rows = std::min(end - area.row, matrix_rows_ - area.row % matrix_rows_);
-      HP_ASSIGN_OR_RETURN(const Strip sums,
-                          Multiply({Factor(share, step_.product.left, area).From(0, start),
-                                    Factor(share, step_.product.right, area).From(start, 0),
-                                    area.rows, area.columns, depth}));
-      if (chains_ == 1) {
+      if (chains_ > 1) {
+        HP_RETURN_IF_ERROR(MultiplyChains(share, area, tile % chain_groups() * tile_chains_));
+      } else {
+        HP_ASSIGN_OR_RETURN(const Strip sums, Multiply(ProductAt(share, area)));
         HP_RETURN_IF_ERROR(Finish(share, area, sums));
-        continue;
       }
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status MultiplyBatchOfDots(const Share& share, const Rect& area) const {
+    Product dots = ProductAt(share, area);
+    dots.a.row_stride = program_.walks[step_.product.left].rows.stride();
+    dots.b.column_stride = program_.walks[step_.product.right].rows.stride();
+    HP_ASSIGN_OR_RETURN(float* sums, DotProducts(dots.a, dots.b, area.rows, depth_));
+    return Finish(share, area, {reinterpret_cast<std::byte*>(sums), sizeof(float)});
+  }
+
+  // Saves the sums of a tile's chains, from `first` on.
+  absl::Status MultiplyChains(const Share& share, const Rect& area, int64_t first) const {
+    const Product product = ProductAt(share, area);
+    const int64_t end = std::min(first + tile_chains_, chains_);
+    const int64_t whole = std::min(end, depth_ / kChainDepth) - first;
+    const int64_t side_by_side = whole >= 8 ? whole : 0;
+    for (int64_t index = 0; side_by_side > 0 && index < area.rows * area.columns; ++index) {
+      const int64_t row = index / area.columns;
+      const int64_t column = index % area.columns;
+      simd::Matrix a = product.a.From(row, first * kChainDepth);
+      simd::Matrix b = product.b.From(first * kChainDepth, column);
+      a.row_stride = a.column_stride * kChainDepth;
+      b.column_stride = b.row_stride * kChainDepth;
+      HP_ASSIGN_OR_RETURN(const float* sums, DotProducts(a, b, side_by_side, kChainDepth));
+      for (int64_t chain = 0; chain < side_by_side; ++chain) {
+        reinterpret_cast<float*>(ChainSums(share, area, first + chain).Row(row))[column] =
+            sums[chain];
+      }
+    }
+    for (int64_t chain = first + side_by_side; chain < end; ++chain) {
+      HP_ASSIGN_OR_RETURN(const Strip sums, Multiply(product.ChainAt(chain * kChainDepth)));
       const Strip saved = ChainSums(share, area, chain);
       for (int64_t row = 0; row < area.rows; ++row) {
         std::memcpy(saved.Row(row), sums.Row(row), area.columns * sizeof(float));
@@ -182,9 +173,10 @@ class ProductKernel final : public Kernel {
   }
 
   absl::Status Finish(const Share& share, const Rect& area, const Strip& sums) const {
-    return RunTape(program_, *share.memory, area, {&sums, 1}, [&](const Rect& block, int, Strip lanes) {
-      if (ranking_) ranking_->Offer(share, block, lanes);
-    });
+    return RunTape(program_, *share.memory, area, {&sums, 1},
+                   [&](const Rect& block, int, Strip lanes) {
+                     if (ranking_) ranking_->Offer(share, block, lanes);
+                   });
   }
 
   const Step& step_;
@@ -193,7 +185,8 @@ class ProductKernel final : public Kernel {
   const int64_t depth_;
   const TapeProgram program_;
   std::optional<Ranking> ranking_;
-  int64_t chains_ = 1;  // that run as tiles of their own
+  int64_t chains_ = 1;  // if they are split among tiles
+  int64_t tile_chains_ = 1;
   std::vector<Pass> passes_;
 };
 

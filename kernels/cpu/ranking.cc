@@ -48,7 +48,8 @@ int64_t SkipBelow(const float* lanes, int64_t count, int64_t floor) {
 }
 
 int64_t SkipBelow(const int64_t* lanes, int64_t count, int64_t floor) {
-  return std::find_if(lanes, lanes + count, [floor](int64_t lane) { return lane >= floor; }) - lanes;
+  return std::find_if(lanes, lanes + count, [floor](int64_t lane) { return lane >= floor; }) -
+         lanes;
 }
 
 // Rows are too many to have a mutex each.
@@ -135,7 +136,8 @@ void Ranking::Offer(const Share& share, const Rect& block, Strip lanes) const {
   for (int64_t index = 0; index < block.rows; ++index) {
     Row& row = RowOf(share, block.row + index);
     if (integers_) {
-      OfferRow(row, reinterpret_cast<const int64_t*>(lanes.Row(index)), block.column, block.columns);
+      OfferRow(row, reinterpret_cast<const int64_t*>(lanes.Row(index)), block.column,
+               block.columns);
     } else {
       OfferRow(row, reinterpret_cast<const float*>(lanes.Row(index)), block.column, block.columns);
     }

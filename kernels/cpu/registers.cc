@@ -11,8 +11,8 @@
 namespace halfpipe::cpu {
 namespace {
 
-// Half of a small L1 cache, which the loads and stores pass through too.
-constexpr int64_t kCachedBytes = 16 << 10;
+// Most of a small L1 cache, which the loads and stores pass through too.
+constexpr int64_t kCachedBytes = 24 << 10;
 // For blocks that take more rows than fit there, to use whole cache lines.
 constexpr int64_t kMostBytes = 1 << 20;
 
@@ -23,7 +23,8 @@ using RegisterClass = std::pair<Spread, int64_t>;
 std::vector<RegisterClass> ShareRegisters(TapeProgram& program) {
   std::vector<const Operation*> last_reader(program.slots.size(), nullptr);
   for (const Operation& operation : program.operations) {
-    for (size_t i = 1; i < operation.slots.size(); ++i) last_reader[operation.slots[i]] = &operation;
+    for (size_t i = 1; i < operation.slots.size(); ++i)
+      last_reader[operation.slots[i]] = &operation;
   }
   for (const int result : program.results) last_reader[result] = nullptr;
 
@@ -59,7 +60,7 @@ void SizeBlocks(int64_t block_columns, int64_t lane_bytes, TapeProgram& program)
   // Several operations may still share their operands' cache lines.
   lane_bytes += program.operations.size() > 1 ? 4 : 1;
   const auto fitting = static_cast<int64_t>(std::bit_floor<uint64_t>(kCachedBytes / lane_bytes));
-  const int64_t lanes = getenv("LANES") ? atol(getenv("LANES")) : std::clamp(fitting, kLeastLanes, kMostLanes);
+  const int64_t lanes = std::clamp(fitting, kLeastLanes, kMostLanes);
   if (block_columns == 0) block_columns = program.good_rows > 1 ? 64 : lanes;
   program.block_columns = std::min(block_columns, program.frame.columns);
   const int64_t rows = std::min(program.good_rows, kMostBytes / lane_bytes / program.block_columns);
@@ -72,7 +73,8 @@ void SizeBlocks(int64_t block_columns, int64_t lane_bytes, TapeProgram& program)
 void AssignRegisters(int64_t block_columns, TapeProgram& program) {
   const std::vector<RegisterClass> registers = ShareRegisters(program);
   int64_t lane_bytes = 0;
-  for (const auto& [spread, bytes] : registers) lane_bytes += spread == Spread::kPerElement ? bytes : 0;
+  for (const auto& [spread, bytes] : registers)
+    lane_bytes += spread == Spread::kPerElement ? bytes : 0;
   SizeBlocks(block_columns, lane_bytes, program);
 
   std::vector<int64_t> offsets;

@@ -25,7 +25,8 @@ class MapKernel final : public Kernel {
         program_(CompileTape(plan, step, {.roots = InstructionsOf(step, Kind::kStore)})) {}
 
   Needs needs() const override {
-    const int64_t good_rows = program_.good_rows > 1 ? program_.good_rows * program_.frame.columns : 1;
+    const int64_t good_rows =
+        program_.good_rows > 1 ? program_.good_rows * program_.frame.columns : 1;
     return {.good_rows = good_rows, .seconds = SecondsOf(step_, program_)};
   }
 
@@ -107,8 +108,9 @@ class TopKernel final : public Kernel {
     if (pass == 0) ranking_.Clear(share, tile);
     if (pass == 2) ranking_.Store(share, tile);
     if (pass != 1) return absl::OkStatus();
-    return RunTape(program_, *share.memory, Cut(share)[tile], {},
-                   [&](const Rect& block, int, Strip lanes) { ranking_.Offer(share, block, lanes); });
+    return RunTape(
+        program_, *share.memory, Cut(share)[tile], {},
+        [&](const Rect& block, int, Strip lanes) { ranking_.Offer(share, block, lanes); });
   }
 
  private:

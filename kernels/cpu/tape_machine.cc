@@ -87,7 +87,8 @@ class Machine {
     const Place& b = places_[operation.slots[2]];
     const Place& c = places_[operation.slots[3]];
     const auto is_flat = [&](const Place& place) {
-      const int64_t row_bytes = place.spread == operation.spread ? extent.columns * place.element_bytes : 0;
+      const int64_t row_bytes =
+          place.spread == operation.spread ? extent.columns * place.element_bytes : 0;
       return place.pitch == row_bytes;
     };
     if (extent.rows == 1 || (is_flat(out) && is_flat(a) && is_flat(b) && is_flat(c))) {
@@ -128,8 +129,10 @@ class Machine {
       const simd::Matrix from{walk.Address(region, walk.OffsetAt(extent.row, extent.column)),
                               walk.dtype, walk.rows.stride(), walk.columns.stride()};
       // The hardware does not foresee where the next block lies.
-      simd::Lookahead ahead = from.From(0, extent.columns).Prefetcher(
-          extent.rows, extent.columns, extent.rows * extent.columns / simd::kElementsPerBeat);
+      simd::Lookahead ahead =
+          from.From(0, extent.columns)
+              .Prefetcher(extent.rows, extent.columns,
+                          extent.rows * extent.columns / simd::kElementsPerBeat);
       simd::WidenMatrix(from, extent.rows, extent.columns, reinterpret_cast<float*>(out.data),
                         extent.columns, ahead);
     }
@@ -186,7 +189,8 @@ Grid TilesOf(const TapeProgram& program, const Rect& area, int workers, int64_t 
                                       lasting(kShortestTile), lasting(kLongestTile));
   const int64_t least_rows = std::min(program.good_rows, area.rows);
   const int64_t columns = EvenPart(area.columns, elements / least_rows, column_step);
-  return {area, EvenPart(area.rows, DivideUp(elements, std::min(columns, area.columns)), least_rows),
+  return {area,
+          EvenPart(area.rows, DivideUp(elements, std::min(columns, area.columns)), least_rows),
           columns};
 }
 

@@ -54,7 +54,8 @@ class Compiler {
     for (int64_t index = 0; index < std::ssize(recipe_.given); ++index) {
       const Instruction& given = tape_[recipe_.given[index]];
       const Spread spread = given.kind == Kind::kReduce ? Spread::kPerRow : Spread::kPerElement;
-      values_[recipe_.given[index]] = AddSlot({Slot::Kind::kGiven, spread, LaneType(given.lane), index});
+      values_[recipe_.given[index]] =
+          AddSlot({Slot::Kind::kGiven, spread, LaneType(given.lane), index});
     }
     CountUses();
     for (int index = 0; index < std::ssize(tape_); ++index) {
@@ -141,7 +142,8 @@ class Compiler {
   // Notes an access that runs down the rows rather than along them.
   bool CrossesRows(int access) {
     const Walk& walk = program_.walks[access];
-    if (!walk.columns.is_even() || walk.columns.stride() <= 1 || walk.rows.stride() != 1) return false;
+    if (!walk.columns.is_even() || walk.columns.stride() <= 1 || walk.rows.stride() != 1)
+      return false;
     program_.good_rows = 32;
     program_.cost += 4;
     return program_.frame.even_rows;
@@ -156,7 +158,8 @@ class Compiler {
         const Scalar& constant = step_.constants[instruction.argument];
         const void* value = &constant.real;
         if (instruction.lane == Lane::kInteger) value = &constant.integer;
-        return AddSlot({Slot::Kind::kFixed, Spread::kUniform, LaneType(instruction.lane), 0, value});
+        return AddSlot(
+            {Slot::Kind::kFixed, Spread::kUniform, LaneType(instruction.lane), 0, value});
       }
       case Kind::kIota:
         return Add({Operation::Kind::kOffsets, SpreadOf(access), {}, access}, DType::kI64);
@@ -164,7 +167,8 @@ class Compiler {
         return EmitLoad(access);
       case Kind::kGather: {
         const Spread spread = std::max(SpreadOf(access), slot(operand).spread);
-        return Add({Operation::Kind::kGather, spread, {0, Lanes(operand)}, access}, instruction.dtype);
+        return Add({Operation::Kind::kGather, spread, {0, Lanes(operand)}, access},
+                   instruction.dtype);
       }
       case Kind::kReduce:
         return Add({.kind = Operation::Kind::kReduce,
@@ -215,7 +219,8 @@ class Compiler {
   int DirectStoreOf(int index, Spread spread) const {
     if (stores_[index] < 0) return -1;
     const Instruction& store = tape_[stores_[index]];
-    const bool fits = store.dtype == LaneType(store.dtype) || (IsHalf(store.dtype) && uses_[index] == 1);
+    const bool fits =
+        store.dtype == LaneType(store.dtype) || (IsHalf(store.dtype) && uses_[index] == 1);
     return fits && SpreadOfStore(store.argument) == spread && IsInPlace(store.argument, spread)
                ? store.argument
                : -1;
@@ -226,8 +231,10 @@ class Compiler {
 
   Form FormFor(int value, Spread spread, Operands operands) const {
     const Slot held = slot(value);
-    if (held.spread == spread) return operands == Operands::kAsHeld ? FormOf(held.dtype) : Form::kLanes;
-    const bool spreads = operands == Operands::kSpreadOut || (narrow_ && held.spread == Spread::kPerRow);
+    if (held.spread == spread)
+      return operands == Operands::kAsHeld ? FormOf(held.dtype) : Form::kLanes;
+    const bool spreads =
+        operands == Operands::kSpreadOut || (narrow_ && held.spread == Spread::kPerRow);
     return spreads ? Form::kLanes : Form::kScalar;
   }
 

@@ -31,7 +31,8 @@ void CopyPatch(Patch from, Patch to, int64_t rows, int64_t columns) {
   constexpr int64_t kShortRun = 8;
   if (from.column_stride == kBytes && to.column_stride == kBytes && columns >= kShortRun) {
     for (int64_t row = 0; row < rows; ++row) {
-      std::memcpy(to.data + row * to.row_stride, from.data + row * from.row_stride, columns * kBytes);
+      std::memcpy(to.data + row * to.row_stride, from.data + row * from.row_stride,
+                  columns * kBytes);
     }
     return;
   }
@@ -73,7 +74,8 @@ void Move(const Walk& walk, Region region, const Rect& block, Strip strip, bool 
       const Patch walked{walk.Address(region, offset), walk.rows.stride() * kBytes,
                          walk.columns.stride() * kBytes};
       const Patch dense{strip.Row(part.row) + part.column * kBytes, strip.pitch, kBytes};
-      CopyPatch<kBytes>(to_strip ? walked : dense, to_strip ? dense : walked, part.rows, part.columns);
+      CopyPatch<kBytes>(to_strip ? walked : dense, to_strip ? dense : walked, part.rows,
+                        part.columns);
     });
   });
 }
@@ -160,7 +162,8 @@ absl::Status Gather(const Walk& walk, Region from, const Rect& block, Strip indi
       const int64_t step = walk.columns.stride();
       for (int64_t row = part.row; row < part.row + part.rows; ++row) {
         int64_t at = offset - from.first + (row - part.row) * walk.rows.stride();
-        for (int64_t column = part.column; column < part.column + part.columns; ++column, at += step) {
+        for (int64_t column = part.column; column < part.column + part.columns;
+             ++column, at += step) {
           std::memcpy(to.Row(row) + column * sizeof(T),
                       from.data + (at + shift(row, column)) * sizeof(T), sizeof(T));
         }
@@ -175,7 +178,8 @@ void WriteOffsets(const Walk& walk, const Rect& block, Strip to) {
   ForEachEvenPart(walk, block, [&](Rect part, int64_t offset) {
     for (int64_t row = 0; row < part.rows; ++row, offset += walk.rows.stride()) {
       int64_t* lanes = reinterpret_cast<int64_t*>(to.Row(part.row + row)) + part.column;
-      for (int64_t column = 0; column < part.columns; ++column) lanes[column] = offset + column * step;
+      for (int64_t column = 0; column < part.columns; ++column)
+        lanes[column] = offset + column * step;
     }
   });
 }

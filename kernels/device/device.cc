@@ -9,7 +9,8 @@ bool Job::HoldsWhole(BufferId buffer) const {
   if (!plan->buffers[buffer].band_local) return true;
   if (!plan->buffers[buffer].is_output) return false;
   for (size_t output = 0; output < deliveries.size(); ++output) {
-    if (plan->outputs[output].buffer == buffer && deliveries[output] == Delivery::kKeep) return true;
+    if (plan->outputs[output].buffer == buffer && deliveries[output] == Delivery::kKeep)
+      return true;
   }
   return false;
 }

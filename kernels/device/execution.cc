@@ -23,7 +23,8 @@ class Execution::State {
         last_slot_(device.description().parallelism, 0),
         results_(plan_.outputs.size()) {
     for (int index = 0; index < std::ssize(job_.arguments); ++index) {
-      if (job_.arguments[index].arriving && plan_.buffers[index].elements > 0) arrivals_[index] = {};
+      if (job_.arguments[index].arriving && plan_.buffers[index].elements > 0)
+        arrivals_[index] = {};
     }
     for (int index = 0; index < std::ssize(plan_.outputs); ++index) {
       const Buffer& buffer = plan_.buffers[plan_.outputs[index].buffer];
@@ -135,12 +136,15 @@ class Execution::State {
       Close(lock);
     } else if (CanAdvance()) {
       Advance(lock, worker);
-    } else if (const size_t own = last_slot_[worker]; own < slots_.size() && slots_[own].has_tile()) {
+    } else if (const size_t own = last_slot_[worker];
+               own < slots_.size() && slots_[own].has_tile()) {
       RunTileOf(lock, slots_[own], worker);
     } else if (CanStartBand()) {
       StartBand(lock, worker);
     } else {
-      const auto age = [](const Slot& slot) { return std::pair(!slot.has_tile(), slot.band.begin); };
+      const auto age = [](const Slot& slot) {
+        return std::pair(!slot.has_tile(), slot.band.begin);
+      };
       RunTileOf(lock, *std::ranges::min_element(slots_, {}, age), worker);
     }
     return true;
@@ -232,7 +236,8 @@ class Execution::State {
 
   void RunTileOf(Lock& lock, Slot& slot, int worker) {
     const int64_t tile = slot.started++;
-    if (!Unlocked(lock, [&] { return runner_->RunTile(slot.band, slot.pass, tile, worker); })) return;
+    if (!Unlocked(lock, [&] { return runner_->RunTile(slot.band, slot.pass, tile, worker); }))
+      return;
     if (++slot.ended < slot.tiles) return;
     slot.tiles = slot.started = slot.ended = 0;
     if (++slot.pass < banding_.passes) {
@@ -241,7 +246,8 @@ class Execution::State {
     }
     if (stage_streams_) {
       std::vector<Piece> pieces;
-      if (!Unlocked(lock, [&] { return Fetch(slot.band, /*in_order=*/true, worker, pieces); })) return;
+      if (!Unlocked(lock, [&] { return Fetch(slot.band, /*in_order=*/true, worker, pieces); }))
+        return;
       outbox_.Fill(slot.parcel, std::move(pieces));
     }
     slot.in_use = false;
@@ -249,7 +255,8 @@ class Execution::State {
   }
 
   // Outputs that are written in order leave band by band, and the others when their stage ends.
-  absl::Status Fetch(const Band& band, bool in_order, int worker, std::vector<Piece>& pieces) const {
+  absl::Status Fetch(const Band& band, bool in_order, int worker,
+                     std::vector<Piece>& pieces) const {
     const auto found = streamed_.find(band.stage);
     if (found == streamed_.end()) return absl::OkStatus();
     for (const auto& [id, outputs] : found->second) {

@@ -118,12 +118,14 @@ class Fuser {
     const auto constant = std::make_shared<Scalar>(node.constant);
     const bool integer = IsInteger(node.type.dtype);
     void* element = integer ? static_cast<void*>(&constant->integer) : &constant->real;
-    plan_.literals.emplace_back(TensorType{integer ? DType::kI64 : DType::kF32, {}},
-                                std::shared_ptr<std::byte>(constant, static_cast<std::byte*>(element)));
-    access = {.buffer = AddBuffer(Buffer::Role::kLiteral, static_cast<int>(plan_.literals.size()) - 1,
-                                  plan_.literals.back().type()),
-              .layout = {.strides = Shape(access.layout.strides.size(), 0)},
-              .extra_size = access.extra_size};
+    plan_.literals.emplace_back(
+        TensorType{integer ? DType::kI64 : DType::kF32, {}},
+        std::shared_ptr<std::byte>(constant, static_cast<std::byte*>(element)));
+    access = {
+        .buffer = AddBuffer(Buffer::Role::kLiteral, static_cast<int>(plan_.literals.size()) - 1,
+                            plan_.literals.back().type()),
+        .layout = {.strides = Shape(access.layout.strides.size(), 0)},
+        .extra_size = access.extra_size};
   }
 
   int Require(int group, NodeId id, const Layout& layout) {
@@ -240,7 +242,8 @@ class Fuser {
     Demand& demand = demands_[id];
     if (demand.uses.empty()) return false;
     const Use host = std::ranges::max(demand.uses, {}, &Use::group);
-    if (demand.reader >= host.group || std::ranges::count(demand.uses, host.group, &Use::group) > 1) {
+    if (demand.reader >= host.group ||
+        std::ranges::count(demand.uses, host.group, &Use::group) > 1) {
       return false;
     }
     Group& group = groups_[host.group];

@@ -162,12 +162,14 @@ std::shared_ptr<const Plan> PlanCache::Find(absl::string_view text, const InputT
   return entry->plan;
 }
 
-absl::StatusOr<std::shared_ptr<const Plan>> PlanCache::GetOrCompile(
-    absl::string_view text, const InputTypes& inputs, const ResidentTypes& residents) {
+absl::StatusOr<std::shared_ptr<const Plan>> PlanCache::GetOrCompile(absl::string_view text,
+                                                                    const InputTypes& inputs,
+                                                                    const ResidentTypes& residents,
+                                                                    const CompileGuard& guard) {
   if (std::shared_ptr<const Plan> cached = Find(text, inputs, residents)) return cached;
   ++state_->misses;
   const Recorder recorder(residents);
-  HP_ASSIGN_OR_RETURN(Graph graph, Compile(text, inputs, recorder));
+  HP_ASSIGN_OR_RETURN(Graph graph, Compile(text, inputs, recorder, guard));
   const auto entry = std::make_shared<Entry>(Entry{
       .hash = HashOf(text, inputs),
       .text = std::string(text),

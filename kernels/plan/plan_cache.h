@@ -27,7 +27,8 @@ class PlanCache {
   // A cached plan is used only if `residents` still answers all that its compile asked the same.
   absl::StatusOr<std::shared_ptr<const Plan>> GetOrCompile(absl::string_view text,
                                                            const InputTypes& inputs,
-                                                           const ResidentTypes& residents);
+                                                           const ResidentTypes& residents,
+                                                           const CompileGuard& guard = nullptr);
   // Null unless GetOrCompile() would return without compiling.
   std::shared_ptr<const Plan> Find(absl::string_view text, const InputTypes& inputs,
                                    const ResidentTypes& residents);

@@ -60,8 +60,9 @@ TEST(Plan, PassesBandsThroughAFeedForwardBlock) {
 
 TEST(Plan, ScratchDoesNotGrowWithDepth) {
   const auto scratch = [](int layers) {
-    const Plan plan = PlanOf(absl::StrCat("h = x\nfor i in range(", layers,
-                                          "):\n  h = layer_norm(h + gelu(h @ w) @ w, b, b)\ny = h"));
+    const Plan plan =
+        PlanOf(absl::StrCat("h = x\nfor i in range(", layers,
+                            "):\n  h = layer_norm(h + gelu(h @ w) @ w, b, b)\ny = h"));
     EXPECT_EQ(plan.stages.size(), 1);
     return std::reduce(plan.stages[0].cell_row_bytes.begin(), plan.stages[0].cell_row_bytes.end());
   };

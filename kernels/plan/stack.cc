@@ -31,7 +31,8 @@ Plan StackPlan(const Plan& plan, const std::vector<bool>& shared, int64_t count)
     for (Step step : stage.steps) {
       Prepend(step.shape, count);
       for (Access& access : step.accesses) {
-        Prepend(access.layout.strides, access.buffer == kNoBuffer ? 0 : call_strides[access.buffer]);
+        Prepend(access.layout.strides,
+                access.buffer == kNoBuffer ? 0 : call_strides[access.buffer]);
       }
       MergeAxes(step);  // which makes the calls more rows of a product with shared weights
       steps.push_back(std::move(step));

@@ -34,12 +34,14 @@ std::vector<int> RunningOrder(const std::vector<Step>& steps, const Plan& plan) 
   std::vector<std::vector<int>> needs(steps.size() + plan.buffers.size() + 1);
   for (int index = 0; index < step_count; ++index) {
     const Step& step = steps[index];
-    for (const BufferId input : InputsInOrder(step, plan)) needs[index].push_back(step_count + input);
+    for (const BufferId input : InputsInOrder(step, plan))
+      needs[index].push_back(step_count + input);
     for (int access = 0; std::cmp_less(access, step.accesses.size()); ++access) {
       if (step.Writes(access)) needs[step_count + step.accesses[access].buffer].push_back(index);
     }
   }
-  for (const Plan::Output& output : plan.outputs) needs.back().push_back(step_count + output.buffer);
+  for (const Plan::Output& output : plan.outputs)
+    needs.back().push_back(step_count + output.buffer);
 
   std::vector<int> order;
   std::vector<bool> seen(needs.size());

@@ -74,10 +74,20 @@ void Multiply(const MicroProduct& product, Lookahead& ahead) {
 
 // NOLINTEND(modernize-avoid-c-arrays)
 
+void MultiplyLanes(const float* a, const float* b, int64_t depth, float* sums) {
+  const FloatTag d;
+  FloatVector sum = hn::LoadU(d, sums);
+  for (int64_t i = 0; i < depth * kVectorLanes; i += kVectorLanes) {
+    sum = hn::MulAdd(hn::LoadU(d, a + i), hn::LoadU(d, b + i), sum);
+  }
+  hn::StoreU(sum, d, sums);
+}
+
 template <int... kI>
 constexpr Microkernels ListKernels(std::integer_sequence<int, kI...> /*all*/) {
   constexpr int kRows = Microkernels::kMaxRows;
-  Microkernels all{.lanes = kVectorLanes, .max_vectors = kMaxVectors};
+  Microkernels all{
+      .lanes = kVectorLanes, .max_vectors = kMaxVectors, .multiply_lanes = MultiplyLanes};
   ((all.kernels[kI / kRows][kI % kRows] = Multiply<kI % kRows + 1, kI / kRows + 1>), ...);
   return all;
 }

@@ -33,6 +33,9 @@ struct Microkernels {
   int64_t max_vectors = 0;
   // By the number of vectors and then of rows, each less one.
   std::array<std::array<Kernel, kMaxRows>, kVectorLimit> kernels = {};
+  // Chains as above, but each lane has its own pair of factors: sums[lane] += a[k][lane] *
+  // b[k][lane] for one vector of lanes.
+  void (*multiply_lanes)(const float* a, const float* b, int64_t depth, float* sums) = nullptr;
 };
 
 const Microkernels& BestMicrokernels();

@@ -67,8 +67,6 @@ void CopyRows(const Copy<T> copy, Lookahead& shared) {
 // Shuffles are cheap only within a 16-byte piece of a vector, which holds this many elements.
 template <typename T>
 constexpr int64_t kPiece = 16 / sizeof(T);
-template <typename T>
-constexpr int64_t kBlockColumns = std::max<int64_t>(kPiece<T>, kVectorLanes);
 
 // Transposes the square that each piece of `count` vectors forms, by repeated perfect shuffles.
 template <class D, int64_t kCount>
@@ -99,16 +97,16 @@ HWY_INLINE hn::Vec<D> LoadPieces(D d, const hn::TFromD<D>* first, int64_t stride
   }
 }
 
-// kRows by kBlockColumns. Each column is read with one load, because columns are often a power of
+// kRows by kColumns. Each column is read with one load, because columns are often a power of
 // two apart and then evict each other from L1. Pieces change places on their way through `staged`.
-template <typename T, int64_t kRows>
+template <typename T, int64_t kRows, int64_t kColumns>
 HWY_NOINLINE void TransposeBlock(const T* from, int64_t column_stride, float* to, int64_t pitch,
-                               Lookahead& ahead) {
+                                 Lookahead& ahead) {
   using Bits = hwy::UnsignedFromSize<sizeof(T)>;
   constexpr int64_t kSide = kPiece<T>;
   const hn::CappedTag<Bits, kRows> d;
-  HWY_ALIGN Bits staged[kBlockColumns<T> * kRows];
-  for (int64_t column = 0; column < kBlockColumns<T>; column += kSide) {
+  HWY_ALIGN Bits staged[kColumns * kRows];
+  for (int64_t column = 0; column < kColumns; column += kSide) {
     hn::Vec<decltype(d)> square[kSide];
     HWY_UNROLL(8)
     for (int64_t i = 0; i < kSide; ++i, from += column_stride) {
@@ -118,14 +116,14 @@ HWY_NOINLINE void TransposeBlock(const T* from, int64_t column_stride, float* to
     HWY_UNROLL(8)
     for (int64_t i = 0; i < kSide; ++i) hn::Store(square[i], d, staged + (column + i) * kRows);
   }
-  const FloatTag df;
+  const hn::CappedTag<float, kColumns> df;
   for (int64_t row = 0; row < kRows; row += kSide) {
     HWY_UNROLL(8)
     for (int64_t i = 0; i < kSide; ++i, to += pitch) {
       HWY_UNROLL(2)
-      for (int64_t column = 0; column < kBlockColumns<T>; column += kVectorLanes) {
-        const auto bits = LoadPieces(hn::Rebind<Bits, FloatTag>(), staged + i * kRows + row + column,
-                                     kSide * kRows);
+      for (int64_t column = 0; column < kColumns; column += hn::MaxLanes(df)) {
+        const auto bits = LoadPieces(hn::Rebind<Bits, decltype(df)>(),
+                                     staged + i * kRows + row + column, kSide * kRows);
         if constexpr (sizeof(T) == sizeof(float)) {
           hn::StoreU(hn::BitCast(df, bits), df, to + column);
         } else {
@@ -133,24 +131,29 @@ HWY_NOINLINE void TransposeBlock(const T* from, int64_t column_stride, float* to
         }
       }
     }
-    if ((row + kSide) * kBlockColumns<T> % kElementsPerBeat == 0 || row + kSide == kRows) {
+    if ((row + kSide) * kColumns % kElementsPerBeat == 0 || row + kSide == kRows) {
       ahead.Beat();
     }
   }
 }
 
-template <typename T, int64_t kRows = kVectorLanes * sizeof(float) / sizeof(T)>
+template <typename T, int64_t kRows = kVectorLanes * sizeof(float) / sizeof(T),
+          int64_t kColumns = std::max(kPiece<T>, kVectorLanes)>
 void CopyColumns(const Copy<T> copy, Lookahead& ahead) {
-  if (copy.rows < kRows || copy.columns < kBlockColumns<T>) {
-    if constexpr (kRows > kPiece<T>) return CopyColumns<T, kRows / 2>(copy, ahead);
-    return CopyElements(copy);
+  if constexpr (kRows > kPiece<T>) {
+    if (copy.rows < kRows) return CopyColumns<T, kRows / 2, kColumns>(copy, ahead);
   }
-  for (int64_t next_column = 0; next_column < copy.columns; next_column += kBlockColumns<T>) {
-    const int64_t column = std::min(next_column, copy.columns - kBlockColumns<T>);
+  if constexpr (kColumns > kPiece<T>) {
+    if (copy.columns < kColumns) return CopyColumns<T, kRows, kColumns / 2>(copy, ahead);
+  }
+  if (copy.rows < kRows || copy.columns < kColumns) return CopyElements(copy);
+  for (int64_t next_column = 0; next_column < copy.columns; next_column += kColumns) {
+    const int64_t column = std::min(next_column, copy.columns - kColumns);
     for (int64_t next_row = 0; next_row < copy.rows; next_row += kRows) {
       const int64_t row = std::min(next_row, copy.rows - kRows);
-      TransposeBlock<T, kRows>(copy.from + column * copy.column_stride + row, copy.column_stride,
-                               copy.to + row * copy.pitch + column, copy.pitch, ahead);
+      TransposeBlock<T, kRows, kColumns>(copy.from + column * copy.column_stride + row,
+                                         copy.column_stride, copy.to + row * copy.pitch + column,
+                                         copy.pitch, ahead);
     }
   }
 }
@@ -162,7 +165,12 @@ template <typename T>
 void WidenAs(const Matrix& from, int64_t rows, int64_t columns, float* to, int64_t pitch,
              Lookahead& ahead) {
   const Copy<T> copy{reinterpret_cast<const T*>(from.data),
-                     from.row_stride, from.column_stride, rows, columns, to, pitch};
+                     from.row_stride,
+                     from.column_stride,
+                     rows,
+                     columns,
+                     to,
+                     pitch};
   if (from.column_stride == 1) return CopyRows(copy, ahead);
 #if HWY_TARGET != HWY_SCALAR
   if (from.row_stride == 1) return CopyColumns(copy, ahead);

@@ -103,7 +103,8 @@ TEST_P(DeviceSuite, RunsCausalAttention) {
       "def heads(x): return transpose(x, [0, 2, 1, 3])\n"
       "seen = arange(19)[:, None] >= arange(19)\n"
       "y = softmax(where(seen, heads(q) @ transpose(k, [0, 2, 3, 1]) * 0.35, -inf)) @ heads(v)\n",
-      {{"q", RandomReals(type, 1)}, {"k", RandomReals(type, 2)}, {"v", RandomReals(type, 3)}}, 1e-5);
+      {{"q", RandomReals(type, 1)}, {"k", RandomReals(type, 2)}, {"v", RandomReals(type, 3)}},
+      1e-5);
 }
 
 TEST_P(DeviceSuite, ReducesShortAndLongRowsAlongEitherAxis) {
@@ -134,8 +135,9 @@ TEST_P(DeviceSuite, GathersAndChecksEachIndex) {
 }
 
 TEST_P(DeviceSuite, ReturnsInputsLiteralsAndEmptyTensors) {
-  ExpectAsInterpreted("a = x; b = reshape(x, [6]); c = f16([1, 2]); d = x[:0] + 1; return a, b, c, d",
-                      {{"x", RandomReals({kF16, {2, 3}}, 1)}});
+  ExpectAsInterpreted(
+      "a = x; b = reshape(x, [6]); c = f16([1, 2]); d = x[:0] + 1; return a, b, c, d",
+      {{"x", RandomReals({kF16, {2, 3}}, 1)}});
 }
 
 TEST_P(DeviceSuite, ReadsNoInputBeforeItArrives) {
@@ -148,7 +150,8 @@ TEST_P(DeviceSuite, ReadsNoInputBeforeItArrives) {
   for (int64_t arrived = 0; arrived < x.elements();) {
     ASSERT_EQ(RunUntilBlocked(execution), Execution::Turn::kWaitingForCaller);
     const int64_t count = std::min<int64_t>(70'001, x.elements() - arrived);
-    std::ranges::copy(x.view<float>().subspan(arrived, count), &room.mutable_view<float>()[arrived]);
+    std::ranges::copy(x.view<float>().subspan(arrived, count),
+                      &room.mutable_view<float>()[arrived]);
     execution.InputArrived(0, arrived += count);
   }
   ASSERT_EQ(RunUntilBlocked(execution), Execution::Turn::kFinished);
