@@ -1,5 +1,6 @@
 """The RPCs' edges, limits, rude clients, start-up and shutdown, through stock stubs."""
 
+import concurrent.futures
 import hashlib
 import os
 import queue
@@ -232,6 +233,24 @@ def test_a_full_queue_refuses_at_once(start_server):
     assert all(call.cancel() for call in calls)
     eventually(lambda: server.info().active_runs == 0)
     assert server.run("x + 1", {"x": ONE})["result"] == 2
+
+
+def test_a_flood_of_large_messages_is_refused_and_survived(start_server):
+    server = start_server("--memory_limit=32MiB", "--device=cpu")
+    message = request("sum(x)", {"x": np.ones(MIB, np.float32)}).SerializeToString()
+
+    def flood(_):
+        options = [("grpc.use_local_subchannel_pool", 1)]
+        with grpc.insecure_channel(server.address, options) as channel:
+            run = channel.unary_unary("/halfpipe.v1.ComputeService/Run")
+            return [call.code().name for call in [run.future(message) for _ in range(8)]]
+
+    with concurrent.futures.ThreadPoolExecutor(12) as pool:
+        codes = {code for some in pool.map(flood, range(24)) for code in some}
+    # gRPC turns idle connections away while its buffers are full.
+    assert {"RESOURCE_EXHAUSTED"} <= codes <= {"OK", "RESOURCE_EXHAUSTED", "UNAVAILABLE"}
+    eventually(lambda: server.serving() and used_bytes(server) == 0)
+    assert server.run("sum(x)", {"x": np.ones(MIB, np.float32)})["result"] == MIB
 
 
 def test_max_run_time_ends_every_kind_of_stall(start_server):

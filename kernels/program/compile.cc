@@ -7,10 +7,10 @@
 namespace halfpipe {
 
 absl::StatusOr<Graph> Compile(absl::string_view text, const InputTypes& inputs,
-                              const ResidentTypes& residents) {
+                              const ResidentTypes& residents, const CompileGuard& guard) {
   const language::Source source(text);
   HP_ASSIGN_OR_RETURN(const language::Code code, language::Parse(source));
-  return language::Expander(source, code, inputs, residents).Run();
+  return language::Expander(source, code, inputs, residents).Run(guard);
 }
 
 }  // namespace halfpipe

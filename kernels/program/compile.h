@@ -28,9 +28,13 @@ class ResidentTypes {
                            const std::function<bool(absl::string_view)>& visit) const = 0;
 };
 
+// Asked every so often during a compile, with about the most memory that compiling and planning
+// what has been expanded so far will take. An error ends the compile with that status.
+using CompileGuard = std::function<absl::Status(int64_t bytes)>;
+
 // Fails with INVALID_ARGUMENT or NOT_FOUND and a message of at most 2 KiB that points at the
 // source. An input that the program does not name is no error here: it is not among the bindings.
 absl::StatusOr<Graph> Compile(absl::string_view text, const InputTypes& inputs,
-                              const ResidentTypes& residents);
+                              const ResidentTypes& residents, const CompileGuard& guard = nullptr);
 
 }  // namespace halfpipe

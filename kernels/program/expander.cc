@@ -29,13 +29,21 @@ Sequence::Kind SequenceKind(Kind kind) {
 
 }  // namespace
 
-absl::StatusOr<Graph> Expander::Run() && {
+absl::StatusOr<Graph> Expander::Run(const CompileGuard& guard) && {
+  // Measured at the peak of MakePlan().
+  constexpr int64_t kBytesPerNode = 768;
+  constexpr int64_t kWorkBetweenGuards = 1024;
+  int64_t next_guard = kWorkBetweenGuards;
   while (next_ < code_.commands.size()) {
     const Command& command = code_.commands[next_++];
     position_ = command.position;
     ++steps_;
     if (const absl::Status done = Execute(command); !done.ok()) return Locate(done);
     if (const absl::Status within = CheckLimits(); !within.ok()) return Locate(within);
+    if (const int64_t nodes = graph_.size(); guard && steps_ + nodes >= next_guard) {
+      HP_RETURN_IF_ERROR(guard(nodes * kBytesPerNode));
+      next_guard = steps_ + nodes + kWorkBetweenGuards;
+    }
   }
   // The program also names what stands in a loop of no turns or a function that is never called.
   std::vector<bool> mentioned(code_.names.size());

@@ -20,7 +20,7 @@ class Expander {
            const ResidentTypes& residents)
       : source_(source), code_(code), outer_(inputs, residents, graph_) {}
 
-  absl::StatusOr<Graph> Run() &&;
+  absl::StatusOr<Graph> Run(const CompileGuard& guard) &&;
 
  private:
   // A call or a loop in progress.

@@ -47,15 +47,21 @@ grpc::Slice ToSlice(Outgoing::Part part) {
 }
 
 Incoming TakeMessage(grpc::ByteBuffer& buffer) {
-  auto slices = std::make_shared<std::vector<grpc::Slice>>();
-  (void)buffer.Dump(slices.get());  // fails only for a buffer that no read has filled
-  buffer.Clear();
+  // The buffer must be the last to let go. Under memory pressure, gRPC 1.51 crashes if a received
+  // slice is freed in any other way.
+  struct Owner {
+    grpc::ByteBuffer buffer;
+    std::vector<grpc::Slice> slices;
+  };
+  auto owner = std::make_shared<Owner>();
+  owner->buffer.Swap(&buffer);
+  (void)owner->buffer.Dump(&owner->slices);  // fails only for a buffer that no read has filled
   std::vector<absl::string_view> parts;
-  parts.reserve(slices->size());
-  for (const grpc::Slice& slice : *slices) {
+  parts.reserve(owner->slices.size());
+  for (const grpc::Slice& slice : owner->slices) {
     parts.emplace_back(reinterpret_cast<const char*>(slice.begin()), slice.size());
   }
-  return {std::move(parts), std::move(slices)};
+  return {std::move(parts), std::move(owner)};
 }
 
 }  // namespace

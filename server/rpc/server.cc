@@ -53,11 +53,6 @@ void SetLimits(grpc::ServerBuilder& builder, const Host& host) {
   // gRPC inflates a message whole, whatever that comes to, before it checks the size.
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
-  // Messages that have only partly arrived are gRPC's, where the budget cannot see them.
-  grpc::ResourceQuota quota;
-  quota.Resize(
-      std::max(host.engine.budget().limit_bytes() / 4, 2 * host.max_message_bytes + 64 * kMiB));
-  builder.SetResourceQuota(quota);
   // Finds peers that have vanished, and lets clients ping twice as often as they are promised.
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 30'000);
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 20'000);
@@ -137,6 +132,8 @@ class GrpcServer final : public Server, public grpc::CallbackGenericService {
     builder.AddListeningPort(options_.listen, Credentials(options_.tls), &port);
     builder.RegisterCallbackGenericService(this);
     SetLimits(builder, host_);
+    FitQuota();
+    builder.SetResourceQuota(quota_);
     if (!IsLiveUnixSocket(options_.listen)) server_ = builder.BuildAndStart();
     if (server_ == nullptr) {
       return absl::UnavailableError(absl::StrCat("cannot listen at --listen=", options_.listen,
@@ -159,6 +156,7 @@ class GrpcServer final : public Server, public grpc::CallbackGenericService {
   void Tick() override {
     const double now = Now();
     waker_.Tick(now);
+    FitQuota();
     for (const auto& call : OpenCalls(now)) call->EndAsOverdue(now);
     if (tokens_) {
       const absl::Status read = tokens_->Read();
@@ -210,6 +208,14 @@ class GrpcServer final : public Server, public grpc::CallbackGenericService {
     return method.access == Method::Access::kWork ? host_.CheckPhase() : absl::OkStatus();
   }
 
+  // Messages that have only partly arrived are gRPC's, where the budget cannot see them. They may
+  // have what it has left, and enough more that admitted calls go on when it is full.
+  void FitQuota() {
+    constexpr int64_t kLeastBytes = 48 * kMiB;
+    const MemoryBudget& budget = host_.engine.budget();
+    quota_.Resize(kLeastBytes + budget.limit_bytes() - budget.used_bytes());
+  }
+
   // Those whose time limit is at most `time`.
   std::vector<std::shared_ptr<Reactor>> OpenCalls(double time) const {
     const std::lock_guard lock(mutex_);
@@ -227,6 +233,7 @@ class GrpcServer final : public Server, public grpc::CallbackGenericService {
   absl::Status health_;
   std::string address_;
   CallbackWaker waker_;
+  grpc::ResourceQuota quota_;
   std::atomic<uint64_t> last_request_id_ = 0;
   mutable std::mutex mutex_;
   std::list<std::shared_ptr<Reactor>> calls_;  // oldest first

@@ -56,8 +56,11 @@ absl::Status Call::Begin(Request request) {
 
 absl::Status Call::Compile(const Request& request, Reservation charge) {
   std::optional<Snapshot> snapshot = engine_.store_.snapshot();
-  HP_ASSIGN_OR_RETURN(const InputTypes types, TypesOfInputs(request, *snapshot));
-  HP_ASSIGN_OR_RETURN(auto plan, engine_.plans_.GetOrCompile(request.program, types, *snapshot));
+  const auto wanted = [this] {
+    const std::lock_guard lock(mutex_);
+    return status_;
+  };
+  HP_ASSIGN_OR_RETURN(auto plan, engine_.PlanFor(request, *snapshot, wanted));
   // The cache may drop a new plan, or never keep it.
   HP_ASSIGN_OR_RETURN(Reservation more,
                       engine_.budget_.Reserve(plan->footprint_bytes(), "the program's plan"));

@@ -209,6 +209,16 @@ TEST_F(CallTest, ReservesFromTheShapesBeforeAnyElement) {
   EXPECT_THAT(std::string(client->AwaitComputed().message()), HasSubstr("--memory_limit"));
 }
 
+TEST_F(CallTest, CompilingCountsAgainstTheBudget) {
+  StartEngine();
+  const auto held = engine_->budget().Reserve(254 * kMiB, "");
+  const Request request{"y = x\nfor i in range(20000):\n    y = y * y\nreturn y",
+                        {{"x", Filled(1, 1)}}};
+  for (const absl::Status& status : {StatusOf(request), engine_->Explain(request).status()}) {
+    EXPECT_THAT(status.ToString(), HasSubstr("RESOURCE_EXHAUSTED: compiling the program"));
+  }
+}
+
 TEST_F(CallTest, TheFirstRowsLeaveBeforeTheLastArrive) {
   StartEngine();
   constexpr int64_t kCount = 8 * kMiB;

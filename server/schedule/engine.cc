@@ -10,14 +10,15 @@
 #include "kernels/tensor/status_macros.h"
 #include "server/schedule/workspace.h"
 #include "server/store/byte_size.h"
+#include "server/store/host_limits.h"
 
 namespace halfpipe {
 namespace {
 
 int64_t PlanCacheBytes(int64_t memory_limit) { return std::min(memory_limit / 16, 16 * kMiB); }
 
-// A compile cannot be interrupted, so even one core gets enough threads for a short one to pass
-// a few long ones.
+// A compile keeps its thread until it ends, so even one core gets enough threads for a short one to
+// pass a few long ones.
 int AsideThreads(const Device& cpu) { return std::clamp(cpu.description().parallelism / 4, 4, 16); }
 
 }  // namespace
@@ -50,11 +51,22 @@ void Engine::RunAside(const Caller& caller, int64_t bytes, SerialTask::Finished 
   }
 }
 
+absl::StatusOr<std::shared_ptr<const Plan>> Engine::PlanFor(
+    const Request& request, const Snapshot& snapshot, const std::function<absl::Status()>& wanted) {
+  HP_ASSIGN_OR_RETURN(const InputTypes types, TypesOfInputs(request, snapshot));
+  Reservation charge;
+  return plans_.GetOrCompile(request.program, types, snapshot, [&](int64_t bytes) {
+    // All at once, so that a refusal tells the whole amount.
+    charge = {};
+    HP_ASSIGN_OR_RETURN(charge, budget_.Reserve(bytes, "compiling the program"));
+    return wanted();
+  });
+}
+
 absl::StatusOr<Explanation> Engine::Explain(const Request& request) {
   HP_RETURN_IF_ERROR(CheckRequest(request, store_));
   const Snapshot snapshot = store_.snapshot();
-  HP_ASSIGN_OR_RETURN(const InputTypes types, TypesOfInputs(request, snapshot));
-  HP_ASSIGN_OR_RETURN(auto plan, plans_.GetOrCompile(request.program, types, snapshot));
+  HP_ASSIGN_OR_RETURN(auto plan, PlanFor(request, snapshot, absl::OkStatus));
   HP_ASSIGN_OR_RETURN(const auto workspace, Workspace::Bind(request, plan, snapshot, {}));
   const Device::Estimate estimate = devices_.front()->EstimateJob(workspace->job());
   return Explanation{std::move(plan), workspace->BytesNeeded(estimate, /*on_host=*/true)};
@@ -64,10 +76,13 @@ void Engine::Tidy() {
   constexpr double kQuietSeconds = 10;
   store_.Expire();
   if (had_calls_.exchange(false)) quiet_since_ = Now();
-  if (Now() - quiet_since_ < kQuietSeconds) return;
-  quiet_since_ = kNever;
-  budget_.DropIdleMemory();
-  malloc_trim(0);
+  const bool is_quiet = Now() - quiet_since_ >= kQuietSeconds;
+  if (is_quiet) {
+    quiet_since_ = kNever;
+    budget_.DropIdleMemory();
+  }
+  // The allocator keeps what messages have used, for each of its threads.
+  if (is_quiet || ResidentSetBytes() > budget_.limit_bytes()) malloc_trim(0);
 }
 
 void Engine::WaitUntilIdle() {

@@ -56,8 +56,8 @@ class Engine {
   // May compile, so it is for RunAside().
   absl::StatusOr<Explanation> Explain(const Request& request);
 
-  // For one thread to call every so often. Frees expired tensors, and after a quiet while returns
-  // the memory that was kept for reuse.
+  // For one thread to call every so often. Frees expired tensors, and returns the memory that was
+  // kept for reuse after a quiet while, or when the process is above its limit.
   void Tidy();
   // Once every call has been committed or cancelled: until no thread does anything more for one.
   void WaitUntilIdle();
@@ -65,6 +65,10 @@ class Engine {
  private:
   friend class Call;
   static Ticket AsideTicket(const Caller& caller, int64_t bytes);
+  // Compiles, if it must, within the budget and for as long as `wanted` returns OK.
+  absl::StatusOr<std::shared_ptr<const Plan>> PlanFor(const Request& request,
+                                                      const Snapshot& snapshot,
+                                                      const std::function<absl::Status()>& wanted);
 
   // Values and plans may hold what belongs to a device, and workers use everything.
   const std::vector<std::unique_ptr<Device>> devices_;

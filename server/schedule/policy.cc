@@ -161,7 +161,10 @@ void Policy::Charge(Client& client, const Turn& turn, double seconds) {
 void Policy::Calibrate(const Task& task) {
   constexpr double kWeight = 0.1;
   constexpr double kMostError = 8;
-  if (task.urgent || task.work <= 0 || task.served < kQuantum) return;
+  if (task.work <= 0 || task.served < kQuantum) return;
+  // One that was cut short shows only that it takes at least this long. That still counts: if
+  // estimates are far too low, every admitted task misses its deadline and none shows more.
+  if (task.urgent && task.served < task.work * slowness_) return;
   const double error = std::clamp(task.served / task.work, 1 / kMostError, kMostError);
   slowness_ += kWeight * (error - slowness_);
 }

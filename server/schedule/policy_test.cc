@@ -289,6 +289,20 @@ TEST(PolicyTest, OverloadKeepsItsGoodputAndRefusesTheRest) {
   }
 }
 
+TEST(PolicyTest, OverloadRecoversFromEstimatesThatAreFarTooLow) {
+  Simulation simulation({2}, 2048);
+  for (uint64_t i = 0; i < 4000; ++i) {
+    const double arrival = static_cast<double>(i) * 5e-3;
+    simulation.Add({i, arrival, /*work=*/0.1, /*estimate=*/0.02, /*deadline=*/arrival + 1});
+  }
+  simulation.Run();
+  const auto served_late = [](const auto& call) {
+    return call->arrival >= 10 && call->ends.at(0) == absl::StatusCode::kOk;
+  };
+  // Of the 200 that fit in the second half.
+  EXPECT_GE(std::ranges::count_if(simulation.calls(), served_late), 180);
+}
+
 TEST(PolicyTest, ATaskInALongTileStillHoldsUpOthers) {
   Policy policy(2, 8);
   ASSERT_TRUE(policy.Submit({.seconds = 1}, 0).ok());

@@ -87,4 +87,12 @@ int64_t DefaultMemoryLimit(const CgroupLimits& limits) {
   return std::min(host, limits.memory_bytes.value_or(host)) / 4 * 3;
 }
 
+int64_t ResidentSetBytes() {
+  int64_t pages = 0;
+  int64_t resident_pages = 0;
+  int64_t file_pages = 0;
+  std::ifstream("/proc/self/statm") >> pages >> resident_pages >> file_pages;
+  return (resident_pages - file_pages) * sysconf(_SC_PAGESIZE);
+}
+
 }  // namespace halfpipe

@@ -21,4 +21,7 @@ int DefaultThreads(const CgroupLimits& limits);
 // Three quarters of the host's memory or the group's, whichever is less.
 int64_t DefaultMemoryLimit(const CgroupLimits& limits);
 
+// The memory that the process has in use, without the files that it maps.
+int64_t ResidentSetBytes();
+
 }  // namespace halfpipe
