@@ -10,9 +10,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from torch.nn import functional
-
 from bundle import Bundle
+from torch.nn import functional
 
 REPEATS = 20
 DTYPES = {"f16": torch.float16, "bf16": torch.bfloat16}

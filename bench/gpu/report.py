@@ -9,7 +9,6 @@ import traceback
 from pathlib import Path
 
 import torch
-
 from benchmark import run_benchmark
 from bundle import FOLDER, Bundle, CheckFailed
 from service_check import check_service

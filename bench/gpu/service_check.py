@@ -6,9 +6,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch.nn import functional
-
 from bundle import Bundle, CheckFailed
+from torch.nn import functional
 
 
 def check_service(bundle: Bundle) -> str:
