@@ -54,7 +54,7 @@ void Multiply(const MicroProduct& product, Lookahead& ahead) {
   const int64_t a_pitch = product.a_pitch;
   while (!ahead.done() && a_end - a >= kDepthPerBeat) {
     ahead.Beat();
-    HWY_UNROLL(4)
+    HWY_UNROLL(8)
     for (int64_t k = 0; k < kDepthPerBeat; ++k, ++a, panel += kWidth) {
       AddOuterProduct<kRows, kVectors>(a, a_pitch, panel, sums);
     }

@@ -22,7 +22,7 @@ struct MicroProduct {
 };
 
 // A microkernel gives its lookahead a beat for this many steps in depth.
-inline constexpr int64_t kDepthPerBeat = 4;
+inline constexpr int64_t kDepthPerBeat = 8;
 
 struct Microkernels {
   using Kernel = void (*)(const MicroProduct& product, Lookahead& ahead);

@@ -33,7 +33,7 @@ struct Matrix {
 };
 
 // WidenMatrix() gives its lookahead a beat for about this many elements.
-inline constexpr int64_t kElementsPerBeat = 256;
+inline constexpr int64_t kElementsPerBeat = 512;
 
 // Writes to[row * pitch + column], and nothing else. It is SIMD if either stride is 1.
 void WidenMatrix(const Matrix& from, int64_t rows, int64_t columns, float* to, int64_t pitch,
