@@ -41,4 +41,4 @@ halfpipe_library(rpc
 add_executable(halfpipe-server main.cc)
 target_compile_definitions(halfpipe-server PRIVATE HALFPIPE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(halfpipe-server PRIVATE halfpipe_rpc halfpipe_cpu halfpipe_cuda absl::flags
-                                              absl::flags_parse absl::flags_usage)
+                                              absl::flags_parse absl::flags_usage absl::synchronization)

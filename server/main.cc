@@ -20,6 +20,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "absl/synchronization/mutex.h"
 #include "kernels/cpu/cpu_device.h"
 #include "kernels/cuda/cuda_devices.h"
 #include "kernels/tensor/status_macros.h"
@@ -255,6 +256,8 @@ int main(int argc, char** argv) {
   // By default glibc returns each message's buffers to the kernel, which halves a stream's speed.
   mallopt(M_MMAP_THRESHOLD, 8 * halfpipe::kMiB);
   mallopt(M_TRIM_THRESHOLD, 32 * halfpipe::kMiB);
+  // Debian's Abseil otherwise records each of gRPC's locks in one global graph.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
 
   absl::SetProgramUsageMessage("serves tensor programs over gRPC.");
   absl::FlagsUsageConfig usage;
