@@ -35,7 +35,7 @@ SDK_LAYERS = ("kernels/tensor/", "proto/", "client/")
 
 # Each library's headers, and the only folders that may include them.
 LIBRARIES = {
-    "Highway": (r"hwy/", ("kernels/simd/", "kernels/cpu/")),
+    "Highway": (r"hwy/", ("kernels/simd/", "kernels/cpu/", "bench/")),
     "CUDA": (r"(cuda|cublas|nvrtc|cub/|thrust/)", ("kernels/cuda/",)),
     "gRPC and protobuf": (
         r"(grpc|google/protobuf/|.*\.pb\.h$)",

@@ -1,0 +1,98 @@
+"""Measures Halfpipe, checks every answer, and prints a Markdown table for each part.
+
+The exit status is 1 if a goal is missed. docs/performance.md describes the method.
+"""
+
+import argparse
+import importlib
+import re
+import sys
+from collections.abc import Iterator
+
+from bench.measure import ROOT, THREADS, Row
+
+# Each is a module with rows(), imported only if it is asked for, since the peers load slowly.
+PARTS = {
+    "peers": "products, fused work, search and MiniLM beside PyTorch, JAX and ONNX Runtime",
+    "shapes": "200 random products beside the same peers",
+    "hardware": "against the machine's FMA peak and memory bandwidth; scaling",
+    "wire": "small calls and streams against bare gRPC",
+    "service": "fairness, overload, memory and the loss of a replica",
+    "soak": "64 clients with mixed calls, cancels and deadlines",
+}
+GROUPS = {"speed": ["peers", "shapes", "hardware", "wire"], "service": ["service", "soak"]}
+PAGE = ROOT / "docs/performance.md"
+
+
+def parse_options() -> argparse.Namespace:
+    parts = "\n".join(f"  {name:10}{text}" for name, text in PARTS.items())
+    parser = argparse.ArgumentParser(
+        prog="bench/run",
+        description=__doc__,
+        epilog=f"parts:\n{parts}\n\n`speed` is the first four, and `service` takes `soak` along.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("parts", nargs="*", metavar="PART", default=["speed"], help="default: speed")
+    add("--only", type=re.compile, default="", metavar="REGEX", help="just the rows so named")
+    add("--effort", type=float, default=1, help="multiplies the number of rounds")
+    add("--seed", type=int, default=0, help="of the random shapes and the soak")
+    add("--soak_seconds", type=float, default=600, help="default: 600; 0 leaves the soak out")
+    add("--verbose", action="store_true", help="show every random shape")
+    add("--record", action="store_true", help="put the tables and the chart in docs/")
+    options = parser.parse_args()
+    options.parts = [part for name in options.parts for part in GROUPS.get(name, [name])]
+    for part in options.parts:
+        if part not in PARTS:
+            parser.error(f"there is no part '{part}'")
+    if options.record and options.only.pattern:
+        parser.error("--record needs whole tables, so it does not go with --only")
+    if options.effort <= 0:
+        parser.error("--effort must be above 0")
+    return options
+
+
+def markdown(row: Row) -> str:
+    digits = 0 if isinstance(row.figure, int) or abs(row.figure) >= 100 else 2
+    figure = f"{row.figure:.{digits}f}" if row.met else f"**{row.figure:.{digits}f}** (missed)"
+    bounds = ("≥", row.at_least), ("≤", row.at_most)
+    goal = " ".join(f"{sign} {bound:g}" for sign, bound in bounds if bound is not None)
+    return f"| {row.name} | {figure} | {goal} | {row.detail} |"
+
+
+def print_table(rows: Iterator[Row]) -> tuple[list[Row], str]:
+    seen, lines = [], ["| Test | Figure | Goal | Measured |\n| --- | ---: | --- | --- |"]
+    print(lines[0], flush=True)
+    for row in rows:
+        seen.append(row)
+        lines.append(markdown(row))
+        print(lines[-1], flush=True)
+    return seen, "\n".join(lines)
+
+
+def record(part: str, table: str) -> None:
+    between_marks = rf"(?s)(?<=<!-- {part} -->\n).*?(?=<!-- end -->)"
+    PAGE.write_text(re.sub(between_marks, lambda _: f"{table}\n", PAGE.read_text()))
+
+
+def main() -> int:
+    options = parse_options()
+    every_row = []
+    for part in options.parts:
+        print(f"\n## {part}: {PARTS[part]}\n")
+        rows, table = print_table(importlib.import_module(f"bench.{part}").rows(options))
+        every_row += rows
+        if options.record and rows:
+            record(part, table)
+        if part == "peers" and rows:
+            chart = ROOT / ("docs" if options.record else "build") / "performance.svg"
+            importlib.import_module("bench.chart").draw(rows, chart)
+            print(f"\nThe chart is {chart}")
+    missed = sum(not row.met for row in every_row)
+    peers = getattr(sys.modules.get("bench.libraries"), "VERSIONS", "no peers")
+    print(f"\n{missed} of {len(every_row)} rows miss their goal, on {THREADS} cores with {peers}.")
+    return 1 if missed or not every_row else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,206 @@
+"""What an operator fears: starved calls, overload, large tensors, and a lost replica."""
+
+import argparse
+import concurrent.futures
+import contextlib
+import functools
+import queue
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import grpc
+import numpy as np
+
+from bench.measure import MIB, Row, check_close, duration, normal, require, times
+from bench.server import TIMEOUT, Server, chunks, pb, request, unpack
+from bench.wire import wire
+
+rng = np.random.default_rng(0)
+
+
+@contextlib.contextmanager
+def repeating(calls: list[Callable[[], object]]) -> Iterator[list[float]]:
+    """Makes each call over and over on its own thread. Yields the times at which calls end."""
+    stop, ends = threading.Event(), []
+
+    def repeat(call: Callable[[], object]) -> None:
+        while not stop.is_set():
+            call()
+            ends.append(time.perf_counter())
+
+    with concurrent.futures.ThreadPoolExecutor(len(calls)) as pool:
+        results = [pool.submit(repeat, call) for call in calls]
+        try:
+            yield ends
+        finally:
+            stop.set()
+        for result in results:
+            result.result()
+
+
+def small_calls(name: str) -> Iterator[Row]:
+    x = normal(rng, 512, "f16")
+
+    def sample() -> Iterator[float]:
+        for pause in rng.uniform(0, 0.004, 400):
+            time.sleep(pause)
+            start = time.perf_counter()
+            got = server.run("x + 1", {"x": x})["result"]
+            yield time.perf_counter() - start
+            check_close(name, got, x + 1, 0)
+
+    with Server() as server:
+        server.put("a", normal(rng, (4096, 4096), "f16"))
+        large = request("a @ a.T", store={"result": "y"})
+        products = [functools.partial(server.connect().Run, large) for _ in range(2)]
+        idle, busy = list[float](), list[float]()
+        for _ in range(3):
+            idle += sample()
+            with repeating([*products]):
+                busy += sample()
+    p99 = {"idle": float(np.quantile(idle, 0.99)), "busy": float(np.quantile(busy, 0.99))}
+    yield Row(name, 1e3 * (p99["busy"] - p99["idle"]), f"p99: {times(p99)}", at_most=10)
+
+
+def overload(
+    name: str, limit_mib: int = 256, deadline: float = 2, length: float = 8
+) -> Iterator[Row]:
+    """Calls of about 8 GFLOP, so that the callers need little of the cores that they share."""
+    x, w = normal(rng, (64, 1024), "f16"), normal(rng, (1024, 1024), "f16", 1024**-0.5)
+    program = "for i in range(64):\n    x = rms_norm(x @ w, 1)\nreturn x[:, :16]"
+    message = request(program, {"x": x})
+
+    def peak_goodput() -> float:
+        with repeating([functools.partial(stub.Run, message) for stub in stubs[:4]]) as ends:
+            time.sleep(length / 2)
+        return (len(ends) - 1) / (ends[-1] - ends[0])
+
+    def flood(rate: float) -> tuple[float, list[float], int]:
+        """Returns the goodput, the times of the refusals, and how many calls ended otherwise."""
+        ended: queue.Queue[tuple[float, float, Any]] = queue.Queue()
+
+        def on_end(sent: float, call: Any) -> None:
+            ended.put((sent, time.perf_counter(), call))
+
+        begin, count = time.perf_counter(), int(rate * length)
+        for index in range(count):
+            time.sleep(max(0, begin + index / rate - time.perf_counter()))
+            sent, stub = time.perf_counter(), stubs[index % len(stubs)]
+            call = stub.Run.future(message, timeout=deadline)
+            call.add_done_callback(functools.partial(on_end, sent))
+        served, refusals = [], []
+        for sent, end, call in (ended.get(timeout=TIMEOUT) for _ in range(count)):
+            if call.code() == grpc.StatusCode.OK:
+                check_close(name, unpack(call.result().outputs["result"]), want, 0)
+                served.append(end)
+            elif call.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
+                refusals.append(end - sent)
+        goodput = sum(end < begin + length for end in served) / length
+        return goodput, refusals, count - len(served) - len(refusals)
+
+    with Server(f"--memory_limit={limit_mib}MiB") as server:
+        server.put("w", w)
+        want = server.run(program, {"x": x})["result"]
+        stubs = [server.connect() for _ in range(16)]
+        peak, goodput, refusals, others = 0.0, 0.0, list[float](), 0
+        for _ in range(3):
+            peak = max(peak, peak_goodput())
+            rate, refused, lost = flood(10 * peak)
+            goodput, refusals, others = max(goodput, rate), refusals + refused, others + lost
+        resident = server.resident_mib(peak=True)
+    detail = f"{goodput:.1f} calls a second, against {peak:.1f}"
+    yield Row(f"{name}: goodput over its peak", goodput / peak, detail, at_least=0.9)
+    detail = f"{len(refusals):,} refused; {others:,} neither served nor refused"
+    yield Row(
+        f"{name}: p99 of a refusal, ms", 1e3 * np.quantile(refusals, 0.99), detail, at_most=100
+    )
+    detail = f"`--memory_limit={limit_mib}MiB`"
+    yield Row(f"{name}: peak resident set, MiB", resident, detail, at_most=limit_mib + 100)
+
+
+def large_tensor(name: str, blocks: int = 3072) -> Iterator[Row]:
+    """Random bits, NaNs among them, that differ in every MiB."""
+    bits = rng.integers(0, 1 << 16, MIB // 2, np.uint16)
+
+    def block(index: int) -> np.ndarray:
+        return (bits + np.uint16(index)).view(np.float16)
+
+    with Server("--memory_limit=4GiB") as server:
+        start = time.perf_counter()
+        server.put_blocks("big", (blocks, bits.size), "f16", map(block, range(blocks)))
+        ask = pb.RunStreamRequest(start=request("big"))
+        unchecked, index = bytearray(), 0
+        for chunk in chunks(server.stub.RunStream(iter([ask]), timeout=TIMEOUT)):
+            unchecked += chunk.data
+            while len(unchecked) >= MIB:
+                require(unchecked[:MIB] == block(index).tobytes(), f"{name}: a bit changed")
+                del unchecked[:MIB]
+                index += 1
+        require(index == blocks and not unchecked, f"{name}: the size changed")
+        detail = f"Bit-exact, in {duration(time.perf_counter() - start)} from Python"
+        yield Row(name, server.resident_mib(peak=True) / 1024, detail, at_most=3.3)
+
+
+def lost_replica(name: str) -> Iterator[Row]:
+    with Server() as lost, Server() as kept, concurrent.futures.ThreadPoolExecutor() as pool:
+        flags = f"--servers={lost.address},{kept.address}", "--sdk", "--callers=16", "--seconds=6"
+        load = pool.submit(wire, "call", *flags)
+        time.sleep(3)
+        # The SDK uploads weights only to a replica that it has called.
+        called = lost.stub.ListTensors(pb.ListTensorsRequest()).tensors
+        require(bool(called) and not load.done(), f"{name}: the replica was not under load")
+        lost.kill()
+        _, calls, failures = load.result()
+    yield Row(name, int(failures), f"Of {calls:,.0f} from 16 threads; SIGKILL", at_most=0)
+
+
+def search_memory(name: str, parts: int = 200, part_rows: int = 10_000) -> Iterator[Row]:
+    q, base = normal(rng, (32, 384), "f16"), normal(rng, (part_rows, 384), "f16")
+    # Each part of the corpus is the same rows with the columns in another order.
+    orders = [rng.permutation(384) for _ in range(parts)]
+    with Server() as server:
+        idle = server.resident_mib()
+        server.put_blocks("corpus", (parts * part_rows, 384), "f16", (base[:, o] for o in orders))
+        got = server.run("s, ids = topk(f32(q @ corpus.T), 10); return s, ids", {"q": q})
+        extra = server.resident_mib(peak=True) - parts * base.nbytes / MIB
+    wide_q, wide = q.astype(np.float32), base.astype(np.float32)
+    scores = np.concatenate([wide_q[:, order.argsort()] @ wide.T for order in orders], axis=1)
+    check_close(name, got["s"], np.sort(scores)[:, :-11:-1], 1e-5)
+    check_close(name, got["s"], np.take_along_axis(scores, got["ids"], 1), 1e-5)
+    yield Row(name, extra, f"With the upload, and the idle server's {idle:.0f}", at_most=100)
+
+
+def model_memory(name: str) -> Iterator[Row]:
+    from bench.minilm import PROGRAM, random_minilm  # takes seconds
+
+    with tempfile.TemporaryDirectory() as folder:
+        embed, flags = random_minilm(folder)
+        for batch, length in (8, 128), (32, 512):
+            ids = rng.integers(0, 30_000, (batch, length))
+            inputs = {"ids": ids, "mask": np.ones_like(ids)}
+            with Server(*flags) as server:
+                explain = pb.ExplainRequest(program=PROGRAM, inputs=request("", inputs).inputs)
+                planned = server.stub.Explain(explain).peak_memory_bytes / MIB
+                before = server.resident_mib()
+                server.forget_peak()
+                got = server.run(PROGRAM, inputs)["embedding"]
+                grown = server.resident_mib(peak=True) - before
+            check_close(name, got[:2], embed(ids[:2]).numpy())
+            detail = f"`Explain`'s peak; the resident set grew by {grown:.0f}"
+            yield Row(f"{name}, {batch} x {length} tokens, MiB", planned, detail)
+
+
+def rows(options: argparse.Namespace) -> Iterator[Row]:
+    tests: dict[str, Callable[[str], Iterator[Row]]] = {
+        "Small calls beside saturating products: p99 above idle, ms": small_calls,
+        "Tenfold overload": overload,
+        "A 3 GiB tensor up and back: peak resident set, GiB": large_tensor,
+        "One of two replicas killed under load: failed calls": lost_replica,
+        "32 queries over 2,000,000 x 384 f16: peak MiB beyond the corpus": search_memory,
+        "MiniLM's scratch": model_memory,
+    }
+    for name in filter(options.only.search, tests):
+        yield from tests[name](name)
