@@ -75,7 +75,7 @@ absl::StatusOr<Explanation> Engine::Explain(const Request& request) {
 void Engine::Tidy() {
   constexpr double kQuietSeconds = 10;
   store_.Expire();
-  if (had_calls_.exchange(false)) quiet_since_ = Now();
+  if (had_calls_.exchange(false) && quiet_since_ == kNever) quiet_since_ = Now();
   const bool is_quiet = Now() - quiet_since_ >= kQuietSeconds;
   if (is_quiet) {
     quiet_since_ = kNever;
