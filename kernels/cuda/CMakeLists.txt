@@ -1,4 +1,6 @@
 # Only the toolkit's headers are used here. Its libraries are loaded at run time.
+# Or CMake 3.25.1, which Debian 12 has, fails on a toolkit without nvToolsExt.
+set(CMAKE_MINIMUM_REQUIRED_VERSION 3.24)
 find_package(CUDAToolkit 12 QUIET)
 option(HALFPIPE_CUDA "Build the CUDA device" ${CUDAToolkit_FOUND})
 
