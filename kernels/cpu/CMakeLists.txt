@@ -1,6 +1,7 @@
 halfpipe_library(cpu
   SOURCES cpu_device.cc cpu_runner.cc dot_products.cc gemm.cc long_row_kernel.cc lowering.cc
-          product_kernel.cc product_tiles.cc ranking.cc registers.cc tape_kernel.cc
+          product_kernel.cc product_tiles.cc ranking.cc registers.cc
+          running_ranking.cc sorting_ranking.cc tape_kernel.cc
           tape_machine.cc tape_program.cc walk.cc
   PUBLIC halfpipe_device
   PRIVATE halfpipe_simd)

@@ -101,10 +101,37 @@ TEST(Cpu, BandsMayCutRowsAndMatrices) {
                                               {"b", RandomIntegers({kF32, {3, 2, 700}}, 2)}});
 }
 
+TEST(Cpu, RanksMoreThanOneTileCanSort) {
+  const NamedTensors inputs = {{"x", RandomIntegers({kF32, {2, 140'001}}, 1, 500)}};
+  ExpectAsInterpreted("topk(x, 70000)[1]", inputs);
+  ExpectAsInterpreted("topk(i32(x[0]), 140001)[0]", inputs);
+}
+
 int64_t PeakMebibytes(const std::string& text, const InputTypes& types) {
   NamedTensors inputs;
   for (const auto& [name, type] : types) inputs[name] = Tensor(type, nullptr);
   return MakeCpuDevice(2)->EstimateJob(MakeJob(text, inputs).value()).host_bytes >> 20;
+}
+
+TEST(Cpu, PassesLargeTemporariesBandByBand) {
+  const InputTypes types = {{"x", {kF16, {32768, 64}}},
+                            {"w", {kF16, {64, 64}}},
+                            {"experts", {kF16, {8, 64, 16384}}},
+                            {"ids", {kI64, {32768}}}};
+  for (const char* text : {
+           "y = softmax(x @ x.T) @ (x @ w)",
+           "y = max(reshape(x, [256, 128, 64]) @ experts[0], axis=[1, 2])",
+           "y = x[:512, None] @ experts[ids[:512]]",
+           "y = -mean(take_along_axis(log_softmax(x @ x.T), ids[:, None]))",
+           "i = arange(32768)\n"
+           "bias = w[0][i64(log(abs(i[:, None] - i) + 1.0))]\n"
+           "h = softmax(x @ x.T + bias) @ x\n"
+           "y = softmax(h @ h.T + bias) @ h",
+       }) {
+    EXPECT_LT(PeakMebibytes(text, types), 64) << text;
+  }
+  // Only the result is held, in 16 bits.
+  EXPECT_EQ(PeakMebibytes("y = concat([x, x[:1] @ w])", types), 4);
 }
 
 TEST(Cpu, NeverHoldsAMatrixOfScores) {

@@ -1,7 +1,8 @@
 // Multiplies tile by tile, and runs the tape on each while the sums are still in cache.
 #include <algorithm>
 #include <cstring>
-#include <optional>
+#include <memory>
+#include <vector>
 
 #include "kernels/cpu/dot_products.h"
 #include "kernels/cpu/gemm.h"
@@ -27,8 +28,8 @@ class ProductKernel final : public Kernel {
                              {InstructionsOf(step, Kind::kProduct),
                               InstructionsOf(step, step.top_k > 0 ? Kind::kTopK : Kind::kStore)})) {
     if (step.top_k > 0) {
-      ranking_.emplace(step, program_);
-      passes_.push_back(Pass::kClearRanking);
+      ranking_ = MakeRanking(step, program_);
+      passes_.push_back(kClearRanking);
     }
     // A result with few elements has no other work to share out, and an extreme depth would make
     // even the smallest tile too long.
@@ -36,9 +37,10 @@ class ProductKernel final : public Kernel {
     if (few_sums || depth_ > 16 * kChainDepth) chains_ = DivideUp(depth_, kChainDepth);
     // A matrix of very few sums cannot fill vectors, but its chains side by side can.
     if (matrix_rows_ * columns_ <= 4) tile_chains_ = 32;
-    passes_.push_back(Pass::kMultiply);
-    if (chains_ > 1) passes_.push_back(Pass::kAddChains);
-    if (ranking_) passes_.push_back(Pass::kStoreRanking);
+    passes_.push_back(kMultiply);
+    if (chains_ > 1) passes_.push_back(kAddChains);
+    for (int pass = 1; ranking_ && pass <= ranking_->closing_passes(); ++pass)
+      passes_.push_back(pass);
   }
 
   Needs needs() const override {
@@ -51,21 +53,20 @@ class ProductKernel final : public Kernel {
   }
 
   int64_t TileCount(const Share& share, int pass) const override {
-    if (passes_[pass] == Pass::kMultiply) return Cut(share).size() * chain_groups();
-    if (passes_[pass] == Pass::kAddChains) return CutForAdding(share).size();
-    return ranking_ ? ranking_->TileCount(share) : 0;
+    if (passes_[pass] == kMultiply) return Cut(share).size() * chain_groups();
+    if (passes_[pass] == kAddChains) return CutForAdding(share).size();
+    return ranking_->TileCount(share, passes_[pass]);
   }
 
   absl::Status RunTile(const Share& share, int pass, int64_t tile) const override {
-    if (passes_[pass] == Pass::kMultiply) return MultiplyTile(share, tile);
-    if (passes_[pass] == Pass::kAddChains) return AddChains(share, CutForAdding(share)[tile]);
-    if (ranking_ && pass == 0) ranking_->Clear(share, tile);
-    if (ranking_ && pass > 0) ranking_->Store(share, tile);
-    return absl::OkStatus();
+    if (passes_[pass] == kMultiply) return MultiplyTile(share, tile);
+    if (passes_[pass] == kAddChains) return AddChains(share, CutForAdding(share)[tile]);
+    return ranking_->RunTile(share, passes_[pass], tile);
   }
 
  private:
-  enum class Pass : uint8_t { kClearRanking, kMultiply, kAddChains, kStoreRanking };
+  // From 0 on, passes are the ranking's.
+  enum Pass : int { kMultiply = -2, kAddChains = -1, kClearRanking = 0 };
 
   ProductTiles Cut(const Share& share) const {
     const int64_t tile_depth = chains_ > 1 ? std::min(tile_chains_ * kChainDepth, depth_) : depth_;
@@ -184,10 +185,10 @@ class ProductKernel final : public Kernel {
   const int64_t columns_;
   const int64_t depth_;
   const TapeProgram program_;
-  std::optional<Ranking> ranking_;
+  std::unique_ptr<Ranking> ranking_;
   int64_t chains_ = 1;  // if they are split among tiles
   int64_t tile_chains_ = 1;
-  std::vector<Pass> passes_;
+  std::vector<int> passes_;
 };
 
 }  // namespace

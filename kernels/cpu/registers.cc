@@ -60,7 +60,9 @@ void SizeBlocks(int64_t block_columns, int64_t lane_bytes, TapeProgram& program)
   // Several operations may still share their operands' cache lines.
   lane_bytes += program.operations.size() > 1 ? 4 : 1;
   const auto fitting = static_cast<int64_t>(std::bit_floor<uint64_t>(kCachedBytes / lane_bytes));
-  const int64_t lanes = std::clamp(fitting, kLeastLanes, kMostLanes);
+  // Prefetches overlap with the work only in small doses. Rows gain more from sharing a block.
+  const bool streams = !program.streams.empty() && block_columns == 0;
+  const int64_t lanes = streams ? kLeastLanes : std::clamp(fitting, kLeastLanes, kMostLanes);
   if (block_columns == 0) block_columns = program.good_rows > 1 ? 64 : lanes;
   program.block_columns = std::min(block_columns, program.frame.columns);
   const int64_t rows = std::min(program.good_rows, kMostBytes / lane_bytes / program.block_columns);

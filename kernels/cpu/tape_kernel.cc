@@ -94,23 +94,22 @@ class TopKernel final : public Kernel {
   TopKernel(const Plan& plan, const Step& step)
       : step_(step),
         program_(CompileTape(plan, step, {.roots = InstructionsOf(step, Kind::kTopK)})),
-        ranking_(step, program_) {}
+        ranking_(MakeRanking(step, program_)) {}
 
   Needs needs() const override {
-    return {3, ranking_.workspace_row_bytes(), program_.good_rows, SecondsOf(step_, program_)};
+    return {2 + ranking_->closing_passes(), ranking_->workspace_row_bytes(), program_.good_rows,
+            SecondsOf(step_, program_) + ranking_->seconds()};
   }
 
   int64_t TileCount(const Share& share, int pass) const override {
-    return pass == 1 ? Cut(share).size() : ranking_.TileCount(share);
+    return pass == 1 ? Cut(share).size() : ranking_->TileCount(share, std::max(pass - 1, 0));
   }
 
   absl::Status RunTile(const Share& share, int pass, int64_t tile) const override {
-    if (pass == 0) ranking_.Clear(share, tile);
-    if (pass == 2) ranking_.Store(share, tile);
-    if (pass != 1) return absl::OkStatus();
+    if (pass != 1) return ranking_->RunTile(share, std::max(pass - 1, 0), tile);
     return RunTape(
         program_, *share.memory, Cut(share)[tile], {},
-        [&](const Rect& block, int, Strip lanes) { ranking_.Offer(share, block, lanes); });
+        [&](const Rect& block, int, Strip lanes) { ranking_->Offer(share, block, lanes); });
   }
 
  private:
@@ -121,7 +120,7 @@ class TopKernel final : public Kernel {
 
   const Step& step_;
   const TapeProgram program_;
-  const Ranking ranking_;
+  const std::unique_ptr<Ranking> ranking_;
 };
 
 }  // namespace

@@ -40,6 +40,7 @@ class Machine {
       places_[index] = {Locate(slot, block), slot.spread, SizeOf(slot.dtype)};
     }
     for (const Operation& operation : program_.operations) {
+      if (!program_.streams.empty()) Prefetch(block, &operation - program_.operations.data());
       Rect extent = block;
       if (operation.spread < Spread::kPerElement) extent.columns = 1;
       if (operation.spread < Spread::kPerRow) extent.rows = 1;
@@ -79,6 +80,19 @@ class Machine {
         break;
     }
     return {static_cast<std::byte*>(const_cast<void*>(slot.fixed))};
+  }
+
+  // Each operation reads few arrays, too few to keep memory busy, so it asks for a part of all.
+  void Prefetch(const Rect& block, int64_t operation) const {
+    constexpr int64_t kDistance = 4096;
+    const int64_t part = DivideUp(block.rows * block.columns, std::ssize(program_.operations));
+    for (const int slot : program_.streams) {
+      const int64_t bytes = part * places_[slot].element_bytes;
+      const std::byte* first = places_[slot].data + kDistance + operation * bytes;
+      for (int64_t offset = 0; offset < bytes; offset += kCacheLineBytes) {
+        __builtin_prefetch(first + offset, /*rw=*/0, /*locality=*/2);
+      }
+    }
   }
 
   void RunKernel(const Operation& operation, const Rect& extent) const {

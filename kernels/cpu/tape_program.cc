@@ -37,7 +37,8 @@ Tape WithoutDoubleRounding(Tape tape) {
 class Compiler {
  public:
   Compiler(const Plan& plan, const Step& step, const Recipe& recipe)
-      : step_(step),
+      : plan_(plan),
+        step_(step),
         recipe_(recipe),
         tape_(WithoutDoubleRounding(step.tape)),
         program_{.frame = Frame(step), .slots = {Slot{.kind = Slot::Kind::kFixed}}},
@@ -64,6 +65,7 @@ class Compiler {
     for (const int root : recipe_.roots) {
       if (tape_[root].kind != Kind::kStore) program_.results.push_back(values_[root]);
     }
+    if (program_.operations.size() > 1 && step_.kind != Step::Kind::kProduct) FindStreams();
     AssignRegisters(recipe_.block_columns, program_);
     return std::move(program_);
   }
@@ -79,6 +81,20 @@ class Compiler {
       }
       if (instruction.kind == Kind::kStore) stores_[instruction.operands[0]] = index;
       program_.cost += instruction.kind == Kind::kApply ? InfoOf(instruction.op).cost : 2;
+    }
+  }
+
+  void FindStreams() {
+    constexpr int64_t kLeastBytes = 2 << 20;
+    for (int index = 0; index < std::ssize(program_.slots); ++index) {
+      const Slot held = slot(index);
+      if (held.kind != Slot::Kind::kMemory || held.spread != Spread::kPerElement) continue;
+      const Walk& walk = program_.walks[held.index];
+      const Buffer& buffer = plan_.buffers[walk.access->buffer];
+      const bool is_dense =
+          program_.frame.outer_rank == 0 || walk.rows.Steps(program_.frame.columns);
+      if (is_dense && buffer.cell < 0 && buffer.bytes() >= kLeastBytes)
+        program_.streams.push_back(index);
     }
   }
 
@@ -281,6 +297,7 @@ class Compiler {
     return operation.slots[0];
   }
 
+  const Plan& plan_;
   const Step& step_;
   const Recipe& recipe_;
   const Tape tape_;

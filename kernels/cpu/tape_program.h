@@ -72,6 +72,8 @@ struct TapeProgram {
   std::vector<Slot> slots;
   std::vector<Operation> operations;
   std::vector<int> results;  // slots
+  // Slots that pass straight through more memory than a cache holds, and are worth prefetching.
+  std::vector<int> streams;
   // Limits of a block.
   int64_t block_lanes = 0;
   int64_t block_rows = 0;

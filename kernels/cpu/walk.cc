@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "kernels/device/errors.h"
+#include "kernels/tensor/memory.h"
 
 namespace halfpipe::cpu {
 namespace {
@@ -36,20 +37,26 @@ void CopyPatch(Patch from, Patch to, int64_t rows, int64_t columns) {
     }
     return;
   }
-  const auto reach = [](int64_t a, int64_t b) { return std::max(std::abs(a), std::abs(b)); };
-  const bool rows_are_closer =
-      reach(from.row_stride, to.row_stride) < reach(from.column_stride, to.column_stride);
-  if (columns < kShortRun ? rows > columns : rows >= kShortRun && rows_are_closer) {
+  if (columns < kShortRun && rows > columns) {
     std::swap(rows, columns);
     std::swap(from.row_stride, from.column_stride);
     std::swap(to.row_stride, to.column_stride);
   }
-  for (int64_t row = 0; row < rows; ++row) {
-    const std::byte* source = from.data + row * from.row_stride;
-    std::byte* target = to.data + row * to.row_stride;
+  // A transposition goes by narrow strips, whose lines fit L1 even if they all fall in one set.
+  const auto crosses = [](const Patch& patch) {
+    return std::abs(patch.column_stride) > std::max(std::abs(patch.row_stride), kCacheLineBytes);
+  };
+  const int64_t width = crosses(from) || crosses(to) ? kShortRun : columns;
+  for (int64_t first = 0; first < columns; first += width) {
+    const int64_t end = std::min(first + width, columns);
+    for (int64_t row = 0; row < rows; ++row) {
+      const std::byte* source = from.data + row * from.row_stride;
+      std::byte* target = to.data + row * to.row_stride;
 #pragma GCC unroll 4
-    for (int64_t column = 0; column < columns; ++column) {
-      std::memcpy(target + column * to.column_stride, source + column * from.column_stride, kBytes);
+      for (int64_t column = first; column < end; ++column) {
+        std::memcpy(target + column * to.column_stride, source + column * from.column_stride,
+                    kBytes);
+      }
     }
   }
 }

@@ -35,7 +35,7 @@ class Describer {
     }
   }
 
-  std::string Describe(const Step& step) {
+  std::string Describe(const Step& step, bool in_bands) {
     std::string line = Headline(step);
     std::vector<std::string> fused(step.fused.begin(), step.fused.end());
     if (fused.empty() && step.kind == Step::Kind::kMap) fused = {"copy"};
@@ -49,7 +49,7 @@ class Describer {
       if (step.Writes(index)) {
         const Buffer& buffer = plan_.buffers[id];
         writes.push_back(absl::StrCat(NameOf(id), " as ", DTypeName(buffer.dtype),
-                                      buffer.cell >= 0 ? " (a band at a time)" : ""));
+                                      buffer.cell >= 0 && in_bands ? " (a band at a time)" : ""));
       } else {
         reads.push_back(NameOf(id));
       }
@@ -94,7 +94,7 @@ std::vector<std::string> DescribeKernels(const Plan& plan) {
   Describer describer(plan);
   std::vector<std::string> lines;
   for (const Stage& stage : plan.stages) {
-    for (const Step& step : stage.steps) lines.push_back(describer.Describe(step));
+    for (const Step& step : stage.steps) lines.push_back(describer.Describe(step, stage.rows > 1));
   }
   return lines;
 }

@@ -247,6 +247,7 @@ class Fuser {
       return false;
     }
     Group& group = groups_[host.group];
+    if (group.row_rank() > 0 && PicksFromLargeResult(nodes_[id])) return false;
     const TensorType& type = nodes_[id].type;
     const auto seen = [&](const Layout& layout) {
       return Compose(group.shape(), TermOf(host).layout, type.shape, layout);
@@ -265,6 +266,13 @@ class Fuser {
       group.AddStore(host.term, {store.buffer, seen(store.layout).value_or(Layout())});
     }
     return true;
+  }
+
+  // Such a gather must keep its table's rows, or the table could not pass band by band.
+  bool PicksFromLargeResult(const Node& node) const {
+    if (node.kind != NodeKind::kGather || traits_[node.operands[0]].anchor == kNoNode) return false;
+    return nodes_[node.operands[0]].type.elements() >=
+           std::max<int64_t>(1 << 20, 16 * node.type.elements());
   }
 
   // Whether a large group would compute each element of the term many times.

@@ -6,11 +6,15 @@
 #include <tuple>
 #include <utility>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "absl/hash/hash.h"
 
 namespace halfpipe {
 namespace {
+
+// Bounds each look down the graph, so that planning stays linear for a chain built to be long.
+constexpr int kMaxDepth = 8;
 
 auto IdentityOf(const Node& node) {
   return std::tuple_cat(
@@ -89,7 +93,7 @@ class Simplifier {
 
   // Moves `operand` and `layout` down through views for as long as strides can express it.
   void SkipViews(NodeId& operand, const Shape& shape, Layout& layout) const {
-    while (nodes_[operand].kind == NodeKind::kView) {
+    for (int depth = 0; depth < kMaxDepth && nodes_[operand].kind == NodeKind::kView; ++depth) {
       const Node& view = nodes_[operand];
       std::optional<Layout> composed = Compose(shape, layout, view.type.shape, view.layout);
       if (!composed) return;
@@ -128,12 +132,32 @@ class Simplifier {
       const Node& operand = nodes_[node.operands[0]];
       if (operand.type == node.type && operand.exact == node.exact) return node.operands[0];
     }
+    if (IsRounding(node) && nodes_[node.operands[0]].kind == NodeKind::kConcat &&
+        nodes_[node.operands[0]].type.dtype == node.type.dtype) {
+      return RoundParts(node.operands[0], node, kMaxDepth);
+    }
     for (const NodeId operand : node.operands) {
       if (nodes_[operand].kind != NodeKind::kView) continue;
       if (anchors_[nodes_[operand].operands[0]] == kNoNode) continue;
       if (const std::optional<NodeId> moved = MoveBelowView(node, operand)) return *moved;
     }
     return Intern(std::move(node));
+  }
+
+  // Rounds a concat part by part, so that appending to a 16-bit cache does not widen all of it.
+  NodeId RoundParts(NodeId id, Node rounding, int depth) {
+    Node node = nodes_[id];
+    if (node.exact) return id;
+    if (node.kind != NodeKind::kConcat || depth == 0) {
+      rounding.type = node.type;
+      rounding.operands = {id};
+      return Intern(std::move(rounding));
+    }
+    if (const auto found = rounded_concats_.find(id); found != rounded_concats_.end())
+      return found->second;
+    for (NodeId& part : node.operands) part = RoundParts(part, rounding, depth - 1);
+    node.exact = true;
+    return rounded_concats_[id] = Intern(std::move(node));
   }
 
   std::optional<NodeId> MoveBelowView(Node node, NodeId view_id) {
@@ -165,6 +189,7 @@ class Simplifier {
 
   std::vector<Node> nodes_;
   std::vector<NodeId> anchors_;
+  absl::flat_hash_map<NodeId, NodeId> rounded_concats_;
   absl::flat_hash_set<NodeId, Hash, Equal> known_;
 };
 

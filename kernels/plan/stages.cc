@@ -2,14 +2,13 @@
 
 #include <algorithm>
 #include <map>
-#include <numeric>
+#include <span>
 #include <utility>
+
+#include "kernels/plan/cuts.h"
 
 namespace halfpipe {
 namespace {
-
-// Steps share a stage only while one row of it stays about this small.
-constexpr int64_t kMaxRowBytes = 1 << 20;
 
 // The buffers that a step reads, with the one that is best passed band by band last.
 std::vector<BufferId> InputsInOrder(const Step& step, const Plan& plan) {
@@ -59,96 +58,32 @@ std::vector<int> RunningOrder(const std::vector<Step>& steps, const Plan& plan) 
   return order;
 }
 
-// The most equal shares of the step such that each stays within the same share of the buffer.
-int64_t LocalRows(const Step& step, const Access& access, const Buffer& buffer) {
-  int64_t rows = 1;
-  int64_t share = buffer.elements;
-  for (size_t axis = 0; axis + step.row_rank < step.shape.size(); ++axis) {
-    if (step.shape[axis] == 1) continue;
-    if (access.layout.strides[axis] * step.shape[axis] != share) break;
-    rows *= step.shape[axis];
-    share = access.layout.strides[axis];
+void RecordAccesses(const Step& step, int stage, std::vector<Buffer>& buffers) {
+  for (int index = 0; std::cmp_less(index, step.accesses.size()); ++index) {
+    const BufferId id = step.accesses[index].buffer;
+    if (id == kNoBuffer || buffers[id].role != Buffer::Role::kComputed) continue;
+    Buffer& buffer = buffers[id];
+    buffer.last_stage = stage;
+    if (!step.Writes(index)) continue;
+    if (buffer.first_stage < 0) buffer.first_stage = stage;
+    buffer.last_write_stage = stage;
   }
-  return rows;
 }
 
-class StageBuilder {
- public:
-  explicit StageBuilder(Plan& plan) : plan_(plan), write_rows_(plan.buffers.size(), 0) {}
-
-  void Add(Step step) {
-    const int64_t written = WrittenBytes(step);
-    const int64_t written_per_row = written / step.row_count();
-    const int64_t rows = plan_.stages.empty() ? 0 : RowsWith(step);
-    widest_ = std::max(widest_, written);
-    widest_row_ = std::max(widest_row_, written_per_row);
-    if (rows > 0 && widest_ / rows <= std::max(kMaxRowBytes, widest_row_)) {
-      plan_.stages.back().rows = rows;
-    } else {
-      plan_.stages.push_back({.rows = step.row_count()});
-      widest_ = written;
-      widest_row_ = written_per_row;
-    }
-    RecordAccesses(step);
-    plan_.stages.back().steps.push_back(std::move(step));
+void AddStage(std::span<Step> steps, Plan& plan) {
+  const int index = static_cast<int>(plan.stages.size());
+  SharedRows shared(plan.buffers);
+  for (const Step& step : steps) {
+    shared.Add(step);
+    RecordAccesses(step, index, plan.buffers);
   }
-
-  void ClassifyBuffers() {
-    for (size_t id = 0; id < plan_.buffers.size(); ++id) {
-      Buffer& buffer = plan_.buffers[id];
-      if (buffer.first_stage < 0) continue;
-      buffer.written_in_order = buffer.first_stage == buffer.last_write_stage &&
-                                write_rows_[id] % plan_.stages[buffer.first_stage].rows == 0;
-      buffer.band_local = buffer.written_in_order && buffer.last_stage == buffer.first_stage;
-    }
+  for (const auto& [id, rows] : shared.written_rows()) {
+    Buffer& buffer = plan.buffers[id];
+    buffer.written_in_order = buffer.first_stage == index && rows % shared.rows() == 0;
   }
-
- private:
-  int stage_index() const { return static_cast<int>(plan_.stages.size()) - 1; }
-
-  int64_t WrittenBytes(const Step& step) const {
-    int64_t bytes = 0;
-    for (int index = 0; std::cmp_less(index, step.accesses.size()); ++index) {
-      if (!step.Writes(index)) continue;
-      bytes = std::max(bytes, plan_.buffers[step.accesses[index].buffer].bytes());
-    }
-    return bytes;
-  }
-
-  // How many independent rows the last stage would have with `step` in it.
-  int64_t RowsWith(const Step& step) const {
-    int64_t rows = std::gcd(plan_.stages.back().rows, step.row_count());
-    for (int index = 0; std::cmp_less(index, step.accesses.size()); ++index) {
-      const Access& access = step.accesses[index];
-      if (access.buffer == kNoBuffer || step.Writes(index)) continue;
-      const Buffer& buffer = plan_.buffers[access.buffer];
-      if (buffer.last_write_stage != stage_index()) continue;
-      rows = std::gcd(rows, std::gcd(write_rows_[access.buffer], LocalRows(step, access, buffer)));
-    }
-    return rows;
-  }
-
-  void RecordAccesses(const Step& step) {
-    for (int index = 0; std::cmp_less(index, step.accesses.size()); ++index) {
-      const Access& access = step.accesses[index];
-      if (access.buffer == kNoBuffer) continue;
-      Buffer& buffer = plan_.buffers[access.buffer];
-      if (buffer.role != Buffer::Role::kComputed) continue;
-      buffer.last_stage = stage_index();
-      if (!step.Writes(index)) continue;
-      if (buffer.first_stage < 0) buffer.first_stage = stage_index();
-      buffer.last_write_stage = stage_index();
-      int64_t& rows = write_rows_[access.buffer];
-      rows = std::gcd(rows, LocalRows(step, access, buffer));
-    }
-  }
-
-  Plan& plan_;
-  std::vector<int64_t> write_rows_;  // the common LocalRows() of each buffer's stores
-  // Of the last stage's steps: the most that one writes, in all and for one of its own rows.
-  int64_t widest_ = 0;
-  int64_t widest_row_ = 0;
-};
+  plan.stages.push_back(
+      {{std::move_iterator(steps.begin()), std::move_iterator(steps.end())}, shared.rows()});
+}
 
 void AssignCells(Stage& stage, std::vector<Buffer>& buffers) {
   const auto needs_cell = [&](BufferId id) {
@@ -189,9 +124,16 @@ void AssignCells(Stage& stage, std::vector<Buffer>& buffers) {
 }  // namespace
 
 void ArrangeStages(std::vector<Step> steps, Plan& plan) {
-  StageBuilder builder(plan);
-  for (const int index : RunningOrder(steps, plan)) builder.Add(std::move(steps[index]));
-  builder.ClassifyBuffers();
+  std::vector<Step> ordered;
+  for (const int index : RunningOrder(steps, plan)) ordered.push_back(std::move(steps[index]));
+  size_t begin = 0;
+  for (const size_t end : StageEnds(ordered, plan.buffers)) {
+    AddStage(std::span(ordered).subspan(begin, end - begin), plan);
+    begin = end;
+  }
+  for (Buffer& buffer : plan.buffers) {
+    buffer.band_local = buffer.written_in_order && buffer.last_stage == buffer.first_stage;
+  }
   for (Stage& stage : plan.stages) AssignCells(stage, plan.buffers);
 }
 

@@ -3,29 +3,54 @@
 #include <algorithm>
 
 namespace halfpipe {
+namespace {
+
+NodeTraits OfView(const Node& view, const Node& base, const NodeTraits& of_base, NodeId anchor) {
+  if (view.type.elements() <= base.type.elements()) {
+    return {anchor, of_base.cost + 1, of_base.shallow, of_base.source_elements};
+  }
+  return {.anchor = anchor,
+          .shallow = of_base.shallow || anchor == kNoNode,
+          .source_elements = of_base.inflated ? of_base.source_elements : base.type.elements()};
+}
+
+NodeTraits OfOperation(const Node& node, const std::vector<NodeTraits>& all, NodeId anchor) {
+  // A gather's table may be far out of cache, so only an inflated one is repeated.
+  constexpr int kGatherCost = 16;
+  NodeTraits traits{.anchor = anchor, .cost = 1, .shallow = true};
+  if (node.kind == NodeKind::kApply) traits.cost = InfoOf(node.op).cost;
+  if (node.kind == NodeKind::kGather) traits.cost = kGatherCost;
+  for (const NodeId operand : node.operands) {
+    traits.shallow = traits.shallow && all[operand].shallow;
+    traits.cost += all[operand].cost;
+    traits.source_elements = std::max(traits.source_elements, all[operand].source_elements);
+  }
+  return traits;
+}
+
+}  // namespace
 
 std::vector<NodeTraits> TraitsOf(const std::vector<Node>& nodes) {
   constexpr int kMaxCost = 1000;
+  constexpr int64_t kLarge = 1 << 24;
+  constexpr int64_t kInflation = 256;
   std::vector<NodeId> anchors;
   std::vector<NodeTraits> all;
   all.reserve(nodes.size());
   for (const Node& node : nodes) {
-    anchors.push_back(AnchorOf(node, nodes, anchors));
-    NodeTraits traits{.anchor = anchors.back(), .shallow = node.operands.empty()};
+    const NodeId anchor = anchors.emplace_back(AnchorOf(node, nodes, anchors));
+    const int64_t elements = node.type.elements();
+    NodeTraits traits{.anchor = anchor,
+                      .shallow = node.operands.empty(),
+                      .source_elements = IsInMemory(node) ? elements : 0};
     if (node.kind == NodeKind::kView) {
-      const NodeId base = node.operands[0];
-      const bool repeats = node.type.elements() > nodes[base].type.elements();
-      traits.shallow = all[base].shallow || (repeats && traits.anchor == kNoNode);
-      traits.cost = repeats ? 0 : all[base].cost + 1;
-    } else if (IsElementwise(node)) {
-      traits.shallow = true;
-      traits.cost = node.kind == NodeKind::kApply ? InfoOf(node.op).cost : 1;
-      for (const NodeId operand : node.operands) {
-        traits.shallow = traits.shallow && all[operand].shallow;
-        traits.cost += all[operand].cost;
-      }
+      traits = OfView(node, nodes[node.operands[0]], all[node.operands[0]], anchor);
+    } else if (IsElementwise(node) || node.kind == NodeKind::kGather) {
+      traits = OfOperation(node, all, anchor);
     }
     traits.cost = std::min(traits.cost, kMaxCost);
+    traits.inflated =
+        traits.shallow && elements >= std::max(kLarge, kInflation * traits.source_elements);
     all.push_back(traits);
   }
   return all;
