@@ -14,7 +14,7 @@ absl::StatusOr<std::shared_ptr<const Kernel>> Kernel::Load(Context& context,
                                                            std::shared_ptr<const Cubin> cubin) {
   const Context::Scope scope(context);
   const Driver& driver = context.driver();
-  const std::shared_ptr<Kernel> kernel(new Kernel(context, std::move(cubin)));
+  std::shared_ptr<Kernel> kernel(new Kernel(context, std::move(cubin)));
   HP_RETURN_IF_ERROR(context.Check(
       driver.cuModuleLoadData(&kernel->module_, kernel->cubin_->image.data()), "loading a kernel"));
   HP_RETURN_IF_ERROR(
