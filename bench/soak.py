@@ -185,10 +185,10 @@ def rows(options: argparse.Namespace) -> Iterator[Row]:
     name = f"Wrong answers and other failures in {length:g} s"
     yield Row(name, counts["wrong"] + counts["failed"], tally, at_most=0)
     yield Row("Calls still active a second later", left, at_most=0)
-    # The resident set moves with the calls in flight, so each tenth of the run gives its median.
-    tenths = [statistics.median(part) for part in np.array_split(samples, 10)]
-    detail = "By tenths of the run: " + ", ".join(f"{mib:.0f}" for mib in tenths)
-    growth = max(tenths[1:]) - tenths[0]
-    yield Row(
-        f"Growth of the resident set after {length / 10:g} s, MiB", growth, detail, at_most=20
-    )
+    # The resident set moves with the calls in flight, so it is taken as medians: one over the last
+    # sixth of the first tenth of the run, and one over each later tenth.
+    first, *later = np.array_split(samples, 10)
+    start, *sizes = (statistics.median(part) for part in (first[len(first) * 5 // 6 :], *later))
+    detail = f"From {start:.0f}, by tenths of the run: " + ", ".join(f"{s:.0f}" for s in sizes)
+    name = f"Growth of the resident set after {length / 10:g} s, MiB"
+    yield Row(name, max(sizes) - start, detail, at_most=20)
