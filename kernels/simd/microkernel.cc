@@ -1,5 +1,6 @@
 #include "kernels/simd/microkernel.h"
 
+#include <atomic>
 #include <cstdint>
 #include <utility>
 
@@ -62,7 +63,8 @@ void Multiply(const MicroProduct& product, Lookahead& ahead) {
   HWY_UNROLL(2)
   for (; a < a_end; ++a, panel += kWidth) AddOuterProduct<kRows, kVectors>(a, a_pitch, panel, sums);
 
-  HWY_FENCE;  // or the address of each sum is kept from above, on the stack
+  // Or the address of each sum is kept from above, on the stack.
+  std::atomic_signal_fence(std::memory_order_acq_rel);
   float* to = product.c;
   const int64_t c_pitch = product.c_pitch;
   HWY_UNROLL(6)
