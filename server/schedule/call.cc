@@ -23,7 +23,6 @@ Tensor KeepingCharged(Tensor tensor, std::shared_ptr<const Workspace> workspace)
 
 void Call::Start(Request request, std::shared_ptr<Observer> observer) {
   ++engine_.active_calls_;
-  engine_.had_calls_ = true;
   observer_ = std::move(observer);
   insists_on_device_ = !request.device.empty();
   ReportIfError(Begin(std::move(request)));

@@ -389,3 +389,6 @@ TEST_F(CallTest, RacingCancelsDeadlinesAndFaultsNeverGiveAWrongAnswer) {
 
 }  // namespace
 }  // namespace halfpipe
+
+// A Status drops its references inside Debian's Abseil, where ThreadSanitizer cannot see it.
+extern "C" const char* __tsan_default_suppressions() { return "race:absl::*Status::Unref"; }

@@ -73,16 +73,16 @@ absl::StatusOr<Explanation> Engine::Explain(const Request& request) {
 }
 
 void Engine::Tidy() {
-  constexpr double kQuietSeconds = 10;
+  // Under steady load too, or what is kept would only ever grow to the largest burst's needs.
+  constexpr double kSecondsBetweenReturns = 10;
   store_.Expire();
-  if (had_calls_.exchange(false) && quiet_since_ == kNever) quiet_since_ = Now();
-  const bool is_quiet = Now() - quiet_since_ >= kQuietSeconds;
-  if (is_quiet) {
-    quiet_since_ = kNever;
+  const bool is_due = Now() - last_return_time_ >= kSecondsBetweenReturns;
+  if (is_due) {
+    last_return_time_ = Now();
     budget_.DropIdleMemory();
   }
   // The allocator keeps what messages have used, for each of its threads.
-  if (is_quiet || ResidentSetBytes() > budget_.limit_bytes()) malloc_trim(0);
+  if (is_due || ResidentSetBytes() > budget_.limit_bytes()) malloc_trim(0);
 }
 
 void Engine::WaitUntilIdle() {

@@ -57,7 +57,7 @@ class Engine {
   absl::StatusOr<Explanation> Explain(const Request& request);
 
   // For one thread to call every so often. Frees expired tensors, and returns the memory that was
-  // kept for reuse after a quiet while, or when the process is above its limit.
+  // kept for reuse every few seconds, or when the process is above its limit.
   void Tidy();
   // Once every call has been committed or cancelled: until no thread does anything more for one.
   void WaitUntilIdle();
@@ -77,8 +77,7 @@ class Engine {
   TensorStore store_;
   PlanCache plans_;
   std::atomic<int> active_calls_ = 0;
-  std::atomic<bool> had_calls_ = false;
-  double quiet_since_ = kNever;
+  double last_return_time_ = Now();
   Dispatcher dispatcher_;
   WorkerPool aside_;
 };
