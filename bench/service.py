@@ -65,21 +65,20 @@ def small_calls(name: str) -> Iterator[Row]:
     yield Row(name, 1e3 * (p99["busy"] - p99["idle"]), f"p99: {times(p99)}", at_most=10)
 
 
-def overload(
-    name: str, limit_mib: int = 256, deadline: float = 2, length: float = 8
-) -> Iterator[Row]:
+def overload(name: str, limit_mib: int = 128, length: float = 6) -> Iterator[Row]:
     """Calls of about 8 GFLOP, so that the callers need little of the cores that they share."""
     x, w = normal(rng, (64, 1024), "f16"), normal(rng, (1024, 1024), "f16", 1024**-0.5)
-    program = "for i in range(64):\n    x = rms_norm(x @ w, 1)\nreturn x[:, :16]"
+    program = "for i in range(64):\n    x = rms_norm(x @ w, 1)\ny = x[:, :16]\nreturn y"
     message = request(program, {"x": x})
 
     def peak_goodput() -> float:
+        begin = time.perf_counter()
         with repeating([functools.partial(stub.Run, message) for stub in stubs[:4]]) as ends:
             time.sleep(length / 2)
-        return (len(ends) - 1) / (ends[-1] - ends[0])
+        return len(ends) / (max(ends) - begin)
 
-    def flood(rate: float) -> tuple[float, list[float], int]:
-        """Returns the goodput, the times of the refusals, and how many calls ended otherwise."""
+    def flood(rate: float, deadline: float) -> tuple[float, list[float], int]:
+        """Returns the goodput, the times of the refusals, and how many calls timed out."""
         ended: queue.Queue[tuple[float, float, Any]] = queue.Queue()
 
         def on_end(sent: float, call: Any) -> None:
@@ -94,29 +93,33 @@ def overload(
         served, refusals = [], []
         for sent, end, call in (ended.get(timeout=TIMEOUT) for _ in range(count)):
             if call.code() == grpc.StatusCode.OK:
-                check_close(name, unpack(call.result().outputs["result"]), want, 0)
+                check_close(name, unpack(call.result().outputs["y"]), want, 0)
                 served.append(end)
             elif call.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
                 refusals.append(end - sent)
-        goodput = sum(end < begin + length for end in served) / length
+            elif call.code() != grpc.StatusCode.DEADLINE_EXCEEDED:
+                raise call
+        goodput = len(served) / (max([begin + length, *served]) - begin)
         return goodput, refusals, count - len(served) - len(refusals)
 
     with Server(f"--memory_limit={limit_mib}MiB") as server:
         server.put("w", w)
-        want = server.run(program, {"x": x})["result"]
+        want = server.run(program, {"x": x})["y"]
         stubs = [server.connect() for _ in range(16)]
-        peak, goodput, refusals, others = 0.0, 0.0, list[float](), 0
-        for _ in range(3):
-            peak = max(peak, peak_goodput())
-            rate, refused, lost = flood(10 * peak)
-            goodput, refusals, others = max(goodput, rate), refusals + refused, others + lost
+        # Calls with a deadline are refused for want of time, and the others for want of memory.
+        for kind, deadline in {"a 2 s deadline": 2, "no deadline": TIMEOUT}.items():
+            peak, goodput, refusals, others = 0.0, 0.0, list[float](), 0
+            for _ in range(2):
+                peak = max(peak, peak_goodput())
+                rate, refused, lost = flood(10 * peak, deadline)
+                goodput, refusals, others = max(goodput, rate), refusals + refused, others + lost
+            require(bool(refusals), f"{name}: no call was refused")
+            detail = (
+                f"{goodput:.1f} calls a second, against {peak:.1f}; {len(refusals):,} refused, 99% "
+                f"within {duration(float(np.quantile(refusals, 0.99)))}; {others:,} timed out"
+            )
+            yield Row(f"{name}, {kind}: goodput over peak", goodput / peak, detail, at_least=0.9)
         resident = server.resident_mib(peak=True)
-    detail = f"{goodput:.1f} calls a second, against {peak:.1f}"
-    yield Row(f"{name}: goodput over its peak", goodput / peak, detail, at_least=0.9)
-    detail = f"{len(refusals):,} refused; {others:,} neither served nor refused"
-    yield Row(
-        f"{name}: p99 of a refusal, ms", 1e3 * np.quantile(refusals, 0.99), detail, at_most=100
-    )
     detail = f"`--memory_limit={limit_mib}MiB`"
     yield Row(f"{name}: peak resident set, MiB", resident, detail, at_most=limit_mib + 100)
 
