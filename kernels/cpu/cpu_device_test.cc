@@ -123,10 +123,10 @@ TEST(Cpu, PassesLargeTemporariesBandByBand) {
            "y = max(reshape(x, [256, 128, 64]) @ experts[0], axis=[1, 2])",
            "y = x[:512, None] @ experts[ids[:512]]",
            "y = -mean(take_along_axis(log_softmax(x @ x.T), ids[:, None]))",
-           "i = arange(32768)\n"
-           "bias = w[0][i64(log(abs(i[:, None] - i) + 1.0))]\n"
-           "h = softmax(x @ x.T + bias) @ x\n"
-           "y = softmax(h @ h.T + bias) @ h",
+           R"(i = arange(32768)
+bias = w[0][i64(log(abs(i[:, None] - i) + 1.0))]
+h = softmax(x @ x.T + bias) @ x
+y = softmax(h @ h.T + bias) @ h)",
        }) {
     EXPECT_LT(PeakMebibytes(text, types), 64) << text;
   }

@@ -76,6 +76,7 @@ class LongRowKernel final : public Kernel {
   absl::Status RunTile(const Share& share, int pass, int64_t tile) const override {
     const Rect area = Cut(share, pass)[tile];
     std::vector<Strip> totals;
+    totals.reserve(totals_);
     for (int64_t index = 0; index < totals_; ++index) {
       totals.push_back({Total(share, area.row, index), row_bytes()});
     }

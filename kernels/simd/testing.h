@@ -16,10 +16,12 @@ class OnEveryTarget : public testing::TestWithParam<int64_t> {
   void TearDown() override { hwy::SetSupportedTargetsForTest(0); }
 };
 
+// NOLINTBEGIN(bugprone-macro-parentheses): `Suite` is a name.
 #define HP_TEST_ON_EVERY_TARGET(Suite)                                   \
   using Suite = ::halfpipe::simd::OnEveryTarget;                         \
   INSTANTIATE_TEST_SUITE_P(                                              \
       On, Suite, testing::ValuesIn(hwy::SupportedAndGeneratedTargets()), \
       [](const auto& row) { return std::string(hwy::TargetName(row.param)); })
+// NOLINTEND(bugprone-macro-parentheses)
 
 }  // namespace halfpipe::simd
