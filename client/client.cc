@@ -175,11 +175,13 @@ absl::StatusOr<ServerInfo> Client::Info(const CallOptions& options) const {
 }
 
 absl::Status CheckHealth(const std::string& address, const ClientOptions& options,
-                         absl::Time deadline) {
+                         absl::Time deadline, const std::string& service) {
+  HP_RETURN_IF_ERROR(CheckUtf8("the service", service));
   HP_ASSIGN_OR_RETURN(const std::shared_ptr<Router> router, Router::ToServer(address, options));
-  return router->Call(
-      Effect::kInspects, Greeting(options, deadline).deadline,
-      [](Attempt& attempt) { return attempt.replica.connection.CheckHealth(attempt.envelope); });
+  return router->Call(Effect::kInspects, Greeting(options, deadline).deadline,
+                      [&](Attempt& attempt) {
+                        return attempt.replica.connection.CheckHealth(attempt.envelope, service);
+                      });
 }
 
 }  // namespace halfpipe

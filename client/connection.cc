@@ -1,6 +1,5 @@
 #include "client/connection.h"
 
-#include <google/protobuf/empty.pb.h>
 #include <google/protobuf/io/coded_stream.h>
 #include <google/protobuf/io/zero_copy_stream_impl_lite.h>
 #include <google/protobuf/wrappers.pb.h>
@@ -297,18 +296,21 @@ absl::Status Connection::Stream(Envelope& envelope, const StreamedCall& call) co
   return pump.refusal().ok() ? status : pump.refusal();
 }
 
-absl::Status Connection::CheckHealth(Envelope& envelope) const {
+absl::Status Connection::CheckHealth(Envelope& envelope, const std::string& service) const {
   // These match the health protocol's messages on the wire. Generating those here would clash
   // with a program that links its own.
-  using Request = google::protobuf::Empty;
+  using Request = google::protobuf::StringValue;
   using Response = google::protobuf::Int32Value;
   constexpr int kServing = 1;
 
   grpc::ClientContext context;
   Address(envelope, context);
+  Request request;
+  request.set_value(service);
   grpc::CompletionQueue queue;
-  const auto call = grpc::TemplatedGenericStub<Request, Response>(channel_->channel)
-                        .PrepareUnaryCall(&context, "/grpc.health.v1.Health/Check", {}, &queue);
+  const auto call =
+      grpc::TemplatedGenericStub<Request, Response>(channel_->channel)
+          .PrepareUnaryCall(&context, "/grpc.health.v1.Health/Check", request, &queue);
   Response response;
   grpc::Status status;
   call->StartCall();
@@ -318,7 +320,8 @@ absl::Status Connection::CheckHealth(Envelope& envelope) const {
   for (bool ok = false; queue.Next(&tag, &ok);) {
   }
   if (!status.ok() || response.value() == kServing) return FromGrpc(status);
-  return absl::UnavailableError("the server is NOT_SERVING: it is loading or draining");
+  return absl::UnavailableError(
+      "the server is NOT_SERVING: it is loading, draining or without its GPU");
 }
 
 }  // namespace halfpipe

@@ -64,7 +64,7 @@ class Connection {
   // Writes and reads at the same time, on this thread.
   absl::Status Stream(Envelope& envelope, const StreamedCall& call) const;
   // UNAVAILABLE unless the server reports SERVING.
-  absl::Status CheckHealth(Envelope& envelope) const;
+  absl::Status CheckHealth(Envelope& envelope, const std::string& service = "") const;
 
  private:
   struct Channel;

@@ -14,7 +14,8 @@ RUN apt-get update -qq \
  && apt-get install -y -qq --no-install-recommends dpkg-dev file \
       $(awk '$1 == "build" { print $2 }' scripts/packages.txt)
 COPY . .
-ENV CCACHE_BASEDIR=/src CCACHE_NOHASHDIR=1
+# These let a mounted /root/.cache/ccache serve this build.
+ENV CCACHE_BASEDIR=/src CCACHE_NOHASHDIR=1 LANG=C.UTF-8
 ARG CMAKE_BUILD_PARALLEL_LEVEL
 
 FROM source AS build-cpu

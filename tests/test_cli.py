@@ -130,6 +130,8 @@ def test_info_stats_and_health(server):
     assert f"instance: {server.info().instance_id}\n" in server.cli("info").stdout
     assert "device cpu, kernels 1" in server.cli("run", "x + x", "x=x.npy", "--stats").stderr
     assert server.cli("health").stdout == "SERVING\n"
+    assert server.cli("health", "liveness").stdout == "SERVING\n"
+    fails(server.cli("health", "other", check=False), "NOT_FOUND")
 
 
 @pytest.mark.parametrize(

@@ -241,7 +241,8 @@ absl::Status Info(const Invocation& call) {
 }
 
 absl::Status Health(const Invocation& call) {
-  HP_RETURN_IF_ERROR(CheckHealth(call.server, call.client, call.deadline));
+  const std::string service = call.arguments.empty() ? "" : call.arguments[0];
+  HP_RETURN_IF_ERROR(CheckHealth(call.server, call.client, call.deadline, service));
   std::cout << "SERVING\n";
   return absl::OkStatus();
 }
@@ -262,7 +263,8 @@ std::vector<Command> Commands() {
       {"ls", "[PREFIX]", "Lists resident tensors", 0, 1, {}, List},
       {"rm", "NAME...", "Deletes resident tensors", 1, kAny, {}, Remove},
       {"info", "", "Shows the server's version, devices and load", 0, 0, {}, Info},
-      {"health", "", "Succeeds if the server is ready for calls", 0, 0, {}, Health},
+      {"health", "[SERVICE]", "Succeeds if the server is ready; with liveness, if it is alive", 0, 1,
+       {}, Health},
   };
   // clang-format on
 }

@@ -199,6 +199,7 @@ def test_the_server_starts_with_the_rendered_arguments(tmp_path, values):
         container[f"{kind}Probe"]["exec"]["command"]
         for kind in ("startup", "readiness", "liveness")
     ]
+    assert probes[2] == [*probes[1], "liveness"]
     startup, readiness, liveness = map(shlex.join, probes)
     job = ["--name=project", f"x={tmp_path}/x.npy"] if "ConfigMap" in objects else ["f16([[4, 4]])"]
     np.save(tmp_path / "x.npy", np.ones((1, 4), np.float16))

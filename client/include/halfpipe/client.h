@@ -186,8 +186,10 @@ class Client {
 };
 
 // OK once the server reports SERVING, for which it waits up to `options.retry_for`. Needs no token.
+// The `service` "liveness" is SERVING while the server loads and drains too.
 absl::Status CheckHealth(const std::string& address, const ClientOptions& options = {},
-                         absl::Time deadline = absl::InfiniteFuture());
+                         absl::Time deadline = absl::InfiniteFuture(),
+                         const std::string& service = "");
 
 // Whether a call was refused because another server process now answers at the address. The call
 // did nothing there, the old resident tensors are gone, and later calls go to the new process.

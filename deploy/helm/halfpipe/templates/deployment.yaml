@@ -100,6 +100,7 @@ spec:
           # Patient, since a restart loses the resident tensors.
           livenessProbe:
             {{- include "halfpipe.probe" . | nindent 12 }}
+                - liveness
             periodSeconds: 10
             failureThreshold: 6
           lifecycle:
