@@ -245,8 +245,9 @@ std::vector<float> Unpack(const Factor& factor, int64_t batch, uint32_t mask) {
 }
 
 // The innermost loop would take most of a sanitized test's time.
-[[gnu::no_sanitize("address", "undefined", "thread")]] float Dot(const float* a, const float* b,
-                                                                 int64_t depth) {
+__attribute__((no_sanitize("address", "undefined", "thread"))) float Dot(const float* a,
+                                                                         const float* b,
+                                                                         int64_t depth) {
   float sum = 0;
   for (int64_t k = 0; k < depth; ++k) sum += a[k] * b[k];
   return sum;
