@@ -58,7 +58,11 @@ HP_BODY Real Relu(Real x) { return Max(0.0F, x) + 0.0F; }
 
 // The commonest powers, for an exponent of 2 or 3. The products have pow's special cases.
 HP_BODY Real SquareOrCube(Real x, Real exponent) {
-  return x * x * Select(exponent == 2.0F, 1.0F, x);
+  // The largest base with a finite cube, which the rounding of its square would push over.
+  constexpr float kLargestCubed = 6981463572480.0F;
+  constexpr float kJustUnderOne = 1 - 0x1p-23F;
+  const Real last = Select(Abs(x) == kLargestCubed, x * kJustUnderOne, x);
+  return x * x * Select(exponent == 2.0F, 1.0F, last);
 }
 
 HP_BODY Real RoundToBf16(Real x) {

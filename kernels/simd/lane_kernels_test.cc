@@ -223,7 +223,7 @@ TEST_P(LaneKernelsTest, FunctionsKeepTheirErrorBounds) {
 
 TEST_P(LaneKernelsTest, SmallPowersKeepTheBoundUpToOverflow) {
   std::vector<float> bases = AccuracySamples(8);
-  for (const float edge : {0x1p64F, std::cbrt(std::numeric_limits<float>::max())}) {
+  for (const float edge : {0x1p64F, 6981463572480.0F, -6981463572480.0F}) {
     for (int step = -4; step <= 4; ++step) bases.push_back(edge * (1 + step * 0x1p-24F));
   }
   const LaneKernel kernel = FindOpKernel(Op::kPow, Form::kLanes, {Form::kLanes, Form::kScalar});
