@@ -154,7 +154,11 @@ absl::StatusOr<Tensor> DecodeTensor(absl::string_view name, const v1::Tensor& me
 }
 
 absl::StatusOr<Tensor> TakeTensor(absl::string_view name, v1::Tensor& message) {
-  if (std::cmp_less(message.data().size(), kWorthTakingBytes)) return DecodeTensor(name, message);
+  // A field that was sent twice keeps the room of the longer one, which nobody would count.
+  const size_t size = message.data().size();
+  if (std::cmp_less(size, kWorthTakingBytes) || message.data().capacity() > size + size / 64) {
+    return DecodeTensor(name, message);
+  }
   HP_ASSIGN_OR_RETURN(TensorType type, WholeTypeOf(name, message));
   const auto owner = std::make_shared<std::string>(std::move(*message.mutable_data()));
   auto* const bytes = reinterpret_cast<std::byte*>(owner->data());

@@ -31,12 +31,16 @@ halfpipe_generate(inference_messages PROTO rpc/inference.proto ROOT ${CMAKE_CURR
 
 halfpipe_library(rpc
   SOURCES rpc/compute_messages.cc rpc/compute_service.cc rpc/credentials.cc rpc/exchange.cc
-          rpc/health_service.cc rpc/inference_messages.cc rpc/inference_service.cc rpc/log.cc
+          rpc/health_service.cc rpc/inference_messages.cc rpc/inference_service.cc rpc/library_logs.cc
+          rpc/log.cc
           rpc/message.cc rpc/metrics.cc rpc/reactor.cc rpc/reflection_service.cc rpc/run.cc
           rpc/run_stream.cc rpc/server.cc
   PUBLIC halfpipe_schedule halfpipe_messages
   PRIVATE halfpipe_health_messages halfpipe_inference_messages halfpipe_reflection_messages
           gRPC::grpc++ OpenSSL::SSL prometheus-cpp::pull spdlog::spdlog absl::str_format)
+if(TARGET absl::log_initialize)
+  target_link_libraries(halfpipe_rpc PRIVATE absl::log_initialize absl::log_sink_registry)
+endif()
 
 add_executable(halfpipe-server main.cc)
 target_compile_definitions(halfpipe-server PRIVATE HALFPIPE_VERSION="${PROJECT_VERSION}")

@@ -24,6 +24,7 @@
 #include "kernels/cpu/cpu_device.h"
 #include "kernels/cuda/cuda_devices.h"
 #include "kernels/tensor/status_macros.h"
+#include "server/rpc/library_logs.h"
 #include "server/rpc/log.h"
 #include "server/rpc/metrics.h"
 #include "server/rpc/server.h"
@@ -60,6 +61,8 @@ ABSL_FLAG(int, max_queue, halfpipe::Dispatcher::Options().max_queue,
           "Calls that may wait for one device. A connection may take half of what others leave.");
 ABSL_FLAG(absl::Duration, max_run_time, absl::Minutes(10), "Ends any call, a stalled one too.");
 ABSL_FLAG(absl::Duration, drain_time, absl::Seconds(20), "What running calls get after SIGTERM.");
+ABSL_FLAG(absl::Duration, keepalive_time, absl::Seconds(30),
+          "A quiet connection is pinged this often, and dropped if its answer takes as long.");
 ABSL_FLAG(halfpipe::LogLevel, log_level, halfpipe::LogLevel::kInfo,
           "debug logs every call, and info those that fail. Also warning or error.");
 
@@ -90,6 +93,9 @@ absl::Status CheckFlags() {
                         "--max_run_time must be above zero"));
   status.Update(Require(GetFlag(FLAGS_drain_time) >= absl::ZeroDuration(),
                         "--drain_time must not be negative"));
+  status.Update(Require(GetFlag(FLAGS_keepalive_time) >= absl::Seconds(1) &&
+                            GetFlag(FLAGS_keepalive_time) <= absl::Hours(24),
+                        "--keepalive_time must be from 1s to 24h"));
   return status;
 }
 
@@ -196,7 +202,7 @@ void Drain(Host& host, Server& server) {
   const double end = Now() + absl::ToDoubleSeconds(time);
   do {
     server.Tick();
-  } while (server.has_open_calls() && Now() < end && !StopIsAsked(kTick / 4));
+  } while (server.has_work() && Now() < end && !StopIsAsked(kTick / 4));
 }
 
 absl::Status Serve() {
@@ -217,7 +223,8 @@ absl::Status Serve() {
       GetFlag(FLAGS_listen),
       {GetFlag(FLAGS_tls_cert), GetFlag(FLAGS_tls_key), GetFlag(FLAGS_tls_client_ca)},
       GetFlag(FLAGS_token_file),
-      GetFlag(FLAGS_max_run_time)};
+      GetFlag(FLAGS_max_run_time),
+      GetFlag(FLAGS_keepalive_time)};
   HP_ASSIGN_OR_RETURN(std::unique_ptr<Server> server, Server::Start(host, options));
   WarnIfOpenToAll(options);
 
@@ -269,12 +276,14 @@ int main(int argc, char** argv) {
   const std::vector<char*> arguments = absl::ParseCommandLine(argc, argv);
 
   halfpipe::StartLog(absl::GetFlag(FLAGS_log_level));
+  halfpipe::AdoptLibraryLogs();
   const absl::Status status =
       arguments.size() == 1
           ? halfpipe::Serve()
           : absl::InvalidArgumentError(absl::StrCat(arguments[1], " is not a flag; see --help"));
-  halfpipe::StopLog();
+  const int exit_code = status.ok() ? EXIT_SUCCESS : EXIT_FAILURE;
+  if (!halfpipe::StopLog()) std::_Exit(exit_code);
   // As it is, since a caret needs its lines.
   if (!status.ok()) absl::FPrintF(stderr, "halfpipe-server: %s\n", status.message());
-  return status.ok() ? EXIT_SUCCESS : EXIT_FAILURE;
+  return exit_code;
 }

@@ -269,7 +269,7 @@ def test_max_run_time_ends_every_kind_of_stall(start_server):
 def test_idle_streams_take_no_thread(start_server):
     server = start_server("--device=cpu")
     method = server.channel.unary_stream("/grpc.health.v1.Health/Watch")
-    watches = [method(b"") for _ in range(2000)]
+    watches = [method(b"") for _ in range(250)]
     assert all(next(watch) == SERVING for watch in watches)
     assert server.run("x + 1", {"x": ONE})["result"] == 2
     assert len(os.listdir(f"/proc/{server.process.pid}/task")) < 50 + 3 * os.cpu_count()

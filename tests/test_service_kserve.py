@@ -130,6 +130,7 @@ def test_typed_contents(server):
     [
         ("lineer", inputs(x=X), {}, "NOT_FOUND", "'linear'"),
         ("linear", inputs(x=X), {"model_version": "2"}, "NOT_FOUND", "version"),
+        ("linear", inputs(x=X), {"request_id": "x" * 2000}, "INVALID_ARGUMENT", "`id`"),
         ("linear", [], {}, "INVALID_ARGUMENT", "lacks the input 'x'"),
         ("linear", inputs(x=X) * 2, {}, "INVALID_ARGUMENT", "twice"),
         ("linear", inputs(x=X, w=W), {}, "INVALID_ARGUMENT", "no input 'w'"),

@@ -25,7 +25,8 @@ absl::StatusOr<Input> TakeInput(const std::string& name, v1::Tensor& message, bo
 template <typename Message>
 absl::StatusOr<Request> TakeProgramAndInputs(Message& message, const Programs& programs,
                                              bool type_suffices) {
-  Request request{.program = std::move(*message.mutable_program())};
+  // A copy, as the parsed string may have far more room than text.
+  Request request{.program = message.program()};
   if (!message.program_name().empty()) {
     if (!request.program.empty()) {
       return absl::InvalidArgumentError("give `program` or `program_name`, not both");

@@ -14,7 +14,7 @@
 
 namespace halfpipe {
 
-// These take the text and the elements out of `message`. With Delivery::kStream, an input may have
+// These take the elements out of `message`. With Delivery::kStream, an input may have
 // only a type.
 absl::StatusOr<Request> TakeRequest(v1::RunRequest& message, Delivery delivery,
                                     const Programs& programs);

@@ -24,14 +24,16 @@ class RunReply final : public ReplyFormat {
 
   absl::StatusOr<int64_t> Prepare(const std::vector<Call::Output>& outputs) override {
     int64_t bytes = kOutputFramingBytes;
+    int64_t shared_bytes = 0;
     for (const Call::Output& output : outputs) {
       names_.push_back(output.name);
+      shared_bytes += Outgoing::SharedBytes(output.type);
       bytes +=
           kOutputFramingBytes + std::ssize(output.name) +
           (as_values_ ? output.type.elements() * int64_t{sizeof(double)} : output.type.bytes());
     }
     HP_RETURN_IF_ERROR(CheckReplySize(host_, bytes, "; RunStream sends outputs of any size"));
-    return as_values_ ? bytes : 0;
+    return as_values_ ? bytes : bytes - shared_bytes;
   }
 
   absl::StatusOr<Outgoing> Encode(std::vector<Tensor> tensors, const Call::Stats& stats) override {
@@ -79,18 +81,39 @@ class RunHandler final : public WholeRunHandler {
   }
 };
 
-absl::Status Explain(Host& host, v1::ExplainRequest& question, v1::ExplainResponse& reply) {
-  HP_ASSIGN_OR_RETURN(const Request request, TakeRequest(question, host.programs));
-  HP_ASSIGN_OR_RETURN(const Explanation explanation, host.engine.Explain(request));
-  const Plan& plan = *explanation.plan;
-  for (const Plan::Output& output : plan.outputs) {
-    EncodeInfo(output.name, output.type, *reply.add_outputs());
+class ExplainHandler final : public Handler {
+ public:
+  using Handler::Handler;
+
+  absl::Status OnMessage(Incoming message) override {
+    const int64_t bytes = message.size();
+    RunAside(bytes, [this, message = std::move(message)]() mutable {
+      return Explain(std::move(message));
+    });
+    return absl::OkStatus();
   }
-  for (std::string& line : DescribeKernels(plan)) reply.add_kernels(std::move(line));
-  reply.set_flops(plan.flops());
-  reply.set_peak_memory_bytes(explanation.peak_memory_bytes);
-  return absl::OkStatus();
-}
+
+ private:
+  absl::Status Explain(Incoming message) {
+    v1::ExplainRequest question;
+    HP_RETURN_IF_ERROR(message.ParseInto(question));
+    HP_ASSIGN_OR_RETURN(const Request request, TakeRequest(question, host().programs));
+    const auto wanted = [&] {
+      return exchange().has_ended() ? absl::CancelledError() : absl::OkStatus();
+    };
+    HP_ASSIGN_OR_RETURN(const Explanation explanation, host().engine.Explain(request, wanted));
+    const Plan& plan = *explanation.plan;
+    v1::ExplainResponse reply;
+    for (const Plan::Output& output : plan.outputs) {
+      EncodeInfo(output.name, output.type, *reply.add_outputs());
+    }
+    for (std::string& line : DescribeKernels(plan)) reply.add_kernels(std::move(line));
+    reply.set_flops(plan.flops());
+    reply.set_peak_memory_bytes(explanation.peak_memory_bytes);
+    exchange().Reply(Outgoing(reply));
+    return absl::OkStatus();
+  }
+};
 
 // A page's token is its last name, so a listing holds nothing and survives any change.
 absl::Status ListTensors(Host& host, v1::ListTensorsRequest& question,
@@ -107,8 +130,11 @@ absl::Status ListTensors(Host& host, v1::ListTensorsRequest& question,
                                                    " is no earlier page's `next_page_token`"));
   }
   const int page_size = question.page_size() == 0 ? kDefaultPageSize : question.page_size();
-  // Clients receive 4 MiB by default.
-  int64_t room = std::min(host.max_message_bytes / 2, 3 * kMiB);
+  // Clients receive 4 MiB by default, and a full server sends small pages.
+  const MemoryBudget& budget = host.engine.budget();
+  const int64_t free_bytes =
+      std::max(budget.limit_bytes() - budget.used_bytes(), kFreeMessageBytes);
+  int64_t room = std::min({host.max_message_bytes / 2, 3 * kMiB, free_bytes / 2});
   host.engine.store().snapshot().List(question.prefix(), after, [&](const Resident& resident) {
     if (reply.tensors_size() == page_size || room <= 0) {
       reply.set_next_page_token(absl::WebSafeBase64Escape(reply.tensors().rbegin()->name()));
@@ -157,7 +183,7 @@ std::vector<Method> ComputeMethods() {
   return {
       MethodOf<RunHandler>(service + "Run"),
       MethodOf<RunStreamHandler>(service + "RunStream"),
-      UnaryMethod(service + "Explain", kWork, Answered::kAside, Explain),
+      MethodOf<ExplainHandler>(service + "Explain"),
       UnaryMethod(service + "ListTensors", kWork, Answered::kAside, ListTensors),
       UnaryMethod(service + "DeleteTensors", kWork, Answered::kAside, DeleteTensors),
       UnaryMethod(service + "GetServerInfo", kStatus, Answered::kAtOnce, GetServerInfo),

@@ -1,7 +1,6 @@
 #include "server/rpc/exchange.h"
 
 #include "kernels/tensor/status_macros.h"
-#include "server/store/byte_size.h"
 
 namespace halfpipe {
 namespace {
@@ -14,11 +13,6 @@ class UnaryHandler final : public Handler {
   absl::Status OnMessage(Incoming message) override {
     if (where_ == Answered::kAtOnce) return Reply(std::move(message));
     const int64_t bytes = message.size();
-    // A small request is let through, so that a full server can still list and delete tensors.
-    if (constexpr int64_t kFreeBytes = 64 * kKiB; bytes > kFreeBytes) {
-      HP_ASSIGN_OR_RETURN(Reservation charge, host().engine.budget().Reserve(bytes, "the request"));
-      message.Attach(std::make_shared<Reservation>(std::move(charge)));
-    }
     RunAside(bytes,
              [this, message = std::move(message)]() mutable { return Reply(std::move(message)); });
     return absl::OkStatus();
@@ -54,8 +48,9 @@ absl::Status Handler::OnClosed() {
 }
 
 void Handler::RunAside(int64_t bytes, std::function<absl::Status()> work) {
-  host_.engine.RunAside(exchange_->caller(), bytes,
+  host_.engine.RunAside(exchange_->caller(), bytes, admitted(),
                         [self = shared_from_this(), work = std::move(work)](absl::Status status) {
+                          if (self->exchange_->has_ended()) return;
                           if (status.ok()) status = work();
                           if (!status.ok()) self->exchange_->Finish(std::move(status));
                         });

@@ -17,6 +17,9 @@
 
 namespace halfpipe {
 
+// A message of up to this size is not charged, so a full server can still list and delete tensors.
+inline constexpr int64_t kFreeMessageBytes = int64_t{32} << 10;
+
 enum class Phase : uint8_t { kLoading, kServing, kDraining };
 
 // What all methods share.
@@ -43,6 +46,7 @@ class Exchange {
   virtual ~Exchange() = default;
 
   virtual const Caller& caller() const = 0;
+  virtual bool has_ended() = 0;
   // Asks for one more OnMessage() or OnClosed(). The first is asked for already.
   virtual void Read() = 0;
   // The next must wait for OnWritten().
@@ -69,13 +73,16 @@ class Handler : public std::enable_shared_from_this<Handler> {
   virtual void OnHealthChanged() {}
   // Once, however the call ends, and before the client learns of it.
   virtual void OnEnded(const absl::Status& /*status*/) {}
+  // Whether the call has its memory and its place, so that it must not be refused any more.
+  virtual bool admitted() const { return false; }
+
+  // Runs `work`, which goes through about `bytes`, off the network's threads. An error ends the
+  // call.
+  void RunAside(int64_t bytes, std::function<absl::Status()> work);
 
  protected:
   Host& host() const { return host_; }
   Exchange& exchange() const { return *exchange_; }
-  // Runs `work`, which goes through about `bytes`, off the network's threads. An error ends the
-  // call.
-  void RunAside(int64_t bytes, std::function<absl::Status()> work);
 
  private:
   Host& host_;

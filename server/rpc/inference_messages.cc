@@ -162,16 +162,19 @@ class InferReply final : public ReplyFormat {
 
   absl::StatusOr<int64_t> Prepare(const std::vector<Call::Output>& outputs) override {
     int64_t bytes = kOutputFramingBytes;
+    int64_t shared_bytes = 0;
     for (const std::string& name : wanted_) {
       const auto output = std::ranges::find(outputs, name, &Call::Output::name);
       if (output == outputs.end()) return Invalid("this call has no output ", Quoted(name));
       places_.push_back(output - outputs.begin());
       DescribeTensor(name, output->type.dtype, output->type.shape, *fields_.add_outputs());
       bytes += kOutputFramingBytes + output->type.bytes();
+      shared_bytes += Outgoing::SharedBytes(output->type);
     }
-    HP_RETURN_IF_ERROR(CheckReplySize(host_, bytes + static_cast<int64_t>(fields_.ByteSizeLong()),
-                                      "; RunStream with `program_name` sends outputs of any size"));
-    return 0;
+    bytes += static_cast<int64_t>(fields_.ByteSizeLong());
+    HP_RETURN_IF_ERROR(
+        CheckReplySize(host_, bytes, "; RunStream with `program_name` sends outputs of any size"));
+    return bytes - shared_bytes;
   }
 
   absl::StatusOr<Outgoing> Encode(std::vector<Tensor> tensors,

@@ -55,6 +55,13 @@ absl::Status ModelConfig(Host& host, inference::ModelConfigRequest& question,
   return absl::OkStatus();
 }
 
+// It is kept until the reply, which repeats it.
+absl::Status CheckId(const inference::ModelInferRequest& request) {
+  if (request.id().size() <= kMaxNameBytes) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat("`id` has ", request.id().size(), " bytes, and the limit is ", kMaxNameBytes));
+}
+
 class InferHandler final : public WholeRunHandler {
  public:
   using WholeRunHandler::WholeRunHandler;
@@ -62,6 +69,7 @@ class InferHandler final : public WholeRunHandler {
   absl::Status OnMessage(Incoming message) override {
     inference::ModelInferRequest parsed;
     HP_RETURN_IF_ERROR(message.ParseInto(parsed));
+    HP_RETURN_IF_ERROR(CheckId(parsed));
     HP_ASSIGN_OR_RETURN(Inference inference, TakeInference(host(), parsed));
     Start(std::move(inference.request), std::move(inference.format));
     return absl::OkStatus();
@@ -76,6 +84,7 @@ class StreamInferHandler final : public Handler {
   absl::Status OnMessage(Incoming message) override {
     inference::ModelInferRequest parsed;
     HP_RETURN_IF_ERROR(message.ParseInto(parsed));
+    HP_RETURN_IF_ERROR(CheckId(parsed));
     const auto run = std::make_shared<Run>(host(), exchange().caller());
     {
       const std::lock_guard lock(mutex_);

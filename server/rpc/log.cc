@@ -6,6 +6,9 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
+#include <chrono>
+#include <thread>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
@@ -16,6 +19,9 @@ namespace {
 constexpr std::array<absl::string_view, 4> kNames = {"debug", "info", "warning", "error"};
 constexpr std::array kLevels = {spdlog::level::debug, spdlog::level::info, spdlog::level::warn,
                                 spdlog::level::err};
+
+// Libraries' threads may log while the process exits.
+std::atomic<bool> stopped = false;
 
 spdlog::level::level_enum ToSpdlog(LogLevel level) { return kLevels[static_cast<size_t>(level)]; }
 
@@ -43,11 +49,22 @@ void StartLog(LogLevel least) {
   spdlog::set_level(ToSpdlog(least));
 }
 
-void StopLog() { spdlog::shutdown(); }
+bool StopLog() {
+  stopped = true;
+  // This leaves the queue only after the lines before it have been written.
+  spdlog::default_logger_raw()->flush();
+  const auto end = std::chrono::steady_clock::now() + std::chrono::seconds(2);
+  while (spdlog::thread_pool()->queue_size() > 0) {
+    if (std::chrono::steady_clock::now() >= end) return false;
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  return true;
+}
 
 bool ShouldLog(LogLevel level) { return spdlog::should_log(ToSpdlog(level)); }
 
 void Log(LogLevel level, absl::string_view text) {
+  if (stopped) return;
   std::string line;
   for (const char byte : text) {
     if (absl::ascii_iscntrl(byte)) {

@@ -1,5 +1,6 @@
 #include "server/rpc/message.h"
 
+#include <google/protobuf/descriptor.h>
 #include <google/protobuf/io/coded_stream.h>
 #include <google/protobuf/wire_format_lite.h>
 
@@ -9,6 +10,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "kernels/tensor/status_macros.h"
 
 namespace halfpipe {
 namespace {
@@ -16,8 +18,49 @@ namespace {
 using google::protobuf::io::CodedInputStream;
 using google::protobuf::io::CodedOutputStream;
 
-// A smaller tensor is copied faster than the transport can keep track of it.
-constexpr int64_t kWorthSharingBytes = 8192;
+using google::protobuf::FieldDescriptor;
+using google::protobuf::internal::WireFormatLite;
+
+bool IsPackedVarints(const FieldDescriptor* field) {
+  return field != nullptr && field->is_packable() &&
+         WireFormatLite::WireTypeForFieldType(static_cast<WireFormatLite::FieldType>(
+             field->type())) == WireFormatLite::WIRETYPE_VARINT;
+}
+
+// About what the fields up to the end of a message or group take when parsed, which can be a
+// hundred times their size. `type` is null for a group. Stops where the parser would fail.
+int64_t ParsedBytes(CodedInputStream& input, const google::protobuf::Descriptor* type, int depth) {
+  constexpr int kMostDepth = 101;
+  constexpr int64_t kMessageBytes = 256;
+  constexpr int64_t kFieldBytes = 64;
+  constexpr int64_t kNumberBytes = 16;  // in an array that grows by doubling
+  int64_t bytes = kMessageBytes;
+  while (const uint32_t tag = depth < kMostDepth ? input.ReadTag() : 0) {
+    const WireFormatLite::WireType wire_type = WireFormatLite::GetTagWireType(tag);
+    if (wire_type == WireFormatLite::WIRETYPE_START_GROUP) {
+      bytes += ParsedBytes(input, nullptr, depth + 1);
+      continue;
+    }
+    if (wire_type != WireFormatLite::WIRETYPE_LENGTH_DELIMITED) {
+      if (!WireFormatLite::SkipField(&input, tag)) break;  // as at a group's end
+      bytes += 2 * kNumberBytes;
+      continue;
+    }
+    int length = 0;
+    if (!input.ReadVarintSizeAsInt(&length) || length > input.BytesUntilLimit()) break;
+    const FieldDescriptor* field =
+        type ? type->FindFieldByNumber(WireFormatLite::GetTagFieldNumber(tag)) : nullptr;
+    const CodedInputStream::Limit outer = input.PushLimit(length);
+    if (field != nullptr && field->message_type() != nullptr) {
+      bytes += ParsedBytes(input, field->message_type(), depth + 1);
+    } else {
+      bytes += kFieldBytes + length * (IsPackedVarints(field) ? kNumberBytes : 1);
+    }
+    input.Skip(input.BytesUntilLimit());
+    input.PopLimit(outer);
+  }
+  return bytes;
+}
 
 }  // namespace
 
@@ -54,23 +97,28 @@ Incoming::Incoming(std::vector<absl::string_view> parts, std::shared_ptr<const v
   for (const absl::string_view part : parts_) size_ += std::ssize(part);
 }
 
-int64_t Incoming::ParsedBytes() const {
-  // A field of a few bytes can become a map entry with a message in it.
-  constexpr int64_t kBytesPerField = 256;
-  Reader reader(*this);
-  CodedInputStream input(&reader);
-  int64_t fields = 0;
-  while (const uint32_t tag = input.ReadTag()) {
-    if (!google::protobuf::internal::WireFormatLite::SkipField(&input, tag)) break;
-    ++fields;
-  }
-  return size_ + fields * kBytesPerField;
+void Incoming::ChargeParsingTo(MemoryBudget& budget, int64_t free_bytes) {
+  budget_ = &budget;
+  free_bytes_ = free_bytes;
 }
 
-absl::Status Incoming::ParseInto(google::protobuf::MessageLite& message) {
+absl::Status Incoming::ParseInto(google::protobuf::Message& message) {
+  Reservation charge;
+  if (budget_ != nullptr) {
+    Reader reader(*this);
+    CodedInputStream input(&reader);
+    input.PushLimit(static_cast<int>(size_));
+    const int64_t bytes = ParsedBytes(input, message.GetDescriptor(), 0) - free_bytes_;
+    if (bytes > 0) {
+      HP_ASSIGN_OR_RETURN(charge, budget_->Reserve(bytes, "parsing the message"));
+    }
+  }
   Reader reader(*this);
   const bool parsed = message.ParseFromZeroCopyStream(&reader);
-  *this = Incoming({}, nullptr);
+  // The call reserves the elements that it takes over. The rest stays charged until this is gone.
+  charge.Split(size_);
+  *this =
+      Incoming({}, charge.bytes() > 0 ? std::make_shared<Reservation>(std::move(charge)) : nullptr);
   if (parsed) return absl::OkStatus();
   return absl::InvalidArgumentError(absl::StrCat(
       "the message is not a valid ", message.GetTypeName(), ", or has text that is not UTF-8"));
@@ -121,6 +169,15 @@ void Outgoing::AddField(int number, Outgoing message) {
     }
   }
   size_ = size;
+  if (message.charge_) charge_ = std::move(message.charge_);
+}
+
+int64_t Outgoing::own_bytes() const {
+  int64_t bytes = 0;
+  for (const Part& part : parts_) {
+    if (const auto* text = std::get_if<std::string>(&part)) bytes += std::ssize(*text);
+  }
+  return bytes;
 }
 
 void Outgoing::AddHeading(int number, int64_t length) {

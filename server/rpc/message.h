@@ -3,7 +3,7 @@
 #pragma once
 
 #include <google/protobuf/io/zero_copy_stream.h>
-#include <google/protobuf/message_lite.h>
+#include <google/protobuf/message.h>
 
 #include <cstddef>
 #include <cstdint>
@@ -15,6 +15,7 @@
 #include "absl/status/status.h"
 #include "absl/strings/string_view.h"
 #include "halfpipe/tensor.h"
+#include "server/store/memory_budget.h"
 
 namespace halfpipe {
 
@@ -41,19 +42,22 @@ class Incoming {
   Incoming(std::vector<absl::string_view> parts, std::shared_ptr<const void> owner);
 
   int64_t size() const { return size_; }
-  // About how much memory its parsed form would take.
-  int64_t ParsedBytes() const;
   // Keeps `companion` for as long as the buffers.
   void Attach(std::shared_ptr<const void> companion) { owners_.push_back(std::move(companion)); }
 
+  // ParseInto() will first reserve what the parsed form takes beyond `free_bytes`.
+  void ChargeParsingTo(MemoryBudget& budget, int64_t free_bytes);
+
   // Frees the buffers, so it is the last use.
-  absl::Status ParseInto(google::protobuf::MessageLite& message);
+  absl::Status ParseInto(google::protobuf::Message& message);
   void CopyLastBytes(int64_t bytes, std::byte* to) const;
 
  private:
   std::vector<absl::string_view> parts_;
   std::vector<std::shared_ptr<const void>> owners_;
   int64_t size_ = 0;
+  MemoryBudget* budget_ = nullptr;
+  int64_t free_bytes_ = 0;
 };
 
 // Protobuf lets a message be sent as any sequence of its fields, so one can be put together from
@@ -61,6 +65,13 @@ class Incoming {
 class Outgoing {
  public:
   using Part = std::variant<std::string, Tensor>;
+
+  // A smaller tensor is copied faster than the transport can keep track of it.
+  static constexpr int64_t kWorthSharingBytes = 8192;
+
+  static int64_t SharedBytes(const TensorType& type) {
+    return type.bytes() < kWorthSharingBytes ? 0 : type.bytes();
+  }
 
   Outgoing() = default;
   explicit Outgoing(const google::protobuf::MessageLite& fields);
@@ -71,12 +82,17 @@ class Outgoing {
 
   int64_t size() const { return size_; }
   std::vector<Part>& parts() { return parts_; }
+  // The parts that are not tensors, which keep their own memory charged.
+  int64_t own_bytes() const;
+  // If set, it covers own_bytes(). Otherwise sending the message reserves them, and may fail.
+  std::shared_ptr<const Reservation>& charge() { return charge_; }
 
  private:
   void AddHeading(int number, int64_t length);
   void AddBytes(absl::string_view bytes);
 
   std::vector<Part> parts_;
+  std::shared_ptr<const Reservation> charge_;
   int64_t size_ = 0;
 };
 

@@ -23,6 +23,8 @@ namespace {
 
 // A whole chunk is copied into place faster than another thread could be woken to do it.
 constexpr int64_t kMostBytesInCallback = kMiB + 4 * kKiB;
+// Of a request to a method that does no work.
+constexpr int64_t kMostQuestionBytes = 4 * kKiB;
 // What gRPC and the server keep for a call that does nothing.
 constexpr int64_t kOpenCallBytes = 16 * kKiB;
 // How long a client has to take the status of a call that ran out of time.
@@ -37,13 +39,13 @@ grpc::Slice SliceOwning(Owner* owner, void* bytes, size_t size) {
   return {bytes, size, [](void* kept) { delete static_cast<Owner*>(kept); }, owner};
 }
 
-grpc::Slice ToSlice(Outgoing::Part part) {
+grpc::Slice ToSlice(Outgoing::Part part, std::shared_ptr<const Reservation> charge) {
   if (auto* const tensor = std::get_if<Tensor>(&part)) {
     auto* const owner = new Tensor(std::move(*tensor));
     return SliceOwning(owner, owner->mutable_data(), owner->bytes());
   }
-  auto* const owner = new std::string(std::get<std::string>(std::move(part)));
-  return SliceOwning(owner, owner->data(), owner->size());
+  auto* const owner = new std::pair(std::move(charge), std::get<std::string>(std::move(part)));
+  return SliceOwning(owner, owner->second.data(), owner->second.size());
 }
 
 Incoming TakeMessage(grpc::ByteBuffer& buffer) {
@@ -121,41 +123,48 @@ void Reactor::OnReadDone(bool ok) {
     if (absl::Status status = current->OnClosed(); !status.ok()) Finish(std::move(status));
     return;
   }
-  Incoming message = TakeMessage(incoming_);
-  const int64_t bytes = message.size();
-  host_.metrics.CountReceived(bytes);
-  if (bytes <= kMostBytesInCallback) {
-    if (absl::Status status = current->OnMessage(std::move(message)); !status.ok()) {
-      Finish(std::move(status));
-    }
-    return;
+  if (absl::Status status = Deliver(*current, TakeMessage(incoming_)); !status.ok()) {
+    Finish(std::move(status));
   }
-  absl::StatusOr<Reservation> charge = host_.engine.budget().Reserve(bytes, "the message");
-  if (!charge.ok()) return Finish(charge.status());
-  message.Attach(std::make_shared<Reservation>(*std::move(charge)));
-  host_.engine.RunAside(
-      caller_, bytes,
-      [self = shared_from_this(), message = std::move(message)](absl::Status status) mutable {
-        const std::shared_ptr<Handler> later = self->handler();
-        if (later == nullptr) return;
-        if (status.ok()) status = self->DeliverLarge(*later, std::move(message));
-        if (!status.ok()) self->Finish(std::move(status));
-      });
 }
 
-absl::Status Reactor::DeliverLarge(Handler& handler, Incoming message) {
-  HP_ASSIGN_OR_RETURN(Reservation charge,
-                      host_.engine.budget().Reserve(message.ParsedBytes(), "parsing the message"));
-  message.Attach(std::make_shared<Reservation>(std::move(charge)));
-  return handler.OnMessage(std::move(message));
+absl::Status Reactor::Deliver(Handler& to, Incoming message) {
+  const int64_t bytes = message.size();
+  host_.metrics.CountReceived(bytes);
+  if (method_.access != Method::Access::kWork && bytes > kMostQuestionBytes) {
+    return absl::ResourceExhaustedError(absl::StrCat("the message has ", FormatBytes(bytes),
+                                                     ", but this method takes at most ",
+                                                     FormatBytes(kMostQuestionBytes)));
+  }
+  MemoryBudget& budget = host_.engine.budget();
+  if (to.admitted()) {
+    // It is not refused halfway for an honest chunk. It has one at a time, in gRPC's quota.
+    message.ChargeParsingTo(budget, /*free_bytes=*/2 * bytes + kFreeMessageBytes);
+  } else if (bytes > kFreeMessageBytes) {
+    HP_ASSIGN_OR_RETURN(Reservation charge, budget.Reserve(bytes, "the message"));
+    message.Attach(std::make_shared<Reservation>(std::move(charge)));
+    message.ChargeParsingTo(budget, /*free_bytes=*/0);
+  }
+  if (bytes <= kMostBytesInCallback) return to.OnMessage(std::move(message));
+  to.RunAside(bytes, [&to, message = std::move(message)]() mutable {
+    return to.OnMessage(std::move(message));
+  });
+  return absl::OkStatus();
 }
 
 absl::StatusOr<grpc::ByteBuffer> Reactor::ToBuffer(Outgoing message) {
   HP_RETURN_IF_ERROR(CheckReplySize(host_, message.size(), ""));
+  // A client that does not read leaves the message here for as long as it likes.
+  if (!message.charge() && message.own_bytes() > kFreeMessageBytes) {
+    HP_ASSIGN_OR_RETURN(Reservation charge,
+                        host_.engine.budget().Reserve(message.own_bytes(), "the reply"));
+    message.charge() = std::make_shared<Reservation>(std::move(charge));
+  }
   host_.metrics.CountSent(message.size());
   std::vector<grpc::Slice> slices;
   slices.reserve(message.parts().size());
-  for (Outgoing::Part& part : message.parts()) slices.push_back(ToSlice(std::move(part)));
+  for (Outgoing::Part& part : message.parts())
+    slices.push_back(ToSlice(std::move(part), message.charge()));
   return grpc::ByteBuffer(slices.data(), slices.size());
 }
 

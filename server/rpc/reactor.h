@@ -28,6 +28,7 @@ class Reactor final : public grpc::ServerGenericBidiReactor,
   // gRPC has finished with it, when it calls `on_done`.
   void Open(absl::Status refusal, std::function<void()> on_done);
 
+  const Method& method() const { return method_; }
   // When --max_run_time ends it.
   double time_limit() const { return time_limit_; }
   // Ends it as too long. A later call also gives up on a client that does not take the status.
@@ -35,6 +36,7 @@ class Reactor final : public grpc::ServerGenericBidiReactor,
   void NotifyHealthChanged();
 
   const Caller& caller() const override { return caller_; }
+  bool has_ended() override { return handler() == nullptr; }
   void Read() override;
   void Write(Outgoing message) override;
   void Reply(Outgoing last) override;
@@ -47,7 +49,7 @@ class Reactor final : public grpc::ServerGenericBidiReactor,
   void OnDone() override;
 
   std::shared_ptr<Handler> handler();
-  absl::Status DeliverLarge(Handler& handler, Incoming message);
+  absl::Status Deliver(Handler& to, Incoming message);
   absl::StatusOr<grpc::ByteBuffer> ToBuffer(Outgoing message);
   void End(absl::Status status, std::optional<grpc::ByteBuffer> last);
   absl::Status Reworded(absl::Status status) const;

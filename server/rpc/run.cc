@@ -31,13 +31,16 @@ class WholeRun final : public Call::Observer, public std::enable_shared_from_thi
 
   void OnComputed(const absl::Status& status) override {
     if (!status.ok() || charge_.bytes() <= kMostBytesOnWorker) return Conclude(status);
-    engine_.RunAside(caller_, charge_.bytes(),
+    engine_.RunAside(caller_, charge_.bytes(), /*admitted=*/true,
                      [self = shared_from_this()](const absl::Status& go) { self->Conclude(go); });
   }
 
  private:
   void Conclude(const absl::Status& status) {
     absl::StatusOr<Outgoing> reply = EncodeAndCommit(status);
+    if (reply.ok()) {
+      reply->charge() = std::make_shared<Reservation>(charge_.Split(reply->own_bytes()));
+    }
     charge_ = {};
     done_(std::move(reply));
   }

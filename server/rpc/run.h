@@ -19,7 +19,7 @@ class ReplyFormat {
   virtual ~ReplyFormat() = default;
 
   // Called before anything is computed, to refuse what Encode() could not send. Returns how many
-  // bytes that will have to write, beside the tensors' own.
+  // bytes that will have to write, as Outgoing::own_bytes() counts them.
   virtual absl::StatusOr<int64_t> Prepare(const std::vector<Call::Output>& outputs) = 0;
   // `tensors` are in the order of Prepare().
   virtual absl::StatusOr<Outgoing> Encode(std::vector<Tensor> tensors,

@@ -51,6 +51,10 @@ absl::Status RunStreamHandler::OnPlanned(const std::vector<Call::Output>& output
     output_names_[output.index] = output.name;
   }
   header_ = Outgoing(reply);
+  if (encoding_ == Encoding::kData) return absl::OkStatus();
+  HP_ASSIGN_OR_RETURN(Reservation charge,
+                      host().engine.budget().Reserve(2 * kChunkBytes, "the reply"));
+  values_charge_ = std::make_shared<Reservation>(std::move(charge));
   return absl::OkStatus();
 }
 
@@ -58,6 +62,7 @@ void RunStreamHandler::OnAdmitted(const std::map<std::string, Tensor>& room) {
   if (const auto awaited = uploads()) {
     for (const auto& [name, tensor] : room) awaited->try_emplace(name, name, tensor);
   }
+  admitted_ = true;
   exchange().Write(std::move(header_));
   exchange().Read();
 }
@@ -174,7 +179,9 @@ absl::Status RunStreamHandler::WriteValues(v1::RunStreamResponse& reply, const T
   v1::Tensor encoded;
   HP_RETURN_IF_ERROR(EncodeTensor(reply.chunk().name(), elements, Encoding::kValues, encoded));
   reply.mutable_chunk()->mutable_values()->Swap(encoded.mutable_values());
-  exchange().Write(Outgoing(reply));
+  Outgoing message(reply);
+  message.charge() = values_charge_;
+  exchange().Write(std::move(message));
   return absl::OkStatus();
 }
 

@@ -28,6 +28,7 @@ class RunStreamHandler final : public Handler, public Call::Observer {
 
   absl::Status OnMessage(Incoming message) override;
   absl::Status OnClosed() override;
+  bool admitted() const override { return admitted_; }
   void OnWritten() override;
   void OnHealthChanged() override;
   void OnEnded(const absl::Status& status) override;
@@ -51,11 +52,13 @@ class RunStreamHandler final : public Handler, public Call::Observer {
 
   Run run_;
   std::atomic<bool> started_ = false;
+  std::atomic<bool> admitted_ = false;
   std::atomic<bool> closed_ = false;
   std::atomic<bool> computed_ = false;
   Encoding encoding_ = Encoding::kData;
   std::map<int, std::string> output_names_;
   Outgoing header_;
+  std::shared_ptr<const Reservation> values_charge_;  // for the one chunk that is being written
   // The writer's: what is left of the piece that it is sending.
   std::optional<Piece> piece_;
 

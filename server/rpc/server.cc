@@ -34,6 +34,9 @@
 namespace halfpipe {
 namespace {
 
+// Calls that the memory budget does not count, so that they work when it is full.
+constexpr int kMostFreeCalls = 256;
+
 std::shared_ptr<grpc::ServerCredentials> Credentials(const TlsFiles& tls) {
   if (!tls.enabled()) return grpc::InsecureServerCredentials();
   grpc::experimental::TlsServerCredentialsOptions options(
@@ -47,15 +50,16 @@ std::shared_ptr<grpc::ServerCredentials> Credentials(const TlsFiles& tls) {
   return grpc::experimental::TlsServerCredentials(options);
 }
 
-void SetLimits(grpc::ServerBuilder& builder, const Host& host) {
+void SetLimits(grpc::ServerBuilder& builder, const Host& host, absl::Duration keepalive_time) {
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
   builder.SetMaxReceiveMessageSize(static_cast<int>(host.max_message_bytes));
   // gRPC inflates a message whole, whatever that comes to, before it checks the size.
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
   // Finds peers that have vanished, and lets clients ping twice as often as they are promised.
-  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 30'000);
-  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 20'000);
+  const auto keepalive_ms = static_cast<int>(absl::ToInt64Milliseconds(keepalive_time));
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, keepalive_ms);
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, keepalive_ms);
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 5'000);
@@ -131,7 +135,7 @@ class GrpcServer final : public Server, public grpc::CallbackGenericService {
     int port = 0;
     builder.AddListeningPort(options_.listen, Credentials(options_.tls), &port);
     builder.RegisterCallbackGenericService(this);
-    SetLimits(builder, host_);
+    SetLimits(builder, host_, options_.keepalive_time);
     FitQuota();
     builder.SetResourceQuota(quota_);
     if (!IsLiveUnixSocket(options_.listen)) server_ = builder.BuildAndStart();
@@ -148,9 +152,10 @@ class GrpcServer final : public Server, public grpc::CallbackGenericService {
 
   const std::string& address() const override { return address_; }
 
-  bool has_open_calls() const override {
+  bool has_work() const override {
     const std::lock_guard lock(mutex_);
-    return !calls_.empty();
+    return std::ranges::any_of(
+        calls_, [](const auto& call) { return call->method().access == Method::Access::kWork; });
   }
 
   void Tick() override {
@@ -178,12 +183,21 @@ class GrpcServer final : public Server, public grpc::CallbackGenericService {
     const Method& method = found == methods_.end() ? unknown_method_ : found->second;
     const auto reactor = std::make_shared<Reactor>(host_, *context, method, ++last_request_id_,
                                                    options_.max_run_time);
+    absl::Status refusal = Admit(*context, method);
+    const uint64_t client = reactor->caller().client;
+    const bool is_free = !method.is_charged;
     std::unique_lock lock(mutex_);
     const auto place = calls_.insert(calls_.end(), reactor);
+    if (is_free && ++free_calls_[client] > kMostFreeCalls) {
+      refusal.Update(absl::ResourceExhaustedError(
+          absl::StrCat("this connection has ", kMostFreeCalls,
+                       " calls open that run no program, which is the limit")));
+    }
     lock.unlock();
-    reactor->Open(Admit(*context, method), [this, place] {
+    reactor->Open(std::move(refusal), [this, place, client, is_free] {
       const std::lock_guard done_lock(mutex_);
       calls_.erase(place);
+      if (is_free && --free_calls_[client] == 0) free_calls_.erase(client);
     });
     return reactor.get();
   }
@@ -236,7 +250,8 @@ class GrpcServer final : public Server, public grpc::CallbackGenericService {
   grpc::ResourceQuota quota_;
   std::atomic<uint64_t> last_request_id_ = 0;
   mutable std::mutex mutex_;
-  std::list<std::shared_ptr<Reactor>> calls_;  // oldest first
+  std::list<std::shared_ptr<Reactor>> calls_;     // oldest first
+  std::unordered_map<uint64_t, int> free_calls_;  // by client
   std::unique_ptr<grpc::Server> server_;
 };
 

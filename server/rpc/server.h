@@ -20,6 +20,7 @@ class Server {
     TlsFiles tls;
     std::string token_file;
     absl::Duration max_run_time;
+    absl::Duration keepalive_time;
   };
 
   // Opens the port. What it answers depends on the phase of `host`, which outlives the server.
@@ -29,7 +30,8 @@ class Server {
 
   // With the port that was chosen, if that was 0.
   virtual const std::string& address() const = 0;
-  virtual bool has_open_calls() const = 0;
+  // Whether a call is open that the drain should wait for.
+  virtual bool has_work() const = 0;
   // Ends overdue calls, rereads the tokens, and tells open calls of a change in health.
   virtual void Tick() = 0;
 };

@@ -43,9 +43,12 @@ Ticket Engine::AsideTicket(const Caller& caller, int64_t bytes) {
           /*max_workers=*/1};
 }
 
-void Engine::RunAside(const Caller& caller, int64_t bytes, SerialTask::Finished work) {
+void Engine::RunAside(const Caller& caller, int64_t bytes, bool admitted,
+                      SerialTask::Finished work) {
+  Ticket ticket = AsideTicket(caller, bytes);
+  ticket.admitted = admitted;
   const auto task = std::make_shared<SerialTask>(std::move(work));
-  if (absl::Status status = aside_.Submit(task, AsideTicket(caller, bytes)); !status.ok()) {
+  if (absl::Status status = aside_.Submit(task, ticket); !status.ok()) {
     task->Cancel(std::move(status));
     task->OnFinished();
   }
@@ -63,10 +66,11 @@ absl::StatusOr<std::shared_ptr<const Plan>> Engine::PlanFor(
   });
 }
 
-absl::StatusOr<Explanation> Engine::Explain(const Request& request) {
+absl::StatusOr<Explanation> Engine::Explain(const Request& request,
+                                            const std::function<absl::Status()>& wanted) {
   HP_RETURN_IF_ERROR(CheckRequest(request, store_));
   const Snapshot snapshot = store_.snapshot();
-  HP_ASSIGN_OR_RETURN(auto plan, PlanFor(request, snapshot, absl::OkStatus));
+  HP_ASSIGN_OR_RETURN(auto plan, PlanFor(request, snapshot, wanted));
   HP_ASSIGN_OR_RETURN(const auto workspace, Workspace::Bind(request, plan, snapshot, {}));
   const Device::Estimate estimate = devices_.front()->EstimateJob(workspace->job());
   return Explanation{std::move(plan), workspace->BytesNeeded(estimate, /*on_host=*/true)};

@@ -51,10 +51,12 @@ class Engine {
   Device::Memory MemoryOf(const Device& device) const;
 
   // Calls `work` once, on a thread where it holds up neither the network nor any job: with OK, or
-  // with why it should give up. It is about to go through `bytes` of text or messages.
-  void RunAside(const Caller& caller, int64_t bytes, SerialTask::Finished work);
-  // May compile, so it is for RunAside().
-  absl::StatusOr<Explanation> Explain(const Request& request);
+  // with why it should give up. It is about to go through `bytes` of text or messages. Work for a
+  // call that was `admitted` finds room in a full queue too.
+  void RunAside(const Caller& caller, int64_t bytes, bool admitted, SerialTask::Finished work);
+  // May compile, for as long as `wanted` returns OK, so it is for RunAside().
+  absl::StatusOr<Explanation> Explain(const Request& request,
+                                      const std::function<absl::Status()>& wanted = absl::OkStatus);
 
   // For one thread to call every so often. Frees expired tensors, and returns the memory that was
   // kept for reuse every few seconds, or when the process is above its limit.
