@@ -25,8 +25,8 @@ configure_file(kernel_headers.cc.in kernel_headers.cc @ONLY)
 
 halfpipe_library(cuda
   SOURCES compiler.cc context.cc copy_cache.cc driver.cc estimate.cc gemm.cc gpu.cc gpu_device.cc
-          gpu_runner.cc kernel_source.cc launch.cc lowering.cc product.cc queue_step.cc
-          running_top_k.cc self_check.cc stage_layout.cc stream.cc
+          gpu_runner.cc kernel_loader.cc kernel_source.cc launch.cc lowering.cc product.cc
+          queue_step.cc running_top_k.cc self_check.cc stage_layout.cc stream.cc
           ${CMAKE_CURRENT_BINARY_DIR}/kernel_headers.cc
   PUBLIC halfpipe_device
   PRIVATE ${CMAKE_DL_LIBS})
@@ -59,7 +59,8 @@ target_compile_options(halfpipe_cuda_suite PRIVATE -O0)
 set(suites $<TARGET_OBJECTS:halfpipe_device_testing> $<TARGET_OBJECTS:halfpipe_cuda_suite>)
 
 halfpipe_test(cuda
-  SOURCES failures_test.cc gpu_device_test.cc once_cache_test.cc testing/fake_cuda_test.cc ${suites}
+  SOURCES failures_test.cc gpu_device_test.cc once_cache_test.cc testing/fake_cuda_test.cc
+          waiting_test.cc ${suites}
   DEPS halfpipe_cuda_suite halfpipe_cuda_testing halfpipe_cpu)
 
 # The real NVRTC gains nothing from a sanitizer.

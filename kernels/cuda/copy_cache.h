@@ -1,10 +1,13 @@
 // Remembers which tensors have a copy on one device, so that memory can be taken back.
 #pragma once
 
+#include <chrono>
+#include <condition_variable>
 #include <cstdint>
 #include <map>
 #include <memory>
 #include <mutex>
+#include <set>
 
 #include "kernels/device/value.h"
 
@@ -19,16 +22,29 @@ class CopyCache {
   // Returns false if there is none.
   bool DropOldest();
 
+  // Notes that a call would have to upload `value`. Returns how many have since its last Touch().
+  int64_t CountMiss(const std::shared_ptr<Value>& value);
+
+  // One job at a time uploads a value. Returns false if another still does after `patience`.
+  bool BeginUpload(const Value& value, std::chrono::milliseconds patience);
+  void EndUpload(const Value& value);
+
  private:
   struct Use {
     const Device* device = nullptr;
     uint64_t time = 0;
+    int64_t misses = 0;
   };
+
+  // Needs the lock.
+  Use& UseOf(const std::shared_ptr<Value>& value);
 
   std::mutex mutex_;
   std::map<std::weak_ptr<Value>, Use, std::owner_less<>> uses_;
   uint64_t clock_ = 0;
   size_t next_sweep_ = 0;
+  std::set<const Value*> uploading_;
+  std::condition_variable upload_ended_;
 };
 
 }  // namespace halfpipe::cuda

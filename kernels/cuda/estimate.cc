@@ -40,14 +40,14 @@ double KernelSeconds(const Properties& gpu, const Plan& plan, const LoweredPlan&
 
 class Estimator {
  public:
-  Estimator(const Gpu& gpu, const Device& device, const Job& job)
+  Estimator(Gpu& gpu, const Device& device, const Job& job)
       : gpu_(gpu), device_(device), job_(job), plan_(*job.plan), counted_(plan_.buffers.size()) {}
 
   Device::Estimate Run() {
     const auto lowered = Lower(plan_);
     for (const std::string& source : lowered->sources) {
       if (gpu_.HasCompiled(source)) continue;
-      once_seconds_ +=
+      compile_seconds_ +=
           kCompileSeconds + kCompileSecondsPerByte * static_cast<double>(source.size());
     }
     for (size_t stage = 0; stage < plan_.stages.size(); ++stage) {
@@ -55,7 +55,7 @@ class Estimator {
     }
     const double seconds = kJobSeconds + KernelSeconds(gpu_.properties(), plan_, *lowered) +
                            transfer_seconds_ +
-                           once_seconds_ / static_cast<double>(++lowered->estimates);
+                           compile_seconds_ / static_cast<double>(++lowered->estimates);
     const bool fits = given_bytes_ + peak_bytes_ <= gpu_.properties().memory_limit_bytes;
     return {.seconds = fits ? seconds : kNeverSeconds, .host_bytes = host_bytes_};
   }
@@ -76,7 +76,9 @@ class Estimator {
     given_bytes_ += bytes;
     const Value* value = ArgumentOf(id) == nullptr ? nullptr : ArgumentOf(id)->value.get();
     if (value != nullptr && value->CopyOn(&device_) != nullptr) return;
-    (IsResident(id) ? once_seconds_ : transfer_seconds_) += TransferSeconds(bytes);
+    const int64_t misses =
+        value != nullptr && IsResident(id) ? gpu_.copies().CountMiss(ArgumentOf(id)->value) : 1;
+    transfer_seconds_ += TransferSeconds(bytes) / static_cast<double>(misses);
     if (value != nullptr && !value->on_host()) transfer_seconds_ += TransferSeconds(bytes);
   }
 
@@ -99,12 +101,12 @@ class Estimator {
     }
   }
 
-  const Gpu& gpu_;
+  Gpu& gpu_;
   const Device& device_;
   const Job& job_;
   const Plan& plan_;
   std::vector<bool> counted_;
-  double once_seconds_ = 0;
+  double compile_seconds_ = 0;
   double transfer_seconds_ = 0;
   int64_t host_bytes_ = 0;
   // In the GPU's memory.
@@ -115,7 +117,7 @@ class Estimator {
 
 }  // namespace
 
-Device::Estimate EstimateOnGpu(const Gpu& gpu, const Device& device, const Job& job) {
+Device::Estimate EstimateOnGpu(Gpu& gpu, const Device& device, const Job& job) {
   return Estimator(gpu, device, job).Run();
 }
 

@@ -6,8 +6,9 @@
 
 namespace halfpipe::cuda {
 
-// Compiling, and uploading resident tensors, are paid once. Their share shrinks each time that the
-// same plan is asked about, or a call that is repeated for ever would never move to the GPU.
-Device::Estimate EstimateOnGpu(const Gpu& gpu, const Device& device, const Job& job);
+// Compiling, and uploading resident tensors, are paid once. Each is spread over the estimates that
+// have lacked it, or a call that is repeated for ever would never move to the GPU: a compile over
+// its plan's, and an upload over that tensor's on this GPU since it last had a copy here.
+Device::Estimate EstimateOnGpu(Gpu& gpu, const Device& device, const Job& job);
 
 }  // namespace halfpipe::cuda

@@ -5,6 +5,7 @@
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
 #include "kernels/cpu/cpu_device.h"
+#include "kernels/cuda/self_check.h"
 #include "kernels/cuda/testing/fake_gpus.h"
 #include "kernels/cuda/testing/kernel_suite.h"
 #include "kernels/cuda/testing/programs.h"
@@ -149,6 +150,17 @@ TEST_F(FailuresTest, AGpuThatFailsItsSelfCheckIsLeftOut) {
   EXPECT_THAT(
       found.problems,
       ElementsAre(HasSubstr("cuda:1 is left out: its self-check failed: in an f32 product")));
+}
+
+TEST_F(FailuresTest, ExactComparisonsSeeTheSignOfZero) {
+  EXPECT_FALSE(Agrees(0.0, -0.0, std::nullopt));
+  EXPECT_TRUE(Agrees(-0.0, -0.0, std::nullopt));
+  EXPECT_TRUE(Agrees(0.0, -0.0, 0));
+  const auto half = [](double value) {
+    return Tensor::FromValues({kF16, {1}}, std::vector{value}).value();
+  };
+  EXPECT_NE(FirstSignedDifference(half(0.0), half(-0.0)), "");
+  EXPECT_EQ(FirstSignedDifference(half(-0.0), half(-0.0)), "");
 }
 
 TEST_F(FailuresTest, SaysWhyThereIsNoGpu) {

@@ -16,7 +16,9 @@ Gpu::Gpu(std::shared_ptr<Compiler> compiler, const Tuning& tuning)
     : compiler_(std::move(compiler)),
       tuning_(tuning),
       kernels_(tuning.kernel_cache_bytes),
-      tables_(std::numeric_limits<int64_t>::max()) {}
+      tables_(std::numeric_limits<int64_t>::max()),
+      loader_(tuning.compile_threads,
+              [this](const std::string& source) { return KernelFor(source).status(); }) {}
 
 absl::StatusOr<std::shared_ptr<Gpu>> Gpu::Open(const Driver& driver, int ordinal,
                                                std::shared_ptr<Compiler> compiler,
@@ -26,7 +28,8 @@ absl::StatusOr<std::shared_ptr<Gpu>> Gpu::Open(const Driver& driver, int ordinal
                         return copies.DropOldest();
                       }));
   if (tuning.chunk_elements == 0) {
-    // Two thirds of L2, but enough tiles of a product to fill the multiprocessors.
+    // Bounds the scratch, with enough tiles of a product to fill the multiprocessors. The operands
+    // pass through L2 as well, so a chunk need not stay there.
     const uint64_t floats = gpu->properties().l2_bytes / sizeof(float) * 2 / 3;
     gpu->tuning_.chunk_elements =
         std::clamp(static_cast<int64_t>(std::bit_floor(floats)), 2 * kMiB, 8 * kMiB);
@@ -67,6 +70,10 @@ absl::Status Gpu::WithStream(absl::FunctionRef<absl::Status(Stream&)> work) {
   HP_RETURN_IF_ERROR(stream->Wait());
   HP_RETURN_IF_ERROR(context_->health());
   return status;
+}
+
+std::shared_ptr<const KernelLoader::Request> Gpu::StartLoading(const std::string& source) {
+  return kernels_.TouchIfMade(source) ? nullptr : loader_.Start(source);
 }
 
 absl::StatusOr<std::shared_ptr<const Kernel>> Gpu::KernelFor(const std::string& source) {

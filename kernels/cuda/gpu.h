@@ -13,6 +13,7 @@
 #include "kernels/cuda/compiler.h"
 #include "kernels/cuda/context.h"
 #include "kernels/cuda/copy_cache.h"
+#include "kernels/cuda/kernel_loader.h"
 #include "kernels/cuda/once_cache.h"
 #include "kernels/cuda/stream.h"
 #include "kernels/cuda/tuning.h"
@@ -39,6 +40,8 @@ class Gpu {
   // Lends a stream to `work`, and then waits for all that it queued, even if it failed.
   absl::Status WithStream(absl::FunctionRef<absl::Status(Stream&)> work);
 
+  // Makes KernelFor(source) quick, in the background. Null if it already is.
+  std::shared_ptr<const KernelLoader::Request> StartLoading(const std::string& source);
   absl::StatusOr<std::shared_ptr<const Kernel>> KernelFor(const std::string& source);
   bool HasCompiled(const std::string& source) const;
   // The address of RoundedTable(function, dtype), which `stream` uploads if it is the first to ask.
@@ -59,6 +62,8 @@ class Gpu {
   std::mutex mutex_;
   std::condition_variable stream_returned_;
   std::vector<std::unique_ptr<Stream>> idle_streams_;
+  // Its threads use the members above.
+  KernelLoader loader_;
 };
 
 // A whole tensor in a GPU's memory.

@@ -30,7 +30,7 @@ class GpuDevice final : public Device {
   Estimate EstimateJob(const Job& job) const override { return EstimateOnGpu(*gpu_, *this, job); }
 
   absl::StatusOr<std::unique_ptr<Runner>> Prepare(const Job& job) override {
-    return PrepareRunner(gpu_, *this, job);
+    return MakeRunner(gpu_, *this, job);
   }
 
  private:

@@ -130,8 +130,9 @@ TEST_F(GpuDeviceTest, EstimatesCountCompilingTransfersAndMemory) {
   const Residents elsewhere = {{"w", std::make_shared<Value>(here.at("w")->Host().value())}};
   const double cold = seconds(here);
   CountsOf(*gpu_, JobFor("w[:9] * 2", {}, here));
-  EXPECT_GT(cold, seconds(elsewhere) + 0.1);
-  EXPECT_GT(seconds(elsewhere), seconds(here) + 1e-4);
+  const double compiled = seconds(elsewhere);
+  EXPECT_GT(cold, compiled + 0.1);
+  EXPECT_GT(compiled, seconds(here) + 1e-4);
   EXPECT_GT(gpu_->EstimateJob(JobFor("arange(2 ** 32)", {}, {}, Delivery::kKeep)).seconds, 1e6);
 }
 
@@ -140,6 +141,29 @@ TEST_F(GpuDeviceTest, ARepeatedCallBecomesWorthCompiling) {
   const double first = gpu_->EstimateJob(job).seconds;
   for (int i = 0; i < 100; ++i) gpu_->EstimateJob(job);
   EXPECT_LT(gpu_->EstimateJob(job).seconds, first / 50);
+}
+
+TEST_F(GpuDeviceTest, AnUploadIsSpreadOverTheMissesOfOneTensorOnOneGpu) {
+  const auto other = fake::OpenGpu(3);
+  const Tensor weights = RandomIntegers({kF32, {1 << 18}}, 1);
+  Job job = JobFor("w[:9] * 2", {}, {{"w", std::make_shared<Value>(weights)}});
+  CountsOf(*gpu_, job);
+  CountsOf(*other, job);
+  const double warm = gpu_->EstimateJob(job).seconds;
+  const auto upload_on = [&](Device& gpu) { return gpu.EstimateJob(job).seconds - warm; };
+
+  std::shared_ptr<Value>& value = job.arguments[0].value;
+  value = std::make_shared<Value>(weights);
+  const double whole = upload_on(*gpu_);
+  EXPECT_GT(whole, 1e-4);
+  for (int misses = 2; misses < 100; ++misses) EXPECT_NEAR(upload_on(*gpu_), whole / misses, 1e-9);
+  EXPECT_NEAR(upload_on(*other), whole, 1e-9);
+
+  CountsOf(*gpu_, job);
+  ASSERT_TRUE(value->DropCopy(gpu_.get()));
+  EXPECT_NEAR(upload_on(*gpu_), whole, 1e-9);
+  value = std::make_shared<Value>(weights);
+  EXPECT_NEAR(upload_on(*gpu_), whole, 1e-9);
 }
 
 TEST_F(GpuDeviceTest, TheEventTimerEnclosesKernelsAndProductsButNoUpload) {

@@ -3,10 +3,13 @@
 #include "kernels/cuda/gpu_runner.h"
 
 #include <algorithm>
+#include <chrono>
+#include <future>
 #include <mutex>
 #include <utility>
 #include <vector>
 
+#include "absl/cleanup/cleanup.h"
 #include "kernels/cuda/queue_step.h"
 #include "kernels/cuda/stage_layout.h"
 #include "kernels/device/errors.h"
@@ -14,6 +17,12 @@
 
 namespace halfpipe::cuda {
 namespace {
+
+// How long a job waits for a kernel, or for another job's upload, before it gives its worker back.
+constexpr std::chrono::milliseconds kPatience(1);
+
+// Execution asks for the first stage again in its next turn.
+absl::Status NotReady() { return absl::AbortedError("the job is not ready"); }
 
 // A tensor of this call alone. Its elements go up in order, as bands come to need them.
 struct Upload {
@@ -33,28 +42,13 @@ class GpuRunner final : public Runner {
         whole_(plan_.buffers.size()),
         uploads_(plan_.buffers.size()) {}
 
-  absl::Status Prepare() {
-    HP_RETURN_IF_ERROR(gpu_->context().health());
-    for (const std::string& source : lowered_->sources) {
-      HP_RETURN_IF_ERROR(gpu_->KernelFor(source).status());
-    }
-    // Holding the copies that exist keeps them from being dropped to make room for the others.
-    for (size_t id = 0; id < job_.arguments.size(); ++id) {
-      const std::shared_ptr<Value>& value = job_.arguments[id].value;
-      whole_[id] = std::static_pointer_cast<GpuCopy>(value->CopyOn(&device_));
-      if (whole_[id] != nullptr) gpu_->copies().Touch(value, &device_);
-    }
-    for (const LoweredStage& stage : lowered_->stages) {
-      for (const BufferId id : stage.given) {
-        if (whole_[id] == nullptr) HP_RETURN_IF_ERROR(Bring(id));
-      }
-    }
-    return absl::OkStatus();
-  }
-
   absl::StatusOr<Banding> BeginStage(int stage) override {
     slots_ = {};
-    if (stage > 0) {
+    if (stage == 0) {
+      HP_RETURN_IF_ERROR(gpu_->context().health());
+      HP_RETURN_IF_ERROR(AwaitKernels());
+      HP_RETURN_IF_ERROR(BringGiven());
+    } else {
       for (const BufferId id : lowered_->stages[stage - 1].dying) whole_[id] = nullptr;
     }
     const LoweredStage& lowered = lowered_->stages[stage];
@@ -110,26 +104,67 @@ class GpuRunner final : public Runner {
     return absl::OkStatus();
   }
 
-  // Makes room for a binding or a literal. A resident tensor goes up now, and its copy stays.
+  // One kernel at a time, so that programs take turns and a cancelled one compiles no more.
+  absl::Status AwaitKernels() {
+    for (; kernels_ready_ < lowered_->sources.size(); ++kernels_ready_) {
+      if (loading_ == nullptr) loading_ = gpu_->StartLoading(lowered_->sources[kernels_ready_]);
+      if (loading_ == nullptr) continue;
+      if (loading_->done.wait_for(kPatience) != std::future_status::ready) return NotReady();
+      HP_RETURN_IF_ERROR(loading_->done.get());
+      loading_ = nullptr;
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status BringGiven() {
+    // Holding the copies that exist keeps them from being dropped to make room for the others.
+    for (BufferId id = 0; id < std::ssize(job_.arguments); ++id) {
+      if (whole_[id] == nullptr) HoldCopy(id);
+    }
+    for (const LoweredStage& stage : lowered_->stages) {
+      for (const BufferId id : stage.given) {
+        if (whole_[id] == nullptr) HP_RETURN_IF_ERROR(Bring(id));
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  // Returns whether the argument has a copy here.
+  bool HoldCopy(BufferId id) {
+    const std::shared_ptr<Value>& value = job_.arguments[id].value;
+    whole_[id] = std::static_pointer_cast<GpuCopy>(value->CopyOn(&device_));
+    if (whole_[id] != nullptr) gpu_->copies().Touch(value, &device_);
+    return whole_[id] != nullptr;
+  }
+
+  // Makes room for a binding or a literal.
   absl::Status Bring(BufferId id) {
     const Buffer& buffer = plan_.buffers[id];
-    HP_RETURN_IF_ERROR(AllocateWhole(id));
     auto upload = std::make_unique<Upload>();
     if (buffer.role == Buffer::Role::kLiteral) {
       upload->host = plan_.literals[buffer.index];
     } else {
-      const Job::Argument& argument = job_.arguments[buffer.index];
+      const Job::Argument& argument = job_.arguments[id];
+      if (argument.resident && !argument.arriving) return BringResident(id);
       HP_ASSIGN_OR_RETURN(upload->host, argument.value->Host());
-      if (argument.resident && !argument.arriving) {
-        HP_RETURN_IF_ERROR(gpu_->WithStream([&](Stream& stream) {
-          return stream.Upload(whole_[id]->address(), upload->host.data(), buffer.bytes());
-        }));
-        argument.value->AddCopy(&device_, whole_[id]);
-        gpu_->copies().Touch(argument.value, &device_);
-        return absl::OkStatus();
-      }
     }
     uploads_[id] = std::move(upload);
+    return AllocateWhole(id);
+  }
+
+  // It goes up now, unless another job is sending it, and its copy stays.
+  absl::Status BringResident(BufferId id) {
+    const std::shared_ptr<Value>& value = job_.arguments[id].value;
+    if (!gpu_->copies().BeginUpload(*value, kPatience)) return NotReady();
+    const absl::Cleanup end = [&] { gpu_->copies().EndUpload(*value); };
+    if (HoldCopy(id)) return absl::OkStatus();
+    HP_RETURN_IF_ERROR(AllocateWhole(id));
+    HP_ASSIGN_OR_RETURN(const Tensor host, value->Host());
+    HP_RETURN_IF_ERROR(gpu_->WithStream([&](Stream& stream) {
+      return stream.Upload(whole_[id]->address(), host.data(), plan_.buffers[id].bytes());
+    }));
+    value->AddCopy(&device_, whole_[id]);
+    gpu_->copies().Touch(value, &device_);
     return absl::OkStatus();
   }
 
@@ -189,6 +224,8 @@ class GpuRunner final : public Runner {
   const Job& job_;
   const Plan& plan_;
   const std::shared_ptr<const LoweredPlan> lowered_;
+  size_t kernels_ready_ = 0;
+  std::shared_ptr<const KernelLoader::Request> loading_;
   // By buffer.
   std::vector<std::shared_ptr<GpuCopy>> whole_;
   std::vector<std::unique_ptr<Upload>> uploads_;
@@ -199,11 +236,8 @@ class GpuRunner final : public Runner {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Runner>> PrepareRunner(std::shared_ptr<Gpu> gpu,
-                                                      const Device& device, const Job& job) {
-  auto runner = std::make_unique<GpuRunner>(std::move(gpu), device, job);
-  HP_RETURN_IF_ERROR(runner->Prepare());
-  return runner;
+std::unique_ptr<Runner> MakeRunner(std::shared_ptr<Gpu> gpu, const Device& device, const Job& job) {
+  return std::make_unique<GpuRunner>(std::move(gpu), device, job);
 }
 
 }  // namespace halfpipe::cuda

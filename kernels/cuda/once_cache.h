@@ -59,6 +59,15 @@ class OnceCache {
     return result;
   }
 
+  // Never waits. Counts as a use.
+  bool TouchIfMade(const std::string& key) {
+    const std::lock_guard lock(mutex_);
+    const auto found = entries_.find(key);
+    if (found == entries_.end() || found->second.bytes == 0) return false;
+    by_age_.splice(by_age_.end(), by_age_, found->second.age);
+    return true;
+  }
+
   // Also true while it is being made.
   bool Contains(const std::string& key) const {
     const std::lock_guard lock(mutex_);

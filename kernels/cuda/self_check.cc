@@ -24,13 +24,17 @@ using Inputs = std::map<std::string, Tensor>;
 struct Check {
   absl::string_view what;
   absl::string_view program;
-  // Relative. Sums are of small integers, so their order cannot show.
-  double tolerance = 0;
+  // Sums are of small integers, so their order can show only in the sign of a zero.
+  std::optional<double> tolerance = 0;
 };
 
 constexpr std::array kChecks = {
-    Check{"f32 arithmetic", "(x * x + x / 3 - sqrt(x)) * 2 ** -126"},
-    Check{"rounding", "p = gelu(f16(x)); q = bf16(x); return p, q"},
+    Check{"f32 arithmetic",
+          "p = (x * x + x / 3 - sqrt(x)) * 2 ** -126; zeros = -x * f32(a); return p, zeros",
+          std::nullopt},
+    Check{"rounding",
+          "p = gelu(f16(x)); q = bf16(x); zeros = f16(-x * 2 ** -40); return p, q, zeros",
+          std::nullopt},
     Check{"the math library", "sin(x)", 0x1p-19},
     Check{"an f16 product", "m = reshape(a, [125, 24])[:120]; m @ m.T"},
     Check{"a bf16 product", "f32(b @ b.T) + 0.5"},
@@ -78,11 +82,9 @@ absl::StatusOr<Job> MakeJob(absl::string_view program, const Inputs& inputs) {
   return job;
 }
 
-absl::Status Compare(const Tensor& got, const Tensor& want, double tolerance) {
+absl::Status Compare(const Tensor& got, const Tensor& want, std::optional<double> tolerance) {
   for (int64_t i = 0; i < want.elements(); ++i) {
-    if (std::abs(got.ValueAt(i) - want.ValueAt(i)) <= tolerance * std::abs(want.ValueAt(i))) {
-      continue;
-    }
+    if (Agrees(got.ValueAt(i), want.ValueAt(i), tolerance)) continue;
     return absl::InternalError(absl::StrFormat("element %d is %.9g, and on the CPU %.9g", i,
                                                got.ValueAt(i), want.ValueAt(i)));
   }
@@ -100,6 +102,11 @@ absl::Status RunCheck(const Check& check, const Inputs& inputs, Device& gpu, Dev
 }
 
 }  // namespace
+
+bool Agrees(double got, double want, std::optional<double> tolerance) {
+  if (!tolerance) return got == want && std::signbit(got) == std::signbit(want);
+  return std::abs(got - want) <= *tolerance * std::abs(want);
+}
 
 absl::Status SelfCheck(Device& gpu, Device& cpu) {
   HP_ASSIGN_OR_RETURN(const Inputs inputs, MakeInputs());

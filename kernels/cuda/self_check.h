@@ -1,10 +1,15 @@
 // Proves a GPU at start-up.
 #pragma once
 
+#include <optional>
+
 #include "absl/status/status.h"
 #include "kernels/device/device.h"
 
 namespace halfpipe::cuda {
+
+// Within a relative tolerance or, without one, equal down to the sign of zero.
+bool Agrees(double got, double want, std::optional<double> tolerance);
 
 // Runs one of each kind of kernel on both devices, and names the first result that differs.
 absl::Status SelfCheck(Device& gpu, Device& cpu);

@@ -18,13 +18,15 @@ struct Tuning {
   int64_t band_scratch_bytes = 64 * kMiB;
   int64_t band_work = int64_t{1} << 30;
 
-  // The most f32 values that one kernel leaves for the next to find in L2. 0: from the L2's size.
+  // The most f32 values that one kernel leaves for the next. 0: from the L2's size.
   int64_t chunk_elements = 0;
   // A longer row is split across blocks. A multiple of kernel::kGroup.
   int64_t segment_length = 32768;
   // A deeper product is summed in slices, so that it cannot stall at 2^24.
   int64_t slice_depth = int64_t{1} << 20;
 
+  // Kernels that one GPU compiles at once.
+  int compile_threads = 2;
   // Of compiled kernels on the host, and again of loaded ones on each GPU.
   int64_t kernel_cache_bytes = 64 * kMiB;
 };

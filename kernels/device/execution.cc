@@ -162,17 +162,22 @@ class Execution::State {
     const bool ends_job = in_last_stage();
     std::vector<Piece> pieces;
     Banding banding;
+    bool ready = true;
     const bool well = Unlocked(lock, [&]() -> absl::Status {
       if (stage_ >= 0) {
         HP_RETURN_IF_ERROR(Fetch({stage_, 0, 0, stage_rows_}, /*in_order=*/false, worker, pieces));
       }
       if (ends_job) return CollectResults(pieces);
-      if (stage_ < 0) {
+      if (runner_ == nullptr) {
         HP_ASSIGN_OR_RETURN(runner_, device_.Prepare(job_));
       }
-      HP_ASSIGN_OR_RETURN(banding, runner_->BeginStage(stage_ + 1));
-      return absl::OkStatus();
+      const absl::StatusOr<Banding> begun = runner_->BeginStage(stage_ + 1);
+      if (begun.ok()) banding = *begun;
+      // ABORTED from the first stage means "not ready": the next turn asks again.
+      ready = stage_ >= 0 || !absl::IsAborted(begun.status());
+      return ready ? begun.status() : absl::OkStatus();
     });
+    if (well && !ready) return;
     if (well && !pieces.empty()) outbox_.Fill(outbox_.Open(), std::move(pieces));
     if (!well || ends_job) return Close(lock);
     ++stage_;

@@ -9,6 +9,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "kernels/cuda/lowering.h"
 #include "kernels/cuda/testing/programs.h"
 #include "kernels/device/errors.h"
 #include "kernels/device/run.h"
@@ -70,10 +71,15 @@ TEST_P(KernelSuite, PositionsHave64Bits) {
 }
 
 TEST_P(KernelSuite, ATapeMayHaveMoreArgumentsThanALaunchCarries) {
-  std::string program =
-      "y = a\nfor i in range(1, 70):\n  y = y + a[:, :, :, :, :, ::-1, i]"
-      "[..., None]\nreturn y";
-  EXPECT_RIGHT(program, {{"a", RandomIntegers({kF32, {2, 1, 2, 1, 2, 3, 70}}, 1)}});
+  // Neighbouring axes run in opposite directions, so none can be merged. A tape has bounded
+  // length, and fma() packs the most loads into it.
+  const std::string program =
+      "b = a[::-1, :, ::-1, :, ::-1, :, ::-1]\ny = b[..., :2]\n"
+      "for i in range(1, 70, 2):\n  y = fma(b[..., i:i + 2], b[..., i + 1:i + 3], y)\nreturn y";
+  const NamedTensors inputs = {{"a", RandomIntegers({kF32, {2, 2, 2, 2, 2, 2, 2, 72}}, 1)}};
+  const std::string sources = absl::StrJoin(Lower(*JobFor(program, inputs).plan)->sources, "");
+  ASSERT_NE(sources.find("SpilledArguments"), std::string::npos);
+  EXPECT_RIGHT(program, inputs);
 }
 
 TEST_P(KernelSuite, ProductsOfEveryLayoutAndType) {
@@ -153,7 +159,8 @@ TEST_P(KernelSuite, FunctionsRoundCorrectlyOnEvery16BitInput) {
   for (const DType dtype : {kF16, kBf16}) {
     for (const OpInfo& op : kOps) {
       if (!IsRoundedFunction(op.op)) continue;
-      EXPECT_EQ(DifferenceOn(*usual_, absl::StrCat(op.name, "(x)"), {{"x", EveryValue(dtype)}}),
+      EXPECT_EQ(DifferenceOn(*usual_, absl::StrCat(op.name, "(x)"), {{"x", EveryValue(dtype)}},
+                             Zeros::kSigned),
                 "");
     }
   }
@@ -188,11 +195,11 @@ TEST_P(KernelSuite, ExactOperationsOnAwkwardValues) {
   const NamedTensors inputs = {{"x", Floats(AwkwardFloats())}, {"n", Integers(AwkwardIntegers())}};
   EXPECT_RIGHT("y = x[:, None]\n" + AllOf({"x + y", "x * y - x", "x / y", "fma(x, y, x)",
                                            "maximum(x, y)", "minimum(x, y)", "x <= y", "x != y"}),
-               inputs);
+               inputs, Zeros::kSigned);
   EXPECT_RIGHT(AllOf({"sqrt(x)", "1 / -x", "relu(x)", "floor(x)", "ceil(x)", "round(x)", "trunc(x)",
                       "f16(x)", "bf16(x)", "f32(f16(x))", "i32(x)", "i64(x)", "isfinite(x)",
                       "f16(n)", "bf16(n)", "f32(n)", "i32(n)", "abs(n) * n"}),
-               inputs);
+               inputs, Zeros::kSigned);
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "kernels/device/execution.h"
 #include "kernels/device/run.h"
+#include "kernels/ops/testing.h"
 #include "kernels/tensor/status_macros.h"
 
 namespace halfpipe::cuda {
@@ -30,13 +31,28 @@ absl::StatusOr<std::shared_ptr<Value>> RunAndKeep(Device& device, Job job) {
   return execution.result(0);
 }
 
-std::string DifferenceOn(Device& device, absl::string_view program, const NamedTensors& inputs) {
+std::string FirstSignedDifference(const Tensor& got, const Tensor& want) {
+  for (int64_t i = 0; IsFloat(want.dtype()) && i < want.elements(); ++i) {
+    if (SameFloat(static_cast<float>(got.ValueAt(i)), static_cast<float>(want.ValueAt(i))))
+      continue;
+    return absl::StrCat("element ", i, " is ", got.ValueAt(i), ", not ", want.ValueAt(i));
+  }
+  return "";
+}
+
+std::string DifferenceOn(Device& device, absl::string_view program, const NamedTensors& inputs,
+                         Zeros zeros) {
   const Job job = JobFor(program, inputs);
   const absl::StatusOr<std::vector<Tensor>> got = RunToEnd(device, job);
   std::string difference = got.ok() ? "" : got.status().ToString();
   const NamedTensors want = InterpretProgram(program, inputs).value();
   for (size_t i = 0; i < want.size() && difference.empty(); ++i) {
-    difference = FirstDifference((*got)[i], want.at(job.plan->outputs[i].name));
+    const std::string& name = job.plan->outputs[i].name;
+    difference = FirstDifference((*got)[i], want.at(name));
+    if (difference.empty() && zeros == Zeros::kSigned) {
+      difference = FirstSignedDifference((*got)[i], want.at(name));
+    }
+    if (!difference.empty()) absl::StrAppend(&difference, " for ", name);
   }
   if (difference.empty()) return difference;
   absl::StrAppend(&difference, " in\n", program);

@@ -1,6 +1,7 @@
 // Runs programs on a device, for the CUDA tests.
 #pragma once
 
+#include <cstdint>
 #include <map>
 #include <memory>
 #include <string>
@@ -20,8 +21,12 @@ Job JobFor(absl::string_view program, NamedTensors inputs, const Residents& resi
 // Runs the job in this thread, and leaves its first output wherever the device does.
 absl::StatusOr<std::shared_ptr<Value>> RunAndKeep(Device& device, Job job);
 
+enum class Zeros : uint8_t { kAlike, kSigned };
+
 // Empty if the device gives what the interpreter does.
-std::string DifferenceOn(Device& device, absl::string_view program,
-                         const NamedTensors& inputs = {});
+std::string DifferenceOn(Device& device, absl::string_view program, const NamedTensors& inputs = {},
+                         Zeros zeros = Zeros::kAlike);
+// The first float that is not SameFloat(), in tensors of one type.
+std::string FirstSignedDifference(const Tensor& got, const Tensor& want);
 
 }  // namespace halfpipe::cuda

@@ -1,0 +1,49 @@
+// Compiles and loads kernels on threads of its own, so that no worker is held for that long.
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <future>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "absl/status/status.h"
+
+namespace halfpipe::cuda {
+
+// Thread-safe. Its destructor waits for the loads that have begun.
+class KernelLoader {
+ public:
+  // Shared by all who want one source. It is dropped if they all let go before it begins.
+  struct Request {
+    std::promise<absl::Status> promise;
+    const std::shared_future<absl::Status> done = promise.get_future().share();
+  };
+
+  KernelLoader(int threads, std::function<absl::Status(const std::string&)> load);
+  KernelLoader(const KernelLoader&) = delete;
+  KernelLoader& operator=(const KernelLoader&) = delete;
+  ~KernelLoader();
+
+  std::shared_ptr<const Request> Start(const std::string& source);
+
+ private:
+  using Requests = std::map<std::string, std::weak_ptr<Request>>;
+
+  void Work();
+
+  const std::function<absl::Status(const std::string&)> load_;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  Requests unfinished_;
+  std::deque<Requests::iterator> waiting_;
+  bool stopping_ = false;
+  std::vector<std::thread> threads_;
+};
+
+}  // namespace halfpipe::cuda
