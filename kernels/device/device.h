@@ -56,11 +56,11 @@ struct Band {
   int64_t end = 0;
 };
 
-// One job on one device. Stages run one after another, and so do the passes of a band; all else
-// may run at once. After an error, or when the call is cancelled, the runner is only destroyed,
-// once its running methods have returned.
-//
-// UNAVAILABLE means that the device is lost, and RESOURCE_EXHAUSTED that its memory ran out.
+// One job on one device. Stages run one after another, and so do the passes of a band; all else may
+// run at once. After an error or a cancel, the runner is only destroyed, once its running methods
+// have returned. UNAVAILABLE means that the device is lost, and RESOURCE_EXHAUSTED that its memory
+// ran out. ABORTED from BeginStage(0) is no error: the runner has waited briefly for its kernels or
+// weights, and is asked again in a later turn.
 class Runner {
  public:
   virtual ~Runner() = default;
