@@ -56,8 +56,9 @@ int64_t ParsedBytes(CodedInputStream& input, const google::protobuf::Descriptor*
     } else {
       bytes += kFieldBytes + length * (IsPackedVarints(field) ? kNumberBytes : 1);
     }
-    input.Skip(input.BytesUntilLimit());
+    const bool is_whole = input.Skip(input.BytesUntilLimit());
     input.PopLimit(outer);
+    if (!is_whole) break;
   }
   return bytes;
 }

@@ -1,5 +1,6 @@
 #include "server/rpc/server.h"
 
+#include <grpc/grpc.h>
 #include <grpcpp/create_channel.h>
 #include <grpcpp/generic/generic_stub.h>
 #include <grpcpp/resource_quota.h>
@@ -258,6 +259,8 @@ class GrpcServer final : public Server, public grpc::CallbackGenericService {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Server>> Server::Start(Host& host, const Options& options) {
+  // Never undone: after a stalled write, shutting the library down can wait 10 s for its poller.
+  grpc_init();
   auto server = std::make_unique<GrpcServer>(host, options);
   HP_RETURN_IF_ERROR(server->Listen());
   return server;
