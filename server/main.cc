@@ -139,6 +139,7 @@ Engine::Options EngineOptions(const std::vector<LoadSource>& sources, Metrics& m
         Log(LogLevel::kWarning, absl::StrCat("request=", caller.request_id, " failed on ", device,
                                              " and runs again on the CPU: ", why.message()));
       }};
+  options.on_device_lost = [](const absl::Status& why) { Log(LogLevel::kError, why.message()); };
   for (const LoadSource& source : sources) options.read_only_prefixes.push_back(source.prefix);
   return options;
 }

@@ -117,7 +117,8 @@ class CallTest : public testing::Test {
     engine_.emplace(std::move(devices),
                     Engine::Options{.memory_limit = 256 * kMiB,
                                     .dispatch = {.gpu_only = gpu_only},
-                                    .on_fallback = [this](auto&&...) { ++fallbacks_; }});
+                                    .on_fallback = [this](auto&&...) { ++fallbacks_; },
+                                    .on_device_lost = [this](auto&&) { ++losses_; }});
   }
 
   // Every test also shows that all memory comes back.
@@ -167,6 +168,7 @@ class CallTest : public testing::Test {
 
   std::vector<FakeGpu*> gpus_;
   std::atomic<int> fallbacks_ = 0;
+  int losses_ = 0;
   std::optional<Engine> engine_;
 };
 
@@ -342,6 +344,15 @@ TEST_F(CallTest, ALostGpuRerunsOnlyWhatHasSentNothing) {
   EXPECT_EQ(fallbacks_, 1);
   EXPECT_TRUE(absl::IsUnavailable(engine_->dispatcher().health()));
   EXPECT_TRUE(absl::IsUnavailable(StatusOf({"f32([1]) + 1"})));
+}
+
+TEST_F(CallTest, EachLostGpuIsReportedOnce) {
+  StartEngine(2);
+  engine_->Tidy();
+  gpus_[1]->lost = true;
+  engine_->Tidy();
+  engine_->Tidy();
+  EXPECT_EQ(losses_, 1);
 }
 
 TEST_F(CallTest, AResultThatLivedOnlyOnALostGpuIsDataLoss) {

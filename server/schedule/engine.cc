@@ -80,6 +80,12 @@ void Engine::Tidy() {
   // Under steady load too, or what is kept would only ever grow to the largest burst's needs.
   constexpr double kSecondsBetweenReturns = 10;
   store_.Expire();
+  for (const std::unique_ptr<Device>& device : devices_) {
+    const absl::Status health = device->health();
+    if (!health.ok() && reported_lost_.insert(device.get()).second && options_.on_device_lost) {
+      options_.on_device_lost(health);
+    }
+  }
   const bool is_due = Now() - last_return_time_ >= kSecondsBetweenReturns;
   if (is_due) {
     last_return_time_ = Now();

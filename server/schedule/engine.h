@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -36,6 +37,8 @@ class Engine {
     Dispatcher::Options dispatch;
     // A call failed on `device`, and starts again on the CPU.
     std::function<void(const Caller&, const std::string& device, const absl::Status&)> on_fallback;
+    // From Tidy(), once for each device, with its health.
+    std::function<void(const absl::Status&)> on_device_lost;
   };
 
   // The CPU is the first of `devices`.
@@ -79,6 +82,7 @@ class Engine {
   TensorStore store_;
   PlanCache plans_;
   std::atomic<int> active_calls_ = 0;
+  std::set<const Device*> reported_lost_;
   double last_return_time_ = Now();
   Dispatcher dispatcher_;
   WorkerPool aside_;
