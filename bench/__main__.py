@@ -72,7 +72,7 @@ def print_table(rows: Iterator[Row]) -> tuple[list[Row], str]:
 
 def record(part: str, table: str) -> None:
     between_marks = rf"(?s)(?<=<!-- {part} -->\n).*?(?=<!-- end -->)"
-    PAGE.write_text(re.sub(between_marks, lambda _: f"{table}\n", PAGE.read_text()))
+    PAGE.write_text(re.sub(between_marks, lambda _: f"{table}\n", PAGE.read_text(), count=1))
 
 
 def main() -> int:
