@@ -14,7 +14,6 @@ class CpuDevice final : public Device {
   const Description& description() const override { return description_; }
 
   Estimate EstimateJob(const Job& job) const override {
-    constexpr double kDownloadBytesPerSecond = 10e9;
     const std::shared_ptr<const cpu::LoweredPlan> lowered = Lowered(*job.plan);
     Estimate estimate{lowered->seconds, cpu::PeakBytes(job, *lowered)};
     for (const Job::Argument& argument : job.arguments) {

@@ -2,11 +2,17 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
+#include <cmath>
+#include <cstring>
 #include <random>
 #include <string>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/substitute.h"
+#include "kernels/cpu/lowering.h"
+#include "kernels/cpu/product_tiles.h"
 #include "kernels/device/testing/device_suite.h"
 #include "kernels/simd/testing.h"
 
@@ -66,6 +72,77 @@ TEST_P(CpuProducts, GiveARowTheSameBitsInAnyCompany) {
   EXPECT_EQ(FirstDifference(Compute("f32(w @ x[5])", inputs, 1), all.Slice(5 * 67, {67})), "");
 }
 
+TEST_P(CpuProducts, GiveFewRowsTheBitsOfManyInEitherLayout) {
+  std::minstd_rand random(2);
+  for (int round = 0; round < 78; ++round) {
+    const int64_t rows = 1 + round / 6;
+    const int64_t columns = 16 + random() % 150;
+    const int64_t depth = 16 + random() % 150;
+    const DType dtype = std::array{kF16, kBf16, kF32}[round % 3];
+    const bool turned = round % 2 == 0;
+    SCOPED_TRACE(absl::StrCat(rows, " x ", columns, " x ", depth, " ", DTypeName(dtype)));
+    const NamedTensors inputs = {
+        {"x", RandomReals({dtype, {41, depth}}, 1)},
+        {"w", RandomReals({dtype, turned ? Shape{columns, depth} : Shape{depth, columns}}, 2)}};
+    const std::string times_w = turned ? " @ w.T)" : " @ w)";
+    const Tensor all = Compute("f32(x" + times_w, inputs, 1);
+    for (const int64_t runs : {1, 16}) {
+      simd::SetBestRunsForTest(runs);
+      const Tensor few = Compute(absl::StrCat("f32(x[:", rows, "]", times_w), inputs, 1);
+      EXPECT_EQ(FirstDifference(few, all.Slice(0, {rows, columns})), "") << runs << " runs";
+    }
+  }
+}
+
+Tensor Widened(const Tensor& x) { return Compute("f32(x)", {{"x", x}}); }
+
+TEST_P(CpuProducts, GiveBf16TheBitsOfF32) {
+  std::minstd_rand random(4);
+  for (int round = 0; round < 24; ++round) {
+    const int64_t m = 13 + random() % 60;
+    const int64_t n = 1 + random() % 140;
+    const int64_t k = 1 + random() % (round % 3 == 0 ? 2500 : 70);
+    const bool turn_a = round % 2 == 0;
+    const bool turn_b = round % 4 < 2;
+    const Tensor a = RandomReals({kBf16, turn_a ? Shape{k, m} : Shape{m, k}}, 1);
+    const Tensor b = RandomReals({kBf16, turn_b ? Shape{n, k} : Shape{k, n}}, 2);
+    const std::string product =
+        absl::StrCat("f32(a", turn_a ? ".T" : "", " @ b", turn_b ? ".T)" : ")");
+    EXPECT_EQ(FirstDifference(Compute(product, {{"a", a}, {"b", b}}),
+                              Compute(product, {{"a", Widened(a)}, {"b", Widened(b)}})),
+              "")
+        << product << " of " << m << " x " << n << " x " << k;
+  }
+}
+
+// A bf16 dot instruction would flush these, in a product with enough rows to use it.
+TEST_P(CpuProducts, KeepSubnormalBf16FactorsAndSums) {
+  const auto one_among_zeros = [](int64_t depth, int exponent) {
+    return Compute(absl::Substitute(
+        "bf16(where(arange(40)[:, None] * 1100 + arange(1100) == $0, 2.0 ** $1, 0))",
+        39 * 1100 + depth, exponent));
+  };
+  for (const auto& [left, right] : {std::pair{-130, 10}, {10, -130}, {-70, -70}, {-56, -56}}) {
+    for (const int64_t depth : {0, 1099}) {
+      const NamedTensors inputs = {{"a", one_among_zeros(depth, left)},
+                                   {"b", one_among_zeros(depth, right)}};
+      EXPECT_EQ(Compute("f32(a @ b.T)", inputs).view<float>().back(),
+                std::ldexp(1.0F, left + right))
+          << left << " and " << right << " at " << depth;
+    }
+  }
+}
+
+TEST_P(CpuProducts, KeepASubnormalThatCancellationLeaves) {
+  const auto repeated = [](const char* pair) {
+    return Compute(
+        absl::StrCat("bf16(f32(", pair, ") * 2.0 ** -64 + f32(0 * arange(40))[:, None])"));
+  };
+  const Tensor sums =
+      Compute("f32(a @ b.T)", {{"a", repeated("[129, -130]")}, {"b", repeated("[129, 128]")}});
+  EXPECT_EQ(sums.view<float>().back(), 0x1p-128F);
+}
+
 TEST_P(CpuProducts, GiveDotProductsTheBitsOfAMatrix) {
   const NamedTensors deep = {{"x", RandomReals({kF16, {3, 45'000}}, 1)}};
   const Tensor all = Compute("f32(x @ x.T)", deep);
@@ -79,14 +156,119 @@ TEST_P(CpuProducts, GiveDotProductsTheBitsOfAMatrix) {
       "");
 }
 
-TEST(Cpu, GivesAReductionTheSameBitsInAnyLayoutAndCompany) {
-  for (const int64_t length : {5, 700, 20'000}) {
-    const Tensor x = RandomReals({kF32, {40, length}}, 1);
-    const Tensor sums = Compute("sum(exp(x), axis=1)", {{"x", x}});
-    const Tensor turned = Compute("x.T", {{"x", x}});
-    EXPECT_EQ(FirstDifference(Compute("sum(exp(x), axis=0)", {{"x", turned}}, 3), sums), "");
-    EXPECT_EQ(FirstDifference(Compute("sum(exp(x[7]))", {{"x", x}}, 1), sums.Slice(7, {})), "");
+TEST_P(CpuProducts, GiveASmallMatrixTheSameBitsInABatch) {
+  std::minstd_rand random(3);
+  for (int round = 0; round < 30; ++round) {
+    const auto size = [&]() -> int64_t { return 1 + random() % (round % 2 == 0 ? 8 : 40); };
+    const int64_t count = 2 + random() % 40;
+    const int64_t m = size();
+    const int64_t n = size();
+    const int64_t k = size();
+    const DType dtype = std::array{kF16, kBf16, kF32}[round % 3];
+    const NamedTensors inputs = {{"a", RandomReals({dtype, {2, count, m, k}}, 1)},
+                                 {"b", RandomReals({dtype, {2, count, n, k}}, 2)},
+                                 {"c", RandomReals({dtype, {m, n}}, 3)}};
+    const char* b = std::array{"b", "b[:, :1]", "b[:1]", "b[:, ::-1]", "b[..., ::-1]"}[round % 5];
+    const std::string more = round % 4 < 2 ? "" : " + c";
+    SCOPED_TRACE(absl::StrCat(count, " of ", m, " x ", n, " x ", k, " with ", b, more));
+    const Tensor all = Compute(absl::Substitute("f32(a @ $0.mT$1)", b, more), inputs);
+    for (const int64_t index : {int64_t{0}, count / 2, count - 1}) {
+      const std::string alone =
+          absl::Substitute("f32(a[1, $2] @ ($0 + 0 * b)[1, $2].mT$1)", b, more, index);
+      EXPECT_EQ(FirstDifference(Compute(alone, inputs), all.Slice((count + index) * m * n, {m, n})),
+                "");
+    }
   }
+}
+
+// Such a result is stored around the caches, and its blocks may be taken out of order.
+TEST(Cpu, ComputesEveryElementOfAResultBeyondTheCaches) {
+  constexpr int64_t kRows = 2111;
+  constexpr int64_t kColumns = 3001;
+  const Tensor x =
+      Compute(absl::Substitute("f32(arange($0)[:, None] * $1 + arange($1))", kRows, kColumns));
+  for (const int64_t runs : {1, 16}) {
+    simd::SetBestRunsForTest(runs);
+    for (const char* expression : {"x + 1", "x + f32(arange(3001) >= 0)"}) {
+      const NamedTensors outputs =
+          RunProgram(*MakeCpuDevice(2), absl::StrCat("y = ", expression), {{"x", x}}).value();
+      float expected = 0;
+      const auto is_wrong = [&](float element) { return element != ++expected; };
+      EXPECT_EQ(std::ranges::count_if(outputs.at("y").view<float>(), is_wrong), 0) << expression;
+      EXPECT_EQ(expected, kRows * kColumns);
+    }
+  }
+  simd::SetBestRunsForTest(0);
+}
+
+TEST(Cpu, SumsLandInTheirPlaceWithinAWiderResult) {
+  const NamedTensors inputs = {{"a", RandomIntegers({kF32, {3, 50, 700}}, 1)},
+                               {"b", RandomIntegers({kF32, {3, 700, 160}}, 2)}};
+  ExpectAsInterpreted("concat([a[..., :5], a @ b, a[..., :3]], axis=-1)", inputs);
+  ExpectAsInterpreted("transpose(a[:, :2] @ b, [1, 0, 2])", inputs);
+  ExpectAsInterpreted("(a @ b)[:, ::-1]", inputs);
+}
+
+HP_TEST_ON_EVERY_TARGET(CpuReductions);
+
+TEST_P(CpuReductions, HaveTheSameBitsInAnyLayoutAndCompany) {
+  for (const int64_t length : {5, 700, 4127, 8195, 8198, 8263}) {
+    SCOPED_TRACE(length);
+    const Tensor x = RandomReals({kF32, {130, length}}, 1);
+    const Tensor sums = Compute("sum(x * 3, axis=1)", {{"x", x}});
+    const Tensor turned = Compute("x.T", {{"x", x}});
+    EXPECT_EQ(FirstDifference(Compute("sum(x * 3, axis=0)", {{"x", turned}}, 3), sums), "");
+    EXPECT_EQ(FirstDifference(Compute("sum(x[7] * 3)", {{"x", x}}, 1), sums.Slice(7, {})), "");
+  }
+}
+
+TEST(Cpu, ReducesDownColumnsAsAlongRows) {
+  for (const Shape& shape : {Shape{2, 515, 1100}, Shape{1, 8300, 129}}) {
+    const Tensor x = RandomReals({kF16, shape}, 1);
+    const NamedTensors inputs = {{"x", x}, {"t", Compute("x.mT", {{"x", x}})}};
+    for (const char* pattern : {"softmax($0, axis=$1)",
+                                "min($0, axis=$1, keepdims=True) * max($0, axis=$1, keepdims=True)",
+                                "$0 - mean($0 * $0, axis=$1, keepdims=True)"}) {
+      const std::string along = absl::StrCat("(", absl::Substitute(pattern, "t", 2), ").mT");
+      EXPECT_EQ(FirstDifference(Compute(absl::Substitute(pattern, "x", 1), inputs, 3),
+                                Compute(along, inputs)),
+                "")
+          << pattern << " on " << x.type().ToString();
+    }
+  }
+}
+
+TEST(Cpu, GivesTheSameNanInAnyLayout) {
+  Tensor x = RandomReals({kF32, {4096, 128}}, 1);
+  x.mutable_view<float>()[5 * 128 + 2] = NAN;
+  const Tensor wide = Compute("max(x, axis=0)", {{"x", x}});
+  const Tensor narrow = Compute("max(x[:, :8], axis=0)", {{"x", x}});
+  EXPECT_TRUE(std::isnan(wide.ValueAt(2)));
+  EXPECT_EQ(std::memcmp(wide.data(), narrow.data(), narrow.bytes()), 0);
+}
+
+TEST(Cpu, ALongTapeMakesForSmallTiles) {
+  const NamedTensors inputs = {{"x", RandomReals({kF32, {4096, 128}}, 1)}};
+  for (const char* pattern : {"e = x\n$0\nreturn e", "e = x\n$0\ny = sum(e, axis=0)\nreturn y",
+                              "e = x[:, :2] @ x[:2]\n$0\nreturn e"}) {
+    const Job job =
+        MakeJob(absl::Substitute(pattern, "for i in range(200):\n  e = asinh(e) + 1"), inputs)
+            .value();
+    const cpu::LoweredPlan lowered = cpu::Lower(*job.plan, /*threads=*/1);
+    for (size_t stage = 0; stage < lowered.stages.size(); ++stage) {
+      for (const auto& [kernel, pass, step_rows] : lowered.stages[stage].passes) {
+        const int64_t tiles =
+            kernel->TileCount({0, job.plan->stages[stage].rows * step_rows}, pass);
+        EXPECT_LT(kernel->needs().seconds / static_cast<double>(tiles), 0.0125) << pattern;
+      }
+    }
+  }
+}
+
+TEST(Cpu, AFasterCoreCanTakeMoreOfAProduct) {
+  const cpu::Share share{.begin = 0, .end = 16, .workers = 2};
+  EXPECT_GE(cpu::ProductTiles({16, 4096, 4096}, 4096, share).size(), 4 * share.workers);
+  EXPECT_EQ(cpu::ProductTiles({16, 512, 256}, 256, share).size(), share.workers);
 }
 
 TEST(Cpu, LongSumsDoNotStall) {
@@ -99,6 +281,28 @@ TEST(Cpu, BandsMayCutRowsAndMatrices) {
                                   {"b", RandomIntegers({kF32, {100'001, 3}}, 2)}});
   ExpectAsInterpreted("max(a @ b, axis=-1)", {{"a", RandomIntegers({kF32, {3, 301, 2}}, 1)},
                                               {"b", RandomIntegers({kF32, {3, 2, 700}}, 2)}});
+}
+
+// Stored, a large result is written around the caches. Its slices are too small for that.
+TEST(Cpu, GivesResultsBeyondTheCachesTheBitsOfSmallOnes) {
+  constexpr int64_t kRows = 6301;
+  const NamedTensors inputs = {{"x", RandomReals({kF16, {kRows, 1001}}, 1)},
+                               {"v", RandomReals({kF32, {1001}}, 2)}};
+  for (const char* expression :
+       {"f32(x) + 1", "x * v", "f32(x)", "softmax(f32(x))", "f32(x[:, :2]) @ (v + f32([[1], [2]]))",
+        "concat([x, gelu(x)], axis=1)", "i32(x * 100)"}) {
+    SCOPED_TRACE(expression);
+    const std::string program = absl::StrCat("y = ", expression);
+    const Tensor whole = RunProgram(*MakeCpuDevice(3), program, inputs, Delivery::kKeep)->at("y");
+    EXPECT_EQ(FirstDifference(Compute(expression, inputs), whole), "");
+    for (const int64_t first : {int64_t{0}, kRows / 2, kRows - 300}) {
+      NamedTensors part = inputs;
+      part["x"] = inputs.at("x").Slice(first * 1001, {300, 1001});
+      const int64_t width = whole.shape()[1];
+      EXPECT_EQ(
+          FirstDifference(Compute(expression, part), whole.Slice(first * width, {300, width})), "");
+    }
+  }
 }
 
 TEST(Cpu, RanksMoreThanOneTileCanSort) {

@@ -105,7 +105,9 @@ class CpuRunner final : public Runner {
 
   Region RegionOf(BufferId id, const Band& band) {
     const Buffer& buffer = plan_.buffers[id];
-    if (!buffer.band_local || whole_[id].data() != nullptr) return {whole_[id].mutable_data()};
+    if (!buffer.band_local || whole_[id].data() != nullptr) {
+      return {.data = whole_[id].mutable_data(), .is_whole = true};
+    }
     std::byte* data = buffer.cell >= 0 ? SlotStart(band) + stage_->cell_offsets[buffer.cell]
                                        : slots_[band.slot].at(id).mutable_data();
     return {data, band.begin * (buffer.elements / stage_rows_)};

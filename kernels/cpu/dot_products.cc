@@ -33,7 +33,7 @@ absl::StatusOr<float*> DotProducts(const simd::Matrix& a, const simd::Matrix& b,
       };
       pack(a.Transposed(), a_panel);
       pack(b, b_panel);
-      micro.multiply_lanes(a_panel, b_panel, rows, sums + first);
+      micro.multiply_lanes(a_panel, 1, b_panel, 1, rows, sums + first);
     }
   }
   return sums;

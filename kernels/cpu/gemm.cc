@@ -1,14 +1,17 @@
-// Neither operand is ever packed whole. A block of `a` is widened into L2, and `b` passes through
-// L1 one widened panel at a time, while the next panel is prefetched. So weights are held once, as
-// they came, and are read from memory at their own size.
+// Neither operand is ever packed whole. A block of `a` is packed into L2, and `b` passes by it one
+// packed panel at a time, while the next panel is prefetched. So weights are held once, as they
+// came, and are read from memory at their own size.
 #include "kernels/cpu/gemm.h"
 
 #include <unistd.h>
 
 #include <algorithm>
 
+#include "kernels/cpu/packing.h"
+#include "kernels/cpu/row_groups.h"
 #include "kernels/cpu/scratch.h"
 #include "kernels/cpu/tape_program.h"
+#include "kernels/cpu/thin_product.h"
 #include "kernels/simd/lane_kernels.h"
 #include "kernels/simd/microkernel.h"
 
@@ -19,7 +22,6 @@ using simd::Lookahead;
 using simd::Microkernels;
 
 constexpr int64_t kFloatBytes = sizeof(float);
-constexpr int64_t kLineFloats = kCacheLineBytes / kFloatBytes;
 
 struct CacheFloats {
   int64_t l1 = 0;
@@ -40,58 +42,78 @@ struct Blocking {
   int64_t block_depth = 0;  // of `a`; a multiple of the panel's
 };
 
-// A panel takes half of L1, and a block of `a` a quarter of L2.
-Blocking BlockingFor(const Product& product, const Microkernels& micro) {
+Blocking BlockingFor(const Product& product, const Microkernels& micro, int64_t depth_per_word) {
   constexpr int64_t kDepthStep = 32;  // a cache line of 16-bit elements
-  const int64_t columns = micro.max_vectors * micro.lanes;
-  if (product.rows <= Microkernels::kMaxRows && product.b.column_stride == 1 &&
-      product.columns > columns) {
+  constexpr int64_t kFewRows = 40;
+  constexpr int64_t kGoodDepth = 512;
+  const int64_t width = std::min(PanelColumns(), RoundUp(product.columns, micro.lanes));
+  const bool has_few_rows = product.rows <= kFewRows;
+  if (has_few_rows && product.b.column_stride == 1 && product.columns > width) {
     // Memory is the limit, and it is quickest along a few rows of `b` at a time.
-    return {columns, kDepthStep, kDepthStep};
+    return {width, 2 * kDepthStep, 2 * kDepthStep};
   }
-  const int64_t width = std::min(columns, RoundUp(product.columns, micro.lanes));
-  const int64_t depth =
-      EvenPart(product.depth, Caches().l1 / 2 / width / kDepthStep * kDepthStep, kDepthStep);
-  const int64_t panels = std::max<int64_t>(Caches().l2 / 4 / product.rows / depth, 1);
+  // A block of `a` takes a quarter of L2. A panel fills quickest within half of L1, but with many
+  // rows that counts for less than how often their sums are loaded and stored.
+  const int64_t block_depth = Caches().l2 / 4 / product.rows * depth_per_word;
+  int64_t most_depth = Caches().l1 / 2 / width * depth_per_word;
+  if (!has_few_rows) {
+    most_depth = std::max(most_depth, std::min(kGoodDepth * depth_per_word, block_depth));
+  }
+  const int64_t depth = EvenPart(product.depth, most_depth / kDepthStep * kDepthStep, kDepthStep);
+  const int64_t panels = std::max<int64_t>(block_depth / depth, 1);
   return {width, depth, EvenPart(product.depth, panels * depth, depth)};
 }
 
 // Computes one chain of each element. A panel is a Rect of `b`.
+template <class Packing>
 class ChainMultiplier {
  public:
   ChainMultiplier(const Product& product, const Microkernels& micro)
       : product_(product),
         micro_(micro),
-        blocking_(BlockingFor(product, micro)),
-        // An odd number of lines keeps the rows from evicting each other.
-        a_pitch_((DivideUp(blocking_.block_depth, kLineFloats) | 1) * kLineFloats),
-        micro_calls_(DivideUp(product.rows, Microkernels::kMaxRows)) {}
+        blocking_(BlockingFor(product, micro, Packing::kDepthPerWord)),
+        a_pitch_(OddLinesOf(WordsOf(blocking_.block_depth))),
+        groups_(product.rows) {}
 
-  absl::Status Run(float* sums, int64_t pitch) {
-    thread_local Scratch scratch;
+  // Returns false, with the sums unfinished, on meeting elements that the packing cannot hold.
+  absl::StatusOr<bool> Run(float* sums, int64_t pitch) {
     const int64_t a_floats = product_.rows * a_pitch_;
-    HP_ASSIGN_OR_RETURN(
-        packed_a_, scratch.Get<float>(a_floats + blocking_.panel_columns * blocking_.panel_depth));
-    packed_b_ = packed_a_ + a_floats;
+    const int64_t b_floats = blocking_.panel_columns * WordsOf(blocking_.panel_depth);
+    HP_ASSIGN_OR_RETURN(packed_a_, PackingRoom(a_floats + b_floats));
+    float* packed_b = packed_a_ + a_floats;
+    const Microkernels::ByVectors& kernels = Packing::Kernels(micro_);
 
     Rect panel = PanelAt(0, 0);
     while (panel.rows > 0) {
       const int64_t depth_in_block = panel.row % blocking_.block_depth;
-      if (depth_in_block == 0 && panel.column == 0) PackA(panel);
+      if (depth_in_block == 0 && panel.column == 0 && !PackA(panel)) return false;
       const Rect next = After(panel);
-      Lookahead ahead = PrefetcherOf(next, panel.rows * panel.columns / simd::kElementsPerBeat +
-                                               micro_calls_ * (panel.rows / simd::kDepthPerBeat));
+      const int64_t words = WordsOf(panel.rows);
+      Lookahead ahead = PrefetcherOf(next, words * panel.columns / simd::kElementsPerBeat +
+                                               groups_.size() * (words / simd::kDepthPerBeat));
       const int64_t vectors = DivideUp(panel.columns, micro_.lanes);
-      PackB(panel, vectors * micro_.lanes, ahead);
-      MultiplyPanel({packed_a_ + depth_in_block, a_pitch_, packed_b_, panel.rows,
-                     sums + panel.column, pitch, /*starts_chain=*/panel.row == 0},
-                    vectors, ahead);
+      if (!Packing::PackB(product_.b.From(panel.row, panel.column), panel.rows, panel.columns,
+                          packed_b, vectors * micro_.lanes, ahead)) {
+        return false;
+      }
+      const simd::MicroProduct whole{.a = packed_a_ + WordsOf(depth_in_block),
+                                     .a_pitch = a_pitch_,
+                                     .b = packed_b,
+                                     .depth = words,
+                                     .c = sums + panel.column,
+                                     .c_pitch = pitch,
+                                     .starts_chain = panel.row == 0};
+      groups_.ForEach(whole, [&](const simd::MicroProduct& part, int64_t rows) {
+        kernels[vectors - 1][rows - 1](part, ahead.done() ? next_a_ : ahead);
+      });
       panel = next;
     }
-    return absl::OkStatus();
+    return true;
   }
 
  private:
+  static int64_t WordsOf(int64_t depth) { return DivideUp(depth, Packing::kDepthPerWord); }
+
   Rect PanelAt(int64_t depth, int64_t column) const {
     return {depth, std::min(blocking_.panel_depth, product_.depth - depth), column,
             std::min(blocking_.panel_columns, product_.columns - column)};
@@ -108,7 +130,6 @@ class ChainMultiplier {
   }
 
   Lookahead PrefetcherOf(const Rect& panel, int64_t beats) const {
-    if (panel.rows == 0) return {};
     return product_.b.From(panel.row, panel.column).Prefetcher(panel.rows, panel.columns, beats);
   }
 
@@ -116,48 +137,46 @@ class ChainMultiplier {
     return std::min(blocking_.block_depth, product_.depth - depth);
   }
 
-  void PackA(const Rect& first_panel) {
+  bool PackA(const Rect& first_panel) {
     const int64_t start = first_panel.row;
     const int64_t depth = BlockDepthAt(start);
     Lookahead ahead;
     if (start == 0)
-      ahead = PrefetcherOf(first_panel, product_.rows * depth / simd::kElementsPerBeat);
-    simd::WidenMatrix(product_.a.From(0, start), product_.rows, depth, packed_a_, a_pitch_, ahead);
-    if (start + depth == product_.depth) return;
-    const int64_t beats = micro_calls_ * depth / simd::kDepthPerBeat / 2 *
+      ahead = PrefetcherOf(first_panel, product_.rows * WordsOf(depth) / simd::kElementsPerBeat);
+    if (!Packing::PackA(product_.a.From(0, start), product_.rows, depth, packed_a_, a_pitch_,
+                        ahead)) {
+      return false;
+    }
+    if (start + depth == product_.depth) return true;
+    const int64_t beats = groups_.size() * WordsOf(depth) / simd::kDepthPerBeat / 2 *
                           DivideUp(product_.columns, blocking_.panel_columns);
     next_a_ = product_.a.From(0, start + depth)
                   .Prefetcher(product_.rows, BlockDepthAt(start + depth), beats);
-  }
-
-  void PackB(const Rect& panel, int64_t width, Lookahead& ahead) const {
-    // Stale values in the spare columns would do no harm, but subnormal ones would be slow.
-    if (width > panel.columns) std::fill_n(packed_b_, panel.rows * width, 0.0F);
-    simd::WidenMatrix(product_.b.From(panel.row, panel.column), panel.rows, panel.columns,
-                      packed_b_, width, ahead);
-  }
-
-  // Rows are dealt out evenly, so that no call is left with too few to hide latency.
-  void MultiplyPanel(simd::MicroProduct call, int64_t vectors, Lookahead& ahead) {
-    const int64_t least = product_.rows / micro_calls_;
-    const int64_t spare = product_.rows % micro_calls_;
-    for (int64_t index = 0; index < micro_calls_; ++index) {
-      const int64_t rows = least + (index < spare ? 1 : 0);
-      micro_.kernels[vectors - 1][rows - 1](call, ahead.done() ? next_a_ : ahead);
-      call.a += rows * call.a_pitch;
-      call.c += rows * call.c_pitch;
-    }
+    return true;
   }
 
   const Product product_;
   const Microkernels& micro_;
   const Blocking blocking_;
   const int64_t a_pitch_;
-  const int64_t micro_calls_;
+  const RowGroups groups_;
   float* packed_a_ = nullptr;
-  float* packed_b_ = nullptr;
   Lookahead next_a_;  // gets the beats that `b` leaves over
 };
+
+absl::Status MultiplyChain(Product product, const Microkernels& micro, float* sums, int64_t pitch) {
+  HP_ASSIGN_OR_RETURN(const int64_t done, MultiplyInPlace(product, sums, pitch));
+  if (done == product.columns) return absl::OkStatus();
+  product.b = product.b.From(0, done);
+  product.columns -= done;
+  if (micro.on_pairs != nullptr && product.a.dtype == DType::kBf16 &&
+      product.b.dtype == DType::kBf16) {
+    HP_ASSIGN_OR_RETURN(const bool suits,
+                        ChainMultiplier<Paired>(product, micro).Run(sums + done, pitch));
+    if (suits) return absl::OkStatus();
+  }
+  return ChainMultiplier<Widened>(product, micro).Run(sums + done, pitch).status();
+}
 
 // The result's rows are `pitch` floats apart, and are followed by as much free memory.
 absl::StatusOr<float*> SumChains(const Product& product, int64_t pitch, const Microkernels& micro) {
@@ -165,8 +184,8 @@ absl::StatusOr<float*> SumChains(const Product& product, int64_t pitch, const Mi
   const int64_t floats = product.rows * pitch;
   HP_ASSIGN_OR_RETURN(float* total, scratch.Get<float>(2 * floats));
   for (int64_t start = 0; start < product.depth; start += kChainDepth) {
-    HP_RETURN_IF_ERROR(ChainMultiplier(product.ChainAt(start), micro)
-                           .Run(start == 0 ? total : total + floats, pitch));
+    HP_RETURN_IF_ERROR(
+        MultiplyChain(product.ChainAt(start), micro, start == 0 ? total : total + floats, pitch));
     if (start == 0) continue;
     simd::FindOpKernel(Op::kAdd, simd::Form::kLanes, {})(total, total, total + floats, nullptr,
                                                          floats);
@@ -178,7 +197,7 @@ absl::StatusOr<float*> SumChains(const Product& product, int64_t pitch, const Mi
 // be transposed back, which only a deep product repays.
 bool RunsBetterTransposed(const Product& product, const Microkernels& micro) {
   if (2 * product.columns <= micro.lanes) return product.rows > product.columns;
-  const int64_t panel = micro.max_vectors * micro.lanes;
+  const int64_t panel = PanelColumns();
   return product.columns < panel && product.columns % (2 * micro.lanes) != 0 &&
          product.rows >= panel && product.depth >= 64;
 }
@@ -197,11 +216,28 @@ absl::StatusOr<Strip> Multiply(const Product& product) {
     return Strip{reinterpret_cast<std::byte*>(sums), pitch * kFloatBytes};
   }
   float* packed = sums + computed.rows * pitch;
-  const simd::Matrix spaced{reinterpret_cast<const std::byte*>(sums), DType::kF32, pitch, 1};
+  const simd::Matrix spaced = simd::MatrixOfFloats(sums, pitch);
   Lookahead none;
   simd::WidenMatrix(swaps ? spaced.Transposed() : spaced, product.rows, product.columns, packed,
                     product.columns, none);
   return Strip{reinterpret_cast<std::byte*>(packed), product.columns * kFloatBytes};
+}
+
+absl::StatusOr<bool> MultiplyInto(const Product& product, Strip to) {
+  constexpr int64_t kPageBytes = 4096;  // rows that are whole pages apart evict each other
+  const Microkernels& micro = simd::BestMicrokernels();
+  if (product.depth > kChainDepth || product.columns % micro.lanes != 0 ||
+      to.pitch % kPageBytes == 0 || RunsBetterTransposed(product, micro)) {
+    return false;
+  }
+  HP_RETURN_IF_ERROR(
+      MultiplyChain(product, micro, reinterpret_cast<float*>(to.data), to.pitch / kFloatBytes));
+  return true;
+}
+
+absl::StatusOr<float*> PackingRoom(int64_t floats) {
+  thread_local Scratch scratch;
+  return scratch.Get<float>(floats);
 }
 
 int64_t MaxTileElements() { return Caches().l2 * 2 / 5; }

@@ -35,6 +35,12 @@ struct Product {
 // come end to end.
 absl::StatusOr<Strip> Multiply(const Product& product);
 
+// The same, straight into rows of f32. Returns false, having done nothing, if that would not pay.
+absl::StatusOr<bool> MultiplyInto(const Product& product, Strip to);
+
+// Scratch for whichever blocking the calling thread is running, until its next call.
+absl::StatusOr<float*> PackingRoom(int64_t floats);
+
 // The columns that one microkernel covers.
 int64_t PanelColumns();
 

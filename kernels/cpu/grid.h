@@ -4,10 +4,9 @@
 #include <algorithm>
 #include <cstdint>
 
-namespace halfpipe::cpu {
+#include "kernels/tensor/arithmetic.h"
 
-constexpr int64_t DivideUp(int64_t a, int64_t b) { return (a + b - 1) / b; }
-constexpr int64_t RoundUp(int64_t a, int64_t step) { return DivideUp(a, step) * step; }
+namespace halfpipe::cpu {
 
 // The size of each of the fewest near-equal parts of `total` that are at most about `most`.
 constexpr int64_t EvenPart(int64_t total, int64_t most, int64_t step = 1) {

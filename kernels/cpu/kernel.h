@@ -53,7 +53,7 @@ class Kernel {
 
 // For maps, rows that fit a block, and rankings.
 std::unique_ptr<Kernel> MakeTapeKernel(const Plan& plan, const Step& step);
-// For reductions over rows that are longer than kLongestRow.
+// For reductions over rows that are longer than kLongestRow, or that run better crosswise.
 inline constexpr int64_t kLongestRow = 8192;
 std::unique_ptr<Kernel> MakeLongRowKernel(const Plan& plan, const Step& step);
 std::unique_ptr<Kernel> MakeProductKernel(const Plan& plan, const Step& step);

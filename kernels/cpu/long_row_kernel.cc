@@ -1,14 +1,17 @@
-// Reductions over rows that outgrow a block. Each sweep recomputes the elements and reduces fixed
-// segments of them, on any core; a second pass combines a row's segments in order. A reduction that
-// needs another's result waits for a later sweep.
+// Reductions over rows that outgrow a block, or that run crosswise. Each sweep recomputes the
+// elements and reduces fixed segments of them, on any core; a second pass combines a row's segments
+// in order. A reduction that needs another's result waits for a later sweep.
 #include <algorithm>
 #include <cstring>
 #include <optional>
 #include <utility>
 #include <vector>
 
+#include "kernels/cpu/crosswise.h"
 #include "kernels/cpu/kernel.h"
 #include "kernels/cpu/tape_machine.h"
+#include "kernels/tensor/memory.h"
+#include "kernels/tensor/status_macros.h"
 
 namespace halfpipe::cpu {
 namespace {
@@ -34,6 +37,10 @@ std::vector<std::vector<int>> ReductionsByLevel(const Tape& tape) {
 }
 
 void Combine(Op op, const std::byte* partials, int64_t count, std::byte* total) {
+  if (count == 1) {  // a crosswise row, which is of floats
+    std::memcpy(total, partials, sizeof(float));
+    return;
+  }
   if (op != Op::kAdd) return simd::FindReduceKernel(op)(total, partials, 1, count);
   double sum = 0;
   for (int64_t i = 0; i < count; ++i) sum += reinterpret_cast<const float*>(partials)[i];
@@ -43,11 +50,20 @@ void Combine(Op op, const std::byte* partials, int64_t count, std::byte* total) 
 class LongRowKernel final : public Kernel {
  public:
   LongRowKernel(const Plan& plan, const Step& step)
-      : step_(step), segments_(DivideUp(step.row_length(), kSegment)) {
-    Recipe recipe{.block_columns = kSegment};
+      : step_(step),
+        crosswise_(RunsBetterCrosswise(step) ? std::optional(Transposed(step)) : std::nullopt),
+        // A row that would fit a block keeps the bits that it would get there.
+        segment_(step.row_length() > kLongestRow ? kSegment : step.row_length()),
+        segments_(DivideUp(step.row_length(), segment_)) {
+    Recipe recipe;
+    const auto compile = [&](bool by_element) {
+      recipe.crosswise = by_element && crosswise_;
+      recipe.block_columns = recipe.crosswise ? 0 : kSegment;
+      return CompileTape(plan, recipe.crosswise ? *crosswise_ : step, recipe);
+    };
     for (const std::vector<int>& level : ReductionsByLevel(step.tape)) {
       recipe.roots = level;
-      sweeps_.push_back({CompileTape(plan, step, recipe), level, std::ssize(recipe.given)});
+      sweeps_.push_back({compile(/*by_element=*/true), level, std::ssize(recipe.given)});
       recipe.given.insert(recipe.given.end(), level.begin(), level.end());
       widest_level_ = std::max(widest_level_, std::ssize(level));
     }
@@ -56,7 +72,7 @@ class LongRowKernel final : public Kernel {
       recipe.roots = InstructionsOf(step, Kind::kStore);
       std::erase_if(recipe.roots, [&](int store) { return step.tape[store].per_row != per_row; });
       if (recipe.roots.empty()) continue;
-      (per_row ? row_stores_ : element_stores_) = CompileTape(plan, step, recipe);
+      (per_row ? row_stores_ : element_stores_) = compile(!per_row);
     }
   }
 
@@ -68,6 +84,7 @@ class LongRowKernel final : public Kernel {
       needs.good_rows = std::max(needs.good_rows, program.good_rows);
       needs.seconds += SecondsPerElement(program) * static_cast<double>(ElementCount(step_.shape));
     }
+    if (crosswise_) needs.good_rows = std::min(crosswise_->shape.back(), kMostAcross);
     return needs;
   }
 
@@ -75,16 +92,12 @@ class LongRowKernel final : public Kernel {
 
   absl::Status RunTile(const Share& share, int pass, int64_t tile) const override {
     const Rect area = Cut(share, pass)[tile];
-    std::vector<Strip> totals;
-    totals.reserve(totals_);
-    for (int64_t index = 0; index < totals_; ++index) {
-      totals.push_back({Total(share, area.row, index), row_bytes()});
-    }
-    if (pass / 2 == std::ssize(sweeps_))
-      return RunTape(ProgramOf(pass), *share.memory, area, totals);
+    if (crosswise_ && !Combines(pass)) return SweepCrosswise(share, pass, area);
+    const std::vector<Strip> totals = TotalsFrom(share, area.row, totals_);
+    if (SweepOf(pass) == nullptr) return RunTape(*element_stores_, *share.memory, area, totals);
 
-    const Sweep& sweep = sweeps_[pass / 2];
-    if (pass % 2 == 0) {
+    const Sweep& sweep = *SweepOf(pass);
+    if (!Combines(pass)) {
       return RunTape(sweep.program, *share.memory, area, totals,
                      [&](const Rect& block, int result, Strip lanes) {
                        for (int64_t row = 0; row < block.rows; ++row) {
@@ -111,6 +124,13 @@ class LongRowKernel final : public Kernel {
     int64_t first_total = 0;
   };
 
+  // Each sweep has two passes, of which the second combines. A last pass, of no sweep, stores
+  // elements.
+  static bool Combines(int pass) { return pass % 2 == 1; }
+  const Sweep* SweepOf(int pass) const {
+    return pass / 2 < std::ssize(sweeps_) ? &sweeps_[pass / 2] : nullptr;
+  }
+
   // A row's workspace holds all its totals, and then the partial results of one sweep.
   int64_t row_bytes() const { return (totals_ + widest_level_ * segments_) * kLaneBytes; }
   std::byte* Total(const Share& share, int64_t row, int64_t index) const {
@@ -120,20 +140,62 @@ class LongRowKernel final : public Kernel {
     return Total(share, row, totals_ + index * segments_);
   }
 
+  std::vector<Strip> TotalsFrom(const Share& share, int64_t row, int64_t count) const {
+    std::vector<Strip> totals(count);
+    for (int64_t i = 0; i < count; ++i) totals[i] = {Total(share, row, i), row_bytes()};
+    return totals;
+  }
+
+  // `area` is one segment of some rows.
+  absl::Status SweepCrosswise(const Share& share, int pass, Rect area) const {
+    int64_t known = totals_;
+    std::vector<Op> ops;
+    if (const Sweep* sweep = SweepOf(pass)) {
+      known = sweep->first_total;
+      for (const int index : sweep->reductions) ops.push_back(step_.tape[index].op);
+    }
+    const auto save = [&](int result, const float* lanes) {
+      for (int64_t row = 0; row < area.rows; ++row) {
+        auto* partials = reinterpret_cast<float*>(Partials(share, area.row + row, result));
+        partials[area.column / segment_] = lanes[row];
+      }
+    };
+    const int64_t across = crosswise_->shape.back();
+    for (const int64_t end = area.row + area.rows; area.row < end; area.row += area.rows) {
+      area.rows = std::min({end - area.row, across - area.row % across, kMostAcross});
+      const Rect turned{area.row / across * step_.row_length() + area.column, area.columns,
+                        area.row % across, area.rows};
+      HP_RETURN_IF_ERROR(RunCrosswise(ProgramOf(pass), *share.memory, turned,
+                                      TotalsFrom(share, area.row, known), ops, save));
+    }
+    return absl::OkStatus();
+  }
+
   const TapeProgram& ProgramOf(int pass) const {
-    return element_stores_ && pass / 2 == std::ssize(sweeps_) ? *element_stores_
-                                                              : sweeps_[pass / 2].program;
+    const Sweep* sweep = SweepOf(pass);
+    return sweep != nullptr ? sweep->program : *element_stores_;
   }
 
   Grid Cut(const Share& share, int pass) const {
     constexpr int64_t kPartialsPerTile = 1 << 15;
-    if (pass % 2 == 1)
+    if (Combines(pass))
       return {{share.begin, share.rows(), 0, 1}, DivideUp(kPartialsPerTile, segments_)};
+    if (crosswise_) {
+      // Narrow tiles read memory in short runs, so rows are cut only for want of other tiles.
+      constexpr int64_t kMostElements = 1 << 21;
+      const int64_t parts = DivideUp(share.workers, segments_);
+      const int64_t rows = std::min(DivideUp(share.rows(), parts), kMostElements / segment_);
+      return {{share.begin, share.rows(), 0, step_.row_length()},
+              RoundUp(rows, kCacheLineBytes),
+              segment_};
+    }
     return TilesOf(ProgramOf(pass), {share.begin, share.rows(), 0, step_.row_length()},
                    share.workers, kSegment);
   }
 
   const Step& step_;
+  const std::optional<Step> crosswise_;  // the transposed step
+  const int64_t segment_;
   const int64_t segments_;
   std::vector<Sweep> sweeps_;
   int64_t widest_level_ = 0;

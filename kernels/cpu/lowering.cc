@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "kernels/cpu/crosswise.h"
 #include "kernels/tensor/memory.h"
 
 namespace halfpipe::cpu {
@@ -15,7 +16,9 @@ constexpr int64_t kMostBytesInFlight = 128 << 20;
 
 std::unique_ptr<Kernel> MakeKernel(const Plan& plan, const Step& step) {
   if (step.kind == Step::Kind::kProduct) return MakeProductKernel(plan, step);
-  if (step.top_k == 0 && step.row_length() > kLongestRow) return MakeLongRowKernel(plan, step);
+  if (step.top_k == 0 && (step.row_length() > kLongestRow || RunsBetterCrosswise(step))) {
+    return MakeLongRowKernel(plan, step);
+  }
   return MakeTapeKernel(plan, step);
 }
 
@@ -57,6 +60,12 @@ double LowerStage(const Plan& plan, const Stage& stage, int threads, LoweredStag
       row.whole_rows = std::max(row.whole_rows, matrix_rows / std::gcd(matrix_rows, step_rows));
     }
     seconds += needs.seconds;
+  }
+  // Bands of a map then start on a cache line.
+  const auto is_map = [](const Step& step) { return step.kind == Step::Kind::kMap; };
+  if (std::ranges::all_of(stage.steps, is_map)) {
+    const int64_t row_elements = stage.steps.back().row_count() / stage.rows;
+    row.whole_rows = kCacheLineBytes / std::gcd(kCacheLineBytes, row_elements);
   }
   row.bytes =
       std::reduce(stage.cell_row_bytes.begin(), stage.cell_row_bytes.end(), row.workspace_bytes);

@@ -4,6 +4,7 @@
 #include <memory>
 #include <vector>
 
+#include "kernels/cpu/batch_product.h"
 #include "kernels/cpu/dot_products.h"
 #include "kernels/cpu/gemm.h"
 #include "kernels/cpu/kernel.h"
@@ -44,12 +45,10 @@ class ProductKernel final : public Kernel {
   }
 
   Needs needs() const override {
-    return {
-        .passes = static_cast<int>(passes_.size()),
-        .workspace_row_bytes = ranking_row_bytes() + (chains_ > 1 ? chains_row_bytes() : 0),
-        .good_rows = std::min(matrix_rows_, kMaxTileRows),
-        .seconds = SecondsToMultiply({matrix_rows_, columns_, depth_}, step_.row_count()) +
-                   SecondsPerElement(program_) * static_cast<double>(ElementCount(step_.shape))};
+    return {.passes = static_cast<int>(passes_.size()),
+            .workspace_row_bytes = ranking_row_bytes() + (chains_ > 1 ? chains_row_bytes() : 0),
+            .good_rows = std::min(matrix_rows_, kMaxTileRows),
+            .seconds = SecondsToMultiply(size(), step_.row_count())};
   }
 
   int64_t TileCount(const Share& share, int pass) const override {
@@ -68,9 +67,11 @@ class ProductKernel final : public Kernel {
   // From 0 on, passes are the ranking's.
   enum Pass : int { kMultiply = -2, kAddChains = -1, kClearRanking = 0 };
 
+  ProductSize size() const { return {matrix_rows_, columns_, depth_, SecondsPerElement(program_)}; }
+
   ProductTiles Cut(const Share& share) const {
     const int64_t tile_depth = chains_ > 1 ? std::min(tile_chains_ * kChainDepth, depth_) : depth_;
-    return {{matrix_rows_, columns_, depth_}, tile_depth, share};
+    return {size(), tile_depth, share};
   }
 
   simd::Matrix Factor(const Share& share, int access, const Rect& area) const {
@@ -89,6 +90,17 @@ class ProductKernel final : public Kernel {
             area.rows, area.columns, depth_};
   }
 
+  // The small whole matrices from `area` on that are evenly spaced, up to row `end`.
+  Batch BatchAt(const Share& share, const Rect& area, int64_t end) const {
+    if (step_.shape.size() < 3 || area.rows < matrix_rows_) return {};
+    const size_t axis = step_.shape.size() - 3;
+    const auto stride = [&](int access) { return step_.accesses[access].layout.strides[axis]; };
+    const Product first = ProductAt(share, area);
+    const int64_t in_axis = step_.shape[axis] - area.row / matrix_rows_ % step_.shape[axis];
+    return {first, std::min({MostInBatch(first), in_axis, (end - area.row) / matrix_rows_}),
+            stride(step_.product.left), stride(step_.product.right)};
+  }
+
   int64_t chain_groups() const { return DivideUp(chains_, tile_chains_); }
 
   absl::Status MultiplyTile(const Share& share, int64_t tile) const {
@@ -99,14 +111,38 @@ class ProductKernel final : public Kernel {
     }
     for (; area.row < end; area.row += area.rows) {
       area.rows = std::min(end - area.row, matrix_rows_ - area.row % matrix_rows_);
-      if (chains_ > 1) {
+      if (const Batch batch = BatchAt(share, area, end); batch.count > 1) {
+        area.rows *= batch.count;
+        HP_ASSIGN_OR_RETURN(const Strip sums, MultiplyBatch(batch));
+        HP_RETURN_IF_ERROR(Finish(share, area, sums));
+      } else if (chains_ > 1) {
         HP_RETURN_IF_ERROR(MultiplyChains(share, area, tile % chain_groups() * tile_chains_));
       } else {
-        HP_ASSIGN_OR_RETURN(const Strip sums, Multiply(ProductAt(share, area)));
-        HP_RETURN_IF_ERROR(Finish(share, area, sums));
+        HP_RETURN_IF_ERROR(MultiplyMatrix(share, area));
       }
     }
     return absl::OkStatus();
+  }
+
+  // The walk through which the tape stores the sums as they are, if it does nothing else.
+  const Walk* PlainStore() const {
+    if (ranking_ || program_.operations.size() != 1) return nullptr;
+    const Operation& only = program_.operations[0];
+    if (only.kind != Operation::Kind::kScatter) return nullptr;
+    const Walk& walk = program_.walks[only.walk];
+    const bool is_sums = program_.slots[only.slots[1]].kind == Slot::Kind::kGiven;
+    return is_sums && walk.columns.Steps(1) ? &walk : nullptr;
+  }
+
+  absl::Status MultiplyMatrix(const Share& share, const Rect& area) const {
+    const Product product = ProductAt(share, area);
+    if (const Walk* store = PlainStore()) {
+      const Strip to = store->StripAt(share.memory->RegionOf(store->access->buffer), area);
+      HP_ASSIGN_OR_RETURN(const bool done, MultiplyInto(product, to));
+      if (done) return absl::OkStatus();
+    }
+    HP_ASSIGN_OR_RETURN(const Strip sums, Multiply(product));
+    return Finish(share, area, sums);
   }
 
   absl::Status MultiplyBatchOfDots(const Share& share, const Rect& area) const {

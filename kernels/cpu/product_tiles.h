@@ -13,6 +13,7 @@ struct ProductSize {
   int64_t rows = 1;
   int64_t columns = 1;
   int64_t depth = 1;
+  double tape_seconds = 0;  // for each sum
 };
 
 // For `rows` of the batch on one core, roughly.

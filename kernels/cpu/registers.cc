@@ -60,9 +60,14 @@ void SizeBlocks(int64_t block_columns, int64_t lane_bytes, TapeProgram& program)
   // Several operations may still share their operands' cache lines.
   lane_bytes += program.operations.size() > 1 ? 4 : 1;
   const auto fitting = static_cast<int64_t>(std::bit_floor<uint64_t>(kCachedBytes / lane_bytes));
-  // Prefetches overlap with the work only in small doses. Rows gain more from sharing a block.
-  const bool streams = !program.streams.empty() && block_columns == 0;
-  const int64_t lanes = streams ? kLeastLanes : std::clamp(fitting, kLeastLanes, kMostLanes);
+  // Runs, and reads and streamed writes, overlap only in small doses. But cutting a row in unequal
+  // blocks costs more than that gains, and rows that are reduced gain more from sharing a block.
+  const bool streams =
+      std::ranges::count(program.operations, Operation::Kind::kStream, &Operation::kind) > 0;
+  const bool takes_turns = (program.ways > 1 || streams) && block_columns == 0;
+  const int64_t dose =
+      program.ways > 1 && program.frame.outer_rank == 0 ? kLeastLanes : 2 * kLeastLanes;
+  const int64_t lanes = std::clamp(fitting, kLeastLanes, takes_turns ? dose : kMostLanes);
   if (block_columns == 0) block_columns = program.good_rows > 1 ? 64 : lanes;
   program.block_columns = std::min(block_columns, program.frame.columns);
   const int64_t rows = std::min(program.good_rows, kMostBytes / lane_bytes / program.block_columns);

@@ -6,10 +6,17 @@
 #include <memory>
 
 #include "absl/status/statusor.h"
+#include "kernels/tensor/arithmetic.h"
 #include "kernels/tensor/memory.h"
 #include "kernels/tensor/status_macros.h"
 
 namespace halfpipe::cpu {
+
+// A pitch of at least `floats`. An odd number of cache lines keeps rows from evicting each other.
+constexpr int64_t OddLinesOf(int64_t floats) {
+  constexpr int64_t kLineFloats = kCacheLineBytes / sizeof(float);
+  return (DivideUp(floats, kLineFloats) | 1) * kLineFloats;
+}
 
 // Meant to be thread_local, so that it stays in its core's cache. Users bound what they ask for.
 class Scratch {
@@ -17,7 +24,8 @@ class Scratch {
   // Uninitialized, aligned to a cache line, and valid until the next call.
   template <typename T>
   absl::StatusOr<T*> Get(int64_t count) {
-    const int64_t bytes = count * static_cast<int64_t>(sizeof(T));
+    // Whole lines, or writing the last one would take it from cores that read its other part.
+    const int64_t bytes = RoundUp(count * static_cast<int64_t>(sizeof(T)), kCacheLineBytes);
     if (bytes > capacity_) {
       HP_ASSIGN_OR_RETURN(data_, AllocateBytes(bytes));
       capacity_ = bytes;

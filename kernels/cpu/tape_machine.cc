@@ -1,8 +1,8 @@
 #include "kernels/cpu/tape_machine.h"
 
-#include <array>
-
+#include "absl/container/inlined_vector.h"
 #include "kernels/cpu/scratch.h"
+#include "kernels/simd/stream_copy.h"
 #include "kernels/simd/widen_matrix.h"
 #include "kernels/tensor/status_macros.h"
 
@@ -19,11 +19,18 @@ class Machine {
  public:
   Machine(const TapeProgram& program, const Rect& area, std::span<const Strip> given)
       : program_(program), area_(area), given_(given) {}
+  Machine(const Machine&) = delete;
+  Machine& operator=(const Machine&) = delete;
+  ~Machine() {
+    if (has_streamed_) simd::FinishStreamCopies();
+  }
 
   absl::Status Start(const BandMemory& memory) {
     thread_local Scratch registers;
     thread_local Scratch places;
     thread_local Scratch regions;
+    thread_local Scratch counts;
+    HP_ASSIGN_OR_RETURN(flat_counts_, counts.Get<int64_t>(std::ssize(program_.operations)));
     HP_ASSIGN_OR_RETURN(registers_, registers.Get<std::byte>(program_.register_bytes));
     HP_ASSIGN_OR_RETURN(places_, places.Get<Place>(std::ssize(program_.slots)));
     HP_ASSIGN_OR_RETURN(regions_, regions.Get<Region>(std::ssize(program_.walks)));
@@ -35,21 +42,24 @@ class Machine {
   }
 
   absl::Status Run(const Rect& block, ResultSink sink) {
-    for (size_t index = 0; index < program_.slots.size(); ++index) {
-      const Slot& slot = program_.slots[index];
-      places_[index] = {Locate(slot, block), slot.spread, SizeOf(slot.dtype)};
+    if (block.rows != fitted_.rows || block.columns != fitted_.columns) Fit(block);
+    for (const int slot : program_.moving_slots) {
+      places_[slot].data = Locate(program_.slots[slot], block).data;
     }
+    const int64_t* flat_count = flat_counts_;
     for (const Operation& operation : program_.operations) {
-      if (!program_.streams.empty()) Prefetch(block, &operation - program_.operations.data());
-      Rect extent = block;
-      if (operation.spread < Spread::kPerElement) extent.columns = 1;
-      if (operation.spread < Spread::kPerRow) extent.rows = 1;
-      if (operation.kind == Operation::Kind::kKernel) {
-        RunKernel(operation, extent);
+      if (const int64_t count = *flat_count++; count > 0) {
+        const auto [out, a, b, c] = operation.slots;
+        operation.kernel(places_[out].data, places_[a].data, places_[b].data, places_[c].data,
+                         count);
+      } else if (operation.kind == Operation::Kind::kKernel) {
+        RunByRows(operation, ExtentOf(operation, block));
       } else if (operation.kind == Operation::Kind::kReduce) {
         Reduce(operation, block);
+      } else if (operation.kind == Operation::Kind::kStream) {
+        Stream(operation, block);
       } else {
-        HP_RETURN_IF_ERROR(Move(operation, extent));
+        HP_RETURN_IF_ERROR(Move(operation, ExtentOf(operation, block)));
       }
     }
     for (int index = 0; index < std::ssize(program_.results); ++index) {
@@ -59,18 +69,41 @@ class Machine {
   }
 
  private:
-  Strip Locate(const Slot& slot, const Rect& block) const {
+  static Rect ExtentOf(const Operation& operation, Rect block) {
+    if (operation.spread < Spread::kPerElement) block.columns = 1;
+    if (operation.spread < Spread::kPerRow) block.rows = 1;
+    return block;
+  }
+
+  // Works out what all blocks of this size have in common.
+  void Fit(const Rect& block) {
+    fitted_ = block;
+    for (size_t index = 0; index < program_.slots.size(); ++index) {
+      const Slot& slot = program_.slots[index];
+      places_[index] = {Locate(slot, block), slot.spread, SizeOf(slot.dtype)};
+    }
+    std::ranges::transform(program_.operations, flat_counts_, [&](const Operation& operation) {
+      const Rect extent = ExtentOf(operation, block);
+      const auto is_flat = [&](int slot) {
+        const Place& place = places_[slot];
+        return place.pitch ==
+               (place.spread == operation.spread ? extent.columns * place.element_bytes : 0);
+      };
+      const bool is_one_call = operation.kind == Operation::Kind::kKernel &&
+                               (extent.rows == 1 || std::ranges::all_of(operation.slots, is_flat));
+      return is_one_call ? extent.rows * extent.columns : 0;
+    });
+  }
+
+  [[gnu::always_inline]] Strip Locate(const Slot& slot, const Rect& block) const {
     const int64_t bytes = SizeOf(slot.dtype);
     const bool per_element = slot.spread == Spread::kPerElement;
     switch (slot.kind) {
       case Slot::Kind::kRegister:
         return {registers_ + slot.index,
                 slot.spread == Spread::kUniform ? 0 : bytes * (per_element ? block.columns : 1)};
-      case Slot::Kind::kMemory: {
-        const Walk& walk = program_.walks[slot.index];
-        return {walk.Address(regions_[slot.index], walk.OffsetAt(block.row, block.column)),
-                walk.rows.stride() * bytes};
-      }
+      case Slot::Kind::kMemory:
+        return program_.walks[slot.index].StripAt(regions_[slot.index], block);
       case Slot::Kind::kGiven: {
         const Strip& given = given_[slot.index];
         const int64_t column = per_element ? block.column - area_.column : 0;
@@ -82,32 +115,11 @@ class Machine {
     return {static_cast<std::byte*>(const_cast<void*>(slot.fixed))};
   }
 
-  // Each operation reads few arrays, too few to keep memory busy, so it asks for a part of all.
-  void Prefetch(const Rect& block, int64_t operation) const {
-    constexpr int64_t kDistance = 4096;
-    const int64_t part = DivideUp(block.rows * block.columns, std::ssize(program_.operations));
-    for (const int slot : program_.streams) {
-      const int64_t bytes = part * places_[slot].element_bytes;
-      const std::byte* first = places_[slot].data + kDistance + operation * bytes;
-      for (int64_t offset = 0; offset < bytes; offset += kCacheLineBytes) {
-        __builtin_prefetch(first + offset, /*rw=*/0, /*locality=*/2);
-      }
-    }
-  }
-
-  void RunKernel(const Operation& operation, const Rect& extent) const {
+  void RunByRows(const Operation& operation, const Rect& extent) const {
     const Place& out = places_[operation.slots[0]];
     const Place& a = places_[operation.slots[1]];
     const Place& b = places_[operation.slots[2]];
     const Place& c = places_[operation.slots[3]];
-    const auto is_flat = [&](const Place& place) {
-      const int64_t row_bytes =
-          place.spread == operation.spread ? extent.columns * place.element_bytes : 0;
-      return place.pitch == row_bytes;
-    };
-    if (extent.rows == 1 || (is_flat(out) && is_flat(a) && is_flat(b) && is_flat(c))) {
-      return operation.kernel(out.data, a.data, b.data, c.data, extent.rows * extent.columns);
-    }
     for (int64_t row = 0; row < extent.rows; ++row) {
       operation.kernel(out.Row(row), a.Row(row), b.Row(row), c.Row(row), extent.columns);
     }
@@ -121,6 +133,22 @@ class Machine {
     }
     for (int64_t row = 0; row < block.rows; ++row) {
       operation.reduce(out.Row(row), lanes.Row(row), 1, block.columns);
+    }
+  }
+
+  void Stream(const Operation& operation, const Rect& block) {
+    const Place& in = places_[operation.slots[1]];
+    const Walk& walk = program_.walks[operation.walk];
+    const Region region = regions_[operation.walk];
+    if (!region.is_whole) return Scatter(walk, in, block, region);
+    has_streamed_ = true;
+    const Strip out = walk.StripAt(region, block);
+    const int64_t bytes = block.columns * in.element_bytes;
+    if (out.pitch == bytes && in.pitch == bytes) {
+      return simd::StreamCopy(out.data, in.data, block.rows * bytes);
+    }
+    for (int64_t row = 0; row < block.rows; ++row) {
+      simd::StreamCopy(out.Row(row), in.Row(row), bytes);
     }
   }
 
@@ -159,7 +187,47 @@ class Machine {
   std::byte* registers_ = nullptr;
   Place* places_ = nullptr;    // by slot
   Region* regions_ = nullptr;  // by walk
+  // By operation: its elements if one call of its kernel covers them all, or else 0.
+  int64_t* flat_counts_ = nullptr;
+  Rect fitted_;
+  bool has_streamed_ = false;
 };
+
+// Goes through the blocks of an area, row by row.
+class Blocks {
+ public:
+  Blocks(const Rect& area, int64_t rows, int64_t columns, int64_t plane_rows)
+      : area_(area), rows_(rows), columns_(columns), plane_rows_(plane_rows) {
+    StartRow(area.row);
+  }
+
+  bool done() const { return block_.rows == 0; }
+  const Rect& block() const { return block_; }
+  void Next() {
+    block_.column += columns_;
+    block_.columns = std::min(columns_, area_.column + area_.columns - block_.column);
+    if (block_.columns <= 0) StartRow(block_.row + block_.rows);
+  }
+
+ private:
+  void StartRow(int64_t row) {
+    block_ = {row, std::min({rows_, area_.row + area_.rows - row, plane_rows_ - row % plane_rows_}),
+              area_.column, std::min(columns_, area_.columns)};
+  }
+
+  Rect area_;
+  int64_t rows_ = 0;
+  int64_t columns_ = 0;
+  int64_t plane_rows_ = 1;
+  Rect block_;
+};
+
+// At most `ways` parts of whole blocks.
+Grid PartsOf(const Rect& area, int64_t ways, int64_t block_rows, int64_t block_columns) {
+  const int64_t rows = RoundUp(DivideUp(area.rows, ways), block_rows);
+  const int64_t across = ways / DivideUp(area.rows, rows);
+  return {area, rows, RoundUp(DivideUp(area.columns, across), block_columns)};
+}
 
 }  // namespace
 
@@ -169,14 +237,17 @@ absl::Status RunTape(const TapeProgram& program, const BandMemory& memory, const
   HP_RETURN_IF_ERROR(machine.Start(memory));
   const int64_t columns = std::min(program.block_columns, area.columns);
   const int64_t rows = std::min(program.block_rows, program.block_lanes / columns);
-  const int64_t plane = program.frame.plane_rows;
-  const int64_t row_end = area.row + area.rows;
-  const int64_t column_end = area.column + area.columns;
-  for (Rect block = area; block.row < row_end; block.row += block.rows) {
-    block.rows = std::min({rows, row_end - block.row, plane - block.row % plane});
-    for (block.column = area.column; block.column < column_end; block.column += columns) {
-      block.columns = std::min(columns, column_end - block.column);
-      HP_RETURN_IF_ERROR(machine.Run(block, sink));
+  const Grid parts = program.ways == 1 ? Grid{area, area.rows, area.columns}
+                                       : PartsOf(area, program.ways, rows, columns);
+  absl::InlinedVector<Blocks, kMostWays> cursors;
+  for (int64_t part = 0; part < parts.size(); ++part) {
+    cursors.emplace_back(parts[part], rows, columns, program.frame.plane_rows);
+  }
+  while (!std::ranges::all_of(cursors, &Blocks::done)) {
+    for (Blocks& cursor : cursors) {
+      if (cursor.done()) continue;
+      HP_RETURN_IF_ERROR(machine.Run(cursor.block(), sink));
+      cursor.Next();
     }
   }
   return absl::OkStatus();
@@ -201,7 +272,9 @@ Grid TilesOf(const TapeProgram& program, const Rect& area, int workers, int64_t 
   };
   const int64_t elements = std::clamp(DivideUp(area.rows * area.columns, workers),
                                       lasting(kShortestTile), lasting(kLongestTile));
-  const int64_t least_rows = std::min(program.good_rows, area.rows);
+  // Whole cache lines are worth a longer tile, up to a point.
+  const int64_t least_rows =
+      std::min({program.good_rows, area.rows, DivideUp(lasting(20 * kLongestTile), column_step)});
   const int64_t columns = EvenPart(area.columns, elements / least_rows, column_step);
   return {area,
           EvenPart(area.rows, DivideUp(elements, std::min(columns, area.columns)), least_rows),

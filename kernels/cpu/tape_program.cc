@@ -3,17 +3,22 @@
 #include "kernels/cpu/tape_program.h"
 
 #include <algorithm>
+#include <bit>
 #include <map>
 #include <utility>
 
 #include "kernels/cpu/registers.h"
 #include "kernels/ops/rounded_table.h"
+#include "kernels/simd/processor.h"
 
 namespace halfpipe::cpu {
 namespace {
 
 using Kind = Instruction::Kind;
 using simd::Form;
+
+constexpr int64_t kBeyondL2Bytes = 2 << 20;
+constexpr int64_t kBeyondCachesBytes = 24 << 20;
 
 constexpr DType LaneType(DType dtype) { return IsInteger(dtype) ? DType::kI64 : DType::kF32; }
 constexpr DType LaneType(Lane lane) { return lane == Lane::kInteger ? DType::kI64 : DType::kF32; }
@@ -43,6 +48,7 @@ class Compiler {
         tape_(WithoutDoubleRounding(step.tape)),
         program_{.frame = Frame(step), .slots = {Slot{.kind = Slot::Kind::kFixed}}},
         narrow_(program_.frame.columns < kNarrowRow),
+        looks_up_(!InstructionsOf(step, Kind::kLookup).empty()),
         values_(tape_.size(), 0),
         uses_(tape_.size(), 0),
         stores_(tape_.size(), -1) {
@@ -54,7 +60,8 @@ class Compiler {
   TapeProgram Run() && {
     for (int64_t index = 0; index < std::ssize(recipe_.given); ++index) {
       const Instruction& given = tape_[recipe_.given[index]];
-      const Spread spread = given.kind == Kind::kReduce ? Spread::kPerRow : Spread::kPerElement;
+      const bool per_row = given.kind == Kind::kReduce && !recipe_.crosswise;
+      const Spread spread = per_row ? Spread::kPerRow : Spread::kPerElement;
       values_[recipe_.given[index]] =
           AddSlot({Slot::Kind::kGiven, spread, LaneType(given.lane), index});
     }
@@ -65,7 +72,8 @@ class Compiler {
     for (const int root : recipe_.roots) {
       if (tape_[root].kind != Kind::kStore) program_.results.push_back(values_[root]);
     }
-    if (program_.operations.size() > 1 && step_.kind != Step::Kind::kProduct) FindStreams();
+    if (step_.kind != Step::Kind::kProduct && !recipe_.crosswise) ChooseWays();
+    if (HasEvenRowsThroughout()) program_.frame.plane_rows = kMaxElements;
     AssignRegisters(recipe_.block_columns, program_);
     return std::move(program_);
   }
@@ -84,25 +92,50 @@ class Compiler {
     }
   }
 
-  void FindStreams() {
-    constexpr int64_t kLeastBytes = 2 << 20;
-    for (int index = 0; index < std::ssize(program_.slots); ++index) {
-      const Slot held = slot(index);
-      if (held.kind != Slot::Kind::kMemory || held.spread != Spread::kPerElement) continue;
-      const Walk& walk = program_.walks[held.index];
-      const Buffer& buffer = plan_.buffers[walk.access->buffer];
-      const bool is_dense =
-          program_.frame.outer_rank == 0 || walk.rows.Steps(program_.frame.columns);
-      if (is_dense && buffer.cell < 0 && buffer.bytes() >= kLeastBytes)
-        program_.streams.push_back(index);
-    }
+  // The tape does not go through a product's factors.
+  bool HasEvenRowsThroughout() const {
+    const auto is_factor = [&](const Access* access) {
+      return step_.kind == Step::Kind::kProduct && (access == &step_.accesses[step_.product.left] ||
+                                                    access == &step_.accesses[step_.product.right]);
+    };
+    return std::ranges::all_of(program_.walks, [&](const Walk& walk) {
+      return walk.rows.is_even() || is_factor(walk.access);
+    });
+  }
+
+  // Whether the access passes straight through a buffer of at least `bytes`.
+  bool IsLongRun(const Walk& walk, int64_t bytes) const {
+    if (walk.access->buffer == kNoBuffer) return false;
+    const Buffer& buffer = plan_.buffers[walk.access->buffer];
+    const bool is_dense = walk.columns.Steps(1) && (program_.frame.outer_rank == 0 ||
+                                                    walk.rows.Steps(program_.frame.columns));
+    return is_dense && buffer.cell < 0 && buffer.bytes() >= bytes;
+  }
+
+  void ChooseWays() {
+    const int64_t runs = std::ranges::count_if(
+        program_.walks, [&](const Walk& walk) { return IsLongRun(walk, kBeyondL2Bytes); });
+    if (runs == 0 || program_.good_rows > 1) return;
+    program_.ways =
+        std::clamp<int64_t>(std::bit_floor<uint64_t>(simd::BestRuns() / runs), 1, kMostWays);
+  }
+
+  // Whether a store is to more memory than will still be in a cache when it is read. Lookups are
+  // bound by their own stores, and lose by a second pass.
+  bool Streams(int access, Spread spread) const {
+    return !looks_up_ && spread == Spread::kPerElement &&
+           IsLongRun(program_.walks[access], kBeyondCachesBytes);
   }
 
   Slot slot(int index) const { return program_.slots[index]; }
 
   int AddSlot(const Slot& added) {
+    const auto index = static_cast<int>(program_.slots.size());
     program_.slots.push_back(added);
-    return static_cast<int>(program_.slots.size()) - 1;
+    if (added.kind == Slot::Kind::kMemory || added.kind == Slot::Kind::kGiven) {
+      program_.moving_slots.push_back(index);
+    }
+    return index;
   }
 
   // Adds an operation whose result goes to a new register, and returns that.
@@ -187,6 +220,7 @@ class Compiler {
                    instruction.dtype);
       }
       case Kind::kReduce:
+        if (recipe_.crosswise) return Lanes(operand, Spread::kPerElement);
         return Add({.kind = Operation::Kind::kReduce,
                     .spread = Spread::kPerRow,
                     .slots = {0, Lanes(operand, Spread::kPerElement)},
@@ -220,7 +254,7 @@ class Compiler {
       Operation convert{.spread = spread,
                         .slots = {0, Lanes(value, spread)},
                         .kernel = simd::FindStoreKernel(dtype)};
-      if (IsInPlace(access, spread)) {
+      if (IsInPlace(access, spread) && !Streams(access, spread)) {
         convert.slots[0] = Memory(access, spread);
         program_.operations.push_back(convert);
         return;
@@ -228,7 +262,9 @@ class Compiler {
       value = Add(convert, dtype);
     }
     CrossesRows(access);
-    program_.operations.push_back({Operation::Kind::kScatter, spread, {0, value}, access});
+    const auto kind =
+        Streams(access, spread) ? Operation::Kind::kStream : Operation::Kind::kScatter;
+    program_.operations.push_back({kind, spread, {0, value}, access});
   }
 
   // The access that instruction `index` may write its result through, or -1.
@@ -292,6 +328,7 @@ class Compiler {
           {.kind = Slot::Kind::kFixed, .fixed = RoundedTable(instruction.op, instruction.dtype)});
     }
     if (store < 0) return Add(operation, LaneType(instruction.lane));
+    if (Streams(store, operation.spread)) return Add(operation, program_.walks[store].dtype);
     operation.slots[0] = Memory(store, operation.spread);
     program_.operations.push_back(operation);
     return operation.slots[0];
@@ -303,6 +340,7 @@ class Compiler {
   const Tape tape_;
   TapeProgram program_;
   const bool narrow_;
+  const bool looks_up_;
   // By instruction: its slot, how many need it, and a store of it.
   std::vector<int> values_;
   std::vector<int> uses_;

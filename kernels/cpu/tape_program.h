@@ -44,6 +44,7 @@ struct Operation {
     kGather,
     kOffsets,
     kScatter,
+    kStream,  // scatters contiguous rows around the caches
   };
 
   Kind kind = Kind::kKernel;
@@ -63,17 +64,23 @@ struct Recipe {
   std::vector<int> roots;
   // A block has this many columns where there are enough, or any number if it is zero.
   int64_t block_columns = 0;
+  // Reductions run down the columns, and are the caller's work: one is given as a row with a pitch
+  // of 0, and as a root it yields its operand. Blocks then come row by row.
+  bool crosswise = false;
 };
+
+inline constexpr int64_t kMostWays = 8;
 
 // Refers to its plan.
 struct TapeProgram {
   Frame frame;
   std::vector<Walk> walks;  // by access
   std::vector<Slot> slots;
+  std::vector<int> moving_slots;  // whose place depends on the block's
   std::vector<Operation> operations;
   std::vector<int> results;  // slots
-  // Slots that pass straight through more memory than a cache holds, and are worth prefetching.
-  std::vector<int> streams;
+  // Blocks are taken in turn from this many parts of a tile, to come near simd::BestRuns().
+  int64_t ways = 1;
   // Limits of a block.
   int64_t block_lanes = 0;
   int64_t block_rows = 0;

@@ -121,7 +121,7 @@ Axes::Axes(const Shape& shape, const Shape& strides, size_t begin, size_t end) {
   if (axes_.empty()) axes_.emplace_back();
 }
 
-int64_t Axes::OffsetAt(int64_t index) const {
+int64_t Axes::UnevenOffsetAt(int64_t index) const {
   int64_t offset = 0;
   for (size_t axis = axes_.size() - 1; axis > 0; --axis) {
     offset += index % axes_[axis].size * axes_[axis].stride;

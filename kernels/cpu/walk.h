@@ -27,7 +27,9 @@ class Axes {
  public:
   Axes(const Shape& shape, const Shape& strides, size_t begin, size_t end);
 
-  int64_t OffsetAt(int64_t index) const;
+  int64_t OffsetAt(int64_t index) const {
+    return is_even() ? index * stride() : UnevenOffsetAt(index);
+  }
   // How many indices from `index` on are stride() apart.
   int64_t RunFrom(int64_t index) const {
     return is_even() ? kMaxElements : axes_.back().size - index % axes_.back().size;
@@ -41,6 +43,9 @@ class Axes {
     int64_t size = 1;
     int64_t stride = 0;
   };
+
+  int64_t UnevenOffsetAt(int64_t index) const;
+
   absl::InlinedVector<Axis, 2> axes_;
 };
 
@@ -56,6 +61,7 @@ struct Strip {
 struct Region {
   std::byte* data = nullptr;
   int64_t first = 0;
+  bool is_whole = false;  // or else a band of it, which will soon be read
 };
 
 struct Walk {
@@ -66,6 +72,10 @@ struct Walk {
   }
   std::byte* Address(Region region, int64_t offset) const {
     return region.data + (offset - region.first) * SizeOf(dtype);
+  }
+  // For a block whose rows are evenly spaced.
+  Strip StripAt(Region region, const Rect& block) const {
+    return {Address(region, OffsetAt(block.row, block.column)), rows.stride() * SizeOf(dtype)};
   }
 
   const Access* access;

@@ -56,7 +56,7 @@ halfpipe_library(cuda_suite
 target_compile_options(halfpipe_cuda_suite PRIVATE -O0)
 
 # Nothing refers to a suite's tests, so the linker would leave them in their archive.
-set(suites $<TARGET_OBJECTS:halfpipe_device_testing> $<TARGET_OBJECTS:halfpipe_cuda_suite>)
+set(suites $<TARGET_OBJECTS:halfpipe_device_suite> $<TARGET_OBJECTS:halfpipe_cuda_suite>)
 
 halfpipe_test(cuda
   SOURCES failures_test.cc gpu_device_test.cc once_cache_test.cc testing/fake_cuda_test.cc

@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "kernels/tensor/arithmetic.h"
+
 namespace halfpipe::cuda {
 
 inline constexpr int64_t kMiB = int64_t{1} << 20;
@@ -31,10 +33,6 @@ struct Tuning {
   int64_t kernel_cache_bytes = 64 * kMiB;
 };
 
-constexpr int64_t DivideUp(int64_t value, int64_t divisor) {
-  return (value + divisor - 1) / divisor;
-}
-constexpr int64_t RoundUp(int64_t value, int64_t unit) { return DivideUp(value, unit) * unit; }
 // A value below one unit stays as it is.
 constexpr int64_t RoundDownIfAbove(int64_t value, int64_t unit) {
   return value > unit ? value / unit * unit : value;

@@ -5,7 +5,9 @@ halfpipe_library(device
 
 if(HALFPIPE_BUILD_TESTS)
   halfpipe_library(device_testing
-    SOURCES testing/device_suite.cc testing/jobs.cc
+    SOURCES testing/jobs.cc
     PUBLIC halfpipe_device halfpipe_program_testing GTest::gmock)
-  set_source_files_properties(testing/device_suite.cc PROPERTIES COMPILE_OPTIONS -O0)
+  # Programs take its objects, as nothing refers to a test and a linker would leave it out.
+  halfpipe_library(device_suite SOURCES testing/device_suite.cc PUBLIC halfpipe_device_testing)
+  target_compile_options(halfpipe_device_suite PRIVATE -O0)
 endif()

@@ -14,6 +14,9 @@
 
 namespace halfpipe {
 
+// From a GPU to the host, roughly.
+inline constexpr double kDownloadBytesPerSecond = 10e9;
+
 enum class Delivery : uint8_t {
   kStream,  // taken piece by piece while later rows compute, and never held whole if it can be
   kKeep,    // whole, wherever the device leaves it
@@ -72,7 +75,7 @@ class Runner {
   // At least 1. Quick, and touches no memory of the band.
   virtual int64_t TileCount(const Band& band, int pass) const = 0;
   // A bounded piece of work, complete on return. `worker` is below the device's parallelism, and
-  // no two calls into the device have the same one at once.
+  // no two calls into a GPU have the same one at once.
   virtual absl::Status RunTile(const Band& band, int pass, int64_t tile, int worker) = 0;
   // Finished elements of a computed output as a flat host tensor that is never written again.
   // Unless the job holds the buffer whole they are all of `band`'s, whose last pass just ended.

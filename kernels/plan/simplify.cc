@@ -31,7 +31,10 @@ bool IsRounding(const Node& node) {
 
 class Simplifier {
  public:
-  Simplifier() : known_(0, Hash{&nodes_}, Equal{&nodes_}) {}
+  explicit Simplifier(size_t expected_nodes) : known_(0, Hash{&nodes_}, Equal{&nodes_}) {
+    nodes_.reserve(expected_nodes + 1);
+    known_.reserve(expected_nodes);
+  }
 
   // The operands of `node` are already simplified.
   NodeId Add(Node node) {
@@ -131,6 +134,14 @@ class Simplifier {
     if (node.kind == NodeKind::kRetype) {
       const Node& operand = nodes_[node.operands[0]];
       if (operand.type == node.type && operand.exact == node.exact) return node.operands[0];
+    }
+    if (node.kind == NodeKind::kApply && node.op == Op::kPow) {
+      // These are the very bits that kPow gives a square.
+      const Node& exponent = nodes_[node.operands[1]];
+      if (exponent.kind == NodeKind::kConstant && exponent.constant.real == 2) {
+        node.op = Op::kMultiply;
+        node.operands[1] = node.operands[0];
+      }
     }
     if (IsRounding(node) && nodes_[node.operands[0]].kind == NodeKind::kConcat &&
         nodes_[node.operands[0]].type.dtype == node.type.dtype) {
@@ -234,7 +245,7 @@ std::optional<Layout> ThroughInverse(const Node& view, const Shape& operand_shap
 }
 
 Graph Simplify(Graph graph) {
-  Simplifier simplifier;
+  Simplifier simplifier(graph.nodes.size());
   std::vector<NodeId> renamed;
   renamed.reserve(graph.nodes.size());
   // The only element of a row is its top one, so a row of a top-k is never of length 1.

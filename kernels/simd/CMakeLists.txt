@@ -4,14 +4,24 @@ pkg_check_modules(sleef REQUIRED IMPORTED_TARGET sleef)
 
 halfpipe_library(simd
   SOURCES convert.cc float_kernels.cc integer_kernels.cc lane_kernels.cc microkernel.cc
-          reduce_kernels.cc widen_matrix.cc
+          pair_matrix.cc processor.cc reduce_kernels.cc stream_copy.cc widen_matrix.cc
   PUBLIC halfpipe_ops hwy::hwy
   PRIVATE PkgConfig::sleef)
 # Leaves SSE4, AVX2, AVX-512, NEON and the baseline.
 target_compile_definitions(halfpipe_simd PUBLIC
   "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_AVX3_DL|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128)")
 set_source_files_properties(integer_kernels.cc PROPERTIES COMPILE_OPTIONS -ftree-vectorize)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(extensions avx avx512f)
+  set(widths 32 64)
+  foreach(extension bytes IN ZIP_LISTS extensions widths)
+    add_library(halfpipe_calls_${extension} OBJECT vector_calls.cc)
+    target_include_directories(halfpipe_calls_${extension} PRIVATE ${PROJECT_SOURCE_DIR})
+    target_compile_options(halfpipe_calls_${extension} PRIVATE -m${extension} -DHP_VECTOR_BYTES=${bytes})
+    target_sources(halfpipe_simd PRIVATE $<TARGET_OBJECTS:halfpipe_calls_${extension}>)
+  endforeach()
+endif()
 
 halfpipe_test(simd
-  SOURCES convert_test.cc lane_kernels_test.cc reduce_kernels_test.cc
+  SOURCES convert_test.cc lane_kernels_test.cc pair_matrix_test.cc reduce_kernels_test.cc
   DEPS halfpipe_simd)

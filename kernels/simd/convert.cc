@@ -36,10 +36,10 @@ HWY_EXPORT(FromBf16);
 HWY_EXPORT(ToF16);
 HWY_EXPORT(ToBf16);
 
-auto& Loop(const Half* /*from*/, float* /*to*/) { return HWY_DYNAMIC_DISPATCH(FromF16); }
-auto& Loop(const BFloat16* /*from*/, float* /*to*/) { return HWY_DYNAMIC_DISPATCH(FromBf16); }
-auto& Loop(const float* /*from*/, Half* /*to*/) { return HWY_DYNAMIC_DISPATCH(ToF16); }
-auto& Loop(const float* /*from*/, BFloat16* /*to*/) { return HWY_DYNAMIC_DISPATCH(ToBf16); }
+auto Loop(const Half* /*from*/, float* /*to*/) { return HWY_DYNAMIC_DISPATCH(FromF16); }
+auto Loop(const BFloat16* /*from*/, float* /*to*/) { return HWY_DYNAMIC_DISPATCH(FromBf16); }
+auto Loop(const float* /*from*/, Half* /*to*/) { return HWY_DYNAMIC_DISPATCH(ToF16); }
+auto Loop(const float* /*from*/, BFloat16* /*to*/) { return HWY_DYNAMIC_DISPATCH(ToBf16); }
 
 template <typename From, typename To>
 size_t Run(std::span<const From> from, std::span<To> to) {

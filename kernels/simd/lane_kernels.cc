@@ -27,20 +27,20 @@ void ConvertKernel(void* out, const void* a, const void* /*b*/, const void* /*c*
   }
 }
 
-// Plain loads beat AVX2's gather by a fifth on Zen 3, and no microcode update slows them.
+// Plain loads beat vector gathers on Zen 3 and Ice Lake, and no microcode update slows them.
 template <typename T>
 void LookUp(const T* in, const uint16_t* table, T* out, size_t count) {
+  // Or the compiler merges the stores, which takes more instructions than it saves.
+  volatile auto* results = reinterpret_cast<uint16_t*>(out);
   size_t i = 0;
-  // Keys and results move four to a word, which leaves the load ports to the table.
-#pragma GCC unroll 2
-  for (; i + 4 <= count; i += 4) {
-    uint64_t keys;
+#pragma GCC unroll 8
+  for (; i + 2 <= count; i += 2) {
+    uint32_t keys;
     std::memcpy(&keys, in + i, sizeof keys);
-    const auto entry = [&](int shift) { return uint64_t{table[keys >> shift & 0xffff]} << shift; };
-    const uint64_t results = entry(0) | entry(16) | entry(32) | entry(48);
-    std::memcpy(static_cast<void*>(out + i), &results, sizeof results);
+    results[i] = table[keys & 0xffff];
+    results[i + 1] = table[keys >> 16];
   }
-  for (; i < count; ++i) out[i] = T::FromBits(table[in[i].bits()]);
+  if (i < count) results[i] = table[in[i].bits()];
 }
 
 // `In` and `Out` are T or float.

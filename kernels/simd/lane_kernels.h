@@ -38,7 +38,15 @@ LaneKernel FindLoadKernel(DType dtype);
 LaneKernel FindStoreKernel(DType dtype);
 
 // Combines each of `rows` consecutive rows of `length` >= 1 lanes into one lane of `out`, in an
-// order that depends on `length` alone.
+// order that depends on `length` alone. Rounding errors grow with it, so it should be a few
+// thousand at most.
+//
+// Floats in rows of up to kLongestSerialRow go one by one. Other rows go in vectors of
+// ReductionLanes(): four chains side by side while there are four vectors left, which are then
+// joined as (0 + 1) + (2 + 3); whole vectors; and the rest, in the last lanes. Then the upper half
+// of the lanes joins the lower, until one is left.
+inline constexpr int64_t kLongestSerialRow = 4;
+int64_t ReductionLanes(int64_t length);
 using ReduceKernel = void (*)(void* out, const void* lanes, int64_t rows, int64_t length);
 // `op` is kAdd, kMaximum, kMinimum or one of their integer twins. A sum starts from +0.
 ReduceKernel FindReduceKernel(Op op);

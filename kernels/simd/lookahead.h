@@ -5,6 +5,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "kernels/simd/processor.h"
+#include "kernels/tensor/arithmetic.h"
 #include "kernels/tensor/memory.h"
 
 namespace halfpipe::simd {
@@ -15,36 +17,56 @@ class Lookahead {
   Lookahead() = default;
   // Covers `runs` runs of `run_bytes` that are `stride` bytes apart, within about `beats` beats.
   Lookahead(const std::byte* start, int64_t runs, int64_t run_bytes, int64_t stride, int64_t beats)
-      : first_(start), runs_(runs), stride_(stride) {
+      : next_(start) {
     const bool is_aligned = (reinterpret_cast<intptr_t>(start) | stride) % kCacheLineBytes == 0;
-    lines_left_ = (run_bytes + kCacheLineBytes - 1) / kCacheLineBytes + (is_aligned ? 0 : 1);
-    const int64_t beats_per_line = std::max<int64_t>(beats / lines_left_, 1);
-    per_beat_ = (runs + beats_per_line - 1) / beats_per_line;
+    const int64_t lines = DivideUp(run_bytes, kCacheLineBytes) + (is_aligned ? 0 : 1);
+    if (BestRuns() == 1 && stride == run_bytes) {
+      Sweep(1, 0, DivideUp(runs * run_bytes, kCacheLineBytes) + 1, kCacheLineBytes);
+    } else if (BestRuns() == 1 && run_bytes > kCacheLineBytes) {
+      Sweep(runs, stride, lines, kCacheLineBytes);
+    } else {
+      Sweep(lines, kCacheLineBytes, runs, stride);
+    }
+    per_beat_ = DivideUp(sweeps_left_ * sweep_lines_, std::max<int64_t>(beats, 1));
   }
 
-  bool done() const { return lines_left_ == 0; }
+  bool done() const { return sweeps_left_ == 0; }
 
-  // Takes the first line of every run, then the second, and so on.
   [[gnu::always_inline]] void Beat() {
-    if (done()) return;
-    const int64_t end = std::min(run_ + per_beat_, runs_);
-    for (int64_t run = run_; run < end; ++run) {
-      __builtin_prefetch(first_ + run * stride_, /*rw=*/0, /*locality=*/2);
+    int64_t owed = per_beat_;
+    while (owed >= lines_left_) [[unlikely]] {
+      if (done()) return;
+      owed -= lines_left_;
+      Take(lines_left_);
+      next_ += jump_;
+      if (--sweeps_left_ > 0) lines_left_ = sweep_lines_;
     }
-    run_ = end;
-    if (end < runs_) return;
-    run_ = 0;
-    first_ += kCacheLineBytes;
-    --lines_left_;
+    Take(owed);
   }
 
  private:
-  const std::byte* first_ = nullptr;
-  int64_t runs_ = 0;
-  int64_t stride_ = 0;
-  int64_t lines_left_ = 0;  // of each run
+  // `sweeps` times, each `spacing` bytes after the last, takes `lines` lines `step` bytes apart.
+  void Sweep(int64_t sweeps, int64_t spacing, int64_t lines, int64_t step) {
+    sweeps_left_ = sweeps;
+    lines_left_ = sweep_lines_ = lines;
+    step_ = step;
+    jump_ = spacing - lines * step;
+  }
+
+  [[gnu::always_inline]] void Take(int64_t lines) {
+    lines_left_ -= lines;
+    const std::byte* next = next_;
+    for (; lines > 0; --lines, next += step_) __builtin_prefetch(next, /*rw=*/0, /*locality=*/2);
+    next_ = next;
+  }
+
+  const std::byte* next_ = nullptr;
+  int64_t sweeps_left_ = 0;
+  int64_t lines_left_ = 0;  // of this sweep
+  int64_t sweep_lines_ = 0;
+  int64_t step_ = 0;
+  int64_t jump_ = 0;
   int64_t per_beat_ = 0;
-  int64_t run_ = 0;
 };
 
 }  // namespace halfpipe::simd

@@ -1,4 +1,5 @@
 // Sums, maxima and minima of rows of float lanes.
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <cstdint>
@@ -18,9 +19,6 @@ HWY_BEFORE_NAMESPACE();
 namespace halfpipe::simd::HWY_NAMESPACE {
 namespace {
 
-// A longer row is summed as two halves, so the error grows with the logarithm of its length.
-constexpr int64_t kSumBlock = 4096;
-
 // Each way to combine has Pair() for two lanes or vectors, and Row() for at least Lanes(d) lanes.
 struct Sum {
   // As in NumPy, a sum starts from +0 and so is never -0.
@@ -32,7 +30,7 @@ struct Sum {
   }
 
   template <class D>
-  static HWY_INLINE float Block(D d, const float* row, int64_t length) {
+  static HWY_INLINE float Row(D d, const float* row, int64_t length) {
     constexpr int64_t kLanes = hn::MaxLanes(D());
     auto total = hn::Zero(d);
     int64_t i = 0;
@@ -54,19 +52,20 @@ struct Sum {
       const auto counted = hn::FirstN(d, kLanes - (length - i));
       total += hn::IfThenZeroElse(counted, hn::LoadU(d, row + length - kLanes));
     }
-    return hn::GetLane(hn::SumOfLanes(d, total));
+    return Fold(d, total);
   }
 
+  // Highway leaves the order of its own SumOfLanes open.
   template <class D>
-  static float Halves(D d, const float* row, int64_t length) {  // NOLINT(misc-no-recursion)
-    if (length <= kSumBlock) return Block(d, row, length);
-    const int64_t half = length / 128 * 64;
-    return Halves(d, row, half) + Halves(d, row + half, length - half);
-  }
-
-  template <class D>
-  static HWY_INLINE float Row(D d, const float* row, int64_t length) {
-    return length <= kSumBlock ? Block(d, row, length) : Halves(d, row, length);
+  static HWY_INLINE float Fold(D /*d*/, hn::Vec<D> lanes) {
+    if constexpr (hn::MaxLanes(D()) == 1) {
+      return hn::GetLane(lanes);
+    } else {
+#if HWY_TARGET != HWY_SCALAR
+      const hn::Half<D> dh;
+      return Fold(dh, hn::LowerHalf(dh, lanes) + hn::UpperHalf(dh, lanes));
+#endif
+    }
   }
 };
 
@@ -154,9 +153,12 @@ void ReduceRows(void* out, const void* lanes, int64_t rows, int64_t length) {
   if (length == 1) return ReduceShortRows<Combine, 1>(to, from, rows);
   if (length == 2) return ReduceShortRows<Combine, 2>(to, from, rows);
   if (length == 3) return ReduceShortRows<Combine, 3>(to, from, rows);
+  static_assert(kLongestSerialRow == 4);
   if (length == 4) return ReduceShortRows<Combine, 4>(to, from, rows);
   ReduceLongRows<Combine>(to, from, rows, length);
 }
+
+int64_t LanesOfVector() { return kVectorLanes; }
 
 ReduceKernel RowKernel(Op op) {
   if (op == Op::kAdd) return ReduceRows<Sum>;
@@ -184,6 +186,13 @@ namespace halfpipe::simd {
 
 HWY_EXPORT(RowKernel);
 HWY_EXPORT(SkipBelowIn);
+HWY_EXPORT(LanesOfVector);
+
+int64_t ReductionLanes(int64_t length) {
+  if (length <= kLongestSerialRow) return 1;
+  return std::min(HWY_DYNAMIC_DISPATCH(LanesOfVector)(),
+                  static_cast<int64_t>(std::bit_floor<uint64_t>(length)));
+}
 
 int64_t SkipBelow(const float* lanes, int64_t count, float bound) {
   return HWY_DYNAMIC_DISPATCH(SkipBelowIn)(lanes, count, bound);

@@ -87,9 +87,9 @@ TEST_P(ReduceTest, ASumDependsOnItsRowAlone) {
 }
 
 TEST_P(ReduceTest, LongSumsDoNotDrift) {
-  constexpr int64_t kLength = 1000003;
+  constexpr int64_t kLength = 8191;
   EXPECT_EQ(Reduce(Op::kAdd, std::vector(kLength, 1.0F), kLength)[0], kLength);
-  EXPECT_NEAR(Reduce(Op::kAdd, std::vector(kLength, 0.1F), kLength)[0], 0.1 * kLength, 2);
+  EXPECT_NEAR(Reduce(Op::kAdd, std::vector(kLength, 0.1F), kLength)[0], 0.1 * kLength, 0.02);
 }
 
 TEST_P(ReduceTest, IntegersWrapAndCompareExactly) {

@@ -7,13 +7,17 @@
 #include <string>
 
 #include "hwy/targets.h"
+#include "kernels/simd/processor.h"
 
 namespace halfpipe::simd {
 
 class OnEveryTarget : public testing::TestWithParam<int64_t> {
  protected:
   void SetUp() override { hwy::SetSupportedTargetsForTest(GetParam()); }
-  void TearDown() override { hwy::SetSupportedTargetsForTest(0); }
+  void TearDown() override {
+    hwy::SetSupportedTargetsForTest(0);
+    SetBestRunsForTest(0);
+  }
 };
 
 // NOLINTBEGIN(bugprone-macro-parentheses): `Suite` is a name.

@@ -42,7 +42,8 @@ constexpr bool HasKernel(const Variant& variant) {
   if (f16 + bf16 == 0)
     return variant.operands[0] != Form::kScalar || !IsAnyOf(op, {kWhere, kIntWhere});
   if (f16 > 0 && bf16 > 0) return false;
-  if (IsAnyOf(op, {kAdd, kSubtract, kMultiply, kDivide, kRelu})) return true;
+  if (IsAnyOf(op, {kAdd, kSubtract, kMultiply, kDivide, kMaximum, kMinimum})) return true;
+  if (IsAnyOf(op, {kNegate, kAbs, kRelu})) return true;
   // With 16 bits on both sides, these go through a table.
   return f16 + bf16 == 1 && IsAnyOf(op, {kExp, kTanh, kSigmoid, kSilu, kGelu, kGeluTanh});
 }

@@ -12,6 +12,7 @@
 #include "hwy/highway.h"
 #include "kernels/ops/bodies.h"
 #include "kernels/simd/real-inl.h"
+#include "kernels/simd/vector_calls.h"
 #include "kernels/simd/widen-inl.h"
 
 // SLEEF's name for a function on this target. Only its "deterministic" family computes a lane
@@ -65,12 +66,23 @@ HWY_INLINE Real Fma(Real a, Real b, Real c) {
 // sleef.h declares only what the compiler's flags allow, and so none of the wider targets.
 using RawVector = decltype(FloatVector().raw);
 
+template <auto kFunction, typename... Reals>
+HWY_INLINE Real CallSleef(Real first, Reals... others) {
+  RawVector result = first.lanes.raw;
+  if constexpr (sizeof(RawVector) > 16) {
+    CallInRegisters(kFunction, result, others.lanes.raw...);
+  } else {
+    result = kFunction(result, others.lanes.raw...);
+  }
+  return FloatVector{result};
+}
+
 #define HP_INSTRUCTION(Id) \
   HWY_INLINE Real Id(Real x) { return hn::Id(x.lanes); }
 
 #define HP_UNARY(Id, name, error)                        \
   extern "C" RawVector HP_SLEEF(name, error)(RawVector); \
-  HWY_INLINE Real Id(Real x) { return FloatVector{HP_SLEEF(name, error)(x.lanes.raw)}; }
+  HWY_INLINE Real Id(Real x) { return CallSleef<HP_SLEEF(name, error)>(x); }
 
 // SLEEF 3.5 overflows too early in these functions, so lanes past `limit` take the scalar body.
 #define HP_LIMITED(Id, name, error, limit)                       \
@@ -82,11 +94,9 @@ using RawVector = decltype(FloatVector().raw);
     return Select(past, EachLane<bodies::Id>(Spill(x)), within); \
   }
 
-#define HP_BINARY(Id, name, error)                                       \
-  extern "C" RawVector HP_SLEEF(name, error)(RawVector, RawVector);      \
-  HWY_INLINE Real Id(Real a, Real b) {                                   \
-    return FloatVector{HP_SLEEF(name, error)(a.lanes.raw, b.lanes.raw)}; \
-  }
+#define HP_BINARY(Id, name, error)                                  \
+  extern "C" RawVector HP_SLEEF(name, error)(RawVector, RawVector); \
+  HWY_INLINE Real Id(Real a, Real b) { return CallSleef<HP_SLEEF(name, error)>(a, b); }
 
 #else
 

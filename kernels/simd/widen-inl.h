@@ -120,6 +120,22 @@ HWY_INLINE void NarrowPair(DF df, hn::Vec<DF> first, hn::Vec<DF> second, T* to) 
     _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm256_permute4x64_epi64(packed, 0xd8));
     return;
   }
+#elif HWY_TARGET == HWY_AVX3
+  // Masks shorten the rounding, and one permutation takes the upper halves of both vectors.
+  if constexpr (std::is_same_v<T, BFloat16> && hn::MaxLanes(DF()) == 16) {
+    const hn::RebindToUnsigned<DF> du;
+    const hn::Repartition<uint16_t, DF> d16;
+    const auto carried = [&](const hn::Vec<DF>& v) HWY_ATTR {
+      const auto bits = hn::BitCast(du, v);
+      const auto half = hn::IfThenElse(hn::TestBit(bits, hn::Set(du, 0x10000)), hn::Set(du, 0x8000),
+                                       hn::Set(du, 0x7fff));
+      const auto is_nan = hn::RebindMask(du, hn::IsNaN(v));
+      return hn::BitCast(d16, hn::IfThenElse(is_nan, hn::Set(du, ~0U), bits + half));
+    };
+    hn::StoreU(hn::ConcatOdd(d16, carried(second), carried(first)), d16,
+               reinterpret_cast<uint16_t*>(to));
+    return;
+  }
 #endif
   Narrow(df, first, to);
   Narrow(df, second, to + hn::Lanes(df));

@@ -1,7 +1,10 @@
 #include "kernels/simd/widen_matrix.h"
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
+#include <cstdlib>
+#include <utility>
 
 #include "halfpipe/half.h"
 
@@ -10,14 +13,13 @@
 #include "hwy/foreach_target.h"  // IWYU pragma: keep
 
 #include "hwy/highway.h"
+#include "kernels/simd/column_block-inl.h"
 #include "kernels/simd/real-inl.h"
 #include "kernels/simd/widen-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace halfpipe::simd::HWY_NAMESPACE {
 namespace {
-
-// NOLINTBEGIN(modernize-avoid-c-arrays): as a template argument, a vector loses its alignment.
 
 template <typename T>
 struct Copy {
@@ -33,11 +35,22 @@ struct Copy {
 template <typename T>
 void CopyElements(const Copy<T> copy) {
   const hn::CappedTag<float, 1> d1;
-  for (int64_t column = 0; column < copy.columns; ++column) {
-    const T* from = copy.from + column * copy.column_stride;
-    for (int64_t row = 0; row < copy.rows; ++row) {
-      hn::StoreU(Widen(d1, from + row * copy.row_stride), d1, copy.to + row * copy.pitch + column);
-    }
+  // The inner loop takes the shorter steps, unless it would have only a few.
+  constexpr int64_t kFew = 8;
+  std::array steps = {std::array{copy.rows, copy.row_stride, copy.pitch},
+                      std::array{copy.columns, copy.column_stride, int64_t{1}}};
+  if (copy.columns < kFew ||
+      (copy.rows >= kFew && std::abs(copy.row_stride) < std::abs(copy.column_stride))) {
+    std::swap(steps[0], steps[1]);
+  }
+  const auto [lines, line_stride, line_pitch] = steps[0];
+  const auto [count, stride, pitch] = steps[1];
+  for (int64_t line = 0; line < lines; ++line) {
+    const T* from = copy.from + line * line_stride;
+    float* to = copy.to + line * line_pitch;
+    HWY_UNROLL(4)
+    for (int64_t i = 0; i < count; ++i)
+      hn::StoreU(Widen(d1, from + i * stride), d1, to + i * pitch);
   }
 }
 
@@ -64,71 +77,19 @@ void CopyRows(const Copy<T> copy, Lookahead& shared) {
 }
 
 #if HWY_TARGET != HWY_SCALAR
-// Shuffles are cheap only within a 16-byte piece of a vector, which holds this many elements.
-template <typename T>
-constexpr int64_t kPiece = 16 / sizeof(T);
-
-// Transposes the square that each piece of `count` vectors forms, by repeated perfect shuffles.
-template <class D, int64_t kCount>
-HWY_INLINE void TransposePieces(D d, hn::Vec<D> (&vectors)[kCount]) {
-  HWY_UNROLL(3)
-  for (int64_t done = 1; done < kCount; done *= 2) {
-    hn::Vec<D> mixed[kCount];
-    HWY_UNROLL(4)
-    for (int64_t i = 0; i < kCount / 2; ++i) {
-      mixed[2 * i] = hn::InterleaveLower(d, vectors[i], vectors[i + kCount / 2]);
-      mixed[2 * i + 1] = hn::InterleaveUpper(d, vectors[i], vectors[i + kCount / 2]);
-    }
-    HWY_UNROLL(8)
-    for (int64_t i = 0; i < kCount; ++i) vectors[i] = mixed[i];
-  }
-}
-
-// A vector of pieces that lie `stride` elements apart.
-template <class D>
-HWY_INLINE hn::Vec<D> LoadPieces(D d, const hn::TFromD<D>* first, int64_t stride) {
-  constexpr int64_t kPieces = hn::MaxLanes(D()) / kPiece<hn::TFromD<D>>;
-  if constexpr (kPieces <= 1) {
-    return hn::Load(d, first);
-  } else {
-    const hn::Half<D> dh;
-    return hn::Combine(d, LoadPieces(dh, first + kPieces / 2 * stride, stride),
-                       LoadPieces(dh, first, stride));
-  }
-}
-
-// kRows by kColumns. Each column is read with one load, because columns are often a power of
-// two apart and then evict each other from L1. Pieces change places on their way through `staged`.
 template <typename T, int64_t kRows, int64_t kColumns>
 HWY_NOINLINE void TransposeBlock(const T* from, int64_t column_stride, float* to, int64_t pitch,
                                  Lookahead& ahead) {
-  using Bits = hwy::UnsignedFromSize<sizeof(T)>;
   constexpr int64_t kSide = kPiece<T>;
-  const hn::CappedTag<Bits, kRows> d;
-  HWY_ALIGN Bits staged[kColumns * kRows];
-  for (int64_t column = 0; column < kColumns; column += kSide) {
-    hn::Vec<decltype(d)> square[kSide];
-    HWY_UNROLL(8)
-    for (int64_t i = 0; i < kSide; ++i, from += column_stride) {
-      square[i] = hn::LoadU(d, reinterpret_cast<const Bits*>(from));
-    }
-    TransposePieces<decltype(d), kSide>(d, square);
-    HWY_UNROLL(8)
-    for (int64_t i = 0; i < kSide; ++i) hn::Store(square[i], d, staged + (column + i) * kRows);
-  }
+  ColumnBlock<T, kRows, kColumns> block;
+  block.Read(from, column_stride);
   const hn::CappedTag<float, kColumns> df;
   for (int64_t row = 0; row < kRows; row += kSide) {
     HWY_UNROLL(8)
     for (int64_t i = 0; i < kSide; ++i, to += pitch) {
       HWY_UNROLL(2)
       for (int64_t column = 0; column < kColumns; column += hn::MaxLanes(df)) {
-        const auto bits = LoadPieces(hn::Rebind<Bits, decltype(df)>(),
-                                     staged + i * kRows + row + column, kSide * kRows);
-        if constexpr (sizeof(T) == sizeof(float)) {
-          hn::StoreU(hn::BitCast(df, bits), df, to + column);
-        } else {
-          hn::StoreU(Widen<T>(df, bits), df, to + column);
-        }
+        hn::StoreU(block.Row(df, row, i, column), df, to + column);
       }
     }
     if ((row + kSide) * kColumns % kElementsPerBeat == 0 || row + kSide == kRows) {
@@ -158,8 +119,6 @@ void CopyColumns(const Copy<T> copy, Lookahead& ahead) {
   }
 }
 #endif
-
-// NOLINTEND(modernize-avoid-c-arrays)
 
 template <typename T>
 void WidenAs(const Matrix& from, int64_t rows, int64_t columns, float* to, int64_t pitch,

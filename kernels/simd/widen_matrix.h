@@ -26,11 +26,16 @@ struct Matrix {
   // For the first `rows` and `columns`. It does nothing unless one stride is 1.
   Lookahead Prefetcher(int64_t rows, int64_t columns, int64_t beats) const {
     const int64_t bytes = SizeOf(dtype);
+    if (rows == 0 || columns == 0) return {};
     if (column_stride == 1) return {data, rows, columns * bytes, row_stride * bytes, beats};
     if (row_stride == 1) return {data, columns, rows * bytes, column_stride * bytes, beats};
     return {};
   }
 };
+
+inline Matrix MatrixOfFloats(const float* rows, int64_t pitch) {
+  return {reinterpret_cast<const std::byte*>(rows), DType::kF32, pitch, 1};
+}
 
 // WidenMatrix() gives its lookahead a beat for about this many elements.
 inline constexpr int64_t kElementsPerBeat = 512;

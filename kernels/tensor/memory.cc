@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <chrono>
 #include <list>
 #include <mutex>
 #include <new>
@@ -22,6 +23,7 @@ namespace {
 constexpr size_t kMinMappedBytes = size_t{256} << 10;
 constexpr size_t kHugePageBytes = size_t{2} << 20;
 constexpr size_t kDefaultIdleBytes = size_t{256} << 20;
+constexpr double kSecondsIdleBeforeReplacing = 0.5;
 constexpr std::align_val_t kAlignment{kCacheLineBytes};
 
 // AddressSanitizer cannot see into a mapping, so it is told which bytes are in use.
@@ -35,12 +37,15 @@ void Forbid(std::byte* /*data*/, size_t /*bytes*/) {}
 void Permit(std::byte* /*data*/, size_t /*bytes*/) {}
 #endif
 
-size_t RoundUp(size_t value, size_t step) { return (value + step - 1) / step * step; }
+using Clock = std::chrono::steady_clock;
+
+// Unsigned, since the largest sizes that are asked for would overflow otherwise.
+size_t AlignUp(size_t value, size_t step) { return (value + step - 1) / step * step; }
 
 // Wastes under an eighth of a block, and under one huge page.
 size_t SizeClass(size_t bytes) {
   static const auto page_bytes = static_cast<size_t>(sysconf(_SC_PAGESIZE));
-  return RoundUp(bytes, std::clamp(std::bit_floor(bytes) / 8, page_bytes, kHugePageBytes));
+  return AlignUp(bytes, std::clamp(std::bit_floor(bytes) / 8, page_bytes, kHugePageBytes));
 }
 
 // Owns one anonymous mapping.
@@ -55,7 +60,7 @@ class Block {
     data_ = static_cast<std::byte*>(mapping);
     if (slack == 0) return;
     const auto address = reinterpret_cast<uintptr_t>(mapping);
-    const size_t before = RoundUp(address, kHugePageBytes) - address;
+    const size_t before = AlignUp(address, kHugePageBytes) - address;
     if (before > 0) munmap(mapping, before);
     data_ += before;
     munmap(data_ + bytes, slack - before);
@@ -72,7 +77,13 @@ class Block {
   std::byte* data() const { return data_; }
   size_t bytes() const { return bytes_; }
 
+  void MarkIdle() { idle_since_ = Clock::now(); }
+  double SecondsIdle() const {
+    return std::chrono::duration<double>(Clock::now() - idle_since_).count();
+  }
+
  private:
+  Clock::time_point idle_since_;
   std::byte* data_ = nullptr;
   size_t bytes_;
 };
@@ -101,6 +112,7 @@ class IdleBlocks {
     const std::lock_guard lock(mutex_);
     if (one_block.front().bytes() > limit_) return;
     bytes_ += one_block.front().bytes();
+    one_block.front().MarkIdle();
     newest_first_.splice(newest_first_.begin(), one_block);
     dropped = TakeOldestAbove(limit_);
   }
@@ -112,10 +124,10 @@ class IdleBlocks {
     dropped = TakeOldestAbove(limit_);
   }
 
-  void Clear() {
+  void Expire(double seconds) {
     Blocks dropped;
     const std::lock_guard lock(mutex_);
-    dropped = TakeOldestAbove(0);
+    while (bytes_ > 0 && newest_first_.back().SecondsIdle() >= seconds) MoveOldest(dropped);
   }
 
   size_t bytes() {
@@ -126,11 +138,13 @@ class IdleBlocks {
  private:
   Blocks TakeOldestAbove(size_t kept_bytes) {
     Blocks taken;
-    while (bytes_ > kept_bytes) {
-      bytes_ -= newest_first_.back().bytes();
-      taken.splice(taken.end(), newest_first_, std::prev(newest_first_.end()));
-    }
+    while (bytes_ > kept_bytes) MoveOldest(taken);
     return taken;
+  }
+
+  void MoveOldest(Blocks& to) {
+    bytes_ -= newest_first_.back().bytes();
+    to.splice(to.end(), newest_first_, std::prev(newest_first_.end()));
   }
 
   std::mutex mutex_;
@@ -160,7 +174,11 @@ std::shared_ptr<std::byte> AllocateMapped(size_t bytes) {
   const size_t size_class = SizeClass(bytes + kRedZoneBytes);
   const auto lease = std::make_shared<Lease>();
   lease->one_block = Idle().Take(size_class);
-  if (lease->one_block.empty()) lease->one_block.emplace_back(size_class);
+  if (lease->one_block.empty()) {
+    // Or calls of ever new sizes would each leave their blocks behind.
+    Idle().Expire(kSecondsIdleBeforeReplacing);
+    lease->one_block.emplace_back(size_class);
+  }
   std::byte* data = lease->one_block.front().data();
   if (data == nullptr) return nullptr;
   Forbid(data + bytes, size_class - bytes);
@@ -180,13 +198,15 @@ absl::StatusOr<std::shared_ptr<std::byte>> AllocateBytes(int64_t bytes) {
   if (bytes < 0)
     return absl::InvalidArgumentError(absl::StrCat("cannot allocate ", bytes, " bytes"));
   if (std::shared_ptr<std::byte> data = TryAllocate(bytes)) return data;
-  Idle().Clear();
+  Idle().Expire(0);
   if (std::shared_ptr<std::byte> data = TryAllocate(bytes)) return data;
   return absl::ResourceExhaustedError(
       absl::StrCat("the system refused to allocate ", bytes, " bytes of memory"));
 }
 
 void LimitIdleMemory(int64_t bytes) { Idle().SetLimit(std::max<int64_t>(bytes, 0)); }
+
+void ExpireIdleMemory(double seconds) { Idle().Expire(seconds); }
 
 int64_t IdleMemoryBytes() { return static_cast<int64_t>(Idle().bytes()); }
 

@@ -18,6 +18,9 @@ absl::StatusOr<std::shared_ptr<std::byte>> AllocateBytes(int64_t bytes);
 // From now on keeps at most this much freed memory for reuse, and returns the excess at once.
 void LimitIdleMemory(int64_t bytes);
 
+// Returns the freed memory that has gone unused for this long.
+void ExpireIdleMemory(double seconds);
+
 // Freed memory that is being kept for reuse.
 int64_t IdleMemoryBytes();
 

@@ -102,6 +102,21 @@ TEST_F(MemoryTest, TheOldestIdleBlocksGoFirst) {
   EXPECT_EQ(IdleMemoryBytes(), 0);
 }
 
+TEST_F(MemoryTest, IdleBlocksExpire) {
+  AllocateBytes(kMiB).value().reset();
+  ExpireIdleMemory(3600);
+  EXPECT_GE(IdleMemoryBytes(), kMiB);
+  ExpireIdleMemory(0);
+  EXPECT_EQ(IdleMemoryBytes(), 0);
+}
+
+TEST_F(MemoryTest, ANewSizeReplacesStaleBlocks) {
+  AllocateBytes(kMiB).value().get()[0] = std::byte{42};
+  std::this_thread::sleep_for(std::chrono::milliseconds(600));
+  const std::shared_ptr<std::byte> other = AllocateBytes(3 * kMiB).value();
+  EXPECT_EQ(IdleMemoryBytes(), 0);
+}
+
 TEST_F(MemoryTest, AnImpossibleSizeIsAnError) {
   EXPECT_TRUE(absl::IsResourceExhausted(AllocateBytes(INT64_MAX).status()));
   EXPECT_TRUE(absl::IsInvalidArgument(AllocateBytes(-1).status()));

@@ -7,6 +7,7 @@
 #include <thread>
 #include <utility>
 
+#include "kernels/tensor/memory.h"
 #include "kernels/tensor/status_macros.h"
 #include "server/schedule/workspace.h"
 #include "server/store/byte_size.h"
@@ -87,10 +88,8 @@ void Engine::Tidy() {
     }
   }
   const bool is_due = Now() - last_return_time_ >= kSecondsBetweenReturns;
-  if (is_due) {
-    last_return_time_ = Now();
-    budget_.DropIdleMemory();
-  }
+  if (is_due) last_return_time_ = Now();
+  ExpireIdleMemory(kSecondsBetweenReturns);
   // The allocator keeps what messages have used, for each of its threads.
   if (is_due || ResidentSetBytes() > budget_.limit_bytes()) malloc_trim(0);
 }

@@ -62,10 +62,4 @@ void MemoryBudget::FitIdleMemory() {
   }
 }
 
-void MemoryBudget::DropIdleMemory() {
-  const std::lock_guard lock(idle_mutex_);
-  LimitIdleMemory(0);
-  LimitIdleMemory(idle_allowance_);
-}
-
 }  // namespace halfpipe

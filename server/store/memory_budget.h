@@ -48,8 +48,6 @@ class MemoryBudget {
 
   // Never waits. RESOURCE_EXHAUSTED, with a message that starts with `what`, if it does not fit.
   absl::StatusOr<Reservation> Reserve(int64_t bytes, absl::string_view what);
-  // Returns the cached blocks to the system.
-  void DropIdleMemory();
 
   int64_t limit_bytes() const { return limit_; }
   int64_t used_bytes() const { return used_; }

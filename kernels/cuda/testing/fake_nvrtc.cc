@@ -25,7 +25,12 @@ using Headers = std::map<std::string, std::string>;
 // HP_HOST_COMPILER comes from the build, with this build's sanitizers.
 constexpr absl::string_view kCompile = HP_HOST_COMPILER
     " -std=c++17 -O0 -ffp-contract=off -fPIC -fvisibility=hidden -fno-exceptions -pipe"
-    " -fno-asynchronous-unwind-tables";
+    " -fno-asynchronous-unwind-tables"
+#ifdef __clang__
+    // Its precompiled headers otherwise name the draft folder in which they were made.
+    " -Xclang -fmodules-embed-all-files"
+#endif
+    ;
 
 struct Program {
   std::string source;

@@ -1,0 +1,16 @@
+// Where makes of CPU differ in what is quick. No answer changes the bits of any result.
+#pragma once
+
+#include <cstdint>
+
+namespace halfpipe::simd {
+
+// How many long runs a core should pass through side by side, to get the most from memory.
+int64_t BestRuns();
+// Stands in for another make, until it is called with 0.
+void SetBestRunsForTest(int64_t runs);
+
+// Whether the dot instruction of AVX512-BF16 is there, and quicker than two multiply-adds.
+bool PairsAreQuicker();
+
+}  // namespace halfpipe::simd
