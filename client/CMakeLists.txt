@@ -7,4 +7,5 @@ halfpipe_library(client
 add_executable(halfpipe cli/commands.cc cli/files.cc cli/main.cc cli/print.cc)
 set_source_files_properties(cli/main.cc PROPERTIES
                             COMPILE_DEFINITIONS HALFPIPE_VERSION="${PROJECT_VERSION}")
-target_link_libraries(halfpipe PRIVATE halfpipe_client absl::flags absl::flags_parse absl::str_format)
+target_link_libraries(halfpipe PRIVATE halfpipe_client absl::flags absl::flags_parse absl::str_format
+                                       OpenSSL::Crypto)

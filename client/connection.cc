@@ -45,6 +45,7 @@ grpc::ChannelArguments Arguments(const std::string& authority, const ClientOptio
   // Notices a server that has vanished. It allows a ping every 10 seconds.
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, 20'000);
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 20'000);
+  arguments.SetInt(kPingTimeoutArgument, 20'000);
   arguments.SetInt(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   // gRPC's own pauses grow to two minutes, far longer than a restart takes.

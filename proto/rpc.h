@@ -13,6 +13,9 @@ inline constexpr const char* kInstanceIdKey = "halfpipe-instance-id";
 // In a call's trailing metadata, the id that the server's log lines about it carry.
 inline constexpr const char* kRequestIdKey = "halfpipe-request-id";
 
+// Newer releases of gRPC wait this long for a ping's answer, whatever the keepalive timeout says.
+inline constexpr const char* kPingTimeoutArgument = "grpc.http2.ping_timeout_ms";
+
 // Abseil and gRPC number their codes alike.
 inline grpc::Status ToGrpc(const absl::Status& status) {
   return {static_cast<grpc::StatusCode>(status.code()), std::string(status.message())};

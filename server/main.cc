@@ -12,6 +12,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/base/config.h"
 #include "absl/flags/flag.h"
 #include "absl/flags/parse.h"
 #include "absl/flags/usage.h"
@@ -32,6 +33,10 @@
 #include "server/store/byte_size.h"
 #include "server/store/host_limits.h"
 #include "server/store/load.h"
+
+#ifdef ABSL_HAVE_ADDRESS_SANITIZER
+#include <sanitizer/lsan_interface.h>
+#endif
 
 ABSL_FLAG(std::string, listen, "127.0.0.1:50051",
           "HOST:PORT or unix:PATH. Port 0 takes a free one.");
@@ -212,10 +217,11 @@ absl::Status Serve() {
   HP_ASSIGN_OR_RETURN(const std::optional<DType> load_dtype, LoadDType());
   HP_ASSIGN_OR_RETURN(auto devices, OpenDevices());
 
-  Metrics metrics;
-  Engine engine(std::move(devices), EngineOptions(sources, metrics));
-  Host host{engine, metrics, HALFPIPE_VERSION, NewInstanceId(),
-            GetFlag(FLAGS_max_message_size).bytes};
+  // Static, so never destroyed: gRPC may free a reply, and with it its charge, after the server.
+  static Metrics metrics;
+  static Engine engine(std::move(devices), EngineOptions(sources, metrics));
+  static Host host{engine, metrics, HALFPIPE_VERSION, NewInstanceId(),
+                   GetFlag(FLAGS_max_message_size).bytes};
   std::shared_ptr<void> exposure;
   if (!GetFlag(FLAGS_metrics_listen).empty()) {
     HP_ASSIGN_OR_RETURN(exposure, metrics.Expose(GetFlag(FLAGS_metrics_listen), engine));
@@ -253,6 +259,16 @@ absl::Status Serve() {
   return absl::OkStatus();
 }
 
+// Runs no destructor or exit handler, since gRPC's threads are still at work.
+[[noreturn]] void Exit(const absl::Status& status) {
+  // As it is, since a caret needs its lines.
+  if (StopLog() && !status.ok()) absl::FPrintF(stderr, "halfpipe-server: %s\n", status.message());
+#ifdef ABSL_HAVE_ADDRESS_SANITIZER
+  __lsan_do_leak_check();
+#endif
+  std::_Exit(status.ok() ? EXIT_SUCCESS : EXIT_FAILURE);
+}
+
 }  // namespace
 }  // namespace halfpipe
 
@@ -282,9 +298,5 @@ int main(int argc, char** argv) {
       arguments.size() == 1
           ? halfpipe::Serve()
           : absl::InvalidArgumentError(absl::StrCat(arguments[1], " is not a flag; see --help"));
-  const int exit_code = status.ok() ? EXIT_SUCCESS : EXIT_FAILURE;
-  if (!halfpipe::StopLog()) std::_Exit(exit_code);
-  // As it is, since a caret needs its lines.
-  if (!status.ok()) absl::FPrintF(stderr, "halfpipe-server: %s\n", status.message());
-  return exit_code;
+  halfpipe::Exit(status);
 }

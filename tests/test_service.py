@@ -221,36 +221,58 @@ def test_a_full_server_still_lets_tensors_be_deleted(start_server):
 
 
 def test_a_full_queue_refuses_at_once(start_server):
-    server = start_server("--max_queue=4", "--threads=1", "--device=cpu")
+    metrics = free_address()
+    server = start_server(
+        "--max_queue=4",
+        "--threads=1",
+        "--device=cpu",
+        "--max_run_time=99h",
+        f"--metrics_listen={metrics}",
+    )
     server.put("w", np.ones((4096, 4096), np.float16))
+    assert server.run("x + 1", {"x": ONE})["result"] == 2  # compiles it
     long = request("y = w\nfor i in range(1000):\n    y = y @ w\nreturn y", store={"y": "y"})
-    calls = []
-    for count in (1, 2):
-        calls.append(server.stub.Run.future(long))
-        eventually(lambda count=count: server.info().active_runs == count)
+    calls = [server.stub.Run.future(long) for _ in range(2)]
+    eventually(lambda: scrape(metrics)['halfpipe_queue_depth{device="cpu"}'] == 2)
     with refused("RESOURCE_EXHAUSTED", "--max_queue"):
-        eventually(lambda: not server.run("x + 1", {"x": ONE}))
+        server.run("max(w)")
+    # The briefest calls need no place in it.
+    assert server.run("x + 1", {"x": ONE})["result"] == 2
     assert all(call.cancel() for call in calls)
     eventually(lambda: server.info().active_runs == 0)
-    assert server.run("x + 1", {"x": ONE})["result"] == 2
+    assert server.run("max(w)")["result"] == 1
 
 
-def test_a_flood_of_large_messages_is_refused_and_survived(start_server):
-    server = start_server("--memory_limit=32MiB", "--device=cpu")
+def flood(server):
+    """The status codes of many 4 MiB calls that come at once, on many connections."""
     message = request("sum(x)", {"x": np.ones(MIB, np.float32)}).SerializeToString()
 
-    def flood(_):
+    def connect(_):
         options = [("grpc.use_local_subchannel_pool", 1)]
         with grpc.insecure_channel(server.address, options) as channel:
             run = channel.unary_unary("/halfpipe.v1.ComputeService/Run")
             return [call.code().name for call in [run.future(message) for _ in range(8)]]
 
     with concurrent.futures.ThreadPoolExecutor(12) as pool:
-        codes = {code for some in pool.map(flood, range(24)) for code in some}
+        codes = {code for some in pool.map(connect, range(24)) for code in some}
     # gRPC turns idle connections away while its buffers are full.
-    assert {"RESOURCE_EXHAUSTED"} <= codes <= {"OK", "RESOURCE_EXHAUSTED", "UNAVAILABLE"}
+    assert codes <= {"OK", "RESOURCE_EXHAUSTED", "UNAVAILABLE"}
+    return codes
+
+
+def test_a_flood_of_large_messages_is_refused_and_survived(start_server):
+    server = start_server("--memory_limit=32MiB", "--device=cpu")
+    # A server that keeps up with one flood refuses none of it.
+    eventually(lambda: "RESOURCE_EXHAUSTED" in flood(server))
     eventually(lambda: server.serving() and used_bytes(server) == 0)
     assert server.run("sum(x)", {"x": np.ones(MIB, np.float32)})["result"] == MIB
+
+
+def test_a_stop_right_after_a_flood_is_clean(start_server):
+    server = start_server("--memory_limit=32MiB", "--device=cpu")
+    flood(server)
+    server.process.send_signal(signal.SIGTERM)
+    assert server.process.wait(TIMEOUT) == 0, server.log()
 
 
 def test_max_run_time_ends_every_kind_of_stall(start_server):

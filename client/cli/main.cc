@@ -1,5 +1,6 @@
 // The command-line client. See docs/cli.md.
 #include <malloc.h>
+#include <openssl/crypto.h>
 
 #include <algorithm>
 #include <cstdlib>
@@ -173,6 +174,8 @@ int Main(int argc, char** argv) {
   // Or glibc would give each chunk's buffers back to the kernel, which halves a transfer's speed.
   mallopt(M_MMAP_THRESHOLD, 16 << 20);
   mallopt(M_TRIM_THRESHOLD, 256 << 20);
+  // gRPC's threads may outlast main(), and OpenSSL must not be torn down under them.
+  OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr);
   const Names flags = GivenFlags({argv + 1, argv + argc});
   // Abseil's own help would end with a failure.
   if (std::ranges::count(flags, "help") + std::ranges::count(flags, "h") > 0) {

@@ -20,7 +20,7 @@ constexpr std::array<absl::string_view, 4> kNames = {"debug", "info", "warning",
 constexpr std::array kLevels = {spdlog::level::debug, spdlog::level::info, spdlog::level::warn,
                                 spdlog::level::err};
 
-// Libraries' threads may log while the process exits.
+// Libraries' threads may go on logging, and the queue must run dry.
 std::atomic<bool> stopped = false;
 
 spdlog::level::level_enum ToSpdlog(LogLevel level) { return kLevels[static_cast<size_t>(level)]; }

@@ -15,7 +15,7 @@ std::string AbslUnparseFlag(LogLevel level);
 // Lines are written by a thread of their own, and the oldest are dropped if it falls far behind,
 // so a stalled reader of the log stalls no call.
 void StartLog(LogLevel least);
-// Writes what is left. Returns false if its reader has stalled: exit() would then never return.
+// Writes what is left. Returns false if its reader has stalled, so that any write would block.
 bool StopLog();
 
 bool ShouldLog(LogLevel level);

@@ -120,8 +120,10 @@ void Reactor::OnReadDone(bool ok) {
   // A cancelled upload and a finished one both come here.
   if (!ok && context_.IsCancelled()) return OnCancel();
   if (!ok) {
-    if (absl::Status status = current->OnClosed(); !status.ok()) Finish(std::move(status));
-    return;
+    absl::Status status = current->OnClosed();
+    if (status.ok()) return;
+    // gRPC may tell of the cancellation only after the read.
+    return IsPastDeadline() ? OnCancel() : Finish(std::move(status));
   }
   if (absl::Status status = Deliver(*current, TakeMessage(incoming_)); !status.ok()) {
     Finish(std::move(status));
@@ -198,10 +200,14 @@ void Reactor::Reply(Outgoing last) {
   End(absl::OkStatus(), *std::move(buffer));
 }
 
-void Reactor::OnCancel() {
+bool Reactor::IsPastDeadline() const {
   // The client's own timer runs a little ahead of this one.
   constexpr double kClockSlack = 0.005;
-  Finish(Now() + kClockSlack >= caller_.deadline
+  return Now() + kClockSlack >= caller_.deadline;
+}
+
+void Reactor::OnCancel() {
+  Finish(IsPastDeadline()
              ? absl::DeadlineExceededError("the call's deadline has passed")
              : absl::CancelledError(
                    "the call was cancelled, lost its connection or sent too large a message"));

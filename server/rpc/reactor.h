@@ -52,6 +52,7 @@ class Reactor final : public grpc::ServerGenericBidiReactor,
   absl::Status Deliver(Handler& to, Incoming message);
   absl::StatusOr<grpc::ByteBuffer> ToBuffer(Outgoing message);
   void End(absl::Status status, std::optional<grpc::ByteBuffer> last);
+  bool IsPastDeadline() const;
   absl::Status Reworded(absl::Status status) const;
   void Record(const absl::Status& status) const;
   void SendStatus();

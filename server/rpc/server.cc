@@ -61,6 +61,7 @@ void SetLimits(grpc::ServerBuilder& builder, const Host& host, absl::Duration ke
   const auto keepalive_ms = static_cast<int>(absl::ToInt64Milliseconds(keepalive_time));
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, keepalive_ms);
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, keepalive_ms);
+  builder.AddChannelArgument(kPingTimeoutArgument, keepalive_ms);
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 5'000);
@@ -91,11 +92,13 @@ class CallbackWaker {
     const auto call = std::make_shared<std::pair<grpc::ClientContext, grpc::ByteBuffer>>();
     const grpc::Slice empty;
     const grpc::ByteBuffer request(&empty, 1);
-    stub_.UnaryCall(&call->first, "/", {}, &request, &call->second, [call](const grpc::Status&) {});
+    // Never destroyed: if a callback lets go of the last channel, gRPC shuts the callback threads
+    // down from one of them, and aborts.
+    static auto* const stub = new grpc::GenericStub(grpc::CreateChannel("", /*creds=*/nullptr));
+    stub->UnaryCall(&call->first, "/", {}, &request, &call->second, [call](const grpc::Status&) {});
   }
 
  private:
-  grpc::GenericStub stub_{grpc::CreateChannel("", /*creds=*/nullptr)};
   double next_time_ = 0;
 };
 
@@ -224,11 +227,12 @@ class GrpcServer final : public Server, public grpc::CallbackGenericService {
   }
 
   // Messages that have only partly arrived are gRPC's, where the budget cannot see them. They may
-  // have what it has left, and enough more that admitted calls go on when it is full.
+  // have half of what it has left, as parsing them will take as much again, and enough more that
+  // admitted calls go on when it is full.
   void FitQuota() {
     constexpr int64_t kLeastBytes = 48 * kMiB;
     const MemoryBudget& budget = host_.engine.budget();
-    quota_.Resize(kLeastBytes + budget.limit_bytes() - budget.used_bytes());
+    quota_.Resize(kLeastBytes + (budget.limit_bytes() - budget.used_bytes()) / 2);
   }
 
   // Those whose time limit is at most `time`.

@@ -8,12 +8,6 @@
 #include "server/store/names.h"
 
 namespace halfpipe {
-namespace {
-
-// A GPU's estimate leaves kept outputs where they are.
-constexpr double kDownloadBytesPerSecond = 10e9;
-
-}  // namespace
 
 Dispatcher::Lane::Lane(Device& device, int max_queue)
     : device(device),
@@ -75,6 +69,7 @@ absl::StatusOr<Dispatcher::Placement> Dispatcher::Place(const Job& job, double r
     const double seconds = placement.estimate.seconds;
     if (lanes_.size() == 1) return placement;
     double finish = seconds + lane.pool.ExpectedWait({caller.client, seconds});
+    // A GPU's estimate leaves kept outputs where they are.
     if (&lane != &cpu()) finish += reply_bytes / kDownloadBytesPerSecond;
     if (best.lane == nullptr || finish < best_finish) {
       best = placement;

@@ -32,7 +32,9 @@ absl::Status Policy::Admit(const Ticket& ticket, double now) const {
         queued_, own, max_queue_));
   }
   const double patience = std::max(kTolerableWait, (ticket.deadline - now) * kMostWaitOfDeadline);
-  if (backlog_ * slowness_ / workers_ <= patience) return absl::OkStatus();
+  if (unmet_clients_ == 0 && backlog_ * slowness_ / workers_ <= patience) {
+    return absl::OkStatus();
+  }
   const double wait = ExpectedWait(ticket);
   if (wait <= patience) return absl::OkStatus();
   return absl::ResourceExhaustedError(absl::StrFormat(
@@ -55,13 +57,23 @@ double Policy::ExpectedWait(const Ticket& ticket) const {
   }
   double wait = ahead;
   for (const auto& [key, client] : clients_) {
-    if (key != ticket.client) wait += std::min(client.backlog, ahead + work);
+    if (key == ticket.client || client.queued == 0) continue;
+    wait += std::min(client.backlog + client.unmet, ahead + work);
   }
   return wait * slowness_ / workers_;
 }
 
 absl::StatusOr<Policy::TaskId> Policy::Submit(const Ticket& ticket, double now) {
-  if (!ticket.admitted) HP_RETURN_IF_ERROR(Admit(ticket, now));
+  if (!ticket.admitted) {
+    const absl::Status verdict = Admit(ticket, now);
+    if (const auto known = clients_.find(ticket.client); known != clients_.end()) {
+      // One vast task says little about what its client will get in.
+      Client& client = known->second;
+      const double work = std::min(ticket.seconds * workers_, client.backlog);
+      SetUnmet(client, verdict.ok() ? 0 : client.unmet + work);
+    }
+    HP_RETURN_IF_ERROR(verdict);
+  }
   // A new client starts a little ahead, so that its first turn comes next.
   const auto [place, is_new] = clients_.try_emplace(ticket.client);
   Client& client = place->second;
@@ -75,6 +87,11 @@ absl::StatusOr<Policy::TaskId> Policy::Submit(const Ticket& ticket, double now) 
   ready_clients_.erase({client.time, ticket.client});
   List(id, task, client);
   return id;
+}
+
+void Policy::SetUnmet(Client& client, double work) {
+  unmet_clients_ += (work > 0 ? 1 : 0) - (client.unmet > 0 ? 1 : 0);
+  client.unmet = work;
 }
 
 void Policy::Wake(TaskId id) {
@@ -183,7 +200,10 @@ bool Policy::EndTurn(const Turn& turn, Outcome outcome, double seconds) {
   if (!task.finished || task.workers > 0) return false;
   Calibrate(task);
   tasks_.erase(turn.task);
-  if (--client.tasks == 0) clients_.erase(key);
+  if (--client.tasks == 0) {
+    SetUnmet(client, 0);
+    clients_.erase(key);
+  }
   return true;
 }
 

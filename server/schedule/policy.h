@@ -96,6 +96,8 @@ class Policy {
     int tasks = 0;
     int queued = 0;
     double backlog = 0;
+    // The work that was refused since its last task came in. It is likely to try as much again.
+    double unmet = 0;
     // Its service so far, on the scale of `fair_time_`.
     double time = 0;
     // For how much longer its small tasks may overtake its oldest.
@@ -106,6 +108,7 @@ class Policy {
   };
 
   absl::Status Admit(const Ticket& ticket, double now) const;
+  void SetUnmet(Client& client, double work);
   int Width(const Task& task) const;
   // Every change to a task or its client lies between these two.
   void Unlist(TaskId id, const Task& task, Client& client);
@@ -123,6 +126,7 @@ class Policy {
   std::set<TaskId> urgent_;
   int queued_ = 0;
   int busy_clients_ = 0;
+  int unmet_clients_ = 0;
   double backlog_ = 0;
   // The service of a client that had always had exactly its share.
   double fair_time_ = 0;

@@ -272,7 +272,7 @@ TEST(PolicyTest, AClientsEqualCallsFinishOneByOne) {
 }
 
 TEST(PolicyTest, OverloadKeepsItsGoodputAndRefusesTheRest) {
-  for (const int clients : {1, 8, 1000}) {
+  for (const int clients : {1, 8, 16, 40, 1000}) {
     // Ten times the 100 calls a second that two workers can serve.
     Simulation simulation({2}, 2048);
     for (int i = 0; i < 5000; ++i) {
@@ -285,7 +285,7 @@ TEST(PolicyTest, OverloadKeepsItsGoodputAndRefusesTheRest) {
     std::map<absl::StatusCode, int> ends;
     for (const auto& call : simulation.calls()) ++ends[call->ends.at(0)];
     EXPECT_GE(ends[absl::StatusCode::kOk], 500) << clients;
-    EXPECT_LE(ends[absl::StatusCode::kDeadlineExceeded], 50) << clients;
+    EXPECT_LE(ends[absl::StatusCode::kDeadlineExceeded], 0) << clients;
   }
 }
 
@@ -301,6 +301,17 @@ TEST(PolicyTest, OverloadRecoversFromEstimatesThatAreFarTooLow) {
   };
   // Of the 200 that fit in the second half.
   EXPECT_GE(std::ranges::count_if(simulation.calls(), served_late), 180);
+}
+
+TEST(PolicyTest, OneRefusalEachDoesNotMakeClientsAFlood) {
+  Policy policy(1, 100);
+  for (uint64_t client = 1; client <= 4; ++client) {
+    ASSERT_TRUE(policy.Submit({.client = client, .seconds = 0.2}, 0).ok());
+  }
+  for (uint64_t client = 1; client <= 4; ++client) {
+    ASSERT_FALSE(policy.Submit({.client = client, .seconds = 100, .deadline = 0.3}, 0).ok());
+  }
+  EXPECT_TRUE(policy.Submit({.client = 5, .seconds = 2, .deadline = 9}, 0).ok());
 }
 
 TEST(PolicyTest, ATaskInALongTileStillHoldsUpOthers) {

@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 
+#include <algorithm>
 #include <chrono>
 #include <optional>
 #include <utility>
@@ -70,6 +71,23 @@ absl::Status WorkerPool::Submit(std::shared_ptr<Task> task, const Ticket& ticket
   tasks_.emplace(id, std::move(task));
   Recruit(lock, /*is_new=*/true);
   return absl::OkStatus();
+}
+
+absl::Status WorkerPool::RunOrSubmit(std::shared_ptr<Task> task, Ticket ticket) {
+  constexpr double kBriefSeconds = 5e-6;
+  constexpr double kMostSecondsHere = 10 * kBriefSeconds;
+  if (ticket.seconds <= kBriefSeconds) {
+    const double end = std::min(Now() + kMostSecondsHere, ticket.deadline);
+    Task::Turn turn = Task::Turn::kRan;
+    while (turn == Task::Turn::kRan && Now() < end) turn = task->RunTile(/*worker=*/0);
+    if (turn == Task::Turn::kFinished) {
+      task->OnFinished();
+      return absl::OkStatus();
+    }
+    // It is not refused halfway for having been slow.
+    ticket.admitted |= turn == Task::Turn::kRan;
+  }
+  return Submit(std::move(task), ticket);
 }
 
 void WorkerPool::Wake(Task& task) {

@@ -54,6 +54,10 @@ class WorkerPool {
 
   // Fails as Policy::Submit() does, and then never touches the task again.
   absl::Status Submit(std::shared_ptr<Task> task, const Ticket& ticket);
+  // Submit(), except that a task which is briefer than waking a worker begins on this thread, and
+  // unless it must wait or outlasts its estimate, finishes there. It runs as worker 0, beside the
+  // real one. The caller holds no lock.
+  absl::Status RunOrSubmit(std::shared_ptr<Task> task, Ticket ticket);
   // The task has work again after some RunTile() found none.
   void Wake(Task& task);
   // The task was cancelled, and should end without waiting in the queue.
