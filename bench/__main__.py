@@ -41,7 +41,8 @@ def parse_options() -> argparse.Namespace:
     add("--verbose", action="store_true", help="show every random shape")
     add("--record", action="store_true", help="put the tables and the chart in docs/")
     options = parser.parse_args()
-    options.parts = [part for name in options.parts for part in GROUPS.get(name, [name])]
+    named = (part for name in options.parts for part in GROUPS.get(name, [name]))
+    options.parts = list(dict.fromkeys(named))
     for part in options.parts:
         if part not in PARTS:
             parser.error(f"there is no part '{part}'")

@@ -9,12 +9,12 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
 import numpy as np
 
-from bench.measure import MIB, Row, check_close, duration, normal, require, times
+from bench.measure import MIB, THREADS, Row, check_close, duration, normal, require, times
 from bench.server import TIMEOUT, Server, chunks, pb, request, unpack
 from bench.wire import wire
 
@@ -42,27 +42,47 @@ def repeating(calls: list[Callable[[], object]]) -> Iterator[list[float]]:
 
 
 def small_calls(name: str) -> Iterator[Row]:
-    x = normal(rng, 512, "f16")
+    x, a = normal(rng, 512, "f16"), normal(rng, (4096, 4096), "f16")
+    # Only the second is long enough to wait for a worker.
+    programs = {"1 KiB": ("x + 1", x + 1), "1 MiB": ("x + max(a[:128])", x + a[:128].max())}
 
-    def sample() -> Iterator[float]:
+    def sample(program: str, want: np.ndarray) -> Iterator[float]:
         for pause in rng.uniform(0, 0.004, 400):
             time.sleep(pause)
             start = time.perf_counter()
-            got = server.run("x + 1", {"x": x})["result"]
+            got = server.run(program, {"x": x})["result"]
             yield time.perf_counter() - start
-            check_close(name, got, x + 1, 0)
+            check_close(name, got, want, 0)
 
     with Server() as server:
-        server.put("a", normal(rng, (4096, 4096), "f16"))
+        server.put("a", a)
         large = request("a @ a.T", store={"result": "y"})
         products = [functools.partial(server.connect().Run, large) for _ in range(2)]
-        idle, busy = list[float](), list[float]()
-        for _ in range(3):
-            idle += sample()
-            with repeating([*products]):
-                busy += sample()
-    p99 = {"idle": float(np.quantile(idle, 0.99)), "busy": float(np.quantile(busy, 0.99))}
-    yield Row(name, 1e3 * (p99["busy"] - p99["idle"]), f"p99: {times(p99)}", at_most=10)
+        for size, call in programs.items():
+            idle, busy = list[float](), list[float]()
+            for _ in range(3):
+                idle += sample(*call)
+                with repeating([*products]):
+                    busy += sample(*call)
+            p99 = {"idle": float(np.quantile(idle, 0.99)), "busy": float(np.quantile(busy, 0.99))}
+            above = 1e3 * (p99["busy"] - p99["idle"])
+            yield Row(name.format(size), above, f"p99: {times(p99)}", at_most=10)
+
+
+class Goodput(NamedTuple):
+    """Right answers a second."""
+
+    measured: float
+    with_all_cores: float  # leaves out the time that the callers took from the server's cores
+
+
+class Moment:
+    def __init__(self) -> None:
+        self.wall, self.cpu = time.perf_counter(), time.process_time()
+
+    def goodput(self, answers: int, end: float) -> Goodput:
+        seconds, callers = end - self.wall, (time.process_time() - self.cpu) / THREADS
+        return Goodput(answers / seconds, answers / (seconds - callers))
 
 
 def overload(name: str, limit_mib: int = 128, length: float = 6) -> Iterator[Row]:
@@ -71,22 +91,22 @@ def overload(name: str, limit_mib: int = 128, length: float = 6) -> Iterator[Row
     program = "for i in range(64):\n    x = rms_norm(x @ w, 1)\ny = x[:, :16]\nreturn y"
     message = request(program, {"x": x})
 
-    def peak_goodput() -> float:
-        begin = time.perf_counter()
+    def peak_goodput() -> Goodput:
+        begin = Moment()
         with repeating([functools.partial(stub.Run, message) for stub in stubs[:4]]) as ends:
-            time.sleep(length / 2)
-        return len(ends) / (max(ends) - begin)
+            time.sleep(length)
+        return begin.goodput(len(ends), max(ends))
 
-    def flood(rate: float, deadline: float) -> tuple[float, list[float], int]:
+    def flood(rate: float, deadline: float) -> tuple[Goodput, list[float], int]:
         """Returns the goodput, the times of the refusals, and how many calls timed out."""
         ended: queue.Queue[tuple[float, float, Any]] = queue.Queue()
 
         def on_end(sent: float, call: Any) -> None:
             ended.put((sent, time.perf_counter(), call))
 
-        begin, count = time.perf_counter(), int(rate * length)
+        begin, count = Moment(), int(rate * length)
         for index in range(count):
-            time.sleep(max(0, begin + index / rate - time.perf_counter()))
+            time.sleep(max(0, begin.wall + index / rate - time.perf_counter()))
             sent, stub = time.perf_counter(), stubs[index % len(stubs)]
             call = stub.Run.future(message, timeout=deadline)
             call.add_done_callback(functools.partial(on_end, sent))
@@ -99,7 +119,7 @@ def overload(name: str, limit_mib: int = 128, length: float = 6) -> Iterator[Row
                 refusals.append(end - sent)
             elif call.code() != grpc.StatusCode.DEADLINE_EXCEEDED:
                 raise call
-        goodput = len(served) / (max([begin + length, *served]) - begin)
+        goodput = begin.goodput(len(served), max([begin.wall + length, *served]))
         return goodput, refusals, count - len(served) - len(refusals)
 
     with Server(f"--memory_limit={limit_mib}MiB") as server:
@@ -108,17 +128,22 @@ def overload(name: str, limit_mib: int = 128, length: float = 6) -> Iterator[Row
         stubs = [server.connect() for _ in range(16)]
         # Calls with a deadline are refused for want of time, and the others for want of memory.
         for kind, deadline in {"a 2 s deadline": 2, "no deadline": TIMEOUT}.items():
-            peak, goodput, refusals, others = 0.0, 0.0, list[float](), 0
-            for _ in range(2):
-                peak = max(peak, peak_goodput())
-                rate, refused, lost = flood(10 * peak, deadline)
-                goodput, refusals, others = max(goodput, rate), refusals + refused, others + lost
+            # The machine's speed drifts, so both sides are means over the same stretch of time.
+            peaks, floods, refusals, others = [peak_goodput()], list[Goodput](), list[float](), 0
+            for _ in range(3):
+                rate, refused, lost = flood(10 * peaks[-1].with_all_cores, deadline)
+                floods, refusals, others = [*floods, rate], refusals + refused, others + lost
+                peaks.append(peak_goodput())
+            peak, goodput = (Goodput(*np.mean(each, axis=0)) for each in (peaks, floods))
             require(bool(refusals), f"{name}: no call was refused")
             detail = (
-                f"{goodput:.1f} calls a second, against {peak:.1f}; {len(refusals):,} refused, 99% "
-                f"within {duration(float(np.quantile(refusals, 0.99)))}; {others:,} timed out"
+                f"{goodput.measured:.1f} calls a second against {peak.measured:.1f}, or "
+                f"{goodput.with_all_cores / peak.with_all_cores:.2f} less the callers' CPU time; "
+                f"{len(refusals):,} refused, 99% within "
+                f"{duration(float(np.quantile(refusals, 0.99)))}; {others:,} timed out"
             )
-            yield Row(f"{name}, {kind}: goodput over peak", goodput / peak, detail, at_least=0.9)
+            share = goodput.measured / peak.measured
+            yield Row(f"{name}, {kind}: goodput over peak", share, detail, at_least=0.9)
         resident = server.resident_mib(peak=True)
     detail = f"`--memory_limit={limit_mib}MiB`"
     yield Row(f"{name}: peak resident set, MiB", resident, detail, at_most=limit_mib + 100)
@@ -198,7 +223,7 @@ def model_memory(name: str) -> Iterator[Row]:
 
 def rows(options: argparse.Namespace) -> Iterator[Row]:
     tests: dict[str, Callable[[str], Iterator[Row]]] = {
-        "Small calls beside saturating products: p99 above idle, ms": small_calls,
+        "Small calls on {} beside saturating products: p99 above idle, ms": small_calls,
         "Tenfold overload": overload,
         "A 3 GiB tensor up and back: peak resident set, GiB": large_tensor,
         "One of two replicas killed under load: failed calls": lost_replica,
