@@ -13,6 +13,7 @@ halfpipe_library(schedule
 halfpipe_test(store SOURCES store/start_up_test.cc store/tensor_store_test.cc DEPS halfpipe_store)
 halfpipe_test(schedule
   SOURCES schedule/call_test.cc schedule/coalescer_test.cc schedule/policy_test.cc
+    schedule/worker_pool_test.cc
   DEPS halfpipe_schedule halfpipe_cpu halfpipe_device_testing)
 
 if(NOT HALFPIPE_BUILD_RPC)

@@ -16,11 +16,14 @@ class CpuDevice final : public Device {
   Estimate EstimateJob(const Job& job) const override {
     const std::shared_ptr<const cpu::LoweredPlan> lowered = Lowered(*job.plan);
     Estimate estimate{lowered->seconds, cpu::PeakBytes(job, *lowered)};
+    bool downloads = false;
     for (const Job::Argument& argument : job.arguments) {
       if (argument.value == nullptr || argument.value->on_host()) continue;
+      downloads = true;
       estimate.seconds +=
           static_cast<double>(argument.value->type().bytes()) / kDownloadBytesPerSecond;
     }
+    if (!downloads) estimate.one_thread_seconds = lowered->one_thread_seconds;
     return estimate;
   }
 

@@ -265,6 +265,14 @@ TEST(Cpu, ALongTapeMakesForSmallTiles) {
   }
 }
 
+TEST(Cpu, ManyThreadsDoNotMakeAJobBriefForOne) {
+  const Job job = MakeJob("y = x + 1", {{"x", RandomReals({kF32, {700000}}, 1)}}).value();
+  const double alone = cpu::Lower(*job.plan, /*threads=*/1).seconds;
+  const Device::Estimate shared = MakeCpuDevice(64)->EstimateJob(job);
+  EXPECT_LT(shared.seconds, alone / 8);
+  EXPECT_DOUBLE_EQ(shared.one_thread_seconds, alone);
+}
+
 TEST(Cpu, AFasterCoreCanTakeMoreOfAProduct) {
   const cpu::Share share{.begin = 0, .end = 16, .workers = 2};
   EXPECT_GE(cpu::ProductTiles({16, 4096, 4096}, 4096, share).size(), 4 * share.workers);

@@ -96,8 +96,10 @@ LoweredPlan Lower(const Plan& plan, int threads) {
   }
   for (size_t index = 0; index < plan.stages.size(); ++index) {
     LoweredStage& stage = lowered.stages[index];
-    lowered.seconds += LowerStage(plan, plan.stages[index], threads, stage) / threads;
-    lowered.seconds += kSecondsPerPass * stage.banding.passes;
+    const double work = LowerStage(plan, plan.stages[index], threads, stage);
+    const double overhead = kSecondsPerPass * stage.banding.passes;
+    lowered.seconds += work / threads + overhead;
+    lowered.one_thread_seconds += work + overhead;
   }
   return lowered;
 }

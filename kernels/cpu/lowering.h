@@ -32,6 +32,7 @@ struct LoweredStage {
 struct LoweredPlan {
   std::vector<LoweredStage> stages;
   double seconds = 0;
+  double one_thread_seconds = 0;
 };
 
 // The result refers to `plan`.

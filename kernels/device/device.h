@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <memory>
 #include <string>
 #include <vector>
@@ -105,6 +106,8 @@ class Device {
     // The most host memory that the job takes beyond its arguments: scratch, kept outputs, and
     // pieces that wait to be taken.
     int64_t host_bytes = 0;
+    // On any one thread. Infinite if the job may have to wait for a GPU.
+    double one_thread_seconds = std::numeric_limits<double>::infinity();
   };
 
   virtual ~Device() = default;

@@ -122,12 +122,9 @@ absl::Status Call::Launch(const Dispatcher::Placement& placement, bool is_retry)
                       .seconds = placement.estimate.seconds,
                       .deadline = caller_.deadline,
                       .admitted = is_retry};
-  // Anything on a GPU may have to be waited for, and a coalesced job may take on others' work.
-  const auto on_host = [](const Job::Argument& argument) { return argument.value->on_host(); };
-  const bool runs_anywhere = lane_ == &engine_.dispatcher_.cpu() &&
-                             placement.coalescer == nullptr &&
-                             std::ranges::all_of(workspace_->job().arguments, on_host);
-  return runs_anywhere ? lane_->pool.RunOrSubmit(task, ticket) : lane_->pool.Submit(task, ticket);
+  // A coalesced job may take on others' work.
+  if (placement.coalescer != nullptr) return lane_->pool.Submit(task, ticket);
+  return lane_->pool.RunOrSubmit(task, ticket, placement.estimate.one_thread_seconds);
 }
 
 absl::Status Call::AfterJob(JobTask& job) {

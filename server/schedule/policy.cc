@@ -16,6 +16,8 @@ constexpr double kMostCredit = 4 * Policy::kQuantum;
 constexpr double kTolerableWait = 0.25;
 // The part of its time that a task may be expected to wait; estimates are rough.
 constexpr double kMostWaitOfDeadline = 0.75;
+// A refused client that has not tried again for this long has given up.
+constexpr double kRetryTime = 1;
 
 }  // namespace
 
@@ -71,6 +73,7 @@ absl::StatusOr<Policy::TaskId> Policy::Submit(const Ticket& ticket, double now) 
       Client& client = known->second;
       const double work = std::min(ticket.seconds * workers_, client.backlog);
       SetUnmet(client, verdict.ok() ? 0 : client.unmet + work);
+      client.last_try = now;
     }
     HP_RETURN_IF_ERROR(verdict);
   }
@@ -159,6 +162,7 @@ std::optional<Policy::Turn> Policy::BeginTurn(double now) {
   Turn turn = Choose();
   Task& task = tasks_.at(turn.task);
   Client& client = clients_.at(task.ticket.client);
+  if (now - client.last_try > kRetryTime) SetUnmet(client, 0);
   // Time that nobody else could use is not held against a client.
   if (!task.urgent) fair_time_ = std::max(fair_time_, client.time);
   Unlist(turn.task, task, client);

@@ -96,8 +96,10 @@ class Policy {
     int tasks = 0;
     int queued = 0;
     double backlog = 0;
-    // The work that was refused since its last task came in. It is likely to try as much again.
+    // The work that was refused since its last task came in. It is likely to try as much again,
+    // unless it has been quiet since `last_try`.
     double unmet = 0;
+    double last_try = 0;
     // Its service so far, on the scale of `fair_time_`.
     double time = 0;
     // For how much longer its small tasks may overtake its oldest.

@@ -314,6 +314,20 @@ TEST(PolicyTest, OneRefusalEachDoesNotMakeClientsAFlood) {
   EXPECT_TRUE(policy.Submit({.client = 5, .seconds = 2, .deadline = 9}, 0).ok());
 }
 
+TEST(PolicyTest, RefusalsAreForgottenWhenTheirClientGivesUp) {
+  Policy policy(1, 100);
+  ASSERT_TRUE(policy.Submit({.client = 1, .seconds = 0.5}, 10).ok());
+  for (int i = 0; i < 20; ++i) {
+    ASSERT_FALSE(policy.Submit({.client = 1, .seconds = 1, .deadline = 10.1}, 10).ok());
+  }
+  const auto wait_at = [&](double now) {
+    policy.EndTurn(*policy.BeginTurn(now), Outcome::kYielded, 0);
+    return policy.ExpectedWait({.client = 2, .seconds = 5});
+  };
+  EXPECT_DOUBLE_EQ(wait_at(10.5), 5);
+  EXPECT_DOUBLE_EQ(wait_at(12), 0.5);
+}
+
 TEST(PolicyTest, ATaskInALongTileStillHoldsUpOthers) {
   Policy policy(2, 8);
   ASSERT_TRUE(policy.Submit({.seconds = 1}, 0).ok());

@@ -73,12 +73,14 @@ absl::Status WorkerPool::Submit(std::shared_ptr<Task> task, const Ticket& ticket
   return absl::OkStatus();
 }
 
-absl::Status WorkerPool::RunOrSubmit(std::shared_ptr<Task> task, Ticket ticket) {
+absl::Status WorkerPool::RunOrSubmit(std::shared_ptr<Task> task, Ticket ticket,
+                                     double one_thread_seconds) {
   constexpr double kBriefSeconds = 5e-6;
   constexpr double kMostSecondsHere = 10 * kBriefSeconds;
-  if (ticket.seconds <= kBriefSeconds) {
-    const double end = std::min(Now() + kMostSecondsHere, ticket.deadline);
-    Task::Turn turn = Task::Turn::kRan;
+  const double start = Now();
+  if (one_thread_seconds <= kBriefSeconds && start < ticket.deadline) {
+    const double end = std::min(start + kMostSecondsHere, ticket.deadline);
+    Task::Turn turn = task->RunTile(/*worker=*/0);
     while (turn == Task::Turn::kRan && Now() < end) turn = task->RunTile(/*worker=*/0);
     if (turn == Task::Turn::kFinished) {
       task->OnFinished();

@@ -57,7 +57,7 @@ class WorkerPool {
   // Submit(), except that a task which is briefer than waking a worker begins on this thread, and
   // unless it must wait or outlasts its estimate, finishes there. It runs as worker 0, beside the
   // real one. The caller holds no lock.
-  absl::Status RunOrSubmit(std::shared_ptr<Task> task, Ticket ticket);
+  absl::Status RunOrSubmit(std::shared_ptr<Task> task, Ticket ticket, double one_thread_seconds);
   // The task has work again after some RunTile() found none.
   void Wake(Task& task);
   // The task was cancelled, and should end without waiting in the queue.
