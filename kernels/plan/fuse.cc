@@ -87,7 +87,7 @@ class Fuser {
     const BufferId buffer = BufferOf(id);
     plan_.buffers[buffer].is_output = true;
     demands_[id].is_output = true;
-    plan_.outputs.push_back({output.name, node.type, buffer});
+    plan_.outputs.push_back({output.name, node.type, buffer, output.is_cast});
   }
 
   // The node's own buffer. Asking for it is what has the node stored.

@@ -105,6 +105,7 @@ struct Plan {
     TensorType type;
     // All of a buffer of any role. Outputs may share one.
     BufferId buffer = kNoBuffer;
+    bool is_cast = false;  // as in Graph::Output
   };
 
   std::vector<Binding> bindings;

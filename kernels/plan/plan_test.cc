@@ -50,6 +50,12 @@ TEST(Plan, DropsWorkThatNoOutputNeeds) {
   EXPECT_EQ(PlanOf("y = reshape(x, [64, 512])").kernel_count(), 0);
 }
 
+TEST(Plan, KnowsWhichOutputsAreCasts) {
+  const Plan plan = PlanOf("p, q = f16(x), x");
+  EXPECT_TRUE(plan.outputs[0].is_cast);
+  EXPECT_FALSE(plan.outputs[1].is_cast);
+}
+
 TEST(Plan, PassesBandsThroughAFeedForwardBlock) {
   const Plan plan = PlanOf("y = gelu(x @ w.T + b) @ w + x");
   ASSERT_EQ(plan.stages.size(), 1);

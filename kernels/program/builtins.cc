@@ -129,8 +129,9 @@ std::vector<Builtin> MakeBuiltins() {
   builtins.push_back({"where", {"condition", "a", "b"}, {}, where});
   for (const DType dtype :
        {DType::kF16, DType::kBf16, DType::kF32, DType::kI32, DType::kI64, DType::kBool}) {
-    const auto cast = [dtype](GraphBuilder& graph, Arguments arguments) {
-      return Cast(graph, arguments[0], dtype);
+    const auto cast = [dtype](GraphBuilder& graph, Arguments arguments) -> absl::StatusOr<Value> {
+      HP_ASSIGN_OR_RETURN(const NodeId node, Cast(graph, arguments[0], dtype));
+      return Value(TensorValue{.node = node, .is_cast = true});
     };
     builtins.push_back({DTypeName(dtype), {"x"}, {}, cast});
   }

@@ -68,7 +68,7 @@ struct Command {
   };
 
   Kind kind = Kind::kNone;
-  // A dot or a subscript follows, which may continue a resident name.
+  // A dot or a subscript follows, which may continue a tensor's name.
   bool continued = false;
   Position position = 0;
   int32_t argument = 0;

@@ -37,4 +37,8 @@ using CompileGuard = std::function<absl::Status(int64_t bytes)>;
 absl::StatusOr<Graph> Compile(absl::string_view text, const InputTypes& inputs,
                               const ResidentTypes& residents, const CompileGuard& guard = nullptr);
 
+// The "line:column" that an error of Compile() points at, or "" for any other status. Unlike the
+// message it holds nothing of the program, so it is safe to log.
+std::string PositionOf(const absl::Status& error);
+
 }  // namespace halfpipe

@@ -1,6 +1,7 @@
 // The graphs and layouts that the compiler hands on.
 #include "kernels/program/compile.h"
 
+#include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
 #include <algorithm>
@@ -17,6 +18,8 @@
 namespace halfpipe {
 namespace {
 
+using testing::HasSubstr;
+
 Graph GraphOf(absl::string_view text) {
   const InputTypes inputs = {{"x", {DType::kF16, {8, 8}}}, {"u", {DType::kF16, {8}}}};
   return Compile(text, inputs, FakeResidents({{"net.w", {DType::kF16, {8, 8}}}})).value();
@@ -26,19 +29,64 @@ int64_t CountOf(NodeKind kind, absl::string_view text) {
   return std::ranges::count(GraphOf(text).nodes, kind, &Node::kind);
 }
 
-std::string BindingsOf(absl::string_view text) {
+std::string NamesOf(const std::vector<Binding>& bindings) {
   std::string names;
-  for (const Binding& binding : GraphOf(text).bindings) {
+  for (const Binding& binding : bindings) {
     absl::StrAppend(&names, binding.resident ? "resident " : "input ", binding.name, ";");
   }
   return names;
 }
+
+std::string BindingsOf(absl::string_view text) { return NamesOf(GraphOf(text).bindings); }
 
 TEST(CompileTest, EachNamedTensorIsBoundOnce) {
   EXPECT_EQ(BindingsOf("x @ net.w + x * net.w"), "input x;resident net.w;");
   EXPECT_EQ(BindingsOf("t = u; x"), "input u;input x;");
   EXPECT_EQ(BindingsOf("for i in range(0): t = u\nx"), "input x;input u;");
   EXPECT_EQ(BindingsOf("u: f16[N]\nN"), "input u;");
+}
+
+// The bindings, or the error, where inputs and resident tensors share the prefix `net`.
+std::string WithDottedInputs(absl::string_view text) {
+  const TensorType type{DType::kF16, {2}};
+  const absl::StatusOr<Graph> graph =
+      Compile(text, {{"fc.weight", type}, {"layer.0.weight", type}, {"net.w", type}},
+              FakeResidents({{"net.w", type}, {"net.b", type}}));
+  return graph.ok() ? NamesOf(graph->bindings) : std::string(graph.status().message());
+}
+
+TEST(CompileTest, InputsMayHaveDottedNames) {
+  for (const char* text : {"layer.0.weight", "layer[0].weight.T", "p = layer[1 - 1]; p.weight",
+                           "layer[0].weight: f16[N]\nN", "def f(): return layer.0.weight\n1",
+                           "for i in range(0): t = layer[0].weight[1]\n1"}) {
+    EXPECT_EQ(WithDottedInputs(text), "input layer.0.weight;") << text;
+  }
+  EXPECT_EQ(WithDottedInputs("net.w + net.b"), "input net.w;resident net.b;");
+  EXPECT_THAT(WithDottedInputs("fc.wieght"), HasSubstr("the nearest name is 'fc.weight'"));
+  EXPECT_THAT(WithDottedInputs("cf.weight"), HasSubstr("the nearest name is 'fc.weight'"));
+  EXPECT_THAT(WithDottedInputs("fc + 1"), HasSubstr("such as 'fc.weight'"));
+}
+
+TEST(CompileTest, AnOutputKnowsWhetherItIsACast) {
+  for (const char* text : {"f32(x)", "f16(x)", "t = f16(x - u); t", "i64([1])", "bf16(2)",
+                           "def f(a): return f32(a)\n[f(x)][0]"}) {
+    EXPECT_TRUE(GraphOf(text).outputs[0].is_cast) << text;
+  }
+  for (const char* text : {"x", "t = f16(x); x", "concat([x, f32(x)])", "concat([f32(x)])",
+                           "f32(x) - u", "f32(x).T", "t = f32(x); t += 1", "1.5"}) {
+    EXPECT_FALSE(GraphOf(text).outputs[0].is_cast) << text;
+  }
+}
+
+TEST(CompileTest, AnErrorCarriesItsPositionApart) {
+  const auto position = [](absl::string_view text) {
+    return PositionOf(Compile(text, {}, FakeResidents()).status());
+  };
+  EXPECT_EQ(position("y = 1\nz = gleu(y)"), "2:5");
+  EXPECT_EQ(position("y = 'a'"), "1:5");
+  EXPECT_EQ(position("y = 1 + missing"), "1:9");
+  EXPECT_EQ(position("y = 1"), "");
+  EXPECT_EQ(PositionOf(absl::InvalidArgumentError("1:1: elsewhere")), "");
 }
 
 TEST(CompileTest, OutputsKeepTheProgramsOrder) {

@@ -16,7 +16,7 @@ namespace halfpipe {
 struct Declaration {
   using Size = std::variant<int64_t, std::string>;
 
-  // A resident tensor's may be dotted.
+  // It may be dotted.
   std::string name;
   DType dtype = DType::kF32;
   std::vector<Size> sizes;

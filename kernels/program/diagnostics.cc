@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/cord.h"
 #include "absl/strings/strip.h"
 #include "kernels/program/fixed_limits.h"
 
@@ -85,8 +86,8 @@ Source::Source(absl::string_view text) : text_(absl::StripPrefix(text, "\xEF\xBB
 
 absl::Status Source::Locate(const absl::Status& error, Position position,
                             std::span<const Context> contexts) const {
-  std::string message =
-      absl::StrCat(LineAndColumn(position), ": ", error.message(), "\n", Excerpt(position));
+  const std::string place = LineAndColumn(position);
+  std::string message = absl::StrCat(place, ": ", error.message(), "\n", Excerpt(position));
   for (size_t i = 0; i < contexts.size(); ++i) {
     if (i < kContextsAtEachEnd || i + kContextsAtEachEnd >= contexts.size()) {
       absl::StrAppend(&message, "\n", contexts[i].what, " at ",
@@ -95,7 +96,9 @@ absl::Status Source::Locate(const absl::Status& error, Position position,
       absl::StrAppend(&message, "\n... and ", contexts.size() - 2 * kContextsAtEachEnd, " more");
     }
   }
-  return {error.code(), Printable(message)};
+  absl::Status located(error.code(), Printable(message));
+  located.SetPayload(kPositionPayload, absl::Cord(place));
+  return located;
 }
 
 size_t Source::LineStart(Position position) const {

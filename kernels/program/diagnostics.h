@@ -33,6 +33,9 @@ struct Context {
   Position position = 0;
 };
 
+// The payload in which a located error carries its line:column apart from its message.
+inline constexpr absl::string_view kPositionPayload = "halfpipe/position";
+
 // Program text, which must outlive this.
 class Source {
  public:

@@ -189,8 +189,8 @@ absl::StatusOr<Value> Where(GraphBuilder& graph, const Value& condition, const V
 
   HP_ASSIGN_OR_RETURN(Shape shape, CommonShape(graph, operands));
   const TensorType type{dtype, std::move(shape)};
-  HP_ASSIGN_OR_RETURN(const Value truth, Cast(graph, condition, DType::kBool));
-  std::vector<NodeId> nodes = {graph.Broadcast(truth.tensor()->node, type.shape)};
+  HP_ASSIGN_OR_RETURN(const NodeId truth, Cast(graph, condition, DType::kBool));
+  std::vector<NodeId> nodes = {graph.Broadcast(truth, type.shape)};
   for (const Value& choice : std::span(operands).subspan(1)) {
     HP_ASSIGN_OR_RETURN(nodes.emplace_back(), Conform(graph, choice, type, /*rounded=*/false));
   }
@@ -198,17 +198,17 @@ absl::StatusOr<Value> Where(GraphBuilder& graph, const Value& condition, const V
   return Value::Of(graph.Apply(op, dtype, std::move(nodes)));
 }
 
-absl::StatusOr<Value> Cast(GraphBuilder& graph, const Value& value, DType dtype) {
-  if (const TensorValue* tensor = value.tensor()) return Value::Of(graph.Cast(tensor->node, dtype));
+absl::StatusOr<NodeId> Cast(GraphBuilder& graph, const Value& value, DType dtype) {
+  if (const TensorValue* tensor = value.tensor()) return graph.Cast(tensor->node, dtype);
   if (const Constant* constant = value.constant()) {
     HP_ASSIGN_OR_RETURN(const Scalar lane, CastConstant(*constant, dtype));
-    return Value::Of(graph.Fill({dtype, {}}, lane));
+    return graph.Fill({dtype, {}}, lane);
   }
   if (value.list() == nullptr) {
     return WrongKind(graph, value, "the operand", "a tensor, a number or a list of numbers");
   }
   HP_ASSIGN_OR_RETURN(Tensor literal, MakeLiteral(graph, value, dtype));
-  return Value::Of(graph.Literal(std::move(literal)));
+  return graph.Literal(std::move(literal));
 }
 
 }  // namespace halfpipe::language

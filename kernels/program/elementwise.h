@@ -27,6 +27,6 @@ absl::StatusOr<Value> Where(GraphBuilder& graph, const Value& condition, const V
                             const Value& if_false);
 
 // Of a tensor, a constant, or nested lists of constants.
-absl::StatusOr<Value> Cast(GraphBuilder& graph, const Value& value, DType dtype);
+absl::StatusOr<NodeId> Cast(GraphBuilder& graph, const Value& value, DType dtype);
 
 }  // namespace halfpipe::language

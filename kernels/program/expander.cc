@@ -46,11 +46,8 @@ absl::StatusOr<Graph> Expander::Run(const CompileGuard& guard) && {
     }
   }
   // The program also names what stands in a loop of no turns or a function that is never called.
-  std::vector<bool> mentioned(code_.names.size());
-  for (const Command& command : code_.commands) {
-    if (command.kind != Kind::kLoad || mentioned[command.argument]) continue;
-    mentioned[command.argument] = true;
-    outer_.Mention(code_.names[command.argument]);
+  for (size_t i = 0; i < code_.commands.size(); ++i) {
+    if (code_.commands[i].kind == Kind::kLoad) MentionInputs(std::span(code_.commands).subspan(i));
   }
   return std::move(graph_).Finish();
 }
@@ -280,8 +277,9 @@ absl::Status Expander::UnpackTop(int64_t count) {
 }
 
 absl::Status Expander::Output(absl::string_view name) {
-  HP_ASSIGN_OR_RETURN(const NodeId node, ToTensor(graph_, Pop(), "the output " + Quote(name)));
-  graph_.Output(name, node);
+  const Value value = Pop();
+  HP_ASSIGN_OR_RETURN(const NodeId node, ToTensor(graph_, value, "the output " + Quote(name)));
+  graph_.Output(name, node, value.tensor() != nullptr && value.tensor()->is_cast);
   return absl::OkStatus();
 }
 

@@ -50,6 +50,8 @@ class Expander {
   absl::Status Attribute(const Command& command);
   absl::Status Subscript(const Command& command);
   absl::Status PushOuterName(absl::string_view name, const Command& command);
+  // Binds the inputs along the name, dotted or not, that `commands` start by spelling out.
+  void MentionInputs(std::span<const Command> commands);
   absl::Status UnknownName(absl::string_view name);
   absl::Status UnknownFunction(absl::string_view name) const;
   absl::Status Declare(const Code::Check& check);

@@ -75,6 +75,27 @@ absl::Status Expander::PushOuterName(absl::string_view name, const Command& comm
   return unknown && !command.continued ? UnknownName(name) : absl::OkStatus();
 }
 
+void Expander::MentionInputs(std::span<const Command> commands) {
+  using Kind = Command::Kind;
+  std::string name(code_.names[commands[0].argument]);
+  // Code ends with a kOutput, so no name reaches its end.
+  for (size_t next = 1;; ++next) {
+    const bool is_tensor = outer_.MentionInput(name);
+    if (!commands[next - 1].continued || !outer_.HasInputUnder(name)) return;
+    const Command& command = commands[next];
+    if (command.kind == Kind::kAttribute) {
+      const absl::string_view part = code_.names[command.argument];
+      if (is_tensor && IsTensorAttribute(part)) return;
+      absl::StrAppend(&name, ".", part);
+    } else if (command.kind == Kind::kConstant && commands[++next].kind == Kind::kIndex) {
+      if (is_tensor) return;
+      absl::StrAppend(&name, ".", ToString(code_.constants[command.argument]));
+    } else {
+      return;
+    }
+  }
+}
+
 absl::Status Expander::UnknownName(absl::string_view name) {
   position_ = unknown_part_;
   std::vector<absl::string_view> variables;

@@ -78,6 +78,8 @@ struct Graph {
   struct Output {
     std::string name;
     NodeId node = 0;  // exact
+    // Whether the value is itself what a cast returned, so that the program chose its type.
+    bool is_cast = false;
   };
 
   // Operands come before their users. Some nodes may be unused.

@@ -257,8 +257,8 @@ NodeId GraphBuilder::TopValues(NodeId indices) {
               .operands = {indices}});
 }
 
-void GraphBuilder::Output(absl::string_view name, NodeId x) {
-  graph_.outputs.push_back({std::string(name), Round(x)});
+void GraphBuilder::Output(absl::string_view name, NodeId x, bool is_cast) {
+  graph_.outputs.push_back({std::string(name), Round(x), is_cast});
 }
 
 Graph GraphBuilder::Finish() && {

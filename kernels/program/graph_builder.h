@@ -55,7 +55,7 @@ class GraphBuilder {
   NodeId TopIndices(NodeId x, int64_t k);
   NodeId TopValues(NodeId indices);
 
-  void Output(absl::string_view name, NodeId x);
+  void Output(absl::string_view name, NodeId x, bool is_cast);
   Graph Finish() &&;
 
  private:

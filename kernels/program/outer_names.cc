@@ -37,8 +37,29 @@ Value OuterNames::Find(absl::string_view name) {
   return value;
 }
 
-void OuterNames::Mention(absl::string_view name) {
-  if (inputs_.contains(std::string(name))) Find(name);
+bool OuterNames::MentionInput(const std::string& name) {
+  if (!inputs_.contains(name)) return false;
+  Find(name);
+  return true;
+}
+
+bool OuterNames::HasInputUnder(absl::string_view name) const {
+  const std::string prefix = absl::StrCat(name, ".");
+  const auto first = inputs_.lower_bound(prefix);
+  return first != inputs_.end() && first->first.starts_with(prefix);
+}
+
+bool OuterNames::HasTensorUnder(absl::string_view name) const {
+  return HasInputUnder(name) || residents_.HasPrefix(absl::StrCat(name, "."));
+}
+
+void OuterNames::ForEachName(absl::string_view prefix,
+                             const std::function<bool(absl::string_view)>& visit) const {
+  for (auto input = inputs_.lower_bound(std::string(prefix));
+       input != inputs_.end() && absl::StartsWith(input->first, prefix); ++input) {
+    if (!visit(input->first)) return;
+  }
+  residents_.ForEachName(prefix, visit);
 }
 
 Value OuterNames::Resolve(const std::string& name) {
@@ -51,14 +72,14 @@ Value OuterNames::Resolve(const std::string& name) {
   if (std::optional<TensorType> type = residents_.Find(name)) {
     return Value(TensorValue{graph_.Bind({name, /*resident=*/true, *std::move(type)}), true});
   }
-  return Value(Prefix{name, /*known=*/residents_.HasPrefix(name + ".")});
+  return Value(Prefix{name, /*known=*/HasTensorUnder(name)});
 }
 
 absl::string_view OuterNames::KnownStart(absl::string_view name) const {
   size_t known = 0;
   for (size_t i = 0; i < name.size(); ++i) {
     if (name[i] != '.') continue;
-    if (!residents_.HasPrefix(name.substr(0, i + 1))) break;
+    if (!HasTensorUnder(name.substr(0, i))) break;
     known = i + 1;
   }
   return name.substr(0, known);
@@ -71,12 +92,14 @@ absl::Status OuterNames::NotFound(absl::string_view name,
   NearestName nearest;
   if (start.empty()) {
     for (const absl::string_view variable : variables) nearest.Consider(root, variable);
-    for (const auto& [input, type] : inputs_) nearest.Consider(root, input);
+    for (const auto& [input, type] : inputs_) {
+      if (!absl::StrContains(input, '.')) nearest.Consider(root, input);
+    }
   }
   // The name may have been meant as a prefix, so longer ones also count by their first parts.
   const int64_t parts = std::ranges::count(name, '.') + 1;
-  residents_.ForEachName(start, [&](absl::string_view resident) {
-    return nearest.Consider(name, resident) && nearest.Consider(name, FirstParts(resident, parts));
+  ForEachName(start, [&](absl::string_view tensor) {
+    return nearest.Consider(name, tensor) && nearest.Consider(name, FirstParts(tensor, parts));
   });
   for (const absl::string_view constant : {"inf", "nan", "pi", "True", "False", "None"}) {
     // Being short, these are near to any short name, so only a change of letter case counts.
@@ -98,8 +121,8 @@ absl::Status OuterNames::WithExample(const absl::Status& error) const {
   const auto prefix = error.GetPayload(kPrefixPayload);
   if (!prefix.has_value()) return error;
   std::string message(error.message());
-  residents_.ForEachName(std::string(*prefix) + ".", [&](absl::string_view resident) {
-    absl::StrAppend(&message, " such as ", Quote(resident));
+  ForEachName(std::string(*prefix) + ".", [&](absl::string_view tensor) {
+    absl::StrAppend(&message, " such as ", Quote(tensor));
     return false;
   });
   return {error.code(), message};

@@ -1,6 +1,7 @@
 // The names that a program does not define: inputs, constants and resident tensors.
 #pragma once
 
+#include <functional>
 #include <span>
 #include <string>
 
@@ -20,8 +21,10 @@ class OuterNames {
 
   // `name` may be dotted.
   Value Find(absl::string_view name);
-  // Binds `name` if it is an input, whether or not anything reads it.
-  void Mention(absl::string_view name);
+  // Binds `name` if it is an input, whether or not anything reads it, and returns whether it is.
+  bool MentionInput(const std::string& name);
+  // Whether an input's name continues `name` with a dot.
+  bool HasInputUnder(absl::string_view name) const;
 
   // The error for a name that is nothing, with the nearest one among these and `variables`.
   absl::Status NotFound(absl::string_view name, std::span<const absl::string_view> variables) const;
@@ -30,7 +33,12 @@ class OuterNames {
 
  private:
   Value Resolve(const std::string& name);
-  // The longest start of `name`, up to and with a dot, that resident names share.
+  // Whether an input's or a resident tensor's name continues `name` with a dot.
+  bool HasTensorUnder(absl::string_view name) const;
+  // Visits the inputs and then the resident tensors under `prefix`, until `visit` returns false.
+  void ForEachName(absl::string_view prefix,
+                   const std::function<bool(absl::string_view)>& visit) const;
+  // The longest start of `name`, up to and with a dot, that tensors' names share.
   absl::string_view KnownStart(absl::string_view name) const;
 
   const InputTypes& inputs_;

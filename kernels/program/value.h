@@ -22,12 +22,14 @@ struct TensorValue {
   NodeId node = 0;
   // An input or a resident tensor as it was named, so a dot may continue that name.
   bool named = false;
+  // What a call such as f32(x) returned, with nothing done to it since.
+  bool is_cast = false;
 };
 
 // A dotted name that is no tensor's, such as `bert.encoder`.
 struct Prefix {
   std::string name;
-  // Whether resident names start with it. If none does it is still read to its end, so that the
+  // Whether tensors' names start with it. If none does it is still read to its end, so that the
   // error can quote all of it.
   bool known = false;
 };

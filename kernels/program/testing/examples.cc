@@ -57,7 +57,7 @@ std::string Outcome(absl::string_view program) {
                                {"v", Make({DType::kF16, {3}}, {1, -2, 3})},
                                {"ids", Make({DType::kI64, {2}}, {-1, 0})}};
   const absl::StatusOr<NamedTensors> outputs = InterpretProgram(program, inputs, Residents());
-  if (!outputs.ok()) return outputs.status().ToString();
+  if (!outputs.ok()) return outputs.status().ToString(absl::StatusToStringMode::kWithNoExtraData);
   std::string text;
   for (const auto& [name, tensor] : *outputs) {
     absl::StrAppend(&text, text.empty() ? "" : "; ", name == "result" ? "" : name + ": ",
