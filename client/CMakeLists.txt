@@ -1,8 +1,8 @@
 halfpipe_library(client
   SOURCES client.cc connection.cc credentials.cc replicas.cc router.cc run.cc text.cc
   PUBLIC halfpipe_tensor absl::time
-  PRIVATE halfpipe_content_name halfpipe_proto absl::cleanup absl::cord absl::function_ref
-          absl::random_random)
+  PRIVATE halfpipe_content_name halfpipe_proto halfpipe_tls_files absl::cleanup absl::cord
+          absl::function_ref absl::random_random)
 
 add_executable(halfpipe cli/commands.cc cli/files.cc cli/main.cc cli/print.cc)
 set_source_files_properties(cli/main.cc PROPERTIES

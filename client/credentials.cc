@@ -6,8 +6,8 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
-#include "client/text.h"
 #include "kernels/tensor/status_macros.h"
+#include "proto/text_file.h"
 
 namespace halfpipe {
 namespace {

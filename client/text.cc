@@ -3,10 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <cerrno>
 #include <cstdint>
-#include <cstdio>
-#include <memory>
 
 #include "absl/strings/str_cat.h"
 
@@ -30,21 +27,6 @@ size_t CharacterLength(absl::string_view text) {
 }
 
 }  // namespace
-
-absl::StatusOr<std::string> ReadTextFile(const std::string& path) {
-  constexpr size_t kMostBytes = size_t{16} << 20;
-  const std::unique_ptr<std::FILE, int (*)(std::FILE*)> file(std::fopen(path.c_str(), "rbe"),
-                                                             std::fclose);
-  if (!file) return absl::ErrnoToStatus(errno, path);
-  std::string text;
-  std::array<char, 4096> block{};
-  while (std::feof(file.get()) == 0) {
-    text.append(block.data(), std::fread(block.data(), 1, block.size(), file.get()));
-    if (std::ferror(file.get()) != 0) return absl::ErrnoToStatus(errno, path);
-    if (text.size() > kMostBytes) return absl::InvalidArgumentError(path + " is over 16 MiB long");
-  }
-  return text;
-}
 
 absl::Status CheckUtf8(absl::string_view what, absl::string_view text) {
   for (size_t at = 0; at < text.size();) {

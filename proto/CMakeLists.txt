@@ -41,4 +41,11 @@ target_sources(halfpipe_messages PRIVATE convert.cc)
 halfpipe_generate(proto SERVICE PROTO halfpipe/v1/compute.proto ROOT ${CMAKE_CURRENT_SOURCE_DIR}
                   PUBLIC halfpipe_messages)
 
+find_package(OpenSSL REQUIRED COMPONENTS SSL GLOBAL)
+halfpipe_library(tls_files
+  SOURCES text_file.cc tls_files.cc
+  PUBLIC absl::statusor
+  PRIVATE OpenSSL::SSL absl::strings)
+
+halfpipe_test(tls_files SOURCES tls_files_test.cc DEPS halfpipe_tls_files)
 halfpipe_test(proto SOURCES convert_test.cc DEPS halfpipe_messages halfpipe_content_name)

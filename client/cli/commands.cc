@@ -14,9 +14,9 @@
 #include "absl/time/clock.h"
 #include "client/cli/files.h"
 #include "client/cli/print.h"
-#include "client/text.h"
 #include "halfpipe/client.h"
 #include "kernels/tensor/status_macros.h"
+#include "proto/text_file.h"
 
 namespace halfpipe::cli {
 namespace {
