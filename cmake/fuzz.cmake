@@ -18,5 +18,6 @@ endfunction()
 
 halfpipe_fuzzer(compile kernels/plan halfpipe_plan halfpipe_program_testing)
 halfpipe_fuzzer(npy kernels/tensor/file halfpipe_tensor)
+halfpipe_fuzzer(npz kernels/tensor/file halfpipe_tensor)
 halfpipe_fuzzer(safetensors kernels/tensor/file halfpipe_tensor)
 halfpipe_fuzzer(decode proto halfpipe_messages)

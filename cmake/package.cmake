@@ -78,8 +78,8 @@ set(CPACK_DEBIAN_PROGRAMS_DESCRIPTION "The server and the command-line client.")
 set(CPACK_DEBIAN_DEV_PACKAGE_NAME libhalfpipe-dev)
 set(CPACK_DEBIAN_DEV_PACKAGE_SECTION libdevel)
 # Debian's package configuration for gRPC fails without the plugins of protobuf-compiler-grpc.
-set(CPACK_DEBIAN_DEV_PACKAGE_DEPENDS
-    "libabsl-dev, libgrpc++-dev, libprotobuf-dev, libssl-dev, pkgconf, protobuf-compiler-grpc")
+set(CPACK_DEBIAN_DEV_PACKAGE_DEPENDS "libabsl-dev, libgrpc++-dev, libprotobuf-dev, libssl-dev, \
+libzip-dev, pkgconf, protobuf-compiler-grpc")
 set(CPACK_DEBIAN_DEV_PACKAGE_SUGGESTS "libhwy-dev, libsleef-dev")
 set(CPACK_DEBIAN_DEV_DESCRIPTION "The C++ SDK, the half-precision library and the .proto file.")
 include(CPack)

@@ -1,10 +1,12 @@
 """Writes the first inputs of the fuzzer NAME into FOLDER: python3 fuzz_seeds.py NAME FOLDER."""
 
 import codecs
+import io
 import json
 import re
 import struct
 import sys
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -29,12 +31,25 @@ def compile_seeds() -> Iterator[bytes]:
 
 
 def npy_seeds() -> Iterator[bytes]:
-    for descr in ("<f2", ">f4", "<f8", "|V2", "|b1", "|u1", ">i2", "<i4", "<i8"):
+    for descr in ("<f2", ">f4", "<f8", "|V2", "|b1", "|u1", ">i2", "<i4", "<i8", ">u4", "<u8"):
         for version, shape, count in ((1, (2, 3), 6), (2, (), 1), (3, (2, 1, 2), 4), (1, (0,), 0)):
             header = repr({"descr": descr, "fortran_order": version == 3, "shape": shape}).encode()
             size = struct.pack("<H" if version == 1 else "<I", len(header))
             data = bytes(count * int(descr[-1]))
             yield b"\x93NUMPY" + bytes([version, 0]) + size + header + data
+
+
+def npz_seeds() -> Iterator[bytes]:
+    """Each array beside a note and a sidecar, stored or deflated, with or without zip64."""
+    for index, array in enumerate(npy_seeds()):
+        data = io.BytesIO()
+        with zipfile.ZipFile(data, "w") as archive:
+            for name, contents in {"w.npy": array, "note": b"x", "._w.npy": b"\0\5"}.items():
+                info = zipfile.ZipInfo(name)
+                info.compress_type = zipfile.ZIP_DEFLATED if index % 3 else zipfile.ZIP_STORED
+                with archive.open(info, "w", force_zip64=index % 5 == 0) as member:
+                    member.write(contents)
+        yield data.getvalue()
 
 
 def safetensors_seeds() -> Iterator[bytes]:
@@ -74,6 +89,7 @@ def decode_seeds() -> Iterator[bytes]:
 SEEDS = {
     "compile": compile_seeds,
     "npy": npy_seeds,
+    "npz": npz_seeds,
     "safetensors": safetensors_seeds,
     "decode": decode_seeds,
 }

@@ -1,4 +1,4 @@
-// What the fuzzers of both file formats check.
+// What the fuzzers of the file formats check.
 #pragma once
 
 #include <algorithm>
@@ -18,14 +18,17 @@ inline void Require(bool condition, const char* promise) {
   std::abort();
 }
 
-// `parse` is ParseNpy or ParseSafetensors.
-inline void FuzzReader(decltype(ParseNpy)& parse, std::span<const uint8_t> input) {
+// `parse` is ParseNpy, ParseNpz or ParseSafetensors. `inflation` is the most that the format's
+// compression expands its bytes by.
+inline void FuzzReader(decltype(ParseNpy)& parse, std::span<const uint8_t> input,
+                       int64_t inflation = 1) {
   const std::span<const std::byte> bytes = std::as_bytes(input);
   int64_t reserved = 0;
   const auto reserve = [&](const std::string&, const TensorType& type) {
     // Widening one byte to an i32 is the most that a tensor grows.
     reserved += type.bytes();
-    Require(reserved <= 4 * std::ssize(bytes), "a header cannot claim more than the file holds");
+    Require(reserved <= 4 * inflation * std::ssize(bytes),
+            "a header cannot claim more than the file holds");
     return absl::OkStatus();
   };
   const absl::StatusOr<TensorFile> stored = parse(bytes, {.reserve = reserve});

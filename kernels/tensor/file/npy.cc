@@ -23,7 +23,9 @@ class DictionaryParser {
   explicit DictionaryParser(absl::string_view text) : rest_(text) {}
 
   absl::StatusOr<StoredTensor> Parse() {
-    HP_RETURN_IF_ERROR(ParseList("{", "}", [&] { return ParseEntry(); }));
+    const absl::Status parsed = ParseList("{", "}", [&] { return ParseEntry(); });
+    if (structured_) return StoredTensor{.type_name = "structured"};
+    HP_RETURN_IF_ERROR(parsed);
     if (!absl::StripAsciiWhitespace(rest_).empty()) return Expected("nothing more");
     if (!descr_ || !fortran_order_ || !shape_) {
       return absl::InvalidArgumentError("the header lacks 'descr', 'fortran_order' or 'shape'");
@@ -91,7 +93,8 @@ class DictionaryParser {
       return absl::InvalidArgumentError(
           absl::StrCat("the header has the unknown key ", QuoteFileText(key)));
     }
-    if (Accept("[")) return absl::InvalidArgumentError("a structured dtype is not supported");
+    // A list of fields. Such an array is never loaded, so the parse may fail from here on.
+    structured_ = Accept("[");
     HP_ASSIGN_OR_RETURN(descr_, ParseString());
     return absl::OkStatus();
   }
@@ -100,17 +103,14 @@ class DictionaryParser {
   std::optional<absl::string_view> descr_;
   std::optional<bool> fortran_order_;
   std::optional<Shape> shape_;
+  bool structured_ = false;
 };
 
-absl::Status ResolveType(StoredTensor& stored) {
+void ResolveType(StoredTensor& stored) {
   absl::string_view name = stored.type_name;
   stored.big_endian = absl::StartsWith(name, ">");
   if (name.find_first_of("<>|=") == 0) name.remove_prefix(1);
   stored.type = FindNpyType(name);
-  if (stored.type != nullptr) return absl::OkStatus();
-  return absl::InvalidArgumentError(absl::StrCat(
-      "dtype ", QuoteFileText(stored.type_name),
-      " is not supported; save it as float16, bfloat16, float32, int32, int64 or bool"));
 }
 
 }  // namespace
@@ -139,7 +139,8 @@ absl::StatusOr<StoredTensor> ReadNpyHeader(const ByteSource& source) {
 
   HP_ASSIGN_OR_RETURN(const std::string text, source.ReadText(kVersionEnd + length_bytes, length));
   HP_ASSIGN_OR_RETURN(StoredTensor stored, DictionaryParser(text).Parse());
-  HP_RETURN_IF_ERROR(ResolveType(stored));
+  ResolveType(stored);
+  if (stored.type == nullptr) return stored;
   HP_RETURN_IF_ERROR(CheckShape(stored.shape));
   stored.begin = header_end;
   stored.end = header_end + ElementCount(stored.shape) * stored.type->bytes;

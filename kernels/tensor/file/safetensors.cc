@@ -23,10 +23,6 @@ constexpr int64_t kLengthBytes = sizeof(uint64_t);
 constexpr int64_t kMaxJsonBytes = 100'000'000;
 constexpr absl::string_view kMetadataKey = "__metadata__";
 
-absl::Status TensorError(absl::string_view name, absl::string_view cause) {
-  return absl::InvalidArgumentError(absl::StrCat("tensor ", QuoteFileText(name), ": ", cause));
-}
-
 // Gathers {"name": {"dtype": "F16", "shape": [2, 3], "data_offsets": [0, 12]}, ...}.
 class HeaderParser {
  public:

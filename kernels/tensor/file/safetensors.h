@@ -8,7 +8,7 @@
 
 #include "absl/status/statusor.h"
 #include "halfpipe/tensor_file.h"
-#include "kernels/tensor/file/io.h"
+#include "kernels/tensor/file/byte_source.h"
 #include "kernels/tensor/file/stored_tensor.h"
 
 namespace halfpipe {

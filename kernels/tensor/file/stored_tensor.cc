@@ -29,6 +29,8 @@ constexpr auto kStoredTypes = std::to_array<StoredType>({
     {Encoding::kU8, 1, DType::kI32, "u1", "U8"},
     {Encoding::kI16, 2, DType::kI32, "i2", "I16"},
     {Encoding::kU16, 2, DType::kI32, "u2", "U16"},
+    {Encoding::kU32, 4, DType::kI64, "u4", "U32"},
+    {Encoding::kU64, 8, DType::kI64, "u8", "U64"},
 });
 
 template <typename Field>
@@ -85,6 +87,8 @@ Converter FindConverter(Encoding from, DType to) {
       return Convert<int16_t, int32_t>;
     case Encoding::kU16:
       return Convert<uint16_t, int32_t>;
+    case Encoding::kU32:
+      return Convert<uint32_t, int64_t>;
     default:
       return nullptr;
   }
@@ -145,13 +149,14 @@ int64_t RowMajorRow(const Shape& shape, int64_t index) {
 
 // Transposes a tile at a time, so that it writes whole cache lines and needs no second copy.
 template <typename T>
-absl::Status ReadColumnMajor(ElementReader& reader, Tensor& tensor) {
+absl::Status ReadColumnMajor(ElementReader& reader, bool sequential, Tensor& tensor) {
   constexpr int64_t kTileElements = 1 << 18;
   // Not a power of two, which would put a tile's columns in one cache set.
   constexpr int64_t kMaxTileRows = 4000;
   const int64_t columns = tensor.shape().back();
   const int64_t rows = tensor.elements() / columns;
-  const int64_t tile_rows = std::min(rows, kMaxTileRows);
+  // A tile of whole columns, or of a part of just one, is a single run of the file.
+  const int64_t tile_rows = std::min(rows, sequential ? kTileElements : kMaxTileRows);
   const int64_t tile_columns = std::min(columns, kTileElements / tile_rows);
   HP_ASSIGN_OR_RETURN(Tensor buffer, Tensor::Allocate({tensor.dtype(), {tile_columns, tile_rows}}));
   T* tile = buffer.mutable_view<T>().data();
@@ -176,6 +181,16 @@ absl::Status ReadColumnMajor(ElementReader& reader, Tensor& tensor) {
   return absl::OkStatus();
 }
 
+// `tensor` holds the bits of u64 values, so those of 2^63 or more look negative.
+absl::Status CheckFitsI64(const Tensor& tensor) {
+  const std::span<const int64_t> values = tensor.view<int64_t>();
+  const auto found = std::ranges::find_if(values, [](int64_t value) { return value < 0; });
+  if (found == values.end()) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat("the u64 value ", static_cast<uint64_t>(*found),
+                                                 ", element ", found - values.begin(),
+                                                 ", does not fit in i64"));
+}
+
 }  // namespace
 
 const StoredType* FindNpyType(absl::string_view name) {
@@ -193,11 +208,13 @@ absl::StatusOr<FileTensor> LoadTensor(const ByteSource& source, const StoredTens
   HP_ASSIGN_OR_RETURN(Tensor tensor, Tensor::Allocate(stored.LoadedType(float_dtype)));
   ElementReader reader(source, stored, tensor.dtype());
   if (stored.column_major && stored.shape.size() > 1 && tensor.elements() > 0) {
-    HP_RETURN_IF_ERROR(VisitDType(
-        tensor.dtype(), [&]<typename T>(T) { return ReadColumnMajor<T>(reader, tensor); }));
+    HP_RETURN_IF_ERROR(VisitDType(tensor.dtype(), [&]<typename T>(T) {
+      return ReadColumnMajor<T>(reader, source.sequential(), tensor);
+    }));
   } else {
     HP_RETURN_IF_ERROR(reader.Read(0, tensor.elements(), tensor.mutable_data()));
   }
+  if (stored.type->encoding == Encoding::kU64) HP_RETURN_IF_ERROR(CheckFitsI64(tensor));
   return FileTensor{stored.name, std::move(tensor), reader.overflows()};
 }
 
@@ -210,6 +227,10 @@ std::string QuoteFileText(absl::string_view text) {
 absl::Status InContext(absl::string_view context, const absl::Status& status) {
   if (status.ok() || context.empty()) return status;
   return {status.code(), absl::StrCat(context, ": ", status.message())};
+}
+
+absl::Status TensorError(absl::string_view name, absl::string_view cause) {
+  return absl::InvalidArgumentError(absl::StrCat("tensor ", QuoteFileText(name), ": ", cause));
 }
 
 absl::Status TruncatedError(uint64_t wanted_bytes, int64_t file_bytes) {

@@ -1,19 +1,34 @@
-// A tensor as it lies in a file, in terms that both formats share, and how it is loaded.
+// A tensor as it lies in a file, in terms that all formats share, and how it is loaded.
 #pragma once
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "halfpipe/dtype.h"
 #include "halfpipe/tensor_file.h"
-#include "kernels/tensor/file/io.h"
+#include "kernels/tensor/file/byte_source.h"
 
 namespace halfpipe {
 
-enum class Encoding : uint8_t { kF16, kBf16, kF32, kI32, kI64, kBool, kF64, kI8, kU8, kI16, kU16 };
+enum class Encoding : uint8_t {
+  kF16,
+  kBf16,
+  kF32,
+  kI32,
+  kI64,
+  kBool,
+  kF64,
+  kI8,
+  kU8,
+  kI16,
+  kU16,
+  kU32,
+  kU64
+};
 
 struct StoredType {
   Encoding encoding;
@@ -32,7 +47,8 @@ const StoredType& StoredTypeOf(DType dtype);
 
 struct StoredTensor {
   std::string name;
-  // The file's own word for the type, and null if that cannot be loaded.
+  // The file's own word for the type, and null if that cannot be loaded. The word is empty for a
+  // member of an archive that is no array at all.
   std::string type_name;
   const StoredType* type = nullptr;
   Shape shape;
@@ -51,11 +67,18 @@ struct StoredTensor {
 absl::StatusOr<FileTensor> LoadTensor(const ByteSource& source, const StoredTensor& stored,
                                       std::optional<DType> float_dtype);
 
+inline std::span<const std::byte> BytesOf(const Tensor& tensor) {
+  return {tensor.data(), static_cast<size_t>(tensor.bytes())};
+}
+
 // Text from a file, made fit for a message: in quotes, escaped, and clipped if long.
 std::string QuoteFileText(absl::string_view text);
 
 // The same status, with "context: " before its message.
 absl::Status InContext(absl::string_view context, const absl::Status& status);
+
+// A fault in one tensor of a checkpoint.
+absl::Status TensorError(absl::string_view name, absl::string_view cause);
 
 // A file holds fewer bytes than its header says.
 absl::Status TruncatedError(uint64_t wanted_bytes, int64_t file_bytes);

@@ -3,16 +3,21 @@
 #include <algorithm>
 #include <array>
 #include <filesystem>
+#include <iterator>
 #include <memory>
 #include <set>
 #include <utility>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "kernels/tensor/file/io.h"
+#include "kernels/tensor/file/byte_source.h"
+#include "kernels/tensor/file/checkpoint_folder.h"
 #include "kernels/tensor/file/npy.h"
+#include "kernels/tensor/file/npz.h"
+#include "kernels/tensor/file/output_file.h"
 #include "kernels/tensor/file/safetensors.h"
 #include "kernels/tensor/file/stored_tensor.h"
+#include "kernels/tensor/file/zip.h"
 #include "kernels/tensor/status_macros.h"
 
 namespace halfpipe {
@@ -20,15 +25,17 @@ namespace {
 
 namespace fs = std::filesystem;
 
-enum class Format : uint8_t { kNpy, kSafetensors };
+enum class Format : uint8_t { kNpy, kNpz, kSafetensors };
 
-// One open file whose header has been read.
-struct Part {
-  // Empty for bytes in memory.
+// A tensor whose header has been read.
+struct Entry {
+  // Of the file that holds it. Empty for bytes in memory.
   std::string path;
-  std::unique_ptr<ByteSource> source;
-  std::vector<StoredTensor> tensors;
+  std::shared_ptr<const ByteSource> source;
+  StoredTensor stored;
 };
+
+using Entries = std::vector<Entry>;
 
 struct Lookalike {
   absl::string_view start;
@@ -38,7 +45,7 @@ struct Lookalike {
 // What is most often found in place of weights.
 constexpr auto kLookalikes = std::to_array<Lookalike>({
     {"version https://git-lfs", "this is a Git LFS pointer, not the data; run `git lfs pull`"},
-    {"PK\x03\x04", "this is a zip archive, as .npz and PyTorch files are; save it as .safetensors"},
+    {"\x1f\x8b\x08", "this is a gzip file; decompress it first"},
     {"GGUF", "this is a GGUF file; convert it to .safetensors"},
     {"<!doctype", "this is a web page; download the file again"},
     {"<html", "this is a web page; download the file again"},
@@ -56,127 +63,178 @@ absl::Status Diagnose(const std::string& path, const ByteSource& source, absl::S
   return InContext(path, status);
 }
 
-absl::StatusOr<std::unique_ptr<ByteSource>> Open(const std::string& path) {
-  absl::StatusOr<std::unique_ptr<ByteSource>> source = ByteSource::Open(path);
+absl::StatusOr<std::shared_ptr<const ByteSource>> Open(const std::string& path,
+                                                       bool accept_pipe = false) {
+  absl::StatusOr<std::unique_ptr<ByteSource>> source = ByteSource::Open(path, accept_pipe);
   HP_RETURN_IF_ERROR(InContext(path, source.status()));
-  return source;
+  return *std::move(source);
 }
 
-absl::StatusOr<std::vector<StoredTensor>> ReadHeader(const ByteSource& source, Format format) {
-  if (format == Format::kSafetensors) return ReadSafetensorsHeader(source);
-  HP_ASSIGN_OR_RETURN(StoredTensor stored, ReadNpyHeader(source));
-  return std::vector{std::move(stored)};
+// The name decides only which format's error a file gets that starts like none of them.
+absl::StatusOr<Format> FormatOf(const std::string& path, const ByteSource& source) {
+  const absl::StatusOr<std::string> start = source.ReadText(0, kNpyMagic.size());
+  HP_RETURN_IF_ERROR(InContext(path, start.status()));
+  if (*start == kNpyMagic) return Format::kNpy;
+  if (IsZip(*start) || absl::EndsWithIgnoreCase(path, ".npz")) return Format::kNpz;
+  return absl::EndsWithIgnoreCase(path, ".npy") ? Format::kNpy : Format::kSafetensors;
 }
 
-absl::StatusOr<Part> ReadPart(const std::string& path, std::unique_ptr<ByteSource> source,
-                              Format format) {
-  absl::StatusOr<std::vector<StoredTensor>> tensors = ReadHeader(*source, format);
-  if (!tensors.ok()) return Diagnose(path, *source, tensors.status());
-  return Part{path, std::move(source), *std::move(tensors)};
+absl::StatusOr<Entries> ParseHeaders(const std::string& path,
+                                     const std::shared_ptr<const ByteSource>& source,
+                                     Format format) {
+  Entries entries;
+  if (format == Format::kSafetensors) {
+    HP_ASSIGN_OR_RETURN(std::vector<StoredTensor> tensors, ReadSafetensorsHeader(*source));
+    for (StoredTensor& stored : tensors) entries.push_back({path, source, std::move(stored)});
+  } else if (format == Format::kNpz) {
+    HP_ASSIGN_OR_RETURN(std::vector<NpzArray> arrays, ReadNpzHeaders(source));
+    for (NpzArray& array : arrays) {
+      entries.push_back({path, std::move(array.source), std::move(array.stored)});
+    }
+  } else {
+    HP_ASSIGN_OR_RETURN(StoredTensor stored, ReadNpyHeader(*source));
+    if (stored.type == nullptr) {
+      return absl::InvalidArgumentError(absl::StrCat(
+          "dtype ", QuoteFileText(stored.type_name),
+          " is not supported; save it as float16, bfloat16, float32, int32, int64 or bool"));
+    }
+    entries.push_back({path, source, std::move(stored)});
+  }
+  return entries;
 }
 
-// Keeps only the tensors that the index assigns to this shard.
-absl::StatusOr<Part> ReadShard(const std::string& path, const std::vector<std::string>& names) {
-  HP_ASSIGN_OR_RETURN(std::unique_ptr<ByteSource> source, Open(path));
-  HP_ASSIGN_OR_RETURN(Part part, ReadPart(path, std::move(source), Format::kSafetensors));
-  std::set<std::string> missing(names.begin(), names.end());
-  std::erase_if(part.tensors,
-                [&](const StoredTensor& tensor) { return missing.erase(tensor.name) == 0; });
-  if (missing.empty()) return part;
-  return absl::InvalidArgumentError(absl::StrCat(path, ": it lacks the tensor ",
-                                                 QuoteFileText(*missing.begin()),
-                                                 ", which the index places there"));
+absl::StatusOr<Entries> ReadHeaders(const std::string& path,
+                                    const std::shared_ptr<const ByteSource>& source,
+                                    Format format) {
+  absl::StatusOr<Entries> entries = ParseHeaders(path, source, format);
+  if (!entries.ok()) return Diagnose(path, *source, entries.status());
+  return entries;
 }
 
-absl::StatusOr<std::vector<Part>> ReadShards(const std::string& index_path) {
-  HP_ASSIGN_OR_RETURN(const std::unique_ptr<ByteSource> source, Open(index_path));
-  const absl::StatusOr<ShardContents> shards = ReadSafetensorsIndex(*source);
-  if (!shards.ok()) return Diagnose(index_path, *source, shards.status());
+// Drops the entries that `names` lacks, and returns the names that no entry has.
+std::set<std::string> KeepOnly(std::set<std::string> names, Entries& entries) {
+  std::erase_if(entries, [&](const Entry& entry) { return !names.contains(entry.stored.name); });
+  for (const Entry& entry : entries) names.erase(entry.stored.name);
+  return names;
+}
+
+// Takes from each shard only the tensors that the index assigns to it.
+absl::StatusOr<Entries> ReadShardHeaders(const std::string& index_path) {
+  HP_ASSIGN_OR_RETURN(const auto index, Open(index_path));
+  const absl::StatusOr<ShardContents> shards = ReadSafetensorsIndex(*index);
+  if (!shards.ok()) return Diagnose(index_path, *index, shards.status());
   // Not resolved: in a Hugging Face cache the index links to a folder where nothing has its name.
   const fs::path folder = fs::path(index_path).parent_path();
-  std::vector<Part> parts;
+  Entries all;
   for (const auto& [shard, names] : *shards) {
-    HP_ASSIGN_OR_RETURN(parts.emplace_back(), ReadShard((folder / shard).string(), names));
+    const std::string path = folder / shard;
+    HP_ASSIGN_OR_RETURN(const auto source, Open(path));
+    HP_ASSIGN_OR_RETURN(Entries entries, ReadHeaders(path, source, Format::kSafetensors));
+    if (const auto missing = KeepOnly({names.begin(), names.end()}, entries); !missing.empty()) {
+      return absl::InvalidArgumentError(absl::StrCat(path, ": it lacks the tensor ",
+                                                     QuoteFileText(*missing.begin()),
+                                                     ", which the index places there"));
+    }
+    std::ranges::move(entries, std::back_inserter(all));
   }
-  return parts;
+  return all;
 }
 
-absl::StatusOr<std::string> FindCheckpoint(const std::string& folder) {
-  std::error_code error;
-  for (const char* name : {"model.safetensors", "model.safetensors.index.json"}) {
-    const fs::path path = fs::path(folder) / name;
-    if (fs::exists(fs::symlink_status(path, error))) return path.string();
-  }
-  std::vector<std::string> indexes;
-  for (fs::directory_iterator entry(folder, error), end; entry != end; entry.increment(error)) {
-    std::string path = entry->path().string();
-    if (path.ends_with(".safetensors.index.json")) indexes.push_back(std::move(path));
-  }
-  if (error) return absl::ErrnoToStatus(error.value(), absl::StrCat(folder, ": cannot list"));
-  if (indexes.size() == 1) return indexes.front();
-  if (indexes.empty()) {
-    return absl::NotFoundError(absl::StrCat(
-        folder, ": the folder holds no model.safetensors and no *.safetensors.index.json"));
-  }
-  return absl::InvalidArgumentError(
-      absl::StrCat(folder, ": the folder holds several *.safetensors.index.json; name one"));
+std::string WhySkipped(const StoredTensor& stored) {
+  if (stored.type_name.empty()) return "it is not a .npy file";
+  if (stored.type_name == "|O") return "it holds pickled Python objects";
+  return absl::StrCat("its type ", QuoteFileText(stored.type_name), " is not supported");
 }
 
-absl::Status LoadInto(TensorFile& file, const Part& part, const StoredTensor& stored,
-                      const ReadOptions& options) {
-  std::string context = part.path;
-  if (file.is_checkpoint) {
-    absl::StrAppend(&context, context.empty() ? "" : ": ", "tensor ", QuoteFileText(stored.name));
+// Keeps the entries that the caller wants, and fails unless they yield something.
+absl::Status Select(const std::set<std::string>& only, Entries& entries) {
+  if (!only.empty()) {
+    if (const auto missing = KeepOnly(only, entries); !missing.empty()) {
+      return absl::NotFoundError("it holds no tensor named " + QuoteFileText(*missing.begin()));
+    }
+    for (const auto& [path, source, stored] : entries) {
+      if (stored.type == nullptr) return TensorError(stored.name, WhySkipped(stored));
+    }
   }
+  if (entries.empty()) return absl::InvalidArgumentError("the checkpoint holds no tensor");
+  if (std::ranges::any_of(entries, [](auto& entry) { return entry.stored.type != nullptr; })) {
+    return absl::OkStatus();
+  }
+  const StoredTensor& first = entries.front().stored;
+  return absl::InvalidArgumentError(absl::StrCat(
+      "the checkpoint holds no tensor that can be loaded: ", QuoteFileText(first.name),
+      " is skipped, as ", WhySkipped(first),
+      entries.size() > 1 ? absl::StrCat("; ", entries.size(), " are skipped in all") : ""));
+}
+
+// What an error or warning about this tensor starts with.
+std::string ContextOf(const Entry& entry, bool is_checkpoint) {
+  if (!is_checkpoint) return entry.path;
+  return absl::StrCat(entry.path, entry.path.empty() ? "" : ": ", "tensor ",
+                      QuoteFileText(entry.stored.name));
+}
+
+absl::Status LoadInto(TensorFile& file, const Entry& entry, std::optional<DType> float_dtype) {
+  const auto& [path, source, stored] = entry;
+  const std::string context = ContextOf(entry, file.is_checkpoint);
   const auto warn = [&](const auto&... text) {
     file.warnings.push_back(absl::StrCat(context, context.empty() ? "" : ": ", text...));
   };
   if (stored.type == nullptr) {
-    warn("skipped, as its type ", QuoteFileText(stored.type_name), " is not supported");
+    warn("skipped, as ", WhySkipped(stored));
     return absl::OkStatus();
   }
-  if (options.reserve) {
-    HP_RETURN_IF_ERROR(
-        InContext(context, options.reserve(stored.name, stored.LoadedType(options.float_dtype))));
-  }
-  absl::StatusOr<FileTensor> loaded = LoadTensor(*part.source, stored, options.float_dtype);
+  absl::StatusOr<FileTensor> loaded = LoadTensor(*source, stored, float_dtype);
   HP_RETURN_IF_ERROR(InContext(context, loaded.status()));
   if (loaded->overflows > 0) {
     warn("overflow to infinity in ", DTypeName(loaded->tensor.dtype()), " for ", loaded->overflows,
          " of ", loaded->tensor.elements(), " values");
   }
-  if (!file.is_checkpoint && stored.end < part.source->size()) {
-    warn("the ", part.source->size() - stored.end, " bytes after the first array were not read");
+  if (!file.is_checkpoint && stored.end < source->size()) {
+    warn("the ", source->size() - stored.end, " bytes after the first array were not read");
   }
   file.tensors.push_back(*std::move(loaded));
   return absl::OkStatus();
 }
 
-absl::StatusOr<TensorFile> Load(std::span<const Part> parts, Format format,
+absl::StatusOr<TensorFile> Load(const std::string& path, Entries entries, Format format,
                                 const ReadOptions& options) {
   if (options.float_dtype && !IsFloat(*options.float_dtype)) {
     return absl::InvalidArgumentError(absl::StrCat("floats can be loaded as f16, bf16 or f32, not ",
                                                    DTypeName(*options.float_dtype)));
   }
-  TensorFile file{.is_checkpoint = format == Format::kSafetensors};
-  for (const Part& part : parts) {
-    for (const StoredTensor& stored : part.tensors) {
-      HP_RETURN_IF_ERROR(LoadInto(file, part, stored, options));
-    }
+  HP_RETURN_IF_ERROR(InContext(path, Select(options.only, entries)));
+  TensorFile file{.is_checkpoint = format != Format::kNpy};
+  for (const Entry& entry : entries) {
+    if (!options.reserve || entry.stored.type == nullptr) continue;
+    HP_RETURN_IF_ERROR(InContext(
+        ContextOf(entry, file.is_checkpoint),
+        options.reserve(entry.stored.name, entry.stored.LoadedType(options.float_dtype))));
   }
+  for (const Entry& entry : entries) HP_RETURN_IF_ERROR(LoadInto(file, entry, options.float_dtype));
   std::sort(file.tensors.begin(), file.tensors.end(),
             [](const FileTensor& a, const FileTensor& b) { return a.name < b.name; });
   return file;
 }
 
-absl::StatusOr<TensorFile> LoadOne(const std::string& path, std::unique_ptr<ByteSource> source,
-                                   Format format, const ReadOptions& options) {
-  HP_ASSIGN_OR_RETURN(const Part part, ReadPart(path, std::move(source), format));
-  return Load({&part, 1}, format, options);
+absl::StatusOr<TensorFile> LoadOne(const std::string& path,
+                                   const std::shared_ptr<const ByteSource>& source, Format format,
+                                   const ReadOptions& options) {
+  HP_ASSIGN_OR_RETURN(Entries entries, ReadHeaders(path, source, format));
+  return Load(path, std::move(entries), format, options);
 }
 
-std::span<const std::byte> BytesOf(const Tensor& tensor) {
-  return {tensor.data(), static_cast<size_t>(tensor.bytes())};
+absl::Status ReplaceWithPieces(const std::string& path,
+                               std::span<const std::span<const std::byte>> pieces) {
+  HP_ASSIGN_OR_RETURN(const auto file, OutputFile::Open(path, OutputFile::Access::kSequential));
+  for (const std::span<const std::byte> piece : pieces) HP_RETURN_IF_ERROR(file->Write(piece));
+  return file->Commit();
+}
+
+absl::Status ReplaceWithNpz(const std::string& path, std::span<const FileTensor> tensors) {
+  HP_ASSIGN_OR_RETURN(const auto file, OutputFile::Open(path, OutputFile::Access::kSeekable));
+  HP_RETURN_IF_ERROR(WriteNpzArrays(tensors, *file));
+  return file->Commit();
 }
 
 }  // namespace
@@ -187,18 +245,20 @@ absl::StatusOr<TensorFile> ReadTensorFile(const std::string& path, const ReadOpt
     HP_ASSIGN_OR_RETURN(file, FindCheckpoint(path));
   }
   if (absl::EndsWithIgnoreCase(file, ".json")) {
-    HP_ASSIGN_OR_RETURN(const std::vector<Part> shards, ReadShards(file));
-    return Load(shards, Format::kSafetensors, options);
+    HP_ASSIGN_OR_RETURN(Entries entries, ReadShardHeaders(file));
+    return Load(file, std::move(entries), Format::kSafetensors, options);
   }
-  HP_ASSIGN_OR_RETURN(std::unique_ptr<ByteSource> source, Open(file));
-  const absl::StatusOr<std::string> start = source->ReadText(0, kNpyMagic.size());
-  HP_RETURN_IF_ERROR(InContext(file, start.status()));
-  const bool is_npy = *start == kNpyMagic || absl::EndsWithIgnoreCase(file, ".npy");
-  return LoadOne(file, std::move(source), is_npy ? Format::kNpy : Format::kSafetensors, options);
+  HP_ASSIGN_OR_RETURN(const auto source, Open(file, options.accept_pipe));
+  HP_ASSIGN_OR_RETURN(const Format format, FormatOf(file, *source));
+  return LoadOne(file, source, format, options);
 }
 
 absl::StatusOr<TensorFile> ParseNpy(std::span<const std::byte> bytes, const ReadOptions& options) {
   return LoadOne("", ByteSource::Over(bytes), Format::kNpy, options);
+}
+
+absl::StatusOr<TensorFile> ParseNpz(std::span<const std::byte> bytes, const ReadOptions& options) {
+  return LoadOne("", ByteSource::Over(bytes), Format::kNpz, options);
 }
 
 absl::StatusOr<TensorFile> ParseSafetensors(std::span<const std::byte> bytes,
@@ -209,7 +269,11 @@ absl::StatusOr<TensorFile> ParseSafetensors(std::span<const std::byte> bytes,
 absl::Status WriteNpy(const std::string& path, const Tensor& tensor) {
   const std::string header = MakeNpyHeader(tensor.type());
   return InContext(
-      path, ReplaceFile(path, std::array{std::as_bytes(std::span(header)), BytesOf(tensor)}));
+      path, ReplaceWithPieces(path, std::array{std::as_bytes(std::span(header)), BytesOf(tensor)}));
+}
+
+absl::Status WriteNpz(const std::string& path, std::span<const FileTensor> tensors) {
+  return InContext(path, ReplaceWithNpz(path, tensors));
 }
 
 absl::Status WriteSafetensors(const std::string& path, std::span<const FileTensor> tensors) {
@@ -224,7 +288,7 @@ absl::Status WriteSafetensors(const std::string& path, std::span<const FileTenso
   HP_RETURN_IF_ERROR(InContext(path, header.status()));
   std::vector<std::span<const std::byte>> pieces = {std::as_bytes(std::span(*header))};
   for (const FileTensor* entry : ordered) pieces.push_back(BytesOf(entry->tensor));
-  return InContext(path, ReplaceFile(path, pieces));
+  return InContext(path, ReplaceWithPieces(path, pieces));
 }
 
 }  // namespace halfpipe

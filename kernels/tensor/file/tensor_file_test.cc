@@ -11,33 +11,17 @@
 #include <fstream>
 #include <numeric>
 #include <random>
+#include <thread>
 
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "gtest/gtest.h"
+#include "kernels/tensor/file/testing.h"
 
 namespace halfpipe {
 namespace {
 
 namespace fs = std::filesystem;
-
-template <typename T>
-std::string Bytes(const std::vector<T>& values) {
-  return {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(T)};
-}
-
-std::string RawNpy(const std::string& dictionary, const std::string& data, char major = 1) {
-  const std::string length = Bytes<size_t>({dictionary.size()}).substr(0, major == 1 ? 2 : 4);
-  return std::string("\x93NUMPY") + major + '\0' + length + dictionary + data;
-}
-
-std::string Npy(const std::string& descr, const std::string& shape, const std::string& data,
-                bool fortran = false, char major = 1) {
-  return RawNpy(absl::StrCat("{'descr': '", descr, "', 'fortran_order': ",
-                             fortran ? "True" : "False", ", 'shape': (", shape, "), }  \n"),
-                data, major);
-}
 
 std::string Entry(const std::string& name, const std::string& dtype, const std::string& shape,
                   const std::string& offsets) {
@@ -50,28 +34,11 @@ std::string Safetensors(const std::vector<std::string>& entries, const std::stri
   return Bytes<uint64_t>({json.size()}) + json + data;
 }
 
-// As in "a = f16[2] 1 2; b = i32[] 3", or the error.
-std::string Describe(const absl::StatusOr<TensorFile>& file) {
-  if (!file.ok()) return file.status().ToString();
-  return absl::StrJoin(file->tensors, "; ", [](std::string* out, const FileTensor& entry) {
-    absl::StrAppend(out, entry.name, entry.name.empty() ? "" : " = ",
-                    entry.tensor.type().ToString());
-    for (int64_t i = 0; i < entry.tensor.elements(); ++i) {
-      absl::StrAppend(out, " ", entry.tensor.ValueAt(i));
-    }
-  });
-}
-
 absl::StatusOr<TensorFile> Parse(const std::string& bytes, const ReadOptions& options = {}) {
   // In a block of their own, so that AddressSanitizer sees any overrun.
   const std::vector<char> copy(bytes.begin(), bytes.end());
   const auto parse = bytes.starts_with("\x93NUM") ? ParseNpy : ParseSafetensors;
   return parse(std::as_bytes(std::span(copy)), options);
-}
-
-testing::AssertionResult Holds(const std::string& text, const std::string& part) {
-  if (absl::StrContains(text, part)) return testing::AssertionSuccess();
-  return testing::AssertionFailure() << '"' << text << "\" lacks \"" << part << '"';
 }
 
 Tensor Make(DType dtype, Shape shape, const std::vector<double>& values) {
@@ -103,6 +70,8 @@ TEST(Npy, ReadsEveryForm) {
       {Npy("|u1", "1,", "\xff"), "i32[1] 255"},
       {Npy(">i2", "1,", "\xff\xfe"), "i32[1] -2"},
       {Npy("<u2", "1,", "\xff\xff"), "i32[1] 65535"},
+      {Npy(">u4", "1,", Bytes<uint8_t>({0, 0, 1, 2})), "i64[1] 258"},
+      {Npy("<u8", "1,", Bytes<uint64_t>({7})), "i64[1] 7"},
       {Npy("|b1", "3,", Bytes<uint8_t>({0, 1, 200})), "bool[3] 0 1 1"},
       {Npy("|u1", "2, 3", "\1\4\2\5\3\6", true), "i32[2, 3] 1 2 3 4 5 6"},
       {RawNpy(R"({"shape":(2,),"descr":"=f2","fortran_order":False})", halves), "f16[2] 1 -2"},
@@ -163,12 +132,29 @@ TEST(Safetensors, ReservesEachTensorAsItWillBeHeld) {
   EXPECT_EQ(asked, "i32[] f16[0, 2] f16[2] ");
 }
 
+TEST(Safetensors, UnsignedIntegersKeepEveryDigit) {
+  const TensorFile file =
+      Parse(Safetensors({Entry("a", "U32", "", "0,4"), Entry("b", "U64", "", "4,12")},
+                        Bytes<uint32_t>({UINT32_MAX}) + Bytes<uint64_t>({INT64_MAX})))
+          .value();
+  EXPECT_EQ(file.tensors[0].tensor.view<int64_t>()[0], int64_t{UINT32_MAX});
+  EXPECT_EQ(file.tensors[1].tensor.view<int64_t>()[0], INT64_MAX);
+}
+
+TEST(Safetensors, ReadsOnlyWhatIsAskedFor) {
+  const absl::StatusOr<TensorFile> file = Parse(MixedCheckpoint(), {.only = {"mask"}});
+  ASSERT_EQ(Describe(file), "mask = i32[] 255");
+  EXPECT_TRUE(file->warnings.empty());
+  EXPECT_TRUE(Holds(Describe(Parse(MixedCheckpoint(), {.only = {"w", "z"}})), "named 'z'"));
+  EXPECT_TRUE(Holds(Describe(Parse(MixedCheckpoint(), {.only = {"w", "eight"}})), "'F8_E4M3'"));
+}
+
 TEST(Damage, IsNamed) {
   const std::string a = Entry("a", "U8", "2", "0,2");
   const std::vector<std::pair<std::string, std::string>> cases = {
       {"", "empty"},
       {"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"},
-      {"PK\x03\x04........", "zip archive"},
+      {"\x1f\x8b\x08........", "gzip"},
       {"<!DOCTYPE html>", "web page"},
       {"just some text", "not a .safetensors file"},
       {Npy("<f4", "1,", "abc"), "truncated"},
@@ -177,7 +163,12 @@ TEST(Damage, IsNamed) {
       {Npy("<f4", "99999999999999999999,", ""), "expected a size"},
       {Npy("<f4", "-1,", ""), "negative"},
       {Npy("|u1", "1,1,1,1,1,1,1,1,1", "x"), "rank 9"},
-      {Npy("<u8", "0,", ""), "'<u8' is not supported"},
+      {Npy("<c8", "0,", ""), "'<c8' is not supported"},
+      {Npy("<u8", "2,", Bytes<uint64_t>({1, uint64_t{1} << 63})), "9223372036854775808, element 1"},
+      {Safetensors({Entry("seed", "U64", "", "0,8")}, std::string(8, '\xff')),
+       "'seed': the u64 value 18446744073709551615"},
+      {Safetensors({}, ""), "holds no tensor"},
+      {Safetensors({Entry("z", "C64", "0", "0,0")}, ""), "'z' is skipped, as its type 'C64'"},
       {Npy("|O", "1,", "pickle"), "'|O' is not supported"},
       {Npy("|u1", "", "x", false, 4), "version 4"},
       {RawNpy("{'descr': [('a', '<f4')]}", ""), "structured"},
@@ -249,7 +240,7 @@ TEST_F(FolderTest, ShardsFollowTheirIndexThroughACachesLinks) {
   Put("blobs/1", Safetensors({Entry("a", "U8", "", "0,1"), Entry("b", "U8", "", "1,2")}, "\7\2"));
   Put("blobs/2", Safetensors({Entry("a", "U8", "", "0,1")}, "\1"));
   fs::create_directory(Path("m"));
-  EXPECT_TRUE(Holds(Read("m"), "holds no model.safetensors"));
+  EXPECT_TRUE(Holds(Read("m"), "holds no .safetensors file"));
   fs::create_symlink("../blobs/0", Path("m/unet.safetensors.index.json"));
   fs::create_symlink("../blobs/1", Path("m/one"));
   fs::create_symlink("../blobs/2", Path("m/two"));
@@ -262,6 +253,38 @@ TEST_F(FolderTest, ShardsFollowTheirIndexThroughACachesLinks) {
   EXPECT_TRUE(Holds(Read("m"), "NOT_FOUND: " + Path("m/two")));
   Put("m/model.safetensors", Safetensors({Entry("c", "U8", "", "0,1")}, "\3"));
   EXPECT_EQ(Read("m"), "c = i32[] 3");
+}
+
+TEST_F(FolderTest, AFoldersOneCheckpointMayHaveAnyName) {
+  const std::string one = Safetensors({Entry("a", "U8", "", "0,1")}, "\1");
+  for (const char* hidden : {"._b.safetensors", ".DS_Store", "._b.safetensors.index.json"}) {
+    Put(absl::StrCat("m/", hidden), "sidecar");
+  }
+  fs::create_symlink("user@host.1234", Path("m/.#b.npz"));
+  Put("m/old.npz/note", "a folder");
+  Put("m/Adapter.SAFETENSORS", one);
+  EXPECT_EQ(Read("m"), "a = i32[] 1");
+
+  ASSERT_TRUE(WriteNpz(Path("m/b.npz"), {{{"b", Make(DType::kI32, {}, {2})}}}).ok());
+  EXPECT_TRUE(Holds(Read("m"), "name one of 'Adapter.SAFETENSORS', 'b.npz'"));
+  fs::rename(Path("m/Adapter.SAFETENSORS"), Path("m/MODEL.SAFETENSORS"));
+  EXPECT_EQ(Read("m"), "a = i32[] 1");
+  fs::remove(Path("m/MODEL.SAFETENSORS"));
+  EXPECT_EQ(Read("m"), "b = i32[] 2");
+
+  // A download that stopped after its first shard is not the model.
+  Put("part/model-00001-of-00002.safetensors", one);
+  EXPECT_TRUE(Holds(Read("part"), "shards without their *.safetensors.index.json"));
+}
+
+TEST_F(FolderTest, APipeIsReadToItsEndIfAccepted) {
+  ASSERT_EQ(mkfifo(Path("pipe").c_str(), 0600), 0);
+  const std::jthread late_writer([&] {
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    Put("pipe", Npy("|u1", "300000,", std::string(300'000, '\5')));
+  });
+  const TensorFile file = ReadTensorFile(Path("pipe"), {.accept_pipe = true}).value();
+  EXPECT_EQ(file.tensors[0].tensor.ValueAt(299'999), 5);
 }
 
 TEST_F(FolderTest, AnIndexCannotLeaveItsFolder) {
@@ -282,6 +305,8 @@ TEST_F(FolderTest, WhatIsWrittenReadsBack) {
   tensors.push_back({"scalar", Make(DType::kF16, {}, {2.5})});
   ASSERT_TRUE(WriteSafetensors(Path("all.safetensors"), tensors).ok());
   EXPECT_EQ(Read("all.safetensors"), Describe(TensorFile{.tensors = tensors}));
+  ASSERT_EQ(WriteNpz(Path("all.npz"), tensors), absl::OkStatus());
+  EXPECT_EQ(Read("all.npz"), Describe(TensorFile{.tensors = tensors}));
   for (const FileTensor& entry : tensors) {
     ASSERT_TRUE(WriteNpy(Path("x.npy"), entry.tensor).ok());
     EXPECT_EQ(Read("x.npy"), Describe(TensorFile{.tensors = {{"", entry.tensor}}}));
@@ -295,7 +320,13 @@ TEST_F(FolderTest, AFailedWriteChangesNothing) {
   for (const char* name : {"a", "__metadata__", "\xff"}) {
     EXPECT_FALSE(WriteSafetensors(Path("x"), {{{"a", small}, {name, small}}}).ok()) << name;
   }
+  for (const char* name : {"a", "\xff"}) {
+    EXPECT_FALSE(WriteNpz(Path("x"), {{{"a", small}, {name, small}}}).ok()) << name;
+  }
   EXPECT_TRUE(absl::IsNotFound(WriteNpy(Path("absent/x"), small)));
+  fs::permissions(Path("x"), fs::perms::owner_read);
+  EXPECT_TRUE(Holds(WriteNpy(Path("x"), Tensor()).ToString(), "read-only"));
+  fs::permissions(Path("x"), fs::perms::owner_all);
 
   // As if the disk filled up partway.
   rlimit before{};
@@ -303,9 +334,12 @@ TEST_F(FolderTest, AFailedWriteChangesNothing) {
   const rlimit tight{200, before.rlim_max};
   std::signal(SIGXFSZ, SIG_IGN);
   setrlimit(RLIMIT_FSIZE, &tight);
-  const absl::Status full = WriteNpy(Path("x"), Make(DType::kF32, {99}, std::vector<double>(99)));
+  const Tensor large = Make(DType::kF32, {99}, std::vector<double>(99));
+  const absl::Status full = WriteNpy(Path("x"), large);
+  const absl::Status full_zip = WriteNpz(Path("x"), {{{"large", large}}});
   setrlimit(RLIMIT_FSIZE, &before);
   EXPECT_TRUE(Holds(full.ToString(), Path("x") + ": cannot write"));
+  EXPECT_TRUE(Holds(full_zip.ToString(), Path("x") + ": cannot write"));
 
   EXPECT_EQ(Read("x"), "i32[] 7");
   EXPECT_EQ(std::distance(fs::directory_iterator(folder_), {}), 1);
@@ -319,6 +353,9 @@ TEST_F(FolderTest, WritingKeepsLinksPermissionsAndPipes) {
   ASSERT_TRUE(WriteNpy(Path("link"), tensor).ok());
   EXPECT_EQ(Read("private"), "i32[] 7");
   EXPECT_EQ(fs::status(Path("private")).permissions(), fs::perms::owner_all);
+  fs::create_symlink("not yet", Path("dangling"));
+  ASSERT_TRUE(WriteNpy(Path("dangling"), tensor).ok());
+  EXPECT_EQ(Read("not yet"), "i32[] 7");
 
   ASSERT_EQ(mkfifo(Path("pipe").c_str(), 0600), 0);
   EXPECT_TRUE(Holds(Read("pipe"), "not a regular file"));

@@ -1,4 +1,4 @@
-// Reading bytes from a file or from memory, and replacing a file whole.
+// Reading bytes from a file or from memory.
 #pragma once
 
 #include <cstddef>
@@ -14,13 +14,17 @@ namespace halfpipe {
 // Errors leave out the path, which the caller adds.
 class ByteSource {
  public:
-  static absl::StatusOr<std::unique_ptr<ByteSource>> Open(const std::string& path);
+  // With `accept_pipe`, a pipe is read to its end now, and held in memory.
+  static absl::StatusOr<std::unique_ptr<ByteSource>> Open(const std::string& path,
+                                                          bool accept_pipe = false);
   // `bytes` must outlive the result.
   static std::unique_ptr<ByteSource> Over(std::span<const std::byte> bytes);
 
   virtual ~ByteSource() = default;
 
   int64_t size() const { return size_; }
+  // Whether a read costs as much as all the bytes before it, unless it follows the last one.
+  virtual bool sequential() const { return false; }
   // The range must lie within size().
   virtual absl::Status Read(int64_t offset, std::span<std::byte> out) const = 0;
   // Stops early at the end of the source.
@@ -32,10 +36,5 @@ class ByteSource {
  private:
   int64_t size_;
 };
-
-// Writes the pieces beside the file that `path` leads to, and renames the result over it. A pipe or
-// a device is written directly.
-absl::Status ReplaceFile(const std::string& path,
-                         std::span<const std::span<const std::byte>> pieces);
 
 }  // namespace halfpipe
