@@ -1,8 +1,11 @@
 #include "halfpipe/client.h"
 
 #include <algorithm>
+#include <bit>
 #include <utility>
 
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
 #include "client/router.h"
 #include "client/run.h"
@@ -119,13 +122,36 @@ absl::Status Client::Put(const std::string& name, const Tensor& tensor,
 }
 
 absl::StatusOr<Tensor> Client::Get(const std::string& name, const CallOptions& options) const {
+  HP_ASSIGN_OR_RETURN(auto tensors, GetMany({name}, options));
+  return std::move(tensors.begin()->second);
+}
+
+absl::StatusOr<std::map<std::string, Tensor>> Client::GetMany(const std::vector<std::string>& names,
+                                                              const CallOptions& options) const {
+  std::map<std::string, Tensor> tensors;
+  for (const std::string& name : names) tensors.try_emplace(name);
+  if (tensors.empty()) return tensors;
+  // A program cannot spell every resident name, so each gets an alias. The aliases are short, as a
+  // program's length is limited, and of one width, so that they sort as the names do.
+  const int digits = static_cast<int>(std::bit_width(tensors.size()) + 3) / 4;
+  std::string program = "return ";
+  Inputs inputs;
+  for (const auto& [name, tensor] : tensors) {
+    const std::string alias = absl::StrFormat("t%0*x", digits, inputs.size());
+    absl::StrAppend(&program, inputs.empty() ? "" : ",", alias);
+    inputs.emplace(alias, Resident{name});
+  }
   const RunOptions run = {.deadline = options.deadline, .on_progress = options.on_progress};
-  HP_ASSIGN_OR_RETURN(Outputs outputs, RunForOutputs(*router_, {.program = "x",
-                                                                .inputs = {{"x", Resident{name}}},
+  HP_ASSIGN_OR_RETURN(Outputs outputs, RunForOutputs(*router_, {.program = program,
+                                                                .inputs = inputs,
                                                                 .options = run,
                                                                 .expects_large_reply = true}));
-  if (outputs.tensors.size() != 1) return absl::InternalError("the server sent no tensor");
-  return std::move(outputs.tensors.begin()->second);
+  if (outputs.tensors.size() != tensors.size()) {
+    return absl::InternalError("the server sent no tensor for some name, or too many");
+  }
+  auto output = outputs.tensors.begin();
+  for (auto& [name, tensor] : tensors) tensor = std::move((output++)->second);
+  return tensors;
 }
 
 absl::StatusOr<std::vector<TensorInfo>> Client::List(const std::string& prefix,

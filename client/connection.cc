@@ -6,13 +6,13 @@
 #include <grpcpp/create_channel.h>
 #include <grpcpp/generic/generic_stub.h>
 #include <grpcpp/security/credentials.h>
-#include <grpcpp/security/tls_credentials_options.h>
 
 #include <algorithm>
 #include <array>
 #include <utility>
 
 #include "absl/time/clock.h"
+#include "client/address.h"
 #include "halfpipe/v1/compute.grpc.pb.h"
 #include "proto/rpc.h"
 
@@ -21,27 +21,18 @@ namespace {
 
 using Stub = v1::ComputeService::Stub;
 
-// The replacements for these calls are newer than Debian's gRPC.
-#pragma GCC diagnostic push
-#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
-std::shared_ptr<grpc::ChannelCredentials> Credentials(const std::optional<TlsOptions>& tls) {
-  if (!tls) return grpc::InsecureChannelCredentials();
-  grpc::experimental::TlsChannelCredentialsOptions options;
-  if (!tls->ca_file.empty() || !tls->cert_file.empty()) {
-    options.set_certificate_provider(
-        std::make_shared<grpc::experimental::FileWatcherCertificateProvider>(
-            tls->key_file, tls->cert_file, tls->ca_file, /*refresh_interval_sec=*/1));
-  }
-  if (!tls->ca_file.empty()) options.watch_root_certs();
-  if (!tls->cert_file.empty()) options.watch_identity_key_cert_pairs();
-  return grpc::experimental::TlsCredentials(options);
+std::shared_ptr<grpc::ChannelCredentials> Credentials(const TlsPem* pem) {
+  if (pem == nullptr) return grpc::InsecureChannelCredentials();
+  // With no authorities, gRPC trusts the system's.
+  return grpc::SslCredentials({pem->ca, pem->key, pem->certificate});
 }
-#pragma GCC diagnostic pop
 
-grpc::ChannelArguments Arguments(const std::string& authority, const ClientOptions& options) {
+grpc::ChannelArguments Arguments(const std::string& address, const std::string& authority,
+                                 const ChannelSecurity& security) {
   grpc::ChannelArguments arguments;
-  // The server refuses an oversized reply before it stores anything. A limit here could not.
-  arguments.SetMaxReceiveMessageSize(-1);
+  // The server refuses an oversized reply before it stores anything. A lower limit here could not.
+  arguments.SetMaxReceiveMessageSize(kMaxReplyBytes);
+  if (!MayUseProxy(address)) arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   // Notices a server that has vanished. It allows a ping every 10 seconds.
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, 20'000);
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 20'000);
@@ -54,11 +45,11 @@ grpc::ChannelArguments Arguments(const std::string& authority, const ClientOptio
   arguments.SetInt(GRPC_ARG_DNS_MIN_TIME_BETWEEN_RESOLUTIONS_MS, 1000);
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   arguments.SetInt(GRPC_ARG_SERVICE_CONFIG_DISABLE_RESOLUTION, 1);
-  const bool renamed = options.tls && !options.tls->server_name.empty();
-  if (const std::string& name = renamed ? options.tls->server_name : authority; !name.empty()) {
+  const bool renamed = !security.server_name.empty();
+  if (const std::string& name = renamed ? security.server_name : authority; !name.empty()) {
     arguments.SetString(GRPC_ARG_DEFAULT_AUTHORITY, name);
     // This goes into the handshake as it is, where a port has no place.
-    if (options.tls) {
+    if (security.tls) {
       arguments.SetSslTargetNameOverride(renamed ? name : name.substr(0, name.rfind(':')));
     }
   }
@@ -245,20 +236,34 @@ class Pump {
 }  // namespace
 
 struct Connection::Channel {
+  // Null for plain text.
+  std::shared_ptr<const TlsPem> pem;
   std::shared_ptr<grpc::Channel> channel;
   Stub stub{channel};
 };
 
-Connection::Connection(std::string address, const std::string& authority,
-                       const ClientOptions& options)
+Connection::Connection(std::string address, std::string authority, ChannelSecurity security)
     : address_(std::move(address)),
-      channel_(new Channel{grpc::CreateCustomChannel(address_, Credentials(options.tls),
-                                                     Arguments(authority, options))}) {}
+      authority_(std::move(authority)),
+      security_(std::move(security)) {}
 
 Connection::~Connection() = default;
 
+std::shared_ptr<Connection::Channel> Connection::CurrentChannel() const {
+  const std::lock_guard lock(mutex_);
+  const std::shared_ptr<const TlsPem> pem = security_.tls ? security_.tls->Current() : nullptr;
+  if (channel_ == nullptr ||
+      (channel_->pem != pem &&
+       channel_->channel->GetState(/*try_to_connect=*/false) != GRPC_CHANNEL_READY)) {
+    channel_ = std::make_shared<Channel>(
+        Channel{pem, grpc::CreateCustomChannel(address_, Credentials(pem.get()),
+                                               Arguments(address_, authority_, security_))});
+  }
+  return channel_;
+}
+
 bool Connection::Connected() const {
-  return channel_->channel->GetState(/*try_to_connect=*/true) == GRPC_CHANNEL_READY;
+  return CurrentChannel()->channel->GetState(/*try_to_connect=*/true) == GRPC_CHANNEL_READY;
 }
 
 void Connection::PauseUntil(absl::Time time) const {
@@ -266,7 +271,7 @@ void Connection::PauseUntil(absl::Time time) const {
   if (Connected()) {
     absl::SleepFor(time - absl::Now());
   } else {
-    channel_->channel->WaitForConnected(absl::ToChronoTime(time));
+    CurrentChannel()->channel->WaitForConnected(absl::ToChronoTime(time));
   }
 }
 
@@ -275,7 +280,8 @@ absl::Status Connection::Call(Envelope& envelope, const Request& request,
                               Response& response) const {
   grpc::ClientContext context;
   Address(envelope, context);
-  const grpc::Status status = (channel_->stub.*MethodFor(request))(&context, request, &response);
+  const grpc::Status status =
+      (CurrentChannel()->stub.*MethodFor(request))(&context, request, &response);
   return Conclude(status, context, envelope);
 }
 
@@ -292,7 +298,7 @@ template absl::Status Connection::Call(Envelope&, const v1::GetServerInfoRequest
 absl::Status Connection::Stream(Envelope& envelope, const StreamedCall& call) const {
   grpc::ClientContext context;
   Address(envelope, context);
-  Pump pump(channel_->channel, context, call);
+  Pump pump(CurrentChannel()->channel, context, call);
   const absl::Status status = Conclude(pump.Run(), context, envelope);
   return pump.refusal().ok() ? status : pump.refusal();
 }
@@ -310,7 +316,7 @@ absl::Status Connection::CheckHealth(Envelope& envelope, const std::string& serv
   request.set_value(service);
   grpc::CompletionQueue queue;
   const auto call =
-      grpc::TemplatedGenericStub<Request, Response>(channel_->channel)
+      grpc::TemplatedGenericStub<Request, Response>(CurrentChannel()->channel)
           .PrepareUnaryCall(&context, "/grpc.health.v1.Health/Check", request, &queue);
   Response response;
   grpc::Status status;

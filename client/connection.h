@@ -3,13 +3,15 @@
 
 #include <cstdint>
 #include <functional>
+#include <limits>
 #include <memory>
+#include <mutex>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "halfpipe/client_options.h"
+#include "client/credentials.h"
 #include "halfpipe/tensor.h"
 
 namespace halfpipe {
@@ -17,6 +19,9 @@ namespace v1 {
 class RunRequest;
 class RunStreamResponse;
 }  // namespace v1
+
+// The largest reply that a Connection receives, which is also the most that protobuf can parse.
+inline constexpr int kMaxReplyBytes = std::numeric_limits<int>::max();
 
 // What one attempt carries beside its messages.
 struct Envelope {
@@ -49,7 +54,7 @@ struct StreamedCall {
 class Connection {
  public:
   // `authority`, if not empty, is the name that `address` was resolved from.
-  Connection(std::string address, const std::string& authority, const ClientOptions& options);
+  Connection(std::string address, std::string authority, ChannelSecurity security);
   ~Connection();
 
   const std::string& address() const { return address_; }
@@ -69,8 +74,15 @@ class Connection {
  private:
   struct Channel;
 
-  std::string address_;
-  std::unique_ptr<Channel> channel_;
+  // A channel's credentials are fixed, so one that is not connected is replaced once the TLS files
+  // have changed. Calls that are running keep the old one.
+  std::shared_ptr<Channel> CurrentChannel() const;
+
+  const std::string address_;
+  const std::string authority_;
+  const ChannelSecurity security_;
+  mutable std::mutex mutex_;
+  mutable std::shared_ptr<Channel> channel_;
 };
 
 }  // namespace halfpipe

@@ -1,10 +1,12 @@
 #include "client/credentials.h"
 
 #include <algorithm>
+#include <iostream>
+#include <utility>
 
 #include "absl/strings/ascii.h"
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "kernels/tensor/status_macros.h"
 #include "proto/text_file.h"
@@ -12,11 +14,17 @@
 namespace halfpipe {
 namespace {
 
-absl::Status CheckPemFile(const std::string& path, absl::string_view label) {
-  if (path.empty()) return absl::OkStatus();
-  HP_ASSIGN_OR_RETURN(const std::string text, ReadTextFile(path));
-  if (absl::StrContains(text, absl::StrCat(label, "-----"))) return absl::OkStatus();
-  return absl::InvalidArgumentError(absl::StrCat(path, " holds no ", label, " in PEM form"));
+// Empty if every line is blank or a comment.
+absl::string_view FirstToken(absl::string_view text) {
+  for (const absl::string_view line : absl::StrSplit(text, '\n')) {
+    const absl::string_view token = absl::StripAsciiWhitespace(absl::StripPrefix(line, "\uFEFF"));
+    if (!token.empty() && token.front() != '#') return token;
+  }
+  return "";
+}
+
+void PrintWarning(const std::string& line) {
+  std::cerr << absl::StrCat("halfpipe: warning: ", line, "\n");
 }
 
 // gRPC ends the process over any other byte in a header.
@@ -24,13 +32,13 @@ bool FitsHeader(absl::string_view token) { return std::ranges::all_of(token, abs
 
 }  // namespace
 
-absl::Status CheckTlsFiles(const TlsOptions& tls) {
-  if (tls.cert_file.empty() != tls.key_file.empty()) {
-    return absl::InvalidArgumentError("mutual TLS needs both a certificate and its key");
-  }
-  HP_RETURN_IF_ERROR(CheckPemFile(tls.ca_file, "CERTIFICATE"));
-  HP_RETURN_IF_ERROR(CheckPemFile(tls.cert_file, "CERTIFICATE"));
-  return CheckPemFile(tls.key_file, "PRIVATE KEY");
+absl::StatusOr<ChannelSecurity> ChannelSecurity::Open(const ClientOptions& options) {
+  if (!options.tls) return ChannelSecurity();
+  const TlsOptions& tls = *options.tls;
+  HP_ASSIGN_OR_RETURN(std::shared_ptr<TlsReloader> files,
+                      TlsReloader::Open({tls.cert_file, tls.key_file, tls.ca_file},
+                                        options.on_warning ? options.on_warning : PrintWarning));
+  return ChannelSecurity{std::move(files), tls.server_name};
 }
 
 absl::Status TokenSource::Load() {
@@ -54,13 +62,21 @@ bool TokenSource::HasOtherThan(const std::string& refused) {
   return token_ != refused;
 }
 
+std::string TokenSource::Advice(const std::string& sent) const {
+  if (sent.empty()) return "this client sent no token; give it a `token` or a `token_file`";
+  if (file_.empty()) return "check this client's token against the server's --token_file";
+  return "this client sent the first token in " + file_;
+}
+
 absl::Status TokenSource::ReadFile() {
   next_read_ = std::chrono::steady_clock::now() + std::chrono::seconds(1);
   HP_ASSIGN_OR_RETURN(const std::string text, ReadTextFile(file_));
-  const absl::string_view lines = absl::StripAsciiWhitespace(absl::StripPrefix(text, "\uFEFF"));
-  const absl::string_view token = absl::StripAsciiWhitespace(lines.substr(0, lines.find('\n')));
-  if (token.empty() || !FitsHeader(token)) {
-    return absl::InvalidArgumentError(absl::StrCat(file_, " holds no token of printable ASCII"));
+  const absl::string_view token = FirstToken(text);
+  if (token.empty()) {
+    return absl::InvalidArgumentError(file_ + " holds no token, only blank lines or # comments");
+  }
+  if (!FitsHeader(token)) {
+    return absl::InvalidArgumentError("the token in " + file_ + " is not printable ASCII");
   }
   token_ = std::string(token);
   return absl::OkStatus();

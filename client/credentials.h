@@ -2,16 +2,26 @@
 #pragma once
 
 #include <chrono>
+#include <memory>
 #include <mutex>
 #include <string>
 
-#include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "halfpipe/client_options.h"
+#include "proto/tls_files.h"
 
 namespace halfpipe {
 
-// Finds the mistakes that gRPC would report only as a connection that never comes.
-absl::Status CheckTlsFiles(const TlsOptions& tls);
+// What all of a client's connections share to set up TLS.
+struct ChannelSecurity {
+  // Finds the mistakes that gRPC would report only as a connection that never comes.
+  static absl::StatusOr<ChannelSecurity> Open(const ClientOptions& options);
+
+  // Null for plain text.
+  std::shared_ptr<TlsReloader> tls;
+  // As in TlsOptions.
+  std::string server_name;
+};
 
 // The present bearer token. Thread-safe.
 class TokenSource {
@@ -25,6 +35,8 @@ class TokenSource {
   std::string Current();
   // Looks at the file now, and returns whether it holds another token than `refused`.
   bool HasOtherThan(const std::string& refused);
+  // What to tell a caller whose token `sent` was refused. It never holds the token.
+  std::string Advice(const std::string& sent) const;
 
  private:
   absl::Status ReadFile();

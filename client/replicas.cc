@@ -8,10 +8,9 @@
 #include <tuple>
 #include <utility>
 
-#include "absl/strings/match.h"
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
+#include "client/address.h"
 #include "kernels/tensor/status_macros.h"
 
 namespace halfpipe {
@@ -22,8 +21,6 @@ using Clock = std::chrono::steady_clock;
 constexpr auto kRefreshPeriod = std::chrono::seconds(5);
 // How long a replica that failed a call is passed over.
 constexpr auto kRest = std::chrono::seconds(1);
-
-bool IsSocketPath(const std::string& name) { return absl::StartsWith(name, "unix:"); }
 
 absl::StatusOr<std::set<std::string>> Resolve(const std::string& name) {
   if (IsSocketPath(name)) return std::set{name};
@@ -51,31 +48,19 @@ absl::StatusOr<std::set<std::string>> Resolve(const std::string& name) {
 
 }  // namespace
 
-absl::Status CheckAddress(const std::string& address) {
-  if (IsSocketPath(address)) return absl::OkStatus();
-  const size_t colon = address.rfind(':');
-  int port = 0;
-  if (colon != std::string::npos && colon > 0 && !absl::StrContains(address, '/') &&
-      absl::SimpleAtoi(address.substr(colon + 1), &port) && port >= 1 && port <= 65535) {
-    return absl::OkStatus();
-  }
-  return absl::InvalidArgumentError(
-      absl::StrCat("'", address, "' is neither HOST:PORT, with a port up to 65535, nor unix:PATH"));
-}
-
 absl::StatusOr<std::unique_ptr<ReplicaSet>> ReplicaSet::Create(std::vector<std::string> names,
-                                                               const ClientOptions& options) {
+                                                               const ChannelSecurity& security) {
   if (names.empty()) return absl::InvalidArgumentError("the list of replicas is empty");
   for (const std::string& name : names) HP_RETURN_IF_ERROR(CheckAddress(name));
-  std::unique_ptr<ReplicaSet> set(new ReplicaSet(std::move(names), options));
+  std::unique_ptr<ReplicaSet> set(new ReplicaSet(std::move(names), security));
   absl::Status resolved = set->Refresh();
   if (set->replicas_.empty()) return resolved;
   set->refresher_ = std::thread(&ReplicaSet::RefreshUntilStopped, set.get());
   return set;
 }
 
-ReplicaSet::ReplicaSet(std::vector<std::string> names, ClientOptions options)
-    : names_(std::move(names)), options_(std::move(options)), groups_(names_.size()) {}
+ReplicaSet::ReplicaSet(std::vector<std::string> names, ChannelSecurity security)
+    : names_(std::move(names)), security_(std::move(security)), groups_(names_.size()) {}
 
 ReplicaSet::~ReplicaSet() {
   {
@@ -127,7 +112,7 @@ absl::Status ReplicaSet::Refresh() {
       });
       for (const std::string& address : added) {
         groups_[i].push_back(
-            std::make_shared<Replica>(address, IsSocketPath(address) ? "" : names_[i], options_));
+            std::make_shared<Replica>(address, IsSocketPath(address) ? "" : names_[i], security_));
       }
     }
     all.insert(all.end(), groups_[i].begin(), groups_[i].end());

@@ -12,17 +12,13 @@
 
 #include "absl/status/statusor.h"
 #include "client/connection.h"
-#include "halfpipe/client_options.h"
+#include "client/credentials.h"
 
 namespace halfpipe {
 
-// Accepts "HOST:PORT" and "unix:PATH". gRPC would guess a missing port, and wrap one that is too
-// large.
-absl::Status CheckAddress(const std::string& address);
-
 struct Replica {
-  Replica(const std::string& address, const std::string& authority, const ClientOptions& options)
-      : connection(address, authority, options) {}
+  Replica(const std::string& address, const std::string& authority, const ChannelSecurity& security)
+      : connection(address, authority, security) {}
 
   Connection connection;
   std::atomic<int> calls_in_flight = 0;
@@ -39,7 +35,7 @@ class ReplicaSet {
  public:
   // Each name is "HOST:PORT" or "unix:PATH". At least one must resolve now.
   static absl::StatusOr<std::unique_ptr<ReplicaSet>> Create(std::vector<std::string> names,
-                                                            const ClientOptions& options);
+                                                            const ChannelSecurity& security);
   ~ReplicaSet();
 
   // Of those that are connected and have not just failed, the one with the fewest calls in flight,
@@ -51,13 +47,13 @@ class ReplicaSet {
  private:
   using Group = std::vector<std::shared_ptr<Replica>>;
 
-  ReplicaSet(std::vector<std::string> names, ClientOptions options);
+  ReplicaSet(std::vector<std::string> names, ChannelSecurity security);
   // A name that does not resolve keeps its last addresses. Returns the first such error.
   absl::Status Refresh();
   void RefreshUntilStopped();
 
   const std::vector<std::string> names_;
-  const ClientOptions options_;
+  const ChannelSecurity security_;
   // One for each name. Only Refresh() uses it.
   std::vector<Group> groups_;
 

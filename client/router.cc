@@ -9,6 +9,7 @@
 #include "absl/strings/cord.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "client/address.h"
 #include "halfpipe/client.h"
 #include "kernels/tensor/status_macros.h"
 
@@ -80,8 +81,8 @@ absl::StatusOr<std::shared_ptr<Router>> Router::Create(const ClientOptions& opti
   if (options.chunk_bytes < SizeOf(DType::kI64) || options.chunk_bytes > (1 << 30)) {
     return absl::InvalidArgumentError("chunk_bytes must be from 8 bytes to 1 GiB");
   }
-  if (options.tls) HP_RETURN_IF_ERROR(CheckTlsFiles(*options.tls));
   std::shared_ptr<Router> router(new Router(options));
+  HP_ASSIGN_OR_RETURN(router->security_, ChannelSecurity::Open(options));
   HP_RETURN_IF_ERROR(router->tokens_.Load());
   return router;
 }
@@ -90,14 +91,15 @@ absl::StatusOr<std::shared_ptr<Router>> Router::ToServer(const std::string& addr
                                                          const ClientOptions& options) {
   HP_RETURN_IF_ERROR(CheckAddress(address));
   HP_ASSIGN_OR_RETURN(std::shared_ptr<Router> router, Create(options));
-  router->server_ = std::make_shared<Replica>(address, "", options);
+  router->server_ = std::make_shared<Replica>(address, "", router->security_);
   return router;
 }
 
 absl::StatusOr<std::shared_ptr<Router>> Router::ToReplicas(std::vector<std::string> addresses,
                                                            const ClientOptions& options) {
   HP_ASSIGN_OR_RETURN(std::shared_ptr<Router> router, Create(options));
-  HP_ASSIGN_OR_RETURN(router->replicas_, ReplicaSet::Create(std::move(addresses), options));
+  HP_ASSIGN_OR_RETURN(router->replicas_,
+                      ReplicaSet::Create(std::move(addresses), router->security_));
   return router;
 }
 
@@ -129,9 +131,11 @@ absl::Status Router::Call(Effect effect, absl::Time deadline,
     const bool changes = effect == Effect::kChanges && !probe;
     if (attempt.is_last) return Explained(status, attempt, changes);
     // A server checks the token before it does anything, so any call may be sent again.
-    if (absl::IsUnauthenticated(status) && !std::exchange(token_renewed, true) &&
-        tokens_.HasOtherThan(attempt.envelope.token)) {
-      continue;
+    if (absl::IsUnauthenticated(status)) {
+      const std::string& sent = attempt.envelope.token;
+      if (!std::exchange(token_renewed, true) && tokens_.HasOtherThan(sent)) continue;
+      status = absl::UnauthenticatedError(
+          absl::StrCat(status.message(), " (", tokens_.Advice(sent), ")"));
     }
     if (!IsAway(status) || changes) return Explained(status, attempt, changes);
 

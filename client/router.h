@@ -61,6 +61,7 @@ class Router {
   absl::Status Review(const Attempt& attempt, absl::Status status);
 
   const ClientOptions options_;
+  ChannelSecurity security_;
   TokenSource tokens_;
   std::atomic<int64_t> chunk_bytes_;
   // One of these two is set.

@@ -64,6 +64,7 @@ v1::RunRequest MakeRequest(const RunCall& call, std::vector<StreamedCall::Upload
   request.mutable_store()->insert(options.store.begin(), options.store.end());
   if (options.ttl) EncodeDuration(*options.ttl, *request.mutable_ttl());
   if (!options.device.empty()) request.set_device(options.device);
+  request.set_max_reply_bytes(kMaxReplyBytes);
   return request;
 }
 
@@ -227,28 +228,47 @@ absl::Status SupplyWeights(Attempt& attempt, const Inputs& inputs, bool damaged,
   return absl::OkStatus();
 }
 
-// A call that fails for want of a tensor has stored nothing, so it can always be sent again.
-absl::Status RunWithWeights(Router& router, const RunCall& call,
-                            absl::FunctionRef<absl::Status(Attempt&)> run) {
+bool HasWeights(const Inputs& inputs) {
+  return std::ranges::any_of(
+      inputs, [](const auto& input) { return std::holds_alternative<Weights>(input.second); });
+}
+
+using RunOnce = absl::FunctionRef<absl::Status(Attempt&, const RunCall&)>;
+
+// Sends the Weights as plain inputs, which the server reserves memory for all at once and cannot
+// evict. So this either runs, or shows that they do not fit together.
+absl::Status RunWithWeightsInline(Attempt& attempt, const RunCall& call, RunOnce run) {
+  Inputs inputs;
+  for (const auto& [name, input] : call.inputs) {
+    const auto* weights = std::get_if<Weights>(&input);
+    inputs.emplace(name, weights != nullptr ? Input(weights->tensor()) : input);
+  }
+  absl::Status status =
+      run(attempt, {call.program, inputs, call.options, call.effect, call.expects_large_reply});
+  if (!absl::IsResourceExhausted(status) || attempt.is_last) return status;
+  return absl::ResourceExhaustedError(absl::StrCat(
+      "the server has no room for all of this call's Weights together: ", status.message()));
+}
+
+absl::Status RunWithWeights(Router& router, const RunCall& call, RunOnce run) {
+  // The second is for Weights that the first evicted, or that expired meanwhile.
+  constexpr int kUploadRounds = 2;
   HP_RETURN_IF_ERROR(CheckRun(call));
   return router.Call(call.effect, call.options.deadline, [&](Attempt& attempt) {
-    const auto is_weights = [](const auto& input) {
-      return std::holds_alternative<Weights>(input.second);
-    };
-    // Twice, since weights that were there a moment ago may just have expired.
-    for (int repairs = 2;; --repairs) {
-      absl::Status status = run(attempt);
+    for (int round = 0;; ++round) {
+      absl::Status status = run(attempt, call);
+      // A call that fails for want of a tensor has stored nothing, so it can be sent again.
       if (!absl::IsNotFound(status) && !absl::IsDataLoss(status)) return status;
-      if (repairs == 0 || attempt.is_last || std::ranges::none_of(call.inputs, is_weights)) {
-        return status;
-      }
+      if (attempt.is_last || !HasWeights(call.inputs)) return status;
+      if (round == kUploadRounds) return RunWithWeightsInline(attempt, call, run);
       HP_RETURN_IF_ERROR(
           SupplyWeights(attempt, call.inputs, absl::IsDataLoss(status), router.chunk_bytes()));
     }
   });
 }
 
-// The server decides this from the shapes, before it computes or stores anything.
+// The server decides this from the shapes, before it computes or stores anything. gRPC's own error
+// for a reply that it could not take, which comes after the store, never names the method.
 bool NeedsStream(const absl::Status& status) {
   return absl::IsResourceExhausted(status) && absl::StrContains(status.message(), "RunStream");
 }
@@ -269,15 +289,15 @@ absl::Status CheckRequest(const Program& program, const Inputs& inputs) {
 
 absl::StatusOr<Outputs> RunForOutputs(Router& router, const RunCall& call) {
   const int64_t chunk_bytes = router.chunk_bytes();
-  bool stream = call.expects_large_reply || InputBytes(call.inputs) > chunk_bytes;
+  bool large_reply = call.expects_large_reply;
   Outputs outputs;
-  HP_RETURN_IF_ERROR(RunWithWeights(router, call, [&](Attempt& attempt) {
-    if (!stream) {
-      absl::Status status = RunUnary(attempt, call, outputs);
+  HP_RETURN_IF_ERROR(RunWithWeights(router, call, [&](Attempt& attempt, const RunCall& sent) {
+    if (!large_reply && InputBytes(sent.inputs) <= chunk_bytes) {
+      absl::Status status = RunUnary(attempt, sent, outputs);
       if (!NeedsStream(status)) return status;
-      stream = true;
+      large_reply = true;
     }
-    StreamedRun run(attempt, call, nullptr);
+    StreamedRun run(attempt, sent, nullptr);
     HP_RETURN_IF_ERROR(run.Run(chunk_bytes));
     outputs = run.Assembled();
     return absl::OkStatus();
@@ -289,8 +309,8 @@ absl::StatusOr<StreamedOutputs> RunForChunks(Router& router, const RunCall& call
                                              const ChunkCallback& on_chunk) {
   if (!on_chunk) return absl::InvalidArgumentError("RunStream needs a callback");
   StreamedOutputs outputs;
-  HP_RETURN_IF_ERROR(RunWithWeights(router, call, [&](Attempt& attempt) {
-    StreamedRun run(attempt, call, &on_chunk);
+  HP_RETURN_IF_ERROR(RunWithWeights(router, call, [&](Attempt& attempt, const RunCall& sent) {
+    StreamedRun run(attempt, sent, &on_chunk);
     HP_RETURN_IF_ERROR(run.Run(router.chunk_bytes()));
     outputs = run.Summary();
     return absl::OkStatus();

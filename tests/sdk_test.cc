@@ -127,6 +127,15 @@ TEST(SdkSizes, TensorsMayExceedTheMessageLimitEitherWay) {
   EXPECT_THAT(Values(client.Get("step").value()), ElementsAre(1));
 }
 
+TEST_F(Sdk, AnUpdateWhoseReplyIsOverGrpcsDefaultLimitIsAppliedOnce) {
+  ASSERT_EQ(client_.Put("step", F16({}, {0})), absl::OkStatus());
+  const absl::StatusOr<Outputs> outputs = client_.Run(
+      "s = step + 1; y = i32(arange(2000000)); return s, y", {}, {.store = {{"s", "step"}}});
+  ASSERT_EQ(outputs.status(), absl::OkStatus());
+  EXPECT_TRUE(Same(outputs->at("y"), Counting(2'000'000)));
+  EXPECT_THAT(Values(client_.Get("step").value()), ElementsAre(1));
+}
+
 TEST_F(Sdk, StreamsChunksInOrder) {
   int64_t next = 0;
   int chunks = 0;
@@ -168,17 +177,27 @@ TEST_F(Sdk, ADeadlineStopsTheWork) {
   EXPECT_TRUE(BecomesIdle());
 }
 
-TEST_F(Sdk, ListsEveryPage) {
+TEST_F(Sdk, ListsAndGetsManyTensors) {
   Inputs inputs;
   RunOptions options;
   for (int i = 1000; i < 2100; ++i) {
-    inputs.emplace("x" + std::to_string(i), Counting(1));
+    inputs.emplace("x" + std::to_string(i), Counting(1, i));
     options.store.emplace("x" + std::to_string(i), "many." + std::to_string(i));
   }
   ASSERT_EQ(client_.Run("0", inputs, options).status(), absl::OkStatus());
   const std::vector<TensorInfo> infos = client_.List("many.").value();
   ASSERT_EQ(infos.size(), 1100);
   EXPECT_EQ(infos.back().name, "many.2099");
+
+  std::vector<std::string> names = {"many.1500"};
+  for (const TensorInfo& info : infos) names.push_back(info.name);
+  const auto tensors = client_.GetMany(names).value();
+  ASSERT_EQ(tensors.size(), 1100);
+  for (int i = 1000; i < 2100; ++i) {
+    EXPECT_THAT(Values(tensors.at("many." + std::to_string(i))), ElementsAre(i));
+  }
+  EXPECT_THAT(client_.GetMany({}).value(), IsEmpty());
+  EXPECT_THAT(client_.GetMany({"many.1000", "many.x"}).status().ToString(), HasSubstr("many.x"));
 }
 
 TEST_F(Sdk, ThreadsShareAClientAndItsWeights) {
@@ -206,11 +225,20 @@ TEST_F(Sdk, WeightsGoWhereverTheyAreMissing) {
   EXPECT_TRUE(absl::IsInvalidArgument(client_.Put(weights.name(), F16({2}, {1, 3}))));
 }
 
-TEST_F(Sdk, WeightsWithATtlExpire) {
+TEST_F(Sdk, WeightsExpire) {
+  EXPECT_EQ(Weights(Counting(1)).ttl(), absl::Hours(1));
   const Weights weights(F16({1}, {3}), absl::Milliseconds(500));
   EXPECT_THAT(Result(client_.Run("-w", {{"w", weights}})), ElementsAre(-3));
   EXPECT_TRUE(Eventually([&] { return client_.List().value().empty(); }));
   EXPECT_THAT(Result(client_.Run("-w", {{"w", weights}})), ElementsAre(-3));
+}
+
+TEST_F(Sdk, WeightsThatVanishAfterEveryUploadGoWithTheCall) {
+  const Weights weights(Counting(500'000), absl::Nanoseconds(1));
+  ASSERT_EQ(client_.Put("step", Counting(1)), absl::OkStatus());
+  ASSERT_EQ(client_.Run("step + w[7]", {{"w", weights}}, {.store = {{"result", "step"}}}).status(),
+            absl::OkStatus());
+  EXPECT_THAT(Values(client_.Get("step").value()), ElementsAre(7));
 }
 
 TEST_F(Sdk, ARestartIsReportedOnceAndNothingIsStored) {
@@ -286,6 +314,46 @@ TEST(SdkReplicas, NoCallFailsWhenOneOfTwoIsKilled) {
   EXPECT_TRUE(Eventually([&] { return !instances.contains(call(1)); }));
 }
 
+TEST(SdkReplicas, CallsLeaveADrainingReplicaWhileItsStreamFinishes) {
+  const ServerProcess first;
+  const ServerProcess second;
+  const std::string first_id = ConnectTo(first).Info().value().instance_id;
+  const std::string second_id = ConnectTo(second).Info().value().instance_id;
+  const Client client = Client::ConnectToReplicas({first.address(), second.address()}).value();
+  const Inputs inputs = {{"w", Weights(Counting(2))}};
+  const auto answering = [&] { return client.Run("w + 1", inputs).value().stats.instance_id; };
+  ASSERT_TRUE(Eventually([&] { return answering() == first_id; }));
+  ASSERT_TRUE(Eventually([&] { return answering() == second_id; }));
+
+  // The stream is far longer than the buffers on its way, so it is running during this callback.
+  constexpr int64_t kElements = int64_t{1} << 24;
+  int64_t received = 0;
+  std::string staying;
+  const auto drain_its_replica = [&](const OutputChunk& chunk) {
+    received += chunk.elements.elements();
+    if (chunk.offset > 0) return absl::OkStatus();
+    const bool on_first = ConnectTo(first).Info().value().active_runs > 0;
+    const ServerProcess& leaving = on_first ? first : second;
+    staying = on_first ? second_id : first_id;
+    leaving.Drain();
+    const ClientOptions once = {.retry_for = absl::ZeroDuration()};
+    EXPECT_TRUE(Eventually([&] { return !CheckHealth(leaving.address(), once).ok(); }));
+    // Calls at the same time, since one alone would go to the idle replica in any case.
+    std::vector<std::jthread> threads(4);
+    for (std::jthread& thread : threads) {
+      thread = std::jthread([&] {
+        for (int i = 0; i < 50; ++i) EXPECT_EQ(answering(), staying);
+      });
+    }
+    return absl::OkStatus();
+  };
+  const auto summary = client.RunStream("arange(2 ** 24) + 1", {}, drain_its_replica);
+  ASSERT_EQ(summary.status(), absl::OkStatus());
+  EXPECT_NE(summary->stats.instance_id, staying);
+  EXPECT_EQ(received, kElements);
+  for (int i = 0; i < 4; ++i) EXPECT_EQ(answering(), staying);
+}
+
 TEST(SdkTokens, AChangedFileIsUsedWithNoFailedCall) {
   const std::string path = ::testing::TempDir() + "halfpipe-token-" + std::to_string(getpid());
   std::ofstream(path) << "first\n";
@@ -296,30 +364,64 @@ TEST(SdkTokens, AChangedFileIsUsedWithNoFailedCall) {
   EXPECT_EQ(client.List().status(), absl::OkStatus());
   EXPECT_TRUE(
       absl::IsUnauthenticated(Client::Connect(server.address(), {.token = "first"}).status()));
+  EXPECT_THAT(Client::Connect(server.address()).status().ToString(), HasSubstr("`token_file`"));
   std::filesystem::remove(path);
 }
 
-TEST(SdkTls, ReplacedCertificatesAreUsedForTheNextConnection) {
-  const std::string path = ::testing::TempDir() + "halfpipe-tls-" + std::to_string(getpid());
-  const std::string cert = path + ".crt";
-  const std::string key = path + ".key";
-  // One certificate is the authority, the server's and the client's.
-  const std::string renew =
-      "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test "
-      "-addext subjectAltName=IP:127.0.0.1 2>/dev/null -out '" +
-      cert + "' -keyout '" + key + "'";
-  ASSERT_EQ(std::system(renew.c_str()), 0);
-  ServerProcess server({"--tls_cert=" + cert, "--tls_key=" + key, "--tls_client_ca=" + cert});
-  const Client client =
-      ConnectTo(server, {.tls = TlsOptions{cert, cert, key}, .follow_restarts = true});
-  ASSERT_EQ(std::system(renew.c_str()), 0);
+// One certificate is the authority, the server's and the client's. Each end has its own copies.
+class SdkTls : public ::testing::Test {
+ protected:
+  SdkTls() {
+    std::filesystem::create_directories(folder_);
+    Renew();
+  }
+  ~SdkTls() override { std::filesystem::remove_all(folder_); }
+
+  void Renew() const {
+    const std::string command =
+        "cd '" + folder_ +
+        "' && openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test "
+        "-addext subjectAltName=IP:127.0.0.1 -out server.crt -keyout server.key 2>/dev/null "
+        "&& cp server.crt ca.crt && cp server.crt client.crt && cp server.key client.key";
+    ASSERT_EQ(std::system(command.c_str()), 0);
+  }
+
+  const std::string folder_ = ::testing::TempDir() + "halfpipe-tls-" + std::to_string(getpid());
+  const TlsOptions tls_ = {folder_ + "/ca.crt", folder_ + "/client.crt", folder_ + "/client.key"};
+  const std::vector<std::string> server_flags_ = {"--tls_cert=" + folder_ + "/server.crt",
+                                                  "--tls_key=" + folder_ + "/server.key",
+                                                  "--tls_client_ca=" + folder_ + "/server.crt"};
+};
+
+TEST_F(SdkTls, ReplacedCertificatesAreUsedForTheNextConnection) {
+  ServerProcess server(server_flags_);
+  const Client client = ConnectTo(server, {.tls = tls_, .follow_restarts = true});
+  Renew();
   server.Restart();
   EXPECT_EQ(client.List().status(), absl::OkStatus());
-  EXPECT_EQ(
-      Client::ConnectToReplicas({server.address()}, {.tls = TlsOptions{cert, cert, key}}).status(),
-      absl::OkStatus());
-  std::filesystem::remove(cert);
-  std::filesystem::remove(key);
+  EXPECT_EQ(Client::ConnectToReplicas({server.address()}, {.tls = tls_}).status(),
+            absl::OkStatus());
+}
+
+TEST_F(SdkTls, TheLastGoodFilesOutlastEmptyAndBrokenOnes) {
+  ServerProcess server(server_flags_);
+  std::string warning;
+  const Client client = ConnectTo(
+      server, {.tls = tls_, .follow_restarts = true, .on_warning = [&](const std::string& line) {
+                 warning = line;
+               }});
+  // A warning names the first fault, so the files break in the reverse of the order of reading.
+  for (const auto& [path, size] :
+       {std::pair{tls_.ca_file, 200}, {tls_.key_file, 0}, {tls_.cert_file, 0}}) {
+    std::filesystem::resize_file(path, size);
+    const std::string& broken = path;
+    EXPECT_TRUE(Eventually([&] { return client.List().ok() && warning.starts_with(broken); }));
+    EXPECT_THAT(warning, HasSubstr("last good"));
+    server.Restart();
+    EXPECT_EQ(client.List().status(), absl::OkStatus());
+    EXPECT_THAT(Client::Connect(server.address(), {.tls = tls_}).status().ToString(),
+                HasSubstr(path));
+  }
 }
 
 TEST_F(Sdk, ConnectRefusesBadOptionsAndAnAbsentServer) {

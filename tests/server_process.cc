@@ -44,6 +44,10 @@ void ServerProcess::Kill() {
   waitpid(std::exchange(pid_, 0), nullptr, 0);
 }
 
+void ServerProcess::Drain() const {
+  if (pid_ != 0) kill(pid_, SIGTERM);
+}
+
 void ServerProcess::Restart() {
   Kill();
   std::vector<char*> words;

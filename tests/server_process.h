@@ -20,6 +20,8 @@ class ServerProcess {
   const std::string& address() const { return address_; }
   // Ends it as a crash would.
   void Kill();
+  // Sends SIGTERM, and does not wait for the end.
+  void Drain() const;
   // Starts a new process at the same address, and kills the old one if it lives.
   void Restart();
 

@@ -50,13 +50,14 @@ struct Resident {
   std::string name;
 };
 
-// A tensor named by its content. A call that takes one sends only the name, and uploads the
-// elements if that server lacks them. Copies are cheap. The elements must not change.
+// A tensor named by its content, which servers hold as a cache. A call that takes one sends only
+// the name, and uploads the elements if that server lacks them. Copies are cheap. The elements must
+// not change.
 class Weights {
  public:
-  // Hashes the elements, so make one and keep it. With a `ttl`, a server drops its copy that long
-  // after the upload, and the next call uploads it again.
-  explicit Weights(Tensor tensor, std::optional<absl::Duration> ttl = std::nullopt);
+  // Hashes the elements, so make one and keep it. A server drops its copy `ttl` after the upload,
+  // or sooner if it needs the memory. With std::nullopt, the copy stays until it is deleted.
+  explicit Weights(Tensor tensor, std::optional<absl::Duration> ttl = absl::Hours(1));
 
   // "sha256.HEX".
   const std::string& name() const { return name_; }
@@ -171,6 +172,9 @@ class Client {
   absl::Status Put(const std::string& name, const Tensor& tensor,
                    const PutOptions& options = {}) const;
   absl::StatusOr<Tensor> Get(const std::string& name, const CallOptions& options = {}) const;
+  // One call and one snapshot, so tensors that were stored together come back together.
+  absl::StatusOr<std::map<std::string, Tensor>> GetMany(const std::vector<std::string>& names,
+                                                        const CallOptions& options = {}) const;
   // Every resident tensor whose name starts with `prefix`, in name order.
   absl::StatusOr<std::vector<TensorInfo>> List(const std::string& prefix = "",
                                                const CallOptions& options = {}) const;
@@ -186,7 +190,7 @@ class Client {
 };
 
 // OK once the server reports SERVING, for which it waits up to `options.retry_for`. Needs no token.
-// The `service` "liveness" is SERVING while the server loads and drains too.
+// The `service` "liveness" is SERVING while the server loads too.
 absl::Status CheckHealth(const std::string& address, const ClientOptions& options = {},
                          absl::Time deadline = absl::InfiniteFuture(),
                          const std::string& service = "");

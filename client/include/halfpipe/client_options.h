@@ -11,7 +11,8 @@
 
 namespace halfpipe {
 
-// Paths of PEM files. A new connection uses what they hold by then.
+// Paths of PEM files. A new connection uses what they hold by then. While one is empty, damaged
+// or mismatched, as during a renewal, the last good contents stay in use, with a warning.
 struct TlsOptions {
   // The authorities that may sign the server's certificate. Empty: the system's.
   std::string ca_file;
@@ -25,7 +26,8 @@ struct TlsOptions {
 struct ClientOptions {
   // Unset: plain text.
   std::optional<TlsOptions> tls;
-  // A bearer token, or a file whose first line that is not blank is one. The file may change.
+  // A bearer token, or a file whose first line that is neither blank nor a # comment is one. The
+  // file may change.
   std::string token;
   std::string token_file;
   // How long after its first failure a call goes on trying to reach a server. Zero: one attempt.
@@ -36,6 +38,9 @@ struct ClientOptions {
   // The most elements, in bytes, that one request carries. Connecting lowers it to half of the
   // server's --max_message_size.
   int64_t chunk_bytes = int64_t{1} << 20;
+  // Gets each warning as one line, on the thread of whichever call meets the fault, and must not
+  // use the client. Unset: warnings go to stderr.
+  std::function<void(const std::string&)> on_warning;
 };
 
 // The bytes of elements that a streamed call has moved. Totals grow as they become known.
