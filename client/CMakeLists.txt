@@ -4,7 +4,7 @@ halfpipe_library(client
   PRIVATE halfpipe_content_name halfpipe_proto halfpipe_tls_files absl::cleanup absl::cord
           absl::function_ref absl::random_random absl::str_format)
 
-add_executable(halfpipe cli/commands.cc cli/files.cc cli/main.cc cli/print.cc)
+add_executable(halfpipe cli/commands.cc cli/files.cc cli/main.cc cli/print.cc cli/signals.cc)
 set_source_files_properties(cli/main.cc PROPERTIES
                             COMPILE_DEFINITIONS HALFPIPE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(halfpipe PRIVATE halfpipe_client absl::flags absl::flags_parse absl::str_format

@@ -2,6 +2,8 @@
 
 import os
 import pty
+import socket
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -236,6 +238,31 @@ def test_tokens(start_server, folder):
         result = server.cli("ls", env={"HALFPIPE_TOKEN": token}, check=False)
         fails(result, cause)
         assert "wr0ng" not in result.stderr
+    fails(server.cli("ls", check=False), "--token_file=PATH", "$HALFPIPE_TOKEN")
+
+
+def test_comments_in_a_token_file_are_no_tokens(start_server, folder):
+    (folder / "tokens").write_text("current\n")
+    server = start_server(f"--token_file={folder / 'tokens'}")
+    (folder / "mine").write_bytes("\ufeff# für staging\r\n\r\n  #old\r\ncurrent\r\n".encode())
+    server.cli("ls", "--token_file=mine")
+    (folder / "mine").write_text("#current\n")
+    fails(server.cli("ls", "--token_file=mine", check=False), "mine holds no token")
+
+
+@pytest.mark.parametrize("variable", ["http_proxy", "https_proxy", "grpc_proxy"])
+def test_local_addresses_bypass_a_proxy(server, start_server, folder, variable):
+    port = server.address.split(":")[1]
+    hosts = ["127.0.0.1", "localhost", "LocalHost", "[::ffff:127.0.0.1]"]
+    unix = start_server(address=f"unix:{folder}/s")
+    with socket.create_server(("127.0.0.1", 0)) as proxy:
+        proxy.setblocking(False)
+        url = f"http://127.0.0.1:{proxy.getsockname()[1]}"
+        env = {variable: url, "no_proxy": "", "no_grpc_proxy": ""}
+        for address in [unix.address, *(f"{host}:{port}" for host in hosts)]:
+            cli(address, "ls", env=env)
+        with pytest.raises(BlockingIOError):
+            proxy.accept()
 
 
 def test_tls_checks_the_authority_and_the_name(start_server, certificates, folder):
@@ -259,3 +286,5 @@ def test_mutual_tls(start_server, certificates):
     server.cli("health", trusted, cert, f"--tls_key={certificates.client_key}")
     fails(server.cli("health", trusted, check=False), "UNAVAILABLE")
     fails(server.cli("health", trusted, cert, check=False), "key")
+    Path("empty.key").touch()
+    fails(server.cli("health", trusted, cert, "--tls_key=empty.key", check=False), "empty.key")

@@ -18,6 +18,7 @@ class Mock(pb_grpc.ComputeServiceServicer):
         self.code = grpc.StatusCode.UNAVAILABLE
         self.outputs = {}
         self.replies = []
+        self.requests = []
 
     def cli(self, *arguments):
         return cli(self.address, *arguments, check=False)
@@ -31,11 +32,13 @@ class Mock(pb_grpc.ComputeServiceServicer):
         return pb.GetServerInfoResponse(instance_id="mock")
 
     def Run(self, request, context):
+        self.requests.append(request)
         self.count("Run", context)
         return pb.RunResponse(outputs=self.outputs)
 
     def RunStream(self, requests, context):
-        list(requests)
+        first, *_ = requests
+        self.requests.append(first.start)
         yield from self.replies
         self.count("RunStream", context)
 
@@ -82,6 +85,37 @@ def test_other_changes_are_never_repeated(mock, arguments):
     mock.failures = 1
     assert "may or may not have taken effect" in mock.cli(*arguments, "--retry_for=60s").stderr
     assert mock.calls.total() == 1
+
+
+def test_a_streamed_update_is_never_repeated(mock):
+    np.save("large.npy", np.zeros(1 << 20, np.float16))
+    mock.failures = 1
+    result = mock.cli("run", "w + g", "g=large.npy", "--store=result=w", "--retry_for=60s")
+    assert "may or may not have taken effect" in result.stderr
+    assert mock.calls == {"RunStream": 1}
+
+
+def test_a_call_says_how_large_a_reply_it_can_take(mock):
+    mock.outputs = {"y": pack(np.ones(8 << 20, np.float16))}
+    assert mock.cli("run", "1").stdout.startswith(f"y: f16[{8 << 20}]")
+    assert [request.max_reply_bytes for request in mock.requests] == [2**31 - 1]
+
+
+def test_get_takes_one_snapshot(mock):
+    mock.cli("get", "a", "b", "a")
+    (request,) = mock.requests
+    assert sorted(tensor.resident for tensor in request.inputs.values()) == ["a", "b"]
+
+
+@pytest.mark.parametrize("arguments", [["get", "w"], ["run", "w + 1", "--store=result=w"]])
+def test_a_read_only_output_is_refused_before_the_call(mock, tmp_path, arguments):
+    (tmp_path / "kept.npz").write_bytes(b"kept")
+    (tmp_path / "kept.npz").chmod(0o444)
+    (tmp_path / "link.npy").symlink_to("kept.npz")
+    for path in ("kept.npz", "link.npy"):
+        assert f"{path}: the file is read-only" in mock.cli(*arguments, f"--out={path}").stderr
+    assert (tmp_path / "kept.npz").read_bytes() == b"kept"
+    assert mock.calls.total() == 0
 
 
 @pytest.mark.parametrize("code", ["RESOURCE_EXHAUSTED", "ABORTED", "INTERNAL", "UNAUTHENTICATED"])

@@ -71,12 +71,12 @@ absl::StatusOr<Job> ReadJob(const Invocation& call) {
     return absl::InvalidArgumentError("give --file or --name, not both");
   }
   if (!call.file.empty()) {
-    HP_ASSIGN_OR_RETURN(job.program, ReadTextFile(call.file == "-" ? "/dev/stdin" : call.file));
+    HP_ASSIGN_OR_RETURN(job.program, ReadTextFile(PathOf(call.file)));
   } else if (!call.name.empty()) {
     job.program = Program::Named(call.name);
   } else if (inputs.empty()) {
     return absl::InvalidArgumentError("give a program's text, --file or --name");
-  } else if (inputs[0].ends_with(".hp") && access(inputs[0].c_str(), F_OK) == 0) {
+  } else if (absl::EndsWithIgnoreCase(inputs[0], ".hp") && access(inputs[0].c_str(), F_OK) == 0) {
     return absl::InvalidArgumentError("to use a program in a file, give --file=" + inputs[0]);
   } else {
     job.program = inputs[0];
@@ -185,7 +185,6 @@ absl::Status Put(const Invocation& call) {
   const std::string& source = call.arguments[1];
   if (name.empty()) return absl::InvalidArgumentError("the name is empty");
   HP_ASSIGN_OR_RETURN(const TensorFile file, ReadSource(source, call.dtype));
-  if (file.tensors.empty()) return absl::InvalidArgumentError(source + " holds no tensor");
   HP_ASSIGN_OR_RETURN(const Client client, Connect(call));
   if (file.is_checkpoint) return PutCheckpoint(client, name, file, call);
   ProgressLine progress;
@@ -193,15 +192,17 @@ absl::Status Put(const Invocation& call) {
                     {call.ttl, call.device, call.deadline, progress.Callback()});
 }
 
+absl::StatusOr<std::map<std::string, Tensor>> GetWithProgress(const Client& client,
+                                                              const Invocation& call) {
+  ProgressLine progress;
+  return client.GetMany(call.arguments, {call.deadline, progress.Callback()});
+}
+
 absl::Status Get(const Invocation& call) {
   const std::set<std::string> names(call.arguments.begin(), call.arguments.end());
   if (!call.out.empty()) HP_RETURN_IF_ERROR(CheckOutputFile(call.out, names.size()));
   HP_ASSIGN_OR_RETURN(const Client client, Connect(call));
-  std::map<std::string, Tensor> tensors;
-  for (const std::string& name : names) {
-    ProgressLine progress;
-    HP_ASSIGN_OR_RETURN(tensors[name], client.Get(name, {call.deadline, progress.Callback()}));
-  }
+  HP_ASSIGN_OR_RETURN(const auto tensors, GetWithProgress(client, call));
   return Deliver(tensors, call.out);
 }
 

@@ -2,10 +2,8 @@
 
 #include <unistd.h>
 
-#include <algorithm>
-#include <cerrno>
-#include <filesystem>
 #include <iostream>
+#include <set>
 #include <utility>
 
 #include "absl/strings/match.h"
@@ -13,12 +11,14 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
+#include "kernels/tensor/file/output_file.h"
+#include "kernels/tensor/file/stored_tensor.h"
 #include "kernels/tensor/status_macros.h"
 
 namespace halfpipe::cli {
 namespace {
 
-bool Exists(const std::string& path) { return access(path.c_str(), F_OK) == 0; }
+bool Exists(const std::string& path) { return access(PathOf(path).c_str(), F_OK) == 0; }
 
 // Paths and tensors' names may both hold a colon, so the path is the longest that exists.
 std::pair<std::string, std::optional<std::string>> SplitSource(const std::string& source) {
@@ -26,9 +26,20 @@ std::pair<std::string, std::optional<std::string>> SplitSource(const std::string
        end = source.rfind(':', end - 1)) {
     if (!Exists(source.substr(0, end))) continue;
     if (end == source.size()) break;
-    return {source.substr(0, end), source.substr(end + 1)};
+    return {PathOf(source.substr(0, end)), source.substr(end + 1)};
   }
-  return {source, std::nullopt};
+  return {PathOf(source), std::nullopt};
+}
+
+absl::StatusOr<TensorFile> Read(const std::string& path, std::optional<DType> dtype,
+                                std::set<std::string> only = {}) {
+  HP_ASSIGN_OR_RETURN(
+      TensorFile file,
+      ReadTensorFile(path, {.float_dtype = dtype, .only = std::move(only), .accept_pipe = true}));
+  for (const std::string& warning : file.warnings) {
+    std::cerr << "halfpipe: warning: " << warning << '\n';
+  }
+  return file;
 }
 
 absl::StatusOr<TensorType> ParseType(absl::string_view text) {
@@ -72,8 +83,8 @@ absl::Status AddCheckpoint(const std::string& path, std::optional<DType> dtype, 
                      "' is neither NAME=FILE nor a checkpoint; if it is part of the program, put "
                      "the whole program in quotes"));
   };
-  if (!Exists(path)) return unnamed();
-  HP_ASSIGN_OR_RETURN(TensorFile file, ReadSource(path, dtype));
+  if (!Exists(path) || (path == "-" && isatty(STDIN_FILENO) != 0)) return unnamed();
+  HP_ASSIGN_OR_RETURN(TensorFile file, Read(PathOf(path), dtype));
   if (!file.is_checkpoint) {
     return absl::InvalidArgumentError(absl::StrCat("give the input a name: NAME=", path));
   }
@@ -83,25 +94,58 @@ absl::Status AddCheckpoint(const std::string& path, std::optional<DType> dtype, 
   return absl::OkStatus();
 }
 
+// The inputs that are given as PATH:TENSOR: each one's name, by its tensor's name.
+using Choices = std::multimap<std::string, std::string>;
+
+// Reads the checkpoint once for all of them, as a pipe cannot be read twice.
+absl::Status AddChoices(const std::string& path, const Choices& choices, std::optional<DType> dtype,
+                        Inputs& inputs) {
+  std::set<std::string> only;
+  for (const auto& [tensor, input] : choices) only.insert(tensor);
+  HP_ASSIGN_OR_RETURN(const TensorFile file, Read(path, dtype, std::move(only)));
+  for (const FileTensor& entry : file.tensors) {
+    for (auto [choice, end] = choices.equal_range(entry.name); choice != end; ++choice) {
+      HP_RETURN_IF_ERROR(Add(choice->second, entry.tensor, inputs));
+    }
+  }
+  return absl::OkStatus();
+}
+
+bool IsNpy(const std::string& path) { return absl::EndsWithIgnoreCase(path, ".npy"); }
+bool IsNpz(const std::string& path) { return absl::EndsWithIgnoreCase(path, ".npz"); }
+
+absl::Status CheckOutputFormat(const std::string& path, size_t count) {
+  if (!IsNpy(path) && !IsNpz(path) && !absl::EndsWithIgnoreCase(path, ".safetensors")) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("--out=", path, " ends in none of .npy, .npz and .safetensors"));
+  }
+  if (count == 0) {
+    return absl::InvalidArgumentError("every output is stored, which leaves none for --out");
+  }
+  if (IsNpy(path) && count > 1) {
+    return absl::InvalidArgumentError(absl::StrCat("a .npy file holds one tensor, and there are ",
+                                                   count, "; write a .npz or .safetensors file"));
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
+
+std::string PathOf(const std::string& argument) {
+  return argument == "-" ? "/dev/stdin" : argument;
+}
 
 absl::StatusOr<TensorFile> ReadSource(const std::string& source, std::optional<DType> dtype) {
   const auto [path, chosen] = SplitSource(source);
-  HP_ASSIGN_OR_RETURN(TensorFile file, ReadTensorFile(path, {.float_dtype = dtype}));
-  for (const std::string& warning : file.warnings) {
-    std::cerr << "halfpipe: warning: " << warning << '\n';
-  }
-  if (!chosen) return file;
-  const auto found = std::ranges::find(file.tensors, *chosen, &FileTensor::name);
-  if (found == file.tensors.end()) {
-    return absl::NotFoundError(absl::StrCat(path, " holds no tensor named '", *chosen, "'"));
-  }
-  return TensorFile{.tensors = {{.tensor = found->tensor}}};
+  if (!chosen) return Read(path, dtype);
+  HP_ASSIGN_OR_RETURN(const TensorFile file, Read(path, dtype, {*chosen}));
+  return TensorFile{.tensors = {{.tensor = file.tensors[0].tensor}}};
 }
 
 absl::StatusOr<Inputs> ReadInputs(std::span<const std::string> arguments,
                                   std::optional<DType> dtype) {
   Inputs inputs;
+  std::map<std::string, Choices> choices_by_path;
   for (const std::string& argument : arguments) {
     const size_t equals = argument.find('=');
     if (equals == std::string::npos || Exists(argument)) {
@@ -111,40 +155,34 @@ absl::StatusOr<Inputs> ReadInputs(std::span<const std::string> arguments,
     if (equals == 0 || equals + 1 == argument.size()) {
       return absl::InvalidArgumentError(absl::StrCat("'", argument, "' is not NAME=FILE"));
     }
-    HP_ASSIGN_OR_RETURN(Input input, ReadInput(argument.substr(equals + 1), dtype));
-    HP_RETURN_IF_ERROR(Add(argument.substr(0, equals), std::move(input), inputs));
+    const std::string name = argument.substr(0, equals);
+    const std::string source = argument.substr(equals + 1);
+    if (const auto [path, chosen] = SplitSource(source); chosen && !source.starts_with('@')) {
+      choices_by_path[path].emplace(*chosen, name);
+      continue;
+    }
+    HP_ASSIGN_OR_RETURN(Input input, ReadInput(source, dtype));
+    HP_RETURN_IF_ERROR(Add(name, std::move(input), inputs));
+  }
+  for (const auto& [path, choices] : choices_by_path) {
+    HP_RETURN_IF_ERROR(AddChoices(path, choices, dtype, inputs));
   }
   return inputs;
 }
 
 absl::Status CheckOutputFile(const std::string& path, size_t count) {
-  const bool npy = path.ends_with(".npy");
-  if (!npy && !path.ends_with(".safetensors")) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("--out=", path, " ends in neither .npy nor .safetensors"));
-  }
-  if (count == 0) {
-    return absl::InvalidArgumentError("every output is stored, which leaves none for --out");
-  }
-  if (npy && count > 1) {
-    return absl::InvalidArgumentError(absl::StrCat("a .npy file holds one tensor, and there are ",
-                                                   count, "; write a .safetensors file"));
-  }
-  std::error_code unknown;
-  if (std::filesystem::is_directory(path, unknown)) return absl::ErrnoToStatus(EISDIR, path);
-  const std::filesystem::path folder = std::filesystem::path(path).replace_filename(".");
-  if (access(folder.c_str(), W_OK) != 0) return absl::ErrnoToStatus(errno, "cannot write " + path);
-  return absl::OkStatus();
+  HP_RETURN_IF_ERROR(CheckOutputFormat(path, count));
+  return InContext(path, OutputFile::Check(path));
 }
 
 absl::Status WriteOutputFile(const std::string& path,
                              const std::map<std::string, Tensor>& tensors) {
-  HP_RETURN_IF_ERROR(CheckOutputFile(path, tensors.size()));
-  if (path.ends_with(".npy")) return WriteNpy(path, tensors.begin()->second);
+  HP_RETURN_IF_ERROR(CheckOutputFormat(path, tensors.size()));
+  if (IsNpy(path)) return WriteNpy(path, tensors.begin()->second);
   std::vector<FileTensor> entries;
   entries.reserve(tensors.size());
   for (const auto& [name, tensor] : tensors) entries.push_back({name, tensor});
-  return WriteSafetensors(path, entries);
+  return IsNpz(path) ? WriteNpz(path, entries) : WriteSafetensors(path, entries);
 }
 
 }  // namespace halfpipe::cli

@@ -13,8 +13,12 @@
 
 namespace halfpipe::cli {
 
-// `source` is a path, or PATH:TENSOR for one tensor of a checkpoint, which then counts as a file of
-// its own. Floats are converted to `dtype`, if given. Warnings go to stderr.
+// The path itself, or for "-" that of standard input.
+std::string PathOf(const std::string& argument);
+
+// `source` is the path of a file, folder or pipe, or PATH:TENSOR for one tensor of a checkpoint,
+// which then counts as a file of its own. Floats are converted to `dtype`, if given. Warnings go to
+// stderr.
 absl::StatusOr<TensorFile> ReadSource(const std::string& source, std::optional<DType> dtype);
 
 // Each argument is NAME=SOURCE, NAME=@RESIDENT, NAME=TYPE as in "x=f16[2, 3]", or a checkpoint

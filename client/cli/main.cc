@@ -15,6 +15,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
 #include "client/cli/commands.h"
+#include "client/cli/signals.h"
 #include "halfpipe/client.h"
 #include "kernels/tensor/status_macros.h"
 
@@ -33,7 +34,8 @@ ABSL_FLAG(std::string, token_file, "", "Holds a bearer token. By default $HALFPI
 ABSL_FLAG(std::string, file, "", "In place of PROGRAM: a file that holds it, or - for stdin");
 ABSL_FLAG(std::string, name, "", "In place of PROGRAM: one of the server's named programs");
 ABSL_FLAG(std::string, dtype, "", "Converts the floats that files hold to f16, bf16 or f32");
-ABSL_FLAG(std::string, out, "", "Saves to this .npy or .safetensors file, and prints nothing");
+ABSL_FLAG(std::string, out, "",
+          "Saves to this .npy, .npz or .safetensors file, and prints nothing");
 ABSL_FLAG(std::vector<std::string>, store, {},
           "SOURCE[=NAME],...: keeps outputs or inputs resident");
 ABSL_FLAG(absl::Duration, ttl, absl::InfiniteDuration(), "How long what is stored lives");
@@ -76,8 +78,9 @@ std::string Usage() {
                           command.summary);
   }
   return absl::StrCat(text, R"(
-An INPUT is NAME=x.npy, NAME=model.safetensors:TENSOR, NAME=@RESIDENT, a .safetensors file whose
-tensors go by their own names, or for explain a type: 'NAME=f16[2, 3]'.
+An INPUT is NAME=x.npy, NAME=CHECKPOINT:TENSOR, NAME=@RESIDENT, a CHECKPOINT whose tensors go by
+their own names, or for explain a type: 'NAME=f16[2, 3]'. A CHECKPOINT is a .safetensors or .npz
+file, or a folder with one. Any file may be a pipe, or - for stdin.
 
   halfpipe put w weights.npy --dtype=f16
   halfpipe run 'y = gelu(x @ w.T)' x=x.npy --out=y.npy
@@ -171,6 +174,7 @@ absl::Status Dispatch(const Names& words, const Names& flags) {
 }
 
 int Main(int argc, char** argv) {
+  CleanUpOnSignals();
   // Or glibc would give each chunk's buffers back to the kernel, which halves a transfer's speed.
   mallopt(M_MMAP_THRESHOLD, 16 << 20);
   mallopt(M_TRIM_THRESHOLD, 256 << 20);
@@ -192,6 +196,9 @@ int Main(int argc, char** argv) {
   if (status.ok()) return EXIT_SUCCESS;
   std::cerr << "halfpipe: " << absl::StatusCodeToString(status.code()) << ": " << status.message()
             << '\n';
+  if (absl::IsUnauthenticated(status)) {
+    std::cerr << "Pass one of the server's tokens with --token_file=PATH, or in $HALFPIPE_TOKEN.\n";
+  }
   return EXIT_FAILURE;
 }
 
