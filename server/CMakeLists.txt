@@ -1,19 +1,22 @@
 halfpipe_library(store
-  SOURCES store/byte_size.cc store/host_limits.cc store/load.cc store/memory_budget.cc
-          store/names.cc store/programs.cc store/tensor_store.cc
+  SOURCES store/byte_size.cc store/eviction_order.cc store/host_limits.cc store/load.cc
+          store/memory_budget.cc store/names.cc store/programs.cc store/resident.cc store/slab.cc
+          store/snapshot.cc store/tensor_store.cc
   PUBLIC halfpipe_device halfpipe_plan halfpipe_content_name absl::hash absl::time
   PRIVATE absl::str_format)
 
 halfpipe_library(schedule
-  SOURCES schedule/call.cc schedule/coalescer.cc schedule/dispatcher.cc schedule/engine.cc
-          schedule/policy.cc schedule/stacked_job.cc schedule/tasks.cc
+  SOURCES schedule/call.cc schedule/coalescer.cc schedule/compile_queue.cc schedule/dispatcher.cc
+          schedule/engine.cc schedule/policy.cc schedule/stacked_job.cc schedule/tasks.cc
           schedule/worker_pool.cc schedule/workspace.cc
   PUBLIC halfpipe_store)
 
-halfpipe_test(store SOURCES store/start_up_test.cc store/tensor_store_test.cc DEPS halfpipe_store)
+halfpipe_test(store
+  SOURCES store/reclaim_test.cc store/start_up_test.cc store/tensor_store_test.cc
+  DEPS halfpipe_store)
 halfpipe_test(schedule
-  SOURCES schedule/call_test.cc schedule/coalescer_test.cc schedule/policy_test.cc
-    schedule/worker_pool_test.cc
+  SOURCES schedule/call_test.cc schedule/coalescer_test.cc schedule/compile_queue_test.cc
+          schedule/policy_test.cc schedule/worker_pool_test.cc
   DEPS halfpipe_schedule halfpipe_cpu halfpipe_device_testing)
 
 if(NOT HALFPIPE_BUILD_RPC)
@@ -31,14 +34,14 @@ halfpipe_generate(reflection_messages PROTO grpc/reflection/v1/reflection.proto
 halfpipe_generate(inference_messages PROTO rpc/inference.proto ROOT ${CMAKE_CURRENT_SOURCE_DIR})
 
 halfpipe_library(rpc
-  SOURCES rpc/compute_messages.cc rpc/compute_service.cc rpc/credentials.cc rpc/exchange.cc
-          rpc/health_service.cc rpc/inference_messages.cc rpc/inference_service.cc rpc/library_logs.cc
-          rpc/log.cc
-          rpc/message.cc rpc/metrics.cc rpc/reactor.cc rpc/reflection_service.cc rpc/run.cc
-          rpc/run_stream.cc rpc/server.cc
-  PUBLIC halfpipe_schedule halfpipe_messages
+  SOURCES rpc/compute_messages.cc rpc/compute_service.cc rpc/exchange.cc rpc/health_service.cc
+          rpc/inference_messages.cc rpc/inference_service.cc rpc/library_logs.cc rpc/listener.cc
+          rpc/log.cc rpc/message.cc rpc/metrics.cc rpc/reactor.cc rpc/receive_limiter.cc
+          rpc/reflection_service.cc rpc/run.cc rpc/run_stream.cc rpc/server.cc
+          rpc/socket_address.cc rpc/tls_credentials.cc rpc/token_file.cc
+  PUBLIC halfpipe_schedule halfpipe_messages halfpipe_tls_files
   PRIVATE halfpipe_health_messages halfpipe_inference_messages halfpipe_reflection_messages
-          gRPC::grpc++ OpenSSL::SSL prometheus-cpp::pull spdlog::spdlog absl::str_format)
+          gRPC::grpc++ OpenSSL::Crypto prometheus-cpp::pull spdlog::spdlog absl::str_format)
 if(TARGET absl::log_initialize)
   target_link_libraries(halfpipe_rpc PRIVATE absl::log_initialize absl::log_sink_registry)
 endif()

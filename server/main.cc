@@ -1,6 +1,7 @@
 // halfpipe-server: reads the flags and wires the parts together.
 #include <malloc.h>
 
+#include <algorithm>
 #include <climits>
 #include <csignal>
 #include <cstdlib>
@@ -38,6 +39,24 @@
 #include <sanitizer/lsan_interface.h>
 #endif
 
+namespace {
+
+// Abseil keeps only the last value of a flag that is given twice.
+template <absl::Flag<std::string>& kFlag>
+std::vector<std::string>& ValuesOf() {
+  static std::vector<std::string> values;
+  return values;
+}
+
+template <absl::Flag<std::string>& kFlag>
+void KeepValue() {
+  const std::string value = absl::GetFlag(kFlag);
+  std::vector<std::string>& values = ValuesOf<kFlag>();
+  if (!value.empty() && std::ranges::find(values, value) == values.end()) values.push_back(value);
+}
+
+}  // namespace
+
 ABSL_FLAG(std::string, listen, "127.0.0.1:50051",
           "HOST:PORT or unix:PATH. Port 0 takes a free one.");
 ABSL_FLAG(std::string, device, "auto",
@@ -50,21 +69,27 @@ ABSL_FLAG(halfpipe::ByteSize, memory_limit,
           "For resident tensors and calls in flight, as in 512MiB. The default is 75% of the "
           "cgroup's or the host's memory.");
 ABSL_FLAG(std::string, load, "",
-          "PREFIX=PATH,...: .npy files, .safetensors files or checkpoint folders to make resident, "
-          "read-only, before the server is ready.");
+          "PREFIX=PATH,...: .npy, .npz or .safetensors files or checkpoint folders to make "
+          "resident, read-only, before the server is ready. May be repeated.")
+    .OnUpdate(KeepValue<FLAGS_load>);
 ABSL_FLAG(std::string, load_dtype, "", "f16 or bf16: converts loaded floats. Empty: as stored.");
 ABSL_FLAG(std::string, programs, "",
-          "A folder of NAME.hp files, served by name and over the Open Inference Protocol.");
+          "A folder of NAME.hp files, served by name and over the Open Inference Protocol. May be "
+          "repeated.")
+    .OnUpdate(KeepValue<FLAGS_programs>);
 ABSL_FLAG(std::string, metrics_listen, "", "HOST:PORT for Prometheus text at /metrics.");
 ABSL_FLAG(std::string, tls_cert, "", "The server's certificate chain, in PEM form. Turns TLS on.");
 ABSL_FLAG(std::string, tls_key, "", "Its private key, in PEM form.");
 ABSL_FLAG(std::string, tls_client_ca, "", "Admits only clients with a certificate from these CAs.");
 ABSL_FLAG(std::string, token_file, "",
           "Accepted bearer tokens, one a line. Only health checks need none.");
+ABSL_FLAG(bool, allow_anonymous, false,
+          "Serves beyond loopback without --token_file or --tls_client_ca, to anyone who can reach "
+          "the port.");
 ABSL_FLAG(halfpipe::ByteSize, max_message_size, {64 * halfpipe::kMiB}, "One message, either way.");
 ABSL_FLAG(int, max_queue, halfpipe::Dispatcher::Options().max_queue,
           "Calls that may wait for one device. A connection may take half of what others leave.");
-ABSL_FLAG(absl::Duration, max_run_time, absl::Minutes(10), "Ends any call, a stalled one too.");
+ABSL_FLAG(absl::Duration, max_run_time, absl::Minutes(10), "Ends a run, or a call that stalls.");
 ABSL_FLAG(absl::Duration, drain_time, absl::Seconds(20), "What running calls get after SIGTERM.");
 ABSL_FLAG(absl::Duration, keepalive_time, absl::Seconds(30),
           "A quiet connection is pinged this often, and dropped if its answer takes as long.");
@@ -101,6 +126,10 @@ absl::Status CheckFlags() {
   status.Update(Require(GetFlag(FLAGS_keepalive_time) >= absl::Seconds(1) &&
                             GetFlag(FLAGS_keepalive_time) <= absl::Hours(24),
                         "--keepalive_time must be from 1s to 24h"));
+  const bool has_certificate = !GetFlag(FLAGS_tls_cert).empty();
+  status.Update(Require(has_certificate == !GetFlag(FLAGS_tls_key).empty() &&
+                            (has_certificate || GetFlag(FLAGS_tls_client_ca).empty()),
+                        "TLS needs both --tls_cert and --tls_key"));
   return status;
 }
 
@@ -141,8 +170,8 @@ Engine::Options EngineOptions(const std::vector<LoadSource>& sources, Metrics& m
                    .max_queue = GetFlag(FLAGS_max_queue)},
       .on_fallback = [&](const Caller& caller, const std::string& device, const absl::Status& why) {
         metrics.CountFallback(device);
-        Log(LogLevel::kWarning, absl::StrCat("request=", caller.request_id, " failed on ", device,
-                                             " and runs again on the CPU: ", why.message()));
+        LogOutcome(LogLevel::kWarning, caller.request_id,
+                   absl::StrCat("failed on ", device, " and runs again on the CPU:"), why);
       }};
   options.on_device_lost = [](const absl::Status& why) { Log(LogLevel::kError, why.message()); };
   for (const LoadSource& source : sources) options.read_only_prefixes.push_back(source.prefix);
@@ -154,19 +183,40 @@ std::string NewInstanceId() {
   return absl::StrFormat("%08x%08x", random(), random());
 }
 
-void WarnIfOpenToAll(const Server::Options& options) {
-  for (const char* local : {"127.", "localhost:", "[::1]:", "unix:", "unix-abstract:"}) {
-    if (absl::StartsWith(options.listen, local)) return;
+absl::StatusOr<Server::Options> ServerOptions() {
+  const std::string listen = GetFlag(FLAGS_listen);
+  absl::StatusOr<std::vector<SocketAddress>> addresses = SocketAddress::Resolve(listen);
+  if (!addresses.ok()) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("cannot listen at --listen=", listen, ": ", addresses.status().message()));
   }
-  if (!options.tls.client_ca.empty()) return;
+  return Server::Options{
+      listen,
+      *std::move(addresses),
+      {GetFlag(FLAGS_tls_cert), GetFlag(FLAGS_tls_key), GetFlag(FLAGS_tls_client_ca)},
+      GetFlag(FLAGS_token_file),
+      GetFlag(FLAGS_max_run_time),
+      GetFlag(FLAGS_keepalive_time)};
+}
+
+// Beyond loopback, callers must prove who they are.
+absl::Status CheckAccess(const Server::Options& options) {
+  if (std::ranges::all_of(options.addresses, &SocketAddress::is_local) || !options.tls.ca.empty()) {
+    return absl::OkStatus();
+  }
   if (options.token_file.empty()) {
-    Log(LogLevel::kWarning,
-        absl::StrCat("anyone who can reach ", options.listen,
-                     " can read, replace and delete "
-                     "tensors: it is beyond loopback, without --token_file or mutual TLS"));
-  } else if (!options.tls.enabled()) {
+    const std::string risk = absl::StrCat("anyone who can reach ", options.listen,
+                                          " can read, replace and delete tensors");
+    HP_RETURN_IF_ERROR(
+        Require(GetFlag(FLAGS_allow_anonymous),
+                absl::StrCat(risk,
+                             ". Admit only known callers with --token_file or --tls_client_ca, or "
+                             "accept that with --allow_anonymous")));
+    Log(LogLevel::kWarning, risk);
+  } else if (options.tls.certificate.empty()) {
     Log(LogLevel::kWarning, "tokens cross the network in the clear: set --tls_cert and --tls_key");
   }
+  return absl::OkStatus();
 }
 
 absl::Status LoadFiles(const std::vector<LoadSource>& sources, std::optional<DType> dtype,
@@ -179,9 +229,11 @@ absl::Status LoadFiles(const std::vector<LoadSource>& sources, std::optional<DTy
     Log(LogLevel::kInfo, absl::StrCat("loaded ", source.path, " as ", source.prefix, ": ",
                                       report.tensors, " tensors, ", FormatBytes(report.bytes)));
   }
-  if (const std::string folder = GetFlag(FLAGS_programs); !folder.empty()) {
-    HP_ASSIGN_OR_RETURN(host.programs, Programs::Load(folder, engine.store().snapshot()));
-    Log(LogLevel::kInfo, absl::StrCat("loaded ", host.programs.size(), " programs from ", folder));
+  for (const std::string& folder : ValuesOf<FLAGS_programs>()) {
+    const size_t before = host.programs.size();
+    HP_RETURN_IF_ERROR(host.programs.Load(folder, engine.store().snapshot()));
+    Log(LogLevel::kInfo,
+        absl::StrCat("loaded ", host.programs.size() - before, " programs from ", folder));
   }
   return absl::OkStatus();
 }
@@ -205,6 +257,7 @@ void Drain(Host& host, Server& server) {
   const absl::Duration time = GetFlag(FLAGS_drain_time);
   host.phase = Phase::kDraining;
   Log(LogLevel::kInfo, absl::StrCat("draining: running calls get ", absl::FormatDuration(time)));
+  server.StopAccepting();
   const double end = Now() + absl::ToDoubleSeconds(time);
   do {
     server.Tick();
@@ -213,8 +266,11 @@ void Drain(Host& host, Server& server) {
 
 absl::Status Serve() {
   HP_RETURN_IF_ERROR(CheckFlags());
-  HP_ASSIGN_OR_RETURN(const auto sources, ParseLoadSources(GetFlag(FLAGS_load)));
+  HP_ASSIGN_OR_RETURN(const auto sources,
+                      ParseLoadSources(absl::StrJoin(ValuesOf<FLAGS_load>(), ",")));
   HP_ASSIGN_OR_RETURN(const std::optional<DType> load_dtype, LoadDType());
+  HP_ASSIGN_OR_RETURN(const Server::Options options, ServerOptions());
+  HP_RETURN_IF_ERROR(CheckAccess(options));
   HP_ASSIGN_OR_RETURN(auto devices, OpenDevices());
 
   // Static, so never destroyed: gRPC may free a reply, and with it its charge, after the server.
@@ -226,14 +282,7 @@ absl::Status Serve() {
   if (!GetFlag(FLAGS_metrics_listen).empty()) {
     HP_ASSIGN_OR_RETURN(exposure, metrics.Expose(GetFlag(FLAGS_metrics_listen), engine));
   }
-  const Server::Options options{
-      GetFlag(FLAGS_listen),
-      {GetFlag(FLAGS_tls_cert), GetFlag(FLAGS_tls_key), GetFlag(FLAGS_tls_client_ca)},
-      GetFlag(FLAGS_token_file),
-      GetFlag(FLAGS_max_run_time),
-      GetFlag(FLAGS_keepalive_time)};
   HP_ASSIGN_OR_RETURN(std::unique_ptr<Server> server, Server::Start(host, options));
-  WarnIfOpenToAll(options);
 
   auto loading =
       std::async(std::launch::async, [&] { return LoadFiles(sources, load_dtype, host); });
@@ -277,6 +326,8 @@ int main(int argc, char** argv) {
   const sigset_t signals = halfpipe::StopSignals();
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
   std::signal(SIGPIPE, SIG_IGN);
+  // Sent when a terminal closes, and by habit to have files reread, which they are anyway.
+  std::signal(SIGHUP, SIG_IGN);
   // By default glibc returns each message's buffers to the kernel, which halves a stream's speed.
   mallopt(M_MMAP_THRESHOLD, 8 * halfpipe::kMiB);
   mallopt(M_TRIM_THRESHOLD, 32 * halfpipe::kMiB);

@@ -184,6 +184,11 @@ class Server:
         except grpc.RpcError:
             return False
 
+    def connect(self):
+        """A plain-text channel with a connection of its own, which hides no failure by a retry."""
+        options = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_retries", 0)]
+        return grpc.insecure_channel(self.address, options)
+
     def cli(self, *arguments, **options):
         return cli(self.address, *arguments, **options)
 
@@ -220,6 +225,9 @@ class Server:
     def info(self):
         message = pb.GetServerInfoRequest()
         return self.stub.GetServerInfo(message, timeout=TIMEOUT, metadata=self.metadata)
+
+    def used_bytes(self):
+        return self.info().devices[0].memory_used_bytes
 
 
 class Certificates:

@@ -241,6 +241,16 @@ TEST_F(Sdk, WeightsThatVanishAfterEveryUploadGoWithTheCall) {
   EXPECT_THAT(Values(client_.Get("step").value()), ElementsAre(7));
 }
 
+TEST(SdkWeights, OnesThatKeepChangingDoNotFillTheServer) {
+  const ServerProcess server({"--memory_limit=256MiB"});
+  const Client client = ConnectTo(server);
+  // 16 MiB each, and the last is the first again, which has been evicted by then.
+  for (int step = 0; step <= 20; ++step) {
+    const Weights weights(Counting(1 << 22, step % 20));
+    ASSERT_THAT(Result(client.Run("w[0]", {{"w", weights}})), ElementsAre(step % 20));
+  }
+}
+
 TEST_F(Sdk, ARestartIsReportedOnceAndNothingIsStored) {
   const std::string before = client_.Info().value().instance_id;
   server_.Restart();

@@ -95,6 +95,12 @@ def test_a_folders_one_checkpoint_is_taken_among_hidden_files(server, start_serv
     np.testing.assert_array_equal(loaded.get("m.w"), PAIR, strict=True)
 
 
+def test_dotted_names_are_inputs(server, save):
+    path = save({"fc.weight": PAIR, "layers.0.bias": PAIR * 2})
+    server.cli("run", "fc.weight + layers.0.bias", path, "--out=y.npy")
+    np.testing.assert_array_equal(np.load("y.npy"), PAIR * 3, strict=True)
+
+
 @pytest.mark.parametrize(
     "inputs",
     [

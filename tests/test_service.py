@@ -53,10 +53,6 @@ def chunk(**fields):
     return pb.RunStreamRequest(chunk=pb.Chunk(**fields))
 
 
-def used_bytes(server):
-    return server.info().devices[0].memory_used_bytes
-
-
 def scrape(address):
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with opener.open(f"http://{address}/metrics") as page:
@@ -183,7 +179,7 @@ def test_calls_name_their_instance_and_their_log_line(server):
         server.run("y = 1\nz = absent")
     trailers = dict(caught.value.trailing_metadata())
     assert trailers["halfpipe-instance-id"] == server.info().instance_id
-    line = re.compile(rf"request={trailers['halfpipe-request-id']} .*NOT_FOUND.*z = absent\\n")
+    line = re.compile(rf"request={trailers['halfpipe-request-id']} .*=NOT_FOUND position=2:5\n")
     eventually(lambda: line.search(server.log()))
 
     message = request("x", {"x": ONE}, store={"x": "elsewhere"})
@@ -217,7 +213,7 @@ def test_a_full_server_still_lets_tensors_be_deleted(start_server):
     server.stub.DeleteTensors(pb.DeleteTensorsRequest(names=server.names()))
     for stream in idle:
         stream.call.cancel()
-    eventually(lambda: used_bytes(server) == 0)
+    eventually(lambda: server.used_bytes() == 0)
 
 
 def test_a_full_queue_refuses_at_once(start_server):
@@ -248,15 +244,13 @@ def flood(server):
     message = request("sum(x)", {"x": np.ones(MIB, np.float32)}).SerializeToString()
 
     def connect(_):
-        options = [("grpc.use_local_subchannel_pool", 1)]
-        with grpc.insecure_channel(server.address, options) as channel:
+        with server.connect() as channel:
             run = channel.unary_unary("/halfpipe.v1.ComputeService/Run")
             return [call.code().name for call in [run.future(message) for _ in range(8)]]
 
     with concurrent.futures.ThreadPoolExecutor(12) as pool:
         codes = {code for some in pool.map(connect, range(24)) for code in some}
-    # gRPC turns idle connections away while its buffers are full.
-    assert codes <= {"OK", "RESOURCE_EXHAUSTED", "UNAVAILABLE"}
+    assert codes <= {"OK", "RESOURCE_EXHAUSTED"}
     return codes
 
 
@@ -264,7 +258,7 @@ def test_a_flood_of_large_messages_is_refused_and_survived(start_server):
     server = start_server("--memory_limit=32MiB", "--device=cpu")
     # A server that keeps up with one flood refuses none of it.
     eventually(lambda: "RESOURCE_EXHAUSTED" in flood(server))
-    eventually(lambda: server.serving() and used_bytes(server) == 0)
+    eventually(lambda: server.serving() and server.used_bytes() == 0)
     assert server.run("sum(x)", {"x": np.ones(MIB, np.float32)})["result"] == MIB
 
 
@@ -281,8 +275,8 @@ def test_max_run_time_ends_every_kind_of_stall(start_server):
     unfinished = OpenStream(server, start("x + 1", x=np.ones(MIB, np.float32)))
     unclosed = OpenStream(server, start("f32(1) + 1"))
     unread = server.open(HUGE)
-    eventually(lambda: server.log().count("--max_run_time") == 4)
-    eventually(lambda: used_bytes(server) == 0)
+    eventually(lambda: server.log().count("DEADLINE_EXCEEDED") == 4)
+    eventually(lambda: server.used_bytes() == 0)
     for call in (silent.call, unfinished.call, unclosed.call, unread):
         with refused("DEADLINE_EXCEEDED", "--max_run_time"):
             list(call)
@@ -304,14 +298,17 @@ def test_the_drain_finishes_running_calls_and_takes_no_new_ones(start_server):
     idle = OpenStream(server)
     running = OpenStream(server, start("x + 1", x=ONE))
     assert next(running.call).HasField("header")
+    states, unused = [], server.connect()
+    unused.subscribe(states.append, try_to_connect=True)
+    eventually(lambda: states and states[-1] == grpc.ChannelConnectivity.READY)
 
     server.process.send_signal(signal.SIGTERM)
     assert next(watch) == NOT_SERVING
-    check = server.channel.unary_unary("/grpc.health.v1.Health/Check")
-    assert check(b"\x0a\x08liveness") == SERVING
-    for call in (idle.call, server.open("f32(1)")):
-        with refused("UNAVAILABLE", "draining"):
-            list(call)
+    with refused("UNAVAILABLE", "draining"):
+        list(idle.call)
+    eventually(lambda: states[-1] != grpc.ChannelConnectivity.READY)
+    with refused("UNAVAILABLE", "connect"):
+        server.names()
     running.send(chunk(name="x", data=ONE.tobytes()), None)
     assert b"".join(reply.chunk.data for reply in running.call) == (ONE + 1).tobytes()
     assert server.process.wait(TIMEOUT) == 0
@@ -342,6 +339,8 @@ def test_the_server_is_not_serving_until_its_files_are_loaded(start_server, tmp_
 @pytest.mark.parametrize(
     ("flag", "words"),
     [
+        ("--listen=50051", "HOST:PORT"),
+        ("--listen=localhost:65536", "HOST:PORT"),
         ("--device=tpu", "--device"),
         ("--threads=0", "--threads"),
         ("--memory_limit=512", "--memory_limit"),
@@ -383,7 +382,7 @@ def test_metrics_count_calls_and_hold_no_callers_text(start_server):
         server.run("secret", device="secret")
     with pytest.raises(grpc.RpcError):
         server.channel.unary_unary("/secret/secret")(b"")
-    eventually(lambda: used_bytes(server) < 3 * MIB)
+    eventually(lambda: server.used_bytes() < 3 * MIB)
 
     metrics = scrape(address)
     assert not [name for name in metrics if "secret" in name]

@@ -2,6 +2,7 @@
 
 import queue
 import signal
+import time
 
 import grpc
 import ml_dtypes
@@ -181,6 +182,28 @@ def test_a_stream_answers_in_order_and_outlives_a_failure(client):
     client.stop_stream()
 
 
+def test_each_streamed_reply_says_that_it_is_final(server):
+    good = service_pb2.ModelInferRequest(model_name="outer", raw_input_contents=[bytes(2)])
+    good.inputs.add(name="x", datatype="FP16", shape=[1])
+    stub = service_pb2_grpc.GRPCInferenceServiceStub(server.channel)
+    replies = list(stub.ModelStreamInfer(iter([good, service_pb2.ModelInferRequest()])))
+    assert [bool(reply.error_message) for reply in replies] == [False, True]
+    for reply in replies:
+        assert reply.infer_response.parameters["triton_final_response"].bool_param
+
+
+def test_max_run_time_ends_a_stream_only_when_it_idles(start_server, flags):
+    server = start_server(*flags, "--max_run_time=2s")
+    watch = server.channel.unary_stream("/grpc.health.v1.Health/Watch")(b"")
+    with triton.InferenceServerClient(server.address) as client:
+        next_reply, end = open_stream(client), time.monotonic() + 3
+        while time.monotonic() < end:
+            client.async_stream_infer("linear", inputs(x=X))
+            assert next_reply().as_numpy("y").shape == (2, 3)
+        assert "--max_run_time" in next_reply().message()
+    assert not watch.done()
+
+
 def test_an_idle_stream_does_not_hold_up_the_drain(start_server, flags):
     server = start_server(*flags, "--drain_time=10m")
     with triton.InferenceServerClient(server.address) as client:
@@ -201,6 +224,21 @@ def test_compute_service_runs_a_program_by_name(server):
         server.run("x", {"x": X}, program_name="linear")
     with refused("NOT_FOUND", "../linear"):
         server.run("", {"x": X}, program_name="../linear")
+
+
+def test_a_named_program_takes_exactly_its_inputs_by_every_route(server):
+    def explain(program, arrays, **options):
+        types = {name: describe(array) for name, array in arrays.items()}
+        server.stub.Explain(pb.ExplainRequest(program=program, inputs=types, **options))
+
+    server.put("x", X)
+    for route in (server.run, server.stream, explain):
+        with refused("INVALID_ARGUMENT", "lacks the input 'x'"):
+            route("", {}, program_name="linear")
+        with refused("INVALID_ARGUMENT", "no input 'w'"):
+            route("", {"x": X, "w": W}, program_name="linear")
+    by_name = server.run("", {"x": pb.Tensor(resident="x")}, program_name="linear")
+    assert (by_name["y"] == np.maximum(X @ W.T, 0)).all()
 
 
 def test_a_broken_program_stops_start_up(start_server, tmp_path):

@@ -26,19 +26,15 @@ def field(number, body):
     return bytes([*heading, length]) + body
 
 
-def used_bytes(server):
-    return server.info().devices[0].memory_used_bytes
-
-
 def test_an_unread_reply_stays_charged(start_server):
     server = start_server("--device=cpu", "--drain_time=0s")
     message = request("f32(arange(4000000))", as_values=True).SerializeToString()
     with grpc.insecure_channel(server.address, [("grpc.http2.bdp_probe", 0)]) as channel:
         call = channel.unary_stream(RUN)(message)
         call.initial_metadata()
-        eventually(lambda: server.info().active_runs == 0 and used_bytes(server) < 33_000_000)
-        assert used_bytes(server) > 32_000_000
-    eventually(lambda: used_bytes(server) == 0)
+        eventually(lambda: server.info().active_runs == 0 and server.used_bytes() < 33_000_000)
+        assert server.used_bytes() > 32_000_000
+    eventually(lambda: server.used_bytes() == 0)
 
 
 def test_a_stored_tensor_keeps_no_room_of_an_overwritten_field(start_server):

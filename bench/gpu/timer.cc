@@ -82,7 +82,9 @@ absl::Status Run() {
   HP_ASSIGN_OR_RETURN(const Client client, Client::Connect(absl::GetFlag(FLAGS_server)));
   const auto store = [&](const std::string& name, const std::string& expression) {
     const std::string device = absl::GetFlag(FLAGS_cpu) ? "cpu" : "cuda:0";
-    return client.Run(expression, {}, {.store = {{"result", name}}, .device = device}).status();
+    // Without a ttl, each result would be copied to the host.
+    const RunOptions options{.store = {{"result", name}}, .ttl = absl::Hours(1), .device = device};
+    return client.Run(expression, {}, options).status();
   };
   std::vector<std::string> names = {"output"};
   for (const auto& [name, expression] : inputs) {

@@ -2,10 +2,13 @@
 
 #include <google/protobuf/io/coded_stream.h>
 
+#include <set>
 #include <utility>
 
+#include "absl/strings/str_cat.h"
 #include "kernels/tensor/status_macros.h"
 #include "proto/convert.h"
+#include "server/store/byte_size.h"
 #include "server/store/names.h"
 
 namespace halfpipe {
@@ -32,6 +35,9 @@ absl::StatusOr<Request> TakeProgramAndInputs(Message& message, const Programs& p
       return absl::InvalidArgumentError("give `program` or `program_name`, not both");
     }
     HP_ASSIGN_OR_RETURN(const NamedProgram* named, programs.Find(message.program_name()));
+    std::set<absl::string_view> names;
+    for (const auto& [name, tensor] : message.inputs()) names.insert(name);
+    HP_RETURN_IF_ERROR(named->CheckInputs(names));
     request.program = named->text;
   }
   for (auto& [name, tensor] : *message.mutable_inputs()) {
@@ -55,6 +61,27 @@ absl::StatusOr<Request> TakeRequest(v1::RunRequest& message, Delivery delivery,
 
 absl::StatusOr<Request> TakeRequest(v1::ExplainRequest& message, const Programs& programs) {
   return TakeProgramAndInputs(message, programs, /*type_suffices=*/true);
+}
+
+absl::StatusOr<ReplyLimit> ReplyLimit::Of(const v1::RunRequest& message) {
+  if (message.max_reply_bytes() >= 0) return ReplyLimit(message.max_reply_bytes());
+  return absl::InvalidArgumentError(
+      absl::StrCat("`max_reply_bytes` is ", message.max_reply_bytes(), ", which is negative"));
+}
+
+int64_t ReplyLimit::bytes() const {
+  constexpr int64_t kGrpcsDefaultBytes = 4 * kMiB;
+  return stated_bytes_ > 0 ? stated_bytes_ : kGrpcsDefaultBytes;
+}
+
+absl::Status ReplyLimit::Check(int64_t reply_bytes, Call::Effect effect) const {
+  const bool applies =
+      effect == Call::Effect::kUpdate || (effect == Call::Effect::kStore && stated_bytes_ > 0);
+  if (!applies || reply_bytes <= bytes()) return absl::OkStatus();
+  return absl::ResourceExhaustedError(absl::StrCat(
+      "the reply would take ", reply_bytes, " bytes, but the caller can receive ", bytes(),
+      ", so nothing was stored; use RunStream, or raise the client's receive limit and state it in "
+      "`max_reply_bytes`"));
 }
 
 void EncodeStats(const Call::Stats& stats, v1::RunStats& message) {

@@ -20,6 +20,24 @@ absl::StatusOr<Request> TakeRequest(v1::RunRequest& message, Delivery delivery,
                                     const Programs& programs);
 absl::StatusOr<Request> TakeRequest(v1::ExplainRequest& message, const Programs& programs);
 
+// The largest message that a caller can receive. A client that cannot take its reply sees the call
+// fail, and tries again, so such a call must store nothing.
+class ReplyLimit {
+ public:
+  static absl::StatusOr<ReplyLimit> Of(const v1::RunRequest& message);
+  ReplyLimit() = default;
+
+  int64_t bytes() const;
+  // RESOURCE_EXHAUSTED if a call with `effect` must not send a message of `reply_bytes`. Where the
+  // request states no limit, only a call that is unsafe to repeat is held to gRPC's default.
+  absl::Status Check(int64_t reply_bytes, Call::Effect effect) const;
+
+ private:
+  explicit ReplyLimit(int64_t stated_bytes) : stated_bytes_(stated_bytes) {}
+
+  int64_t stated_bytes_ = 0;
+};
+
 void EncodeStats(const Call::Stats& stats, v1::RunStats& message);
 
 struct ChunkHeading {

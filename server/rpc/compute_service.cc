@@ -20,9 +20,12 @@ namespace {
 
 class RunReply final : public ReplyFormat {
  public:
-  RunReply(const Host& host, bool as_values) : host_(host), as_values_(as_values) {}
+  RunReply(const Host& host, bool as_values, ReplyLimit limit)
+      : host_(host), as_values_(as_values), limit_(limit) {}
 
-  absl::StatusOr<int64_t> Prepare(const std::vector<Call::Output>& outputs) override {
+  absl::StatusOr<int64_t> Prepare(const std::vector<Call::Output>& outputs,
+                                  Call::Effect effect) override {
+    effect_ = effect;
     int64_t bytes = kOutputFramingBytes;
     int64_t shared_bytes = 0;
     for (const Call::Output& output : outputs) {
@@ -47,6 +50,7 @@ class RunReply final : public ReplyFormat {
       entry.AddField(2, std::move(tensor));
       reply.AddField(v1::RunResponse::kOutputsFieldNumber, std::move(entry));
     }
+    HP_RETURN_IF_ERROR(limit_.Check(reply.size(), effect_));
     return reply;
   }
 
@@ -65,6 +69,8 @@ class RunReply final : public ReplyFormat {
 
   const Host& host_;
   const bool as_values_;
+  const ReplyLimit limit_;
+  Call::Effect effect_ = Call::Effect::kNone;
   std::vector<std::string> names_;
 };
 
@@ -75,8 +81,9 @@ class RunHandler final : public WholeRunHandler {
   absl::Status OnMessage(Incoming message) override {
     v1::RunRequest parsed;
     HP_RETURN_IF_ERROR(message.ParseInto(parsed));
+    HP_ASSIGN_OR_RETURN(const ReplyLimit limit, ReplyLimit::Of(parsed));
     HP_ASSIGN_OR_RETURN(Request request, TakeRequest(parsed, Delivery::kKeep, host().programs));
-    Start(std::move(request), std::make_unique<RunReply>(host(), parsed.as_values()));
+    Start(std::move(request), std::make_unique<RunReply>(host(), parsed.as_values(), limit));
     return absl::OkStatus();
   }
 };
@@ -97,11 +104,20 @@ class ExplainHandler final : public Handler {
   absl::Status Explain(Incoming message) {
     v1::ExplainRequest question;
     HP_RETURN_IF_ERROR(message.ParseInto(question));
-    HP_ASSIGN_OR_RETURN(const Request request, TakeRequest(question, host().programs));
-    const auto wanted = [&] {
+    HP_ASSIGN_OR_RETURN(Request request, TakeRequest(question, host().programs));
+    const auto wanted = [this, self = shared_from_this()] {
       return exchange().has_ended() ? absl::CancelledError() : absl::OkStatus();
     };
-    HP_ASSIGN_OR_RETURN(const Explanation explanation, host().engine.Explain(request, wanted));
+    host().engine.Explain(
+        exchange().caller(), std::move(request), wanted,
+        [this, self = shared_from_this()](const absl::StatusOr<Explanation>& explanation) {
+          if (!explanation.ok()) return exchange().Finish(explanation.status());
+          Reply(*explanation);
+        });
+    return absl::OkStatus();
+  }
+
+  void Reply(const Explanation& explanation) {
     const Plan& plan = *explanation.plan;
     v1::ExplainResponse reply;
     for (const Plan::Output& output : plan.outputs) {
@@ -111,7 +127,6 @@ class ExplainHandler final : public Handler {
     reply.set_flops(plan.flops());
     reply.set_peak_memory_bytes(explanation.peak_memory_bytes);
     exchange().Reply(Outgoing(reply));
-    return absl::OkStatus();
   }
 };
 
@@ -131,17 +146,15 @@ absl::Status ListTensors(Host& host, v1::ListTensorsRequest& question,
   }
   const int page_size = question.page_size() == 0 ? kDefaultPageSize : question.page_size();
   // Clients receive 4 MiB by default, and a full server sends small pages.
-  const MemoryBudget& budget = host.engine.budget();
-  const int64_t free_bytes =
-      std::max(budget.limit_bytes() - budget.used_bytes(), kFreeMessageBytes);
+  const int64_t free_bytes = std::max(host.engine.budget().free_bytes(), kFreeMessageBytes);
   int64_t room = std::min({host.max_message_bytes / 2, 3 * kMiB, free_bytes / 2});
   host.engine.store().snapshot().List(question.prefix(), after, [&](const Resident& resident) {
     if (reply.tensors_size() == page_size || room <= 0) {
       reply.set_next_page_token(absl::WebSafeBase64Escape(reply.tensors().rbegin()->name()));
       return false;
     }
-    EncodeInfo(resident.name, resident.tensor.value->type(), *reply.add_tensors());
-    room -= kOutputFramingBytes + std::ssize(resident.name);
+    EncodeInfo(resident.name(), resident.type(), *reply.add_tensors());
+    room -= kOutputFramingBytes + std::ssize(resident.name());
     return true;
   });
   return absl::OkStatus();
@@ -180,12 +193,16 @@ absl::Status GetServerInfo(Host& host, v1::GetServerInfoRequest& /*question*/,
 std::vector<Method> ComputeMethods() {
   using enum Method::Access;
   const std::string service = "halfpipe.v1.ComputeService/";
+  Method delete_tensors =
+      UnaryMethod(service + "DeleteTensors", kWork, Answered::kAside, DeleteTensors);
+  // Deleting is how a full server gets room again.
+  delete_tensors.overdraft_bytes = 32 * kMiB;
   return {
       MethodOf<RunHandler>(service + "Run"),
-      MethodOf<RunStreamHandler>(service + "RunStream"),
+      StreamingMethodOf<RunStreamHandler>(service + "RunStream"),
       MethodOf<ExplainHandler>(service + "Explain"),
       UnaryMethod(service + "ListTensors", kWork, Answered::kAside, ListTensors),
-      UnaryMethod(service + "DeleteTensors", kWork, Answered::kAside, DeleteTensors),
+      std::move(delete_tensors),
       UnaryMethod(service + "GetServerInfo", kStatus, Answered::kAtOnce, GetServerInfo),
   };
 }

@@ -45,8 +45,12 @@ class Exchange {
  public:
   virtual ~Exchange() = default;
 
-  virtual const Caller& caller() const = 0;
+  virtual Caller caller() const = 0;
   virtual bool has_ended() = 0;
+  // --max_run_time counts from the start of the call, or from the last RestartClock(). After
+  // StopClock() it does not count at all.
+  virtual void RestartClock() = 0;
+  virtual void StopClock() = 0;
   // Asks for one more OnMessage() or OnClosed(). The first is asked for already.
   virtual void Read() = 0;
   // The next must wait for OnWritten().
@@ -102,6 +106,10 @@ struct Method {
   std::function<std::shared_ptr<Handler>(Host&, std::shared_ptr<Exchange>)> start;
   // Its calls may stay open for long, so each counts against the memory budget.
   bool is_charged = false;
+  // Its client may send more than one message.
+  bool reads_stream = false;
+  // How far its request may go beyond the memory budget.
+  int64_t overdraft_bytes = 0;
 };
 
 template <typename MethodHandler>
@@ -111,6 +119,13 @@ Method MethodOf(std::string name, Method::Access access = Method::Access::kWork)
             return std::make_shared<MethodHandler>(host, std::move(exchange));
           },
           /*is_charged=*/access == Method::Access::kWork};
+}
+
+template <typename MethodHandler>
+Method StreamingMethodOf(std::string name, Method::Access access = Method::Access::kWork) {
+  Method method = MethodOf<MethodHandler>(std::move(name), access);
+  method.reads_stream = true;
+  return method;
 }
 
 // Where a method with one request and one reply finds its answer.

@@ -43,6 +43,7 @@ class Watch final : public Handler {
     Question question;
     HP_RETURN_IF_ERROR(message.ParseInto(question));
     service_ = question.service().substr(0, kMaxNameBytes);
+    exchange().StopClock();
     OnWritten();
     return absl::OkStatus();
   }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <set>
 #include <utility>
 #include <vector>
 
@@ -112,6 +113,9 @@ absl::StatusOr<Request> TakeInputs(const NamedProgram& model,
     return Invalid("the request has ", message.inputs_size(), " inputs, but ", raw_count,
                    " `raw_input_contents`");
   }
+  std::set<absl::string_view> names;
+  for (const InputMessage& input : message.inputs()) names.insert(input.name());
+  HP_RETURN_IF_ERROR(model.CheckInputs(names));
   Request request{.program = model.text};
   for (int i = 0; i < message.inputs_size(); ++i) {
     const InputMessage& input = message.inputs(i);
@@ -120,12 +124,6 @@ absl::StatusOr<Request> TakeInputs(const NamedProgram& model,
     HP_ASSIGN_OR_RETURN(Tensor tensor, TakeInput(input, raw, port->dtype));
     if (!request.inputs.emplace(input.name(), std::move(tensor)).second) {
       return Invalid("the input ", Quoted(input.name()), " is given twice");
-    }
-  }
-  // Otherwise a resident tensor of that name would silently take its place.
-  for (const NamedProgram::Port& port : model.inputs) {
-    if (!request.inputs.contains(port.name)) {
-      return Invalid("the request lacks the input ", Quoted(port.name));
     }
   }
   return request;
@@ -160,7 +158,8 @@ class InferReply final : public ReplyFormat {
     fields_.set_id(message.id());
   }
 
-  absl::StatusOr<int64_t> Prepare(const std::vector<Call::Output>& outputs) override {
+  absl::StatusOr<int64_t> Prepare(const std::vector<Call::Output>& outputs,
+                                  Call::Effect /*effect*/) override {
     int64_t bytes = kOutputFramingBytes;
     int64_t shared_bytes = 0;
     for (const std::string& name : wanted_) {

@@ -77,6 +77,7 @@ class InferHandler final : public WholeRunHandler {
 };
 
 // Reads a request only when the last reply has left, so a stream holds one run's memory at most.
+// --max_run_time bounds each run, and each wait for the next request.
 class StreamInferHandler final : public Handler {
  public:
   using Handler::Handler;
@@ -85,6 +86,7 @@ class StreamInferHandler final : public Handler {
     inference::ModelInferRequest parsed;
     HP_RETURN_IF_ERROR(message.ParseInto(parsed));
     HP_RETURN_IF_ERROR(CheckId(parsed));
+    exchange().RestartClock();
     const auto run = std::make_shared<Run>(host(), exchange().caller());
     {
       const std::lock_guard lock(mutex_);
@@ -94,6 +96,7 @@ class StreamInferHandler final : public Handler {
     Run::Done done = [this, self = shared_from_this(), run,
                       id = parsed.id()](absl::StatusOr<Outgoing> response) {
       run->End(response.status());
+      if (absl::IsDeadlineExceeded(response.status())) return exchange().Finish(response.status());
       exchange().Write(response.ok() ? Success(*std::move(response))
                                      : Failure(id, response.status()));
     };
@@ -111,6 +114,7 @@ class StreamInferHandler final : public Handler {
       const std::lock_guard lock(mutex_);
       run_.reset();
     }
+    exchange().RestartClock();
     OnHealthChanged();
     exchange().Read();
   }
@@ -136,7 +140,16 @@ class StreamInferHandler final : public Handler {
   }
 
  private:
+  // Triton's clients take replies to a request until one says that it is the last.
+  static inference::ModelStreamInferResponse FinalReply() {
+    inference::ModelStreamInferResponse reply;
+    auto& parameters = *reply.mutable_infer_response()->mutable_parameters();
+    parameters["triton_final_response"].set_bool_param(true);
+    return reply;
+  }
+
   static Outgoing Success(Outgoing response) {
+    response.AddFields(FinalReply().infer_response());
     Outgoing reply;
     reply.AddField(inference::ModelStreamInferResponse::kInferResponseFieldNumber,
                    std::move(response));
@@ -144,12 +157,10 @@ class StreamInferHandler final : public Handler {
   }
 
   Outgoing Failure(const std::string& id, const absl::Status& status) const {
-    const std::string message(ClipUtf8(status.message(), language::kMaxMessageBytes));
-    Log(LogLevel::kInfo,
-        absl::StrCat("request=", exchange().caller().request_id, " id=", Quoted(id),
-                     " status=", absl::Status(status.code(), message).ToString()));
-    inference::ModelStreamInferResponse reply;
-    reply.set_error_message(message);
+    LogOutcome(LogLevel::kInfo, exchange().caller().request_id, absl::StrCat("id=", Quoted(id)),
+               status);
+    inference::ModelStreamInferResponse reply = FinalReply();
+    reply.set_error_message(std::string(ClipUtf8(status.message(), language::kMaxMessageBytes)));
     reply.mutable_infer_response()->set_id(id);
     return Outgoing(reply);
   }
@@ -172,7 +183,7 @@ std::vector<Method> InferenceMethods() {
       UnaryMethod(service + "ModelMetadata", kWork, Answered::kAtOnce, ModelMetadata),
       UnaryMethod(service + "ModelConfig", kWork, Answered::kAtOnce, ModelConfig),
       MethodOf<InferHandler>(service + "ModelInfer"),
-      MethodOf<StreamInferHandler>(service + "ModelStreamInfer"),
+      StreamingMethodOf<StreamInferHandler>(service + "ModelStreamInfer"),
   };
 }
 

@@ -12,6 +12,8 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
+#include "absl/strings/str_cat.h"
+#include "kernels/program/compile.h"
 
 namespace halfpipe {
 namespace {
@@ -74,6 +76,16 @@ void Log(LogLevel level, absl::string_view text) {
     }
   }
   spdlog::default_logger_raw()->log(ToSpdlog(level), spdlog::string_view_t(line));
+}
+
+void LogOutcome(LogLevel level, uint64_t request_id, absl::string_view what,
+                const absl::Status& status) {
+  const std::string position = PositionOf(status);
+  Log(level, absl::StrCat("request=", request_id, " ", what,
+                          " status=", absl::StatusCodeToString(status.code()),
+                          position.empty() ? "" : " position=", position));
+  if (status.ok() || !ShouldLog(LogLevel::kDebug)) return;
+  Log(LogLevel::kDebug, absl::StrCat("request=", request_id, " message=", status.message()));
 }
 
 }  // namespace halfpipe

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <string>
 
+#include "absl/status/status.h"
 #include "absl/strings/string_view.h"
 
 namespace halfpipe {
@@ -21,5 +22,9 @@ bool StopLog();
 bool ShouldLog(LogLevel level);
 // One line: control characters in `text` are escaped.
 void Log(LogLevel level, absl::string_view text);
+// Logs how a call or a part of one ended. The message of `status` may quote the caller's program,
+// so `level` gets only its code and position, and the message follows at kDebug.
+void LogOutcome(LogLevel level, uint64_t request_id, absl::string_view what,
+                const absl::Status& status);
 
 }  // namespace halfpipe

@@ -98,9 +98,10 @@ Incoming::Incoming(std::vector<absl::string_view> parts, std::shared_ptr<const v
   for (const absl::string_view part : parts_) size_ += std::ssize(part);
 }
 
-void Incoming::ChargeParsingTo(MemoryBudget& budget, int64_t free_bytes) {
+void Incoming::ChargeParsingTo(MemoryBudget& budget, int64_t free_bytes, int64_t overdraft) {
   budget_ = &budget;
   free_bytes_ = free_bytes;
+  overdraft_ = overdraft;
 }
 
 absl::Status Incoming::ParseInto(google::protobuf::Message& message) {
@@ -111,7 +112,7 @@ absl::Status Incoming::ParseInto(google::protobuf::Message& message) {
     input.PushLimit(static_cast<int>(size_));
     const int64_t bytes = ParsedBytes(input, message.GetDescriptor(), 0) - free_bytes_;
     if (bytes > 0) {
-      HP_ASSIGN_OR_RETURN(charge, budget_->Reserve(bytes, "parsing the message"));
+      HP_ASSIGN_OR_RETURN(charge, budget_->Reserve(bytes, "parsing the message", overdraft_));
     }
   }
   Reader reader(*this);

@@ -45,8 +45,9 @@ class Incoming {
   // Keeps `companion` for as long as the buffers.
   void Attach(std::shared_ptr<const void> companion) { owners_.push_back(std::move(companion)); }
 
-  // ParseInto() will first reserve what the parsed form takes beyond `free_bytes`.
-  void ChargeParsingTo(MemoryBudget& budget, int64_t free_bytes);
+  // ParseInto() will first reserve what the parsed form takes beyond `free_bytes`. `overdraft` is
+  // as in MemoryBudget::Reserve().
+  void ChargeParsingTo(MemoryBudget& budget, int64_t free_bytes, int64_t overdraft = 0);
 
   // Frees the buffers, so it is the last use.
   absl::Status ParseInto(google::protobuf::Message& message);
@@ -58,6 +59,7 @@ class Incoming {
   int64_t size_ = 0;
   MemoryBudget* budget_ = nullptr;
   int64_t free_bytes_ = 0;
+  int64_t overdraft_ = 0;
 };
 
 // Protobuf lets a message be sent as any sequence of its fields, so one can be put together from
@@ -76,6 +78,9 @@ class Outgoing {
   Outgoing() = default;
   explicit Outgoing(const google::protobuf::MessageLite& fields);
 
+  void AddFields(const google::protobuf::MessageLite& fields) {
+    AddBytes(fields.SerializeAsString());
+  }
   void AddField(int number, absl::string_view text);
   void AddField(int number, Tensor bytes);
   void AddField(int number, Outgoing message);

@@ -60,6 +60,8 @@ class EngineState final : public prometheus::Collectable {
           IdleMemoryBytes());
     gauge("halfpipe_active_runs", "Runs that have started and not ended.", engine_.active_calls());
     gauge("halfpipe_resident_tensors", "Names that hold a tensor.", engine_.store().size());
+    counter("halfpipe_evictions_total", "Cached tensors that made room for something else.",
+            engine_.store().evictions());
     const PlanCache::Stats plans = engine_.plans().stats();
     gauge("halfpipe_plan_cache_bytes", "Memory of the cached plans.", plans.bytes);
     counter("halfpipe_plan_cache_hits_total", "Programs whose plan was cached.", plans.hits);

@@ -34,6 +34,13 @@ double SecondsUntil(std::chrono::system_clock::time_point time) {
   return std::chrono::duration<double>(time - std::chrono::system_clock::now()).count();
 }
 
+int64_t HeaderBytes(const grpc::GenericCallbackServerContext& context) {
+  constexpr size_t kBytesOfGrpcsOwn = 512;
+  size_t bytes = kBytesOfGrpcsOwn;
+  for (const auto& [key, value] : context.client_metadata()) bytes += key.size() + value.size();
+  return static_cast<int64_t>(bytes);
+}
+
 template <typename Owner>
 grpc::Slice SliceOwning(Owner* owner, void* bytes, size_t size) {
   return {bytes, size, [](void* kept) { delete static_cast<Owner*>(kept); }, owner};
@@ -68,9 +75,10 @@ Incoming TakeMessage(grpc::ByteBuffer& buffer) {
 
 }  // namespace
 
-Reactor::Reactor(Host& host, grpc::GenericCallbackServerContext& context, const Method& method,
-                 uint64_t request_id, absl::Duration max_run_time)
+Reactor::Reactor(Host& host, ReceiveLimiter& limiter, grpc::GenericCallbackServerContext& context,
+                 const Method& method, uint64_t request_id, absl::Duration max_run_time)
     : host_(host),
+      limiter_(limiter),
       context_(context),
       method_(method),
       max_run_time_(max_run_time),
@@ -78,13 +86,14 @@ Reactor::Reactor(Host& host, grpc::GenericCallbackServerContext& context, const 
       time_limit_(start_time_ + absl::ToDoubleSeconds(max_run_time)),
       peer_(context.peer()),
       caller_{std::hash<std::string>()(peer_), request_id,
-              std::min(time_limit_, start_time_ + SecondsUntil(context.deadline()))} {
+              start_time_ + SecondsUntil(context.deadline())} {
   context.AddTrailingMetadata(kInstanceIdKey, host.instance_id);
   context.AddTrailingMetadata(kRequestIdKey, absl::StrCat(request_id));
 }
 
 void Reactor::Open(absl::Status refusal, std::function<void()> on_done) {
   on_done_ = std::move(on_done);
+  limiter_.Open(account_, peer_, HeaderBytes(context_), weak_from_this());
   // A server whose memory is full must still answer probes, and let tensors be deleted.
   if (refusal.ok() && method_.is_charged) {
     absl::StatusOr<Reservation> charge = host_.engine.budget().Reserve(kOpenCallBytes, "a call");
@@ -104,6 +113,19 @@ std::shared_ptr<Handler> Reactor::handler() {
   return handler_;
 }
 
+Caller Reactor::caller() const {
+  Caller caller = caller_;
+  caller.deadline = std::min(caller.deadline, time_limit());
+  return caller;
+}
+
+bool Reactor::admitted() {
+  const std::shared_ptr<Handler> current = handler();
+  return current != nullptr && current->admitted();
+}
+
+void Reactor::RestartClock() { time_limit_ = Now() + absl::ToDoubleSeconds(max_run_time_); }
+
 void Reactor::NotifyHealthChanged() {
   if (const auto current = handler()) current->OnHealthChanged();
 }
@@ -120,6 +142,7 @@ void Reactor::OnReadDone(bool ok) {
   // A cancelled upload and a finished one both come here.
   if (!ok && context_.IsCancelled()) return OnCancel();
   if (!ok) {
+    limiter_.Close(account_, /*is_complete=*/true);
     absl::Status status = current->OnClosed();
     if (status.ok()) return;
     // gRPC may tell of the cancellation only after the read.
@@ -133,6 +156,8 @@ void Reactor::OnReadDone(bool ok) {
 absl::Status Reactor::Deliver(Handler& to, Incoming message) {
   const int64_t bytes = message.size();
   host_.metrics.CountReceived(bytes);
+  message.Attach(limiter_.Deliver(account_, bytes));
+  if (!method_.reads_stream) limiter_.Close(account_, /*is_complete=*/true);
   if (method_.access != Method::Access::kWork && bytes > kMostQuestionBytes) {
     return absl::ResourceExhaustedError(absl::StrCat("the message has ", FormatBytes(bytes),
                                                      ", but this method takes at most ",
@@ -143,9 +168,10 @@ absl::Status Reactor::Deliver(Handler& to, Incoming message) {
     // It is not refused halfway for an honest chunk. It has one at a time, in gRPC's quota.
     message.ChargeParsingTo(budget, /*free_bytes=*/2 * bytes + kFreeMessageBytes);
   } else if (bytes > kFreeMessageBytes) {
-    HP_ASSIGN_OR_RETURN(Reservation charge, budget.Reserve(bytes, "the message"));
+    HP_ASSIGN_OR_RETURN(Reservation charge,
+                        budget.Reserve(bytes, "the message", method_.overdraft_bytes));
     message.Attach(std::make_shared<Reservation>(std::move(charge)));
-    message.ChargeParsingTo(budget, /*free_bytes=*/0);
+    message.ChargeParsingTo(budget, /*free_bytes=*/0, method_.overdraft_bytes);
   }
   if (bytes <= kMostBytesInCallback) return to.OnMessage(std::move(message));
   to.RunAside(bytes, [&to, message = std::move(message)]() mutable {
@@ -203,7 +229,7 @@ void Reactor::Reply(Outgoing last) {
 bool Reactor::IsPastDeadline() const {
   // The client's own timer runs a little ahead of this one.
   constexpr double kClockSlack = 0.005;
-  return Now() + kClockSlack >= caller_.deadline;
+  return Now() + kClockSlack >= caller().deadline;
 }
 
 void Reactor::OnCancel() {
@@ -216,9 +242,21 @@ void Reactor::OnCancel() {
 void Reactor::EndAsOverdue(double now) {
   const absl::Status status = Reworded(absl::DeadlineExceededError(""));
   Finish(status);
+  if (now >= time_limit_ + kGraceSeconds) CutOff(status);
+}
+
+void Reactor::Abort(absl::Status status) {
+  Finish(status);
+  std::unique_lock lock(mutex_);
+  const bool is_stalled = writing_;
+  lock.unlock();
+  if (is_stalled) CutOff(status);
+}
+
+void Reactor::CutOff(const absl::Status& status) {
   const std::lock_guard lock(mutex_);
-  if (done_ || now < time_limit_ + kGraceSeconds) return;
-  grpc_call_cancel_with_status(context_.c_call(), GRPC_STATUS_DEADLINE_EXCEEDED,
+  if (done_) return;
+  grpc_call_cancel_with_status(context_.c_call(), static_cast<grpc_status_code>(status.code()),
                                std::string(status.message()).c_str(), nullptr);
 }
 
@@ -237,6 +275,7 @@ void Reactor::End(absl::Status status, std::optional<grpc::ByteBuffer> last) {
   if (std::exchange(ended_, true)) return;
   std::shared_ptr<Handler> ended_handler = std::move(handler_);
   lock.unlock();
+  limiter_.Close(account_, /*is_complete=*/false);
   status = Reworded(std::move(status));
   if (ended_handler != nullptr) ended_handler->OnEnded(status);
   ended_handler.reset();
@@ -244,6 +283,8 @@ void Reactor::End(absl::Status status, std::optional<grpc::ByteBuffer> last) {
   Record(status);
 
   lock.lock();
+  // A call whose clock was stopped must not wait for ever for its client to take the status.
+  if (time_limit_ == kNever) RestartClock();
   status_ = std::move(status);
   last_ = std::move(last);
   if (writing_) return;
@@ -258,9 +299,10 @@ void Reactor::Record(const absl::Status& status) const {
   const LogLevel level =
       is_fault ? LogLevel::kError : (is_routine ? LogLevel::kDebug : LogLevel::kInfo);
   if (!ShouldLog(level)) return;
-  Log(level,
-      absl::StrFormat("request=%d method=%s peer=%s seconds=%.6f status=%s", caller_.request_id,
-                      method_.name, peer_, Now() - start_time_, status.ToString()));
+  LogOutcome(
+      level, caller_.request_id,
+      absl::StrFormat("method=%s peer=%s seconds=%.6f", method_.name, peer_, Now() - start_time_),
+      status);
 }
 
 void Reactor::SendStatus() {

@@ -3,6 +3,7 @@
 
 #include <grpcpp/generic/async_generic_service.h>
 
+#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -11,6 +12,7 @@
 
 #include "absl/time/time.h"
 #include "server/rpc/exchange.h"
+#include "server/rpc/receive_limiter.h"
 
 namespace halfpipe {
 
@@ -18,11 +20,12 @@ namespace halfpipe {
 // first message is read, and no message is parsed or serialized that need not be.
 class Reactor final : public grpc::ServerGenericBidiReactor,
                       public Exchange,
+                      public ReceiveLimiter::Receiver,
                       public std::enable_shared_from_this<Reactor> {
  public:
-  // `method` outlives it.
-  Reactor(Host& host, grpc::GenericCallbackServerContext& context, const Method& method,
-          uint64_t request_id, absl::Duration max_run_time);
+  // `limiter` and `method` outlive the call.
+  Reactor(Host& host, ReceiveLimiter& limiter, grpc::GenericCallbackServerContext& context,
+          const Method& method, uint64_t request_id, absl::Duration max_run_time);
 
   // Serves the call, or ends it if `refusal` is an error. The caller keeps the reactor alive until
   // gRPC has finished with it, when it calls `on_done`.
@@ -35,8 +38,13 @@ class Reactor final : public grpc::ServerGenericBidiReactor,
   void EndAsOverdue(double now);
   void NotifyHealthChanged();
 
-  const Caller& caller() const override { return caller_; }
+  bool admitted() override;
+  void Abort(absl::Status status) override;
+
+  Caller caller() const override;
   bool has_ended() override { return handler() == nullptr; }
+  void RestartClock() override;
+  void StopClock() override { time_limit_ = kNever; }
   void Read() override;
   void Write(Outgoing message) override;
   void Reply(Outgoing last) override;
@@ -52,19 +60,23 @@ class Reactor final : public grpc::ServerGenericBidiReactor,
   absl::Status Deliver(Handler& to, Incoming message);
   absl::StatusOr<grpc::ByteBuffer> ToBuffer(Outgoing message);
   void End(absl::Status status, std::optional<grpc::ByteBuffer> last);
+  // Ends the call without waiting for a write that its client does not take.
+  void CutOff(const absl::Status& status);
   bool IsPastDeadline() const;
   absl::Status Reworded(absl::Status status) const;
   void Record(const absl::Status& status) const;
   void SendStatus();
 
   Host& host_;
+  ReceiveLimiter& limiter_;
   grpc::GenericCallbackServerContext& context_;
   const Method& method_;
   const absl::Duration max_run_time_;
   const double start_time_;
-  const double time_limit_;
+  std::atomic<double> time_limit_;
   const std::string peer_;
-  const Caller caller_;
+  const Caller caller_;  // with the client's own deadline
+  ReceiveLimiter::Account account_;
   std::function<void()> on_done_;
   Reservation charge_;
   grpc::ByteBuffer incoming_;

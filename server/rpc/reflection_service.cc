@@ -92,10 +92,15 @@ std::vector<Method> ReflectionMethods(const std::vector<Method>& others) {
     return std::make_shared<Reflection>(host, std::move(exchange), services);
   };
   // The two versions are the same on the wire.
-  return {
-      {"grpc.reflection.v1.ServerReflection/ServerReflectionInfo", Method::Access::kStatus, start},
-      {"grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo", Method::Access::kStatus,
-       start}};
+  std::vector<Method> methods;
+  for (const std::string version : {"v1", "v1alpha"}) {
+    methods.push_back(
+        {.name = "grpc.reflection." + version + ".ServerReflection/ServerReflectionInfo",
+         .access = Method::Access::kStatus,
+         .start = start,
+         .reads_stream = true});
+  }
+  return methods;
 }
 
 }  // namespace halfpipe

@@ -22,8 +22,8 @@ class WholeRun final : public Call::Observer, public std::enable_shared_from_thi
         format_(std::move(format)),
         done_(std::move(done)) {}
 
-  absl::Status OnPlanned(const std::vector<Call::Output>& outputs) override {
-    HP_ASSIGN_OR_RETURN(const int64_t bytes, format_->Prepare(outputs));
+  absl::Status OnPlanned(const std::vector<Call::Output>& outputs, Call::Effect effect) override {
+    HP_ASSIGN_OR_RETURN(const int64_t bytes, format_->Prepare(outputs, effect));
     // They are held as a message and then as its bytes.
     HP_ASSIGN_OR_RETURN(charge_, engine_.budget().Reserve(2 * bytes, "the reply"));
     return absl::OkStatus();

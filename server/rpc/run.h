@@ -20,8 +20,9 @@ class ReplyFormat {
 
   // Called before anything is computed, to refuse what Encode() could not send. Returns how many
   // bytes that will have to write, as Outgoing::own_bytes() counts them.
-  virtual absl::StatusOr<int64_t> Prepare(const std::vector<Call::Output>& outputs) = 0;
-  // `tensors` are in the order of Prepare().
+  virtual absl::StatusOr<int64_t> Prepare(const std::vector<Call::Output>& outputs,
+                                          Call::Effect effect) = 0;
+  // `tensors` are in the order of Prepare(). After an error nothing is stored.
   virtual absl::StatusOr<Outgoing> Encode(std::vector<Tensor> tensors,
                                           const Call::Stats& stats) = 0;
 };

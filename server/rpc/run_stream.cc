@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "kernels/tensor/status_macros.h"
-#include "server/rpc/compute_messages.h"
 
 namespace halfpipe {
 namespace {
@@ -37,13 +36,15 @@ absl::Status RunStreamHandler::Start(Incoming message) {
   HP_RETURN_IF_ERROR(message.ParseInto(first));
   if (!first.has_start()) return OrderError();
   if (first.start().as_values()) encoding_ = Encoding::kValues;
+  HP_ASSIGN_OR_RETURN(limit_, ReplyLimit::Of(first.start()));
   HP_ASSIGN_OR_RETURN(Request request,
                       TakeRequest(*first.mutable_start(), Delivery::kStream, host().programs));
   run_.call().Start(std::move(request), {shared_from_this(), this});
   return absl::OkStatus();
 }
 
-absl::Status RunStreamHandler::OnPlanned(const std::vector<Call::Output>& outputs) {
+absl::Status RunStreamHandler::OnPlanned(const std::vector<Call::Output>& outputs,
+                                         Call::Effect effect) {
   v1::RunStreamResponse reply;
   v1::OutputHeader& header = *reply.mutable_header();
   for (const Call::Output& output : outputs) {
@@ -51,6 +52,7 @@ absl::Status RunStreamHandler::OnPlanned(const std::vector<Call::Output>& output
     output_names_[output.index] = output.name;
   }
   header_ = Outgoing(reply);
+  HP_RETURN_IF_ERROR(limit_.Check(header_.size(), effect));
   if (encoding_ == Encoding::kData) return absl::OkStatus();
   HP_ASSIGN_OR_RETURN(Reservation charge,
                       host().engine.budget().Reserve(2 * kChunkBytes, "the reply"));
@@ -143,8 +145,9 @@ void RunStreamHandler::WriteNext() {
 
 void RunStreamHandler::WriteChunk() {
   const std::string& name = output_names_.at(piece_->output);
-  const int64_t room = std::min<int64_t>(
-      kChunkBytes, host().max_message_bytes - kOutputFramingBytes - std::ssize(name));
+  const int64_t message_bytes = std::min(host().max_message_bytes, limit_.bytes());
+  const int64_t room =
+      std::min<int64_t>(kChunkBytes, message_bytes - kOutputFramingBytes - std::ssize(name));
   const int64_t element_bytes =
       encoding_ == Encoding::kData ? SizeOf(piece_->elements.dtype()) : int64_t{sizeof(double)};
   const int64_t left = piece_->elements.elements();

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "proto/convert.h"
+#include "server/rpc/compute_messages.h"
 #include "server/rpc/exchange.h"
 #include "server/rpc/run.h"
 
@@ -33,7 +34,7 @@ class RunStreamHandler final : public Handler, public Call::Observer {
   void OnHealthChanged() override;
   void OnEnded(const absl::Status& status) override;
 
-  absl::Status OnPlanned(const std::vector<Call::Output>& outputs) override;
+  absl::Status OnPlanned(const std::vector<Call::Output>& outputs, Call::Effect effect) override;
   void OnAdmitted(const std::map<std::string, Tensor>& room) override;
   void OnPieceReady() override { Pump(); }
   void OnComputed(const absl::Status& status) override;
@@ -56,6 +57,7 @@ class RunStreamHandler final : public Handler, public Call::Observer {
   std::atomic<bool> closed_ = false;
   std::atomic<bool> computed_ = false;
   Encoding encoding_ = Encoding::kData;
+  ReplyLimit limit_;
   std::map<int, std::string> output_names_;
   Outgoing header_;
   std::shared_ptr<const Reservation> values_charge_;  // for the one chunk that is being written

@@ -3,17 +3,17 @@
 #include <grpc/grpc.h>
 #include <grpcpp/create_channel.h>
 #include <grpcpp/generic/generic_stub.h>
-#include <grpcpp/resource_quota.h>
 #include <grpcpp/security/server_credentials.h>
-#include <grpcpp/security/tls_credentials_options.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <sys/socket.h>
-#include <sys/un.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <chrono>
+#include <future>
+#include <iterator>
 #include <list>
 #include <mutex>
 #include <optional>
@@ -21,15 +21,17 @@
 #include <utility>
 #include <vector>
 
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "kernels/tensor/status_macros.h"
 #include "proto/rpc.h"
+#include "server/rpc/listener.h"
 #include "server/rpc/log.h"
 #include "server/rpc/reactor.h"
+#include "server/rpc/receive_limiter.h"
 #include "server/rpc/services.h"
-#include "server/store/byte_size.h"
+#include "server/rpc/tls_credentials.h"
+#include "server/rpc/token_file.h"
 #include "server/store/names.h"
 
 namespace halfpipe {
@@ -38,21 +40,7 @@ namespace {
 // Calls that the memory budget does not count, so that they work when it is full.
 constexpr int kMostFreeCalls = 256;
 
-std::shared_ptr<grpc::ServerCredentials> Credentials(const TlsFiles& tls) {
-  if (!tls.enabled()) return grpc::InsecureServerCredentials();
-  grpc::experimental::TlsServerCredentialsOptions options(
-      std::make_shared<grpc::experimental::FileWatcherCertificateProvider>(
-          tls.key, tls.certificate, tls.client_ca, /*refresh_interval_sec=*/1));
-  options.watch_identity_key_cert_pairs();
-  if (!tls.client_ca.empty()) {
-    options.watch_root_certs();
-    options.set_cert_request_type(GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
-  }
-  return grpc::experimental::TlsServerCredentials(options);
-}
-
 void SetLimits(grpc::ServerBuilder& builder, const Host& host, absl::Duration keepalive_time) {
-  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
   builder.SetMaxReceiveMessageSize(static_cast<int>(host.max_message_bytes));
   // gRPC inflates a message whole, whatever that comes to, before it checks the size.
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
@@ -67,17 +55,12 @@ void SetLimits(grpc::ServerBuilder& builder, const Host& host, absl::Duration ke
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 5'000);
 }
 
-// gRPC would unlink another server's socket and take its place.
-bool IsLiveUnixSocket(absl::string_view listen) {
-  if (!absl::ConsumePrefix(&listen, "unix:")) return false;
-  absl::ConsumePrefix(&listen, "//");
-  sockaddr_un address{.sun_family = AF_UNIX};
-  if (listen.size() >= sizeof(address.sun_path)) return false;
-  listen.copy(address.sun_path, listen.size());
-  const int probe = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0);
-  const bool live = connect(probe, reinterpret_cast<sockaddr*>(&address), sizeof(address)) == 0;
-  close(probe);
-  return live;
+void SetTcpOptions(int socket, absl::Duration keepalive_time) {
+  const int on = 1;
+  setsockopt(socket, IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
+  // A ping cannot overtake data that a vanished peer does not acknowledge.
+  const auto timeout_ms = static_cast<int>(absl::ToInt64Milliseconds(keepalive_time));
+  setsockopt(socket, IPPROTO_TCP, TCP_USER_TIMEOUT, &timeout_ms, sizeof(timeout_ms));
 }
 
 // gRPC 1.51 puts a callback thread to sleep for 100 ms whenever it has had no event for a second,
@@ -110,7 +93,8 @@ absl::string_view HeaderOf(const grpc::CallbackServerContext& context, const cha
 
 class GrpcServer final : public Server, public grpc::CallbackGenericService {
  public:
-  GrpcServer(Host& host, Options options) : host_(host), options_(std::move(options)) {
+  GrpcServer(Host& host, Options options)
+      : host_(host), options_(std::move(options)), limiter_(host.engine.budget()) {
     std::vector<Method> methods;
     for (const auto& service : {ComputeMethods(), InferenceMethods(), HealthMethods()}) {
       methods.insert(methods.end(), service.begin(), service.end());
@@ -125,33 +109,45 @@ class GrpcServer final : public Server, public grpc::CallbackGenericService {
     for (const auto& call : OpenCalls(kNever)) {
       call->Finish(absl::UnavailableError("the server is draining, and --drain_time has passed"));
     }
+    StopAccepting();
     // Whoever does not take that status in time is cut off.
-    server_->Shutdown(std::chrono::system_clock::now() + std::chrono::milliseconds(500));
+    if (shutdown_.wait_for(std::chrono::milliseconds(500)) != std::future_status::ready) {
+      grpc_server_cancel_all_calls(server_->c_server());
+    }
+    shutdown_.wait();
     server_.reset();
   }
 
   absl::Status Listen() {
-    HP_RETURN_IF_ERROR(options_.tls.Check());
-    if (!options_.token_file.empty()) {
-      HP_RETURN_IF_ERROR(tokens_.emplace(options_.token_file).Read());
+    HP_ASSIGN_OR_RETURN(const auto credentials, ReadCredentials());
+    absl::StatusOr<std::unique_ptr<Listener>> listener = Listener::Open(options_.addresses);
+    if (!listener.ok()) {
+      return absl::UnavailableError(absl::StrCat("cannot listen at --listen=", options_.listen,
+                                                 ": ", listener.status().message()));
     }
+    listener_ = *std::move(listener);
+    absl::string_view address = options_.listen;
+    const bool is_chosen = listener_->port() != 0 && absl::ConsumeSuffix(&address, ":0");
+    address_ = is_chosen ? absl::StrCat(address, ":", listener_->port()) : options_.listen;
+
     grpc::ServerBuilder builder;
-    int port = 0;
-    builder.AddListeningPort(options_.listen, Credentials(options_.tls), &port);
+    acceptor_ = builder.experimental().AddExternalConnectionAcceptor(
+        grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD, credentials);
     builder.RegisterCallbackGenericService(this);
     SetLimits(builder, host_, options_.keepalive_time);
-    FitQuota();
-    builder.SetResourceQuota(quota_);
-    if (!IsLiveUnixSocket(options_.listen)) server_ = builder.BuildAndStart();
-    if (server_ == nullptr) {
-      return absl::UnavailableError(absl::StrCat("cannot listen at --listen=", options_.listen,
-                                                 ": it is in use, or is not this machine's"));
-    }
-    absl::string_view address = options_.listen;
-    const bool is_chosen =
-        !absl::StartsWith(address, "unix") && absl::ConsumeSuffix(&address, ":0");
-    address_ = is_chosen ? absl::StrCat(address, ":", port) : options_.listen;
+    builder.SetResourceQuota(limiter_.quota());
+    server_ = builder.BuildAndStart();
+    if (server_ == nullptr) return absl::InternalError("gRPC did not start");
+    listener_->Start([this](int socket, const SocketAddress& peer) { Connect(socket, peer); });
     return absl::OkStatus();
+  }
+
+  void StopAccepting() override {
+    if (shutdown_.valid()) return;
+    Tick();
+    listener_.reset();
+    // It sends GOAWAY, and returns when the last connection has closed.
+    shutdown_ = std::async(std::launch::async, [this] { server_->Shutdown(); });
   }
 
   const std::string& address() const override { return address_; }
@@ -165,8 +161,8 @@ class GrpcServer final : public Server, public grpc::CallbackGenericService {
   void Tick() override {
     const double now = Now();
     waker_.Tick(now);
-    FitQuota();
     for (const auto& call : OpenCalls(now)) call->EndAsOverdue(now);
+    if (tls_) tls_->Current();  // so that a broken file is reported before a client comes
     if (tokens_) {
       const absl::Status read = tokens_->Read();
       if (std::exchange(tokens_status_, read) != read && !read.ok()) {
@@ -181,12 +177,30 @@ class GrpcServer final : public Server, public grpc::CallbackGenericService {
   }
 
  private:
+  absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> ReadCredentials() {
+    if (!options_.token_file.empty()) {
+      HP_RETURN_IF_ERROR(tokens_.emplace(options_.token_file).Read());
+    }
+    if (options_.tls.certificate.empty()) return grpc::InsecureServerCredentials();
+    const auto warn = [](const std::string& line) { Log(LogLevel::kWarning, line); };
+    HP_ASSIGN_OR_RETURN(tls_, TlsReloader::Open(options_.tls, warn));
+    return TlsCredentials(tls_);
+  }
+
+  void Connect(int socket, const SocketAddress& peer) {
+    if (!peer.is_unix()) SetTcpOptions(socket, options_.keepalive_time);
+    limiter_.AddConnection(socket, peer);
+    grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters connection;
+    connection.fd = socket;
+    acceptor_->HandleNewConnection(&connection);
+  }
+
   grpc::ServerGenericBidiReactor* CreateReactor(
       grpc::GenericCallbackServerContext* context) override {
     const auto found = methods_.find(context->method());
     const Method& method = found == methods_.end() ? unknown_method_ : found->second;
-    const auto reactor = std::make_shared<Reactor>(host_, *context, method, ++last_request_id_,
-                                                   options_.max_run_time);
+    const auto reactor = std::make_shared<Reactor>(host_, limiter_, *context, method,
+                                                   ++last_request_id_, options_.max_run_time);
     absl::Status refusal = Admit(*context, method);
     const uint64_t client = reactor->caller().client;
     const bool is_free = !method.is_charged;
@@ -226,21 +240,13 @@ class GrpcServer final : public Server, public grpc::CallbackGenericService {
     return method.access == Method::Access::kWork ? host_.CheckPhase() : absl::OkStatus();
   }
 
-  // Messages that have only partly arrived are gRPC's, where the budget cannot see them. They may
-  // have half of what it has left, as parsing them will take as much again, and enough more that
-  // admitted calls go on when it is full.
-  void FitQuota() {
-    constexpr int64_t kLeastBytes = 48 * kMiB;
-    const MemoryBudget& budget = host_.engine.budget();
-    quota_.Resize(kLeastBytes + (budget.limit_bytes() - budget.used_bytes()) / 2);
-  }
-
   // Those whose time limit is at most `time`.
   std::vector<std::shared_ptr<Reactor>> OpenCalls(double time) const {
     const std::lock_guard lock(mutex_);
-    return {calls_.begin(), std::ranges::find_if(calls_, [&](const auto& call) {
-              return call->time_limit() > time;
-            })};
+    std::vector<std::shared_ptr<Reactor>> calls;
+    std::ranges::copy_if(calls_, std::back_inserter(calls),
+                         [time](const auto& call) { return call->time_limit() <= time; });
+    return calls;
   }
 
   Host& host_;
@@ -249,15 +255,19 @@ class GrpcServer final : public Server, public grpc::CallbackGenericService {
   const Method unknown_method_{"unknown"};
   std::optional<TokenFile> tokens_;
   absl::Status tokens_status_;
+  std::shared_ptr<TlsReloader> tls_;
   absl::Status health_;
   std::string address_;
   CallbackWaker waker_;
-  grpc::ResourceQuota quota_;
+  ReceiveLimiter limiter_;
   std::atomic<uint64_t> last_request_id_ = 0;
   mutable std::mutex mutex_;
-  std::list<std::shared_ptr<Reactor>> calls_;     // oldest first
+  std::list<std::shared_ptr<Reactor>> calls_;
   std::unordered_map<uint64_t, int> free_calls_;  // by client
+  std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> acceptor_;
   std::unique_ptr<grpc::Server> server_;
+  std::unique_ptr<Listener> listener_;
+  std::future<void> shutdown_;
 };
 
 }  // namespace

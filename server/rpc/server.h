@@ -3,11 +3,13 @@
 
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "server/rpc/credentials.h"
+#include "proto/tls_files.h"
 #include "server/rpc/exchange.h"
+#include "server/rpc/socket_address.h"
 
 namespace halfpipe {
 
@@ -17,7 +19,8 @@ class Server {
   struct Options {
     // HOST:PORT or unix:PATH.
     std::string listen;
-    TlsFiles tls;
+    std::vector<SocketAddress> addresses;  // of `listen`
+    TlsPaths tls;
     std::string token_file;
     absl::Duration max_run_time;
     absl::Duration keepalive_time;
@@ -30,9 +33,13 @@ class Server {
 
   // With the port that was chosen, if that was 0.
   virtual const std::string& address() const = 0;
+  // Tells open calls of the host's phase, closes the port, and tells every connection to go away.
+  // Calls that are open carry on.
+  virtual void StopAccepting() = 0;
   // Whether a call is open that the drain should wait for.
   virtual bool has_work() const = 0;
-  // Ends overdue calls, rereads the tokens, and tells open calls of a change in health.
+  // Ends overdue calls, rereads the tokens and TLS files, and tells open calls of a change in
+  // health.
   virtual void Tick() = 0;
 };
 

@@ -1,6 +1,7 @@
 #include "server/schedule/call.h"
 
 #include <algorithm>
+#include <functional>
 #include <tuple>
 #include <utility>
 
@@ -19,6 +20,11 @@ Tensor KeepingCharged(Tensor tensor, std::shared_ptr<const Workspace> workspace)
   return {both->second.type(), std::shared_ptr<std::byte>(both, both->second.mutable_data())};
 }
 
+Call::Effect EffectOf(const Workspace& workspace) {
+  if (workspace.stores().empty()) return Call::Effect::kNone;
+  return workspace.is_update() ? Call::Effect::kUpdate : Call::Effect::kStore;
+}
+
 }  // namespace
 
 void Call::Start(Request request, std::shared_ptr<Observer> observer) {
@@ -29,42 +35,37 @@ void Call::Start(Request request, std::shared_ptr<Observer> observer) {
 }
 
 absl::Status Call::Begin(Request request) {
-  HP_RETURN_IF_ERROR(CheckRequest(request, engine_.store_));
-  HP_ASSIGN_OR_RETURN(Reservation charge,
-                      engine_.budget_.Reserve(RequestBytes(request), "the request"));
+  HP_ASSIGN_OR_RETURN(ChargedRequest charged,
+                      Charge(std::move(request), engine_.store_, engine_.budget_));
   std::optional<Snapshot> snapshot = engine_.store_.snapshot();
-  if (HasResidentInputs(request, *snapshot)) {
-    HP_ASSIGN_OR_RETURN(const InputTypes types, TypesOfInputs(request, *snapshot));
-    if (auto plan = engine_.plans_.Find(request.program, types, *snapshot)) {
-      return Admit(request, std::move(plan), snapshot, std::move(charge));
+  if (HasResidentInputs(charged.request, *snapshot)) {
+    HP_ASSIGN_OR_RETURN(const InputTypes types, TypesOfInputs(charged.request, *snapshot));
+    if (auto plan = engine_.plans_.Find(charged.request.program, types, *snapshot)) {
+      return Admit(charged.request, std::move(plan), snapshot, std::move(charged.charge));
     }
   }
-  const Ticket ticket = Engine::AsideTicket(caller_, std::ssize(request.program));
-  auto waiting =
-      std::make_shared<std::pair<Reservation, Request>>(std::move(charge), std::move(request));
-  auto task = std::make_shared<SerialTask>(
-      [self = shared_from_this(), waiting = std::move(waiting)](absl::Status status) {
-        Reservation held = std::move(waiting->first);
-        if (status.ok()) status = self->Compile(waiting->second, std::move(held));
-        held = {};
-        self->ReportIfError(std::move(status));
-      });
-  HP_RETURN_IF_ERROR(Adopt(task, engine_.aside_));
-  return engine_.aside_.Submit(std::move(task), ticket);
+  const std::shared_ptr<Call> self = shared_from_this();
+  engine_.compiles_.Submit(
+      {.caller = caller_,
+       .attempt = [self, waiting = std::make_shared<ChargedRequest>(std::move(charged))](
+                      const auto& checkpoint) { return self->Compile(*waiting, checkpoint); },
+       .on_error = std::bind_front(&Call::Report, self),
+       .on_queued = std::bind_front(&Call::Adopt, self)});
+  return absl::OkStatus();
 }
 
-absl::Status Call::Compile(const Request& request, Reservation charge) {
+absl::Status Call::Compile(ChargedRequest& waiting, const CompileQueue::Checkpoint& checkpoint) {
   std::optional<Snapshot> snapshot = engine_.store_.snapshot();
-  const auto wanted = [this] {
+  const auto wanted = [&] {
     const std::lock_guard lock(mutex_);
-    return status_;
+    return status_.ok() ? checkpoint() : status_;
   };
-  HP_ASSIGN_OR_RETURN(auto plan, engine_.PlanFor(request, *snapshot, wanted));
+  HP_ASSIGN_OR_RETURN(auto plan, engine_.PlanFor(waiting.request, *snapshot, wanted));
   // The cache may drop a new plan, or never keep it.
   HP_ASSIGN_OR_RETURN(Reservation more,
                       engine_.budget_.Reserve(plan->footprint_bytes(), "the program's plan"));
-  charge.Join(std::move(more));
-  return Admit(request, std::move(plan), snapshot, std::move(charge));
+  waiting.charge.Join(std::move(more));
+  return Admit(waiting.request, std::move(plan), snapshot, std::move(waiting.charge));
 }
 
 absl::Status Call::Admit(const Request& request, std::shared_ptr<const Plan> plan,
@@ -73,18 +74,24 @@ absl::Status Call::Admit(const Request& request, std::shared_ptr<const Plan> pla
   snapshot.reset();  // it pins every resident tensor
 
   std::vector<Output> outputs;
-  double reply_bytes = 0;
+  double download_bytes = 0;  // if it runs on a GPU
   for (const int index : workspace->returned()) {
     const Plan::Output& output = plan->outputs[index];
     outputs.push_back({index, output.name, output.type});
-    if (request.delivery == Delivery::kKeep)
-      reply_bytes += static_cast<double>(output.type.bytes());
+    if (request.delivery == Delivery::kKeep) {
+      download_bytes += static_cast<double>(output.type.bytes());
+    }
   }
-  HP_RETURN_IF_ERROR(observer_->OnPlanned(outputs));
+  for (const Workspace::Store& store : workspace->stores()) {
+    if (workspace->stores_for_good() && store.input == nullptr) {
+      download_bytes += static_cast<double>(workspace->TypeOf(store).bytes());
+    }
+  }
+  HP_RETURN_IF_ERROR(observer_->OnPlanned(outputs, EffectOf(*workspace)));
 
   Dispatcher& dispatcher = engine_.dispatcher_;
   HP_ASSIGN_OR_RETURN(const Dispatcher::Placement placement,
-                      dispatcher.Place(workspace->job(), reply_bytes, request.device, caller_));
+                      dispatcher.Place(workspace->job(), download_bytes, request.device, caller_));
   const bool on_host = placement.lane == &dispatcher.cpu();
   HP_RETURN_IF_ERROR(
       workspace->Reserve(engine_.budget_, workspace->BytesNeeded(placement.estimate, on_host)));
@@ -153,6 +160,11 @@ absl::Status Call::Collect(JobProgress& execution) {
   for (const int index : workspace_->returned()) {
     if (results[index] == nullptr) continue;
     HP_ASSIGN_OR_RETURN(outputs.emplace_back(), results[index]->Host());
+  }
+  // Only a tensor with a ttl may live on a GPU alone.
+  for (const Workspace::Store& store : workspace_->stores()) {
+    const std::shared_ptr<Value>& value = store.input ? store.input->value : results[store.output];
+    if (workspace_->stores_for_good()) HP_RETURN_IF_ERROR(value->Host().status());
   }
   const std::lock_guard lock(mutex_);
   results_ = std::move(results);

@@ -29,6 +29,12 @@ class Call : public std::enable_shared_from_this<Call> {
     std::string name;
     TensorType type;
   };
+  // What committing the call will do to the resident tensors.
+  enum class Effect : uint8_t {
+    kNone,
+    kStore,
+    kUpdate,  // it replaces a tensor that it reads, so it is not safe to repeat
+  };
   struct Stats {
     std::string device;  // empty until it has one
     int kernel_count = 0;
@@ -42,7 +48,7 @@ class Call : public std::enable_shared_from_this<Call> {
     virtual ~Observer() = default;
 
     // Nothing has been reserved or run yet. An error ends the call.
-    virtual absl::Status OnPlanned(const std::vector<Output>& outputs) = 0;
+    virtual absl::Status OnPlanned(const std::vector<Output>& outputs, Effect effect) = 0;
     // `room` is for the elements of each non-empty input that had only a type.
     virtual void OnAdmitted(const std::map<std::string, Tensor>& /*room*/) {}
     // There is a piece again after TakePiece() found none, or for the first time.
@@ -72,7 +78,7 @@ class Call : public std::enable_shared_from_this<Call> {
   // Each step hands the call to the next, directly or through a task, and one of them ends with
   // Report(). A step that returns an error has not handed it on.
   absl::Status Begin(Request request);
-  absl::Status Compile(const Request& request, Reservation charge);
+  absl::Status Compile(ChargedRequest& waiting, const CompileQueue::Checkpoint& checkpoint);
   absl::Status Admit(const Request& request, std::shared_ptr<const Plan> plan,
                      std::optional<Snapshot>& snapshot, Reservation charge);
   absl::Status Launch(const Dispatcher::Placement& placement, bool is_retry);

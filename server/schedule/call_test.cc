@@ -5,9 +5,11 @@
 
 #include <condition_variable>
 #include <cstring>
+#include <future>
 #include <random>
 #include <thread>
 
+#include "absl/strings/str_cat.h"
 #include "kernels/cpu/cpu_device.h"
 #include "kernels/tensor/content_name.h"
 #include "kernels/tensor/status_macros.h"
@@ -69,9 +71,12 @@ class Client final : public Call::Observer {
   }
 
   const std::shared_ptr<Call> call;
+  std::atomic<Call::Effect> effect = Call::Effect::kNone;
 
  private:
-  absl::Status OnPlanned(const std::vector<Call::Output>& /*outputs*/) override {
+  absl::Status OnPlanned(const std::vector<Call::Output>& /*outputs*/,
+                         Call::Effect planned) override {
+    effect = planned;
     return absl::OkStatus();
   }
   void OnAdmitted(const std::map<std::string, Tensor>& room) override {
@@ -149,6 +154,14 @@ class CallTest : public testing::Test {
     return outputs.ok() ? Floats(outputs->at(0)) : std::vector<float>();
   }
 
+  absl::StatusOr<Explanation> Explain(Request request) {
+    const auto promise = std::make_shared<std::promise<absl::StatusOr<Explanation>>>();
+    auto result = promise->get_future();
+    engine_->Explain({}, std::move(request), absl::OkStatus,
+                     [promise](auto explanation) { promise->set_value(std::move(explanation)); });
+    return result.get();
+  }
+
   std::string DeviceOf(Request request) {
     const auto client = Start(std::move(request));
     EXPECT_TRUE(client->AwaitOutputs().ok());
@@ -190,7 +203,8 @@ TEST_F(CallTest, TwoNamesForOneTensorCostOneCopy) {
   ASSERT_TRUE(StatusOf({"reshape(a, [2, -1])", {}, {{"result", "b"}}}).ok());
   ASSERT_TRUE(engine_->store().Erase({"a"}).ok());
   engine_->WaitUntilIdle();
-  EXPECT_EQ(engine_->budget().used_bytes(), 4 * kMiB + Resident::OverheadBytes("b"));
+  EXPECT_EQ(engine_->budget().used_bytes(),
+            4 * kMiB + Resident::OverheadBytes("b", {DType::kF32, {2, kMiB / 2}}));
 }
 
 TEST_F(CallTest, TheSecondOfTwoUpdatesIsAborted) {
@@ -202,6 +216,36 @@ TEST_F(CallTest, TheSecondOfTwoUpdatesIsAborted) {
   EXPECT_TRUE(StatusOf(update).ok());
   EXPECT_TRUE(absl::IsAborted(slow->call->Commit()));
   EXPECT_THAT(ValuesOf({"w"}), ElementsAre(2));
+}
+
+TEST_F(CallTest, AnUpdateChangesATypeOnlyByACast) {
+  StartEngine();
+  ASSERT_TRUE(StatusOf({"f16([1])", {}, {{"result", "w"}}}).ok());
+  for (const Request& widening :
+       {Request{"concat([w, f32([2])])", {}, {{"result", "w"}}},
+        Request{"f32(w) + 1", {}, {{"result", "w"}}},
+        Request{"v * f32(2)", {{"v", ResidentName{"w"}}}, {{"result", "w"}}}}) {
+    EXPECT_THAT(StatusOf(widening).ToString(),
+                testing::AllOf(HasSubstr("INVALID_ARGUMENT"), HasSubstr("f16("), HasSubstr("f32")));
+  }
+  EXPECT_EQ(engine_->store().snapshot().Find("w"), (TensorType{DType::kF16, {1}}));
+  EXPECT_TRUE(StatusOf({"f32(w + 1)", {}, {{"result", "w"}}}).ok());
+  EXPECT_THAT(ValuesOf({"w"}), ElementsAre(2));
+  // A call that does not read the tensor may put anything in its place.
+  EXPECT_TRUE(StatusOf({"arange(3)", {}, {{"result", "w"}}}).ok());
+}
+
+TEST_F(CallTest, TellsItsAdapterWhetherItIsSafeToRepeat) {
+  StartEngine();
+  const auto effect_of = [&](Request request) {
+    const auto client = Start(std::move(request));
+    EXPECT_TRUE(client->AwaitOutputs().ok());
+    return client->effect.load();
+  };
+  EXPECT_EQ(effect_of({"f32([1])", {}, {{"result", "w"}}}), Call::Effect::kStore);
+  EXPECT_EQ(effect_of({"w + 1"}), Call::Effect::kNone);
+  EXPECT_EQ(effect_of({"w + 1", {}, {{"result", "v"}}}), Call::Effect::kStore);
+  EXPECT_EQ(effect_of({"w + 1", {}, {{"result", "w"}}}), Call::Effect::kUpdate);
 }
 
 TEST_F(CallTest, ReservesFromTheShapesBeforeAnyElement) {
@@ -216,7 +260,7 @@ TEST_F(CallTest, CompilingCountsAgainstTheBudget) {
   const auto held = engine_->budget().Reserve(254 * kMiB, "");
   const Request request{"y = x\nfor i in range(20000):\n    y = y * y\nreturn y",
                         {{"x", Filled(1, 1)}}};
-  for (const absl::Status& status : {StatusOf(request), engine_->Explain(request).status()}) {
+  for (const absl::Status& status : {StatusOf(request), Explain(request).status()}) {
     EXPECT_THAT(status.ToString(), HasSubstr("RESOURCE_EXHAUSTED: compiling the program"));
   }
 }
@@ -276,7 +320,7 @@ TEST_F(CallTest, VerifiesContentNames) {
 
 TEST_F(CallTest, ExplainCountsTheInputsAndOutputs) {
   StartEngine();
-  const auto explanation = engine_->Explain({"x * 2", {{"x", TensorType{DType::kF16, {kGiB}}}}});
+  const auto explanation = Explain({"x * 2", {{"x", TensorType{DType::kF16, {kGiB}}}}});
   ASSERT_TRUE(explanation.ok());
   EXPECT_GE(explanation->peak_memory_bytes, 4 * kGiB);
   EXPECT_LT(explanation->peak_memory_bytes, 4 * kGiB + 16 * kMiB);
@@ -355,9 +399,21 @@ TEST_F(CallTest, EachLostGpuIsReportedOnce) {
   EXPECT_EQ(losses_, 1);
 }
 
+TEST_F(CallTest, AResultWithNoTtlOutlivesItsGpu) {
+  StartEngine(1);
+  for (const int64_t count : {int64_t{2}, kMiB}) {
+    const std::string name = absl::StrCat("w", count);
+    ASSERT_EQ(DeviceOf({"x + 1", {{"x", Filled(count, 1)}}, {{"result", name}}, {}, "cuda"}),
+              "cuda:0");
+  }
+  gpus_[0]->lost = true;
+  EXPECT_THAT(ValuesOf({"w2"}), ElementsAre(2, 2));
+  EXPECT_THAT(ValuesOf({"sum(w1048576)"}), ElementsAre(2 * kMiB));
+}
+
 TEST_F(CallTest, AResultThatLivedOnlyOnALostGpuIsDataLoss) {
   StartEngine(1);
-  const Request store{"x + 1", {{"x", Filled(2, 1)}}, {{"result", "w"}}};
+  const Request store{"x + 1", {{"x", Filled(2, 1)}}, {{"result", "w"}}, absl::Hours(1)};
   ASSERT_EQ(DeviceOf(store), "cuda:0");
   gpus_[0]->lost = true;
   for (const char* program : {"w", "w + 1"}) {

@@ -54,7 +54,7 @@ absl::Status Dispatcher::NoDeviceError(absl::string_view wanted) const {
                                                     absl::StrJoin(lanes_, ", ", name)));
 }
 
-absl::StatusOr<Dispatcher::Placement> Dispatcher::Place(const Job& job, double reply_bytes,
+absl::StatusOr<Dispatcher::Placement> Dispatcher::Place(const Job& job, double download_bytes,
                                                         absl::string_view wanted,
                                                         const Caller& caller) {
   Placement best;
@@ -70,7 +70,7 @@ absl::StatusOr<Dispatcher::Placement> Dispatcher::Place(const Job& job, double r
     if (lanes_.size() == 1) return placement;
     double finish = seconds + lane.pool.ExpectedWait({caller.client, seconds});
     // A GPU's estimate leaves kept outputs where they are.
-    if (&lane != &cpu()) finish += reply_bytes / kDownloadBytesPerSecond;
+    if (&lane != &cpu()) finish += download_bytes / kDownloadBytesPerSecond;
     if (best.lane == nullptr || finish < best_finish) {
       best = placement;
       best_finish = finish;

@@ -43,9 +43,9 @@ class Dispatcher {
   // UNAVAILABLE once jobs that name no device have nowhere to run.
   absl::Status health() const;
 
-  // The device that should finish `job` first, among those that `wanted` allows. `reply_bytes`
+  // The device that should finish `job` first, among those that `wanted` allows. `download_bytes`
   // of its kept outputs must then come to the host.
-  absl::StatusOr<Placement> Place(const Job& job, double reply_bytes, absl::string_view wanted,
+  absl::StatusOr<Placement> Place(const Job& job, double download_bytes, absl::string_view wanted,
                                   const Caller& caller);
 
  private:

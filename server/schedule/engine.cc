@@ -18,9 +18,11 @@ namespace {
 
 int64_t PlanCacheBytes(int64_t memory_limit) { return std::min(memory_limit / 16, 16 * kMiB); }
 
-// A compile keeps its thread until it ends, so even one core gets enough threads for a short one to
-// pass a few long ones.
-int AsideThreads(const Device& cpu) { return std::clamp(cpu.description().parallelism / 4, 4, 16); }
+// For each pool of work that is not a job. Such work keeps its thread until it ends, so even one
+// core gets two, and a short piece can pass a long one.
+int HelperThreads(const Device& cpu) {
+  return std::clamp(cpu.description().parallelism / 4, 2, 16);
+}
 
 }  // namespace
 
@@ -28,26 +30,22 @@ Engine::Engine(std::vector<std::unique_ptr<Device>> devices, Options options)
     : devices_(std::move(devices)),
       options_(std::move(options)),
       budget_(options_.memory_limit),
-      store_(options_.read_only_prefixes),
+      store_(budget_, options_.read_only_prefixes),
       plans_(PlanCacheBytes(options_.memory_limit)),
       dispatcher_(devices_, options_.dispatch),
-      aside_("hp-aside", AsideThreads(*devices_.front()), options_.dispatch.max_queue) {}
+      aside_("hp-aside", 2 * HelperThreads(*devices_.front()), options_.dispatch.max_queue),
+      compiles_(HelperThreads(*devices_.front()), options_.dispatch.max_queue) {}
 
 Device::Memory Engine::MemoryOf(const Device& device) const {
   if (&device != devices_.front().get()) return device.memory();
   return {budget_.limit_bytes(), budget_.used_bytes()};
 }
 
-Ticket Engine::AsideTicket(const Caller& caller, int64_t bytes) {
-  constexpr double kBytesPerSecond = 1e9;
-  return {caller.client, static_cast<double>(bytes) / kBytesPerSecond, caller.deadline,
-          /*max_workers=*/1};
-}
-
 void Engine::RunAside(const Caller& caller, int64_t bytes, bool admitted,
                       SerialTask::Finished work) {
-  Ticket ticket = AsideTicket(caller, bytes);
-  ticket.admitted = admitted;
+  constexpr double kBytesPerSecond = 1e9;
+  const Ticket ticket{caller.client, static_cast<double>(bytes) / kBytesPerSecond, caller.deadline,
+                      /*max_workers=*/1, admitted};
   const auto task = std::make_shared<SerialTask>(std::move(work));
   if (absl::Status status = aside_.Submit(task, ticket); !status.ok()) {
     task->Cancel(std::move(status));
@@ -60,6 +58,7 @@ absl::StatusOr<std::shared_ptr<const Plan>> Engine::PlanFor(
   HP_ASSIGN_OR_RETURN(const InputTypes types, TypesOfInputs(request, snapshot));
   Reservation charge;
   return plans_.GetOrCompile(request.program, types, snapshot, [&](int64_t bytes) {
+    if (bytes <= charge.bytes()) return wanted();
     // All at once, so that a refusal tells the whole amount.
     charge = {};
     HP_ASSIGN_OR_RETURN(charge, budget_.Reserve(bytes, "compiling the program"));
@@ -67,9 +66,26 @@ absl::StatusOr<std::shared_ptr<const Plan>> Engine::PlanFor(
   });
 }
 
-absl::StatusOr<Explanation> Engine::Explain(const Request& request,
-                                            const std::function<absl::Status()>& wanted) {
-  HP_RETURN_IF_ERROR(CheckRequest(request, store_));
+void Engine::Explain(const Caller& caller, Request request, std::function<absl::Status()> wanted,
+                     std::function<void(absl::StatusOr<Explanation>)> done) {
+  absl::StatusOr<ChargedRequest> charged = Charge(std::move(request), store_, budget_);
+  if (!charged.ok()) return done(charged.status());
+  auto attempt = [this, waiting = std::make_shared<ChargedRequest>(*std::move(charged)),
+                  wanted = std::move(wanted), done](const CompileQueue::Checkpoint& checkpoint) {
+    const auto go_on = [&] {
+      HP_RETURN_IF_ERROR(wanted());
+      return checkpoint();
+    };
+    HP_ASSIGN_OR_RETURN(Explanation explanation, ExplainNow(waiting->request, go_on));
+    done(std::move(explanation));
+    return absl::OkStatus();
+  };
+  compiles_.Submit({caller, std::move(attempt), std::move(done)});
+}
+
+absl::StatusOr<Explanation> Engine::ExplainNow(const Request& request,
+                                               const std::function<absl::Status()>& wanted) {
+  HP_RETURN_IF_ERROR(wanted());
   const Snapshot snapshot = store_.snapshot();
   HP_ASSIGN_OR_RETURN(auto plan, PlanFor(request, snapshot, wanted));
   HP_ASSIGN_OR_RETURN(const auto workspace, Workspace::Bind(request, plan, snapshot, {}));
@@ -80,7 +96,10 @@ absl::StatusOr<Explanation> Engine::Explain(const Request& request,
 void Engine::Tidy() {
   // Under steady load too, or what is kept would only ever grow to the largest burst's needs.
   constexpr double kSecondsBetweenReturns = 10;
+  constexpr double kSecondsOfCompacting = 0.02;
   store_.Expire();
+  const double end = Now() + kSecondsOfCompacting;
+  while (Now() < end && store_.Compact()) continue;
   for (const std::unique_ptr<Device>& device : devices_) {
     const absl::Status health = device->health();
     if (!health.ok() && reported_lost_.insert(device.get()).second && options_.on_device_lost) {
@@ -98,7 +117,7 @@ void Engine::WaitUntilIdle() {
   const auto is_idle = [](const Dispatcher::Lane& lane) { return lane.pool.empty(); };
   // A task hands its call on before it ends, so only an active call can slip between two pools.
   while (active_calls_ > 0 || !std::ranges::all_of(dispatcher_.lanes(), is_idle) ||
-         !aside_.empty()) {
+         !aside_.empty() || !compiles_.empty()) {
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
 }

@@ -13,6 +13,7 @@
 #include "absl/status/statusor.h"
 #include "kernels/device/device.h"
 #include "kernels/plan/plan_cache.h"
+#include "server/schedule/compile_queue.h"
 #include "server/schedule/dispatcher.h"
 #include "server/schedule/request.h"
 #include "server/schedule/tasks.h"
@@ -57,23 +58,24 @@ class Engine {
   // with why it should give up. It is about to go through `bytes` of text or messages. Work for a
   // call that was `admitted` finds room in a full queue too.
   void RunAside(const Caller& caller, int64_t bytes, bool admitted, SerialTask::Finished work);
-  // May compile, for as long as `wanted` returns OK, so it is for RunAside().
-  absl::StatusOr<Explanation> Explain(const Request& request,
-                                      const std::function<absl::Status()>& wanted = absl::OkStatus);
+  // Calls `done` once, from any thread. It compiles for as long as `wanted` returns OK.
+  void Explain(const Caller& caller, Request request, std::function<absl::Status()> wanted,
+               std::function<void(absl::StatusOr<Explanation>)> done);
 
-  // For one thread to call every so often. Frees expired tensors, and returns the memory that was
-  // kept for reuse every few seconds, or when the process is above its limit.
+  // For one thread to call every so often. Frees expired tensors, compacts the store, and returns
+  // the memory that was kept for reuse every few seconds, or when the process is above its limit.
   void Tidy();
   // Once every call has been committed or cancelled: until no thread does anything more for one.
   void WaitUntilIdle();
 
  private:
   friend class Call;
-  static Ticket AsideTicket(const Caller& caller, int64_t bytes);
   // Compiles, if it must, within the budget and for as long as `wanted` returns OK.
   absl::StatusOr<std::shared_ptr<const Plan>> PlanFor(const Request& request,
                                                       const Snapshot& snapshot,
                                                       const std::function<absl::Status()>& wanted);
+  absl::StatusOr<Explanation> ExplainNow(const Request& request,
+                                         const std::function<absl::Status()>& wanted);
 
   // Values and plans may hold what belongs to a device, and workers use everything.
   const std::vector<std::unique_ptr<Device>> devices_;
@@ -86,6 +88,7 @@ class Engine {
   double last_return_time_ = Now();
   Dispatcher dispatcher_;
   WorkerPool aside_;
+  CompileQueue compiles_;
 };
 
 }  // namespace halfpipe

@@ -27,12 +27,14 @@ void SetValue(Workspace::Operand& operand, std::shared_ptr<Value> value) {
   operand.value = std::move(value);
 }
 
-void SetResident(Workspace::Operand& operand, std::shared_ptr<const Resident> resident) {
-  SetValue(operand, resident->tensor.value);
+absl::Status SetResident(Workspace::Operand& operand, std::shared_ptr<const Resident> resident) {
+  ChargedValue tensor = resident->Read();
+  if (tensor.value == nullptr) return MissingTensorError(resident->name());  // just evicted
+  SetValue(operand, std::move(tensor.value));
   operand.resident = std::move(resident);
+  operand.resident_charge = std::move(tensor.charge);
+  return absl::OkStatus();
 }
-
-}  // namespace
 
 absl::Status CheckRequest(const Request& request, const TensorStore& store) {
   for (const auto& [name, input] : request.inputs) {
@@ -69,6 +71,15 @@ int64_t RequestBytes(const Request& request) {
   return bytes;
 }
 
+}  // namespace
+
+absl::StatusOr<ChargedRequest> Charge(Request request, const TensorStore& store,
+                                      MemoryBudget& budget) {
+  HP_RETURN_IF_ERROR(CheckRequest(request, store));
+  HP_ASSIGN_OR_RETURN(Reservation charge, budget.Reserve(RequestBytes(request), "the request"));
+  return ChargedRequest{std::move(charge), std::move(request)};
+}
+
 bool HasResidentInputs(const Request& request, const Snapshot& snapshot) {
   return std::ranges::all_of(request.inputs, [&](const auto& named) {
     const auto* resident = std::get_if<ResidentName>(&named.second);
@@ -81,7 +92,7 @@ absl::StatusOr<InputTypes> TypesOfInputs(const Request& request, const Snapshot&
   for (const auto& [name, input] : request.inputs) {
     if (const auto* reference = std::get_if<ResidentName>(&input)) {
       HP_ASSIGN_OR_RETURN(const auto resident, snapshot.Require(reference->name));
-      types.emplace(name, resident->tensor.value->type());
+      types.emplace(name, resident->type());
     } else if (const auto* tensor = std::get_if<Tensor>(&input)) {
       types.emplace(name, tensor->type());
     } else {
@@ -99,18 +110,19 @@ absl::StatusOr<std::shared_ptr<Workspace>> Workspace::Bind(const Request& reques
   workspace->charge_ = std::move(charge);
   workspace->job_.plan = std::move(plan);
   workspace->ttl_ = request.ttl.value_or(absl::InfiniteDuration());
-  workspace->BindInputs(request, snapshot);
-  workspace->BindArguments(snapshot);
+  HP_RETURN_IF_ERROR(workspace->BindInputs(request, snapshot));
+  HP_RETURN_IF_ERROR(workspace->BindArguments(snapshot));
   HP_RETURN_IF_ERROR(workspace->BindStores(request));
+  HP_RETURN_IF_ERROR(workspace->BindUpdates());
   HP_RETURN_IF_ERROR(workspace->CheckInputsUsed(request));
   return workspace;
 }
 
-void Workspace::BindInputs(const Request& request, const Snapshot& snapshot) {
+absl::Status Workspace::BindInputs(const Request& request, const Snapshot& snapshot) {
   for (const auto& [name, input] : request.inputs) {
     Operand& operand = inputs_[name];
     if (const auto* reference = std::get_if<ResidentName>(&input)) {
-      SetResident(operand, snapshot.Lookup(reference->name));
+      HP_RETURN_IF_ERROR(SetResident(operand, snapshot.Lookup(reference->name)));
     } else if (const auto* tensor = std::get_if<Tensor>(&input)) {
       SetValue(operand, std::make_shared<Value>(*tensor));
     } else {
@@ -118,15 +130,17 @@ void Workspace::BindInputs(const Request& request, const Snapshot& snapshot) {
       operand.arrives_later = true;
     }
   }
+  return absl::OkStatus();
 }
 
-void Workspace::BindArguments(const Snapshot& snapshot) {
+absl::Status Workspace::BindArguments(const Snapshot& snapshot) {
   for (const Binding& binding : job_.plan->bindings) {
     Operand& operand = binding.resident ? residents_[binding.name] : inputs_.at(binding.name);
-    if (binding.resident) SetResident(operand, snapshot.Lookup(binding.name));
+    if (binding.resident) HP_RETURN_IF_ERROR(SetResident(operand, snapshot.Lookup(binding.name)));
     operand.argument = static_cast<int>(job_.arguments.size());
     job_.arguments.push_back({operand.value, operand.resident != nullptr, !operand.complete()});
   }
+  return absl::OkStatus();
 }
 
 absl::Status Workspace::BindStores(const Request& request) {
@@ -153,6 +167,37 @@ absl::Status Workspace::BindStores(const Request& request) {
     stores_.push_back({.name = name, .input = &input->second});
   }
   return absl::OkStatus();
+}
+
+absl::Status Workspace::BindUpdates() {
+  if (stores_.empty()) return absl::OkStatus();
+  std::map<absl::string_view, const Resident*> reads;
+  for (const auto* operands : {&inputs_, &residents_}) {
+    for (const auto& [name, operand] : *operands) {
+      if (operand.resident) reads.emplace(operand.resident->name(), operand.resident.get());
+    }
+  }
+  for (Store& store : stores_) {
+    store.replaced = reads[store.name];
+    if (store.replaced == nullptr) continue;
+    const DType before = store.replaced->type().dtype;
+    const DType after = TypeOf(store).dtype;
+    const bool is_cast = store.input == nullptr && job_.plan->outputs[store.output].is_cast;
+    if (before == after || is_cast) continue;
+    return Invalid("the tensor ", Quoted(store.name), " is ", DTypeName(before),
+                   ", and this call, which reads it, would replace it with ", DTypeName(after),
+                   "; store ", DTypeName(before), "(...) to keep its type, or ", DTypeName(after),
+                   "(...) to change it");
+  }
+  return absl::OkStatus();
+}
+
+bool Workspace::is_update() const {
+  return std::ranges::any_of(stores_, [](const Store& store) { return store.replaced != nullptr; });
+}
+
+const TensorType& Workspace::TypeOf(const Store& store) const {
+  return store.input != nullptr ? store.input->type : job_.plan->outputs[store.output].type;
 }
 
 absl::Status Workspace::CheckInputsUsed(const Request& request) const {
@@ -191,7 +236,7 @@ int64_t Workspace::BytesNeeded(const Device::Estimate& estimate, bool on_host) c
   for (const auto& [name, operand] : inputs_) {
     if (operand.arrives_later) add(bytes, operand.type.bytes());
   }
-  for (const Store& store : stores_) add(bytes, Resident::OverheadBytes(store.name));
+  for (const Store& store : stores_) add(bytes, Resident::OverheadBytes(store.name, TypeOf(store)));
   return bytes;
 }
 
@@ -220,7 +265,7 @@ absl::Status Workspace::FindLostTensor() const {
     for (const auto& [name, operand] : *operands) {
       if (operand.resident && absl::IsDataLoss(operand.value->Host().status())) {
         return absl::DataLossError(absl::StrCat("the only copy of the tensor ",
-                                                Quoted(operand.resident->name),
+                                                Quoted(operand.resident->name()),
                                                 " was on a GPU that is lost; store it again"));
       }
     }
@@ -235,12 +280,6 @@ absl::Status Workspace::Commit(const std::vector<std::shared_ptr<Value>>& result
   }
   if (stores_.empty()) return absl::OkStatus();
 
-  std::map<absl::string_view, std::shared_ptr<const Resident>> reads;
-  for (const auto* operands : {&inputs_, &residents_}) {
-    for (const auto& [name, operand] : *operands) {
-      if (operand.resident) reads.emplace(operand.resident->name, operand.resident);
-    }
-  }
   // Tensors that share elements, which are an operand's or a buffer's, share a charge.
   std::map<const void*, std::shared_ptr<const Reservation>> charges;
   std::vector<TensorStore::Write> writes;
@@ -251,12 +290,12 @@ absl::Status Workspace::Commit(const std::vector<std::shared_ptr<Value>>& result
     const Operand* operand = is_alias ? &Argument(buffer->index) : each.input;
     std::shared_ptr<Value> value = each.input ? each.input->value : results[each.output];
     auto& charge = operand != nullptr ? charges[operand] : charges[buffer];
-    if (operand != nullptr && operand->resident) charge = operand->resident->tensor.charge;
+    if (operand != nullptr && operand->resident) charge = operand->resident_charge;
     if (!charge) charge = std::make_shared<Reservation>(charge_.Split(value->type().bytes()));
     writes.push_back({each.name,
                       {charge, std::move(value)},
-                      charge_.Split(Resident::OverheadBytes(each.name)),
-                      reads[each.name]});
+                      charge_.Split(Resident::OverheadBytes(each.name, TypeOf(each)))});
+    if (each.replaced != nullptr) writes.back().expected_version = each.replaced->version();
   }
   return store.Commit(std::move(writes), ttl_);
 }

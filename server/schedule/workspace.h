@@ -18,10 +18,14 @@
 
 namespace halfpipe {
 
-// What can be refused without looking at the program.
-absl::Status CheckRequest(const Request& request, const TensorStore& store);
-// The memory that the request itself takes, its tensors included.
-int64_t RequestBytes(const Request& request);
+// A request, and the memory that it takes itself, its tensors included.
+struct ChargedRequest {
+  Reservation charge;
+  Request request;
+};
+// Also refuses what can be refused without looking at the program.
+absl::StatusOr<ChargedRequest> Charge(Request request, const TensorStore& store,
+                                      MemoryBudget& budget);
 // Whether TypesOfInputs() would find every resident tensor.
 bool HasResidentInputs(const Request& request, const Snapshot& snapshot);
 absl::StatusOr<InputTypes> TypesOfInputs(const Request& request, const Snapshot& snapshot);
@@ -33,7 +37,9 @@ class Workspace {
   struct Operand {
     TensorType type;
     std::shared_ptr<Value> value;  // null until Allocate() if it arrives later
+    // Both are null unless it is resident.
     std::shared_ptr<const Resident> resident;
+    std::shared_ptr<const Reservation> resident_charge;
     bool arrives_later = false;
     int argument = -1;  // its place in the job, if it has one
     // Elements that are in place. Any thread may read and write it.
@@ -46,9 +52,11 @@ class Workspace {
     std::string name;
     int output = -1;
     const Operand* input = nullptr;
+    // The tensor of that name, if the call reads it.
+    const Resident* replaced = nullptr;
   };
 
-  // `plan` must be for `request` and `snapshot`. `charge` covers RequestBytes().
+  // `plan` must be for `request` and `snapshot`. `charge` is the request's.
   static absl::StatusOr<std::shared_ptr<Workspace>> Bind(const Request& request,
                                                          std::shared_ptr<const Plan> plan,
                                                          const Snapshot& snapshot,
@@ -56,6 +64,11 @@ class Workspace {
 
   const Job& job() const { return job_; }
   const std::vector<Store>& stores() const { return stores_; }
+  // Whether it replaces a tensor that it reads, so that running it twice is not the same as once.
+  bool is_update() const;
+  // Whether what it stores must outlive a GPU.
+  bool stores_for_good() const { return ttl_ == absl::InfiniteDuration(); }
+  const TensorType& TypeOf(const Store& store) const;
   // The plan's outputs that are not stored.
   const std::vector<int>& returned() const { return returned_; }
   std::map<std::string, Operand>& inputs() { return inputs_; }
@@ -73,9 +86,10 @@ class Workspace {
   absl::Status Commit(const std::vector<std::shared_ptr<Value>>& results, TensorStore& store);
 
  private:
-  void BindInputs(const Request& request, const Snapshot& snapshot);
-  void BindArguments(const Snapshot& snapshot);
+  absl::Status BindInputs(const Request& request, const Snapshot& snapshot);
+  absl::Status BindArguments(const Snapshot& snapshot);
   absl::Status BindStores(const Request& request);
+  absl::Status BindUpdates();
   absl::Status CheckInputsUsed(const Request& request) const;
   const Operand& Argument(int index) const;
 

@@ -43,8 +43,8 @@ absl::StatusOr<LoadReport> Load(const LoadSource& source, std::optional<DType> f
         file.is_checkpoint ? absl::StrCat(source.prefix, ".", loaded.name) : source.prefix,
         {std::make_shared<Reservation>(std::move(charges[loaded.name])),
          std::make_shared<Value>(std::move(loaded.tensor))}};
-    HP_ASSIGN_OR_RETURN(write.overhead,
-                        budget.Reserve(Resident::OverheadBytes(write.name), source.path));
+    const int64_t overhead_bytes = Resident::OverheadBytes(write.name, write.tensor.value->type());
+    HP_ASSIGN_OR_RETURN(write.overhead, budget.Reserve(overhead_bytes, source.path));
     if (const absl::Status status = store.Preload(std::move(write)); !status.ok()) {
       return absl::Status(status.code(), absl::StrCat(source.path, ": ", status.message()));
     }

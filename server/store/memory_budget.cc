@@ -1,10 +1,13 @@
 #include "server/store/memory_budget.h"
 
+#include <malloc.h>
+
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
 #include "kernels/tensor/memory.h"
 #include "server/store/byte_size.h"
+#include "server/store/host_limits.h"
 
 namespace halfpipe {
 namespace {
@@ -12,6 +15,8 @@ namespace {
 constexpr int64_t kMostIdleBytes = 2 * kGiB;
 // The allowance moves in steps, so that small calls seldom take a lock to change it.
 constexpr int64_t kIdleStepBytes = 2 * kMiB;
+// Before a smaller reservation is used, the periodic trim of the heap is soon enough.
+constexpr int64_t kWorthTrimmingBytes = 16 * kMiB;
 
 }  // namespace
 
@@ -32,17 +37,49 @@ void Reservation::Join(Reservation other) {
 
 MemoryBudget::MemoryBudget(int64_t limit_bytes) : limit_(limit_bytes) { FitIdleMemory(); }
 
-absl::StatusOr<Reservation> MemoryBudget::Reserve(int64_t bytes, absl::string_view what) {
+void MemoryBudget::SetReclaimer(Reclaimer reclaimer) {
+  const std::lock_guard lock(reclaim_mutex_);
+  reclaimer_ = std::move(reclaimer);
+}
+
+absl::StatusOr<Reservation> MemoryBudget::Reserve(int64_t bytes, absl::string_view what,
+                                                  int64_t overdraft) {
+  const int64_t needed = bytes - overdraft;
   int64_t used = used_;
-  do {
-    if (bytes > limit_ - used) {
+  while (bytes > 0 &&
+         (needed > limit_ - used || !used_.compare_exchange_weak(used, used + bytes))) {
+    if (!MakeRoom(needed)) {
       return absl::ResourceExhaustedError(absl::StrCat(
-          what, " needs ", FormatBytes(bytes), " of memory, but only ", FormatBytes(limit_ - used),
+          what, " needs ", FormatBytes(bytes), " of memory, but only ", FormatBytes(free_bytes()),
           " of the ", FormatBytes(limit_), " that --memory_limit allows is free"));
     }
-  } while (!used_.compare_exchange_weak(used, used + bytes));
+    used = used_;
+  }
   FitIdleMemory();
+  TrimHeapFor(bytes);
   return Reservation(this, bytes);
+}
+
+Reservation MemoryBudget::Overdraw(int64_t bytes) {
+  used_ += bytes;
+  FitIdleMemory();
+  return {this, bytes};
+}
+
+bool MemoryBudget::MakeRoom(int64_t bytes) {
+  if (bytes <= limit_ - used_) return true;
+  const std::lock_guard lock(reclaim_mutex_);
+  while (true) {
+    const int64_t shortfall = bytes - (limit_ - used_);
+    if (shortfall <= 0) return true;
+    if (!reclaimer_ || !reclaimer_(shortfall)) return false;
+  }
+}
+
+// malloc keeps the pages of deleted tensors, which a large tensor's own mapping cannot reuse.
+void MemoryBudget::TrimHeapFor(int64_t bytes) const {
+  if (bytes < kWorthTrimmingBytes) return;
+  if (ResidentSetBytes() - IdleMemoryBytes() + bytes > limit_) malloc_trim(0);
 }
 
 void MemoryBudget::Release(int64_t bytes) {

@@ -1,8 +1,10 @@
 // The one limit on the host memory that resident tensors and calls hold.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
+#include <functional>
 #include <mutex>
 #include <utility>
 
@@ -44,22 +46,37 @@ class Reservation {
 // way before a call is refused. Thread-safe; outlives its reservations.
 class MemoryBudget {
  public:
+  // Frees some of `shortfall` bytes, or returns false if it cannot help. It calls neither Reserve()
+  // nor MakeRoom().
+  using Reclaimer = std::function<bool(int64_t shortfall)>;
+
   explicit MemoryBudget(int64_t limit_bytes);
 
-  // Never waits. RESOURCE_EXHAUSTED, with a message that starts with `what`, if it does not fit.
-  absl::StatusOr<Reservation> Reserve(int64_t bytes, absl::string_view what);
+  void SetReclaimer(Reclaimer reclaimer);
+
+  // Reclaims memory if it must, but never waits for a call to release any. RESOURCE_EXHAUSTED, with
+  // a message that starts with `what`, if it does not fit within the limit plus `overdraft`.
+  absl::StatusOr<Reservation> Reserve(int64_t bytes, absl::string_view what, int64_t overdraft = 0);
+  // For memory that is in use already, so that there is no refusing it.
+  Reservation Overdraw(int64_t bytes);
+  // Whether `bytes` are free, after reclaiming what that takes. Reserves nothing.
+  bool MakeRoom(int64_t bytes);
 
   int64_t limit_bytes() const { return limit_; }
   int64_t used_bytes() const { return used_; }
+  int64_t free_bytes() const { return std::max<int64_t>(limit_ - used_, 0); }
 
  private:
   friend class Reservation;
   void Release(int64_t bytes);
   int64_t IdleAllowance() const;
   void FitIdleMemory();
+  void TrimHeapFor(int64_t bytes) const;
 
   const int64_t limit_;
   std::atomic<int64_t> used_ = 0;
+  std::mutex reclaim_mutex_;  // guards `reclaimer_`, and is held while it runs
+  Reclaimer reclaimer_;
   std::mutex idle_mutex_;
   std::atomic<int64_t> idle_allowance_ = -1;
 };

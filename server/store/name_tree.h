@@ -10,7 +10,7 @@
 
 namespace halfpipe {
 
-// Immutable entries, each with a `name`, in name order. A copy takes constant time and never sees
+// Immutable entries, each with a name(), in name order. A copy takes constant time and never sees
 // later changes, which take logarithmic time. Distinct copies may be used from distinct threads.
 //
 // It is a treap. Priorities are hashes with a seed that differs in each process, so no choice of
@@ -23,7 +23,7 @@ class NameTree {
   // Null if there is none.
   EntryPtr Find(absl::string_view name) const {
     for (const Node* node = root_.get(); node != nullptr;) {
-      const int order = name.compare(node->entry->name);
+      const int order = name.compare(node->entry->name());
       if (order == 0) return node->entry;
       node = (order < 0 ? node->left : node->right).get();
     }
@@ -32,8 +32,8 @@ class NameTree {
 
   // Replaces any entry of the same name.
   void Insert(const EntryPtr& entry) {
-    const auto [before, after] = Split(root_, entry->name);
-    const Node leaf{entry, absl::Hash<absl::string_view>()(entry->name)};
+    const auto [before, after] = Split(root_, entry->name());
+    const Node leaf{entry, absl::Hash<absl::string_view>()(entry->name())};
     root_ = Join(Join(before, With(leaf, nullptr, nullptr)), after);
   }
 
@@ -66,7 +66,7 @@ class NameTree {
   // The entries before `name`, and those after it.
   static std::pair<NodePtr, NodePtr> Split(const NodePtr& node, absl::string_view name) {
     if (node == nullptr) return {};
-    const int order = name.compare(node->entry->name);
+    const int order = name.compare(node->entry->name());
     if (order == 0) return {node->left, node->right};
     auto [before, after] = Split(order < 0 ? node->left : node->right, name);
     if (order < 0) return {std::move(before), With(*node, std::move(after), node->right)};
@@ -85,7 +85,7 @@ class NameTree {
   template <typename Visit>
   static bool VisitSubtree(const Node* node, absl::string_view first, const Visit& visit) {
     for (; node != nullptr; node = node->right.get()) {
-      if (first.compare(node->entry->name) > 0) continue;
+      if (first.compare(node->entry->name()) > 0) continue;
       if (!VisitSubtree(node->left.get(), first, visit) || !visit(*node->entry)) return false;
     }
     return true;

@@ -4,6 +4,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "kernels/tensor/content_name.h"
 #include "kernels/tensor/status_macros.h"
@@ -41,11 +42,16 @@ bool IsDigest(absl::string_view text) {
 
 absl::Status CheckInputName(absl::string_view name) {
   HP_RETURN_IF_ERROR(CheckLength(name));
-  if (!absl::ascii_isdigit(name.front()) &&
-      absl::c_all_of(name, [](char c) { return absl::ascii_isalnum(c) || c == '_'; })) {
+  const auto is_part = [](absl::string_view part) {
+    return !part.empty() &&
+           absl::c_all_of(part, [](char c) { return absl::ascii_isalnum(c) || c == '_'; });
+  };
+  if (!absl::ascii_isdigit(name.front()) && absl::c_all_of(absl::StrSplit(name, '.'), is_part)) {
     return absl::OkStatus();
   }
-  return Invalid(name, "cannot be an input's: use ASCII letters, digits and _, and no digit first");
+  return Invalid(name,
+                 "cannot be an input's: use ASCII letters, digits and _, with single dots between "
+                 "parts and no digit first");
 }
 
 absl::Status CheckResidentName(absl::string_view name) {

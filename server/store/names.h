@@ -11,7 +11,7 @@ namespace halfpipe {
 
 inline constexpr size_t kMaxNameBytes = 1024;
 
-// An ASCII identifier.
+// An ASCII identifier, which dotted parts may follow, as in `layers.0.weight`.
 absl::Status CheckInputName(absl::string_view name);
 // Any text without control characters; under "sha256.", a digest.
 absl::Status CheckResidentName(absl::string_view name);

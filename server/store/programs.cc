@@ -10,7 +10,9 @@
 #include <system_error>
 #include <utility>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "kernels/program/declarations.h"
 #include "kernels/program/diagnostics.h"
 #include "kernels/tensor/status_macros.h"
@@ -94,7 +96,7 @@ absl::StatusOr<NamedProgram> NamedProgram::Describe(std::string text,
   std::set<std::string> seen;
   for (const Declaration& declaration : declarations) {
     // A dotted name can only be resident, and the compiler says where it is missing.
-    if (residents.Find(declaration.name) || !CheckInputName(declaration.name).ok()) continue;
+    if (residents.Find(declaration.name) || absl::StrContains(declaration.name, '.')) continue;
     if (seen.insert(declaration.name).second) program.inputs.push_back(PortOf(declaration, known));
   }
   absl::Status first_error;
@@ -107,27 +109,48 @@ absl::StatusOr<NamedProgram> NamedProgram::Describe(std::string text,
   return program;
 }
 
-absl::StatusOr<Programs> Programs::Load(const std::filesystem::path& folder,
-                                        const ResidentTypes& residents) {
+absl::Status NamedProgram::CheckInputs(const std::set<absl::string_view>& given) const {
+  std::set<absl::string_view> declared;
+  for (const Port& input : inputs) declared.insert(input.name);
+  for (const absl::string_view name : given) {
+    if (declared.contains(name)) continue;
+    return absl::InvalidArgumentError(
+        absl::StrCat("the program has no input ", Quoted(name), "; it takes ",
+                     declared.empty() ? "none" : absl::StrJoin(declared, ", ")));
+  }
+  for (const absl::string_view name : declared) {
+    if (given.contains(name)) continue;
+    return absl::InvalidArgumentError(absl::StrCat("the request lacks the input ", Quoted(name)));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Programs::Load(const std::filesystem::path& folder, const ResidentTypes& residents) {
   std::error_code error;
   std::set<std::filesystem::path> paths;
   for (const auto& entry : std::filesystem::directory_iterator(folder, error)) {
-    if (entry.path().extension() == ".hp") paths.insert(entry.path());
+    // macOS sidecars and editors' locks have the extension of the file that they belong to.
+    const bool is_hidden = absl::StartsWith(entry.path().filename().string(), ".");
+    if (!is_hidden && absl::EqualsIgnoreCase(entry.path().extension().string(), ".hp")) {
+      paths.insert(entry.path());
+    }
   }
   if (error || paths.empty()) {
     return absl::InvalidArgumentError(absl::StrCat(
         "--programs=", folder.string(), ": ", error ? error.message() : "it holds no NAME.hp"));
   }
-  Programs programs;
   for (const std::filesystem::path& path : paths) {
     absl::StatusOr<NamedProgram> program = LoadFile(path, residents);
     if (!program.ok()) {
       return absl::Status(program.status().code(),
                           absl::StrCat(path.string(), ": ", program.status().message()));
     }
-    programs.by_name_.emplace(path.stem().string(), *std::move(program));
+    if (!by_name_.emplace(path.stem().string(), *std::move(program)).second) {
+      return absl::InvalidArgumentError(absl::StrCat(path.string(), ": another program is named ",
+                                                     Quoted(path.stem().string()), " too"));
+    }
   }
-  return programs;
+  return absl::OkStatus();
 }
 
 absl::StatusOr<const NamedProgram*> Programs::Find(const std::string& name) const {

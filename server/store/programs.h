@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <map>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -25,6 +26,10 @@ struct NamedProgram {
   // Its inputs are the declared names that are not among `residents`.
   static absl::StatusOr<NamedProgram> Describe(std::string text, const ResidentTypes& residents);
 
+  // INVALID_ARGUMENT unless `given` names exactly its inputs. Otherwise somebody's resident tensor
+  // could stand in for a missing input, or an extra one for the program's weights.
+  absl::Status CheckInputs(const std::set<absl::string_view>& given) const;
+
   std::string text;
   std::vector<Port> inputs;
   std::vector<Port> outputs;
@@ -32,9 +37,9 @@ struct NamedProgram {
 
 class Programs {
  public:
-  // Each NAME.hp in `folder`. An error names the file and the position in it.
-  static absl::StatusOr<Programs> Load(const std::filesystem::path& folder,
-                                       const ResidentTypes& residents);
+  // Adds each NAME.hp in `folder` that is not hidden. An error names the file and the position in
+  // it.
+  absl::Status Load(const std::filesystem::path& folder, const ResidentTypes& residents);
 
   // NOT_FOUND names the nearest.
   absl::StatusOr<const NamedProgram*> Find(const std::string& name) const;

@@ -86,7 +86,8 @@ class FolderTest : public testing::Test {
 
   const std::filesystem::path root_ = absl::StrCat(testing::TempDir(), "store_test.", getpid());
   MemoryBudget budget_{kMiB};
-  TensorStore store_;
+  TensorStore store_{budget_};
+  Programs programs_;
 };
 
 TEST_F(FolderTest, TakesTheTightestLimitsOfCgroupV2) {
@@ -117,7 +118,7 @@ TEST_F(FolderTest, LoadsWithinTheBudget) {
   ASSERT_TRUE(LoadZeros("w", {300, 1000}).ok());
   EXPECT_EQ(store_.snapshot().Find("w"), (TensorType{DType::kF16, {300, 1000}}));
   const int64_t used = budget_.used_bytes();
-  EXPECT_EQ(used, 600'000 + Resident::OverheadBytes("w"));
+  EXPECT_EQ(used, 600'000 + Resident::OverheadBytes("w", {DType::kF16, {300, 1000}}));
   EXPECT_THAT(MessageOf(LoadZeros("v", {300, 1000})),
               AllOf(HasSubstr("zeros.npy"), HasSubstr("--memory_limit")));
   EXPECT_EQ(budget_.used_bytes(), used);
@@ -139,23 +140,38 @@ TEST_F(FolderTest, DescribesProgramsBySizesThatResidentsFixAndSizesThatVary) {
             "x: f16[B, K]\nw: f16[N, K]\ny = x @ w.T\ns = sum(y, axis=0)\nreturn y, s");
   WriteFile("best.hp", "x: f32[N]\nv, i = topk(x, 10)\nhead = x[:60]\nreturn i, head");
   WriteFile("notes.txt", "(");
-  const absl::StatusOr<Programs> programs = Programs::Load(root_, store_.snapshot());
-  ASSERT_TRUE(programs.ok()) << programs.status();
-  EXPECT_THAT(Shown((*programs->Find("linear"))->inputs), ElementsAre("x: f16[-1, 7]"));
-  EXPECT_THAT(Shown((*programs->Find("linear"))->outputs),
+  ASSERT_EQ(programs_.Load(root_, store_.snapshot()), absl::OkStatus());
+  EXPECT_THAT(Shown((*programs_.Find("linear"))->inputs), ElementsAre("x: f16[-1, 7]"));
+  EXPECT_THAT(Shown((*programs_.Find("linear"))->outputs),
               ElementsAre("y: f16[-1, 5]", "s: f16[5]"));
-  EXPECT_THAT(Shown((*programs->Find("best"))->outputs),
+  EXPECT_THAT(Shown((*programs_.Find("best"))->outputs),
               ElementsAre("i: i64[10]", "head: f32[-1]"));
-  EXPECT_THAT(MessageOf(programs->Find("lineer").status()), HasSubstr("nearest is 'linear'"));
+  EXPECT_THAT(MessageOf(programs_.Find("lineer").status()), HasSubstr("nearest is 'linear'"));
+}
+
+TEST_F(FolderTest, HiddenFilesAreNoPrograms) {
+  WriteFile("double.HP", "x: f32[B]\nx * 2");
+  WriteFile("._double.hp", "\5\26\7");
+  std::filesystem::create_symlink("user@host.1234", root_ / ".#double.hp");
+  ASSERT_EQ(programs_.Load(root_, store_.snapshot()), absl::OkStatus());
+  EXPECT_EQ(programs_.size(), 1);
+  EXPECT_TRUE(programs_.Find("double").ok());
+}
+
+TEST_F(FolderTest, FoldersOfProgramsAddUpUnlessTheyShareAName) {
+  for (const char* path : {"a/one.hp", "b/two.hp", "c/one.hp"}) WriteFile(path, "f32(1)");
+  ASSERT_EQ(programs_.Load(root_ / "a", store_.snapshot()), absl::OkStatus());
+  ASSERT_EQ(programs_.Load(root_ / "b", store_.snapshot()), absl::OkStatus());
+  EXPECT_EQ(programs_.size(), 2);
+  EXPECT_THAT(MessageOf(programs_.Load(root_ / "c", store_.snapshot())), HasSubstr("one.hp"));
 }
 
 TEST_F(FolderTest, ABrokenProgramIsNamedWithItsPosition) {
-  EXPECT_THAT(MessageOf(Programs::Load(root_, store_.snapshot()).status()),
-              HasSubstr("no NAME.hp"));
+  EXPECT_THAT(MessageOf(programs_.Load(root_, store_.snapshot())), HasSubstr("no NAME.hp"));
   for (const char* text :
        {"x: f16[B]\ny = x +", "x: f16[B]\ny = x + bias", "x: f16[B]\nm.w: f16[B]\nx"}) {
     WriteFile("bad.hp", text);
-    EXPECT_THAT(MessageOf(Programs::Load(root_, store_.snapshot()).status()),
+    EXPECT_THAT(MessageOf(programs_.Load(root_, store_.snapshot())),
                 AllOf(HasSubstr("bad.hp"), HasSubstr("2:")));
   }
 }

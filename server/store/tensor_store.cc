@@ -1,59 +1,15 @@
 #include "server/store/tensor_store.h"
 
-#include <algorithm>
 #include <chrono>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
-#include "kernels/program/diagnostics.h"
 #include "kernels/tensor/content_name.h"
 #include "kernels/tensor/status_macros.h"
 #include "server/store/names.h"
 
 namespace halfpipe {
-
-int64_t Resident::OverheadBytes(absl::string_view name) {
-  constexpr int64_t kBookkeepingBytes = 1024;
-  return kBookkeepingBytes + std::ssize(name);
-}
-
-absl::StatusOr<std::shared_ptr<const Resident>> Snapshot::Require(absl::string_view name) const {
-  if (std::shared_ptr<const Resident> resident = Lookup(name)) return resident;
-  language::NearestName nearest;
-  // One digest is never a misspelling of another.
-  if (!absl::StartsWith(name, kContentNamePrefix)) {
-    ForEachName("", [&](absl::string_view other) { return nearest.Consider(name, other); });
-  }
-  std::string message = absl::StrCat("no resident tensor is named ", Quoted(name));
-  if (!nearest.best().empty())
-    absl::StrAppend(&message, "; the nearest is ", Quoted(nearest.best()));
-  return absl::NotFoundError(message);
-}
-
-void Snapshot::List(absl::string_view prefix, absl::string_view after,
-                    const std::function<bool(const Resident&)>& visit) const {
-  tree_.VisitFrom(std::max(prefix, after), [&](const Resident& resident) {
-    return resident.name == after || (absl::StartsWith(resident.name, prefix) && visit(resident));
-  });
-}
-
-std::optional<TensorType> Snapshot::Find(absl::string_view name) const {
-  const std::shared_ptr<const Resident> resident = Lookup(name);
-  if (resident == nullptr) return std::nullopt;
-  return resident->tensor.value->type();
-}
-
-bool Snapshot::HasPrefix(absl::string_view prefix) const {
-  bool found = false;
-  List(prefix, "", [&](const Resident&) { return !(found = true); });
-  return found;
-}
-
-void Snapshot::ForEachName(absl::string_view prefix,
-                           const std::function<bool(absl::string_view)>& visit) const {
-  List(prefix, "", [&](const Resident& resident) { return visit(resident.name); });
-}
 
 // Holds the lock on a store from which all that has expired is gone.
 class TensorStore::Transaction {
@@ -63,38 +19,60 @@ class TensorStore::Transaction {
     if (expiries.empty()) return;
     const absl::Duration now = store_.clock_();
     while (!expiries.empty() && expiries.begin()->first <= now) {
-      Remove(expiries.begin()->second->name);
+      Remove(expiries.begin()->second->name());
     }
   }
 
-  void Put(Write& write, absl::Duration expiry) {
-    Remove(write.name);
-    const auto resident = std::make_shared<const Resident>(Resident{
-        std::move(write.name), std::move(write.tensor), std::move(write.overhead), expiry});
+  // Changes no name yet, so that a failure loses nothing.
+  absl::StatusOr<std::shared_ptr<const Resident>> MakeEntry(Write& write, absl::Duration expiry) {
+    return Resident::Make(store_.heap_, {write.name, ++store_.last_version_, expiry}, write.tensor,
+                          std::move(write.overhead));
+  }
+
+  void Put(const std::shared_ptr<const Resident>& resident) {
+    Unlist(resident->name());
     store_.tree_.Insert(resident);
     ++store_.size_;
-    if (expiry != absl::InfiniteDuration()) store_.expiries_.emplace(expiry, resident.get());
+    if (resident->expiry() != absl::InfiniteDuration()) {
+      store_.expiries_.emplace(resident->expiry(), resident.get());
+    }
+    if (resident->is_evictable()) store_.evictable_.Add(*resident);
   }
 
   bool Remove(absl::string_view name) {
-    std::shared_ptr<const Resident> resident = store_.tree_.Find(name);
-    if (resident == nullptr) return false;
+    if (!Unlist(name)) return false;
     store_.tree_.Erase(name);
-    --store_.size_;
-    store_.expiries_.erase({resident->expiry, resident.get()});
-    removed_.push_back(std::move(resident));
     return true;
   }
 
  private:
+  // Takes the name's entry out of all but the tree.
+  bool Unlist(absl::string_view name) {
+    std::shared_ptr<const Resident> resident = store_.tree_.Find(name);
+    if (resident == nullptr) return false;
+    --store_.size_;
+    store_.expiries_.erase({resident->expiry(), resident.get()});
+    if (resident->is_evictable()) store_.evictable_.Remove(*resident);
+    removed_.push_back(std::move(resident));
+    return true;
+  }
+
   TensorStore& store_;
   // Before the lock, so that unmapping a large tensor holds up nobody.
   std::vector<std::shared_ptr<const Resident>> removed_;
   const std::lock_guard<std::mutex> lock_;
 };
 
-TensorStore::TensorStore(std::vector<std::string> read_only_prefixes, Clock clock)
-    : read_only_prefixes_(std::move(read_only_prefixes)), clock_(std::move(clock)) {}
+TensorStore::TensorStore(MemoryBudget& budget, std::vector<std::string> read_only_prefixes,
+                         Clock clock)
+    : budget_(budget),
+      read_only_prefixes_(std::move(read_only_prefixes)),
+      clock_(std::move(clock)),
+      heap_(budget) {
+  budget_.SetReclaimer([this](int64_t shortfall) { return Reclaim(shortfall); });
+}
+
+TensorStore::~TensorStore() { budget_.SetReclaimer(nullptr); }
 
 absl::Duration TensorStore::SteadyTime() {
   return absl::FromChrono(std::chrono::steady_clock::now().time_since_epoch());
@@ -129,14 +107,20 @@ absl::Status TensorStore::CheckWritable(absl::string_view name) const {
 absl::Status TensorStore::Commit(std::vector<Write> writes, absl::Duration ttl) {
   Transaction transaction(*this);
   for (const Write& write : writes) {
-    if (write.expected != nullptr && tree_.Find(write.name) != write.expected) {
+    if (!write.expected_version) continue;
+    const std::shared_ptr<const Resident> current = tree_.Find(write.name);
+    if (current == nullptr || current->version() != write.expected_version) {
       return absl::AbortedError(absl::StrCat(
           "the tensor ", Quoted(write.name),
           " was replaced or deleted after this call read it; nothing was stored, so run it again"));
     }
   }
   const absl::Duration expiry = clock_() + ttl;
-  for (Write& write : writes) transaction.Put(write, expiry);
+  std::vector<std::shared_ptr<const Resident>> entries;
+  for (Write& write : writes) {
+    HP_ASSIGN_OR_RETURN(entries.emplace_back(), transaction.MakeEntry(write, expiry));
+  }
+  for (const auto& entry : entries) transaction.Put(entry);
   return absl::OkStatus();
 }
 
@@ -150,7 +134,8 @@ absl::Status TensorStore::Preload(Write write) {
     return absl::InvalidArgumentError(
         absl::StrCat("the tensor ", Quoted(write.name), " is loaded twice"));
   }
-  transaction.Put(write, absl::InfiniteDuration());
+  HP_ASSIGN_OR_RETURN(const auto entry, transaction.MakeEntry(write, absl::InfiniteDuration()));
+  transaction.Put(entry);
   return absl::OkStatus();
 }
 
@@ -170,5 +155,48 @@ absl::StatusOr<int> TensorStore::Erase(const std::vector<absl::string_view>& nam
 }
 
 void TensorStore::Expire() { const Transaction transaction(*this); }
+
+bool TensorStore::Compact() {
+  // While a snapshot pins the old entries, their copies only add to the memory in use.
+  const bool is_overdrawn = budget_.used_bytes() > budget_.limit_bytes() + 2 * Slab::kBytes;
+  if (heap_.stranded_bytes() == 0 || is_overdrawn) return false;
+  std::shared_ptr<Slab> slab;  // freed outside the lock
+  Transaction transaction(*this);
+  slab = heap_.TakeSparsest();
+  if (slab == nullptr) return false;
+  for (const absl::string_view name : slab->names()) {
+    const std::shared_ptr<const Resident> resident = tree_.Find(name);
+    if (resident == nullptr || &resident->slab() != slab.get()) continue;
+    const auto copy = resident->Relocated(heap_, budget_);
+    if (!copy.ok()) {
+      heap_.Retire(slab);
+      return false;
+    }
+    transaction.Put(*copy);
+  }
+  return true;
+}
+
+bool TensorStore::Reclaim(int64_t shortfall) {
+  std::unique_lock lock(mutex_);
+  const int64_t evictable_bytes = evictable_.bytes();
+  lock.unlock();
+  // A call that is refused anyway costs nobody their tensors.
+  if (shortfall > heap_.stranded_bytes() + evictable_bytes) return false;
+  return Compact() || Evict(shortfall);
+}
+
+bool TensorStore::Evict(int64_t shortfall) {
+  std::vector<ChargedValue> evicted;  // freed outside the lock
+  Transaction transaction(*this);
+  for (const Resident* victim : evictable_.ChooseVictims(shortfall)) {
+    ChargedValue tensor = victim->Evict();
+    if (tensor.value == nullptr) continue;
+    evicted.push_back(std::move(tensor));
+    transaction.Remove(victim->name());
+    ++evictions_;
+  }
+  return !evicted.empty();
+}
 
 }  // namespace halfpipe

@@ -1,6 +1,7 @@
-// Resident tensors: immutable, by name, never evicted.
+// Resident tensors: immutable, and by name.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -14,54 +15,17 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "absl/time/time.h"
-#include "kernels/device/value.h"
-#include "kernels/program/compile.h"
+#include "server/store/eviction_order.h"
 #include "server/store/memory_budget.h"
 #include "server/store/name_tree.h"
+#include "server/store/resident.h"
+#include "server/store/slab.h"
+#include "server/store/snapshot.h"
 
 namespace halfpipe {
 
-// A value and what its elements cost. Values that share their elements share one charge, which
-// ends when the last name or call lets go of it.
-struct ChargedValue {
-  std::shared_ptr<const Reservation> charge;
-  std::shared_ptr<Value> value;
-};
-
-// A name's tensor, until it is replaced. Whoever points to it pins the tensor.
-struct Resident {
-  // What an entry costs beside its elements, so that empty tensors cannot fill the memory.
-  static int64_t OverheadBytes(absl::string_view name);
-
-  std::string name;
-  ChargedValue tensor;
-  Reservation overhead;
-  absl::Duration expiry = absl::InfiniteDuration();  // on the store's clock
-};
-
-// The resident tensors at one moment. It pins them all, so it should not be kept for long.
-class Snapshot final : public ResidentTypes {
- public:
-  explicit Snapshot(NameTree<Resident> tree) : tree_(std::move(tree)) {}
-
-  // Null if there is none.
-  std::shared_ptr<const Resident> Lookup(absl::string_view name) const { return tree_.Find(name); }
-  // The same, but NOT_FOUND if there is none. Finding the nearest name for it can take long.
-  absl::StatusOr<std::shared_ptr<const Resident>> Require(absl::string_view name) const;
-  // Visits in order those with `prefix` whose names come after `after`, while `visit` returns true.
-  void List(absl::string_view prefix, absl::string_view after,
-            const std::function<bool(const Resident&)>& visit) const;
-
-  std::optional<TensorType> Find(absl::string_view name) const override;
-  bool HasPrefix(absl::string_view prefix) const override;
-  void ForEachName(absl::string_view prefix,
-                   const std::function<bool(absl::string_view)>& visit) const override;
-
- private:
-  NameTree<Resident> tree_;
-};
-
-// Thread-safe.
+// When the budget is short, the store compacts its slabs, and then evicts the tensors that are a
+// cache. It never evicts any other. Thread-safe.
 class TensorStore {
  public:
   // The time since some fixed moment.
@@ -69,20 +33,26 @@ class TensorStore {
   struct Write {
     std::string name;
     ChargedValue tensor;
+    // Of Resident::OverheadBytes().
     Reservation overhead;
-    // If set, the name must still hold this.
-    std::shared_ptr<const Resident> expected;
+    // If set, the name must still hold this version.
+    std::optional<uint64_t> expected_version;
   };
 
-  // The names at or under `read_only_prefixes` can be set by Preload() alone.
-  explicit TensorStore(std::vector<std::string> read_only_prefixes = {}, Clock clock = SteadyTime);
+  // `budget` outlives it, and has no other store. The names at or under `read_only_prefixes` can be
+  // set by Preload() alone.
+  explicit TensorStore(MemoryBudget& budget, std::vector<std::string> read_only_prefixes = {},
+                       Clock clock = SteadyTime);
+  ~TensorStore();
 
   Snapshot snapshot();
   int64_t size() const;
+  int64_t evictions() const { return evictions_; }
 
   // Whether a call may store under `name`. Content names are the caller's to verify.
   absl::Status CheckWritable(absl::string_view name) const;
-  // Makes all the writes, whose names are distinct and writable, or ends ABORTED and makes none.
+  // Makes all the writes, whose names are distinct and writable, or none. ABORTED if a name has
+  // changed.
   absl::Status Commit(std::vector<Write> writes, absl::Duration ttl = absl::InfiniteDuration());
   // Sets a name that is new.
   absl::Status Preload(Write write);
@@ -90,18 +60,28 @@ class TensorStore {
   absl::StatusOr<int> Erase(const std::vector<absl::string_view>& names);
   // Frees what has outlived its ttl. No method shows such a tensor, called or not.
   void Expire();
+  // Evacuates one sparse slab, if the budget is being charged for holes. Returns whether it did.
+  bool Compact();
 
  private:
   class Transaction;
   static absl::Duration SteadyTime();
   absl::Status CheckNotReadOnly(absl::string_view name) const;
+  bool Reclaim(int64_t shortfall);
+  bool Evict(int64_t shortfall);
 
+  MemoryBudget& budget_;
   const std::vector<std::string> read_only_prefixes_;
   const Clock clock_;
-  mutable std::mutex mutex_;
+  std::atomic<int64_t> evictions_ = 0;
+
+  mutable std::mutex mutex_;  // guards all below
+  SlabHeap heap_;
   NameTree<Resident> tree_;
   int64_t size_ = 0;
+  uint64_t last_version_ = 0;
   std::set<std::pair<absl::Duration, const Resident*>> expiries_;
+  EvictionOrder evictable_;
 };
 
 }  // namespace halfpipe

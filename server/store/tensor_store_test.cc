@@ -22,25 +22,31 @@ std::vector<std::string> Names(const Snapshot& snapshot, absl::string_view prefi
                                absl::string_view after = "") {
   std::vector<std::string> names;
   snapshot.List(prefix, after, [&](const Resident& resident) {
-    names.push_back(resident.name);
+    names.emplace_back(resident.name());
     return true;
   });
   return names;
 }
 
 int NumberIn(const Resident& resident) {
-  return static_cast<int>(resident.tensor.value->Host()->ValueAt(0));
+  return static_cast<int>(resident.Read().value->Host()->ValueAt(0));
 }
+
+const TensorType kType{DType::kI32, {}};
+
+// A small tensor's elements are part of its entry.
+int64_t CostOf(absl::string_view name) { return Resident::OverheadBytes(name, kType); }
 
 class TensorStoreTest : public testing::Test {
  protected:
   TensorStore::Write Write(std::string name, double number,
-                           std::shared_ptr<const Resident> expected = nullptr) {
+                           const std::shared_ptr<const Resident>& expected = nullptr) {
+    Reservation overhead = *budget_.Reserve(Resident::OverheadBytes(name, kType), "");
     return {std::move(name),
             {std::make_shared<Reservation>(*budget_.Reserve(4, "")),
-             std::make_shared<Value>(*Tensor::FromValues({DType::kI32, {}}, {&number, 1}))},
-            {},
-            std::move(expected)};
+             std::make_shared<Value>(*Tensor::FromValues(kType, {&number, 1}))},
+            std::move(overhead),
+            expected ? std::optional(expected->version()) : std::nullopt};
   }
 
   template <typename... Writes>
@@ -56,8 +62,8 @@ class TensorStoreTest : public testing::Test {
 
   static constexpr absl::Duration kForever = absl::InfiniteDuration();
   absl::Duration now_;
-  MemoryBudget budget_{kMiB};
-  TensorStore store_{{"model"}, [this] { return now_; }};
+  MemoryBudget budget_{16 * kMiB};
+  TensorStore store_{budget_, {"model"}, [this] { return now_; }};
 };
 
 TEST_F(TensorStoreTest, ASnapshotPinsItsTensorsAndTheirMemory) {
@@ -68,9 +74,9 @@ TEST_F(TensorStoreTest, ASnapshotPinsItsTensorsAndTheirMemory) {
     Put("b", 3);
     EXPECT_THAT(Names(before), ElementsAre("a"));
     EXPECT_EQ(NumberIn(*before.Lookup("a")), 1);
-    EXPECT_EQ(budget_.used_bytes(), 12);
+    EXPECT_EQ(budget_.used_bytes(), 3 * CostOf("a"));
   }
-  EXPECT_EQ(budget_.used_bytes(), 8);
+  EXPECT_EQ(budget_.used_bytes(), 2 * CostOf("a"));
   EXPECT_EQ(*store_.Erase({"a", "b", "a", "absent"}), 2);
   EXPECT_EQ(budget_.used_bytes(), 0);
 }
@@ -102,7 +108,7 @@ TEST_F(TensorStoreTest, AReplacementTakesTheNewTtlOrNone) {
   now_ = absl::Hours(1);
   store_.Expire();
   EXPECT_EQ(store_.size(), 1);
-  EXPECT_EQ(budget_.used_bytes(), 4);
+  EXPECT_EQ(budget_.used_bytes(), CostOf("kept"));
 }
 
 TEST_F(TensorStoreTest, NamesAtOrUnderALoadedPrefixAreReadOnly) {
@@ -160,7 +166,7 @@ TEST_F(TensorStoreTest, OldSnapshotsAgreeWithCopiesOfAMap) {
   for (const auto& [snapshot, want] : history) {
     std::vector<std::pair<const std::string, int>> got;
     snapshot.List("", "", [&](const Resident& resident) {
-      got.emplace_back(resident.name, NumberIn(resident));
+      got.emplace_back(resident.name(), NumberIn(resident));
       return true;
     });
     EXPECT_THAT(got, testing::ElementsAreArray(want));
@@ -183,7 +189,7 @@ TEST_F(TensorStoreTest, RacingUpdatesOfTwoNamesLoseNothingAndAreSeenTogether) {
   for (std::thread& thread : threads) thread = std::thread(count);
   for (std::thread& thread : threads) thread.join();
   EXPECT_EQ(NumberIn(*store_.snapshot().Lookup("b")), 800);
-  EXPECT_EQ(budget_.used_bytes(), 8);
+  EXPECT_EQ(budget_.used_bytes(), 2 * CostOf("a"));
 }
 
 }  // namespace

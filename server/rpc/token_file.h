@@ -1,8 +1,7 @@
-// The files that say who the server is and who may call it.
+// Who may call the server.
 #pragma once
 
 #include <array>
-#include <memory>
 #include <mutex>
 #include <string>
 #include <vector>
@@ -12,18 +11,7 @@
 
 namespace halfpipe {
 
-struct TlsFiles {
-  std::string certificate;
-  std::string key;
-  std::string client_ca;
-
-  bool enabled() const { return !certificate.empty(); }
-  // Whether they can be read and belong together. gRPC would start with any, and then fail every
-  // handshake.
-  absl::Status Check() const;
-};
-
-// The bearer tokens of a file, one a line. Thread-safe.
+// The bearer tokens of a file, one a line. A line that starts with # is a comment. Thread-safe.
 class TokenFile {
  public:
   explicit TokenFile(std::string path) : path_(std::move(path)) {}

@@ -1,0 +1,215 @@
+#include "server/rpc/receive_limiter.h"
+
+#include <linux/tcp.h>
+#include <netinet/in.h>
+#include <pthread.h>
+
+#include <algorithm>
+#include <chrono>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
+#include "server/schedule/worker_pool.h"
+#include "server/store/byte_size.h"
+
+namespace halfpipe {
+namespace {
+
+// Backlogs may take this much outside the budget, so that admitted calls go on when it is full.
+constexpr int64_t kFreeBacklogBytes = 48 * kMiB;
+// What may arrive while a busy machine keeps the limiter's thread from running.
+constexpr int64_t kLateMeasurementBytes = 128 * kMiB;
+// More than loopback carries.
+constexpr double kFastestBytesPerSecond = 8e9;
+constexpr double kShortestPeriod = 0.005;
+constexpr double kLongestPeriod = 0.1;
+
+// More than `bytes` take with the framing of HTTP/2 and TLS.
+int64_t OnTheWire(int64_t bytes) { return bytes + bytes / 128 + 256; }
+
+// From "ipv6:%5Bfe80::1%252%5D:41822" to the form of SocketAddress::ToString(), which has no zone.
+std::string AddressOfPeer(absl::string_view peer) {
+  std::string address =
+      absl::StrReplaceAll(peer.substr(peer.find(':') + 1), {{"%5B", "["}, {"%5D", "]"}});
+  if (const size_t zone = address.find('%'); zone != std::string::npos) {
+    address.erase(zone, address.rfind(']') - zone);
+  }
+  return address;
+}
+
+}  // namespace
+
+struct ReceiveLimiter::Connection {
+  int64_t backlog() const { return received - accounted; }
+  // A client that has stopped in the middle of a message pays before one that is still sending.
+  double Blame(double now) const {
+    return static_cast<double>(backlog()) * (0.1 + std::min(now - progress_time, 1.0));
+  }
+  void Measure(double now);
+
+  int socket = -1;
+  std::string peer;
+  int64_t received = 0;
+  int64_t accounted = 0;  // delivered or dropped
+  double progress_time = 0;
+  std::list<std::weak_ptr<Receiver>> receivers;  // oldest first
+  int64_t cut_short = 0;                         // receivers, since the last measurement
+  bool is_watched = false;
+};
+
+void ReceiveLimiter::Connection::Measure(double now) {
+  tcp_info info{};
+  socklen_t size = sizeof(info);
+  getsockopt(socket, IPPROTO_TCP, TCP_INFO, &info, &size);
+  if (std::cmp_greater(info.tcpi_bytes_received, received)) {
+    received = static_cast<int64_t>(info.tcpi_bytes_received);
+    progress_time = now;
+  }
+  // Nothing tells how much a call that ended early had received, so each takes an equal part away.
+  const int64_t remaining = std::ssize(receivers);
+  const int64_t before = std::max<int64_t>(remaining + std::exchange(cut_short, 0), 1);
+  accounted = received - std::max<int64_t>(backlog(), 0) / before * remaining;
+}
+
+ReceiveLimiter::ReceiveLimiter(MemoryBudget& budget)
+    : budget_(budget), held_bytes_(std::make_shared<std::atomic<int64_t>>(0)) {
+  FitQuota(0);
+  thread_ = std::thread(&ReceiveLimiter::Run, this);
+}
+
+ReceiveLimiter::~ReceiveLimiter() {
+  {
+    const std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  wake_.notify_one();
+  thread_.join();
+}
+
+void ReceiveLimiter::AddConnection(int socket, const SocketAddress& peer) {
+  if (peer.is_unix()) return;
+  is_measuring_ = true;
+  const auto connection =
+      std::make_shared<Connection>(Connection{.socket = socket, .peer = peer.ToString()});
+  const std::lock_guard lock(mutex_);
+  if (const auto closed = std::exchange(by_socket_[socket], connection)) {
+    closed->socket = -1;
+    const auto named = by_peer_.find(closed->peer);
+    if (named != by_peer_.end() && named->second == closed) by_peer_.erase(named);
+  }
+  by_peer_[connection->peer] = connection;
+}
+
+void ReceiveLimiter::Open(Account& account, absl::string_view peer, int64_t header_bytes,
+                          std::weak_ptr<Receiver> receiver) {
+  const std::string address = AddressOfPeer(peer);
+  const std::lock_guard lock(mutex_);
+  const auto found = by_peer_.find(address);
+  if (found == by_peer_.end()) return;
+  Connection& connection = *found->second;
+  connection.accounted += OnTheWire(header_bytes);
+  account.connection_ = found->second;
+  account.place_ = connection.receivers.insert(connection.receivers.end(), std::move(receiver));
+  if (std::exchange(connection.is_watched, true)) return;
+  watched_.push_back(found->second);
+  if (watched_.size() == 1) wake_.notify_one();
+}
+
+std::shared_ptr<const void> ReceiveLimiter::Deliver(Account& account, int64_t bytes) {
+  {
+    const std::lock_guard lock(mutex_);
+    if (account.connection_) account.connection_->accounted += OnTheWire(bytes);
+  }
+  *held_bytes_ += bytes;
+  return {nullptr, [held = held_bytes_, bytes](const void*) { *held -= bytes; }};
+}
+
+void ReceiveLimiter::Close(Account& account, bool is_complete) {
+  const std::lock_guard lock(mutex_);
+  const std::shared_ptr<Connection> connection = std::move(account.connection_);
+  if (connection == nullptr) return;
+  connection->receivers.erase(account.place_);
+  if (!is_complete) ++connection->cut_short;
+}
+
+void ReceiveLimiter::Run() {
+  pthread_setname_np(pthread_self(), "hp-receive");
+  using Seconds = std::chrono::duration<double>;
+  std::unique_lock lock(mutex_, std::defer_lock);
+  while (true) {
+    int64_t backlog = Measure();
+    while (!Fits(backlog)) {
+      const int64_t freed = Shed();
+      if (freed == 0) break;
+      backlog -= freed;
+    }
+    const double period = std::clamp(FitQuota(backlog), kShortestPeriod, kLongestPeriod);
+    lock.lock();
+    // The quota follows the budget even while nobody sends.
+    wake_.wait_for(lock, Seconds(kLongestPeriod), [&] { return stopping_ || !watched_.empty(); });
+    if (wake_.wait_for(lock, Seconds(watched_.empty() ? 0 : period), [&] { return stopping_; })) {
+      return;
+    }
+    lock.unlock();
+  }
+}
+
+int64_t ReceiveLimiter::Measure() {
+  const double now = Now();
+  int64_t backlog = 0;
+  const std::lock_guard lock(mutex_);
+  for (const std::shared_ptr<Connection>& connection : watched_) {
+    connection->Measure(now);
+    connection->is_watched = !connection->receivers.empty();
+    backlog += connection->backlog();
+  }
+  std::erase_if(watched_, [](const auto& connection) { return !connection->is_watched; });
+  return backlog;
+}
+
+bool ReceiveLimiter::Fits(int64_t backlog) {
+  // Parsing a message takes as much again.
+  return backlog <= kFreeBacklogBytes || budget_.MakeRoom(2 * (backlog - kFreeBacklogBytes));
+}
+
+int64_t ReceiveLimiter::Shed() {
+  const double now = Now();
+  std::unique_lock lock(mutex_);
+  const auto most = std::ranges::max_element(
+      watched_, {}, [now](const auto& connection) { return connection->Blame(now); });
+  if (most == watched_.end() || (*most)->backlog() <= 0) return 0;
+  const std::shared_ptr<Connection> culprit = *most;
+  const int64_t backlog = culprit->backlog();
+  const std::vector receivers(culprit->receivers.rbegin(), culprit->receivers.rend());
+  lock.unlock();
+
+  std::vector<std::shared_ptr<Receiver>> victims;
+  std::vector<std::shared_ptr<Receiver>> admitted;
+  for (const std::weak_ptr<Receiver>& weak : receivers) {
+    if (auto receiver = weak.lock())
+      (receiver->admitted() ? admitted : victims).push_back(receiver);
+  }
+  // The younger half, since the others may be about to finish.
+  if (victims.empty()) victims.assign(admitted.begin(), admitted.end() - std::ssize(admitted) / 2);
+  const absl::Status status = absl::ResourceExhaustedError(absl::StrCat(
+      "messages that are still arriving have filled what is free of --memory_limit=",
+      FormatBytes(budget_.limit_bytes()), ", and this connection has ", FormatBytes(backlog),
+      " of them; send fewer at once, or send large tensors in chunks through RunStream"));
+  for (const std::shared_ptr<Receiver>& victim : victims) victim->Abort(status);
+
+  lock.lock();
+  culprit->Measure(now);
+  return std::max<int64_t>(backlog - culprit->backlog(), 0);
+}
+
+double ReceiveLimiter::FitQuota(int64_t backlog) {
+  // The quota is the last resort, for what is not measured. It leaves room for what can arrive
+  // before the next measurement, even if that is late.
+  const int64_t allowance = kFreeBacklogBytes + budget_.free_bytes() / 2;
+  const int64_t margin = is_measuring_ ? kLateMeasurementBytes : 0;
+  quota_.Resize(std::min(backlog, allowance) + *held_bytes_ + allowance + margin);
+  return static_cast<double>(allowance) / kFastestBytesPerSecond;
+}
+
+}  // namespace halfpipe

@@ -1,0 +1,38 @@
+#include "server/store/eviction_order.h"
+
+#include <unordered_set>
+
+namespace halfpipe {
+
+void EvictionOrder::Add(const Resident& resident) {
+  places_[&resident] = by_use_.emplace(resident.last_use(), &resident);
+  bytes_ += resident.charged_bytes();
+}
+
+void EvictionOrder::Remove(const Resident& resident) {
+  by_use_.erase(places_.extract(&resident).mapped());
+  bytes_ -= resident.charged_bytes();
+}
+
+std::vector<const Resident*> EvictionOrder::ChooseVictims(int64_t bytes) {
+  std::vector<const Resident*> victims;
+  // Each is moved once at most, or a tensor in constant use would keep this loop going.
+  std::unordered_set<const Resident*> moved;
+  for (auto place = by_use_.begin(); place != by_use_.end() && bytes > 0;) {
+    const Resident& resident = *place->second;
+    if (resident.last_use() != place->first && moved.insert(&resident).second) {
+      places_[&resident] = by_use_.emplace(resident.last_use(), &resident);
+      place = by_use_.erase(place);
+      continue;
+    }
+    if (!resident.has_reader()) {
+      victims.push_back(&resident);
+      bytes -= resident.charged_bytes();
+    }
+    ++place;
+  }
+  if (bytes > 0) victims.clear();
+  return victims;
+}
+
+}  // namespace halfpipe

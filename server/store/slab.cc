@@ -1,0 +1,114 @@
+#include "server/store/slab.h"
+
+#include <algorithm>
+#include <mutex>
+#include <utility>
+
+#include "kernels/tensor/memory.h"
+#include "kernels/tensor/status_macros.h"
+
+namespace halfpipe {
+namespace {
+
+// A slab is left alone while it has this many live bytes for each byte of holes. Evacuating a
+// fuller one would copy much to gain little.
+constexpr int64_t kLiveBytesPerHole = 7;
+
+}  // namespace
+
+class SlabLedger {
+ public:
+  explicit SlabLedger(MemoryBudget& budget) : budget_(budget) {}
+
+  void Add(int64_t slab_bytes, int64_t live_bytes) {
+    const std::lock_guard lock(mutex_);
+    slab_bytes_ += slab_bytes;
+    live_bytes_ += live_bytes;
+    // The slab that is being filled and the one that is being evacuated are not charged either.
+    const int64_t tolerated = live_bytes_ / kLiveBytesPerHole + 2 * Slab::kBytes;
+    const int64_t change =
+        std::max<int64_t>(slab_bytes_ - live_bytes_ - tolerated, 0) - charge_.bytes();
+    if (change > 0) charge_.Join(budget_.Overdraw(change));
+    if (change < 0) charge_.Split(-change);
+  }
+
+  int64_t charged_bytes() const {
+    const std::lock_guard lock(mutex_);
+    return charge_.bytes();
+  }
+
+ private:
+  MemoryBudget& budget_;
+  mutable std::mutex mutex_;
+  int64_t slab_bytes_ = 0;
+  int64_t live_bytes_ = 0;
+  Reservation charge_;
+};
+
+Slab::Slab(std::shared_ptr<std::byte> memory, std::shared_ptr<SlabLedger> ledger)
+    : memory_(std::move(memory)), ledger_(std::move(ledger)) {
+  ledger_->Add(kBytes, 0);
+}
+
+Slab::~Slab() { ledger_->Add(-kBytes, 0); }
+
+std::byte* Slab::Allocate(size_t bytes, size_t alignment) {
+  const size_t begin = (end_ + alignment - 1) / alignment * alignment;
+  end_ = static_cast<int64_t>(begin + bytes);
+  return memory_.get() + begin;
+}
+
+absl::string_view Slab::BeginEntry(absl::string_view name) {
+  entry_begin_ = end_;
+  char* const copy = reinterpret_cast<char*>(Allocate(name.size(), 1));
+  return names_.emplace_back(copy, name.copy(copy, name.size()));
+}
+
+int64_t Slab::EndEntry() {
+  const int64_t bytes = end_ - entry_begin_;
+  live_bytes_ += bytes;
+  ledger_->Add(0, bytes);
+  return bytes;
+}
+
+void Slab::Release(int64_t bytes) {
+  live_bytes_ -= bytes;
+  ledger_->Add(0, -bytes);
+}
+
+SlabHeap::SlabHeap(MemoryBudget& budget) : ledger_(std::make_shared<SlabLedger>(budget)) {}
+
+absl::StatusOr<std::shared_ptr<Slab>> SlabHeap::SlabWithRoom(int64_t bytes) {
+  if (current_ != nullptr && current_->room() >= bytes) return current_;
+  HP_ASSIGN_OR_RETURN(std::shared_ptr<std::byte> memory, AllocateBytes(Slab::kBytes));
+  if (current_ != nullptr) Retire(current_);
+  current_ = std::make_shared<Slab>(std::move(memory), ledger_);
+  return current_;
+}
+
+void SlabHeap::Retire(const std::shared_ptr<Slab>& slab) {
+  if (retired_.size() == retired_.capacity()) {
+    std::erase_if(retired_, [](const auto& each) { return each.expired(); });
+    retired_.reserve(2 * retired_.size());
+  }
+  retired_.push_back(slab);
+}
+
+std::shared_ptr<Slab> SlabHeap::TakeSparsest() {
+  int64_t least_bytes = Slab::kBytes / (kLiveBytesPerHole + 1) * kLiveBytesPerHole;
+  std::weak_ptr<Slab>* place = nullptr;
+  std::shared_ptr<Slab> sparsest;
+  for (std::weak_ptr<Slab>& each : retired_) {
+    std::shared_ptr<Slab> slab = each.lock();
+    if (slab == nullptr || slab->live_bytes() > least_bytes) continue;
+    least_bytes = slab->live_bytes();
+    place = &each;
+    sparsest = std::move(slab);
+  }
+  if (place != nullptr) place->reset();
+  return sparsest;
+}
+
+int64_t SlabHeap::stranded_bytes() const { return ledger_->charged_bytes(); }
+
+}  // namespace halfpipe

@@ -1,0 +1,177 @@
+"""The listener, and what one connection can cost the others."""
+
+import concurrent.futures
+import contextlib
+import re
+import signal
+import socket
+import struct
+import time
+
+import numpy as np
+import psutil
+import pytest
+from harness import eventually, free_address, pb_grpc, request
+
+MIB = 1 << 20
+RUN = "/halfpipe.v1.ComputeService/Run"
+ONE = np.ones(1, np.float16)
+
+
+def dial(server):
+    host, port = server.address.split(":")
+    return socket.create_connection((host, port))
+
+
+def loopback(host):
+    if host == "[::1]":
+        try:
+            socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+        except OSError:
+            pytest.skip("this machine has no IPv6")
+    return f"{host}:{free_address().split(':')[1]}"
+
+
+@pytest.mark.parametrize("form", ["localhost", "[::1]", "unix:", "unix://", "unix-abstract:"])
+def test_every_form_of_local_address_serves_without_tokens(start_server, tmp_path, form):
+    address = f"{form}{tmp_path}/socket" if "unix" in form else loopback(form)
+    server = start_server(address=address)
+    assert server.run("x + 1", {"x": ONE})["result"] == 2
+    server.stop()
+    assert not (tmp_path / "socket").exists()
+
+
+def test_a_file_at_the_sockets_path_is_left_alone(start_server, tmp_path):
+    (tmp_path / "notes").write_text("mine")
+    server = start_server(address=f"unix:{tmp_path}/notes", wait=False)
+    assert server.process.wait() == 1
+    assert (tmp_path / "notes").read_text() == "mine"
+
+
+def test_connections_stop_short_of_the_last_descriptors(start_server):
+    server = start_server("--device=cpu", launcher=["prlimit", "--nofile=48:96"])
+    process = psutil.Process(server.process.pid)
+    assert process.rlimit(psutil.RLIMIT_NOFILE) == (96, 96)
+    with contextlib.ExitStack() as stack:
+        for _ in range(120):
+            stack.enter_context(dial(server))
+        eventually(lambda: "file descriptors" in server.log())
+        assert process.num_fds() < 90
+        assert server.serving()
+    eventually(lambda: process.num_fds() < 48)
+    server.cli("health")
+
+
+def test_accepting_goes_on_after_the_descriptors_ran_out(start_server):
+    server = start_server("--device=cpu")
+    process = psutil.Process(server.process.pid)
+    limits = process.rlimit(psutil.RLIMIT_NOFILE)
+    process.rlimit(psutil.RLIMIT_NOFILE, (3, limits[1]))
+    with dial(server):
+        eventually(lambda: "Too many open files" in server.log())
+    process.rlimit(psutil.RLIMIT_NOFILE, limits)
+    server.cli("health")
+
+
+def test_sighup_changes_nothing(server):
+    server.process.send_signal(signal.SIGHUP)
+    time.sleep(0.3)
+    assert server.serving()
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "[::1]"])
+def test_a_flood_of_large_messages_costs_only_its_senders(start_server, host):
+    server = start_server("--memory_limit=64MiB", "--device=cpu", address=loopback(host))
+    large = request("sum(x)", {"x": np.ones(6 * MIB, np.float32)}).SerializeToString()
+    refusals, end = set(), time.monotonic() + 3
+
+    def flood():
+        with server.connect() as channel:
+            while time.monotonic() < end:
+                calls = [channel.unary_unary(RUN).future(large) for _ in range(3)]
+                refusals.update(call.details() for call in calls if call.exception())
+
+    with concurrent.futures.ThreadPoolExecutor() as pool, server.connect() as channel:
+        floods = [pool.submit(flood) for _ in range(4)]
+        while time.monotonic() < end:
+            call = pb_grpc.ComputeServiceStub(channel).Run.future(request("x + 1", {"x": ONE}))
+            assert call.exception() is None or "--memory_limit" in call.details()
+        for future in floods:
+            future.result()
+    assert refusals and all("--memory_limit" in why for why in refusals), refusals
+
+
+def frame(kind, stream, payload=b"", flags=0):
+    return struct.pack(">IBI", len(payload) << 8 | kind, flags, stream) + payload
+
+
+class HalfSender:
+    """An HTTP/2 client that sends most of a message, and then nothing."""
+
+    DATA, HEADERS, SETTINGS, WINDOW_UPDATE = 0, 1, 4, 8
+
+    def __init__(self, server, sent_bytes):
+        self.replies, self._socket = b"", dial(server)
+        self._reader = self._socket.makefile("rb")
+        fields = {":method": "POST", ":scheme": "http", ":path": RUN, ":authority": "localhost"}
+        fields |= {"content-type": "application/grpc", "te": "trailers"}
+        block = "".join(f"\0{len(k):c}{k}{len(v):c}{v}" for k, v in fields.items()).encode()
+        self._socket.sendall(
+            b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
+            + frame(self.SETTINGS, 0)
+            + frame(self.HEADERS, 1, block, flags=4)
+            + frame(self.DATA, 1, struct.pack(">BI", 0, sent_bytes + MIB))
+        )
+        self._windows, self._initial = [65530, 65530], 65535
+        for _ in range(sent_bytes // 16384):
+            while min(self._windows) < 16384:
+                self._read_frame()
+            self._socket.sendall(frame(self.DATA, 1, bytes(16384)))
+            self._windows = [window - 16384 for window in self._windows]
+
+    def _read_frame(self):
+        heading, flags, stream = struct.unpack(">IBI", self._reader.read(9))
+        kind, payload = heading & 255, self._reader.read(heading >> 8)
+        if kind == self.WINDOW_UPDATE:
+            self._windows[stream] += int.from_bytes(payload)
+        elif kind == self.SETTINGS and not flags:
+            initial = dict(struct.iter_unpack(">HI", payload)).get(4, self._initial)
+            self._windows[1] += initial - self._initial
+            self._initial = initial
+            self._socket.sendall(frame(self.SETTINGS, 0, flags=1))
+        elif kind == self.HEADERS:
+            self.replies += payload
+
+    def status_message(self):
+        self._socket.settimeout(60)
+        while b"grpc-status" not in self.replies:
+            self._read_frame()
+        return self.replies
+
+    def close(self):
+        self._reader.close()
+        self._socket.close()
+
+
+def test_a_half_sent_message_gives_way_to_one_that_is_arriving(start_server):
+    server = start_server("--memory_limit=64MiB", "--device=cpu")
+    with (
+        contextlib.closing(HalfSender(server, 62 * MIB)) as stalled,
+        contextlib.closing(HalfSender(server, 15 * MIB)),
+    ):
+        time.sleep(1)
+        with contextlib.closing(HalfSender(server, 8 * MIB)):
+            assert re.search(b"this connection has 6[12].* MiB", stalled.status_message())
+            assert server.run("x + 1", {"x": ONE})["result"] == 2
+            assert server.log().count("RESOURCE_EXHAUSTED") <= 1
+
+
+def test_a_small_new_program_does_not_wait_for_long_compiles(start_server):
+    server = start_server("--device=cpu")
+    slow = "y = x + {}\nfor i in range(30000):\n    y = y * y\nreturn y"
+    with server.connect() as channel:
+        run = pb_grpc.ComputeServiceStub(channel).Run
+        long = [run.future(request(slow.format(i), {"x": ONE})) for i in range(16)]
+        eventually(lambda: server.info().active_runs >= 12)
+        assert server.run("x + 41", {"x": ONE})["result"] == 42
+        assert sum(not call.done() for call in long) >= 8
