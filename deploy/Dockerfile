@@ -41,6 +41,7 @@ EXPOSE 50051
 # With TLS on, set FLAGS_tls_ca and the like in the container's environment.
 HEALTHCHECK --interval=10s --timeout=10s --start-period=5m \
   CMD ["halfpipe", "health", "--timeout=5s", "--tryfromenv=tls,tls_ca,tls_cert,tls_key,tls_server_name"]
+# It starts only with --token_file, --tls_client_ca or --allow_anonymous.
 ENTRYPOINT ["halfpipe-server", "--listen=0.0.0.0:50051"]
 CMD []
 

@@ -1,11 +1,13 @@
 """The chart with each example. scripts/check-chart provides the programs that this needs."""
 
+import base64
 import contextlib
 import os
 import secrets
 import shlex
 import shutil
 import subprocess
+import types
 from pathlib import Path
 
 import numpy as np
@@ -73,8 +75,8 @@ def running(log, *command):
 
 
 @pytest.fixture(scope="module")
-def dry_run(tmp_path_factory):
-    """Offers manifests to a real API server, in a namespace at the `restricted` level."""
+def cluster(tmp_path_factory):
+    """Runs kubectl or helm on a real API server, in a namespace at the `restricted` level."""
     folder = tmp_path_factory.mktemp("cluster")
     store, peer, api = f"http://{free_address()}", f"http://{free_address()}", free_address()
     keys, token = Certificates(folder), secrets.token_hex()
@@ -90,6 +92,11 @@ def dry_run(tmp_path_factory):
         apart = [f"--kubeconfig={folder}/config", f"--cache-dir={folder}/cache"]
         return run("kubectl", *target, *apart, "--namespace=strict", *arguments, **options)
 
+    def helm(*arguments):
+        target = [f"--kube-apiserver=https://{api}", f"--kube-ca-file={keys.ca}"]
+        target += [f"--kube-token={token}", f"--kubeconfig={folder}/config"]
+        return run("helm", *target, "--namespace=strict", *arguments)
+
     etcd = f"""etcd --data-dir={folder}/etcd --listen-client-urls={store} --listen-peer-urls={peer}
         --advertise-client-urls={store} --unsafe-no-fsync"""
     api_server = f"""kube-apiserver --etcd-servers={store} --secure-port={api.split(":")[1]}
@@ -104,8 +111,13 @@ def dry_run(tmp_path_factory):
         assert process.returncode is None, log.read_text()
         succeed(kubectl("apply", "-f", "-", input=f"{NAMESPACE}---{MONITOR_DEFINITION}"))
         eventually(lambda: kubectl("get", "servicemonitors").returncode == 0)
-        strictly = ["--dry-run=server", "--validate=strict", "--warnings-as-errors"]
-        yield lambda manifests: kubectl("apply", *strictly, "-f", "-", input=manifests)
+        yield types.SimpleNamespace(kubectl=kubectl, helm=helm)
+
+
+@pytest.fixture
+def dry_run(cluster):
+    strictly = ["--dry-run=server", "--validate=strict", "--warnings-as-errors"]
+    return lambda manifests: cluster.kubectl("apply", *strictly, "-f", "-", input=manifests)
 
 
 @each_example
@@ -137,6 +149,7 @@ def test_the_api_server_refuses_a_damaged_copy(dry_run, right, wrong, cause):
         ("tls.secrett=x", "secrett"),
         ("tls.clientSecret=x", "tls.secret"),
         ("weights.load.w=w.npy", "weights.volume"),
+        ("allowAnonymous=true,tokens.secret=x", "allowAnonymous"),
         ("weights.dtype=f8", "dtype"),
     ],
 )
@@ -147,6 +160,26 @@ def test_bad_values_are_refused(setting, cause):
 
 def objects_of(*options):
     return {item["kind"]: item for item in yaml.safe_load_all(succeed(render(*options)))}
+
+
+def test_the_token_is_random_and_outlives_an_upgrade(cluster):
+    def token(release):
+        query = ["get", "secret", f"{release}-halfpipe-token", "--output=jsonpath={.data.tokens}"]
+        return base64.b64decode(succeed(cluster.kubectl(*query)))
+
+    for release in ("one", "two"):
+        notes = succeed(cluster.helm("install", release, CHART))
+        assert f"get secret {release}-halfpipe-token" in notes
+    first = token("one")
+    assert len(first) >= 32 and first != token("two")
+    succeed(cluster.helm("upgrade", "one", CHART, "--set=replicas=2"))
+    assert token("one") == first
+
+
+def test_anonymous_access_has_to_be_asked_for():
+    objects = objects_of("--set=allowAnonymous=true")
+    (container,) = objects["Deployment"]["spec"]["template"]["spec"]["containers"]
+    assert "Secret" not in objects and "--allow_anonymous" in container["args"]
 
 
 def test_gpus_and_the_grace_period():
@@ -177,6 +210,9 @@ def fill_volumes(root, objects, pod):
                 (data / name).write_text(text)
         elif "persistentVolumeClaim" in source:
             save_file({"weight": np.ones((2, 4), np.float32)}, data / "model.safetensors")
+        elif "Secret" in objects and mount["name"] == "tokens":
+            assert source["secret"]["secretName"] == objects["Secret"]["metadata"]["name"]
+            (data / "tokens").write_bytes(base64.b64decode(objects["Secret"]["data"]["tokens"]))
         elif source["secret"]["secretName"] == "halfpipe-tokens":
             (data / "tokens").write_text("example\n")
         else:
@@ -211,6 +247,7 @@ def test_the_server_starts_with_the_rendered_arguments(tmp_path, values):
         {readiness}
         {liveness}
         {shlex.join(["halfpipe", "run", *probes[0][2:], *job])}
+        if HALFPIPE_TOKEN= {shlex.join(["halfpipe", "run", *probes[0][2:4], "0"])}; then exit 2; fi
         exec 3<>/dev/tcp/127.0.0.1/9090
         printf 'GET /metrics HTTP/1.0\\r\\n\\r\\n' >&3
         grep -c halfpipe_runs_total <&3 >/dev/null
@@ -228,7 +265,9 @@ def test_the_server_starts_with_the_rendered_arguments(tmp_path, values):
         "--kill-child",
         "--mount-proc",
     ]
-    env = environment("127.0.0.1:50051", HALFPIPE_TOKEN="example")
+    tokens = tmp_path / "tokens/tokens"
+    token = tokens.read_text().strip() if tokens.exists() else ""
+    env = environment("127.0.0.1:50051", HALFPIPE_TOKEN=token)
     result = run(*apart, "bash", "-e", "-c", script, env=env)
     if "--device=cuda" in container["args"] and not os.path.exists("/dev/nvidiactl"):
         assert (result.returncode, "--device=cuda" in result.stderr) == (1, True), result.stderr

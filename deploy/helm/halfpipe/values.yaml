@@ -40,8 +40,13 @@ tls:
   clientSecret: ""
 
 tokens:
-  # A Secret whose key `tokens` holds the accepted bearer tokens, one a line. Empty: none is needed.
+  # A Secret whose key `tokens` holds the accepted bearer tokens, one a line. Empty: the chart makes
+  # the Secret NAME-token and keeps it across upgrades, unless tls.clientSecret or allowAnonymous is
+  # set. Give your own if you deploy with `helm template`, which makes a new token each time.
   secret: ""
+
+# Serves anything that can reach the Service, with no token or client certificate.
+allowAnonymous: false
 
 # How long loading may take, and how long running calls get after SIGTERM.
 startupSeconds: 600

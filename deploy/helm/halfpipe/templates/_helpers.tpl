@@ -14,6 +14,16 @@ app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end }}
 
+{{/* Empty, unless the chart has to make a token, because nothing else says who may call. */}}
+{{- define "halfpipe.makesToken" -}}
+{{- if not (or .Values.tokens.secret .Values.tls.clientSecret .Values.allowAnonymous) }}true{{ end -}}
+{{- end }}
+
+{{/* Empty if calls need no token. */}}
+{{- define "halfpipe.tokenSecret" -}}
+{{- if include "halfpipe.makesToken" . }}{{ include "halfpipe.name" . }}-token{{ else }}{{ .Values.tokens.secret }}{{ end -}}
+{{- end }}
+
 {{/* The kubelet's own gRPC probe does not speak TLS, so the CLI asks. */}}
 {{- define "halfpipe.probe" -}}
 timeoutSeconds: 6
@@ -45,7 +55,7 @@ weights: {{ toJson . }}
 {{- if .Values.programs }}
 programs: {configMap: {name: {{ include "halfpipe.name" . }}}}
 {{- end }}
-{{- range $name, $secret := dict "tls" .Values.tls.secret "client-tls" .Values.tls.clientSecret "tokens" .Values.tokens.secret }}
+{{- range $name, $secret := dict "tls" .Values.tls.secret "client-tls" .Values.tls.clientSecret "tokens" (include "halfpipe.tokenSecret" .) }}
 {{- if $secret }}
 {{ $name }}: {secret: {secretName: {{ quote $secret }}}}
 {{- end }}

@@ -4,6 +4,9 @@
 {{- if and .Values.tls.clientSecret (not .Values.tls.secret) }}
 {{- fail "tls.clientSecret needs tls.secret" }}
 {{- end }}
+{{- if and .Values.allowAnonymous (or .Values.tokens.secret .Values.tls.clientSecret) }}
+{{- fail "allowAnonymous contradicts tokens.secret and tls.clientSecret" }}
+{{- end }}
 {{- $volumes := include "halfpipe.volumes" . | fromYaml }}
 {{- $resources := deepCopy .Values.resources }}
 {{- if .Values.gpus }}
@@ -81,8 +84,11 @@ spec:
             {{- if .Values.tls.clientSecret }}
             - --tls_client_ca=/srv/client-tls/ca.crt
             {{- end }}
-            {{- if .Values.tokens.secret }}
+            {{- if include "halfpipe.tokenSecret" . }}
             - --token_file=/srv/tokens/tokens
+            {{- end }}
+            {{- if .Values.allowAnonymous }}
+            - --allow_anonymous
             {{- end }}
             {{- range .Values.extraArgs }}
             - {{ quote . }}
