@@ -42,14 +42,16 @@ HP_BODY Real Truth(bool test) { return test ? 1.0F : 0.0F; }
 HP_BODY Real Min(Real a, Real b) { return a < b ? a : b; }
 HP_BODY Real Max(Real a, Real b) { return a > b ? a : b; }
 HP_BODY Real Sqrt(Real x) { return sqrtf(x); }
+HP_BODY Real Floor(Real x) { return floorf(x); }
 
 #include "kernels/ops/float_bodies-inl.h"
 
 HP_BODY Real Fma(Real a, Real b, Real c) { return fmaf(a, b, c); }
-HP_BODY Real Floor(Real x) { return floorf(x); }
 HP_BODY Real Ceil(Real x) { return ceilf(x); }
 HP_BODY Real Round(Real x) { return rintf(x); }
 HP_BODY Real Trunc(Real x) { return truncf(x); }
+HP_BODY Real Remainder(Real a, Real b) { return FlooredRemainder(fmodf(a, b), b); }
+HP_BODY Real FloorDivide(Real a, Real b) { return FlooredQuotient(a, b, fmodf(a, b)); }
 
 HP_BODY Real Expm1(Real x) { return expm1f(x); }
 HP_BODY Real Log1p(Real x) { return log1pf(x); }
@@ -93,6 +95,16 @@ HP_BODY Integer IntMultiply(Integer a, Integer b) {
 }
 HP_BODY Integer IntNegate(Integer x) { return IntSubtract(0, x); }
 HP_BODY Integer IntAbs(Integer x) { return x < 0 ? IntNegate(x) : x; }
+// As in NumPy, the quotient rounds down, the remainder has the divisor's sign, and a divisor of 0
+// gives 0. The hardware must see neither 0 nor -1, since the lowest integer over -1 also traps.
+HP_BODY Integer IntFloorDivide(Integer a, Integer b) {
+  if (b == 0 || b == -1) return IntMultiply(a, b);
+  return a / b - (a % b != 0 && (a < 0) != (b < 0) ? 1 : 0);
+}
+HP_BODY Integer IntRemainder(Integer a, Integer b) {
+  if (b == 0 || b == -1) return 0;
+  return a % b + (a % b != 0 && (a < 0) != (b < 0) ? b : 0);
+}
 HP_BODY Integer IntMaximum(Integer a, Integer b) { return a > b ? a : b; }
 HP_BODY Integer IntMinimum(Integer a, Integer b) { return a < b ? a : b; }
 HP_BODY Real IntEqual(Integer a, Integer b) { return Truth(a == b); }
@@ -122,6 +134,16 @@ HP_BODY Integer FloatToI64(Real x) {
 }
 HP_BODY Integer FloatToI32(Real x) {
   return IntMaximum(-0x80000000LL, IntMinimum(0x7fffffffLL, FloatToI64(x)));
+}
+
+// The sign of the exact a - b, as -1, 0 or 1; NaN if b is NaN.
+HP_BODY Real IntCompareToFloat(Integer a, Real b) {
+  const Real nearest = IntToF32(a);
+  // Rounding keeps the order, so only a tie needs a closer look.
+  if (nearest != b) return IsNan(b) != 0 ? b : CopySign(1.0F, nearest - b);
+  if (b == 0x1p63F) return -1.0F;
+  const auto whole = static_cast<Integer>(b);
+  return IntLess(whole, a) - IntLess(a, whole);
 }
 
 }  // namespace halfpipe::bodies

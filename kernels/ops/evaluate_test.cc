@@ -8,6 +8,7 @@
 #include <limits>
 #include <vector>
 
+#include "absl/numeric/int128.h"
 #include "halfpipe/half.h"
 #include "kernels/ops/testing.h"
 
@@ -159,6 +160,62 @@ TEST(Evaluate, IntegerArithmeticWraps) {
   EXPECT_EQ(OnIntegers(kIntAbs, kLowest).integer, kLowest);
   EXPECT_EQ(OnIntegers(kIntAbs, -3).integer, 3);
   EXPECT_EQ(OnIntegers(kWrapToI32, 1LL << 31).integer, -(1LL << 31));
+}
+
+TEST(Evaluate, IntegerDivisionRoundsDownAndNeverTraps) {
+  for (const int64_t a : AwkwardIntegers()) {
+    EXPECT_EQ(OnIntegers(kIntFloorDivide, a, 0).integer, 0);
+    EXPECT_EQ(OnIntegers(kIntRemainder, a, 0).integer, 0);
+    for (const int64_t b : AwkwardIntegers()) {
+      if (b == 0 || (a == kLowest && b == -1)) continue;
+      const absl::int128 quotient = OnIntegers(kIntFloorDivide, a, b).integer;
+      const int64_t rest = OnIntegers(kIntRemainder, a, b).integer;
+      EXPECT_TRUE(quotient * b + rest == a) << a << " " << b;
+      EXPECT_TRUE(b > 0 ? 0 <= rest && rest < b : b < rest && rest <= 0) << a << " " << b;
+    }
+  }
+  EXPECT_EQ(OnIntegers(kIntFloorDivide, kLowest, -1).integer, kLowest);
+  EXPECT_EQ(OnIntegers(kIntRemainder, kLowest, -1).integer, 0);
+}
+
+// The expected values are NumPy's, for float32.
+TEST(Evaluate, FloatDivisionWithRemainderFollowsNumPy) {
+  struct Case {
+    float a, b, quotient, rest;
+  };
+  for (const auto [a, b, quotient, rest] : {Case{7, 2.5, 2, 2},
+                                            {-7, 2.5, -3, 0.5},
+                                            {7, -2.5, -3, -0.5},
+                                            {-5, 2.5, -2, 0},
+                                            {5, -2.5, -2, -0.0F},
+                                            {-0.0F, 3, -0.0F, 0},
+                                            {-1, -3, 0, -1},
+                                            {1, 0.1F, 9, 0.09999999F},
+                                            {-1e-30F, 1, -1, 1},
+                                            {1, kInf, 0, 1},
+                                            {-1, kInf, -1, kInf},
+                                            {kInf, 2, kNan, kNan},
+                                            {-3, 0, -kInf, kNan},
+                                            {0, 0, kNan, kNan},
+                                            {kNan, 1, kNan, kNan},
+                                            {0x1p127F, 0x1p-100F, kInf, 0}}) {
+    EXPECT_PRED2(SameFloat, OnFloats(kFloorDivide, a, b), quotient) << a << " // " << b;
+    EXPECT_PRED2(SameFloat, OnFloats(kRemainder, a, b), rest) << a << " % " << b;
+  }
+}
+
+TEST(Evaluate, AnIntegerComparesExactlyWithAFloat) {
+  for (const int64_t a : AwkwardIntegers()) {
+    std::vector<float> others = AwkwardFloats();
+    others.push_back(static_cast<float>(a));
+    for (const float b : others) {
+      // A long double holds every i64 and every float.
+      const long double wide = a;
+      const float sign = std::isnan(b) ? kNan : (wide > b ? 1.0F : 0.0F) - (wide < b ? 1.0F : 0.0F);
+      EXPECT_PRED2(SameFloat, Evaluate(kIntCompareToFloat, {.integer = a}, {.real = b}).real, sign)
+          << a << " " << b;
+    }
+  }
 }
 
 TEST(Evaluate, IntegersCompareExactly) {

@@ -10,7 +10,7 @@
 //   Truth(test)           1 or 0
 //   Min(a, b), Max(a, b)  b if the two are equal or either is NaN
 //   MulAdd(a, b, c)       a * b + c, with one rounding if kMulAddIsFused and otherwise two
-//   Sqrt
+//   Sqrt, Floor
 //
 // Each polynomial is a minimax fit of the error in the function that uses it, found by Lawson's
 // reweighted least squares on 1,500 Chebyshev nodes. Stated errors are those of the fit alone.
@@ -55,6 +55,19 @@ HP_BODY Real Maximum(Real a, Real b) {
 }
 // The sum turns -0 into +0.
 HP_BODY Real Relu(Real x) { return Max(0.0F, x) + 0.0F; }
+
+// NumPy's a % b and a // b, from `truncated`, which is C's fmod(a, b) and so has the sign of a.
+HP_BODY Real FlooredRemainder(Real truncated, Real b) {
+  const Real same_sign = CopySign(truncated, b);
+  return Select(same_sign == truncated, same_sign, truncated + b);
+}
+HP_BODY Real FlooredQuotient(Real a, Real b, Real truncated) {
+  // This is whole but for its rounding errors, whereas floor(a / b) can be one too high.
+  const Real quotient = (a - truncated) / b - NotEqual(CopySign(truncated, b), truncated);
+  const Real below = Floor(quotient);
+  const Real nearest = below + Less(0.5F, quotient - below);
+  return Select(b == 0.0F, a / b, CopySign(nearest, a / b));
+}
 
 // The commonest powers, for an exponent of 2 or 3. The products have pow's special cases.
 HP_BODY Real SquareOrCube(Real x, Real exponent) {

@@ -41,56 +41,61 @@
   X(Gelu, "gelu", "ff", 12)      \
   X(GeluTanh, "gelu_tanh", "ff", 12)
 
-#define HP_FLOAT_OPS(X)                \
-  X(Negate, "negative", "ff", 1)       \
-  X(Abs, "abs", "ff", 1)               \
-  X(Relu, "relu", "ff", 1)             \
-  X(Floor, "floor", "ff", 1)           \
-  X(Ceil, "ceil", "ff", 1)             \
-  X(Round, "round", "ff", 1)           \
-  X(Trunc, "trunc", "ff", 1)           \
-  X(IsNan, "isnan", "fb", 1)           \
-  X(IsInf, "isinf", "fb", 1)           \
-  X(IsFinite, "isfinite", "fb", 1)     \
-  X(Add, "add", "fff", 1)              \
-  X(Subtract, "subtract", "fff", 1)    \
-  X(Multiply, "multiply", "fff", 1)    \
-  X(Divide, "divide", "fff", 3)        \
-  X(Pow, "pow", "fff", 60)             \
-  X(Atan2, "atan2", "fff", 40)         \
-  X(Maximum, "maximum", "fff", 1)      \
-  X(Minimum, "minimum", "fff", 1)      \
-  X(Equal, "equal", "ffb", 1)          \
-  X(NotEqual, "not_equal", "ffb", 1)   \
-  X(Less, "less", "ffb", 1)            \
-  X(LessEqual, "less_equal", "ffb", 1) \
-  X(And, "and", "bbb", 1)              \
-  X(Or, "or", "bbb", 1)                \
-  X(Not, "not", "bb", 1)               \
-  X(Fma, "fma", "ffff", 1)             \
-  X(Where, "where", "bfff", 1)         \
-  X(RoundToF16, "f16", "ff", 1)        \
+#define HP_FLOAT_OPS(X)                     \
+  X(Negate, "negative", "ff", 1)            \
+  X(Abs, "abs", "ff", 1)                    \
+  X(Relu, "relu", "ff", 1)                  \
+  X(Floor, "floor", "ff", 1)                \
+  X(Ceil, "ceil", "ff", 1)                  \
+  X(Round, "round", "ff", 1)                \
+  X(Trunc, "trunc", "ff", 1)                \
+  X(IsNan, "isnan", "fb", 1)                \
+  X(IsInf, "isinf", "fb", 1)                \
+  X(IsFinite, "isfinite", "fb", 1)          \
+  X(Add, "add", "fff", 1)                   \
+  X(Subtract, "subtract", "fff", 1)         \
+  X(Multiply, "multiply", "fff", 1)         \
+  X(Divide, "divide", "fff", 3)             \
+  X(FloorDivide, "floor_divide", "fff", 30) \
+  X(Remainder, "remainder", "fff", 30)      \
+  X(Pow, "pow", "fff", 60)                  \
+  X(Atan2, "atan2", "fff", 40)              \
+  X(Maximum, "maximum", "fff", 1)           \
+  X(Minimum, "minimum", "fff", 1)           \
+  X(Equal, "equal", "ffb", 1)               \
+  X(NotEqual, "not_equal", "ffb", 1)        \
+  X(Less, "less", "ffb", 1)                 \
+  X(LessEqual, "less_equal", "ffb", 1)      \
+  X(And, "and", "bbb", 1)                   \
+  X(Or, "or", "bbb", 1)                     \
+  X(Not, "not", "bb", 1)                    \
+  X(Fma, "fma", "ffff", 1)                  \
+  X(Where, "where", "bfff", 1)              \
+  X(RoundToF16, "f16", "ff", 1)             \
   X(RoundToBf16, "bf16", "ff", 1)
 
 // Arithmetic wraps. Conversions to a float round once; those to an integer truncate and saturate.
-#define HP_INTEGER_OPS(X)                 \
-  X(IntNegate, "negative", "ii", 1)       \
-  X(IntAbs, "abs", "ii", 1)               \
-  X(IntAdd, "add", "iii", 1)              \
-  X(IntSubtract, "subtract", "iii", 1)    \
-  X(IntMultiply, "multiply", "iii", 2)    \
-  X(IntMaximum, "maximum", "iii", 1)      \
-  X(IntMinimum, "minimum", "iii", 1)      \
-  X(IntEqual, "equal", "iib", 1)          \
-  X(IntNotEqual, "not_equal", "iib", 1)   \
-  X(IntLess, "less", "iib", 1)            \
-  X(IntLessEqual, "less_equal", "iib", 1) \
-  X(IntWhere, "where", "biii", 1)         \
-  X(WrapToI32, "i32", "ii", 1)            \
-  X(IntToF32, "f32", "if", 2)             \
-  X(IntToF16, "f16", "if", 3)             \
-  X(IntToBf16, "bf16", "if", 3)           \
-  X(FloatToI32, "i32", "fi", 2)           \
+#define HP_INTEGER_OPS(X)                      \
+  X(IntNegate, "negative", "ii", 1)            \
+  X(IntAbs, "abs", "ii", 1)                    \
+  X(IntAdd, "add", "iii", 1)                   \
+  X(IntSubtract, "subtract", "iii", 1)         \
+  X(IntMultiply, "multiply", "iii", 2)         \
+  X(IntFloorDivide, "floor_divide", "iii", 60) \
+  X(IntRemainder, "remainder", "iii", 60)      \
+  X(IntMaximum, "maximum", "iii", 1)           \
+  X(IntMinimum, "minimum", "iii", 1)           \
+  X(IntEqual, "equal", "iib", 1)               \
+  X(IntNotEqual, "not_equal", "iib", 1)        \
+  X(IntLess, "less", "iib", 1)                 \
+  X(IntLessEqual, "less_equal", "iib", 1)      \
+  X(IntCompareToFloat, "compare", "iff", 8)    \
+  X(IntWhere, "where", "biii", 1)              \
+  X(WrapToI32, "i32", "ii", 1)                 \
+  X(IntToF32, "f32", "if", 2)                  \
+  X(IntToF16, "f16", "if", 3)                  \
+  X(IntToBf16, "bf16", "if", 3)                \
+  X(FloatToI32, "i32", "fi", 2)                \
   X(FloatToI64, "i64", "fi", 2)
 
 #define HP_OPS(X) HP_ROUNDED_OPS(X) HP_FLOAT_OPS(X) HP_INTEGER_OPS(X)

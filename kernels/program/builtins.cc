@@ -18,9 +18,9 @@ namespace {
 
 // Every other operation on float lanes is a function of its name.
 constexpr std::array kSpelledOtherwise = {
-    Op::kNegate, Op::kAdd,      Op::kSubtract, Op::kMultiply,   Op::kDivide,
-    Op::kEqual,  Op::kNotEqual, Op::kLess,     Op::kLessEqual,  Op::kAnd,
-    Op::kOr,     Op::kNot,      Op::kWhere,    Op::kRoundToF16, Op::kRoundToBf16};
+    Op::kNegate,   Op::kAdd,        Op::kSubtract,    Op::kMultiply,    Op::kDivide,   Op::kEqual,
+    Op::kNotEqual, Op::kLess,       Op::kLessEqual,   Op::kAnd,         Op::kOr,       Op::kNot,
+    Op::kWhere,    Op::kRoundToF16, Op::kRoundToBf16, Op::kFloorDivide, Op::kRemainder};
 
 constexpr auto kNumPySpellings = std::to_array<std::pair<absl::string_view, Op>>({
     {"arcsin", Op::kAsin},

@@ -169,6 +169,29 @@ TEST_P(LaneKernelsTest, EveryOperationMatchesTheDefinitionAtLength) {
   }
 }
 
+// Awkward values send a whole vector to the scalar fmod, so these stay within the fast path.
+TEST_P(LaneKernelsTest, RemaindersAreExactBesideAMultiple) {
+  std::mt19937 random(4);
+  std::vector<float> as;
+  std::vector<float> bs;
+  for (int i = 0; i < 20'000; ++i) {
+    const float b = std::ldexp(std::uniform_real_distribution(1.0F, 2.0F)(random), i % 240 - 140);
+    const float multiple = b * static_cast<float>(random() % (2U << i % 22));
+    const float a = std::nextafter(multiple, std::array{0.0F, multiple, kInf}[random() % 3]);
+    as.push_back(random() % 2 == 0 ? a : -a);
+    bs.push_back(random() % 2 == 0 ? b : -b);
+  }
+  std::vector<float> got(as.size());
+  for (const Op op : {Op::kFloorDivide, Op::kRemainder}) {
+    FindOpKernel(op, Form::kLanes, {})(got.data(), as.data(), bs.data(), nullptr, std::ssize(as));
+    for (size_t i = 0; i < as.size(); ++i) {
+      if (!SameFloat(got[i], Evaluate(op, {.real = as[i]}, {.real = bs[i]}).real)) {
+        FAIL() << InfoOf(op).id << " of " << as[i] << " and " << bs[i] << " is not " << got[i];
+      }
+    }
+  }
+}
+
 TEST_P(LaneKernelsTest, FormsThatDoNotPayAreAbsent) {
   using enum Form;
   EXPECT_EQ(FindOpKernel(Op::kAdd, kLanes, {kF16, kBf16}), nullptr);

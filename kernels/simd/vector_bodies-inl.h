@@ -31,6 +31,8 @@
 HWY_BEFORE_NAMESPACE();
 namespace halfpipe::simd::HWY_NAMESPACE {
 
+HWY_INLINE Real Floor(Real x);
+
 #pragma push_macro("HP_BODY")
 #undef HP_BODY
 #define HP_BODY HWY_INLINE
@@ -134,6 +136,18 @@ HP_BINARY(Atan2, atan2, u35)
 #undef HP_UNARY
 #undef HP_LIMITED
 #undef HP_BINARY
+
+// C's fmod, which is exact. A quotient below 2^23 is right or one too high once it is truncated,
+// and a fused multiply-add then takes that multiple away without rounding.
+HWY_INLINE Real Fmod(Real a, Real b) {
+  const Real quotient = Trunc(Abs(a) / Abs(b));
+  const Test easy = hn::And(quotient < 0x1p23F, Abs(b) <= kLargestFloat);
+  if (!kMulAddIsFused || !hn::AllTrue(FloatTag(), easy)) return EachLane<fmodf>(Spill(a), Spill(b));
+  const Real rest = MulAdd(-quotient, Abs(b), Abs(a));
+  return CopySign(Select(rest < 0.0F, rest + Abs(b), rest), a);
+}
+HWY_INLINE Real Remainder(Real a, Real b) { return FlooredRemainder(Fmod(a, b), b); }
+HWY_INLINE Real FloorDivide(Real a, Real b) { return FlooredQuotient(a, b, Fmod(a, b)); }
 
 HWY_INLINE Real Pow(Real a, Real b) {
   const Test small = hn::Or(b == 2.0F, b == 3.0F);
