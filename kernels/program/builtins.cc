@@ -33,20 +33,23 @@ constexpr auto kNumPySpellings = std::to_array<std::pair<absl::string_view, Op>>
 });
 
 constexpr auto kAdvice = std::to_array<std::pair<absl::string_view, absl::string_view>>({
-    {"matmul", "write a @ b"},
-    {"dot", "write a @ b"},
+    {"matmul", "for floats, write a @ b"},
+    {"dot", "for float vectors and matrices, write a @ b"},
     {"concatenate", "write concat([a, b])"},
     {"cat", "write concat([a, b])"},
     {"stack", "write concat([a[None], b[None]])"},
     {"permute", "write transpose(x, axes)"},
     {"clamp", "write clip(x, low, high)"},
-    {"argmin", "write argmax(-x)"},
+    {"mod", "write a % b"},
+    {"remainder", "write a % b"},
+    {"floor_divide", "write a // b"},
+    {"power", "write a ** b"},
     {"square", "write x * x"},
-    {"len", "write x.shape[0]"},
+    {"len", "for a tensor, write x.shape[0]"},
     {"range", "outside a for, write arange(n)"},
-    {"array", "a cast makes a tensor, as in f32([1, 2])"},
+    {"array", "a cast makes a tensor, as in f32([0.5, 2]) or i64([1, 2])"},
     {"float", "cast with f16(x), bf16(x) or f32(x)"},
-    {"int", "cast with i32(x) or i64(x), or divide constants with //"},
+    {"int", "cast with i64(x); to compute a size, write a // b, which rounds down"},
 });
 
 absl::StatusOr<Value> Clip(GraphBuilder& graph, Arguments arguments) {
@@ -98,6 +101,7 @@ std::vector<Builtin> CompositeBuiltins() {
       {"max", {"x", "axis", "keepdims"}, {none, no}, Max},
       {"min", {"x", "axis", "keepdims"}, {none, no}, Min},
       {"argmax", {"x", "axis", "keepdims"}, {none, no}, Argmax},
+      {"argmin", {"x", "axis", "keepdims"}, {none, no}, Argmin},
       {"softmax", {"x", "axis"}, {last}, Softmax},
       {"log_softmax", {"x", "axis"}, {last}, LogSoftmax},
       {"layer_norm", {"x", "weight", "bias", "eps"}, {Value(Constant(1e-5))}, LayerNorm},

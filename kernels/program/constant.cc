@@ -13,6 +13,7 @@
 #include "halfpipe/half.h"
 #include "kernels/ops/evaluate.h"
 #include "kernels/program/diagnostics.h"
+#include "kernels/tensor/status_macros.h"
 
 namespace halfpipe::language {
 namespace {
@@ -20,19 +21,44 @@ namespace {
 constexpr int64_t kLowest = std::numeric_limits<int64_t>::min();
 constexpr int64_t kHighest = std::numeric_limits<int64_t>::max();
 
-bool IsReal(const Constant& constant) { return std::holds_alternative<double>(constant); }
+// An integer of this size becomes a float, which leaves 128-bit arithmetic room to spare.
+constexpr double kExactLimit = 0x1p126;
+
 bool IsBool(const Constant& constant) { return std::holds_alternative<bool>(constant); }
 
 // Of a constant that is no float.
-int64_t ToInteger(const Constant& constant) {
+absl::int128 ToInteger(const Constant& constant) {
+  if (const auto* wide = std::get_if<WideInteger>(&constant)) {
+    return absl::MakeInt128(wide->high, wide->low);
+  }
   return IsBool(constant) ? int64_t{std::get<bool>(constant)} : std::get<int64_t>(constant);
 }
 
+Constant FromInteger(absl::int128 value) {
+  if (value >= kLowest && value <= kHighest) return static_cast<int64_t>(value);
+  return WideInteger{absl::Int128High64(value), absl::Int128Low64(value)};
+}
+
+absl::Status BeyondI64() {
+  return Invalid("the integer does not fit i64; if a rounded value will do, write a float such as 1e19");
+}
+
 absl::StatusOr<Constant> Narrow(absl::int128 value) {
-  if (value < kLowest || value > kHighest) {
-    return Invalid("the integer does not fit i64; write a float, such as 1e19 or 2.0");
+  const Constant constant = FromInteger(value);
+  if (IsWide(constant)) return BeyondI64();
+  return constant;
+}
+
+// Rounds to odd: the last bit is set if any was lost. Rounding that to a narrower float, or
+// comparing it with one, gives what the exact value would.
+template <typename Float>
+Float RoundToOdd(absl::int128 value) {
+  auto magnitude = static_cast<absl::uint128>(value < 0 ? -value : value);
+  int exponent = 0;
+  for (; magnitude >> std::numeric_limits<Float>::digits != 0; ++exponent) {
+    magnitude = magnitude >> 1 | (magnitude & 1);
   }
-  return Constant(static_cast<int64_t>(value));
+  return std::ldexp(static_cast<Float>(magnitude), exponent) * (value < 0 ? -1 : 1);
 }
 
 absl::Status DivisionByZero() { return Invalid("division by zero"); }
@@ -84,11 +110,19 @@ Scalar CastReal(double value, DType dtype) {
   return {.real = value != 0 ? 1.0F : 0.0F};
 }
 
-// A long double holds every i64 and every double, so mixed comparisons are exact.
+// A long double holds every double with bits to spare, so mixed comparisons are exact.
+long double ToLongDouble(const Constant& constant) {
+  return IsReal(constant) ? std::get<double>(constant) : RoundToOdd<long double>(ToInteger(constant));
+}
+
 std::optional<bool> FoldPredicate(Op op, std::span<const Constant> operands) {
-  const auto widen = [](auto value) { return static_cast<long double>(value); };
-  const long double a = std::visit(widen, operands.front());
-  const long double b = std::visit(widen, operands.back());
+  long double a = ToLongDouble(operands.front());
+  long double b = ToLongDouble(operands.back());
+  if (operands.size() == 2 && std::ranges::all_of(operands, IsWide)) {
+    // The two may round alike, so small numbers in the same order stand in for them.
+    a = ToInteger(operands[0]) > ToInteger(operands[1]) ? 1 : 0;
+    b = ToInteger(operands[0]) < ToInteger(operands[1]) ? 1 : 0;
+  }
   switch (op) {
     case Op::kEqual:
       return a == b;
@@ -115,7 +149,18 @@ std::optional<bool> FoldPredicate(Op op, std::span<const Constant> operands) {
   }
 }
 
-// Nothing if the result is a float.
+// Wraps, so that a product on the way to a result that fits may itself overflow.
+absl::int128 MultiplyAdd(absl::int128 a, absl::int128 b, absl::int128 c) {
+  return static_cast<absl::int128>(static_cast<absl::uint128>(a) * static_cast<absl::uint128>(b) + static_cast<absl::uint128>(c));
+}
+
+// Python's `%`, from C's, which has the sign of the dividend.
+template <typename T>
+T FlooredRemainder(T truncated, T divisor) {
+  return truncated != 0 && (truncated < 0) != (divisor < 0) ? truncated + divisor : truncated;
+}
+
+// Nothing if the result is a float. It is below kExactLimit, and no divisor is 0.
 std::optional<absl::int128> FoldIntegers(Op op, std::span<const Constant> operands) {
   const absl::int128 a = ToInteger(operands.front());
   const absl::int128 b = ToInteger(operands.back());
@@ -137,15 +182,27 @@ std::optional<absl::int128> FoldIntegers(Op op, std::span<const Constant> operan
       return a - b;
     case Op::kMultiply:
       return a * b;
+    case Op::kFloorDivide:
+      return a / b - (FlooredRemainder(a % b, b) != a % b ? 1 : 0);
+    case Op::kRemainder:
+      return FlooredRemainder(a % b, b);
     case Op::kMaximum:
       return std::max(a, b);
     case Op::kMinimum:
       return std::min(a, b);
     case Op::kFma:
-      return a * ToInteger(operands[1]) + b;
+      return MultiplyAdd(a, ToInteger(operands[1]), b);
     default:
       return std::nullopt;
   }
+}
+
+// Python's `//`. floor(a / b) can be one too high, as for 1 // 0.1.
+double FlooredQuotient(double a, double b) {
+  const double truncated = std::fmod(a, b);
+  const double quotient = (a - truncated) / b - (FlooredRemainder(truncated, b) != truncated ? 1 : 0);
+  const double below = std::floor(quotient);
+  return std::copysign(quotient - below > 0.5 ? below + 1 : below, a / b);
 }
 
 double FoldReals(Op op, std::span<const Constant> operands) {
@@ -174,6 +231,10 @@ double FoldReals(Op op, std::span<const Constant> operands) {
       return a * b;
     case Op::kDivide:
       return a / b;
+    case Op::kFloorDivide:
+      return FlooredQuotient(a, b);
+    case Op::kRemainder:
+      return std::copysign(FlooredRemainder(std::fmod(a, b), b), b);
     case Op::kPow:
       return std::pow(a, b);
     case Op::kAtan2:
@@ -189,15 +250,27 @@ double FoldReals(Op op, std::span<const Constant> operands) {
   }
 }
 
-// Nothing if it overflows. The exponent is not negative.
-std::optional<int64_t> IntegerPower(int64_t base, int64_t exponent) {
-  int64_t result = 1;
-  while (true) {
-    if (exponent % 2 == 1 && __builtin_mul_overflow(result, base, &result)) return std::nullopt;
-    exponent /= 2;
-    if (exponent == 0) return result;
-    if (__builtin_mul_overflow(base, base, &base)) return std::nullopt;
+// The exponent is not negative, and the result is below kExactLimit.
+absl::int128 IntegerPower(absl::int128 base, absl::int128 exponent) {
+  absl::int128 result = 1;
+  for (; exponent > 0; exponent /= 2) {
+    if (exponent % 2 == 1) result *= base;
+    base = MultiplyAdd(base, base, 0);
   }
+  return result;
+}
+
+absl::Status CheckDivision(Op op, std::span<const Constant> operands) {
+  const bool floors = op == Op::kFloorDivide || op == Op::kRemainder;
+  if ((floors || op == Op::kDivide) && ToDouble(operands[1]) == 0) return DivisionByZero();
+  // Such a float may be an integer power that has lost its low digits.
+  const auto is_huge = [](const Constant& constant) {
+    return IsReal(constant) && std::isfinite(ToDouble(constant)) && std::abs(ToDouble(constant)) >= kExactLimit;
+  };
+  if (floors && std::ranges::any_of(operands, is_huge)) {
+    return Invalid("'//' and '%' need constants below 2**126, from where integers are not exact");
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -226,23 +299,27 @@ absl::StatusOr<Constant> ParseNumber(absl::string_view text, bool negated) {
 
 std::string ToString(const Constant& constant) {
   if (IsBool(constant)) return std::get<bool>(constant) ? "True" : "False";
-  if (!IsReal(constant)) return absl::StrCat(ToInteger(constant));
-  const std::string text = absl::StrCat(std::get<double>(constant));
+  if (const auto* integer = std::get_if<int64_t>(&constant)) return absl::StrCat(*integer);
+  const std::string text = absl::StrCat(ToDouble(constant));
   return text.find_first_not_of("-0123456789") == std::string::npos ? text + ".0" : text;
 }
 
 double ToDouble(const Constant& constant) {
-  return std::visit([](auto value) { return static_cast<double>(value); }, constant);
+  return IsReal(constant) ? std::get<double>(constant) : static_cast<double>(ToInteger(constant));
 }
 
 DType DefaultType(const Constant& constant) {
   if (IsBool(constant)) return DType::kBool;
-  return IsReal(constant) ? DType::kF32 : DType::kI64;
+  return IsReal(constant) || IsWide(constant) ? DType::kF32 : DType::kI64;
 }
 
 absl::StatusOr<Scalar> CastConstant(const Constant& constant, DType dtype) {
   if (IsReal(constant) || dtype == DType::kBool) return CastReal(ToDouble(constant), dtype);
-  const Scalar lane{.integer = ToInteger(constant)};
+  if (IsWide(constant)) {
+    if (IsInteger(dtype)) return BeyondI64();
+    return CastReal(RoundToOdd<double>(ToInteger(constant)), dtype);
+  }
+  const Scalar lane{.integer = static_cast<int64_t>(ToInteger(constant))};
   if (dtype == DType::kF16) return Evaluate(Op::kIntToF16, lane);
   if (dtype == DType::kBf16) return Evaluate(Op::kIntToBf16, lane);
   if (dtype == DType::kF32) return Evaluate(Op::kIntToF32, lane);
@@ -256,34 +333,23 @@ absl::StatusOr<Constant> Fold(Op op, std::span<const Constant> operands) {
   if (InfoOf(op).signature.back() == 'b') {
     if (const std::optional<bool> truth = FoldPredicate(op, operands)) return Constant(*truth);
   }
-  if (std::ranges::none_of(operands, IsReal)) {
-    if (const std::optional<absl::int128> value = FoldIntegers(op, operands)) return Narrow(*value);
-  }
-  if (op == Op::kDivide && ToDouble(operands[1]) == 0) return DivisionByZero();
-  return Constant(FoldReals(op, operands));
+  HP_RETURN_IF_ERROR(CheckDivision(op, operands));
+  const double real = FoldReals(op, operands);
+  if (std::ranges::any_of(operands, IsReal)) return Constant(real);
+  const bool wide = std::ranges::any_of(operands, IsWide);
+  if (wide && std::abs(real) >= kExactLimit) return Constant(real);
+  const std::optional<absl::int128> integer = FoldIntegers(op, operands);
+  if (!integer) return Constant(real);
+  return wide ? FromInteger(*integer) : Narrow(*integer);
 }
 
 absl::StatusOr<Constant> Power(const Constant& base, const Constant& exponent) {
   if (ToDouble(base) == 0 && ToDouble(exponent) < 0) return DivisionByZero();
-  if (!IsReal(base) && !IsReal(exponent) && ToInteger(exponent) >= 0) {
-    if (const auto power = IntegerPower(ToInteger(base), ToInteger(exponent))) {
-      return Constant(*power);
-    }
+  const double real = std::pow(ToDouble(base), ToDouble(exponent));
+  if (IsReal(base) || IsReal(exponent) || ToInteger(exponent) < 0 || std::abs(real) >= kExactLimit) {
+    return Constant(real);
   }
-  return Constant(std::pow(ToDouble(base), ToDouble(exponent)));
-}
-
-absl::StatusOr<Constant> FloorDivide(int64_t a, int64_t b) {
-  if (b == 0) return DivisionByZero();
-  const absl::int128 quotient = absl::int128(a) / b;
-  const bool rounded_up = quotient * b != a && (a < 0) != (b < 0);
-  return Narrow(rounded_up ? quotient - 1 : quotient);
-}
-
-absl::StatusOr<Constant> Modulo(int64_t a, int64_t b) {
-  if (b == 0) return DivisionByZero();
-  const absl::int128 remainder = absl::int128(a) % b;
-  return Narrow(remainder != 0 && (remainder < 0) != (b < 0) ? remainder + b : remainder);
+  return FromInteger(IntegerPower(ToInteger(base), ToInteger(exponent)));
 }
 
 int64_t Range::size() const {

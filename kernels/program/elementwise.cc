@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_join.h"
 #include "kernels/program/diagnostics.h"
+#include "kernels/program/integers.h"
 #include "kernels/program/literal.h"
 #include "kernels/tensor/status_macros.h"
 
@@ -64,7 +65,8 @@ absl::StatusOr<DType> WorkingType(const GraphBuilder& graph, Op op,
   const DType common = CommonType(graph, operands);
   if (IsLogical(op) && common != DType::kBool) {
     return Invalid("'&', '|' and '~' need bool operands, not ", DescribeAll(graph, operands),
-                   "; put comparisons in parentheses, or cast with bool(x)");
+                   "; put comparisons in parentheses, or test for nonzero with bool(x)",
+ IsInteger(common) && op == Op::kAnd ? "; x % 2**n keeps an integer's low n bits" : "");
   }
   if (op == Op::kNegate && common == DType::kBool) {
     return Invalid("cannot negate ", DescribeAll(graph, operands),
@@ -105,9 +107,11 @@ NodeId ApplyToIntegers(GraphBuilder& graph, Op op, std::vector<NodeId> nodes) {
 }
 
 // A folded result is an integer even where its operands' common type is bool or float.
-Value AsType(const Constant& constant, DType dtype) {
+// Integers alone keep their digits, although a wide one among them makes that type f32.
+Value AsType(const Constant& constant, DType dtype, std::span<const Value> operands) {
+  const auto is_real = [](const Value& operand) { return IsReal(*operand.constant()); };
   if (dtype == DType::kBool) return Value(Constant(ToDouble(constant) != 0));
-  if (IsFloat(dtype)) return Value(Constant(ToDouble(constant)));
+  if (std::ranges::any_of(operands, is_real)) return Value(Constant(ToDouble(constant)));
   const bool* truth = std::get_if<bool>(&constant);
   return Value(truth == nullptr ? constant : Constant(int64_t{*truth}));
 }
@@ -123,15 +127,18 @@ DType CommonType(const GraphBuilder& graph, std::span<const Value> operands) {
   };
   DType tensors = DType::kBool;
   DType constants = DType::kBool;
+  bool any_real = false;
   for (const Value& operand : operands) {
     if (IsConstant(operand)) {
       constants = join(constants, DefaultType(*operand.constant()));
+      any_real |= IsReal(*operand.constant());
     } else {
       tensors = join(tensors, graph.dtype(operand.tensor()->node));
     }
   }
-  // A constant can change the kind of a tensor's type, but never its width.
-  const bool tensors_decide = IsFloat(tensors) || (IsInteger(tensors) && !IsFloat(constants));
+  // A constant can change the kind of a tensor's type, but never its width. A wide integer
+  // changes neither for an integer tensor, which would lose digits; it then fails to fit.
+  const bool tensors_decide = IsFloat(tensors) || (IsInteger(tensors) && !any_real);
   return tensors_decide ? tensors : constants;
 }
 
@@ -162,11 +169,17 @@ absl::StatusOr<Value> Elementwise(GraphBuilder& graph, Op op, std::span<const Va
     absl::InlinedVector<Constant, 3> constants;
     for (const Value& operand : operands) constants.push_back(*operand.constant());
     HP_ASSIGN_OR_RETURN(const Constant folded, Fold(op, {constants.data(), constants.size()}));
-    return AsType(folded, result_type);
+    return AsType(folded, result_type, operands);
   }
 
   HP_ASSIGN_OR_RETURN(Shape shape, CommonShape(graph, operands));
-  const TensorType type{dtype, std::move(shape)};
+  if (ComparesIntegerWithFloat(graph, op, operands)) {
+    HP_ASSIGN_OR_RETURN(const NodeId truth, CompareIntegerWithFloat(graph, op, operands, shape));
+    return Value::Of(truth);
+  }
+  // A comparison has an answer even for a constant that does not fit i32.
+  const bool widens = dtype == DType::kI32 && IsPredicate(op);
+  const TensorType type{widens ? DType::kI64 : dtype, std::move(shape)};
   const bool rounded = IsPredicate(op) && op != Op::kIsNan;
   std::vector<NodeId> nodes;
   for (const Value& operand : operands) {
@@ -184,7 +197,7 @@ absl::StatusOr<Value> Where(GraphBuilder& graph, const Value& condition, const V
   HP_RETURN_IF_ERROR(CheckOperands(graph, operands));
   const DType dtype = CommonType(graph, std::span(operands).subspan(1));
   if (std::ranges::all_of(operands, IsConstant)) {
-    return AsType(*(ToDouble(*condition.constant()) != 0 ? if_true : if_false).constant(), dtype);
+    return AsType(*(ToDouble(*condition.constant()) != 0 ? if_true : if_false).constant(), dtype, std::span(operands).subspan(1));
   }
 
   HP_ASSIGN_OR_RETURN(Shape shape, CommonShape(graph, operands));

@@ -96,14 +96,13 @@ TEST(ErrorsTest, PythonOutsideTheSubsetGetsAdvice) {
       {"x > 1 and x < 3", "(a) & (b)"},
       {"1 < x < 3", "cannot be chained"},
       {"x ^ 2", "a ** b"},
-      {"x.sum()", "'sum(x, ...)'"},
+      {"x.sum()", "sum(x, axis, keepdims)"},
       {"import numpy", "built in"},
       {"matmul(x, v)", "a @ b"},
       {"float16(x)", "f16(x)"},
-      {"x // 2", "floor(a / b)"},
       {"max(x, x)", "maximum(a, b)"},
       {"x[x > 1]", "where(mask, a, b)"},
-      {"x + [1, 2, 3]", "f32([1, 2])"},
+      {"x + [1, 2, 3]", "i64([1, 2])"},
       {"topk(x, 1) + 1", "unpack"},
   });
 }
@@ -125,12 +124,13 @@ TEST(ErrorsTest, TheLastStatementMustGiveOutputs) {
 TEST(ErrorsTest, TypesThatNeedACast) {
   ExpectInvalid({
       {"i32(x) + 3000000000", "i64(x)"},
-      {"i32(x) < -3000000000", "i64(x)"},
+      {"i32(x) * -3000000000", "i64(x)"},
       {"i32([1, 3000000000])", "does not fit i32"},
       {"where(x > 1, i32(x), 2**31)", "does not fit i32"},
       {"-(x > 1)", "-i64(x)"},
-      {"ids ** 2", "f32(x) ** 2"},
-      {"2 ** ids", "f32(x) ** 2"},
+      {"ids ** -1", "a constant exponent from 0 up"},
+      {"ids ** 2**64", "a constant exponent from 0 up"},
+      {"2 ** ids", "a constant exponent from 0 up"},
       {"ids & ids", "bool(x)"},
       {"~x", "bool(x)"},
       {"ids @ ids", "i64[2] @ i64[2]"},
@@ -149,10 +149,11 @@ TEST(ErrorsTest, Constants) {
       {"99999999999999999999999", "does not fit i64"},
       {"2**62 * 2", "does not fit i64"},
       {"-9223372036854775808 // -1", "does not fit i64"},
-      {"7.0 // 2", "two integer constants"},
+      {"7.0 // 0", "division by zero"},
+      {"7 % -0.0", "division by zero"},
       {"f16([[1, 2], [3]])", "ragged"},
       {"f16([1, [2]])", "must be a number"},
-      {"f16([gain])", "concat()"},
+      {"f16([gain])", "only constants"},
   });
 }
 

@@ -4,7 +4,9 @@
 #include <array>
 #include <utility>
 
+#include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
+#include "kernels/program/builtins.h"
 #include "kernels/program/fixed_limits.h"
 #include "kernels/tensor/status_macros.h"
 
@@ -57,22 +59,32 @@ constexpr auto kAdvice = std::to_array<std::pair<absl::string_view, absl::string
     {"if", "choose with where(condition, a, b)"},
     {"elif", "choose with where(condition, a, b)"},
     {"else", "choose with where(condition, a, b)"},
-    {"and", "write (a) & (b)"},
-    {"&&", "write (a) & (b)"},
-    {"or", "write (a) | (b)"},
-    {"||", "write (a) | (b)"},
-    {"not", "write ~(a)"},
-    {"!", "write ~(a)"},
-    {"^", "write a ** b for a power, or a != b for an exclusive or"},
-    {"<<", "multiply by a power of 2"},
-    {">>", "divide by a power of 2"},
-    {"is", "compare with =="},
+    {"and", "for bools, write (a) & (b)"},
+    {"&&", "for bools, write (a) & (b)"},
+    {"or", "for bools, write (a) | (b)"},
+    {"||", "for bools, write (a) | (b)"},
+    {"not", "for bools, write ~(a)"},
+    {"!", "for bools, write ~(a)"},
+    {"^", "write a ** b for a power, or a != b for an exclusive or of bools"},
+    {"<<", "for a constant n, write a * 2**n"},
+    {">>", "for a constant n, write a // 2**n"},
+    {"is", "compare numbers with =="},
     {"while", "loop with for i in range(n)"},
     {"lambda", "define a function with def"},
     {"import", "every function is built in, as in exp(x)"},
     {"from", "every function is built in, as in exp(x)"},
     {"->", "a function has no annotations"},
 });
+
+std::string AdviceForMethod(absl::string_view name) {
+  // PyTorch's pow keeps integers exact, and the built-in one does not.
+  if (name == "pow") name = "power";
+  if (const Builtin* builtin = FindBuiltin(name)) {
+    return absl::StrCat("; call the function ", name, "(", absl::StrJoin(builtin->parameters, ", "), ")");
+  }
+  const absl::string_view advice = AdviceForFunction(name);
+  return advice.empty() ? "" : absl::StrCat("; ", advice);
+}
 
 std::string Describe(const Token& token) {
   return token.text.empty() ? "the end of the line" : Quote(token.text);
@@ -288,8 +300,7 @@ absl::Status ExpressionParser::Attribute() {
   const Token& part = Peek();
   HP_ASSIGN_OR_RETURN(const Symbol symbol, ExpectName("a name after the dot"));
   if (Peek().Is("(")) {
-    return source_.ErrorAt(part.position, "the language has no methods or modules; call ",
-                           Quote(absl::StrCat(part.text, "(x, ...)")), " as a plain function");
+    return source_.ErrorAt(part.position, "the language has no methods or modules", AdviceForMethod(part.text));
   }
   Emit(Kind::kAttribute, part.position, symbol);
   return absl::OkStatus();

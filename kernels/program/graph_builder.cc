@@ -42,7 +42,7 @@ bool KeepsPrecision(Op op) {
 
 bool MayOverflow(Op op) {
   return op == Op::kIntNegate || op == Op::kIntAbs || op == Op::kIntAdd || op == Op::kIntSubtract ||
-         op == Op::kIntMultiply;
+         op == Op::kIntMultiply || op == Op::kIntFloorDivide;
 }
 
 }  // namespace
@@ -232,15 +232,12 @@ NodeId GraphBuilder::Reduce(Op op, NodeId x, size_t axis_count) {
   TensorType reduced = type(x);
   std::fill_n(reduced.shape.rbegin(), axis_count, 1);
   if (reduced == type(x)) return x;
-  const bool wraps = reduced.dtype == DType::kI32 && MayOverflow(op);
-  if (wraps) reduced.dtype = DType::kI64;
-  const NodeId result = Add({.kind = NodeKind::kReduce,
+  return Add({.kind = NodeKind::kReduce,
                              .type = std::move(reduced),
                              .exact = KeepsPrecision(op) && nodes_[x].exact,
                              .operands = {x},
                              .op = op,
                              .index = static_cast<int>(axis_count)});
-  return wraps ? Convert(Op::kWrapToI32, DType::kI32, result) : result;
 }
 
 NodeId GraphBuilder::TopIndices(NodeId x, int64_t k) {

@@ -50,7 +50,7 @@ class GraphBuilder {
   NodeId Cast(NodeId x, DType dtype);
 
   NodeId Product(NodeId left, NodeId right, const TensorType& type);
-  // Over the last `axis_count` axes, which hold at least one element.
+  // Over the last `axis_count` axes, which hold at least one element. Integers are summed as i64.
   NodeId Reduce(Op op, NodeId x, size_t axis_count);
   NodeId TopIndices(NodeId x, int64_t k);
   NodeId TopValues(NodeId indices);

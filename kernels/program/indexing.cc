@@ -63,7 +63,9 @@ absl::StatusOr<Value> GatherRows(GraphBuilder& graph, NodeId table, NodeId ids) 
     return Invalid("cannot index ", graph.type(table).ToString(), " with ",
                    graph.type(ids).ToString(), ": ", why...);
   };
-  if (graph.dtype(ids) == DType::kBool) return refuse("select with where(mask, a, b) instead");
+  if (graph.dtype(ids) == DType::kBool) {
+    return refuse("the result's size would depend on data; where(mask, a, b) chooses elements and keeps the shape");
+  }
   if (!IsInteger(graph.dtype(ids))) return refuse("indices must be integers, as in i64(ids)");
   const Shape& sizes = graph.shape(table);
   if (sizes.empty()) return refuse("it has no axis");
@@ -84,10 +86,8 @@ absl::StatusOr<size_t> CountUnindexedAxes(const GraphBuilder& graph, NodeId x,
                                           std::span<const Value> items) {
   size_t indexed = 0;
   for (const Value& item : items) {
-    if (item.tensor() != nullptr) {
-      return Invalid(
-          "a tensor index must be the only one, as in table[ids]; take_along_axis() "
-          "gathers along other axes");
+    if (item.tensor() != nullptr || (item.list() != nullptr && items.size() > 1)) {
+      return Invalid("a gather takes one integer tensor as its only index, as in table[ids]; take_along_axis() gathers along other axes");
     }
     if (item.list() != nullptr) {
       return Invalid("a list is no index; make a tensor of it, as in x[i64([0, 2])]");

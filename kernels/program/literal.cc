@@ -15,7 +15,7 @@ absl::Status Flatten(const GraphBuilder& graph, const Value& value, std::span<co
                      std::vector<Constant>& constants) {
   if (value.tensor() != nullptr) {
     return Invalid("a literal holds only constants, not ", Describe(graph, value),
-                   "; concat() joins tensors");
+                   "; to stack tensors, write concat([a[None], b[None]])");
   }
   if (shape.empty()) {
     if (value.constant() == nullptr) {

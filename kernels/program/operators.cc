@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <array>
 #include <optional>
+#include <string>
 #include <utility>
 
 #include "kernels/program/elementwise.h"
+#include "kernels/program/integers.h"
 #include "kernels/tensor/status_macros.h"
 
 namespace halfpipe::language {
@@ -22,33 +24,38 @@ absl::StatusOr<Value> Join(const Sequence& a, const Sequence& b) {
   return MakeSequence(a.kind, std::move(items));
 }
 
-absl::StatusOr<Value> DivideIntegers(const GraphBuilder& graph, Operator op, const Value& a,
-                                     const Value& b) {
-  const bool modulo = op == Operator::kModulo;
-  if (a.integer() == nullptr || b.integer() == nullptr) {
-    return Invalid(modulo ? "'%'" : "'//'", " needs two integer constants, not ",
-                   Describe(graph, a), " and ", Describe(graph, b), "; write ",
-                   modulo ? "a - floor(a / b) * b" : "floor(a / b)");
-  }
-  return ToValue((modulo ? Modulo : FloorDivide)(*a.integer(), *b.integer()));
-}
-
 absl::StatusOr<Value> RaiseToPower(GraphBuilder& graph, const Value& a, const Value& b) {
   if (a.constant() != nullptr && b.constant() != nullptr) {
     return ToValue(Power(*a.constant(), *b.constant()));
   }
   const std::array operands = {a, b};
-  if (!IsFloat(CommonType(graph, operands))) {
-    return Invalid("'**' on a tensor needs a float operand, not ", Describe(graph, a), " and ",
-                   Describe(graph, b), "; cast one, as in f32(x) ** 2");
+  if (IsFloat(CommonType(graph, operands))) return Elementwise(graph, Op::kPow, operands);
+  if (b.constant() != nullptr && !IsWide(*b.constant()) && ToDouble(*b.constant()) >= 0) {
+    HP_ASSIGN_OR_RETURN(const Scalar exponent, CastConstant(*b.constant(), DType::kI64));
+    return Value::Of(RaiseIntegers(graph, a.tensor()->node, exponent.integer));
   }
-  return Elementwise(graph, Op::kPow, operands);
+  return Invalid("cannot raise ", Describe(graph, a), " to ", Describe(graph, b),
+                 ": an integer power needs a constant exponent from 0 up; if a rounded f32 will do, write pow(a, b)");
 }
 
-bool IsFloatArray(const GraphBuilder& graph, const Value& value) {
-  if (value.tensor() == nullptr) return false;
-  const TensorType& type = graph.type(value.tensor()->node);
-  return IsFloat(type.dtype) && !type.shape.empty();
+// Why two operands have no product, and what to write instead. Empty if both are float arrays.
+std::string FaultInFactors(const GraphBuilder& graph, const Value& a, const Value& b) {
+  const auto is_array = [&](const Value& value) {
+    return value.tensor() != nullptr && !graph.shape(value.tensor()->node).empty();
+  };
+  if (!is_array(a) || !is_array(b)) return "both must be tensors with at least one axis; scale with a * b";
+  const TensorType& left = graph.type(a.tensor()->node);
+  const TensorType& right = graph.type(b.tensor()->node);
+  if (IsFloat(left.dtype) && IsFloat(right.dtype)) return "";
+  if (IsFloat(left.dtype) || IsFloat(right.dtype)) {
+    return absl::StrCat("both must be floats; cast with f32(", IsFloat(left.dtype) ? "b" : "a",
+                        "), which is exact up to 2**24");
+  }
+  // A cast to a float type would round large integers, and so would the f32 accumulator.
+  absl::string_view sum = "sum(i64(a)[..., None] * b[..., None, :, :], axis=-2)";
+  if (left.shape.size() == 1) sum = "sum(i64(a)[:, None] * b, axis=-2)";
+  if (right.shape.size() == 1) sum = "sum(i64(a) * b, axis=-1)";
+  return absl::StrCat("both must be floats; for integers, write ", sum);
 }
 
 Shape BatchOf(const Shape& matrices) { return {matrices.begin(), matrices.end() - 2}; }
@@ -62,11 +69,7 @@ absl::StatusOr<Value> Matmul(GraphBuilder& graph, const Value& a, const Value& b
   const auto refuse = [&](const auto&... why) {
     return Invalid("cannot multiply ", Describe(graph, a), " @ ", Describe(graph, b), ": ", why...);
   };
-  if (!IsFloatArray(graph, a) || !IsFloatArray(graph, b)) {
-    return refuse(
-        "both must be float tensors with at least one axis; cast, as in f32(x), or "
-        "scale with *");
-  }
+  if (const std::string fault = FaultInFactors(graph, a, b); !fault.empty()) return refuse(fault);
   // A vector is one row on the left and one column on the right.
   Shape left = graph.shape(a.tensor()->node);
   Shape right = graph.shape(b.tensor()->node);
@@ -131,6 +134,10 @@ absl::StatusOr<Value> ApplyBinary(GraphBuilder& graph, Operator op, const Value&
       return forwards(Op::kMultiply);
     case Operator::kDivide:
       return forwards(Op::kDivide);
+    case Operator::kFloorDivide:
+      return forwards(Op::kFloorDivide);
+    case Operator::kModulo:
+      return forwards(Op::kRemainder);
     case Operator::kAnd:
       return forwards(Op::kAnd);
     case Operator::kOr:
@@ -149,10 +156,8 @@ absl::StatusOr<Value> ApplyBinary(GraphBuilder& graph, Operator op, const Value&
       return backwards(Op::kLessEqual);
     case Operator::kPower:
       return RaiseToPower(graph, a, b);
-    case Operator::kMatmul:
-      return Matmul(graph, a, b);
     default:
-      return DivideIntegers(graph, op, a, b);
+      return Matmul(graph, a, b);
   }
 }
 

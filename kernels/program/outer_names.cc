@@ -108,7 +108,12 @@ absl::Status OuterNames::NotFound(absl::string_view name,
 
   std::string message = absl::StrCat(Quote(name), " is no variable, input or resident tensor");
   if (root != name && (root == "np" || root == "numpy" || root == "torch" || root == "math")) {
-    absl::StrAppend(&message, "; the language has no modules, so write inf, nan, pi or None");
+    absl::StrAppend(&message, "; the language has no modules");
+    const absl::string_view member = name.substr(root.size() + 1);
+    if (member == "newaxis") absl::StrAppend(&message, ", so write None");
+    for (const auto& [spelling, value] : kConstants) {
+      if (spelling == member) absl::StrAppend(&message, ", so write ", member);
+    }
   } else if (root != name && nearest.best() == root) {
     absl::StrAppend(&message, "; ", Quote(root), " has only .T, .mT and .shape");
   } else if (!nearest.best().empty()) {

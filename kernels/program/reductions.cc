@@ -47,10 +47,10 @@ class Rows {
     return graph_->Reduce(IsInteger(graph_->dtype(x)) ? IntegerTwin(op).value_or(op) : op, x,
                           axes_.size());
   }
-  NodeId Mean(NodeId x) const {
-    const NodeId sum = Reduce(Op::kAdd, x);
+  NodeId DivideByLength(NodeId sum) const {
     return Apply(Op::kDivide, sum, Like(sum, static_cast<float>(length_)));
   }
+  NodeId Mean(NodeId x) const { return DivideByLength(Reduce(Op::kAdd, x)); }
 
   NodeId Like(NodeId x, float value) const {
     return graph_->Fill({DType::kF32, graph_->shape(x)}, {.real = value});
@@ -124,6 +124,26 @@ absl::StatusOr<Value> Extreme(GraphBuilder& graph, Arguments arguments, Op op) {
   return rows->Reduced(rows->Reduce(op, rows->elements()), arguments[2]);
 }
 
+// The sum of each row of integers, rounded to f32 only after they have been added.
+NodeId RoundedSumOfIntegers(GraphBuilder& graph, const Rows& rows) {
+  const NodeId exact = rows.Reduce(Op::kAdd, graph.Promote(rows.elements(), DType::kI64));
+  const NodeId wrapped = graph.Promote(exact, DType::kF32);
+  if (rows.source_type().dtype == DType::kI32 && rows.length() <= int64_t{1} << 32) return wrapped;
+  // The i64 sum lacks a multiple of 2^64 if it has wrapped. A sum in f32 tells which.
+  const NodeId period = rows.Like(wrapped, 0x1p64F);
+  const NodeId missing = rows.Apply(Op::kSubtract, rows.Reduce(Op::kAdd, rows.floats()), wrapped);
+  const NodeId wraps = rows.Apply(Op::kRound, rows.Apply(Op::kDivide, missing, period));
+  return graph.Apply(Op::kFma, DType::kF32, {wraps, period, wrapped});
+}
+
+// Values that rank in the opposite order. Integers take -1 - x, since -x can overflow.
+NodeId Reversed(GraphBuilder& graph, NodeId x) {
+  const TensorType& type = graph.type(x);
+  if (IsFloat(type.dtype)) return graph.Apply(Op::kNegate, type.dtype, {x});
+  if (type.dtype == DType::kBool) return graph.Apply(Op::kNot, type.dtype, {x});
+  return graph.Apply(Op::kIntSubtract, type.dtype, {graph.Fill(type, {.integer = -1}), x});
+}
+
 // The rows of a norm and what it adds to their mean square.
 struct NormInput {
   NodeId x = 0;
@@ -174,13 +194,14 @@ absl::StatusOr<Value> Normalize(GraphBuilder& graph, const Value& value, const V
 absl::StatusOr<Value> Sum(GraphBuilder& graph, Arguments arguments) {
   HP_ASSIGN_OR_RETURN(const Rows rows, Rows::Along(graph, arguments[0], arguments[1]));
   NodeId x = rows.elements();
-  if (graph.dtype(x) == DType::kBool) x = graph.Promote(x, DType::kI64);
+  if (!IsFloat(graph.dtype(x))) x = graph.Promote(x, DType::kI64);
   return rows.Reduced(rows.Reduce(Op::kAdd, x), arguments[2]);
 }
 
 absl::StatusOr<Value> Mean(GraphBuilder& graph, Arguments arguments) {
   HP_ASSIGN_OR_RETURN(const Rows rows, Rows::Along(graph, arguments[0], arguments[1]));
-  return rows.Reduced(graph.Promote(rows.Mean(rows.floats()), rows.float_type()), arguments[2]);
+  const NodeId mean = IsInteger(rows.source_type().dtype) ? rows.DivideByLength(RoundedSumOfIntegers(graph, rows)) : rows.Mean(rows.floats());
+  return rows.Reduced(graph.Promote(mean, rows.float_type()), arguments[2]);
 }
 
 absl::StatusOr<Value> Max(GraphBuilder& graph, Arguments arguments) {
@@ -199,6 +220,11 @@ absl::StatusOr<Value> Argmax(GraphBuilder& graph, Arguments arguments) {
   const NodeId x =
       axis.is_none() ? graph.Reshape(rows.elements(), {rows.length()}) : rows.elements();
   return rows.Reduced(graph.TopIndices(x, 1), arguments[2]);
+}
+
+absl::StatusOr<Value> Argmin(GraphBuilder& graph, Arguments arguments) {
+  HP_ASSIGN_OR_RETURN(const NodeId x, ToTensor(graph, arguments[0], "x"));
+  return Argmax(graph, std::array{Value::Of(Reversed(graph, x)), arguments[1], arguments[2]});
 }
 
 absl::StatusOr<Value> TopK(GraphBuilder& graph, Arguments arguments) {

@@ -10,6 +10,7 @@ absl::StatusOr<Value> Mean(GraphBuilder& graph, Arguments arguments);
 absl::StatusOr<Value> Max(GraphBuilder& graph, Arguments arguments);
 absl::StatusOr<Value> Min(GraphBuilder& graph, Arguments arguments);
 absl::StatusOr<Value> Argmax(GraphBuilder& graph, Arguments arguments);
+absl::StatusOr<Value> Argmin(GraphBuilder& graph, Arguments arguments);
 absl::StatusOr<Value> TopK(GraphBuilder& graph, Arguments arguments);
 absl::StatusOr<Value> Softmax(GraphBuilder& graph, Arguments arguments);
 absl::StatusOr<Value> LogSoftmax(GraphBuilder& graph, Arguments arguments);

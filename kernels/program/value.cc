@@ -83,7 +83,7 @@ absl::Status CheckTensorOrConstant(const GraphBuilder& graph, const Value& value
   if (!list->items.empty() && list->items[0].tensor() != nullptr) {
     return Invalid(error.message(), "; unpack it, as in 'a, b = ...'");
   }
-  return Invalid(error.message(), "; a cast makes a tensor of it, as in f32([1, 2])");
+  return Invalid(error.message(), "; a cast makes a tensor of it, as in f32([0.5, 2]) or i64([1, 2])");
 }
 
 absl::StatusOr<NodeId> ToTensor(GraphBuilder& graph, const Value& value, absl::string_view what) {

@@ -6,10 +6,12 @@
 #include <cmath>
 #include <cstring>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "kernels/device/execution.h"
+#include "kernels/ops/testing.h"
 #include "kernels/program/testing/random_program.h"
 
 namespace halfpipe {
@@ -112,6 +114,25 @@ TEST_P(DeviceSuite, ReducesShortAndLongRowsAlongEitherAxis) {
     ExpectAsInterpreted("a = sum(x, axis=1); b = max(x, axis=0); c = sum(x); return a, b, c",
                         {{"x", RandomIntegers({kF32, shape}, 1)}});
     ExpectAsInterpreted("y = layer_norm(x, 2, 1)", {{"x", RandomReals({kF32, shape}, 2)}}, 1e-4);
+  }
+}
+
+TEST_P(DeviceSuite, KeepsIntegersExact) {
+  const auto vector = [](DType dtype, const auto& values) {
+    return Tensor::FromBytes({dtype, {std::ssize(values)}}, std::as_bytes(std::span(values))).value();
+  };
+  const NamedTensors inputs = {{"n", vector(kI64, AwkwardIntegers())}, {"x", vector(kF32, AwkwardFloats())}};
+  for (const char* program :
+       {"m = n[:, None]; a, b, c, d = n // m, n % m, i32(n) // i32(m), i32(n) % i32(m)",
+        "a, b, c, d, e = n // 10, n % -7, 1000 // n, n ** 5, i32(n) ** 3",
+        "m = n[:, None]; a, b, c, d, e = m < x, x <= m, m == f32(n), m != bf16(n), n > 1.7e9",
+        "y = x[:, None]; a, b, c = x // y, x % y, f16(x) % 2.5"}) {
+    ExpectAsInterpreted(program, inputs);
+  }
+  for (const Shape& shape : {Shape{70, 5}, Shape{2, 9001}}) {
+    ExpectAsInterpreted("t = k + 2000000001; a, b, c, d = sum(t), sum(t, 0), mean(t, 1), argmin(t, 1)",
+                        {{"k", RandomIntegers({kI32, shape}, 1)}});
+    ExpectAsInterpreted("t = k + 2**40; a, b = mean(t, 0), mean(t, 1)", {{"k", RandomIntegers({kI64, shape}, 2)}});
   }
 }
 
