@@ -15,5 +15,5 @@ endif()
 
 halfpipe_test(program
   SOURCES compile_test.cc errors_test.cc hints_test.cc integers_test.cc language_test.cc
-          testing/examples.cc
+          testing/examples.cc updates_test.cc
   DEPS halfpipe_program_testing absl::str_format)

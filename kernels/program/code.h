@@ -52,6 +52,7 @@ struct Command {
     kSlice,   // of start, stop and step
     kUnary,   // the Operator `argument`
     kBinary,  // the Operator `argument`
+    kUpdate,  // the same, written as `+=` or one like it
     kCall,    // Code::calls[argument]
 
     // These pop one value.

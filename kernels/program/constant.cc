@@ -40,7 +40,8 @@ Constant FromInteger(absl::int128 value) {
 }
 
 absl::Status BeyondI64() {
-  return Invalid("the integer does not fit i64; if a rounded value will do, write a float such as 1e19");
+  return Invalid(
+      "the integer does not fit i64; if a rounded value will do, write a float such as 1e19");
 }
 
 absl::StatusOr<Constant> Narrow(absl::int128 value) {
@@ -112,7 +113,8 @@ Scalar CastReal(double value, DType dtype) {
 
 // A long double holds every double with bits to spare, so mixed comparisons are exact.
 long double ToLongDouble(const Constant& constant) {
-  return IsReal(constant) ? std::get<double>(constant) : RoundToOdd<long double>(ToInteger(constant));
+  return IsReal(constant) ? std::get<double>(constant)
+                          : RoundToOdd<long double>(ToInteger(constant));
 }
 
 std::optional<bool> FoldPredicate(Op op, std::span<const Constant> operands) {
@@ -151,7 +153,8 @@ std::optional<bool> FoldPredicate(Op op, std::span<const Constant> operands) {
 
 // Wraps, so that a product on the way to a result that fits may itself overflow.
 absl::int128 MultiplyAdd(absl::int128 a, absl::int128 b, absl::int128 c) {
-  return static_cast<absl::int128>(static_cast<absl::uint128>(a) * static_cast<absl::uint128>(b) + static_cast<absl::uint128>(c));
+  return static_cast<absl::int128>(static_cast<absl::uint128>(a) * static_cast<absl::uint128>(b) +
+                                   static_cast<absl::uint128>(c));
 }
 
 // Python's `%`, from C's, which has the sign of the dividend.
@@ -200,7 +203,8 @@ std::optional<absl::int128> FoldIntegers(Op op, std::span<const Constant> operan
 // Python's `//`. floor(a / b) can be one too high, as for 1 // 0.1.
 double FlooredQuotient(double a, double b) {
   const double truncated = std::fmod(a, b);
-  const double quotient = (a - truncated) / b - (FlooredRemainder(truncated, b) != truncated ? 1 : 0);
+  const double quotient =
+      (a - truncated) / b - (FlooredRemainder(truncated, b) != truncated ? 1 : 0);
   const double below = std::floor(quotient);
   return std::copysign(quotient - below > 0.5 ? below + 1 : below, a / b);
 }
@@ -265,7 +269,8 @@ absl::Status CheckDivision(Op op, std::span<const Constant> operands) {
   if ((floors || op == Op::kDivide) && ToDouble(operands[1]) == 0) return DivisionByZero();
   // Such a float may be an integer power that has lost its low digits.
   const auto is_huge = [](const Constant& constant) {
-    return IsReal(constant) && std::isfinite(ToDouble(constant)) && std::abs(ToDouble(constant)) >= kExactLimit;
+    return IsReal(constant) && std::isfinite(ToDouble(constant)) &&
+           std::abs(ToDouble(constant)) >= kExactLimit;
   };
   if (floors && std::ranges::any_of(operands, is_huge)) {
     return Invalid("'//' and '%' need constants below 2**126, from where integers are not exact");
@@ -346,7 +351,8 @@ absl::StatusOr<Constant> Fold(Op op, std::span<const Constant> operands) {
 absl::StatusOr<Constant> Power(const Constant& base, const Constant& exponent) {
   if (ToDouble(base) == 0 && ToDouble(exponent) < 0) return DivisionByZero();
   const double real = std::pow(ToDouble(base), ToDouble(exponent));
-  if (IsReal(base) || IsReal(exponent) || ToInteger(exponent) < 0 || std::abs(real) >= kExactLimit) {
+  if (IsReal(base) || IsReal(exponent) || ToInteger(exponent) < 0 ||
+      std::abs(real) >= kExactLimit) {
     return Constant(real);
   }
   return FromInteger(IntegerPower(ToInteger(base), ToInteger(exponent)));

@@ -23,7 +23,9 @@ struct WideInteger {
 using Constant = std::variant<bool, int64_t, double, WideInteger>;
 
 inline bool IsReal(const Constant& constant) { return std::holds_alternative<double>(constant); }
-inline bool IsWide(const Constant& constant) { return std::holds_alternative<WideInteger>(constant); }
+inline bool IsWide(const Constant& constant) {
+  return std::holds_alternative<WideInteger>(constant);
+}
 
 // Reads a Python number literal. Only with its sign can the lowest i64 be written.
 absl::StatusOr<Constant> ParseNumber(absl::string_view text, bool negated);

@@ -64,9 +64,10 @@ absl::StatusOr<DType> WorkingType(const GraphBuilder& graph, Op op,
                                   std::span<const Value> operands) {
   const DType common = CommonType(graph, operands);
   if (IsLogical(op) && common != DType::kBool) {
-    return Invalid("'&', '|' and '~' need bool operands, not ", DescribeAll(graph, operands),
-                   "; put comparisons in parentheses, or test for nonzero with bool(x)",
- IsInteger(common) && op == Op::kAnd ? "; x % 2**n keeps an integer's low n bits" : "");
+    return Invalid(
+        "'&', '|' and '~' need bool operands, not ", DescribeAll(graph, operands),
+        "; put comparisons in parentheses, or test for nonzero with bool(x)",
+        IsInteger(common) && op == Op::kAnd ? "; x % 2**n keeps an integer's low n bits" : "");
   }
   if (op == Op::kNegate && common == DType::kBool) {
     return Invalid("cannot negate ", DescribeAll(graph, operands),
@@ -197,7 +198,8 @@ absl::StatusOr<Value> Where(GraphBuilder& graph, const Value& condition, const V
   HP_RETURN_IF_ERROR(CheckOperands(graph, operands));
   const DType dtype = CommonType(graph, std::span(operands).subspan(1));
   if (std::ranges::all_of(operands, IsConstant)) {
-    return AsType(*(ToDouble(*condition.constant()) != 0 ? if_true : if_false).constant(), dtype, std::span(operands).subspan(1));
+    return AsType(*(ToDouble(*condition.constant()) != 0 ? if_true : if_false).constant(), dtype,
+                  std::span(operands).subspan(1));
   }
 
   HP_ASSIGN_OR_RETURN(Shape shape, CommonShape(graph, operands));

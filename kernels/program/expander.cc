@@ -79,6 +79,8 @@ absl::Status Expander::Execute(const Command& command) {
       return PushResult(ApplyUnary(graph_, static_cast<Operator>(argument), Pop()));
     case Kind::kBinary:
       return Binary(static_cast<Operator>(argument));
+    case Kind::kUpdate:
+      return Update(static_cast<Operator>(argument));
     case Kind::kCall:
       return Call(command);
     case Kind::kStore:
@@ -168,14 +170,14 @@ absl::Status Expander::Push(absl::StatusOr<Value> value) {
 absl::Status Expander::PushResult(absl::StatusOr<Value> value) {
   if (value.ok() && value->tensor() != nullptr) ++operations_;
   if (value.ok() && value->sequence() != nullptr) {
-    steps_ += kStepsToAllocate + std::ssize(value->sequence()->items);
+    steps_ += kStepsToAllocate + std::ssize(value->sequence()->items());
   }
   return Push(std::move(value));
 }
 
 void Expander::ChargeForLists(std::span<const Value> values) {
   for (const Value& value : values) {
-    if (const Sequence* sequence = value.sequence()) steps_ += sequence->total_items;
+    if (const Sequence* sequence = value.sequence()) steps_ += sequence->total_items();
   }
 }
 
@@ -183,6 +185,15 @@ absl::Status Expander::Binary(Operator op) {
   const Value right = Pop();
   const Value left = Pop();
   return PushResult(ApplyBinary(graph_, op, left, right));
+}
+
+absl::Status Expander::Update(Operator op) {
+  const Value right = Pop();
+  const Value left = Pop();
+  if (left.mutable_list() == nullptr) return PushResult(ApplyUpdate(graph_, op, left, right));
+  // Only the new items are work, so a list grows in linear time.
+  if (right.list() != nullptr) steps_ += std::ssize(right.list()->items());
+  return Push(ApplyUpdate(graph_, op, left, right));
 }
 
 absl::Status Expander::Call(const Command& command) {

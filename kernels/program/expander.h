@@ -57,6 +57,7 @@ class Expander {
   absl::Status Declare(const Code::Check& check);
 
   absl::Status Binary(Operator op);
+  absl::Status Update(Operator op);
   absl::Status Call(const Command& command);
   absl::Status CallBuiltin(const Builtin& builtin, const Code::Call& call);
   absl::Status Enter(const Closure& callee, const Command& command);

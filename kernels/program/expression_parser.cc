@@ -80,7 +80,8 @@ std::string AdviceForMethod(absl::string_view name) {
   // PyTorch's pow keeps integers exact, and the built-in one does not.
   if (name == "pow") name = "power";
   if (const Builtin* builtin = FindBuiltin(name)) {
-    return absl::StrCat("; call the function ", name, "(", absl::StrJoin(builtin->parameters, ", "), ")");
+    return absl::StrCat("; call the function ", name, "(", absl::StrJoin(builtin->parameters, ", "),
+                        ")");
   }
   const absl::string_view advice = AdviceForFunction(name);
   return advice.empty() ? "" : absl::StrCat("; ", advice);
@@ -300,7 +301,8 @@ absl::Status ExpressionParser::Attribute() {
   const Token& part = Peek();
   HP_ASSIGN_OR_RETURN(const Symbol symbol, ExpectName("a name after the dot"));
   if (Peek().Is("(")) {
-    return source_.ErrorAt(part.position, "the language has no methods or modules", AdviceForMethod(part.text));
+    return source_.ErrorAt(part.position, "the language has no methods or modules",
+                           AdviceForMethod(part.text));
   }
   Emit(Kind::kAttribute, part.position, symbol);
   return absl::OkStatus();

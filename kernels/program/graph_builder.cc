@@ -233,11 +233,11 @@ NodeId GraphBuilder::Reduce(Op op, NodeId x, size_t axis_count) {
   std::fill_n(reduced.shape.rbegin(), axis_count, 1);
   if (reduced == type(x)) return x;
   return Add({.kind = NodeKind::kReduce,
-                             .type = std::move(reduced),
-                             .exact = KeepsPrecision(op) && nodes_[x].exact,
-                             .operands = {x},
-                             .op = op,
-                             .index = static_cast<int>(axis_count)});
+              .type = std::move(reduced),
+              .exact = KeepsPrecision(op) && nodes_[x].exact,
+              .operands = {x},
+              .op = op,
+              .index = static_cast<int>(axis_count)});
 }
 
 NodeId GraphBuilder::TopIndices(NodeId x, int64_t k) {

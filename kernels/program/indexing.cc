@@ -16,7 +16,7 @@ bool IsSlice(const Value& value) { return value.sequence() != nullptr && value.l
 
 // The positions that a slice picks from `size` items, by Python's rules.
 absl::StatusOr<Range> ResolveSlice(const GraphBuilder& graph, const Value& slice, int64_t size) {
-  const std::vector<Value>& parts = slice.sequence()->items;
+  const std::span<const Value> parts = slice.sequence()->items();
   for (const Value& part : parts) {
     if (!part.is_none()) HP_RETURN_IF_ERROR(ToInteger(graph, part, "a slice's bound").status());
   }
@@ -44,16 +44,14 @@ std::optional<int64_t> ResolvePosition(int64_t index, int64_t size) {
 absl::StatusOr<Value> IndexList(const GraphBuilder& graph, const Value& value, const Value& index) {
   const Sequence& list = *value.list();
   if (IsSlice(index)) {
-    HP_ASSIGN_OR_RETURN(const Range range, ResolveSlice(graph, index, std::ssize(list.items)));
-    std::vector<Value> items(range.size());
-    for (int64_t i = 0; i < std::ssize(items); ++i) {
-      items[i] = list.items[range.start + i * range.step];
-    }
-    return MakeSequence(list.kind, std::move(items));
+    HP_ASSIGN_OR_RETURN(const Range range, ResolveSlice(graph, index, std::ssize(list.items())));
+    auto slice = std::make_shared<Sequence>(list.kind());
+    HP_RETURN_IF_ERROR(slice->Extend(list.items(), range));
+    return Value(std::move(slice));
   }
   HP_ASSIGN_OR_RETURN(const int64_t written, ToInteger(graph, index, "a list's index"));
-  if (const auto position = ResolvePosition(written, std::ssize(list.items))) {
-    return list.items[*position];
+  if (const auto position = ResolvePosition(written, std::ssize(list.items()))) {
+    return list.items()[*position];
   }
   return Invalid("index ", written, " is out of range for ", Describe(graph, value));
 }
@@ -64,7 +62,9 @@ absl::StatusOr<Value> GatherRows(GraphBuilder& graph, NodeId table, NodeId ids) 
                    graph.type(ids).ToString(), ": ", why...);
   };
   if (graph.dtype(ids) == DType::kBool) {
-    return refuse("the result's size would depend on data; where(mask, a, b) chooses elements and keeps the shape");
+    return refuse(
+        "the result's size would depend on data; where(mask, a, b) chooses elements and keeps the "
+        "shape");
   }
   if (!IsInteger(graph.dtype(ids))) return refuse("indices must be integers, as in i64(ids)");
   const Shape& sizes = graph.shape(table);
@@ -87,7 +87,9 @@ absl::StatusOr<size_t> CountUnindexedAxes(const GraphBuilder& graph, NodeId x,
   size_t indexed = 0;
   for (const Value& item : items) {
     if (item.tensor() != nullptr || (item.list() != nullptr && items.size() > 1)) {
-      return Invalid("a gather takes one integer tensor as its only index, as in table[ids]; take_along_axis() gathers along other axes");
+      return Invalid(
+          "a gather takes one integer tensor as its only index, as in table[ids]; "
+          "take_along_axis() gathers along other axes");
     }
     if (item.list() != nullptr) {
       return Invalid("a list is no index; make a tensor of it, as in x[i64([0, 2])]");
@@ -150,15 +152,15 @@ absl::StatusOr<Value> Index(GraphBuilder& graph, const Value& value, const Value
   const NodeId x = value.tensor()->node;
   if (index.tensor() != nullptr) return GatherRows(graph, x, index.tensor()->node);
   const Sequence* tuple = index.list();
-  if (tuple == nullptr || tuple->kind != Sequence::Kind::kTuple) {
+  if (tuple == nullptr || tuple->kind() != Sequence::Kind::kTuple) {
     return SliceTensor(graph, x, {&index, 1});
   }
-  return SliceTensor(graph, x, tuple->items);
+  return SliceTensor(graph, x, tuple->items());
 }
 
 absl::StatusOr<std::vector<Value>> Unpack(GraphBuilder& graph, const Value& value, int64_t count) {
-  if (const Sequence* list = value.list(); list != nullptr && std::ssize(list->items) == count) {
-    return list->items;
+  if (const Sequence* list = value.list(); list != nullptr && std::ssize(list->items()) == count) {
+    return std::vector(list->items().begin(), list->items().end());
   }
   const TensorValue* tensor = value.tensor();
   if (tensor == nullptr || graph.shape(tensor->node).empty() ||
@@ -182,7 +184,7 @@ absl::StatusOr<Value> TensorAttribute(GraphBuilder& graph, NodeId x, absl::strin
   if (name == "shape") {
     std::vector<Value> sizes;
     for (const int64_t size : shape) sizes.emplace_back(Constant(size));
-    return MakeSequence(Sequence::Kind::kTuple, std::move(sizes));
+    return MakeSequence(Sequence::Kind::kTuple, sizes);
   }
   const size_t rank = shape.size();
   if (name == "T" && rank > 2) {

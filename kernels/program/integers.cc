@@ -42,9 +42,12 @@ bool ComparesIntegerWithFloat(const GraphBuilder& graph, Op op, std::span<const 
           IsIntegerBesideFloat(graph, operands[1], operands[0]));
 }
 
-absl::StatusOr<NodeId> CompareIntegerWithFloat(GraphBuilder& graph, Op op, std::span<const Value> operands, const Shape& shape) {
+absl::StatusOr<NodeId> CompareIntegerWithFloat(GraphBuilder& graph, Op op,
+                                               std::span<const Value> operands,
+                                               const Shape& shape) {
   const bool integer_first = IsIntegerBesideFloat(graph, operands[0], operands[1]);
-  const NodeId integers = graph.Broadcast(graph.Promote(operands[integer_first ? 0 : 1].tensor()->node, DType::kI64), shape);
+  const NodeId integers = graph.Broadcast(
+      graph.Promote(operands[integer_first ? 0 : 1].tensor()->node, DType::kI64), shape);
   const Value& other = operands[integer_first ? 1 : 0];
   const auto compare = [&](Op lane_op, NodeId for_integers, NodeId for_other) {
     std::vector<NodeId> nodes = {for_integers, for_other};
@@ -58,7 +61,8 @@ absl::StatusOr<NodeId> CompareIntegerWithFloat(GraphBuilder& graph, Op op, std::
     return compare(op, sign, graph.Fill({DType::kF32, shape}, {}));
   }
   if (const std::optional<int64_t> bound = IntegerBound(op, *other.constant(), integer_first)) {
-    return compare(IntegerTwin(op).value_or(op), integers, graph.Fill({DType::kI64, shape}, {.integer = *bound}));
+    return compare(IntegerTwin(op).value_or(op), integers,
+                   graph.Fill({DType::kI64, shape}, {.integer = *bound}));
   }
   std::array constants = {Constant(int64_t{0}), *other.constant()};
   if (!integer_first) std::swap(constants[0], constants[1]);

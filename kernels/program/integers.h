@@ -13,7 +13,8 @@ namespace halfpipe::language {
 // Whether `op` compares an integer tensor with a float, or a bool tensor with a float constant.
 bool ComparesIntegerWithFloat(const GraphBuilder& graph, Op op, std::span<const Value> operands);
 // Makes such a comparison, exactly. Both operands broadcast to `shape`.
-absl::StatusOr<NodeId> CompareIntegerWithFloat(GraphBuilder& graph, Op op, std::span<const Value> operands, const Shape& shape);
+absl::StatusOr<NodeId> CompareIntegerWithFloat(GraphBuilder& graph, Op op,
+                                               std::span<const Value> operands, const Shape& shape);
 
 // Of an integer or bool tensor, wrapping. The exponent is not negative.
 NodeId RaiseIntegers(GraphBuilder& graph, NodeId base, int64_t exponent);

@@ -17,7 +17,8 @@ TEST(IntegersTest, PowersOfConstantsStayExactBeyondI64) {
   ExpectOutcomes({
       {"2**63 - 1", "i64[] 9223372036854775807"},
       {"-2**63", "i64[] -9223372036854775808"},
-      {"i64([-(2**63) + 1, 10**19 - 10**18 - 1])", "i64[2] -9223372036854775807 8999999999999999999"},
+      {"i64([-(2**63) + 1, 10**19 - 10**18 - 1])",
+       "i64[2] -9223372036854775807 8999999999999999999"},
       {"(2**64 - 1) // 3", "i64[] 6148914691236517205"},
       {"-3**70 % 1000003", "i64[] 48153"},
       {"minimum(2**64, 2**53 + 1)", "i64[] 9007199254740993"},
@@ -51,7 +52,8 @@ TEST(IntegersTest, DivisionRoundsDown) {
       {"y = i32([17]); y //= 2; y %= 5", "y: i32[1] 3"},
       {"a, b = v // -2.5, v % 2.5", "a: f16[3] -1 0 -2; b: f16[3] 1 0.5 0.5"},
       {"a, b = v // 0, v % 0", "a: f16[3] inf -inf inf; b: f16[3] nan nan nan"},
-      {"f32([1 // 0.1, -7.5 // 2, -7.5 % 2, 4 % -2.0, 0 // -2.0, -1 % inf])", "f32[6] 9 -4 0.5 -0 -0 inf"},
+      {"f32([1 // 0.1, -7.5 // 2, -7.5 % 2, 4 % -2.0, 0 // -2.0, -1 % inf])",
+       "f32[6] 9 -4 0.5 -0 -0 inf"},
   });
 }
 
@@ -100,7 +102,7 @@ TEST(IntegersTest, ComparisonsWithFloatsAreExact) {
 // What ==, !=, <, <=, > and >= give. A long double holds every i64 and every double.
 std::string Truths(long double a, long double b) {
   std::string text = "bool[6]";
-  for (const bool truth : {a == b, a != b, a < b, a <= b, a > b, a >= b}) text += truth ? " 1" : " 0";
+  for (const bool truth : {a == b, a != b, a<b, a <= b, a> b, a >= b}) text += truth ? " 1" : " 0";
   return text;
 }
 
@@ -109,11 +111,16 @@ TEST(IntegersTest, EveryComparisonAgreesWithWiderArithmetic) {
   const std::string all = "; concat([a == b, a != b, a < b, a <= b, a > b, a >= b])";
   for (const int64_t integer : AwkwardIntegers()) {
     const auto near = static_cast<double>(integer);
-    for (const double real : {near, near + 0.5, near - 0.5, 0x1p63, -0x1p63, kInfinity, -kInfinity, std::numeric_limits<double>::quiet_NaN()}) {
+    for (const double real : {near, near + 0.5, near - 0.5, 0x1p63, -0x1p63, kInfinity, -kInfinity,
+                              std::numeric_limits<double>::quiet_NaN()}) {
       const std::string tensor = absl::StrCat("i64([", integer, "])");
       const std::string constant = absl::StrFormat("%.1f", real);
-      EXPECT_EQ(Outcome(absl::StrCat("a = ", tensor, "; b = ", constant, all)), Truths(integer, real)) << integer << " and " << constant;
-      EXPECT_EQ(Outcome(absl::StrCat("b = ", tensor, "; a = f32(", constant, ")", all)), Truths(static_cast<float>(real), integer)) << constant << " and " << integer;
+      EXPECT_EQ(Outcome(absl::StrCat("a = ", tensor, "; b = ", constant, all)),
+                Truths(integer, real))
+          << integer << " and " << constant;
+      EXPECT_EQ(Outcome(absl::StrCat("b = ", tensor, "; a = f32(", constant, ")", all)),
+                Truths(static_cast<float>(real), integer))
+          << constant << " and " << integer;
     }
   }
 }

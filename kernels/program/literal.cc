@@ -25,11 +25,11 @@ absl::Status Flatten(const GraphBuilder& graph, const Value& value, std::span<co
     return absl::OkStatus();
   }
   const Sequence* list = value.list();
-  if (list == nullptr || std::ssize(list->items) != shape[0]) {
+  if (list == nullptr || std::ssize(list->items()) != shape[0]) {
     return Invalid("the literal is ragged: ", Describe(graph, value), " stands beside a list of ",
                    shape[0]);
   }
-  for (const Value& item : list->items) {
+  for (const Value& item : list->items()) {
     HP_RETURN_IF_ERROR(Flatten(graph, item, shape.subspan(1), constants));
   }
   return absl::OkStatus();
@@ -40,8 +40,8 @@ absl::Status Flatten(const GraphBuilder& graph, const Value& value, std::span<co
 absl::StatusOr<Tensor> MakeLiteral(const GraphBuilder& graph, const Value& lists, DType dtype) {
   Shape shape;
   for (const Sequence* list = lists.list(); list != nullptr;) {
-    shape.push_back(std::ssize(list->items));
-    list = list->items.empty() ? nullptr : list->items[0].list();
+    shape.push_back(std::ssize(list->items()));
+    list = list->items().empty() ? nullptr : list->items()[0].list();
   }
   HP_RETURN_IF_ERROR(CheckShape(shape));
   // The shape is trusted with an allocation only once every list has matched it.

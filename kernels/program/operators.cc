@@ -19,9 +19,10 @@ absl::StatusOr<Value> ToValue(const absl::StatusOr<Constant>& constant) {
 }
 
 absl::StatusOr<Value> Join(const Sequence& a, const Sequence& b) {
-  std::vector<Value> items = a.items;
-  items.insert(items.end(), b.items.begin(), b.items.end());
-  return MakeSequence(a.kind, std::move(items));
+  auto joined = std::make_shared<Sequence>(a.kind());
+  HP_RETURN_IF_ERROR(joined->Extend(a.items()));
+  HP_RETURN_IF_ERROR(joined->Extend(b.items()));
+  return Value(std::move(joined));
 }
 
 absl::StatusOr<Value> RaiseToPower(GraphBuilder& graph, const Value& a, const Value& b) {
@@ -35,7 +36,8 @@ absl::StatusOr<Value> RaiseToPower(GraphBuilder& graph, const Value& a, const Va
     return Value::Of(RaiseIntegers(graph, a.tensor()->node, exponent.integer));
   }
   return Invalid("cannot raise ", Describe(graph, a), " to ", Describe(graph, b),
-                 ": an integer power needs a constant exponent from 0 up; if a rounded f32 will do, write pow(a, b)");
+                 ": an integer power needs a constant exponent from 0 up; if a rounded f32 will "
+                 "do, write pow(a, b)");
 }
 
 // Why two operands have no product, and what to write instead. Empty if both are float arrays.
@@ -43,7 +45,8 @@ std::string FaultInFactors(const GraphBuilder& graph, const Value& a, const Valu
   const auto is_array = [&](const Value& value) {
     return value.tensor() != nullptr && !graph.shape(value.tensor()->node).empty();
   };
-  if (!is_array(a) || !is_array(b)) return "both must be tensors with at least one axis; scale with a * b";
+  if (!is_array(a) || !is_array(b))
+    return "both must be tensors with at least one axis; scale with a * b";
   const TensorType& left = graph.type(a.tensor()->node);
   const TensorType& right = graph.type(b.tensor()->node);
   if (IsFloat(left.dtype) && IsFloat(right.dtype)) return "";
@@ -159,6 +162,27 @@ absl::StatusOr<Value> ApplyBinary(GraphBuilder& graph, Operator op, const Value&
     default:
       return Matmul(graph, a, b);
   }
+}
+
+absl::StatusOr<Value> ApplyUpdate(GraphBuilder& graph, Operator op, const Value& a,
+                                  const Value& b) {
+  if (Sequence* list = a.mutable_list();
+      list != nullptr && op == Operator::kAdd && b.list() != nullptr) {
+    if (list->is_nested()) {
+      return Invalid(
+          "'+=' cannot extend a list that is an item of another list or tuple; to leave that one "
+          "as it is, write a = a + b");
+    }
+    HP_RETURN_IF_ERROR(list->Extend(b.list()->items()));
+    return a;
+  }
+  HP_ASSIGN_OR_RETURN(Value result, ApplyBinary(graph, op, a, b));
+  if (a.tensor() == nullptr) return result;
+  const Shape& shape = graph.shape(a.tensor()->node);
+  if (shape.empty() || shape == graph.shape(result.tensor()->node)) return result;
+  return Invalid("updating ", Describe(graph, a), " with ", Describe(graph, b),
+                 " would change its shape to ", ToString(graph.shape(result.tensor()->node)),
+                 "; if that is meant, write it out, as in a = a + b");
 }
 
 }  // namespace halfpipe::language

@@ -177,7 +177,7 @@ class Parser : private ExpressionParser {
     const Position position = Next().position;
     Emit(Kind::kLoad, stores[0].position, stores[0].argument);
     HP_RETURN_IF_ERROR(Expressions());
-    Emit(Kind::kBinary, position, static_cast<size_t>(op));
+    Emit(Kind::kUpdate, position, static_cast<size_t>(op));
     FinishAssignment(stores);
     return absl::OkStatus();
   }

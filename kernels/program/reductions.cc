@@ -200,7 +200,9 @@ absl::StatusOr<Value> Sum(GraphBuilder& graph, Arguments arguments) {
 
 absl::StatusOr<Value> Mean(GraphBuilder& graph, Arguments arguments) {
   HP_ASSIGN_OR_RETURN(const Rows rows, Rows::Along(graph, arguments[0], arguments[1]));
-  const NodeId mean = IsInteger(rows.source_type().dtype) ? rows.DivideByLength(RoundedSumOfIntegers(graph, rows)) : rows.Mean(rows.floats());
+  const NodeId mean = IsInteger(rows.source_type().dtype)
+                          ? rows.DivideByLength(RoundedSumOfIntegers(graph, rows))
+                          : rows.Mean(rows.floats());
   return rows.Reduced(graph.Promote(mean, rows.float_type()), arguments[2]);
 }
 
@@ -238,7 +240,7 @@ absl::StatusOr<Value> TopK(GraphBuilder& graph, Arguments arguments) {
   }
   const NodeId indices = graph.TopIndices(x, k);
   return MakeSequence(Sequence::Kind::kTuple,
-                      {Value::Of(graph.TopValues(indices)), Value::Of(indices)});
+                      std::array{Value::Of(graph.TopValues(indices)), Value::Of(indices)});
 }
 
 absl::StatusOr<Value> Softmax(GraphBuilder& graph, Arguments arguments) {

@@ -73,16 +73,16 @@ absl::StatusOr<Value> Transpose(GraphBuilder& graph, Arguments arguments) {
 
 absl::StatusOr<Value> Concat(GraphBuilder& graph, Arguments arguments) {
   const Sequence* list = arguments[0].list();
-  if (list == nullptr || list->items.empty()) {
+  if (list == nullptr || list->items().empty()) {
     return WrongKind(graph, arguments[0], "the first argument", "a list of tensors, as in [a, b]");
   }
-  if (std::ssize(list->items) > kMaxOperations) {
-    return Invalid("it joins at most ", kMaxOperations, " tensors, not ", list->items.size());
+  if (std::ssize(list->items()) > kMaxOperations) {
+    return Invalid("it joins at most ", kMaxOperations, " tensors, not ", list->items().size());
   }
   std::vector<NodeId> parts;
   size_t axis = 0;
   int64_t length = 0;
-  for (const Value& item : list->items) {
+  for (const Value& item : list->items()) {
     if (item.tensor() == nullptr) return WrongKind(graph, item, "each item", "a tensor");
     NodeId& part = parts.emplace_back(item.tensor()->node);
     if (parts.size() == 1 || arguments[1].is_none()) {
@@ -99,7 +99,7 @@ absl::StatusOr<Value> Concat(GraphBuilder& graph, Arguments arguments) {
   }
   const Shape shape = WithSize(graph.shape(parts[0]), axis, length);
   HP_RETURN_IF_ERROR(CheckShape(shape));
-  const DType dtype = CommonType(graph, list->items);
+  const DType dtype = CommonType(graph, list->items());
   for (NodeId& part : parts) part = graph.Promote(part, dtype);
   return Value::Of(graph.Concat(parts, axis, shape));
 }

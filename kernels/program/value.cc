@@ -26,25 +26,48 @@ absl::StatusOr<size_t> CheckAxis(int64_t axis, const TensorType& type) {
 
 const Sequence* Value::list() const {
   const Sequence* found = sequence();
-  return found != nullptr && found->kind != Sequence::Kind::kSlice ? found : nullptr;
+  return found != nullptr && found->kind() != Sequence::Kind::kSlice ? found : nullptr;
 }
 
-absl::StatusOr<Value> MakeSequence(Sequence::Kind kind, std::vector<Value> items) {
-  Sequence sequence{.kind = kind, .items = std::move(items)};
-  for (const Value& item : sequence.items) {
-    ++sequence.total_items;
+Sequence* Value::mutable_list() const {
+  Sequence* found = Shared<Sequence>();
+  return found != nullptr && found->kind() == Sequence::Kind::kList ? found : nullptr;
+}
+
+Sequence::~Sequence() {
+  if (depth_ == 1) return;
+  for (const Value& item : items_) {
+    if (const Sequence* inner = item.sequence()) --inner->containers_;
+  }
+}
+
+absl::Status Sequence::Extend(std::span<const Value> from, const Range& positions) {
+  const int64_t count = positions.size();
+  const bool from_itself = from.data() == items_.data();
+  if (items_.size() + count > items_.capacity()) {
+    items_.reserve(std::max(items_.size() + count, 2 * items_.capacity()));
+  }
+  if (from_itself) from = items_;
+  for (int64_t i = 0; i < count; ++i) {
+    const Value& item = items_.emplace_back(from[positions.start + i * positions.step]);
+    ++total_items_;
     if (const Sequence* inner = item.sequence()) {
-      sequence.depth = std::max(sequence.depth, inner->depth + 1);
-      sequence.total_items += inner->total_items;
+      ++inner->containers_;
+      depth_ = std::max(depth_, inner->depth_ + 1);
+      total_items_ += inner->total_items_;
     }
   }
-  if (sequence.depth > kMaxNesting) {
-    return Invalid("lists are nested more than ", kMaxNesting, " deep");
-  }
-  if (sequence.total_items > kMaxListItems) {
+  if (depth_ > kMaxNesting) return Invalid("lists are nested more than ", kMaxNesting, " deep");
+  if (total_items_ > kMaxListItems) {
     return Invalid("a list may hold ", kMaxListItems, " items, nested ones included");
   }
-  return Value(std::make_shared<const Sequence>(std::move(sequence)));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Value> MakeSequence(Sequence::Kind kind, std::span<const Value> items) {
+  auto sequence = std::make_shared<Sequence>(kind);
+  HP_RETURN_IF_ERROR(sequence->Extend(items));
+  return Value(std::move(sequence));
 }
 
 std::string Describe(const GraphBuilder& graph, const Value& value) {
@@ -52,8 +75,8 @@ std::string Describe(const GraphBuilder& graph, const Value& value) {
   if (const Constant* constant = value.constant()) return ToString(*constant);
   if (const Prefix* prefix = value.prefix()) return "the name prefix " + Quote(prefix->name);
   if (const Sequence* list = value.list()) {
-    return absl::StrCat(list->kind == Sequence::Kind::kList ? "a list of " : "a tuple of ",
-                        Count(list->items.size(), "item", "items"));
+    return absl::StrCat(list->kind() == Sequence::Kind::kList ? "a list of " : "a tuple of ",
+                        Count(list->items().size(), "item", "items"));
   }
   if (value.sequence() != nullptr) return "a slice";
   return value.is_none() ? "None" : "'...'";
@@ -80,10 +103,11 @@ absl::Status CheckTensorOrConstant(const GraphBuilder& graph, const Value& value
   absl::Status error = WrongKind(graph, value, what, "a tensor or a number");
   const Sequence* list = value.list();
   if (list == nullptr) return error;
-  if (!list->items.empty() && list->items[0].tensor() != nullptr) {
+  if (!list->items().empty() && list->items()[0].tensor() != nullptr) {
     return Invalid(error.message(), "; unpack it, as in 'a, b = ...'");
   }
-  return Invalid(error.message(), "; a cast makes a tensor of it, as in f32([0.5, 2]) or i64([1, 2])");
+  return Invalid(error.message(),
+                 "; a cast makes a tensor of it, as in f32([0.5, 2]) or i64([1, 2])");
 }
 
 absl::StatusOr<NodeId> ToTensor(GraphBuilder& graph, const Value& value, absl::string_view what) {
@@ -105,11 +129,11 @@ absl::StatusOr<Shape> ToIntegers(const GraphBuilder& graph, const Value& value,
   if (const int64_t* integer = value.integer()) return Shape{*integer};
   const Sequence* list = value.list();
   if (list == nullptr) return WrongKind(graph, value, what, "an integer or a list of integers");
-  if (list->items.size() > kMaxRank) {
-    return Invalid(what, " has ", list->items.size(), " items; the highest rank is ", kMaxRank);
+  if (list->items().size() > kMaxRank) {
+    return Invalid(what, " has ", list->items().size(), " items; the highest rank is ", kMaxRank);
   }
   Shape integers;
-  for (const Value& item : list->items) {
+  for (const Value& item : list->items()) {
     if (item.integer() == nullptr) {
       return WrongKind(graph, item, absl::StrCat("each item of ", what), "an integer constant");
     }

@@ -34,9 +34,9 @@ struct Prefix {
   bool known = false;
 };
 
-struct Sequence;
+class Sequence;
 
-// Immutable and cheap to copy.
+// Cheap to copy. Copies of a list are one list, as in Python; all else is immutable.
 class Value {
  public:
   Value() = default;
@@ -44,7 +44,7 @@ class Value {
   explicit Value(Constant constant) : held_(constant) {}
   explicit Value(TensorValue tensor) : held_(tensor) {}
   explicit Value(Prefix prefix) : held_(std::make_shared<const Prefix>(std::move(prefix))) {}
-  explicit Value(std::shared_ptr<const Sequence> sequence) : held_(std::move(sequence)) {}
+  explicit Value(std::shared_ptr<Sequence> sequence) : held_(std::move(sequence)) {}
 
   static Value Of(NodeId node) { return Value(TensorValue{node}); }
 
@@ -55,35 +55,56 @@ class Value {
   const Constant* constant() const { return std::get_if<Constant>(&held_); }
   const int64_t* integer() const { return std::get_if<int64_t>(constant()); }
   const TensorValue* tensor() const { return std::get_if<TensorValue>(&held_); }
-  const Prefix* prefix() const { return Shared<Prefix>(); }
+  const Prefix* prefix() const { return Shared<const Prefix>(); }
   const Sequence* sequence() const { return Shared<Sequence>(); }
   // A list or a tuple, but no slice.
   const Sequence* list() const;
+  // A list, but no tuple.
+  Sequence* mutable_list() const;
 
  private:
   template <typename T>
-  const T* Shared() const {
-    const auto* pointer = std::get_if<std::shared_ptr<const T>>(&held_);
+  T* Shared() const {
+    const auto* pointer = std::get_if<std::shared_ptr<T>>(&held_);
     return pointer == nullptr ? nullptr : pointer->get();
   }
 
   std::variant<None, Ellipsis, Constant, TensorValue, std::shared_ptr<const Prefix>,
-               std::shared_ptr<const Sequence>>
+               std::shared_ptr<Sequence>>
       held_;
 };
 
-struct Sequence {
+class Sequence {
+ public:
   // A slice's items are its start, stop and step.
   enum class Kind : uint8_t { kList, kTuple, kSlice };
 
-  Kind kind = Kind::kList;
-  std::vector<Value> items;
-  // Both take in nested sequences, and bound the work of any walk over them.
-  int depth = 1;
-  int64_t total_items = 0;
+  explicit Sequence(Kind kind) : kind_(kind) {}
+  Sequence(const Sequence&) = delete;
+  Sequence& operator=(const Sequence&) = delete;
+  ~Sequence();
+
+  Kind kind() const { return kind_; }
+  std::span<const Value> items() const { return items_; }
+  // With those of nested sequences. It bounds the work of any walk over them.
+  int64_t total_items() const { return total_items_; }
+  // Whether it is an item of another sequence. It must not grow then: the other's totals would go
+  // stale, and it could come to hold itself.
+  bool is_nested() const { return containers_ > 0; }
+
+  // Appends the items of `from` that `positions` picks. `from` may be this sequence's own items.
+  absl::Status Extend(std::span<const Value> from, const Range& positions);
+  absl::Status Extend(std::span<const Value> from) { return Extend(from, {0, std::ssize(from)}); }
+
+ private:
+  Kind kind_;
+  std::vector<Value> items_;
+  int depth_ = 1;
+  int64_t total_items_ = 0;
+  mutable int64_t containers_ = 0;
 };
 
-absl::StatusOr<Value> MakeSequence(Sequence::Kind kind, std::vector<Value> items);
+absl::StatusOr<Value> MakeSequence(Sequence::Kind kind, std::span<const Value> items);
 
 // As in "f16[2, 3]", "1.5" and "a list of 3 items".
 std::string Describe(const GraphBuilder& graph, const Value& value);

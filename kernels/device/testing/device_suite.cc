@@ -119,9 +119,11 @@ TEST_P(DeviceSuite, ReducesShortAndLongRowsAlongEitherAxis) {
 
 TEST_P(DeviceSuite, KeepsIntegersExact) {
   const auto vector = [](DType dtype, const auto& values) {
-    return Tensor::FromBytes({dtype, {std::ssize(values)}}, std::as_bytes(std::span(values))).value();
+    return Tensor::FromBytes({dtype, {std::ssize(values)}}, std::as_bytes(std::span(values)))
+        .value();
   };
-  const NamedTensors inputs = {{"n", vector(kI64, AwkwardIntegers())}, {"x", vector(kF32, AwkwardFloats())}};
+  const NamedTensors inputs = {{"n", vector(kI64, AwkwardIntegers())},
+                               {"x", vector(kF32, AwkwardFloats())}};
   for (const char* program :
        {"m = n[:, None]; a, b, c, d = n // m, n % m, i32(n) // i32(m), i32(n) % i32(m)",
         "a, b, c, d, e = n // 10, n % -7, 1000 // n, n ** 5, i32(n) ** 3",
@@ -130,9 +132,11 @@ TEST_P(DeviceSuite, KeepsIntegersExact) {
     ExpectAsInterpreted(program, inputs);
   }
   for (const Shape& shape : {Shape{70, 5}, Shape{2, 9001}}) {
-    ExpectAsInterpreted("t = k + 2000000001; a, b, c, d = sum(t), sum(t, 0), mean(t, 1), argmin(t, 1)",
-                        {{"k", RandomIntegers({kI32, shape}, 1)}});
-    ExpectAsInterpreted("t = k + 2**40; a, b = mean(t, 0), mean(t, 1)", {{"k", RandomIntegers({kI64, shape}, 2)}});
+    ExpectAsInterpreted(
+        "t = k + 2000000001; a, b, c, d = sum(t), sum(t, 0), mean(t, 1), argmin(t, 1)",
+        {{"k", RandomIntegers({kI32, shape}, 1)}});
+    ExpectAsInterpreted("t = k + 2**40; a, b = mean(t, 0), mean(t, 1)",
+                        {{"k", RandomIntegers({kI64, shape}, 2)}});
   }
 }
 
