@@ -10,3 +10,6 @@ set_source_files_properties(walk.cc PROPERTIES COMPILE_OPTIONS -ftree-vectorize)
 halfpipe_test(cpu
   SOURCES cpu_device_test.cc $<TARGET_OBJECTS:halfpipe_device_suite>
   DEPS halfpipe_cpu halfpipe_device_testing halfpipe_simd)
+halfpipe_test(cpu_guard
+  SOURCES guard_test.cc $<TARGET_OBJECTS:halfpipe_guard_suite>
+  DEPS halfpipe_cpu)

@@ -13,6 +13,11 @@ class CpuDevice final : public Device {
 
   const Description& description() const override { return description_; }
 
+  absl::Status Lower(const Plan& plan, CompileMeter& meter) const override {
+    Lowered(plan, meter);
+    return meter.status();
+  }
+
   Estimate EstimateJob(const Job& job) const override {
     const std::shared_ptr<const cpu::LoweredPlan> lowered = Lowered(*job.plan);
     Estimate estimate{lowered->seconds, cpu::PeakBytes(job, *lowered)};
@@ -32,10 +37,17 @@ class CpuDevice final : public Device {
   }
 
  private:
-  std::shared_ptr<const cpu::LoweredPlan> Lowered(const Plan& plan) const {
+  // Null if the meter fails.
+  std::shared_ptr<const cpu::LoweredPlan> Lowered(const Plan& plan, CompileMeter& meter) const {
     return plan.memo.GetOrMake<cpu::LoweredPlan>(this, [&] {
-      return std::make_shared<const cpu::LoweredPlan>(cpu::Lower(plan, description_.parallelism));
+      absl::StatusOr<cpu::LoweredPlan> lowered = cpu::Lower(plan, description_.parallelism, meter);
+      return lowered.ok() ? std::make_shared<const cpu::LoweredPlan>(*std::move(lowered)) : nullptr;
     });
+  }
+
+  std::shared_ptr<const cpu::LoweredPlan> Lowered(const Plan& plan) const {
+    CompileMeter unguarded;
+    return Lowered(plan, unguarded);
   }
 
   const Description description_;

@@ -47,6 +47,8 @@ class Kernel {
   virtual ~Kernel() = default;
 
   virtual Needs needs() const = 0;
+  // About the memory of the kernel itself.
+  virtual int64_t footprint_bytes() const = 0;
   virtual int64_t TileCount(const Share& share, int pass) const = 0;
   virtual absl::Status RunTile(const Share& share, int pass, int64_t tile) const = 0;
 };

@@ -88,6 +88,16 @@ class LongRowKernel final : public Kernel {
     return needs;
   }
 
+  int64_t footprint_bytes() const override {
+    int64_t bytes = kBytes<LongRowKernel> + HeapBytes(sweeps_);
+    for (const Sweep& sweep : sweeps_)
+      bytes += sweep.program.heap_bytes() + HeapBytes(sweep.reductions);
+    if (crosswise_) bytes += crosswise_->heap_bytes();
+    if (row_stores_) bytes += row_stores_->heap_bytes();
+    if (element_stores_) bytes += element_stores_->heap_bytes();
+    return bytes;
+  }
+
   int64_t TileCount(const Share& share, int pass) const override { return Cut(share, pass).size(); }
 
   absl::Status RunTile(const Share& share, int pass, int64_t tile) const override {

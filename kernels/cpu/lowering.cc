@@ -5,6 +5,7 @@
 
 #include "kernels/cpu/crosswise.h"
 #include "kernels/tensor/memory.h"
+#include "kernels/tensor/status_macros.h"
 
 namespace halfpipe::cpu {
 namespace {
@@ -44,12 +45,20 @@ Banding BandsFor(int64_t stage_rows, const RowNeeds& needs, int threads) {
 }
 
 // Returns the seconds that the stage takes on one core.
-double LowerStage(const Plan& plan, const Stage& stage, int threads, LoweredStage& lowered) {
+absl::StatusOr<double> LowerStage(const Plan& plan, const Stage& stage, int threads,
+                                  LoweredStage& lowered, CompileMeter& meter) {
+  constexpr int64_t kNanosecondsPerInstruction = 500;
+  meter.Hold(std::ssize(stage.cell_row_bytes) * kGrowingBytes<int64_t>);
   double seconds = 0;
   RowNeeds row;
   for (const Step& step : stage.steps) {
     const Kernel& kernel = *lowered.kernels.emplace_back(MakeKernel(plan, step));
     const Kernel::Needs needs = kernel.needs();
+    meter.Hold(kernel.footprint_bytes() + kAllocationOverhead +
+               kGrowingBytes<std::unique_ptr<Kernel>> +
+               needs.passes * kGrowingBytes<LoweredStage::Pass>);
+    HP_RETURN_IF_ERROR(
+        meter.Spend(needs.passes * std::ssize(step.tape) * kNanosecondsPerInstruction));
     const int64_t step_rows = step.row_count() / stage.rows;
     for (int pass = 0; pass < needs.passes; ++pass)
       lowered.passes.push_back({&kernel, pass, step_rows});
@@ -85,8 +94,12 @@ double LowerStage(const Plan& plan, const Stage& stage, int threads, LoweredStag
 
 }  // namespace
 
-LoweredPlan Lower(const Plan& plan, int threads) {
+absl::StatusOr<LoweredPlan> Lower(const Plan& plan, int threads, CompileMeter& meter) {
   constexpr double kSecondsPerPass = 1e-6;
+  // A stage has five lists, and a buffer may be in two of them.
+  meter.Hold(std::ssize(plan.stages) * (kBytes<LoweredStage> + 5 * kAllocationOverhead) +
+             std::ssize(plan.buffers) * 2 * kGrowingBytes<BufferId>);
+  HP_RETURN_IF_ERROR(meter.Spend(0));
   LoweredPlan lowered{.stages = std::vector<LoweredStage>(plan.stages.size())};
   for (BufferId id = 0; id < std::ssize(plan.buffers); ++id) {
     const Buffer& buffer = plan.buffers[id];
@@ -96,7 +109,8 @@ LoweredPlan Lower(const Plan& plan, int threads) {
   }
   for (size_t index = 0; index < plan.stages.size(); ++index) {
     LoweredStage& stage = lowered.stages[index];
-    const double work = LowerStage(plan, plan.stages[index], threads, stage);
+    HP_ASSIGN_OR_RETURN(const double work,
+                        LowerStage(plan, plan.stages[index], threads, stage, meter));
     const double overhead = kSecondsPerPass * stage.banding.passes;
     lowered.seconds += work / threads + overhead;
     lowered.one_thread_seconds += work + overhead;

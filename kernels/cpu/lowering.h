@@ -35,7 +35,7 @@ struct LoweredPlan {
   double one_thread_seconds = 0;
 };
 
-// The result refers to `plan`.
-LoweredPlan Lower(const Plan& plan, int threads);
+// The result refers to `plan`. Only the meter can fail it.
+absl::StatusOr<LoweredPlan> Lower(const Plan& plan, int threads, CompileMeter& meter);
 
 }  // namespace halfpipe::cpu

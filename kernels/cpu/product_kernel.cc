@@ -51,6 +51,11 @@ class ProductKernel final : public Kernel {
             .seconds = SecondsToMultiply(size(), step_.row_count())};
   }
 
+  int64_t footprint_bytes() const override {
+    return kBytes<ProductKernel> + program_.heap_bytes() + HeapBytes(passes_) +
+           (ranking_ ? Ranking::kMostBytes : 0);
+  }
+
   int64_t TileCount(const Share& share, int pass) const override {
     if (passes_[pass] == kMultiply) return Cut(share).size() * chain_groups();
     if (passes_[pass] == kAddChains) return CutForAdding(share).size();

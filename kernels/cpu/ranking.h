@@ -37,6 +37,9 @@ struct Ranked {
 // element once, in any order and from any thread, and then runs its closing passes, from 1 on.
 class Ranking {
  public:
+  // A bound on the memory of a ranking itself, without its workspace.
+  static constexpr int64_t kMostBytes = 256;
+
   virtual ~Ranking() = default;
 
   virtual int64_t workspace_row_bytes() const = 0;

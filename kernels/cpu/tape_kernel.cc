@@ -30,6 +30,8 @@ class MapKernel final : public Kernel {
     return {.good_rows = good_rows, .seconds = SecondsOf(step_, program_)};
   }
 
+  int64_t footprint_bytes() const override { return kBytes<MapKernel> + program_.heap_bytes(); }
+
   int64_t TileCount(const Share& share, int /*pass*/) const override {
     const auto [head, body, tail] = Cut(share);
     return head.size() + body.size() + tail.size();
@@ -73,6 +75,10 @@ class ShortRowKernel final : public Kernel {
     return {.good_rows = program_.good_rows, .seconds = SecondsOf(step_, program_)};
   }
 
+  int64_t footprint_bytes() const override {
+    return kBytes<ShortRowKernel> + program_.heap_bytes();
+  }
+
   int64_t TileCount(const Share& share, int /*pass*/) const override { return Cut(share).size(); }
 
   absl::Status RunTile(const Share& share, int /*pass*/, int64_t tile) const override {
@@ -99,6 +105,10 @@ class TopKernel final : public Kernel {
   Needs needs() const override {
     return {2 + ranking_->closing_passes(), ranking_->workspace_row_bytes(), program_.good_rows,
             SecondsOf(step_, program_) + ranking_->seconds()};
+  }
+
+  int64_t footprint_bytes() const override {
+    return kBytes<TopKernel> + program_.heap_bytes() + Ranking::kMostBytes;
   }
 
   int64_t TileCount(const Share& share, int pass) const override {

@@ -350,6 +350,13 @@ class Compiler {
 
 }  // namespace
 
+int64_t TapeProgram::heap_bytes() const {
+  int64_t bytes = HeapBytes(walks) + HeapBytes(slots) + HeapBytes(moving_slots) +
+                  HeapBytes(operations) + HeapBytes(results);
+  for (const Walk& walk : walks) bytes += walk.rows.heap_bytes() + walk.columns.heap_bytes();
+  return bytes;
+}
+
 TapeProgram CompileTape(const Plan& plan, const Step& step, const Recipe& recipe) {
   return Compiler(plan, step, recipe).Run();
 }

@@ -90,6 +90,9 @@ struct TapeProgram {
   int64_t register_bytes = 0;
   // For one element, in additions.
   int64_t cost = 0;
+
+  // The memory that it owns.
+  int64_t heap_bytes() const;
 };
 
 TapeProgram CompileTape(const Plan& plan, const Step& step, const Recipe& recipe);

@@ -37,6 +37,10 @@ class Axes {
   int64_t stride() const { return axes_.back().stride; }
   bool is_even() const { return axes_.size() == 1; }
   bool Steps(int64_t step) const { return is_even() && stride() == step; }
+  int64_t heap_bytes() const {
+    const auto capacity = static_cast<int64_t>(axes_.capacity());
+    return capacity > kInlinedAxes ? capacity * kBytes<Axis> + kAllocationOverhead : 0;
+  }
 
  private:
   struct Axis {
@@ -46,7 +50,8 @@ class Axes {
 
   int64_t UnevenOffsetAt(int64_t index) const;
 
-  absl::InlinedVector<Axis, 2> axes_;
+  static constexpr int kInlinedAxes = 2;
+  absl::InlinedVector<Axis, kInlinedAxes> axes_;
 };
 
 // Rows of consecutive elements, `pitch` bytes apart.

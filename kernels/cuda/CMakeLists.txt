@@ -62,6 +62,9 @@ halfpipe_test(cuda
   SOURCES failures_test.cc gpu_device_test.cc once_cache_test.cc testing/fake_cuda_test.cc
           waiting_test.cc ${suites}
   DEPS halfpipe_cuda_suite halfpipe_cuda_testing halfpipe_cpu)
+halfpipe_test(cuda_guard
+  SOURCES guard_test.cc $<TARGET_OBJECTS:halfpipe_guard_suite>
+  DEPS halfpipe_cuda_testing)
 
 # The real NVRTC gains nothing from a sanitizer.
 if(NOT HALFPIPE_SANITIZE)

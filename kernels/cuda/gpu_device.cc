@@ -6,6 +6,7 @@
 #include "kernels/cuda/estimate.h"
 #include "kernels/cuda/gpu.h"
 #include "kernels/cuda/gpu_runner.h"
+#include "kernels/cuda/lowering.h"
 #include "kernels/cuda/self_check.h"
 #include "kernels/tensor/status_macros.h"
 
@@ -26,6 +27,11 @@ class GpuDevice final : public Device {
   }
 
   absl::Status health() const override { return gpu_->context().health(); }
+
+  absl::Status Lower(const Plan& plan, CompileMeter& meter) const override {
+    cuda::Lower(plan, meter);
+    return meter.status();
+  }
 
   Estimate EstimateJob(const Job& job) const override { return EstimateOnGpu(*gpu_, *this, job); }
 

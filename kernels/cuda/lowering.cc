@@ -4,6 +4,8 @@
 #include <set>
 #include <utility>
 
+#include "kernels/tensor/status_macros.h"
+
 namespace halfpipe::cuda {
 namespace {
 
@@ -11,6 +13,31 @@ using Kind = Instruction::Kind;
 
 // A multiply-add on tensor cores, against an element that goes through memory.
 constexpr double kMultiplyAddsPerElement = 2048;
+
+// Of a std::set, without the element.
+constexpr int64_t kTreeNodeBytes = 32 + kAllocationOverhead;
+
+// The distinct sources of a plan.
+class Sources {
+ public:
+  explicit Sources(CompileMeter& meter) : meter_(meter) {}
+
+  void Add(const std::string& source) {
+    if (!sources_.insert(source).second) return;
+    meter_.Hold(kTreeNodeBytes + kGrowingBytes<std::string> + std::ssize(source) +
+                kAllocationOverhead);
+  }
+
+  std::vector<std::string> Take() {
+    std::vector<std::string> all;
+    while (!sources_.empty()) all.push_back(std::move(sources_.extract(sources_.begin()).value()));
+    return all;
+  }
+
+ private:
+  CompileMeter& meter_;
+  std::set<std::string> sources_;
+};
 
 DType ScoreType(Lane lane) { return lane == Lane::kFloat ? DType::kF32 : DType::kI64; }
 
@@ -55,16 +82,18 @@ TapeKernel MakeWriteTop(const Instruction& top, int rank) {
       rank, 0);
 }
 
-LoweredStep LowerStep(const Step& step, std::set<std::string>& sources) {
+LoweredStep LowerStep(const Step& step, Sources& sources) {
   const int rank = static_cast<int>(step.shape.size());
   LoweredStep lowered = {MakeTapeKernel(WithoutProductOrTopK(step), rank, step.row_rank),
                          PlainStore(step.tape)};
   if (step.top_k > 0) {
     lowered.ranks_product = step.tape.size() == 2 && step.tape.front().kind == Kind::kProduct;
     lowered.write_top = MakeWriteTop(step.tape.back(), rank);
-    sources.insert({lowered.write_top->source, SelectRunsSource(), MergeRunsSource()});
+    sources.Add(lowered.write_top->source);
+    sources.Add(SelectRunsSource());
+    sources.Add(MergeRunsSource());
   }
-  if (lowered.plain_store < 0 && !lowered.ranks_product) sources.insert(lowered.kernel.source);
+  if (lowered.plain_store < 0 && !lowered.ranks_product) sources.Add(lowered.kernel.source);
   return lowered;
 }
 
@@ -91,31 +120,57 @@ void AddCosts(const Plan& plan, const Step& step, LoweredStage& stage, LoweredPl
   }
 }
 
-void AddStage(const Plan& plan, const Stage& stage, std::set<std::string>& sources,
-              LoweredPlan& lowered) {
+int64_t HeapBytesOf(const TapeKernel& kernel) {
+  return HeapBytes(kernel.tape) + static_cast<int64_t>(kernel.source.capacity()) +
+         kAllocationOverhead;
+}
+
+absl::Status AddStage(const Plan& plan, const Stage& stage, Sources& sources, LoweredPlan& lowered,
+                      CompileMeter& meter) {
+  constexpr int64_t kNanosecondsPerInstruction = 1500;
+  // A stage has four lists.
+  meter.Hold(kGrowingBytes<LoweredStage> + 4 * kAllocationOverhead +
+             std::ssize(stage.steps) * kBytes<LoweredStep>);
+  HP_RETURN_IF_ERROR(meter.Spend(0));
   LoweredStage& result = lowered.stages.emplace_back();
+  result.steps.reserve(stage.steps.size());
   std::set<BufferId> given;
+  MemoryCharge given_charge(meter);
   for (const Step& step : stage.steps) {
-    result.steps.push_back(LowerStep(step, sources));
+    const LoweredStep& added = result.steps.emplace_back(LowerStep(step, sources));
+    meter.Hold(HeapBytesOf(added.kernel) + (added.write_top ? HeapBytesOf(*added.write_top) : 0));
+    HP_RETURN_IF_ERROR(meter.Spend(std::ssize(step.tape) * kNanosecondsPerInstruction));
     AddCosts(plan, step, result, lowered);
     if (std::ranges::count(step.tape, Kind::kGather, &Instruction::kind) > 0) result.gathers = true;
     for (const Access& access : step.accesses) {
-      if (access.buffer == kNoBuffer) continue;
-      if (plan.buffers[access.buffer].role != Buffer::Role::kComputed) given.insert(access.buffer);
+      if (access.buffer == kNoBuffer || plan.buffers[access.buffer].role == Buffer::Role::kComputed)
+        continue;
+      if (given.insert(access.buffer).second) given_charge.Add(kTreeNodeBytes);
     }
   }
   result.given.assign(given.begin(), given.end());
+  meter.Hold(HeapBytes(result.given));
+  return absl::OkStatus();
 }
 
 }  // namespace
 
 std::shared_ptr<const LoweredPlan> Lower(const Plan& plan) {
+  CompileMeter unguarded;
+  return Lower(plan, unguarded);
+}
+
+std::shared_ptr<const LoweredPlan> Lower(const Plan& plan, CompileMeter& meter) {
   static constexpr char kOwner = 0;
-  return plan.memo.GetOrMake<LoweredPlan>(&kOwner, [&] {
+  return plan.memo.GetOrMake<LoweredPlan>(&kOwner, [&]() -> std::shared_ptr<LoweredPlan> {
     auto lowered = std::make_shared<LoweredPlan>();
-    std::set<std::string> sources;
-    for (const Stage& stage : plan.stages) AddStage(plan, stage, sources, *lowered);
-    lowered->sources.assign(sources.begin(), sources.end());
+    // A buffer may be in two of the stages' lists.
+    meter.Hold(std::ssize(plan.buffers) * 2 * kGrowingBytes<BufferId>);
+    Sources sources(meter);
+    for (const Stage& stage : plan.stages) {
+      if (!AddStage(plan, stage, sources, *lowered, meter).ok()) return nullptr;
+    }
+    lowered->sources = sources.Take();
     for (BufferId id = 0; std::cmp_less(id, plan.buffers.size()); ++id) {
       const Buffer& buffer = plan.buffers[id];
       if (buffer.role != Buffer::Role::kComputed || buffer.first_stage < 0) continue;

@@ -50,5 +50,7 @@ struct LoweredPlan {
 
 // Made once for each plan.
 std::shared_ptr<const LoweredPlan> Lower(const Plan& plan);
+// The same, or null if the meter fails.
+std::shared_ptr<const LoweredPlan> Lower(const Plan& plan, CompileMeter& meter);
 
 }  // namespace halfpipe::cuda

@@ -2,6 +2,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "kernels/device/errors.h"
+#include "kernels/tensor/status_macros.h"
 
 namespace halfpipe {
 
@@ -13,6 +14,14 @@ bool Job::HoldsWhole(BufferId buffer) const {
       return true;
   }
   return false;
+}
+
+PlanCache::Lowering LoweringFor(std::span<const std::unique_ptr<Device>> devices) {
+  return [devices](const Plan& plan, CompileMeter& meter) {
+    for (const std::unique_ptr<Device>& device : devices)
+      HP_RETURN_IF_ERROR(device->Lower(plan, meter));
+    return absl::OkStatus();
+  };
 }
 
 absl::Status IndexOutOfRange(int64_t index, int64_t limit) {

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <limits>
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -12,6 +13,7 @@
 #include "halfpipe/tensor.h"
 #include "kernels/device/value.h"
 #include "kernels/plan/plan.h"
+#include "kernels/plan/plan_cache.h"
 
 namespace halfpipe {
 
@@ -117,11 +119,21 @@ class Device {
   // Not OK, for good, once the device is lost.
   virtual absl::Status health() const { return absl::OkStatus(); }
 
+  // Derives from a new plan what running it takes, keeps that with the plan, and leaves `meter`
+  // holding its memory. Only the meter can fail it. A plan that has not been through this is
+  // lowered when it is first used, with no meter.
+  virtual absl::Status Lower(const Plan& /*plan*/, CompileMeter& /*meter*/) const {
+    return absl::OkStatus();
+  }
+
   // Reads only the plan, the deliveries and where the arguments are. Their values may be null,
   // which stands for a host tensor.
   virtual Estimate EstimateJob(const Job& job) const = 0;
   // May block, to compile or to move arguments. `job` outlives the runner.
   virtual absl::StatusOr<std::unique_ptr<Runner>> Prepare(const Job& job) = 0;
 };
+
+// For a cache whose plans may run on any of `devices`, which outlive it.
+PlanCache::Lowering LoweringFor(std::span<const std::unique_ptr<Device>> devices);
 
 }  // namespace halfpipe

@@ -6,6 +6,8 @@
 #include <numeric>
 #include <utility>
 
+#include "kernels/tensor/status_macros.h"
+
 namespace halfpipe {
 namespace {
 
@@ -29,10 +31,13 @@ int64_t LocalRows(const Step& step, const Access& access, const Buffer& buffer) 
 }
 
 // Element i is the size of what is written before step i and used from it on.
-std::vector<double> CrossingBytes(std::span<const Step> steps, const std::vector<Buffer>& buffers) {
+absl::StatusOr<std::vector<double>> CrossingBytes(std::span<const Step> steps,
+                                                  const std::vector<Buffer>& buffers,
+                                                  CompileMeter& meter) {
   std::vector<double> changes(steps.size() + 1, 0);
   std::vector<size_t> counted_until(buffers.size(), 0);
   for (size_t after = 1; after <= steps.size(); ++after) {
+    HP_RETURN_IF_ERROR(meter.Spend(NanosecondsToScan(steps[after - 1])));
     for (const Access& access : steps[after - 1].accesses) {
       if (access.buffer == kNoBuffer || buffers[access.buffer].role != Buffer::Role::kComputed)
         continue;
@@ -69,17 +74,23 @@ void SharedRows::Add(const Step& step) {
 
 bool SharedRows::is_light() const { return row_bytes() <= std::max(kLightRowBytes, widest_row_); }
 
-std::vector<size_t> StageEnds(std::span<const Step> steps, const std::vector<Buffer>& buffers) {
-  const std::vector<double> crossing = CrossingBytes(steps, buffers);
+absl::StatusOr<std::vector<size_t>> StageEnds(std::span<const Step> steps,
+                                              const std::vector<Buffer>& buffers,
+                                              CompileMeter& meter) {
+  HP_ASSIGN_OR_RETURN(const std::vector<double> crossing, CrossingBytes(steps, buffers, meter));
   const auto rows_of = [&](size_t begin, size_t end) {
     SharedRows shared(buffers);
-    for (const Step& step : steps.subspan(begin, end - begin)) shared.Add(step);
+    for (const Step& step : steps.subspan(begin, end - begin)) {
+      meter.Spend(NanosecondsToScan(step)).IgnoreError();  // until the next step's turn
+      shared.Add(step);
+    }
     return shared;
   };
   std::vector<size_t> ends;
   size_t begin = 0;
   SharedRows shared(buffers);
   for (size_t last = 0; last < steps.size(); ++last) {
+    HP_RETURN_IF_ERROR(meter.Spend(NanosecondsToScan(steps[last])));
     shared.Add(steps[last]);
     if (last == begin || shared.is_light()) continue;
     size_t best = last;

@@ -34,7 +34,12 @@ class SharedRows {
   int64_t widest_row_ = 0;
 };
 
+// What one pass over a step's accesses costs a CompileMeter.
+inline int64_t NanosecondsToScan(const Step& step) { return 100 + 100 * std::ssize(step.accesses); }
+
 // For steps in running order: the index after each stage's last step.
-std::vector<size_t> StageEnds(std::span<const Step> steps, const std::vector<Buffer>& buffers);
+absl::StatusOr<std::vector<size_t>> StageEnds(std::span<const Step> steps,
+                                              const std::vector<Buffer>& buffers,
+                                              CompileMeter& meter);
 
 }  // namespace halfpipe

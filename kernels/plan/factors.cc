@@ -7,7 +7,7 @@ namespace halfpipe {
 namespace {
 
 // Looks through views and widening casts for the tensor that already holds an operand.
-std::pair<NodeId, Layout> SourceOf(const std::vector<Node>& nodes, NodeId id) {
+std::pair<NodeId, Layout> SourceOf(const Nodes& nodes, NodeId id) {
   // Enough for any real operand, and keeps planning linear for a chain built to be long.
   constexpr int kMaxDepth = 8;
   const Shape& shape = nodes[id].type.shape;
@@ -46,7 +46,7 @@ std::optional<int> AxisFollowing(const Shape& product_shape, size_t axis, const 
 
 }  // namespace
 
-std::optional<FactorSources> FindFactors(const std::vector<Node>& nodes, const Node& product,
+std::optional<FactorSources> FindFactors(const Nodes& nodes, const Node& product,
                                          const Group& group, const Layout& layout) {
   if (std::ranges::count(layout.strides, 0) > 0) return std::nullopt;
   const Shape& shape = product.type.shape;

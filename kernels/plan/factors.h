@@ -17,7 +17,7 @@ struct FactorSources {
 
 // For a group that reads `product` through `layout`. Nothing if the group would compute an element
 // twice, or if its last axes are not the product's rows and columns, in either order.
-std::optional<FactorSources> FindFactors(const std::vector<Node>& nodes, const Node& product,
+std::optional<FactorSources> FindFactors(const Nodes& nodes, const Node& product,
                                          const Group& group, const Layout& layout);
 
 }  // namespace halfpipe

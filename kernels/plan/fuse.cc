@@ -12,11 +12,15 @@
 #include "kernels/plan/factors.h"
 #include "kernels/plan/group.h"
 #include "kernels/plan/traits.h"
+#include "kernels/tensor/status_macros.h"
 
 namespace halfpipe {
 namespace {
 
 using Kind = Instruction::Kind;
+
+constexpr int64_t kNanosecondsPerDemand = 50;
+constexpr int64_t kNanosecondsPerUse = 500;
 
 // An open term.
 struct Use {
@@ -34,6 +38,7 @@ struct Demand {
   int reader = -1;
   BufferId top_values = kNoBuffer;
   bool is_output = false;
+  int64_t bytes = 0;  // charged for its lists
 };
 
 absl::string_view LabelOf(const Node& node) {
@@ -50,28 +55,61 @@ Shape RowShapeOf(const Node& reduce, const Node& operand) {
 
 class Fuser {
  public:
-  Fuser(const Graph& graph, Plan& plan)
-      : nodes_(graph.nodes), plan_(plan), traits_(TraitsOf(nodes_)), demands_(nodes_.size()) {
-    for (const Binding& binding : plan.bindings) {
-      AddBuffer(Buffer::Role::kBinding, static_cast<int>(plan.buffers.size()), binding.type);
-    }
-    for (const Graph::Output& output : graph.outputs) AddOutput(output);
-  }
+  Fuser(const Nodes& nodes, std::vector<NodeTraits> traits, Plan& plan, CompileMeter& meter)
+      : nodes_(nodes), plan_(plan), meter_(meter), charge_(meter), traits_(std::move(traits)) {}
 
-  std::vector<Step> Run() {
+  absl::StatusOr<std::vector<Step>> Run(std::span<const Graph::Output> outputs) {
+    charge_.Add(std::ssize(nodes_) * kBytes<Demand>);
+    HP_RETURN_IF_ERROR(meter_.Spend(0));
+    demands_.reserve(nodes_.size());
+    while (demands_.size() < nodes_.size() && Proceed(kNanosecondsPerDemand))
+      demands_.emplace_back();
+    for (const Binding& binding : plan_.bindings) {
+      HP_RETURN_IF_ERROR(meter_.Spend(kNanosecondsPerDemand));
+      AddBuffer(Buffer::Role::kBinding, static_cast<int>(plan_.buffers.size()), binding.type);
+    }
+    for (const Graph::Output& output : outputs) {
+      HP_RETURN_IF_ERROR(meter_.Spend(kNanosecondsPerUse));
+      AddOutput(output);
+    }
     for (auto id = static_cast<NodeId>(nodes_.size()); id-- > 0;) {
+      HP_RETURN_IF_ERROR(meter_.Spend(kNanosecondsPerUse));
       Visit(id);
+      charge_.Add(-demands_[id].bytes);
       demands_[id] = {};
     }
+    return TakeSteps();
+  }
+
+ private:
+  // Loops over a node's uses or parts, which may be many, end early if this is false. Run() then
+  // reports the meter's error.
+  bool Proceed(int64_t nanoseconds = kNanosecondsPerUse) { return meter_.Spend(nanoseconds).ok(); }
+
+  absl::StatusOr<std::vector<Step>> TakeSteps() {
+    meter_.Hold(std::ssize(groups_) * kBytes<Step>);
+    HP_RETURN_IF_ERROR(meter_.Spend(0));
     std::vector<Step> steps;
+    steps.reserve(groups_.size());
     for (; !groups_.empty(); groups_.pop_back()) {
-      steps.push_back(groups_.back().ToStep(plan_.buffers));
+      const Step& step = steps.emplace_back(groups_.back().ToStep(plan_.buffers));
+      meter_.Hold(step.heap_bytes());
+      HP_RETURN_IF_ERROR(meter_.Spend(std::ssize(step.tape) * kNanosecondsPerUse));
     }
     return steps;
   }
 
- private:
+  // `list` is one of the demand's.
+  template <typename T>
+  void AddTo(Demand& demand, std::vector<T>& list, T element) {
+    const int64_t bytes = list.empty() ? kBytes<T> + kAllocationOverhead : kGrowingBytes<T>;
+    demand.bytes += bytes;
+    charge_.Add(bytes);
+    list.push_back(std::move(element));
+  }
+
   BufferId AddBuffer(Buffer::Role role, int index, const TensorType& type) {
+    meter_.Hold(kGrowingBytes<Buffer>);
     plan_.buffers.push_back(
         {.role = role, .index = index, .dtype = type.dtype, .elements = type.elements()});
     return static_cast<BufferId>(plan_.buffers.size()) - 1;
@@ -87,6 +125,7 @@ class Fuser {
     const BufferId buffer = BufferOf(id);
     plan_.buffers[buffer].is_output = true;
     demands_[id].is_output = true;
+    meter_.Hold(kGrowingBytes<Plan::Output> + std::ssize(output.name) + kAllocationOverhead);
     plan_.outputs.push_back({output.name, node.type, buffer, output.is_cast});
   }
 
@@ -103,7 +142,7 @@ class Fuser {
     demand.buffer = AddBuffer(Buffer::Role::kComputed, 0,
                               {node.exact ? node.type.dtype : DType::kF32, node.type.shape});
     if (node.type.elements() > 0) {
-      demand.stores.push_back({demand.buffer, DenseLayout(node.type.shape)});
+      AddTo(demand, demand.stores, {demand.buffer, DenseLayout(node.type.shape)});
     }
     return demand.buffer;
   }
@@ -118,6 +157,7 @@ class Fuser {
     const auto constant = std::make_shared<Scalar>(node.constant);
     const bool integer = IsInteger(node.type.dtype);
     void* element = integer ? static_cast<void*>(&constant->integer) : &constant->real;
+    meter_.Hold(kGrowingBytes<Tensor> + kLiteralOverheadBytes);
     plan_.literals.emplace_back(
         TensorType{integer ? DType::kI64 : DType::kF32, {}},
         std::shared_ptr<std::byte>(constant, static_cast<std::byte*>(element)));
@@ -130,14 +170,15 @@ class Fuser {
 
   int Require(int group, NodeId id, const Layout& layout) {
     const auto [term, added] = groups_[group].TermFor(id, layout);
-    if (added) demands_[id].uses.push_back({group, term});
+    if (added) AddTo(demands_[id], demands_[id].uses, {group, term});
     return term;
   }
 
   Group::Term& TermOf(Use use) { return groups_[use.group].term(use.term); }
 
   int AddGroup(const Shape& shape) {
-    groups_.emplace_back(shape);
+    groups_.emplace_back(shape, meter_);
+    charge_.Add(kGrowingBytes<NodeId>);
     group_anchors_.push_back(kNoNode);
     return static_cast<int>(groups_.size()) - 1;
   }
@@ -162,7 +203,7 @@ class Fuser {
       return;
     }
     if (node.operands.empty() || node.kind == NodeKind::kView || traits_[id].worth_repeating()) {
-      std::erase_if(demand.uses, [&](Use use) { return TryDefine(id, use); });
+      std::erase_if(demand.uses, [&](Use use) { return Proceed() && TryDefine(id, use); });
       if (demand.uses.empty() && demand.stores.empty()) return;
     }
     // Stores pass down through concats and views, and must not pile up on the way.
@@ -186,7 +227,9 @@ class Fuser {
   }
 
   void LoadAllUses(NodeId id) {
-    for (const Use use : std::exchange(demands_[id].uses, {})) Load(id, use);
+    for (const Use use : std::exchange(demands_[id].uses, {})) {
+      if (Proceed()) Load(id, use);
+    }
   }
 
   // Leaves the node only its own buffer to write.
@@ -195,7 +238,7 @@ class Fuser {
     std::vector<Access>& stores = demands_[id].stores;
     const Shape& shape = nodes_[id].type.shape;
     for (const Access& store : stores) {
-      if (store.buffer == own) continue;
+      if (store.buffer == own || !Proceed(4 * kNanosecondsPerUse)) continue;
       const Use root = Root(id, AddGroup(shape));
       Load(id, root);
       Group& group = groups_[root.group];
@@ -205,7 +248,7 @@ class Fuser {
   }
 
   void PassStore(NodeId from, NodeId to, Access store) {
-    demands_[to].stores.push_back(std::move(store));
+    AddTo(demands_[to], demands_[to].stores, std::move(store));
     demands_[to].reader = std::max(demands_[to].reader, demands_[from].reader);
   }
 
@@ -213,6 +256,7 @@ class Fuser {
     const int axis = nodes_[id].index;
     for (Access store : demands_[id].stores) {
       for (const NodeId part : nodes_[id].operands) {
+        if (!Proceed()) return;
         const int64_t size = nodes_[part].type.shape[axis];
         Access share = store;
         if (size == 1) share.layout.strides[axis] = 0;
@@ -434,8 +478,10 @@ class Fuser {
     return true;
   }
 
-  const std::vector<Node>& nodes_;
+  const Nodes& nodes_;
   Plan& plan_;
+  CompileMeter& meter_;
+  MemoryCharge charge_;  // for what goes with the fuser
   const std::vector<NodeTraits> traits_;
   std::vector<Demand> demands_;
   std::deque<Group> groups_;
@@ -444,6 +490,10 @@ class Fuser {
 
 }  // namespace
 
-std::vector<Step> Fuse(const Graph& graph, Plan& plan) { return Fuser(graph, plan).Run(); }
+absl::StatusOr<std::vector<Step>> Fuse(const Graph& graph, Plan& plan, CompileMeter& meter) {
+  MemoryCharge traits_charge(meter);
+  HP_ASSIGN_OR_RETURN(std::vector<NodeTraits> traits, TraitsOf(graph.nodes, traits_charge));
+  return Fuser(graph.nodes, std::move(traits), plan, meter).Run(graph.outputs);
+}
 
 }  // namespace halfpipe

@@ -86,8 +86,17 @@ void MergeAxes(Step& step) {
   }
 }
 
-Group::Group(const Shape& source_shape)
-    : source_shape_(source_shape), shape_(WithoutUnitAxes(source_shape)) {}
+Group::Group(const Shape& source_shape, CompileMeter& meter)
+    : charge_(meter, kBytes<Group> + 2 * kAllocationOverhead),
+      source_shape_(source_shape),
+      shape_(WithoutUnitAxes(source_shape)) {}
+
+template <typename T>
+void Group::Append(std::vector<T>& vector, T element) {
+  const int64_t before = HeapBytes(vector);
+  vector.push_back(std::move(element));
+  charge_.Add(HeapBytes(vector) - before);
+}
 
 bool Group::has_room() const { return terms_.size() + stores_.size() < kMaxTerms; }
 
@@ -105,7 +114,7 @@ std::pair<int, bool> Group::TermFor(NodeId node, const Layout& layout) {
       terms_, [&](const Term& term) { return term.node == node && term.layout == layout; });
   const int index = static_cast<int>(found - terms_.begin());
   if (found != terms_.end()) return {index, false};
-  terms_.push_back({.node = node, .layout = layout});
+  Append(terms_, {.node = node, .layout = layout});
   return {index, true};
 }
 
@@ -120,12 +129,13 @@ bool Group::CanStore(const Layout& layout, int64_t elements) const {
   return IsPermutation(shape, visited, elements);
 }
 
-void Group::AddStore(int term, Access access) { stores_.push_back({term, std::move(access)}); }
+void Group::AddStore(int term, Access access) { Append(stores_, {term, std::move(access)}); }
 
 void Group::SetTopK(int term, int64_t k, Access values, Access indices) {
   top_k_ = k;
   row_rank_ = 1;
-  stores_ = {{term, std::move(values)}, {term, std::move(indices)}};
+  AddStore(term, std::move(values));
+  AddStore(term, std::move(indices));
 }
 
 bool Group::EndsWithRow(const Layout& layout, const Shape& row_shape) const {

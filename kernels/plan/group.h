@@ -30,7 +30,8 @@ class Group {
     bool has_columns = true;  // else N is 1, and is no axis of the index space
   };
 
-  explicit Group(const Shape& source_shape);
+  // It counts its own memory with `meter`.
+  Group(const Shape& source_shape, CompileMeter& meter);
 
   const Shape& shape() const { return shape_; }
   int row_rank() const { return row_rank_; }
@@ -67,6 +68,10 @@ class Group {
   bool EndsWithRow(const Layout& layout, const Shape& row_shape) const;
   int Emit(int index, std::vector<int>& emitted, Step& step) const;
 
+  template <typename T>
+  void Append(std::vector<T>& vector, T element);
+
+  MemoryCharge charge_;
   Shape source_shape_;
   Shape shape_;
   int row_rank_ = 0;

@@ -12,7 +12,7 @@ namespace halfpipe {
 class Memo {
  public:
   // `make` returns a shared_ptr<const T> and runs outside the lock, so racing callers may each run
-  // it; all then get the first result.
+  // it; all then get the first result. A null one is returned, but not kept.
   template <typename T, typename Make>
   std::shared_ptr<const T> GetOrMake(const void* owner, Make make) const {
     {
@@ -22,6 +22,7 @@ class Memo {
       }
     }
     std::shared_ptr<const T> made = make();
+    if (made == nullptr) return nullptr;
     const std::lock_guard lock(state_->mutex);
     return std::static_pointer_cast<const T>(
         state_->values.try_emplace(owner, std::move(made)).first->second);

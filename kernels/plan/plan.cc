@@ -5,6 +5,7 @@
 #include "kernels/plan/fuse.h"
 #include "kernels/plan/simplify.h"
 #include "kernels/plan/stages.h"
+#include "kernels/tensor/status_macros.h"
 
 namespace halfpipe {
 
@@ -27,6 +28,12 @@ double Step::flops() const {
   return each * static_cast<double>(ElementCount(shape));
 }
 
+int64_t Step::heap_bytes() const {
+  const int64_t written_bytes = std::ssize(written) / 4 + kAllocationOverhead;
+  return HeapBytes(tape) + HeapBytes(accesses) + written_bytes + HeapBytes(constants) +
+         HeapBytes(fused);
+}
+
 int Plan::kernel_count() const {
   size_t count = 0;
   for (const Stage& stage : stages) count += stage.steps.size();
@@ -42,25 +49,29 @@ double Plan::flops() const {
 }
 
 int64_t Plan::footprint_bytes() const {
-  size_t bytes = sizeof(Plan) + buffers.size() * sizeof(Buffer);
-  for (const Binding& binding : bindings) bytes += sizeof(Binding) + binding.name.size();
-  for (const Output& output : outputs) bytes += sizeof(Output) + output.name.size();
-  for (const Tensor& literal : literals) bytes += sizeof(Tensor) + literal.bytes();
-  // The steps count again for what a device derives from them.
-  constexpr size_t kCopies = 3;
+  int64_t bytes = kBytes<Plan> + lowered_bytes + HeapBytes(bindings) + HeapBytes(literals) +
+                  HeapBytes(buffers) + HeapBytes(stages) + HeapBytes(outputs);
+  for (const Binding& binding : bindings) bytes += std::ssize(binding.name) + kAllocationOverhead;
+  for (const Output& output : outputs) bytes += std::ssize(output.name) + kAllocationOverhead;
+  for (const Tensor& literal : literals) bytes += literal.bytes() + kLiteralOverheadBytes;
   for (const Stage& stage : stages) {
-    for (const Step& step : stage.steps) {
-      bytes += kCopies * (sizeof(Step) + step.tape.size() * sizeof(Instruction) +
-                          step.accesses.size() * sizeof(Access));
-    }
+    bytes += HeapBytes(stage.steps) + HeapBytes(stage.cell_row_bytes);
+    for (const Step& step : stage.steps) bytes += step.heap_bytes();
   }
-  return static_cast<int64_t>(bytes);
+  return bytes;
 }
 
 Plan MakePlan(Graph graph) {
-  graph = Simplify(std::move(graph));
+  CompileMeter unguarded;
+  return *MakePlan(std::move(graph), unguarded);
+}
+
+absl::StatusOr<Plan> MakePlan(Graph graph, CompileMeter& meter) {
+  HP_RETURN_IF_ERROR(Simplify(graph, meter));
   Plan plan{.bindings = std::move(graph.bindings), .literals = std::move(graph.literals)};
-  ArrangeStages(Fuse(graph, plan), plan);
+  HP_ASSIGN_OR_RETURN(std::vector<Step> steps, Fuse(graph, plan, meter));
+  HP_RETURN_IF_ERROR(FreeNodes(graph.nodes, meter));
+  HP_RETURN_IF_ERROR(ArrangeStages(std::move(steps), plan, meter));
   return plan;
 }
 

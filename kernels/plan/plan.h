@@ -6,10 +6,12 @@
 #include <string>
 #include <vector>
 
+#include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "halfpipe/tensor.h"
 #include "kernels/plan/memo.h"
 #include "kernels/plan/tape.h"
+#include "kernels/program/compile_meter.h"
 #include "kernels/program/graph.h"
 #include "kernels/program/layout.h"
 
@@ -88,6 +90,8 @@ struct Step {
   int64_t row_count() const { return ElementCount(shape) / row_length(); }
   int64_t depth() const { return accesses[product.left].extra_size; }
   double flops() const;
+  // The memory that it owns.
+  int64_t heap_bytes() const;
 };
 
 // Steps that a band of rows passes through one after another, independently of other bands.
@@ -117,15 +121,20 @@ struct Plan {
   std::vector<Output> outputs;
   // What devices have derived from this plan; it lives as long as the plan is cached.
   Memo memo;
+  // The memory of what they derived while the plan was being compiled.
+  int64_t lowered_bytes = 0;
 
   int kernel_count() const;
   double flops() const;
-  // About how much memory the plan itself takes, for the cache that holds it.
+  // About how much memory the plan takes, with `lowered_bytes`.
   int64_t footprint_bytes() const;
 };
 
 // Drops unused work, fuses the rest and groups it into stages, in time linear in the graph.
 Plan MakePlan(Graph graph);
+// The same, or the error of the meter's guard. `meter` holds the graph's memory, and is left
+// holding the plan's.
+absl::StatusOr<Plan> MakePlan(Graph graph, CompileMeter& meter);
 
 // One line for each kernel, for people to read.
 std::vector<std::string> DescribeKernels(const Plan& plan);

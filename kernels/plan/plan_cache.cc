@@ -37,12 +37,15 @@ struct Answers {
 
 class Recorder final : public ResidentTypes {
  public:
-  explicit Recorder(const ResidentTypes& residents) : residents_(residents) {}
+  Recorder(const ResidentTypes& residents, CompileMeter& meter)
+      : residents_(residents), meter_(meter) {}
 
   std::optional<TensorType> Find(absl::string_view name) const override {
+    HoldAnswer(name);
     return types_.insert_or_assign(std::string(name), residents_.Find(name)).first->second;
   }
   bool HasPrefix(absl::string_view prefix) const override {
+    HoldAnswer(prefix);
     return prefixes_.insert_or_assign(std::string(prefix), residents_.HasPrefix(prefix))
         .first->second;
   }
@@ -52,25 +55,42 @@ class Recorder final : public ResidentTypes {
     residents_.ForEachName(prefix, visit);
   }
 
-  Answers answers() const {
-    Answers answers{.types = {types_.begin(), types_.end()}};
-    for (const auto& [prefix, found] : prefixes_) {
-      if (!HasTensorUnder(prefix)) answers.prefixes.emplace_back(prefix, found);
+  // Each is freed here as it is copied.
+  absl::StatusOr<Answers> TakeAnswers() {
+    Answers answers;
+    for (; !prefixes_.empty(); prefixes_.erase(prefixes_.begin())) {
+      HP_RETURN_IF_ERROR(meter_.Spend(kNanosecondsPerAnswer));
+      if (!HasTensorUnder(prefixes_.begin()->first))
+        answers.prefixes.emplace_back(*prefixes_.begin());
+    }
+    answers.types.reserve(types_.size());
+    for (; !types_.empty(); types_.erase(types_.begin())) {
+      HP_RETURN_IF_ERROR(meter_.Spend(kNanosecondsPerAnswer));
+      answers.types.emplace_back(*types_.begin());
     }
     return answers;
   }
 
  private:
+  static constexpr int64_t kNanosecondsPerAnswer = 500;
+
+  // For a node of a map, and then a place in Answers.
+  void HoldAnswer(absl::string_view name) const {
+    meter_.Hold(2 * (kBytes<decltype(types_)::value_type> + 2 * kAllocationOverhead) +
+                std::ssize(name));
+  }
+
   // Checking that tensor then checks the prefix too.
   bool HasTensorUnder(const std::string& prefix) const {
     for (auto asked = types_.lower_bound(prefix);
          asked != types_.end() && absl::StartsWith(asked->first, prefix); ++asked) {
-      if (asked->second.has_value()) return true;
+      if (asked->second.has_value() || !meter_.Spend(kNanosecondsPerAnswer).ok()) return true;
     }
     return false;
   }
 
   const ResidentTypes& residents_;
+  CompileMeter& meter_;
   mutable std::map<std::string, std::optional<TensorType>> types_;
   mutable std::map<std::string, bool> prefixes_;
 };
@@ -136,6 +156,7 @@ struct PlanCache::State {
   }
 
   int64_t capacity_bytes = 0;
+  Lowering lower;
   std::atomic<int64_t> hits = 0;
   std::atomic<int64_t> misses = 0;
 
@@ -145,8 +166,9 @@ struct PlanCache::State {
   absl::flat_hash_map<size_t, Entries::iterator> by_hash;
 };
 
-PlanCache::PlanCache(int64_t capacity_bytes) : state_(std::make_unique<State>()) {
+PlanCache::PlanCache(int64_t capacity_bytes, Lowering lower) : state_(std::make_unique<State>()) {
   state_->capacity_bytes = capacity_bytes;
+  state_->lower = std::move(lower);
 }
 
 PlanCache::~PlanCache() = default;
@@ -168,14 +190,27 @@ absl::StatusOr<std::shared_ptr<const Plan>> PlanCache::GetOrCompile(absl::string
                                                                     const CompileGuard& guard) {
   if (std::shared_ptr<const Plan> cached = Find(text, inputs, residents)) return cached;
   ++state_->misses;
-  const Recorder recorder(residents);
-  HP_ASSIGN_OR_RETURN(Graph graph, Compile(text, inputs, recorder, guard));
+  CompileMeter meter(guard);
+  Recorder recorder(residents, meter);
+  HP_ASSIGN_OR_RETURN(Graph graph, Compile(text, inputs, recorder, meter));
+  HP_ASSIGN_OR_RETURN(Answers answers, recorder.TakeAnswers());
+  HP_ASSIGN_OR_RETURN(Plan made, MakePlan(std::move(graph), meter));
+  // What is lowered points into the plan, which must not move again.
+  const auto plan = std::make_shared<Plan>(std::move(made));
+  if (state_->lower) {
+    const int64_t before = meter.held_bytes();
+    HP_RETURN_IF_ERROR(state_->lower(*plan, meter));
+    plan->lowered_bytes = meter.held_bytes() - before;
+  }
+  meter.Hold(kBytes<Entry> + std::ssize(text) + static_cast<int64_t>(BytesOfPairs(inputs)) +
+             2 * kAllocationOverhead * std::ssize(inputs));
+  HP_RETURN_IF_ERROR(meter.Spend(0));
   const auto entry = std::make_shared<Entry>(Entry{
       .hash = HashOf(text, inputs),
       .text = std::string(text),
       .inputs = inputs,
-      .answers = recorder.answers(),
-      .plan = std::make_shared<const Plan>(MakePlan(std::move(graph))),
+      .answers = std::move(answers),
+      .plan = plan,
   });
   entry->bytes = BytesOf(*entry);
   state_->Insert(entry);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 
 #include "absl/status/statusor.h"
@@ -21,7 +22,10 @@ class PlanCache {
     int64_t bytes = 0;
   };
 
-  explicit PlanCache(int64_t capacity_bytes);
+  // The last phase of a compile, in which devices derive from the plan what they run.
+  using Lowering = std::function<absl::Status(const Plan&, CompileMeter&)>;
+
+  explicit PlanCache(int64_t capacity_bytes, Lowering lower = nullptr);
   ~PlanCache();
 
   // A cached plan is used only if `residents` still answers all that its compile asked the same.

@@ -9,6 +9,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "absl/hash/hash.h"
+#include "kernels/tensor/status_macros.h"
 
 namespace halfpipe {
 namespace {
@@ -29,10 +30,12 @@ bool IsRounding(const Node& node) {
          (node.op == Op::kRoundToF16 || node.op == Op::kRoundToBf16);
 }
 
+int64_t NanosecondsFor(const Node& node) { return 600 + 20 * std::ssize(node.operands); }
+
 class Simplifier {
  public:
-  explicit Simplifier(size_t expected_nodes) : known_(0, Hash{&nodes_}, Equal{&nodes_}) {
-    nodes_.reserve(expected_nodes + 1);
+  Simplifier(size_t expected_nodes, MemoryCharge& charge)
+      : charge_(charge), known_(0, Hash{&hashes_}, Equal{&nodes_}) {
     known_.reserve(expected_nodes);
   }
 
@@ -64,27 +67,31 @@ class Simplifier {
     return Intern({.type = std::move(type), .exact = exact, .constant = value});
   }
 
-  std::vector<Node> TakeNodes() { return std::move(nodes_); }
+  Nodes TakeNodes() { return std::move(nodes_); }
 
  private:
   struct Hash {
-    const std::vector<Node>* nodes;
-    size_t operator()(NodeId id) const { return absl::HashOf(IdentityOf((*nodes)[id])); }
+    const std::vector<size_t>* hashes;
+    size_t operator()(NodeId id) const { return (*hashes)[id]; }
   };
   struct Equal {
-    const std::vector<Node>* nodes;
+    const Nodes* nodes;
     bool operator()(NodeId a, NodeId b) const {
       return IdentityOf((*nodes)[a]) == IdentityOf((*nodes)[b]);
     }
   };
 
   NodeId Intern(Node node) {
+    hashes_.push_back(absl::HashOf(IdentityOf(node)));
     nodes_.push_back(std::move(node));
     const auto [found, added] = known_.insert(static_cast<NodeId>(nodes_.size()) - 1);
     if (added) {
+      charge_.meter().Hold(nodes_.back().footprint_bytes());
+      charge_.Add(kGrowingBytes<NodeId> + kGrowingBytes<size_t>);
       anchors_.push_back(AnchorOf(nodes_.back(), nodes_, anchors_));
     } else {
       nodes_.pop_back();
+      hashes_.pop_back();
     }
     return *found;
   }
@@ -157,8 +164,8 @@ class Simplifier {
 
   // Rounds a concat part by part, so that appending to a 16-bit cache does not widen all of it.
   NodeId RoundParts(NodeId id, Node rounding, int depth) {
+    if (nodes_[id].exact || !charge_.meter().Spend(NanosecondsFor(nodes_[id])).ok()) return id;
     Node node = nodes_[id];
-    if (node.exact) return id;
     if (node.kind != NodeKind::kConcat || depth == 0) {
       rounding.type = node.type;
       rounding.operands = {id};
@@ -198,7 +205,9 @@ class Simplifier {
     return node.operands.empty();
   }
 
-  std::vector<Node> nodes_;
+  MemoryCharge& charge_;  // for all but the nodes
+  Nodes nodes_;
+  std::vector<size_t> hashes_;  // kept, so that the table grows without a long pause
   std::vector<NodeId> anchors_;
   absl::flat_hash_map<NodeId, NodeId> rounded_concats_;
   absl::flat_hash_set<NodeId, Hash, Equal> known_;
@@ -206,8 +215,7 @@ class Simplifier {
 
 }  // namespace
 
-NodeId AnchorOf(const Node& node, const std::vector<Node>& nodes,
-                const std::vector<NodeId>& anchors) {
+NodeId AnchorOf(const Node& node, const Nodes& nodes, const std::vector<NodeId>& anchors) {
   if (node.kind == NodeKind::kProduct || node.kind == NodeKind::kReduce) {
     return static_cast<NodeId>(anchors.size());
   }
@@ -244,8 +252,20 @@ std::optional<Layout> ThroughInverse(const Node& view, const Shape& operand_shap
   return Compose(operand_shape, DenseLayout(operand_shape), sorted_shape, sorted);
 }
 
-Graph Simplify(Graph graph) {
-  Simplifier simplifier(graph.nodes.size());
+absl::Status FreeNodes(Nodes& nodes, CompileMeter& meter) {
+  constexpr int64_t kNanosecondsPerNode = 100;
+  for (; !nodes.empty(); nodes.pop_back()) {
+    HP_RETURN_IF_ERROR(meter.Spend(kNanosecondsPerNode));
+    meter.Release(nodes.back().footprint_bytes());
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Simplify(Graph& graph, CompileMeter& meter) {
+  // For the table of known nodes, and for their new ids.
+  MemoryCharge charge(meter, std::ssize(graph.nodes) * 2 * kGrowingBytes<NodeId>);
+  HP_RETURN_IF_ERROR(meter.Spend(0));
+  Simplifier simplifier(graph.nodes.size(), charge);
   std::vector<NodeId> renamed;
   renamed.reserve(graph.nodes.size());
   // The only element of a row is its top one, so a row of a top-k is never of length 1.
@@ -254,6 +274,7 @@ Graph Simplify(Graph graph) {
            graph.nodes[node.operands[0]].type.shape.back() == 1;
   };
   for (const Node& original : graph.nodes) {
+    HP_RETURN_IF_ERROR(meter.Spend(NanosecondsFor(original)));
     if (ranks_one(original)) {
       renamed.push_back(simplifier.Constant(original.type, {}));
       continue;
@@ -267,8 +288,9 @@ Graph Simplify(Graph graph) {
     renamed.push_back(simplifier.Add(std::move(node)));
   }
   for (Graph::Output& output : graph.outputs) output.node = renamed[output.node];
+  HP_RETURN_IF_ERROR(FreeNodes(graph.nodes, meter));
   graph.nodes = simplifier.TakeNodes();
-  return graph;
+  return absl::OkStatus();
 }
 
 }  // namespace halfpipe

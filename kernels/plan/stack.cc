@@ -38,7 +38,8 @@ Plan StackPlan(const Plan& plan, const std::vector<bool>& shared, int64_t count)
       steps.push_back(std::move(step));
     }
   }
-  ArrangeStages(std::move(steps), stacked);
+  CompileMeter unguarded;
+  ArrangeStages(std::move(steps), stacked, unguarded).IgnoreError();
   return stacked;
 }
 

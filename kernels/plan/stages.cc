@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "kernels/plan/cuts.h"
+#include "kernels/tensor/status_macros.h"
 
 namespace halfpipe {
 namespace {
@@ -27,12 +28,14 @@ std::vector<BufferId> InputsInOrder(const Step& step, const Plan& plan) {
 }
 
 // Depth first from the outputs, so that a large value is used as soon as it is made.
-std::vector<int> RunningOrder(const std::vector<Step>& steps, const Plan& plan) {
+absl::StatusOr<std::vector<int>> RunningOrder(const std::vector<Step>& steps, const Plan& plan,
+                                              CompileMeter& meter) {
   // Tasks are steps, then buffers, then the root.
   const int step_count = static_cast<int>(steps.size());
   std::vector<std::vector<int>> needs(steps.size() + plan.buffers.size() + 1);
   for (int index = 0; index < step_count; ++index) {
     const Step& step = steps[index];
+    HP_RETURN_IF_ERROR(meter.Spend(NanosecondsToScan(step)));
     for (const BufferId input : InputsInOrder(step, plan))
       needs[index].push_back(step_count + input);
     for (int access = 0; std::cmp_less(access, step.accesses.size()); ++access) {
@@ -46,6 +49,8 @@ std::vector<int> RunningOrder(const std::vector<Step>& steps, const Plan& plan) 
   std::vector<bool> seen(needs.size());
   std::vector<std::pair<int, size_t>> stack = {{static_cast<int>(needs.size()) - 1, 0}};
   while (!stack.empty()) {
+    constexpr int64_t kNanosecondsPerEdge = 50;
+    HP_RETURN_IF_ERROR(meter.Spend(kNanosecondsPerEdge));
     auto& [task, next] = stack.back();
     if (next == needs[task].size()) {
       if (task < step_count) order.push_back(task);
@@ -70,33 +75,41 @@ void RecordAccesses(const Step& step, int stage, std::vector<Buffer>& buffers) {
   }
 }
 
-void AddStage(std::span<Step> steps, Plan& plan) {
+// Moves `steps` into a new stage.
+absl::Status AddStage(std::span<Step> steps, Plan& plan, CompileMeter& meter) {
   const int index = static_cast<int>(plan.stages.size());
   SharedRows shared(plan.buffers);
-  for (const Step& step : steps) {
+  meter.Hold(kGrowingBytes<Stage> + kAllocationOverhead);
+  Stage& stage = plan.stages.emplace_back();
+  stage.steps.reserve(steps.size());
+  for (Step& step : steps) {
+    HP_RETURN_IF_ERROR(meter.Spend(2 * NanosecondsToScan(step)));
     shared.Add(step);
     RecordAccesses(step, index, plan.buffers);
+    stage.steps.push_back(std::move(step));
   }
   for (const auto& [id, rows] : shared.written_rows()) {
     Buffer& buffer = plan.buffers[id];
     buffer.written_in_order = buffer.first_stage == index && rows % shared.rows() == 0;
   }
-  plan.stages.push_back(
-      {{std::move_iterator(steps.begin()), std::move_iterator(steps.end())}, shared.rows()});
+  stage.rows = shared.rows();
+  return absl::OkStatus();
 }
 
-void AssignCells(Stage& stage, std::vector<Buffer>& buffers) {
+absl::Status AssignCells(Stage& stage, std::vector<Buffer>& buffers, CompileMeter& meter) {
   const auto needs_cell = [&](BufferId id) {
     return id != kNoBuffer && buffers[id].band_local && !buffers[id].is_output;
   };
   std::map<BufferId, const Step*> last_user;
   for (const Step& step : stage.steps) {
+    HP_RETURN_IF_ERROR(meter.Spend(NanosecondsToScan(step)));
     for (const Access& access : step.accesses) {
       if (needs_cell(access.buffer)) last_user[access.buffer] = &step;
     }
   }
   std::multimap<int64_t, int> free_cells;  // by size
   for (const Step& step : stage.steps) {
+    HP_RETURN_IF_ERROR(meter.Spend(2 * NanosecondsToScan(step)));
     for (const Access& access : step.accesses) {
       if (!needs_cell(access.buffer) || buffers[access.buffer].cell >= 0) continue;
       Buffer& buffer = buffers[access.buffer];
@@ -119,22 +132,42 @@ void AssignCells(Stage& stage, std::vector<Buffer>& buffers) {
       last_user.erase(found);
     }
   }
+  meter.Hold(HeapBytes(stage.cell_row_bytes));
+  return absl::OkStatus();
 }
 
 }  // namespace
 
-void ArrangeStages(std::vector<Step> steps, Plan& plan) {
+absl::Status ArrangeStages(std::vector<Step> steps, Plan& plan, CompileMeter& meter) {
+  // Steps move from one vector to the next, so two exist at a time. Each step and buffer also has
+  // entries in a few tables, and so has each access.
+  constexpr int64_t kTableBytes = 160;
+  MemoryCharge charge(meter, std::ssize(steps) * (kBytes<Step> + kTableBytes) +
+                                 std::ssize(plan.buffers) * kTableBytes);
+  for (const Step& step : steps) {
+    charge.Add(std::ssize(step.accesses) * kGrowingBytes<int>);
+    HP_RETURN_IF_ERROR(meter.Spend(NanosecondsToScan(step)));
+  }
+  HP_ASSIGN_OR_RETURN(const std::vector<int> order, RunningOrder(steps, plan, meter));
   std::vector<Step> ordered;
-  for (const int index : RunningOrder(steps, plan)) ordered.push_back(std::move(steps[index]));
+  ordered.reserve(order.size());
+  for (const int index : order) {
+    HP_RETURN_IF_ERROR(meter.Spend(NanosecondsToScan(steps[index])));
+    ordered.push_back(std::move(steps[index]));
+  }
+  steps = std::vector<Step>();
+
+  HP_ASSIGN_OR_RETURN(const std::vector<size_t> ends, StageEnds(ordered, plan.buffers, meter));
   size_t begin = 0;
-  for (const size_t end : StageEnds(ordered, plan.buffers)) {
-    AddStage(std::span(ordered).subspan(begin, end - begin), plan);
+  for (const size_t end : ends) {
+    HP_RETURN_IF_ERROR(AddStage(std::span(ordered).subspan(begin, end - begin), plan, meter));
     begin = end;
   }
   for (Buffer& buffer : plan.buffers) {
     buffer.band_local = buffer.written_in_order && buffer.last_stage == buffer.first_stage;
   }
-  for (Stage& stage : plan.stages) AssignCells(stage, plan.buffers);
+  for (Stage& stage : plan.stages) HP_RETURN_IF_ERROR(AssignCells(stage, plan.buffers, meter));
+  return absl::OkStatus();
 }
 
 }  // namespace halfpipe

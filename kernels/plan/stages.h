@@ -7,7 +7,8 @@
 
 namespace halfpipe {
 
-// Fills in the stages of `plan`, and the lifetimes and cells of its buffers.
-void ArrangeStages(std::vector<Step> steps, Plan& plan);
+// Fills in the stages of `plan`, and the lifetimes and cells of its buffers. Only the meter can
+// fail it.
+absl::Status ArrangeStages(std::vector<Step> steps, Plan& plan, CompileMeter& meter);
 
 }  // namespace halfpipe

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "kernels/tensor/status_macros.h"
+
 namespace halfpipe {
 namespace {
 
@@ -30,14 +32,19 @@ NodeTraits OfOperation(const Node& node, const std::vector<NodeTraits>& all, Nod
 
 }  // namespace
 
-std::vector<NodeTraits> TraitsOf(const std::vector<Node>& nodes) {
+absl::StatusOr<std::vector<NodeTraits>> TraitsOf(const Nodes& nodes, MemoryCharge& charge) {
   constexpr int kMaxCost = 1000;
   constexpr int64_t kLarge = 1 << 24;
   constexpr int64_t kInflation = 256;
+  constexpr int64_t kNanosecondsPerNode = 80;
+  charge.Add(std::ssize(nodes) * (kBytes<NodeTraits> + kBytes<NodeId>));
+  HP_RETURN_IF_ERROR(charge.meter().Spend(0));
   std::vector<NodeId> anchors;
+  anchors.reserve(nodes.size());
   std::vector<NodeTraits> all;
   all.reserve(nodes.size());
   for (const Node& node : nodes) {
+    HP_RETURN_IF_ERROR(charge.meter().Spend(kNanosecondsPerNode));
     const NodeId anchor = anchors.emplace_back(AnchorOf(node, nodes, anchors));
     const int64_t elements = node.type.elements();
     NodeTraits traits{.anchor = anchor,

@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "absl/status/statusor.h"
 #include "kernels/plan/simplify.h"
 
 namespace halfpipe {
@@ -24,6 +25,6 @@ struct NodeTraits {
   bool worth_storing() const { return cost > 24; }
 };
 
-std::vector<NodeTraits> TraitsOf(const std::vector<Node>& nodes);
+absl::StatusOr<std::vector<NodeTraits>> TraitsOf(const Nodes& nodes, MemoryCharge& charge);
 
 }  // namespace halfpipe

@@ -1,8 +1,8 @@
 halfpipe_library(program
-  SOURCES builtins.cc compile.cc constant.cc declarations.cc diagnostics.cc elementwise.cc
-          expander.cc expander_names.cc expression_parser.cc graph_builder.cc indexing.cc
-          integers.cc layout.cc lexer.cc literal.cc operators.cc outer_names.cc parser.cc
-          reductions.cc scopes.cc shapes.cc value.cc
+  SOURCES builtins.cc compile.cc compile_meter.cc constant.cc declarations.cc diagnostics.cc
+          elementwise.cc expander.cc expander_names.cc expression_parser.cc graph_builder.cc
+          indexing.cc integers.cc layout.cc lexer.cc literal.cc operators.cc outer_names.cc
+          parser.cc reductions.cc scopes.cc shapes.cc value.cc
   PUBLIC halfpipe_ops halfpipe_tensor absl::flat_hash_map absl::flat_hash_set
   PRIVATE absl::cord absl::int128)
 

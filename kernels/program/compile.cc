@@ -6,12 +6,30 @@
 #include "kernels/tensor/status_macros.h"
 
 namespace halfpipe {
+namespace {
+
+absl::StatusOr<Graph> ParseAndExpand(absl::string_view text, const InputTypes& inputs,
+                                     const ResidentTypes& residents, CompileMeter& meter) {
+  const language::Source source(text);
+  MemoryCharge code_charge(meter);
+  HP_ASSIGN_OR_RETURN(const language::Code code, language::Parse(source, code_charge));
+  return language::Expander(source, code, inputs, residents, meter).Run();
+}
+
+}  // namespace
 
 absl::StatusOr<Graph> Compile(absl::string_view text, const InputTypes& inputs,
-                              const ResidentTypes& residents, const CompileGuard& guard) {
-  const language::Source source(text);
-  HP_ASSIGN_OR_RETURN(const language::Code code, language::Parse(source));
-  return language::Expander(source, code, inputs, residents).Run(guard);
+                              const ResidentTypes& residents) {
+  CompileMeter unguarded;
+  return Compile(text, inputs, residents, unguarded);
+}
+
+absl::StatusOr<Graph> Compile(absl::string_view text, const InputTypes& inputs,
+                              const ResidentTypes& residents, CompileMeter& meter) {
+  absl::StatusOr<Graph> graph = ParseAndExpand(text, inputs, residents, meter);
+  // On its way out, the guard's error may have been reworded as the program's.
+  HP_RETURN_IF_ERROR(meter.status());
+  return graph;
 }
 
 std::string PositionOf(const absl::Status& error) {

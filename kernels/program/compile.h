@@ -9,6 +9,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "halfpipe/dtype.h"
+#include "kernels/program/compile_meter.h"
 #include "kernels/program/graph.h"
 
 namespace halfpipe {
@@ -28,14 +29,13 @@ class ResidentTypes {
                            const std::function<bool(absl::string_view)>& visit) const = 0;
 };
 
-// Asked every so often during a compile, with about the most memory that compiling and planning
-// what has been expanded so far will take. An error ends the compile with that status.
-using CompileGuard = std::function<absl::Status(int64_t bytes)>;
-
 // Fails with INVALID_ARGUMENT or NOT_FOUND and a message of at most 2 KiB that points at the
 // source. An input that the program does not name is no error here: it is not among the bindings.
 absl::StatusOr<Graph> Compile(absl::string_view text, const InputTypes& inputs,
-                              const ResidentTypes& residents, const CompileGuard& guard = nullptr);
+                              const ResidentTypes& residents);
+// The same, or the error of the meter's guard. The meter is left holding the graph's memory.
+absl::StatusOr<Graph> Compile(absl::string_view text, const InputTypes& inputs,
+                              const ResidentTypes& residents, CompileMeter& meter);
 
 // The "line:column" that an error of Compile() points at, or "" for any other status. Unlike the
 // message it holds nothing of the program, so it is safe to log.

@@ -126,21 +126,6 @@ TEST(CompileTest, RoundingAChainOfViewsAtEveryLinkStaysLinear) {
             2100);
 }
 
-TEST(CompileTest, AGuardSeesMemoryGrowAndCanEndTheCompile) {
-  const absl::Status full = absl::ResourceExhaustedError("full");
-  std::vector<int64_t> asked;
-  const CompileGuard guard = [&](int64_t bytes) {
-    asked.push_back(bytes);
-    return bytes < 1 << 20 ? absl::OkStatus() : full;
-  };
-  EXPECT_EQ(
-      Compile("y = f16(1)\nfor i in range(90000): y += 1\ny", {}, FakeResidents(), guard).status(),
-      full);
-  ASSERT_GT(asked.size(), 1);
-  EXPECT_TRUE(std::ranges::is_sorted(asked));
-  EXPECT_LT(asked.back(), 2 << 20);
-}
-
 TEST(CompileTest, OnlyTopLevelDeclarationsAreListed) {
   const std::vector<Declaration> listed =
       ListDeclarations("ids: i64[B, 7]\ndef f(t):\n  t: f16[N]\nnet[0].w: bf16[]\n1").value();

@@ -17,7 +17,9 @@ std::string Declaration::TypeToString() const {
 }
 
 absl::StatusOr<std::vector<Declaration>> ListDeclarations(absl::string_view text) {
-  HP_ASSIGN_OR_RETURN(language::Code code, language::Parse(language::Source(text)));
+  CompileMeter unguarded;
+  MemoryCharge charge(unguarded);
+  HP_ASSIGN_OR_RETURN(language::Code code, language::Parse(language::Source(text), charge));
   std::vector<Declaration> declarations;
   for (language::Code::Check& check : code.checks) {
     if (check.top_level) declarations.push_back(std::move(check.declaration));

@@ -132,9 +132,14 @@ std::string Source::Excerpt(Position position) const {
 }
 
 bool NearestName::Consider(absl::string_view written, absl::string_view candidate) {
-  constexpr int64_t kWorkToVisit = 100;
-  if (work_left_ < 0) return false;
-  work_left_ -= kWorkToVisit + static_cast<int64_t>(candidate.size());
+  constexpr size_t kWorkToVisit = 100;
+  constexpr int64_t kNanosecondsPerUnit = 3;
+  const auto spend = [&](size_t work) {
+    work_left_ -= static_cast<int64_t>(work);
+    return meter_ == nullptr ||
+           meter_->Spend(static_cast<int64_t>(work) * kNanosecondsPerUnit).ok();
+  };
+  if (work_left_ < 0 || !spend(kWorkToVisit + candidate.size())) return false;
 
   // Weights' names share long beginnings and endings, which cannot change the distance.
   absl::string_view a = written;
@@ -148,7 +153,7 @@ bool NearestName::Consider(absl::string_view written, absl::string_view candidat
   }
   if (std::max(a.size(), b.size()) - std::min(a.size(), b.size()) >= best_distance_) return true;
 
-  work_left_ -= static_cast<int64_t>(a.size() * b.size());
+  if (!spend(a.size() * b.size())) return false;
   if (const size_t distance = EditDistance(a, b); distance < best_distance_) {
     best_distance_ = distance;
     best_ = std::string(candidate);

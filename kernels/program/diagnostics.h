@@ -9,6 +9,7 @@
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
+#include "kernels/program/compile_meter.h"
 
 namespace halfpipe::language {
 
@@ -65,12 +66,17 @@ class Source {
 // Finds the candidate that the fewest typing slips would explain. The first wins a tie.
 class NearestName {
  public:
-  // Returns false once it has done as much work as one error is worth.
+  NearestName() = default;
+  // For a search that is part of a compile.
+  explicit NearestName(CompileMeter& meter) : meter_(&meter) {}
+
+  // Returns false once it has done as much work as one error is worth, or the meter has failed.
   bool Consider(absl::string_view written, absl::string_view candidate);
   // Empty if there was no candidate.
   const std::string& best() const { return best_; }
 
  private:
+  CompileMeter* meter_ = nullptr;
   std::string best_;
   size_t best_distance_ = std::numeric_limits<size_t>::max();
   int64_t work_left_ = 50'000'000;

@@ -29,25 +29,21 @@ Sequence::Kind SequenceKind(Kind kind) {
 
 }  // namespace
 
-absl::StatusOr<Graph> Expander::Run(const CompileGuard& guard) && {
-  // Measured at the peak of MakePlan().
-  constexpr int64_t kBytesPerNode = 768;
-  constexpr int64_t kWorkBetweenGuards = 1024;
-  int64_t next_guard = kWorkBetweenGuards;
+absl::StatusOr<Graph> Expander::Run() && {
+  constexpr int64_t kNanosecondsPerStep = 60;
   while (next_ < code_.commands.size()) {
     const Command& command = code_.commands[next_++];
     position_ = command.position;
-    ++steps_;
-    if (const absl::Status done = Execute(command); !done.ok()) return Locate(done);
+    const int64_t steps_before = steps_++;
+    const absl::Status done = Execute(command);
+    HP_RETURN_IF_ERROR(graph_.meter().Spend((steps_ - steps_before) * kNanosecondsPerStep));
+    if (!done.ok()) return Locate(done);
     if (const absl::Status within = CheckLimits(); !within.ok()) return Locate(within);
-    if (const int64_t nodes = graph_.size(); guard && steps_ + nodes >= next_guard) {
-      HP_RETURN_IF_ERROR(guard(nodes * kBytesPerNode));
-      next_guard = steps_ + nodes + kWorkBetweenGuards;
-    }
   }
   // The program also names what stands in a loop of no turns or a function that is never called.
   for (size_t i = 0; i < code_.commands.size(); ++i) {
     if (code_.commands[i].kind == Kind::kLoad) MentionInputs(std::span(code_.commands).subspan(i));
+    HP_RETURN_IF_ERROR(graph_.meter().Spend(kNanosecondsPerStep));
   }
   return std::move(graph_).Finish();
 }
@@ -74,7 +70,7 @@ absl::Status Expander::Execute(const Command& command) {
     case Kind::kTuple:
     case Kind::kSlice:
       steps_ += kStepsToAllocate;
-      return Push(MakeSequence(SequenceKind(command.kind), Pop(argument)));
+      return Collect(SequenceKind(command.kind), argument);
     case Kind::kUnary:
       return PushResult(ApplyUnary(graph_, static_cast<Operator>(argument), Pop()));
     case Kind::kBinary:
@@ -179,6 +175,13 @@ void Expander::ChargeForLists(std::span<const Value> values) {
   for (const Value& value : values) {
     if (const Sequence* sequence = value.sequence()) steps_ += sequence->total_items();
   }
+}
+
+absl::Status Expander::Collect(Sequence::Kind kind, size_t count) {
+  absl::StatusOr<Value> sequence =
+      MakeSequence(kind, std::span(stack_).last(count), graph_.meter());
+  stack_.resize(stack_.size() - count);
+  return Push(std::move(sequence));
 }
 
 absl::Status Expander::Binary(Operator op) {

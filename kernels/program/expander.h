@@ -17,10 +17,10 @@ namespace halfpipe::language {
 class Expander {
  public:
   Expander(const Source& source, const Code& code, const InputTypes& inputs,
-           const ResidentTypes& residents)
-      : source_(source), code_(code), outer_(inputs, residents, graph_) {}
+           const ResidentTypes& residents, CompileMeter& meter)
+      : source_(source), code_(code), graph_(meter), outer_(inputs, residents, graph_) {}
 
-  absl::StatusOr<Graph> Run(const CompileGuard& guard) &&;
+  absl::StatusOr<Graph> Run() &&;
 
  private:
   // A call or a loop in progress.
@@ -56,6 +56,8 @@ class Expander {
   absl::Status UnknownFunction(absl::string_view name) const;
   absl::Status Declare(const Code::Check& check);
 
+  // Replaces the top `count` values with a sequence of them.
+  absl::Status Collect(Sequence::Kind kind, size_t count);
   absl::Status Binary(Operator op);
   absl::Status Update(Operator op);
   absl::Status Call(const Command& command);

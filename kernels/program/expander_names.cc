@@ -97,9 +97,11 @@ void Expander::MentionInputs(std::span<const Command> commands) {
 }
 
 absl::Status Expander::UnknownName(absl::string_view name) {
+  constexpr int64_t kNanosecondsPerScope = 20;
   position_ = unknown_part_;
   std::vector<absl::string_view> variables;
   for (Symbol symbol = 0; symbol < std::ssize(code_.names); ++symbol) {
+    HP_RETURN_IF_ERROR(graph_.meter().Spend(kNanosecondsPerScope * scopes_.reach()));
     if (scopes_.FindVariable(symbol).value != nullptr) variables.push_back(code_.names[symbol]);
   }
   return outer_.NotFound(name, variables);
@@ -113,7 +115,7 @@ absl::Status Expander::UnknownFunction(absl::string_view name) const {
   if (const absl::StatusOr<DType> dtype = ParseDType(name); dtype.ok()) {
     return Invalid(unknown, "; the cast is written ", DTypeName(*dtype), "(x)");
   }
-  NearestName nearest;
+  NearestName nearest(graph_.meter());
   for (const Builtin& builtin : AllBuiltins()) nearest.Consider(name, builtin.name);
   for (const Code::Function& function : code_.functions) {
     nearest.Consider(name, code_.names[function.name]);

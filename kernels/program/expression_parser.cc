@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <utility>
+#include <vector>
 
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
@@ -101,8 +102,18 @@ std::optional<Operator> AugmentedOperator(const Token& token) {
   return infix->op;
 }
 
-ExpressionParser::ExpressionParser(const Source& source, std::vector<Token> tokens)
-    : source_(source), tokens_(std::move(tokens)) {}
+ExpressionParser::ExpressionParser(const Source& source, std::deque<Token> tokens,
+                                   MemoryCharge& charge)
+    : source_(source), tokens_(std::move(tokens)), charge_(charge) {}
+
+absl::Status ExpressionParser::Meter() {
+  // Enough for the densest code, such as a long literal or a run of empty functions.
+  constexpr int64_t kBytesPerToken = 112;
+  constexpr int64_t kNanosecondsPerStep = 60;
+  const auto tokens = static_cast<int64_t>(next_ - std::exchange(metered_, next_));
+  charge_.Add(tokens * kBytesPerToken);
+  return charge_.meter().Spend((tokens + 1) * kNanosecondsPerStep);
+}
 
 const Token& ExpressionParser::Peek(size_t ahead) const {
   return tokens_[std::min(next_ + ahead, tokens_.size() - 1)];
@@ -147,7 +158,12 @@ absl::Status ExpressionParser::Unexpected(absl::string_view expected) const {
 
 Symbol ExpressionParser::Intern(absl::string_view name) {
   const auto [entry, added] = symbols_.try_emplace(name, static_cast<Symbol>(code_.names.size()));
-  if (added) code_.names.push_back(name);
+  if (added) {
+    // With a variable of that name, and with the copy that a declaration makes.
+    constexpr int64_t kBytesPerName = 256;
+    charge_.Add(kBytesPerName + std::ssize(name));
+    code_.names.push_back(name);
+  }
   return entry->second;
 }
 
@@ -203,6 +219,7 @@ absl::Status ExpressionParser::Factor() {
         {.kind = kind, .position = Next().position, .argument = static_cast<int32_t>(op)});
   };
   while (true) {
+    HP_RETURN_IF_ERROR(Meter());
     const std::optional<Operator> sign = SignOf(Peek());
     if (sign && ++open_signs_ > kMaxNesting) {
       return source_.ErrorAt(Peek().position, "signs are nested more than ", kMaxNesting, " deep");
@@ -227,6 +244,7 @@ absl::Status ExpressionParser::Factor() {
 absl::Status ExpressionParser::Primary() {
   HP_RETURN_IF_ERROR(Atom());
   while (Peek().Is(".") || Peek().Is("[")) {
+    HP_RETURN_IF_ERROR(Meter());
     code_.commands.back().continued = true;
     HP_RETURN_IF_ERROR(Peek().Is(".") ? Attribute() : Subscript());
   }

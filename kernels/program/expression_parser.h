@@ -1,8 +1,8 @@
 // The half of the parser that reads expressions.
 #pragma once
 
+#include <deque>
 #include <optional>
-#include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/status.h"
@@ -10,6 +10,7 @@
 #include "absl/strings/string_view.h"
 #include "kernels/program/code.h"
 #include "kernels/program/lexer.h"
+#include "kernels/tensor/status_macros.h"
 
 namespace halfpipe::language {
 
@@ -19,7 +20,7 @@ std::optional<Operator> AugmentedOperator(const Token& token);
 // Recurses only into brackets, whose depth the lexer has bounded.
 class ExpressionParser {
  protected:
-  ExpressionParser(const Source& source, std::vector<Token> tokens);
+  ExpressionParser(const Source& source, std::deque<Token> tokens, MemoryCharge& charge);
 
   // Each of these appends commands that push one value.
   absl::Status Expression();
@@ -43,11 +44,16 @@ class ExpressionParser {
   absl::StatusOr<size_t> Items(absl::string_view closing, ReadItem read_item) {
     size_t count = 0;
     for (; !Accept(closing); ++count) {
-      if (absl::Status status = read_item(); !status.ok()) return status;
+      HP_RETURN_IF_ERROR(Meter());
+      HP_RETURN_IF_ERROR(read_item());
       if (!Accept(",") && !Peek().Is(closing)) return Unexpected("',' or " + Quote(closing));
     }
     return count;
   }
+
+  // Accounts for the tokens read since the last call, and for one step of other work. Every loop
+  // that the text can make long calls it.
+  absl::Status Meter();
 
   Symbol Intern(absl::string_view name);
   void Emit(Command::Kind kind, Position position, size_t argument = 0);
@@ -69,8 +75,10 @@ class ExpressionParser {
   void EmitConstant(Constant constant, Position position);
 
   const Source& source_;
-  std::vector<Token> tokens_;
+  std::deque<Token> tokens_;
+  MemoryCharge& charge_;
   size_t next_ = 0;
+  size_t metered_ = 0;
   int open_signs_ = 0;
   absl::flat_hash_map<absl::string_view, Symbol> symbols_;
   Code code_;

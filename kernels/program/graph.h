@@ -3,12 +3,14 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <string>
 #include <vector>
 
 #include "absl/strings/string_view.h"
 #include "halfpipe/tensor.h"
 #include "kernels/ops/op.h"
+#include "kernels/program/compile_meter.h"
 #include "kernels/program/layout.h"
 
 namespace halfpipe {
@@ -65,7 +67,15 @@ struct Node {
   // The built-in function that expanded into this node, such as "softmax", if there is one. It
   // points to static text.
   absl::string_view origin;
+
+  // With its share of the container's own memory.
+  int64_t footprint_bytes() const {
+    return kBytes<Node> + kAllocationOverhead + HeapBytes(operands);
+  }
 };
+
+// Growing it moves nothing, so references stay valid and a large graph is never held twice.
+using Nodes = std::deque<Node>;
 
 // A tensor that the program reads.
 struct Binding {
@@ -73,6 +83,9 @@ struct Binding {
   bool resident = false;  // else an input of the call
   TensorType type;
 };
+
+// What a literal takes beyond its elements, to align them and to count their owners.
+inline constexpr int64_t kLiteralOverheadBytes = 160;
 
 struct Graph {
   struct Output {
@@ -83,7 +96,7 @@ struct Graph {
   };
 
   // Operands come before their users. Some nodes may be unused.
-  std::vector<Node> nodes;
+  Nodes nodes;
   // Each tensor that the program names, once, whether or not an output depends on it.
   std::vector<Binding> bindings;
   std::vector<Tensor> literals;

@@ -50,6 +50,9 @@ bool MayOverflow(Op op) {
 NodeId GraphBuilder::Add(Node node) {
   node.exact |= !IsHalf(node.type.dtype);
   node.origin = origin_;
+  constexpr int64_t kNanosecondsPerNode = 250;
+  meter().Hold(node.footprint_bytes());
+  meter().Spend(kNanosecondsPerNode).IgnoreError();
   nodes_.push_back(std::move(node));
   return static_cast<NodeId>(nodes_.size() - 1);
 }
@@ -60,12 +63,14 @@ bool GraphBuilder::AllExact(const std::vector<NodeId>& ids) const {
 
 NodeId GraphBuilder::Bind(Binding binding) {
   const auto index = static_cast<int>(graph_.bindings.size());
+  meter().Hold(kGrowingBytes<Binding> + std::ssize(binding.name) + kAllocationOverhead);
   graph_.bindings.push_back(std::move(binding));
   return Add({.kind = NodeKind::kBinding, .type = graph_.bindings.back().type, .index = index});
 }
 
 NodeId GraphBuilder::Literal(Tensor tensor) {
   const auto index = static_cast<int>(graph_.literals.size());
+  meter().Hold(kGrowingBytes<Tensor>);
   graph_.literals.push_back(std::move(tensor));
   return Add({.kind = NodeKind::kLiteral, .type = graph_.literals.back().type(), .index = index});
 }
@@ -190,9 +195,12 @@ NodeId GraphBuilder::Round(NodeId x) {
   for (; nodes_[x].kind == NodeKind::kView && !rounded_.contains(x); x = nodes_[x].operands[0]) {
     views.push_back(x);
   }
+  charge_.Add((std::ssize(views) + 1) * kGrowingBytes<std::pair<NodeId, NodeId>>);
   if (!rounded_.contains(x)) rounded_.emplace(x, RoundInPlace(x));
   NodeId result = rounded_.at(x);
   for (; !views.empty(); views.pop_back()) {
+    // The graph will be dropped, so any node of the right type will do.
+    if (!meter().status().ok()) return views.front();
     result = View(result, shape(views.back()), nodes_[views.back()].layout);
     rounded_.emplace(views.back(), result);
   }
@@ -255,12 +263,12 @@ NodeId GraphBuilder::TopValues(NodeId indices) {
 }
 
 void GraphBuilder::Output(absl::string_view name, NodeId x, bool is_cast) {
+  meter().Hold(kGrowingBytes<Graph::Output> + std::ssize(name) + kAllocationOverhead);
   graph_.outputs.push_back({std::string(name), Round(x), is_cast});
 }
 
 Graph GraphBuilder::Finish() && {
-  graph_.nodes.reserve(nodes_.size());
-  for (; !nodes_.empty(); nodes_.pop_front()) graph_.nodes.push_back(std::move(nodes_.front()));
+  graph_.nodes = std::move(nodes_);
   return std::move(graph_);
 }
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <deque>
 #include <string>
 #include <vector>
 
@@ -16,6 +15,12 @@ namespace halfpipe::language {
 // when there is nothing to do. References to nodes and their types stay valid until Finish().
 class GraphBuilder {
  public:
+  explicit GraphBuilder(CompileMeter& meter) : charge_(meter) {}
+
+  // It holds the graph's memory, also after Finish(). If its guard refuses, building goes on until
+  // a caller next asks it.
+  CompileMeter& meter() const { return charge_.meter(); }
+
   const TensorType& type(NodeId id) const { return nodes_[id].type; }
   DType dtype(NodeId id) const { return type(id).dtype; }
   const Shape& shape(NodeId id) const { return type(id).shape; }
@@ -64,7 +69,8 @@ class GraphBuilder {
   NodeId RoundInPlace(NodeId x);
   bool AllExact(const std::vector<NodeId>& ids) const;
 
-  std::deque<Node> nodes_;
+  MemoryCharge charge_;  // for all but the graph
+  Nodes nodes_;
   Graph graph_;
   int64_t joined_operands_ = 0;
   absl::string_view origin_;

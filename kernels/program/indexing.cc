@@ -45,7 +45,7 @@ absl::StatusOr<Value> IndexList(const GraphBuilder& graph, const Value& value, c
   const Sequence& list = *value.list();
   if (IsSlice(index)) {
     HP_ASSIGN_OR_RETURN(const Range range, ResolveSlice(graph, index, std::ssize(list.items())));
-    auto slice = std::make_shared<Sequence>(list.kind());
+    auto slice = std::make_shared<Sequence>(list.kind(), graph.meter());
     HP_RETURN_IF_ERROR(slice->Extend(list.items(), range));
     return Value(std::move(slice));
   }
@@ -84,6 +84,11 @@ absl::StatusOr<Value> GatherRows(GraphBuilder& graph, NodeId table, NodeId ids) 
 // How many axes `...` stands for.
 absl::StatusOr<size_t> CountUnindexedAxes(const GraphBuilder& graph, NodeId x,
                                           std::span<const Value> items) {
+  // One for each axis, as many new axes, and a `...`.
+  if (items.size() > 2 * kMaxRank + 1) {
+    return Invalid("too many indices for ", graph.type(x).ToString(), ": ", items.size(),
+                   ", where the highest rank is ", kMaxRank);
+  }
   size_t indexed = 0;
   for (const Value& item : items) {
     if (item.tensor() != nullptr || (item.list() != nullptr && items.size() > 1)) {
@@ -170,6 +175,7 @@ absl::StatusOr<std::vector<Value>> Unpack(GraphBuilder& graph, const Value& valu
   }
   std::vector<Value> parts(count);
   for (int64_t i = 0; i < count; ++i) {
+    HP_RETURN_IF_ERROR(graph.meter().status());
     HP_ASSIGN_OR_RETURN(parts[i], Index(graph, value, Value(Constant(i))));
   }
   return parts;
@@ -184,7 +190,7 @@ absl::StatusOr<Value> TensorAttribute(GraphBuilder& graph, NodeId x, absl::strin
   if (name == "shape") {
     std::vector<Value> sizes;
     for (const int64_t size : shape) sizes.emplace_back(Constant(size));
-    return MakeSequence(Sequence::Kind::kTuple, sizes);
+    return MakeSequence(Sequence::Kind::kTuple, sizes, graph.meter());
   }
   const size_t rank = shape.size();
   if (name == "T" && rank > 2) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <utility>
+#include <vector>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
@@ -33,9 +34,10 @@ bool IsLineBreak(char c) { return c == '\n' || c == '\r'; }
 
 class Lexer {
  public:
-  explicit Lexer(const Source& source) : source_(source), text_(source.text()) {}
+  Lexer(const Source& source, MemoryCharge& charge)
+      : source_(source), text_(source.text()), charge_(charge) {}
 
-  absl::StatusOr<std::vector<Token>> Run() {
+  absl::StatusOr<std::deque<Token>> Run() {
     while (!AtEnd()) HP_RETURN_IF_ERROR(Line());
     for (size_t i = 1; i < indents_.size(); ++i) Emit(Kind::kDedent, 0);
     Emit(Kind::kEnd, 0);
@@ -51,7 +53,14 @@ class Lexer {
   Position Here() const { return static_cast<Position>(at_); }
   bool AtLineEnd() const { return Peek() == '#' || IsLineBreak(Peek()); }
 
+  absl::Status Meter() {
+    constexpr int64_t kNanosecondsPerToken = 40;
+    const auto bytes_read = static_cast<int64_t>(at_ - std::exchange(metered_, at_));
+    return charge_.meter().Spend(kNanosecondsPerToken + 2 * bytes_read);
+  }
+
   void Emit(Kind kind, size_t length) {
+    charge_.Add(kBytes<Token> + kBytes<Token> / 8);
     tokens_.push_back({kind, Here(), text_.substr(at_, length)});
     at_ += length;
   }
@@ -65,6 +74,7 @@ class Lexer {
 
   // One line of statements, which brackets and backslashes may continue.
   absl::Status Line() {
+    HP_RETURN_IF_ERROR(Meter());
     const size_t start = at_;
     SkipBlanks();
     if (!AtLineEnd()) {
@@ -97,6 +107,7 @@ class Lexer {
   }
 
   absl::Status NextToken() {
+    HP_RETURN_IF_ERROR(Meter());
     const char c = Peek();
     if (AtEnd()) {
       const Token& open = open_brackets_.back();
@@ -195,8 +206,10 @@ class Lexer {
 
   const Source& source_;
   absl::string_view text_;
+  MemoryCharge& charge_;
   size_t at_ = 0;
-  std::vector<Token> tokens_;
+  size_t metered_ = 0;
+  std::deque<Token> tokens_;
   std::vector<Token> open_brackets_;
   // The first is the indent that all lines share.
   std::vector<absl::string_view> indents_;
@@ -204,12 +217,12 @@ class Lexer {
 
 }  // namespace
 
-absl::StatusOr<std::vector<Token>> Tokenize(const Source& source) {
+absl::StatusOr<std::deque<Token>> Tokenize(const Source& source, MemoryCharge& charge) {
   if (source.text().size() > kMaxProgramBytes) {
     return source.ErrorAt(0, "the program has ", source.text().size(), " bytes; the limit is ",
                           kMaxProgramBytes, " (1 MiB)");
   }
-  return Lexer(source).Run();
+  return Lexer(source, charge).Run();
 }
 
 }  // namespace halfpipe::language

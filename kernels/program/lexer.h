@@ -2,10 +2,11 @@
 #pragma once
 
 #include <cstdint>
-#include <vector>
+#include <deque>
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
+#include "kernels/program/compile_meter.h"
 #include "kernels/program/diagnostics.h"
 
 namespace halfpipe::language {
@@ -31,7 +32,7 @@ struct Token {
 };
 
 // Brackets match and nest within the limit, each statement line ends in kNewline, indents and
-// dedents balance, and the last token is kEnd.
-absl::StatusOr<std::vector<Token>> Tokenize(const Source& source);
+// dedents balance, and the last token is kEnd. Their memory is added to `charge`.
+absl::StatusOr<std::deque<Token>> Tokenize(const Source& source, MemoryCharge& charge);
 
 }  // namespace halfpipe::language

@@ -1,8 +1,8 @@
 #include "kernels/program/literal.h"
 
 #include <span>
-#include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "halfpipe/half.h"
 #include "kernels/program/diagnostics.h"
 #include "kernels/tensor/status_macros.h"
@@ -10,9 +10,12 @@
 namespace halfpipe::language {
 namespace {
 
-// Appends the constants of `value`, which must have `shape`.
-absl::Status Flatten(const GraphBuilder& graph, const Value& value, std::span<const int64_t> shape,
-                     std::vector<Constant>& constants) {
+// Visits the constants of `value`, which must have `shape`, in row-major order.
+absl::Status ForEachConstant(const GraphBuilder& graph, const Value& value,
+                             std::span<const int64_t> shape,
+                             absl::FunctionRef<absl::Status(const Constant&)> visit) {
+  constexpr int64_t kNanosecondsPerItem = 25;
+  HP_RETURN_IF_ERROR(graph.meter().Spend(kNanosecondsPerItem));
   if (value.tensor() != nullptr) {
     return Invalid("a literal holds only constants, not ", Describe(graph, value),
                    "; to stack tensors, write concat([a[None], b[None]])");
@@ -21,8 +24,7 @@ absl::Status Flatten(const GraphBuilder& graph, const Value& value, std::span<co
     if (value.constant() == nullptr) {
       return WrongKind(graph, value, "an innermost item of the literal", "a number");
     }
-    constants.push_back(*value.constant());
-    return absl::OkStatus();
+    return visit(*value.constant());
   }
   const Sequence* list = value.list();
   if (list == nullptr || std::ssize(list->items()) != shape[0]) {
@@ -30,7 +32,7 @@ absl::Status Flatten(const GraphBuilder& graph, const Value& value, std::span<co
                    shape[0]);
   }
   for (const Value& item : list->items()) {
-    HP_RETURN_IF_ERROR(Flatten(graph, item, shape.subspan(1), constants));
+    HP_RETURN_IF_ERROR(ForEachConstant(graph, item, shape.subspan(1), visit));
   }
   return absl::OkStatus();
 }
@@ -45,13 +47,20 @@ absl::StatusOr<Tensor> MakeLiteral(const GraphBuilder& graph, const Value& lists
   }
   HP_RETURN_IF_ERROR(CheckShape(shape));
   // The shape is trusted with an allocation only once every list has matched it.
-  std::vector<Constant> constants;
-  HP_RETURN_IF_ERROR(Flatten(graph, lists, {shape.data(), shape.size()}, constants));
-  HP_ASSIGN_OR_RETURN(Tensor tensor, Tensor::Allocate({dtype, shape}));
-  for (int64_t i = 0; i < std::ssize(constants); ++i) {
-    HP_ASSIGN_OR_RETURN(const Scalar lane, CastConstant(constants[i], dtype));
-    StoreLane(lane, i, tensor);
-  }
+  const std::span<const int64_t> sizes(shape.data(), shape.size());
+  HP_RETURN_IF_ERROR(
+      ForEachConstant(graph, lists, sizes, [](const Constant&) { return absl::OkStatus(); }));
+  const TensorType type{dtype, shape};
+  graph.meter().Hold(type.bytes() + kLiteralOverheadBytes);
+  HP_RETURN_IF_ERROR(graph.meter().Spend(0));
+  HP_ASSIGN_OR_RETURN(Tensor tensor, Tensor::Allocate(type));
+  int64_t index = 0;
+  const auto store = [&](const Constant& constant) -> absl::Status {
+    HP_ASSIGN_OR_RETURN(const Scalar lane, CastConstant(constant, dtype));
+    StoreLane(lane, index++, tensor);
+    return absl::OkStatus();
+  };
+  HP_RETURN_IF_ERROR(ForEachConstant(graph, lists, sizes, store));
   return tensor;
 }
 

@@ -18,8 +18,8 @@ absl::StatusOr<Value> ToValue(const absl::StatusOr<Constant>& constant) {
   return Value(*constant);
 }
 
-absl::StatusOr<Value> Join(const Sequence& a, const Sequence& b) {
-  auto joined = std::make_shared<Sequence>(a.kind());
+absl::StatusOr<Value> Join(const Sequence& a, const Sequence& b, CompileMeter& meter) {
+  auto joined = std::make_shared<Sequence>(a.kind(), meter);
   HP_RETURN_IF_ERROR(joined->Extend(a.items()));
   HP_RETURN_IF_ERROR(joined->Extend(b.items()));
   return Value(std::move(joined));
@@ -122,7 +122,7 @@ absl::StatusOr<Value> ApplyUnary(GraphBuilder& graph, Operator op, const Value& 
 absl::StatusOr<Value> ApplyBinary(GraphBuilder& graph, Operator op, const Value& a,
                                   const Value& b) {
   if (op == Operator::kAdd && a.list() != nullptr && b.list() != nullptr) {
-    return Join(*a.list(), *b.list());
+    return Join(*a.list(), *b.list(), graph.meter());
   }
   HP_RETURN_IF_ERROR(CheckTensorOrConstant(graph, a, "the left operand"));
   HP_RETURN_IF_ERROR(CheckTensorOrConstant(graph, b, "the right operand"));

@@ -31,6 +31,11 @@ absl::string_view FirstParts(absl::string_view name, int64_t count) {
 
 Value OuterNames::Find(absl::string_view name) {
   if (const auto found = found_.find(name); found != found_.end()) return found->second;
+  // The key has a copy of the name, and so has a Prefix.
+  charge_.Add(kGrowingBytes<decltype(found_)::value_type> + kBytes<Prefix> + 2 * std::ssize(name) +
+              3 * kAllocationOverhead);
+  constexpr int64_t kNanosecondsPerLookup = 1500;
+  graph_.meter().Spend(kNanosecondsPerLookup).IgnoreError();
   std::string key(name);
   Value value = Resolve(key);
   found_.emplace(std::move(key), value);
@@ -89,7 +94,7 @@ absl::Status OuterNames::NotFound(absl::string_view name,
                                   std::span<const absl::string_view> variables) const {
   const absl::string_view root = FirstParts(name, 1);
   const absl::string_view start = KnownStart(name);
-  NearestName nearest;
+  NearestName nearest(graph_.meter());
   if (start.empty()) {
     for (const absl::string_view variable : variables) nearest.Consider(root, variable);
     for (const auto& [input, type] : inputs_) {

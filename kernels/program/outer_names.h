@@ -17,7 +17,7 @@ namespace halfpipe::language {
 class OuterNames {
  public:
   OuterNames(const InputTypes& inputs, const ResidentTypes& residents, GraphBuilder& graph)
-      : inputs_(inputs), residents_(residents), graph_(graph) {}
+      : inputs_(inputs), residents_(residents), graph_(graph), charge_(graph.meter()) {}
 
   // `name` may be dotted.
   Value Find(absl::string_view name);
@@ -44,6 +44,7 @@ class OuterNames {
   const InputTypes& inputs_;
   const ResidentTypes& residents_;
   GraphBuilder& graph_;
+  MemoryCharge charge_;
   absl::flat_hash_map<std::string, Value> found_;
 };
 

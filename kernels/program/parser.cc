@@ -1,6 +1,7 @@
 #include "kernels/program/parser.h"
 
 #include <algorithm>
+#include <deque>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -17,8 +18,8 @@ using Kind = Command::Kind;
 
 class Parser : private ExpressionParser {
  public:
-  Parser(const Source& source, std::vector<Token> tokens)
-      : ExpressionParser(source, std::move(tokens)) {}
+  Parser(const Source& source, std::deque<Token> tokens, MemoryCharge& charge)
+      : ExpressionParser(source, std::move(tokens), charge) {}
 
   absl::StatusOr<Code> Run() {
     if (Peek().kind == Token::Kind::kEnd) {
@@ -26,6 +27,7 @@ class Parser : private ExpressionParser {
     }
     while (Peek().kind != Token::Kind::kEnd) HP_RETURN_IF_ERROR(Line());
     HP_RETURN_IF_ERROR(EmitOutputs());
+    HP_RETURN_IF_ERROR(Meter());
     return std::move(code());
   }
 
@@ -52,6 +54,7 @@ class Parser : private ExpressionParser {
     }
     absl::flat_hash_set<Symbol> given;
     for (const Command& name : latest_.names) {
+      HP_RETURN_IF_ERROR(Meter());
       if (!given.insert(name.argument).second) continue;
       Emit(Kind::kLoad, name.position, name.argument);
       Emit(Kind::kOutput, name.position, name.argument);
@@ -62,7 +65,7 @@ class Parser : private ExpressionParser {
   absl::Status BeginStatement() {
     if (latest_.form == Latest::Form::kReturn) return MisplacedReturn(latest_.position);
     latest_ = {.position = Peek().position};
-    return absl::OkStatus();
+    return Meter();
   }
 
   absl::Status MisplacedReturn(Position position) const {
@@ -108,9 +111,10 @@ class Parser : private ExpressionParser {
   }
 
   // The first `=`, `+=` or `:` outside brackets, which tells what the statement is.
-  const Token& FindDivider() const {
+  absl::StatusOr<Token> FindDivider() {
     int depth = 0;
     for (size_t ahead = 0;; ++ahead) {
+      HP_RETURN_IF_ERROR(Meter());
       const Token& token = Peek(ahead);
       if (token.kind == Token::Kind::kNewline || token.kind == Token::Kind::kEnd) return token;
       if (token.Is("(") || token.Is("[")) ++depth;
@@ -126,7 +130,7 @@ class Parser : private ExpressionParser {
 
   absl::Status SimpleStatement() {
     if (Accept("return")) return open_functions_.empty() ? ProgramReturn() : FunctionReturn();
-    const Token& divider = FindDivider();
+    HP_ASSIGN_OR_RETURN(const Token divider, FindDivider());
     if (divider.Is("=")) return Assignment();
     if (divider.Is(":")) return Declare();
     if (const std::optional<Operator> op = AugmentedOperator(divider)) return Rebinding(*op);
@@ -166,8 +170,7 @@ class Parser : private ExpressionParser {
     std::vector<Command> stores;
     HP_RETURN_IF_ERROR(Targets("=", stores));
     HP_RETURN_IF_ERROR(Expressions());
-    FinishAssignment(stores);
-    return absl::OkStatus();
+    return FinishAssignment(stores);
   }
 
   absl::Status Rebinding(Operator op) {
@@ -178,18 +181,19 @@ class Parser : private ExpressionParser {
     Emit(Kind::kLoad, stores[0].position, stores[0].argument);
     HP_RETURN_IF_ERROR(Expressions());
     Emit(Kind::kUpdate, position, static_cast<size_t>(op));
-    FinishAssignment(stores);
-    return absl::OkStatus();
+    return FinishAssignment(stores);
   }
 
-  void FinishAssignment(const std::vector<Command>& stores) {
+  absl::Status FinishAssignment(const std::vector<Command>& stores) {
     latest_.form = Latest::Form::kAssignment;
     for (const Command& command : stores) {
+      HP_RETURN_IF_ERROR(Meter());
       code().commands.push_back(command);
       if (command.kind != Kind::kStore) continue;
       latest_.names.push_back(command);
       MakeLocal(command.argument);
     }
+    return absl::OkStatus();
   }
 
   // Reads `a` or `a, (b, c)` and then `closing`, and appends the commands that store a value so.
@@ -235,6 +239,7 @@ class Parser : private ExpressionParser {
     Code::Check check{.top_level = open_blocks_ == 0};
     if (Peek().kind != Token::Kind::kName) return Unexpected("a name to declare");
     for (size_t ahead = 0; !Peek(ahead).Is(":"); ++ahead) {
+      HP_RETURN_IF_ERROR(Meter());
       const Token& part = Peek(ahead);
       if (!part.Is("]")) absl::StrAppend(&check.declaration.name, part.Is("[") ? "." : part.text);
     }
@@ -347,9 +352,10 @@ class Parser : private ExpressionParser {
 
 }  // namespace
 
-absl::StatusOr<Code> Parse(const Source& source) {
-  HP_ASSIGN_OR_RETURN(std::vector<Token> tokens, Tokenize(source));
-  return Parser(source, std::move(tokens)).Run();
+absl::StatusOr<Code> Parse(const Source& source, MemoryCharge& charge) {
+  MemoryCharge token_charge(charge.meter());
+  HP_ASSIGN_OR_RETURN(std::deque<Token> tokens, Tokenize(source, token_charge));
+  return Parser(source, std::move(tokens), charge).Run();
 }
 
 }  // namespace halfpipe::language

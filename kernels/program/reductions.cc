@@ -240,7 +240,8 @@ absl::StatusOr<Value> TopK(GraphBuilder& graph, Arguments arguments) {
   }
   const NodeId indices = graph.TopIndices(x, k);
   return MakeSequence(Sequence::Kind::kTuple,
-                      std::array{Value::Of(graph.TopValues(indices)), Value::Of(indices)});
+                      std::array{Value::Of(graph.TopValues(indices)), Value::Of(indices)},
+                      graph.meter());
 }
 
 absl::StatusOr<Value> Softmax(GraphBuilder& graph, Arguments arguments) {

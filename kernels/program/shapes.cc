@@ -79,10 +79,13 @@ absl::StatusOr<Value> Concat(GraphBuilder& graph, Arguments arguments) {
   if (std::ssize(list->items()) > kMaxOperations) {
     return Invalid("it joins at most ", kMaxOperations, " tensors, not ", list->items().size());
   }
+  constexpr int64_t kNanosecondsPerPart = 60;
+  const MemoryCharge charge(graph.meter(), std::ssize(list->items()) * kGrowingBytes<NodeId>);
   std::vector<NodeId> parts;
   size_t axis = 0;
   int64_t length = 0;
   for (const Value& item : list->items()) {
+    HP_RETURN_IF_ERROR(graph.meter().Spend(kNanosecondsPerPart));
     if (item.tensor() == nullptr) return WrongKind(graph, item, "each item", "a tensor");
     NodeId& part = parts.emplace_back(item.tensor()->node);
     if (parts.size() == 1 || arguments[1].is_none()) {
@@ -100,7 +103,10 @@ absl::StatusOr<Value> Concat(GraphBuilder& graph, Arguments arguments) {
   const Shape shape = WithSize(graph.shape(parts[0]), axis, length);
   HP_RETURN_IF_ERROR(CheckShape(shape));
   const DType dtype = CommonType(graph, list->items());
-  for (NodeId& part : parts) part = graph.Promote(part, dtype);
+  for (NodeId& part : parts) {
+    HP_RETURN_IF_ERROR(graph.meter().Spend(kNanosecondsPerPart));
+    part = graph.Promote(part, dtype);
+  }
   return Value::Of(graph.Concat(parts, axis, shape));
 }
 

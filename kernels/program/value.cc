@@ -13,6 +13,12 @@
 namespace halfpipe::language {
 namespace {
 
+constexpr int64_t kNanosecondsPerItem = 25;
+
+absl::Status TooManyItems() {
+  return Invalid("a list may hold ", kMaxListItems, " items, nested ones included");
+}
+
 absl::StatusOr<size_t> CheckAxis(int64_t axis, const TensorType& type) {
   const auto rank = static_cast<int64_t>(type.shape.size());
   if (axis < -rank || axis >= rank) {
@@ -34,6 +40,9 @@ Sequence* Value::mutable_list() const {
   return found != nullptr && found->kind() == Sequence::Kind::kList ? found : nullptr;
 }
 
+Sequence::Sequence(Kind kind, CompileMeter& meter)
+    : kind_(kind), charge_(meter, kBytes<Sequence> + 2 * kAllocationOverhead) {}
+
 Sequence::~Sequence() {
   if (depth_ == 1) return;
   for (const Value& item : items_) {
@@ -41,14 +50,33 @@ Sequence::~Sequence() {
   }
 }
 
+absl::Status Sequence::Reserve(int64_t capacity) {
+  const int64_t old_bytes = HeapBytes(items_);
+  charge_.Add(capacity * kBytes<Value> + kAllocationOverhead);
+  HP_RETURN_IF_ERROR(charge_.meter().Spend(kNanosecondsPerItem));
+  std::vector<Value> moved;
+  moved.reserve(capacity);
+  // Item by item, since moving a long list takes many milliseconds.
+  for (Value& item : items_) {
+    HP_RETURN_IF_ERROR(charge_.meter().Spend(kNanosecondsPerItem));
+    moved.push_back(std::move(item));
+  }
+  items_ = std::move(moved);
+  charge_.Add(-old_bytes);
+  return absl::OkStatus();
+}
+
 absl::Status Sequence::Extend(std::span<const Value> from, const Range& positions) {
   const int64_t count = positions.size();
   const bool from_itself = from.data() == items_.data();
-  if (items_.size() + count > items_.capacity()) {
-    items_.reserve(std::max(items_.size() + count, 2 * items_.capacity()));
+  const int64_t size = std::ssize(items_) + count;
+  if (size > kMaxListItems) return TooManyItems();
+  if (std::cmp_greater(size, items_.capacity())) {
+    HP_RETURN_IF_ERROR(Reserve(std::clamp(2 * std::ssize(items_), size, kMaxListItems)));
   }
   if (from_itself) from = items_;
   for (int64_t i = 0; i < count; ++i) {
+    HP_RETURN_IF_ERROR(charge_.meter().Spend(kNanosecondsPerItem));
     const Value& item = items_.emplace_back(from[positions.start + i * positions.step]);
     ++total_items_;
     if (const Sequence* inner = item.sequence()) {
@@ -58,14 +86,12 @@ absl::Status Sequence::Extend(std::span<const Value> from, const Range& position
     }
   }
   if (depth_ > kMaxNesting) return Invalid("lists are nested more than ", kMaxNesting, " deep");
-  if (total_items_ > kMaxListItems) {
-    return Invalid("a list may hold ", kMaxListItems, " items, nested ones included");
-  }
-  return absl::OkStatus();
+  return total_items_ > kMaxListItems ? TooManyItems() : absl::OkStatus();
 }
 
-absl::StatusOr<Value> MakeSequence(Sequence::Kind kind, std::span<const Value> items) {
-  auto sequence = std::make_shared<Sequence>(kind);
+absl::StatusOr<Value> MakeSequence(Sequence::Kind kind, std::span<const Value> items,
+                                   CompileMeter& meter) {
+  auto sequence = std::make_shared<Sequence>(kind, meter);
   HP_RETURN_IF_ERROR(sequence->Extend(items));
   return Value(std::move(sequence));
 }

@@ -79,7 +79,7 @@ class Sequence {
   // A slice's items are its start, stop and step.
   enum class Kind : uint8_t { kList, kTuple, kSlice };
 
-  explicit Sequence(Kind kind) : kind_(kind) {}
+  Sequence(Kind kind, CompileMeter& meter);
   Sequence(const Sequence&) = delete;
   Sequence& operator=(const Sequence&) = delete;
   ~Sequence();
@@ -97,14 +97,18 @@ class Sequence {
   absl::Status Extend(std::span<const Value> from) { return Extend(from, {0, std::ssize(from)}); }
 
  private:
+  absl::Status Reserve(int64_t capacity);
+
   Kind kind_;
+  MemoryCharge charge_;
   std::vector<Value> items_;
   int depth_ = 1;
   int64_t total_items_ = 0;
   mutable int64_t containers_ = 0;
 };
 
-absl::StatusOr<Value> MakeSequence(Sequence::Kind kind, std::span<const Value> items);
+absl::StatusOr<Value> MakeSequence(Sequence::Kind kind, std::span<const Value> items,
+                                   CompileMeter& meter);
 
 // As in "f16[2, 3]", "1.5" and "a list of 3 items".
 std::string Describe(const GraphBuilder& graph, const Value& value);

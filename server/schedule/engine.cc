@@ -31,7 +31,7 @@ Engine::Engine(std::vector<std::unique_ptr<Device>> devices, Options options)
       options_(std::move(options)),
       budget_(options_.memory_limit),
       store_(budget_, options_.read_only_prefixes),
-      plans_(PlanCacheBytes(options_.memory_limit)),
+      plans_(PlanCacheBytes(options_.memory_limit), LoweringFor(devices_)),
       dispatcher_(devices_, options_.dispatch),
       aside_("hp-aside", 2 * HelperThreads(*devices_.front()), options_.dispatch.max_queue),
       compiles_(HelperThreads(*devices_.front()), options_.dispatch.max_queue) {}
