@@ -20,15 +20,26 @@ if(HALFPIPE_SANITIZE)
   add_link_options(-fsanitize=${HALFPIPE_SANITIZE})
 endif()
 
+include(${CMAKE_CURRENT_LIST_DIR}/precompiled_headers.cmake)
+
 if(HALFPIPE_BUILD_TESTS)
   enable_testing()
   find_package(GTest REQUIRED)
+  # Optimizing assertions takes far longer than running them.
+  set(halfpipe_test_options -O0)
+  halfpipe_header_set(test HEADERS <gmock/gmock.h> <gtest/gtest.h> LINK GTest::gmock
+                      OPTIONS ${halfpipe_test_options})
 endif()
 
-# halfpipe_library(NAME SOURCES ... [PUBLIC ...] [PRIVATE ...]) defines halfpipe_NAME.
+# halfpipe_library(NAME SOURCES ... [PUBLIC ...] [PRIVATE ...] [HEADER_SET SET]) defines
+# halfpipe_NAME. SET names its precompiled headers, and is `standard` by default.
 function(halfpipe_library name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;PUBLIC;PRIVATE")
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "HEADER_SET" "SOURCES;PUBLIC;PRIVATE")
+  if(NOT arg_HEADER_SET)
+    set(arg_HEADER_SET standard)
+  endif()
   add_library(halfpipe_${name} STATIC ${arg_SOURCES})
+  halfpipe_use_header_set(halfpipe_${name} ${arg_HEADER_SET})
   target_include_directories(halfpipe_${name} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>)
   if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/include)
     target_include_directories(halfpipe_${name}
@@ -38,6 +49,13 @@ function(halfpipe_library name)
   target_link_libraries(halfpipe_${name} PUBLIC ${arg_PUBLIC} PRIVATE ${arg_PRIVATE})
 endfunction()
 
+# halfpipe_suite(NAME ...) defines a library of tests that several programs run. They take its
+# objects, since nothing refers to a test and a linker would leave it in the archive.
+function(halfpipe_suite name)
+  halfpipe_library(${name} HEADER_SET test ${ARGN})
+  target_compile_options(halfpipe_${name} PRIVATE ${halfpipe_test_options})
+endfunction()
+
 # halfpipe_test(NAME SOURCES ... DEPS ...) defines the GoogleTest program NAME_test.
 function(halfpipe_test name)
   if(NOT HALFPIPE_BUILD_TESTS)
@@ -45,8 +63,8 @@ function(halfpipe_test name)
   endif()
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;DEPS")
   add_executable(${name}_test ${arg_SOURCES})
-  # Optimizing assertions takes far longer than running them.
-  target_compile_options(${name}_test PRIVATE -O0)
+  target_compile_options(${name}_test PRIVATE ${halfpipe_test_options})
+  halfpipe_use_header_set(${name}_test test)
   target_link_libraries(${name}_test PRIVATE ${arg_DEPS} GTest::gmock GTest::gtest_main)
   set_target_properties(${name}_test PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/test)
   add_test(NAME ${name} COMMAND ${name}_test)

@@ -5,6 +5,11 @@ if(NOT Protobuf_FOUND)
   find_package(Protobuf MODULE REQUIRED GLOBAL)
 endif()
 find_package(gRPC CONFIG REQUIRED GLOBAL)
+halfpipe_header_set(grpc
+  HEADERS <google/protobuf/descriptor.h> <google/protobuf/map_field_inl.h>
+          <google/protobuf/message.h> <grpcpp/generic/async_generic_service.h>
+          <grpcpp/generic/generic_stub.h> <grpcpp/grpcpp.h>
+  LINK gRPC::grpc++ protobuf::libprotobuf)
 
 # halfpipe_generate(NAME PROTO path/x.proto ROOT folder [SERVICE] [PUBLIC ...]) defines
 # halfpipe_NAME: the messages of ROOT/path/x.proto as "path/x.pb.h", or with SERVICE its gRPC stubs
@@ -28,7 +33,8 @@ function(halfpipe_generate name)
     COMMAND protobuf::protoc -I${arg_ROOT} ${flags} ${arg_ROOT}/${arg_PROTO}
     DEPENDS ${arg_ROOT}/${arg_PROTO}
     VERBATIM)
-  halfpipe_library(${name} SOURCES ${stem}.h ${stem}.cc PUBLIC ${runtime} ${arg_PUBLIC})
+  halfpipe_library(${name} SOURCES ${stem}.h ${stem}.cc PUBLIC ${runtime} ${arg_PUBLIC}
+                   HEADER_SET grpc)
   target_include_directories(halfpipe_${name} SYSTEM PUBLIC $<BUILD_INTERFACE:${out}>)
   set_source_files_properties(${stem}.cc PROPERTIES COMPILE_OPTIONS -w)
 endfunction()

@@ -20,7 +20,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 JOBS = len(os.sched_getaffinity(0))
 TIDY = [
-    "clang-tidy-19",
+    "clang-tidy-22",
     "--quiet",
     f"--config-file={ROOT / '.clang-tidy'}",
     # The commands were written for GCC.
@@ -30,6 +30,11 @@ TIDY = [
 
 # An entry of compile_commands.json.
 Command = dict[str, str]
+
+
+def without_precompiled_header(command: Command) -> Command:
+    """Clang cannot read GCC's precompiled headers, and they would hide a missing #include."""
+    return {**command, "command": re.sub(r" -include \S*cmake_pch\.hxx", "", command["command"])}
 
 
 def generate_headers(build: Path, commands: list[Command]) -> None:
@@ -42,7 +47,7 @@ def generate_headers(build: Path, commands: list[Command]) -> None:
 def scan_includes(database: Path) -> dict[str, list[str]]:
     """The files that each source reads. One that cannot be preprocessed is left out."""
     scan = subprocess.run(
-        ["clang-scan-deps-19", f"-compilation-database={database}", "-format=experimental-full"],
+        ["clang-scan-deps-22", f"-compilation-database={database}", "-format=experimental-full"],
         capture_output=True,
         check=False,
     )
@@ -112,7 +117,7 @@ def main() -> int:
     for source in sources:
         if source not in known:
             print(f"{os.path.relpath(source, ROOT)} is not part of this build, and is not checked")
-    commands = [known[source] for source in sources if source in known]
+    commands = [without_precompiled_header(known[source]) for source in sources if source in known]
     if not commands:
         return 0
     generate_headers(build, commands)

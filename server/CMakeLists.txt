@@ -41,12 +41,14 @@ halfpipe_library(rpc
           rpc/socket_address.cc rpc/tls_credentials.cc rpc/token_file.cc
   PUBLIC halfpipe_schedule halfpipe_messages halfpipe_tls_files
   PRIVATE halfpipe_health_messages halfpipe_inference_messages halfpipe_reflection_messages
-          gRPC::grpc++ OpenSSL::Crypto prometheus-cpp::pull spdlog::spdlog absl::str_format)
+          gRPC::grpc++ OpenSSL::Crypto prometheus-cpp::pull spdlog::spdlog absl::str_format
+  HEADER_SET grpc)
 if(TARGET absl::log_initialize)
   target_link_libraries(halfpipe_rpc PRIVATE absl::log_initialize absl::log_sink_registry)
 endif()
 
 add_executable(halfpipe-server main.cc)
+halfpipe_use_header_set(halfpipe-server standard)
 target_compile_definitions(halfpipe-server PRIVATE HALFPIPE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(halfpipe-server PRIVATE halfpipe_rpc halfpipe_cpu halfpipe_cuda absl::flags
                                               absl::flags_parse absl::flags_usage absl::synchronization)

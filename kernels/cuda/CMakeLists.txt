@@ -47,15 +47,13 @@ if(HALFPIPE_SANITIZE AND NOT HALFPIPE_SANITIZE STREQUAL "thread")
 endif()
 set_source_files_properties(testing/fake_nvrtc.cc PROPERTIES COMPILE_DEFINITIONS
   "HP_HOST_COMPILER=\"${host_compiler}\";HP_SOURCE_DIR=\"${PROJECT_SOURCE_DIR}\"")
-set_source_files_properties(testing/grid_runner.cc PROPERTIES COMPILE_OPTIONS
-  "-fno-sanitize=all;-fcf-protection=none")
+set_source_files_properties(testing/grid_runner.cc PROPERTIES SKIP_PRECOMPILE_HEADERS ON
+  COMPILE_OPTIONS "-fno-sanitize=all;-fcf-protection=none")
 
-halfpipe_library(cuda_suite
+halfpipe_suite(cuda_suite
   SOURCES testing/event_timer.cc testing/kernel_suite.cc testing/programs.cc
   PUBLIC halfpipe_cuda halfpipe_device_testing)
-target_compile_options(halfpipe_cuda_suite PRIVATE -O0)
 
-# Nothing refers to a suite's tests, so the linker would leave them in their archive.
 set(suites $<TARGET_OBJECTS:halfpipe_device_suite> $<TARGET_OBJECTS:halfpipe_cuda_suite>)
 
 halfpipe_test(cuda

@@ -8,8 +8,12 @@ halfpipe_library(simd
   PUBLIC halfpipe_ops hwy::hwy
   PRIVATE PkgConfig::sleef)
 # Leaves SSE4, AVX2, AVX-512, NEON and the baseline.
-target_compile_definitions(halfpipe_simd PUBLIC
-  "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_AVX3_DL|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128)")
+set(disabled HWY_SSSE3|HWY_AVX3_DL|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128)
+if(HALFPIPE_SANITIZE STREQUAL "thread")
+  # A race does not depend on the width of the vectors.
+  string(APPEND disabled |HWY_SSE4|HWY_AVX3)
+endif()
+target_compile_definitions(halfpipe_simd PUBLIC "HWY_DISABLED_TARGETS=(${disabled})")
 set_source_files_properties(integer_kernels.cc PROPERTIES COMPILE_OPTIONS -ftree-vectorize)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(extensions avx avx512f)
