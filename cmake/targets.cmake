@@ -13,6 +13,8 @@ endif()
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   # GCC 12 reports these inside the standard library on correct code.
   add_compile_options(-Wno-restrict -Wno-maybe-uninitialized -Wno-psabi)
+  # It also merges identical functions of different types, and then warns of their array bounds.
+  add_compile_options(-fno-ipa-icf)
 endif()
 if(HALFPIPE_SANITIZE)
   add_compile_options(-fsanitize=${HALFPIPE_SANITIZE} -fno-sanitize-recover=all
