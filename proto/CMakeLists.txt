@@ -22,7 +22,7 @@ function(halfpipe_generate name)
   if(arg_SERVICE)
     set(stem ${out}/${stem}.grpc.pb)
     set(flags --grpc_out=${out} --plugin=protoc-gen-grpc=$<TARGET_FILE:gRPC::grpc_cpp_plugin>)
-    set(runtime gRPC::grpc++)
+    set(runtime gRPC::grpc++ HEADER_SET grpc)
   else()
     set(stem ${out}/${stem}.pb)
     set(flags --cpp_out=${out})
@@ -33,8 +33,7 @@ function(halfpipe_generate name)
     COMMAND protobuf::protoc -I${arg_ROOT} ${flags} ${arg_ROOT}/${arg_PROTO}
     DEPENDS ${arg_ROOT}/${arg_PROTO}
     VERBATIM)
-  halfpipe_library(${name} SOURCES ${stem}.h ${stem}.cc PUBLIC ${runtime} ${arg_PUBLIC}
-                   HEADER_SET grpc)
+  halfpipe_library(${name} SOURCES ${stem}.h ${stem}.cc PUBLIC ${arg_PUBLIC} ${runtime})
   target_include_directories(halfpipe_${name} SYSTEM PUBLIC $<BUILD_INTERFACE:${out}>)
   set_source_files_properties(${stem}.cc PROPERTIES COMPILE_OPTIONS -w)
 endfunction()

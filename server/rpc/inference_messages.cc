@@ -206,7 +206,7 @@ absl::StatusOr<const NamedProgram*> FindModel(const Host& host, const std::strin
 void DescribeModel(const std::string& name, const NamedProgram& program,
                    inference::ModelMetadataResponse& metadata) {
   metadata.set_name(name);
-  metadata.add_versions(kVersion);
+  metadata.add_versions(std::string(kVersion));
   metadata.set_platform(kPlatform);
   for (const auto& [port, dtype, shape] : program.inputs) {
     DescribeTensor(port, dtype, shape, *metadata.add_inputs());
