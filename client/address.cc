@@ -64,7 +64,9 @@ bool HasLoopbackHost(absl::string_view host_and_port) {
 
 }  // namespace
 
-bool IsSocketPath(absl::string_view address) { return absl::StartsWith(address, "unix:"); }
+bool IsSocketPath(absl::string_view address) {
+  return absl::StartsWith(address, "unix:") || absl::StartsWith(address, "unix-abstract:");
+}
 
 absl::Status CheckAddress(const std::string& address) {
   if (IsSocketPath(address)) return absl::OkStatus();
@@ -79,7 +81,7 @@ absl::Status CheckAddress(const std::string& address) {
 }
 
 bool IsLocalAddress(absl::string_view address) {
-  if (IsSocketPath(address) || absl::StartsWith(address, "unix-abstract:")) return true;
+  if (IsSocketPath(address)) return true;
   const std::string lowercase = absl::AsciiStrToLower(address);
   absl::string_view rest = lowercase;
   for (const char* scheme : {"dns:", "ipv4:", "ipv6:"}) absl::ConsumePrefix(&rest, scheme);

@@ -6,22 +6,11 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_split.h"
-#include "absl/strings/strip.h"
 #include "kernels/tensor/status_macros.h"
 #include "proto/text_file.h"
 
 namespace halfpipe {
 namespace {
-
-// Empty if every line is blank or a comment.
-absl::string_view FirstToken(absl::string_view text) {
-  for (const absl::string_view line : absl::StrSplit(text, '\n')) {
-    const absl::string_view token = absl::StripAsciiWhitespace(absl::StripPrefix(line, "\uFEFF"));
-    if (!token.empty() && token.front() != '#') return token;
-  }
-  return "";
-}
 
 void PrintWarning(const std::string& line) {
   std::cerr << absl::StrCat("halfpipe: warning: ", line, "\n");
@@ -71,10 +60,11 @@ std::string TokenSource::Advice(const std::string& sent) const {
 absl::Status TokenSource::ReadFile() {
   next_read_ = std::chrono::steady_clock::now() + std::chrono::seconds(1);
   HP_ASSIGN_OR_RETURN(const std::string text, ReadTextFile(file_));
-  const absl::string_view token = FirstToken(text);
-  if (token.empty()) {
+  const std::vector<absl::string_view> tokens = TokensIn(text);
+  if (tokens.empty()) {
     return absl::InvalidArgumentError(file_ + " holds no token, only blank lines or # comments");
   }
+  const absl::string_view token = tokens.front();
   if (!FitsHeader(token)) {
     return absl::InvalidArgumentError("the token in " + file_ + " is not printable ASCII");
   }

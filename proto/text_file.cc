@@ -5,6 +5,10 @@
 #include <cstdio>
 #include <memory>
 
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
+
 namespace halfpipe {
 
 absl::StatusOr<std::string> ReadTextFile(const std::string& path) {
@@ -20,6 +24,15 @@ absl::StatusOr<std::string> ReadTextFile(const std::string& path) {
     if (text.size() > kMostBytes) return absl::InvalidArgumentError(path + " is over 16 MiB long");
   }
   return text;
+}
+
+std::vector<absl::string_view> TokensIn(absl::string_view text) {
+  std::vector<absl::string_view> tokens;
+  for (const absl::string_view line : absl::StrSplit(text, '\n')) {
+    const absl::string_view token = absl::StripAsciiWhitespace(absl::StripPrefix(line, "\uFEFF"));
+    if (!token.empty() && token.front() != '#') tokens.push_back(token);
+  }
+  return tokens;
 }
 
 }  // namespace halfpipe

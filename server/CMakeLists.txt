@@ -1,7 +1,7 @@
 halfpipe_library(store
-  SOURCES store/byte_size.cc store/eviction_order.cc store/host_limits.cc store/load.cc
-          store/memory_budget.cc store/names.cc store/programs.cc store/resident.cc store/slab.cc
-          store/snapshot.cc store/tensor_store.cc
+  SOURCES store/byte_size.cc store/eviction_order.cc store/host_limits.cc store/index_holes.cc
+          store/load.cc store/memory_budget.cc store/names.cc store/programs.cc store/resident.cc
+          store/slab.cc store/snapshot.cc store/tensor_store.cc
   PUBLIC halfpipe_device halfpipe_plan halfpipe_content_name absl::hash absl::time
   PRIVATE absl::str_format)
 

@@ -4,6 +4,7 @@ HALFPIPE_BIN names the folder of the programs under test.
 """
 
 import contextlib
+import hashlib
 import importlib
 import os
 import signal
@@ -213,6 +214,12 @@ class Server:
 
     def put(self, name, array, **options):
         self.stream("x", {"x": array}, store={"result": name}, **options)
+
+    def put_weights(self, vector):
+        """Caches an i32 vector under its content name, and returns that."""
+        digest = hashlib.sha256(f"i32[{vector.size}]\n".encode() + vector.tobytes()).hexdigest()
+        self.put(f"sha256.{digest}", vector, ttl={"seconds": 3600})
+        return f"sha256.{digest}"
 
     def get(self, name):
         return self.run("x", {"x": pb.Tensor(resident=name)})["result"]

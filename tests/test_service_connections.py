@@ -110,10 +110,10 @@ class HalfSender:
 
     DATA, HEADERS, SETTINGS, WINDOW_UPDATE = 0, 1, 4, 8
 
-    def __init__(self, server, sent_bytes):
+    def __init__(self, server, sent_bytes, method=RUN):
         self.replies, self._socket = b"", dial(server)
         self._reader = self._socket.makefile("rb")
-        fields = {":method": "POST", ":scheme": "http", ":path": RUN, ":authority": "localhost"}
+        fields = {":method": "POST", ":scheme": "http", ":path": method, ":authority": "localhost"}
         fields |= {"content-type": "application/grpc", "te": "trailers"}
         block = "".join(f"\0{len(k):c}{k}{len(v):c}{v}" for k, v in fields.items()).encode()
         self._socket.sendall(
@@ -124,8 +124,10 @@ class HalfSender:
         )
         self._windows, self._initial = [65530, 65530], 65535
         for _ in range(sent_bytes // 16384):
-            while min(self._windows) < 16384:
+            while min(self._windows) < 16384 and not self.replies:
                 self._read_frame()
+            if self.replies:
+                return
             self._socket.sendall(frame(self.DATA, 1, bytes(16384)))
             self._windows = [window - 16384 for window in self._windows]
 
@@ -164,6 +166,16 @@ def test_a_half_sent_message_gives_way_to_one_that_is_arriving(start_server):
             assert re.search(b"this connection has 6[12].* MiB", stalled.status_message())
             assert server.run("x + 1", {"x": ONE})["result"] == 2
             assert server.log().count("RESOURCE_EXHAUSTED") <= 1
+
+
+def test_a_half_sent_health_check_evicts_no_weights(start_server):
+    server = start_server("--memory_limit=32MiB", "--device=cpu")
+    for step in range(6):
+        server.put_weights(np.full(MIB, step, np.int32))
+    check = "/grpc.health.v1.Health/Check"
+    with contextlib.closing(HalfSender(server, 56 * MIB, check)) as stranger:
+        assert b"--memory_limit" in stranger.status_message()
+    assert len(server.names("sha256.")) == 6
 
 
 def test_a_small_new_program_does_not_wait_for_long_compiles(start_server):

@@ -1,7 +1,5 @@
 """Resident tensors: updates that must happen once, and memory that must come back."""
 
-import hashlib
-
 import grpc
 import numpy as np
 import psutil
@@ -84,10 +82,8 @@ def test_changing_weights_never_fill_the_server(start_server):
     server, hour = start_server("--memory_limit=32MiB", "--device=cpu"), {"seconds": 3600}
     server.put("kept", np.float32(7), ttl=hour)
     for step in range(16):
-        weights = np.full(MIB, step, np.int32)
-        digest = hashlib.sha256(f"i32[{MIB}]\n".encode() + weights.tobytes()).hexdigest()
-        server.put(f"sha256.{digest}", weights, ttl=hour)
-        assert server.run("max(w)", {"w": pb.Tensor(resident=f"sha256.{digest}")})["result"] == step
+        name = server.put_weights(np.full(MIB, step, np.int32))
+        assert server.run("max(w)", {"w": pb.Tensor(resident=name)})["result"] == step
     assert 4 < len(server.names("sha256.")) < 8
     assert server.get("kept") == 7
 

@@ -67,6 +67,15 @@ TEST(CompileTest, InputsMayHaveDottedNames) {
   EXPECT_THAT(WithDottedInputs("fc + 1"), HasSubstr("such as 'fc.weight'"));
 }
 
+TEST(CompileTest, NothingHidesADottedInput) {
+  const TensorType row{DType::kF16, {2}};
+  const absl::StatusOr<Graph> graph =
+      Compile("w[0] + pi.weight", {{"w.0", row}, {"pi.weight", row}},
+              FakeResidents({{"w", {DType::kF16, {2, 2}}}}));
+  ASSERT_EQ(graph.status(), absl::OkStatus());
+  EXPECT_EQ(NamesOf(graph->bindings), "input w.0;input pi.weight;");
+}
+
 TEST(CompileTest, AnOutputKnowsWhetherItIsACast) {
   for (const char* text : {"f32(x)", "f16(x)", "t = f16(x - u); t", "i64([1])", "bf16(2)",
                            "def f(a): return f32(a)\n[f(x)][0]"}) {

@@ -24,7 +24,8 @@ struct Declaration {
   std::string TypeToString() const;
 };
 
-// The declarations outside any `def` or `for`, in order. Checks the program's syntax only.
+// The declarations outside any `def` or `for`, in order, but for those of the program's own
+// variables. Checks the program's syntax only.
 absl::StatusOr<std::vector<Declaration>> ListDeclarations(absl::string_view text);
 
 }  // namespace halfpipe

@@ -64,10 +64,11 @@ absl::StatusOr<DType> WorkingType(const GraphBuilder& graph, Op op,
                                   std::span<const Value> operands) {
   const DType common = CommonType(graph, operands);
   if (IsLogical(op) && common != DType::kBool) {
-    return Invalid(
-        "'&', '|' and '~' need bool operands, not ", DescribeAll(graph, operands),
-        "; put comparisons in parentheses, or test for nonzero with bool(x)",
-        IsInteger(common) && op == Op::kAnd ? "; x % 2**n keeps an integer's low n bits" : "");
+    return Invalid("'&', '|' and '~' need bool operands, not ", DescribeAll(graph, operands),
+                   "; put comparisons in parentheses, or test for nonzero with bool(x)",
+                   IsInteger(common) && op == Op::kAnd
+                       ? "; i64(x) % 2**n keeps the low n bits, up to 62"
+                       : "");
   }
   if (op == Op::kNegate && common == DType::kBool) {
     return Invalid("cannot negate ", DescribeAll(graph, operands),

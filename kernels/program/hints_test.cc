@@ -32,9 +32,9 @@ void ExpectHints(absl::string_view setup, std::initializer_list<Hint> hints) {
 TEST(HintsTest, ForIntegers) {
   ExpectHints("a = i64([-2**53 - 1]); x = a; b = 10; n = 3",
               {
-                  {"a >> n", "a // 2**n", "i64[1] -1125899906842625"},
-                  {"a << n", "a * 2**n", "i64[1] -72057594037927944"},
-                  {"x & 7", "x % 2**n", "i64[1] 7"},
+                  {"a >> n", "i64(a) // 2**n", "i64[1] -1125899906842625"},
+                  {"a << n", "i64(a) * 2**n", "i64[1] -72057594037927944"},
+                  {"x & 7", "i64(x) % 2**n", "i64[1] 7"},
                   {"mod(a, b)", "a % b", "i64[1] 7"},
                   {"a.remainder(b)", "a % b", "i64[1] 7"},
                   {"floor_divide(a, b)", "a // b", "i64[1] -900719925474100"},
@@ -51,7 +51,11 @@ TEST(HintsTest, ForIntegers) {
                                                    {"square(x)", "x * x", "i32[1] 16785409"},
                                                    {"x + 2**40", "i64(x)", "i64[1] 4097"},
                                                });
-  ExpectHints("a = 2; b = i32([-1, 3])", {{"a ** b", "pow(a, b)", "f32[2] 0.5 8"}});
+  ExpectHints("a = i32([-1]); x = a; n = 31",
+              {{"a >> n", "i64(a) // 2**n", "i64[1] -1"},
+               {"x & 0x7fffffff", "i64(x) % 2**n", "i64[1] 2147483647"}});
+  ExpectHints("a = 2; b = i32([2, 0])", {{"a ** b", "i64([1, 2, 4])[b]", "i64[2] 4 1"}});
+  ExpectHints("a = i32([2]); b = -1", {{"a ** b", "pow(a, b)", "f32[1] 0.5"}});
 }
 
 TEST(HintsTest, ForProductsOfIntegers) {
@@ -109,6 +113,8 @@ TEST(HintsTest, NothingIsSuggestedThatWouldFail) {
   EXPECT_THAT(Outcome("x + np.e"), HasSubstr("no modules\n"));
   EXPECT_THAT(Outcome("x + np.pi"), HasSubstr("so write pi\n"));
   EXPECT_THAT(Outcome("x[:, [0, 2]]"), Not(HasSubstr("make a tensor")));
+  EXPECT_THAT(Outcome("v[[True, False, True]]"), HasSubstr("the positions that are True"));
+  EXPECT_THAT(Outcome("[0] * 3"), HasSubstr("does not repeat a list"));
 }
 
 }  // namespace

@@ -97,7 +97,14 @@ absl::StatusOr<size_t> CountUnindexedAxes(const GraphBuilder& graph, NodeId x,
           "take_along_axis() gathers along other axes");
     }
     if (item.list() != nullptr) {
-      return Invalid("a list is no index; make a tensor of it, as in x[i64([0, 2])]");
+      const auto is_bool = [](const Value& entry) {
+        return entry.constant() != nullptr && DefaultType(*entry.constant()) == DType::kBool;
+      };
+      return Invalid("a list is no index; ",
+                     std::ranges::any_of(item.list()->items(), is_bool)
+                         ? "gather the positions that are True"
+                         : "make a tensor of it",
+                     ", as in x[i64([0, 2])]");
     }
     if (item.is_none() || item.is_ellipsis()) continue;
     if (item.integer() == nullptr && !IsSlice(item)) {

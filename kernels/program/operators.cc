@@ -36,8 +36,9 @@ absl::StatusOr<Value> RaiseToPower(GraphBuilder& graph, const Value& a, const Va
     return Value::Of(RaiseIntegers(graph, a.tensor()->node, exponent.integer));
   }
   return Invalid("cannot raise ", Describe(graph, a), " to ", Describe(graph, b),
-                 ": an integer power needs a constant exponent from 0 up; if a rounded f32 will "
-                 "do, write pow(a, b)");
+                 ": an integer power needs a constant exponent from 0 up; ",
+                 b.tensor() != nullptr ? "look powers up in a table, as in i64([1, 2, 4])[b]"
+                                       : "for a fraction, in f32, write pow(a, b)");
 }
 
 // Why two operands have no product, and what to write instead. Empty if both are float arrays.
@@ -123,6 +124,12 @@ absl::StatusOr<Value> ApplyBinary(GraphBuilder& graph, Operator op, const Value&
                                   const Value& b) {
   if (op == Operator::kAdd && a.list() != nullptr && b.list() != nullptr) {
     return Join(*a.list(), *b.list(), graph.meter());
+  }
+  const auto repeats = [](const Value& list, const Value& count) {
+    return list.list() != nullptr && count.integer() != nullptr;
+  };
+  if (op == Operator::kMultiply && (repeats(a, b) || repeats(b, a))) {
+    return Invalid("'*' does not repeat a list; join lists with '+', as in [0] + [0]");
   }
   HP_RETURN_IF_ERROR(CheckTensorOrConstant(graph, a, "the left operand"));
   HP_RETURN_IF_ERROR(CheckTensorOrConstant(graph, b, "the right operand"));

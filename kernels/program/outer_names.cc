@@ -71,13 +71,15 @@ Value OuterNames::Resolve(const std::string& name) {
   if (const auto input = inputs_.find(name); input != inputs_.end()) {
     return Value(TensorValue{graph_.Bind({name, /*resident=*/false, input->second}), true});
   }
+  // Otherwise somebody's resident `w` would turn the input `w[0]` into a row of theirs.
+  if (HasInputUnder(name)) return Value(Prefix{name, /*known=*/true});
   for (const auto& [spelling, value] : kConstants) {
     if (spelling == name) return Value(Constant(value));
   }
   if (std::optional<TensorType> type = residents_.Find(name)) {
     return Value(TensorValue{graph_.Bind({name, /*resident=*/true, *std::move(type)}), true});
   }
-  return Value(Prefix{name, /*known=*/HasTensorUnder(name)});
+  return Value(Prefix{name, /*known=*/residents_.HasPrefix(name + ".")});
 }
 
 absl::string_view OuterNames::KnownStart(absl::string_view name) const {

@@ -93,7 +93,8 @@ Reactor::Reactor(Host& host, ReceiveLimiter& limiter, grpc::GenericCallbackServe
 
 void Reactor::Open(absl::Status refusal, std::function<void()> on_done) {
   on_done_ = std::move(on_done);
-  limiter_.Open(account_, peer_, HeaderBytes(context_), weak_from_this());
+  limiter_.Open(account_, peer_, HeaderBytes(context_),
+                refusal.ok() && method_.access == Method::Access::kWork, weak_from_this());
   // A server whose memory is full must still answer probes, and let tensors be deleted.
   if (refusal.ok() && method_.is_charged) {
     absl::StatusOr<Reservation> charge = host_.engine.budget().Reserve(kOpenCallBytes, "a call");
@@ -142,7 +143,7 @@ void Reactor::OnReadDone(bool ok) {
   // A cancelled upload and a finished one both come here.
   if (!ok && context_.IsCancelled()) return OnCancel();
   if (!ok) {
-    limiter_.Close(account_, /*is_complete=*/true);
+    if (!FinishReceiving()) return;
     absl::Status status = current->OnClosed();
     if (status.ok()) return;
     // gRPC may tell of the cancellation only after the read.
@@ -153,11 +154,18 @@ void Reactor::OnReadDone(bool ok) {
   }
 }
 
+bool Reactor::FinishReceiving() {
+  limiter_.Close(account_, /*is_complete=*/true);
+  Upload before = Upload::kArriving;
+  upload_.compare_exchange_strong(before, Upload::kWhole);
+  return before != Upload::kAborted;
+}
+
 absl::Status Reactor::Deliver(Handler& to, Incoming message) {
   const int64_t bytes = message.size();
   host_.metrics.CountReceived(bytes);
   message.Attach(limiter_.Deliver(account_, bytes));
-  if (!method_.reads_stream) limiter_.Close(account_, /*is_complete=*/true);
+  if (!method_.reads_stream && !FinishReceiving()) return absl::OkStatus();
   if (method_.access != Method::Access::kWork && bytes > kMostQuestionBytes) {
     return absl::ResourceExhaustedError(absl::StrCat("the message has ", FormatBytes(bytes),
                                                      ", but this method takes at most ",
@@ -246,6 +254,8 @@ void Reactor::EndAsOverdue(double now) {
 }
 
 void Reactor::Abort(absl::Status status) {
+  Upload before = Upload::kArriving;
+  if (!upload_.compare_exchange_strong(before, Upload::kAborted)) return;
   Finish(status);
   std::unique_lock lock(mutex_);
   const bool is_stalled = writing_;

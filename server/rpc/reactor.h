@@ -57,6 +57,8 @@ class Reactor final : public grpc::ServerGenericBidiReactor,
   void OnDone() override;
 
   std::shared_ptr<Handler> handler();
+  // The whole request has arrived. Returns false if Abort() came first.
+  bool FinishReceiving();
   absl::Status Deliver(Handler& to, Incoming message);
   absl::StatusOr<grpc::ByteBuffer> ToBuffer(Outgoing message);
   void End(absl::Status status, std::optional<grpc::ByteBuffer> last);
@@ -77,6 +79,9 @@ class Reactor final : public grpc::ServerGenericBidiReactor,
   const std::string peer_;
   const Caller caller_;  // with the client's own deadline
   ReceiveLimiter::Account account_;
+  // A call with its whole request may store, and must then not be reported as refused.
+  enum class Upload : uint8_t { kArriving, kWhole, kAborted };
+  std::atomic<Upload> upload_ = Upload::kArriving;
   std::function<void()> on_done_;
   Reservation charge_;
   grpc::ByteBuffer incoming_;

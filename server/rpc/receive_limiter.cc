@@ -55,6 +55,7 @@ struct ReceiveLimiter::Connection {
   double progress_time = 0;
   std::list<std::weak_ptr<Receiver>> receivers;  // oldest first
   int64_t cut_short = 0;                         // receivers, since the last measurement
+  int64_t uploads = 0;                           // the receivers that take tensors
   bool is_watched = false;
 };
 
@@ -102,13 +103,15 @@ void ReceiveLimiter::AddConnection(int socket, const SocketAddress& peer) {
 }
 
 void ReceiveLimiter::Open(Account& account, absl::string_view peer, int64_t header_bytes,
-                          std::weak_ptr<Receiver> receiver) {
+                          bool takes_tensors, std::weak_ptr<Receiver> receiver) {
   const std::string address = AddressOfPeer(peer);
   const std::lock_guard lock(mutex_);
   const auto found = by_peer_.find(address);
   if (found == by_peer_.end()) return;
   Connection& connection = *found->second;
   connection.accounted += OnTheWire(header_bytes);
+  connection.uploads += takes_tensors ? 1 : 0;
+  account.takes_tensors_ = takes_tensors;
   account.connection_ = found->second;
   account.place_ = connection.receivers.insert(connection.receivers.end(), std::move(receiver));
   if (std::exchange(connection.is_watched, true)) return;
@@ -130,6 +133,7 @@ void ReceiveLimiter::Close(Account& account, bool is_complete) {
   const std::shared_ptr<Connection> connection = std::move(account.connection_);
   if (connection == nullptr) return;
   connection->receivers.erase(account.place_);
+  if (account.takes_tensors_) --connection->uploads;
   if (!is_complete) ++connection->cut_short;
 }
 
@@ -138,12 +142,7 @@ void ReceiveLimiter::Run() {
   using Seconds = std::chrono::duration<double>;
   std::unique_lock lock(mutex_, std::defer_lock);
   while (true) {
-    int64_t backlog = Measure();
-    while (!Fits(backlog)) {
-      const int64_t freed = Shed();
-      if (freed == 0) break;
-      backlog -= freed;
-    }
+    const int64_t backlog = Relieve(Measure());
     const double period = std::clamp(FitQuota(backlog), kShortestPeriod, kLongestPeriod);
     lock.lock();
     // The quota follows the budget even while nobody sends.
@@ -168,17 +167,30 @@ int64_t ReceiveLimiter::Measure() {
   return backlog;
 }
 
-bool ReceiveLimiter::Fits(int64_t backlog) {
-  // Parsing a message takes as much again.
-  return backlog <= kFreeBacklogBytes || budget_.MakeRoom(2 * (backlog - kFreeBacklogBytes));
+int64_t ReceiveLimiter::Relieve(int64_t backlog) {
+  while (true) {
+    // Parsing a message takes as much again.
+    const int64_t needed = 2 * (backlog - kFreeBacklogBytes);
+    if (needed <= budget_.free_bytes()) return backlog;
+    // Health checks need no token, so their senders pay before anybody's weights are evicted.
+    int64_t freed = Shed(/*spare_uploads=*/true);
+    if (freed == 0 && !budget_.MakeRoom(needed)) freed = Shed(/*spare_uploads=*/false);
+    if (freed == 0) return backlog;
+    backlog -= freed;
+  }
 }
 
-int64_t ReceiveLimiter::Shed() {
+int64_t ReceiveLimiter::Shed(bool spare_uploads) {
   const double now = Now();
+  const auto blame = [&](const std::shared_ptr<Connection>& connection) {
+    // A small backlog may be no more than framing, or a call that is about to open.
+    const bool is_spared =
+        spare_uploads && (connection->uploads > 0 || connection->backlog() < kMiB);
+    return is_spared ? 0 : connection->Blame(now);
+  };
   std::unique_lock lock(mutex_);
-  const auto most = std::ranges::max_element(
-      watched_, {}, [now](const auto& connection) { return connection->Blame(now); });
-  if (most == watched_.end() || (*most)->backlog() <= 0) return 0;
+  const auto most = std::ranges::max_element(watched_, {}, blame);
+  if (most == watched_.end() || blame(*most) <= 0) return 0;
   const std::shared_ptr<Connection> culprit = *most;
   const int64_t backlog = culprit->backlog();
   const std::vector receivers(culprit->receivers.rbegin(), culprit->receivers.rend());

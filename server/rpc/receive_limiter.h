@@ -36,7 +36,7 @@ class ReceiveLimiter {
 
     // Such a call is the last of its connection to be ended.
     virtual bool admitted() = 0;
-    // Ends it, so that gRPC drops what it holds for it.
+    // Ends it, so that gRPC drops what it holds for it, unless its whole request has arrived.
     virtual void Abort(absl::Status status) = 0;
   };
   // A receiver's place among those of its connection. The limiter's mutex guards it.
@@ -44,6 +44,7 @@ class ReceiveLimiter {
     friend class ReceiveLimiter;
     std::shared_ptr<Connection> connection_;  // null once closed, and on a Unix socket
     std::list<std::weak_ptr<Receiver>>::iterator place_;
+    bool takes_tensors_ = false;
   };
 
   explicit ReceiveLimiter(MemoryBudget& budget);
@@ -54,8 +55,8 @@ class ReceiveLimiter {
 
   // Before gRPC reads from `socket`.
   void AddConnection(int socket, const SocketAddress& peer);
-  // `peer` is in gRPC's form.
-  void Open(Account& account, absl::string_view peer, int64_t header_bytes,
+  // `peer` is in gRPC's form. Only for a receiver that `takes_tensors` are cached tensors evicted.
+  void Open(Account& account, absl::string_view peer, int64_t header_bytes, bool takes_tensors,
             std::weak_ptr<Receiver> receiver);
   // A whole message has left the backlog. Keep the result for as long as its buffers.
   std::shared_ptr<const void> Deliver(Account& account, int64_t bytes);
@@ -66,9 +67,11 @@ class ReceiveLimiter {
   void Run();
   // Brings the backlogs up to date, and returns their sum.
   int64_t Measure();
-  bool Fits(int64_t backlog);
+  // Sheds calls, or reclaims memory, until the backlog fits. Returns what is left of it.
+  int64_t Relieve(int64_t backlog);
   // Ends calls of the connection that is most to blame. Returns about how much that frees.
-  int64_t Shed();
+  // With `spare_uploads`, it passes over connections that may be sending tensors.
+  int64_t Shed(bool spare_uploads);
   // Returns how long a sender would need to fill it.
   double FitQuota(int64_t backlog);
 

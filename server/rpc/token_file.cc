@@ -3,14 +3,10 @@
 #include <openssl/crypto.h>
 #include <openssl/sha.h>
 
-#include <cerrno>
-#include <cstring>
-#include <fstream>
-
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/strip.h"
+#include "proto/text_file.h"
 
 namespace halfpipe {
 
@@ -21,16 +17,13 @@ TokenFile::Digest TokenFile::DigestOf(absl::string_view token) {
 }
 
 absl::Status TokenFile::Read() {
-  std::ifstream file(path_);
-  std::vector<Digest> digests;
-  for (std::string line; std::getline(file, line);) {
-    const absl::string_view token = absl::StripAsciiWhitespace(absl::StripPrefix(line, "\uFEFF"));
-    if (!token.empty() && !absl::StartsWith(token, "#")) digests.push_back(DigestOf(token));
-  }
-  if (!file.eof()) {
+  const absl::StatusOr<std::string> text = ReadTextFile(path_);
+  if (!text.ok()) {
     return absl::InvalidArgumentError(
-        absl::StrCat("cannot read --token_file=", path_, ": ", std::strerror(errno)));
+        absl::StrCat("cannot read --token_file=", text.status().message()));
   }
+  std::vector<Digest> digests;
+  for (const absl::string_view token : TokensIn(*text)) digests.push_back(DigestOf(token));
   const std::lock_guard lock(mutex_);
   digests_ = std::move(digests);
   if (!digests_.empty()) return absl::OkStatus();

@@ -31,8 +31,8 @@ CompileQueue::Level::Level(double seconds, int threads, int max_queue)
       pool("hp-compile", threads, max_queue) {}
 
 CompileQueue::CompileQueue(int threads_per_level, int max_queue) {
-  // A few lines, a whole model, and the rest.
-  for (size_t level = 0; const double seconds : {0.005, 0.2, kNever}) {
+  // A few lines, a few layers, a whole model, and the rest.
+  for (size_t level = 0; const double seconds : {0.004, 0.025, 0.2, kNever}) {
     levels_[level++].emplace(seconds, threads_per_level, max_queue);
   }
 }

@@ -53,7 +53,7 @@ class CompileQueue {
   void Enqueue(Work work, size_t level);
   void Attempt(Work work, size_t level);
 
-  std::array<std::optional<Level>, 3> levels_;
+  std::array<std::optional<Level>, 4> levels_;
 };
 
 }  // namespace halfpipe

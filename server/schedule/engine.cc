@@ -56,12 +56,15 @@ void Engine::RunAside(const Caller& caller, int64_t bytes, bool admitted,
 absl::StatusOr<std::shared_ptr<const Plan>> Engine::PlanFor(
     const Request& request, const Snapshot& snapshot, const std::function<absl::Status()>& wanted) {
   HP_ASSIGN_OR_RETURN(const InputTypes types, TypesOfInputs(request, snapshot));
+  // Large compiles leave this much of the budget to small ones.
+  const int64_t small_bytes = std::min(budget_.limit_bytes() / 32, 8 * kMiB);
   Reservation charge;
   return plans_.GetOrCompile(request.program, types, snapshot, [&](int64_t bytes) {
     if (bytes <= charge.bytes()) return wanted();
     // All at once, so that a refusal tells the whole amount.
     charge = {};
-    HP_ASSIGN_OR_RETURN(charge, budget_.Reserve(bytes, "compiling the program"));
+    const int64_t overdraft = bytes > small_bytes ? -small_bytes : 0;
+    HP_ASSIGN_OR_RETURN(charge, budget_.Reserve(bytes, "compiling the program", overdraft));
     return wanted();
   });
 }

@@ -15,7 +15,7 @@ namespace {
 constexpr int64_t kMostIdleBytes = 2 * kGiB;
 // The allowance moves in steps, so that small calls seldom take a lock to change it.
 constexpr int64_t kIdleStepBytes = 2 * kMiB;
-// Before a smaller reservation is used, the periodic trim of the heap is soon enough.
+// The resident set is measured each time that this much has been reserved.
 constexpr int64_t kWorthTrimmingBytes = 16 * kMiB;
 
 }  // namespace
@@ -49,9 +49,10 @@ absl::StatusOr<Reservation> MemoryBudget::Reserve(int64_t bytes, absl::string_vi
   while (bytes > 0 &&
          (needed > limit_ - used || !used_.compare_exchange_weak(used, used + bytes))) {
     if (!MakeRoom(needed)) {
-      return absl::ResourceExhaustedError(absl::StrCat(
-          what, " needs ", FormatBytes(bytes), " of memory, but only ", FormatBytes(free_bytes()),
-          " of the ", FormatBytes(limit_), " that --memory_limit allows is free"));
+      return absl::ResourceExhaustedError(
+          absl::StrCat(what, " needs ", FormatBytes(std::max(bytes, needed)),
+                       " of memory, but only ", FormatBytes(free_bytes()), " of the ",
+                       FormatBytes(limit_), " that --memory_limit allows is free"));
     }
     used = used_;
   }
@@ -66,6 +67,12 @@ Reservation MemoryBudget::Overdraw(int64_t bytes) {
   return {this, bytes};
 }
 
+void MemoryBudget::Resize(Reservation& charge, int64_t bytes) {
+  const int64_t change = bytes - charge.bytes();
+  if (change > 0) charge.Join(Overdraw(change));
+  if (change < 0) charge.Split(-change);
+}
+
 bool MemoryBudget::MakeRoom(int64_t bytes) {
   if (bytes <= limit_ - used_) return true;
   const std::lock_guard lock(reclaim_mutex_);
@@ -77,8 +84,10 @@ bool MemoryBudget::MakeRoom(int64_t bytes) {
 }
 
 // malloc keeps the pages of deleted tensors, which a large tensor's own mapping cannot reuse.
-void MemoryBudget::TrimHeapFor(int64_t bytes) const {
-  if (bytes < kWorthTrimmingBytes) return;
+void MemoryBudget::TrimHeapFor(int64_t bytes) {
+  // A smaller tensor lies on the heap itself.
+  if (bytes < kMiB || (reserved_since_trim_ += bytes) < kWorthTrimmingBytes) return;
+  reserved_since_trim_ = 0;
   if (ResidentSetBytes() - IdleMemoryBytes() + bytes > limit_) malloc_trim(0);
 }
 

@@ -56,9 +56,12 @@ class MemoryBudget {
 
   // Reclaims memory if it must, but never waits for a call to release any. RESOURCE_EXHAUSTED, with
   // a message that starts with `what`, if it does not fit within the limit plus `overdraft`.
+  // A negative overdraft is room that must stay free.
   absl::StatusOr<Reservation> Reserve(int64_t bytes, absl::string_view what, int64_t overdraft = 0);
   // For memory that is in use already, so that there is no refusing it.
   Reservation Overdraw(int64_t bytes);
+  // Shrinks `charge` to `bytes`, or grows it as Overdraw() would.
+  void Resize(Reservation& charge, int64_t bytes);
   // Whether `bytes` are free, after reclaiming what that takes. Reserves nothing.
   bool MakeRoom(int64_t bytes);
 
@@ -71,10 +74,11 @@ class MemoryBudget {
   void Release(int64_t bytes);
   int64_t IdleAllowance() const;
   void FitIdleMemory();
-  void TrimHeapFor(int64_t bytes) const;
+  void TrimHeapFor(int64_t bytes);
 
   const int64_t limit_;
   std::atomic<int64_t> used_ = 0;
+  std::atomic<int64_t> reserved_since_trim_ = 0;
   std::mutex reclaim_mutex_;  // guards `reclaimer_`, and is held while it runs
   Reclaimer reclaimer_;
   std::mutex idle_mutex_;

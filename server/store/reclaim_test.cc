@@ -73,6 +73,20 @@ TEST_F(ReclaimTest, HolesAreChargedUntilTheyAreCompacted) {
   EXPECT_EQ(store_.snapshot().Lookup("4")->version(), version);
 }
 
+TEST(IndexHolesTest, TheyAreChargedWhileSurvivorsPinThem) {
+  MemoryBudget budget(kGiB);
+  IndexHoles holes(budget);
+  const auto mebibytes_at = [&](int64_t nodes) {
+    holes.Update(nodes);
+    return budget.used_bytes() / kMiB;
+  };
+  EXPECT_EQ(mebibytes_at(400'000), 0);
+  EXPECT_EQ(mebibytes_at(100'000), 18);
+  EXPECT_EQ(mebibytes_at(400'000), 0);
+  EXPECT_EQ(mebibytes_at(2048), 4);
+  EXPECT_EQ(mebibytes_at(0), 0);
+}
+
 TEST_F(ReclaimTest, CompactingDisturbsNoReader) {
   const int count = LeaveHoles();
   std::thread reader([&] {

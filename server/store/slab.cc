@@ -26,10 +26,7 @@ class SlabLedger {
     live_bytes_ += live_bytes;
     // The slab that is being filled and the one that is being evacuated are not charged either.
     const int64_t tolerated = live_bytes_ / kLiveBytesPerHole + 2 * Slab::kBytes;
-    const int64_t change =
-        std::max<int64_t>(slab_bytes_ - live_bytes_ - tolerated, 0) - charge_.bytes();
-    if (change > 0) charge_.Join(budget_.Overdraw(change));
-    if (change < 0) charge_.Split(-change);
+    budget_.Resize(charge_, std::max<int64_t>(slab_bytes_ - live_bytes_ - tolerated, 0));
   }
 
   int64_t charged_bytes() const {

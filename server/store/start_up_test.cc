@@ -58,6 +58,13 @@ TEST(MemoryBudgetTest, RefusesWithTheAmountTheLimitAndTheFlag) {
   EXPECT_EQ(budget.used_bytes(), 0);
 }
 
+TEST(MemoryBudgetTest, ANegativeOverdraftStaysFree) {
+  MemoryBudget budget(8 * kMiB);
+  EXPECT_THAT(MessageOf(budget.Reserve(7 * kMiB, "it", -2 * kMiB).status()),
+              HasSubstr("it needs 9 MiB"));
+  EXPECT_EQ(budget.Reserve(6 * kMiB, "it", -2 * kMiB)->bytes(), 6 * kMiB);
+}
+
 TEST(MemoryBudgetTest, MemoryKeptForReuseGivesWay) {
   MemoryBudget budget(64 * kMiB);
   ASSERT_TRUE(AllocateBytes(8 * kMiB).ok());
@@ -147,6 +154,12 @@ TEST_F(FolderTest, DescribesProgramsBySizesThatResidentsFixAndSizesThatVary) {
   EXPECT_THAT(Shown((*programs_.Find("best"))->outputs),
               ElementsAre("i: i64[10]", "head: f32[-1]"));
   EXPECT_THAT(MessageOf(programs_.Find("lineer").status()), HasSubstr("nearest is 'linear'"));
+}
+
+TEST_F(FolderTest, ADeclaredVariableIsNoInput) {
+  WriteFile("p.hp", "x: f32[B]\nh = x + 1\nh: f32[B]\nu = u * 2\nu: f32[B]\nh + u");
+  ASSERT_EQ(programs_.Load(root_, store_.snapshot()), absl::OkStatus());
+  EXPECT_THAT(Shown((*programs_.Find("p"))->inputs), ElementsAre("x: f32[-1]", "u: f32[-1]"));
 }
 
 TEST_F(FolderTest, HiddenFilesAreNoPrograms) {

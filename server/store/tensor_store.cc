@@ -10,6 +10,13 @@
 #include "server/store/names.h"
 
 namespace halfpipe {
+namespace {
+
+bool IsAtOrUnder(absl::string_view name, absl::string_view prefix) {
+  return absl::ConsumePrefix(&name, prefix) && (name.empty() || name.front() == '.');
+}
+
+}  // namespace
 
 // Holds the lock on a store from which all that has expired is gone.
 class TensorStore::Transaction {
@@ -22,6 +29,8 @@ class TensorStore::Transaction {
       Remove(expiries.begin()->second->name());
     }
   }
+
+  ~Transaction() { store_.index_holes_.Update(store_.size_ + std::ssize(store_.expiries_)); }
 
   // Changes no name yet, so that a failure loses nothing.
   absl::StatusOr<std::shared_ptr<const Resident>> MakeEntry(Write& write, absl::Duration expiry) {
@@ -90,8 +99,8 @@ int64_t TensorStore::size() const {
 
 absl::Status TensorStore::CheckNotReadOnly(absl::string_view name) const {
   for (const std::string& prefix : read_only_prefixes_) {
-    absl::string_view rest = name;
-    if (absl::ConsumePrefix(&rest, prefix) && (rest.empty() || rest.front() == '.')) {
+    // A tensor named `layers` would turn a program's `layers[0]` from a name into its first row.
+    if (IsAtOrUnder(name, prefix) || IsAtOrUnder(prefix, name)) {
       return absl::FailedPreconditionError(absl::StrCat(
           "the tensor ", Quoted(name), " is read-only: --load has the prefix ", Quoted(prefix)));
     }

@@ -16,6 +16,7 @@
 #include "absl/strings/string_view.h"
 #include "absl/time/time.h"
 #include "server/store/eviction_order.h"
+#include "server/store/index_holes.h"
 #include "server/store/memory_budget.h"
 #include "server/store/name_tree.h"
 #include "server/store/resident.h"
@@ -39,8 +40,8 @@ class TensorStore {
     std::optional<uint64_t> expected_version;
   };
 
-  // `budget` outlives it, and has no other store. The names at or under `read_only_prefixes` can be
-  // set by Preload() alone.
+  // `budget` outlives it, and has no other store. The names at, under or above
+  // `read_only_prefixes` can be set by Preload() alone.
   explicit TensorStore(MemoryBudget& budget, std::vector<std::string> read_only_prefixes = {},
                        Clock clock = SteadyTime);
   ~TensorStore();
@@ -82,6 +83,7 @@ class TensorStore {
   uint64_t last_version_ = 0;
   std::set<std::pair<absl::Duration, const Resident*>> expiries_;
   EvictionOrder evictable_;
+  IndexHoles index_holes_{budget_};
 };
 
 }  // namespace halfpipe

@@ -123,6 +123,17 @@ TEST_F(TensorStoreTest, NamesAtOrUnderALoadedPrefixAreReadOnly) {
   EXPECT_THAT(Names(store_.snapshot()), ElementsAre("mine", "model.w"));
 }
 
+TEST(ReadOnlyPrefixTest, NoTensorCanHideIt) {
+  MemoryBudget budget(kMiB);
+  const TensorStore store(budget, {"net.layers.0"});
+  for (const char* name : {"net", "net.layers"}) {
+    EXPECT_TRUE(absl::IsFailedPrecondition(store.CheckWritable(name))) << name;
+  }
+  for (const char* name : {"ne", "net.layer", "net.layers.1"}) {
+    EXPECT_TRUE(store.CheckWritable(name).ok()) << name;
+  }
+}
+
 TEST_F(TensorStoreTest, ChecksNames) {
   const std::string digest = "sha256." + std::string(64, 'a');
   for (const std::string& name :
