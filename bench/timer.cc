@@ -20,6 +20,7 @@
 #include <thread>
 #include <vector>
 
+#include "absl/strings/numbers.h"
 #include "bench/limits.h"
 #include "hwy/cache_control.h"
 #include "kernels/cpu/cpu_device.h"
@@ -221,6 +222,11 @@ class Timer {
 
 int main(int argc, char** argv) {
   std::ios::sync_with_stdio(false);
-  halfpipe::bench::Timer timer(argc > 1 ? std::max(1, std::atoi(argv[1])) : 1);
+  int threads = 1;
+  if (argc > 1 && (!absl::SimpleAtoi(argv[1], &threads) || threads < 1)) {
+    std::cerr << "the argument must be a number of threads\n";
+    return 2;
+  }
+  halfpipe::bench::Timer timer(threads);
   for (std::string command; std::cin >> command;) timer.Obey(command);
 }

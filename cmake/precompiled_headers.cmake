@@ -1,6 +1,6 @@
 # Precompiled headers. Parsing the standard library, Abseil, GoogleTest and gRPC is about half of
-# what a source costs to compile. Sources must still include what they use: clang-tidy reads them
-# without these.
+# what a source costs to compile. Sources must still include what they use: clang-tidy gives them
+# no other header.
 
 set(halfpipe_standard_headers
   <algorithm> <array> <atomic> <bit> <chrono> <cmath> <condition_variable> <cstring> <deque>

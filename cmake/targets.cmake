@@ -42,6 +42,12 @@ function(halfpipe_library name)
   endif()
   add_library(halfpipe_${name} STATIC ${arg_SOURCES})
   halfpipe_use_header_set(halfpipe_${name} ${arg_HEADER_SET})
+  if(HALFPIPE_SANITIZE AND NOT arg_HEADER_SET STREQUAL "test")
+    # A unity build instruments each template once, which saves a third of the time. So two sources
+    # of one library cannot give the same name to things of their own.
+    set_target_properties(halfpipe_${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+    target_compile_options(halfpipe_${name} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
+  endif()
   target_include_directories(halfpipe_${name} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>)
   if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/include)
     target_include_directories(halfpipe_${name}

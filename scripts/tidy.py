@@ -28,13 +28,24 @@ TIDY = [
     "--extra-arg=-Wno-ignored-optimization-argument",
 ]
 
+# Parsing these is half of the work. A source gets the first set that it includes anyway, so a
+# precompiled header cannot hide a missing #include.
+STATUS = "absl/status/statusor.h"
+HEADER_SETS = [
+    (STATUS, "gmock/gmock.h"),
+    (STATUS, "gtest/gtest.h"),
+    (STATUS, "google/protobuf/message.h"),
+    (STATUS,),
+]
+
 # An entry of compile_commands.json.
 Command = dict[str, str]
 
 
-def without_precompiled_header(command: Command) -> Command:
-    """Clang cannot read GCC's precompiled headers, and they would hide a missing #include."""
-    return {**command, "command": re.sub(r" -include \S*cmake_pch\.hxx", "", command["command"])}
+def for_clang(command: Command) -> Command:
+    """Drops what only GCC can read, its precompiled header included."""
+    gcc_only = r" -include \S*cmake_pch\.hxx| -fno-ipa-icf"
+    return {**command, "command": re.sub(gcc_only, "", command["command"])}
 
 
 def generate_headers(build: Path, commands: list[Command]) -> None:
@@ -73,10 +84,28 @@ def source_digest(command: Command, includes: list[str], build: Path) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def check(source: str, database: Path, record: Path | None) -> bool:
+@functools.cache
+def precompile(headers: tuple[str, ...], flags: tuple[str, ...], folder: Path) -> str:
+    header = Path(tempfile.mkdtemp(dir=folder), "headers.h")
+    header.write_text("".join(f"#include <{name}>\n" for name in headers))
+    options = ["-x", "c++-header", "-fpch-instantiate-templates", *flags]
+    subprocess.run(["clang++-22", *options, header, "-o", f"{header}.pch"], check=True)
+    return f"{header}.pch"
+
+
+def header_arguments(command: Command, includes: list[str], folder: Path) -> list[str]:
+    """Makes clang-tidy use a precompiled header, if one suits the source."""
+    flags = tuple(re.findall(r" (-(?:std=|O|f|m|pthread|DNDEBUG|DGTEST)\S*)", command["command"]))
+    for headers in HEADER_SETS:
+        if all(any(path.endswith(f"/{name}") for path in includes) for name in headers):
+            return ["--extra-arg=-include-pch", f"--extra-arg={precompile(headers, flags, folder)}"]
+    return []
+
+
+def check(source: str, arguments: list[str], record: Path | None) -> bool:
     start = time.monotonic()
     result = subprocess.run(
-        [*TIDY, "-p", database.parent, source], capture_output=True, text=True, check=False
+        [*TIDY, *arguments, source], capture_output=True, text=True, check=False
     )
     passed = result.returncode == 0
     line = f"{os.path.relpath(source, ROOT)} ({time.monotonic() - start:.0f} s)"
@@ -89,18 +118,19 @@ def check(source: str, database: Path, record: Path | None) -> bool:
 def check_all(commands: list[Command], build: Path, cache: Path, database: Path) -> bool:
     database.write_text(json.dumps(commands))
     includes = scan_includes(database)
-    pending: dict[str, Path | None] = {}
+    pending: list[tuple[str, list[str], Path | None]] = []
     for command in commands:
         source = command["file"]
-        if source not in includes:
-            pending[source] = None
-        elif not (record := cache / source_digest(command, includes[source], build)).exists():
-            pending[source] = record
+        read = includes.get(source, [])
+        record = cache / source_digest(command, read, build) if read else None
+        if not (record and record.exists()):
+            arguments = [f"-p={database.parent}", *header_arguments(command, read, database.parent)]
+            pending.append((source, arguments, record))
     print(f"{len(commands) - len(pending)} of {len(commands)} sources have passed before")
     # Slow ones first, so that no core is left idle at the end.
-    order = sorted(pending, key=lambda source: len(includes.get(source, [])), reverse=True)
+    pending.sort(key=lambda job: len(includes.get(job[0], [])), reverse=True)
     with ThreadPoolExecutor(JOBS) as pool:
-        results = list(pool.map(lambda source: check(source, database, pending[source]), order))
+        results = list(pool.map(lambda job: check(*job), pending))
     return all(results)
 
 
@@ -117,7 +147,7 @@ def main() -> int:
     for source in sources:
         if source not in known:
             print(f"{os.path.relpath(source, ROOT)} is not part of this build, and is not checked")
-    commands = [without_precompiled_header(known[source]) for source in sources if source in known]
+    commands = [for_clang(known[source]) for source in sources if source in known]
     if not commands:
         return 0
     generate_headers(build, commands)

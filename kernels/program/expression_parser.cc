@@ -56,7 +56,7 @@ std::optional<Operator> SignOf(const Token& token) {
 }
 
 // What to write in place of Python that the language leaves out.
-constexpr auto kAdvice = std::to_array<std::pair<absl::string_view, absl::string_view>>({
+constexpr auto kAdviceForSyntax = std::to_array<std::pair<absl::string_view, absl::string_view>>({
     {"if", "choose with where(condition, a, b)"},
     {"elif", "choose with where(condition, a, b)"},
     {"else", "choose with where(condition, a, b)"},
@@ -146,7 +146,7 @@ bool ExpressionParser::AtStatementEnd() const {
 
 absl::Status ExpressionParser::Unexpected(absl::string_view expected) const {
   const Token& token = Peek();
-  for (const auto& [spelling, advice] : kAdvice) {
+  for (const auto& [spelling, advice] : kAdviceForSyntax) {
     if (token.Is(spelling)) {
       return source_.ErrorAt(token.position, "the language has no ", Quote(spelling), "; ", advice);
     }

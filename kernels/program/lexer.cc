@@ -13,8 +13,6 @@
 namespace halfpipe::language {
 namespace {
 
-using Kind = Token::Kind;
-
 // All of Python's, so that a program which runs here is also valid Python.
 constexpr auto kKeywords = std::to_array<absl::string_view>(
     {"False", "None",   "True",    "and",      "as",       "assert", "async",  "await",  "break",
@@ -39,8 +37,8 @@ class Lexer {
 
   absl::StatusOr<std::deque<Token>> Run() {
     while (!AtEnd()) HP_RETURN_IF_ERROR(Line());
-    for (size_t i = 1; i < indents_.size(); ++i) Emit(Kind::kDedent, 0);
-    Emit(Kind::kEnd, 0);
+    for (size_t i = 1; i < indents_.size(); ++i) Emit(Token::Kind::kDedent, 0);
+    Emit(Token::Kind::kEnd, 0);
     return std::move(tokens_);
   }
 
@@ -59,7 +57,7 @@ class Lexer {
     return charge_.meter().Spend(kNanosecondsPerToken + 2 * bytes_read);
   }
 
-  void Emit(Kind kind, size_t length) {
+  void Emit(Token::Kind kind, size_t length) {
     charge_.Add(kBytes<Token> + kBytes<Token> / 8);
     tokens_.push_back({kind, Here(), text_.substr(at_, length)});
     at_ += length;
@@ -82,7 +80,7 @@ class Lexer {
       for (; !AtLineEnd() || !open_brackets_.empty(); SkipBlanks()) {
         HP_RETURN_IF_ERROR(NextToken());
       }
-      Emit(Kind::kNewline, 0);
+      Emit(Token::Kind::kNewline, 0);
     }
     SkipRestOfLine();
     return absl::OkStatus();
@@ -96,11 +94,11 @@ class Lexer {
         return source_.ErrorAt(Here(), "blocks are nested more than ", kMaxNesting, " deep");
       }
       indents_.push_back(indent);
-      Emit(Kind::kIndent, 0);
+      Emit(Token::Kind::kIndent, 0);
     }
     while (indents_.size() > 1 && indent.size() < indents_.back().size()) {
       indents_.pop_back();
-      Emit(Kind::kDedent, 0);
+      Emit(Token::Kind::kDedent, 0);
     }
     if (indent == indents_.back()) return absl::OkStatus();
     return source_.ErrorAt(Here(), "this indentation matches no earlier line's tabs and spaces");
@@ -119,7 +117,7 @@ class Lexer {
     }
     if (absl::ascii_isdigit(c) ? FollowsDot() : IsWordCharacter(c)) return Word();
     if (absl::ascii_isdigit(c) || (c == '.' && absl::ascii_isdigit(Peek(1)) && !FollowsValue())) {
-      Emit(Kind::kNumber, NumberLength());
+      Emit(Token::Kind::kNumber, NumberLength());
       return absl::OkStatus();
     }
     return Punctuation();
@@ -130,7 +128,7 @@ class Lexer {
   bool FollowsValue() const {
     if (tokens_.empty()) return false;
     const Token& last = tokens_.back();
-    return last.kind == Kind::kName || last.Is("]") || last.Is(")");
+    return last.kind == Token::Kind::kName || last.Is("]") || last.Is(")");
   }
 
   absl::Status Word() {
@@ -142,7 +140,7 @@ class Lexer {
     }
     const bool reserved =
         std::ranges::find(kKeywords, text_.substr(at_, length)) != kKeywords.end();
-    Emit(reserved && !FollowsDot() ? Kind::kKeyword : Kind::kName, length);
+    Emit(reserved && !FollowsDot() ? Token::Kind::kKeyword : Token::Kind::kName, length);
     return absl::OkStatus();
   }
 
@@ -163,7 +161,7 @@ class Lexer {
     const auto* longer = std::ranges::find_if(kLongPunctuation, [&](absl::string_view spelling) {
       return spelling[0] == c && absl::StartsWith(text_.substr(at_), spelling);
     });
-    Emit(Kind::kPunctuation, longer == kLongPunctuation.end() ? 1 : longer->size());
+    Emit(Token::Kind::kPunctuation, longer == kLongPunctuation.end() ? 1 : longer->size());
     if (c == '(' || c == '[') return Open(tokens_.back());
     if (c == ')' || c == ']') return Close(tokens_.back());
     return absl::OkStatus();

@@ -7,6 +7,8 @@ halfpipe_library(simd
           pair_matrix.cc processor.cc reduce_kernels.cc stream_copy.cc widen_matrix.cc
   PUBLIC halfpipe_ops hwy::hwy
   PRIVATE PkgConfig::sleef)
+# Highway includes each source again for every instruction set.
+set_target_properties(halfpipe_simd PROPERTIES UNITY_BUILD OFF)
 # Leaves SSE4, AVX2, AVX-512, NEON and the baseline.
 set(disabled HWY_SSSE3|HWY_AVX3_DL|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128)
 if(HALFPIPE_SANITIZE STREQUAL "thread")

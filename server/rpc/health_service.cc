@@ -14,24 +14,25 @@
 namespace halfpipe {
 namespace {
 
-using Question = grpc::health::v1::HealthCheckRequest;
-using Reply = grpc::health::v1::HealthCheckResponse;
+using grpc::health::v1::HealthCheckRequest;
+using grpc::health::v1::HealthCheckResponse;
 
-Reply::ServingStatus StatusOf(const Host& host, const std::string& service) {
+HealthCheckResponse::ServingStatus StatusOf(const Host& host, const std::string& service) {
   // Liveness probes must not restart a server that is loading or draining.
   if (service == "liveness") {
-    return host.engine.dispatcher().health().ok() ? Reply::SERVING : Reply::NOT_SERVING;
+    return host.engine.dispatcher().health().ok() ? HealthCheckResponse::SERVING
+                                                  : HealthCheckResponse::NOT_SERVING;
   }
   if (service.empty() || service == "halfpipe.v1.ComputeService" ||
       service == "inference.GRPCInferenceService") {
-    return host.health().ok() ? Reply::SERVING : Reply::NOT_SERVING;
+    return host.health().ok() ? HealthCheckResponse::SERVING : HealthCheckResponse::NOT_SERVING;
   }
-  return Reply::SERVICE_UNKNOWN;
+  return HealthCheckResponse::SERVICE_UNKNOWN;
 }
 
-absl::Status Check(Host& host, Question& question, Reply& reply) {
+absl::Status Check(Host& host, HealthCheckRequest& question, HealthCheckResponse& reply) {
   reply.set_status(StatusOf(host, question.service()));
-  if (reply.status() != Reply::SERVICE_UNKNOWN) return absl::OkStatus();
+  if (reply.status() != HealthCheckResponse::SERVICE_UNKNOWN) return absl::OkStatus();
   return absl::NotFoundError(absl::StrCat("no service is named ", Quoted(question.service())));
 }
 
@@ -40,7 +41,7 @@ class Watch final : public Handler {
   using Handler::Handler;
 
   absl::Status OnMessage(Incoming message) override {
-    Question question;
+    HealthCheckRequest question;
     HP_RETURN_IF_ERROR(message.ParseInto(question));
     service_ = question.service().substr(0, kMaxNameBytes);
     exchange().StopClock();
@@ -62,7 +63,7 @@ class Watch final : public Handler {
  private:
   void Update(std::unique_lock<std::mutex>& lock) {
     const bool draining = host().phase == Phase::kDraining;
-    Reply reply;
+    HealthCheckResponse reply;
     reply.set_status(StatusOf(host(), service_));
     const bool is_news = std::exchange(sent_, reply.status()) != reply.status();
     may_write_ = !is_news;
@@ -77,7 +78,7 @@ class Watch final : public Handler {
   std::string service_;
   std::mutex mutex_;
   bool may_write_ = false;
-  std::optional<Reply::ServingStatus> sent_;
+  std::optional<HealthCheckResponse::ServingStatus> sent_;
 };
 
 }  // namespace

@@ -191,7 +191,7 @@ int64_t ReceiveLimiter::Shed(bool spare_uploads) {
   std::unique_lock lock(mutex_);
   const auto most = std::ranges::max_element(watched_, {}, blame);
   if (most == watched_.end() || blame(*most) <= 0) return 0;
-  const std::shared_ptr<Connection> culprit = *most;
+  Connection* const culprit = most->get();  // Only this thread takes it out of `watched_`.
   const int64_t backlog = culprit->backlog();
   const std::vector receivers(culprit->receivers.rbegin(), culprit->receivers.rend());
   lock.unlock();

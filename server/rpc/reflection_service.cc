@@ -14,12 +14,12 @@
 namespace halfpipe {
 namespace {
 
-using Question = grpc::reflection::v1::ServerReflectionRequest;
-using Reply = grpc::reflection::v1::ServerReflectionResponse;
 using google::protobuf::FileDescriptor;
+using grpc::reflection::v1::ServerReflectionRequest;
+using grpc::reflection::v1::ServerReflectionResponse;
 
 void AddWithImports(const FileDescriptor& file, std::set<const FileDescriptor*>& added,
-                    Reply& reply) {
+                    ServerReflectionResponse& reply) {
   if (!added.insert(&file).second) return;
   google::protobuf::FileDescriptorProto message;
   file.CopyTo(&message);
@@ -29,9 +29,10 @@ void AddWithImports(const FileDescriptor& file, std::set<const FileDescriptor*>&
     AddWithImports(*file.dependency(i), added, reply);
 }
 
-Reply Describe(const Question& question, const std::set<std::string>& services) {
+ServerReflectionResponse Describe(const ServerReflectionRequest& question,
+                                  const std::set<std::string>& services) {
   const auto& pool = *google::protobuf::DescriptorPool::generated_pool();
-  Reply reply;
+  ServerReflectionResponse reply;
   reply.set_valid_host(question.host());
   *reply.mutable_original_request() = question;
   const FileDescriptor* file =
@@ -62,7 +63,7 @@ class Reflection final : public Handler {
       : Handler(host, std::move(exchange)), services_(services) {}
 
   absl::Status OnMessage(Incoming message) override {
-    Question question;
+    ServerReflectionRequest question;
     HP_RETURN_IF_ERROR(message.ParseInto(question));
     exchange().Write(Outgoing(Describe(question, services_)));
     return absl::OkStatus();

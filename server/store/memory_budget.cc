@@ -86,7 +86,8 @@ bool MemoryBudget::MakeRoom(int64_t bytes) {
 // malloc keeps the pages of deleted tensors, which a large tensor's own mapping cannot reuse.
 void MemoryBudget::TrimHeapFor(int64_t bytes) {
   // A smaller tensor lies on the heap itself.
-  if (bytes < kMiB || (reserved_since_trim_ += bytes) < kWorthTrimmingBytes) return;
+  if (bytes < kMiB) return;
+  if (reserved_since_trim_.fetch_add(bytes) + bytes < kWorthTrimmingBytes) return;
   reserved_since_trim_ = 0;
   if (ResidentSetBytes() - IdleMemoryBytes() + bytes > limit_) malloc_trim(0);
 }

@@ -56,8 +56,8 @@ absl::StatusOr<std::shared_ptr<const Resident>> Resident::Make(SlabHeap& heap, L
     tensor.charge = std::allocate_shared<Reservation>(allocator, overhead.Split(type.bytes()));
     if (tensor.value->on_host()) tensor.value = CopyIntoSlab(*tensor.value->Host(), slab);
   }
-  const auto resident = std::allocate_shared<Resident>(allocator, label, std::move(tensor),
-                                                       std::move(overhead), *slab);
+  auto resident = std::allocate_shared<Resident>(allocator, label, std::move(tensor),
+                                                 std::move(overhead), *slab);
   resident->slab_bytes_ = slab->EndEntry();
   return resident;
 }

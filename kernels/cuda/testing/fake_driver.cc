@@ -321,7 +321,8 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
   }
   ++Shared().counts.launches;
   const auto* words = static_cast<const kernel::Word*>(parameters[0]);
-  const std::vector parameter(words, words + module->kernel->parameter_bytes / sizeof *words);
+  const size_t count = module->kernel->parameter_bytes / sizeof *words;
+  const std::vector parameter(words, words + count);
   return entry.Enqueue(stream, [=, &gpu = entry.gpu()] {
     if (!gpu.Owns(module)) return Crash(gpu, "a kernel to unload before it had run");
     std::vector<Range> memory;

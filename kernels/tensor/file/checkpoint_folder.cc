@@ -54,7 +54,7 @@ absl::StatusOr<Names> ListCandidates(const std::string& folder) {
 std::string Listing(const Names& names) {
   constexpr ptrdiff_t kMostListed = 20;
   const ptrdiff_t listed = std::min(std::ssize(names), kMostListed);
-  const std::string text =
+  std::string text =
       absl::StrJoin(names.begin(), names.begin() + listed, ", ",
                     [](std::string* out, const std::string& name) { *out += QuoteFileText(name); });
   if (listed == std::ssize(names)) return text;
