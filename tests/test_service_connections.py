@@ -23,19 +23,20 @@ def dial(server):
     return socket.create_connection((host, port))
 
 
-def loopback(host):
-    if host == "[::1]":
+def local_address(form, folder):
+    if "unix" in form:
+        return f"{form}{folder}/socket"
+    if form == "[::1]":
         try:
             socket.create_server(("::1", 0), family=socket.AF_INET6).close()
         except OSError:
             pytest.skip("this machine has no IPv6")
-    return f"{host}:{free_address().split(':')[1]}"
+    return f"{form}:{free_address().split(':')[1]}"
 
 
 @pytest.mark.parametrize("form", ["localhost", "[::1]", "unix:", "unix://", "unix-abstract:"])
 def test_every_form_of_local_address_serves_without_tokens(start_server, tmp_path, form):
-    address = f"{form}{tmp_path}/socket" if "unix" in form else loopback(form)
-    server = start_server(address=address)
+    server = start_server(address=local_address(form, tmp_path))
     assert server.run("x + 1", {"x": ONE})["result"] == 2
     server.stop()
     assert not (tmp_path / "socket").exists()
@@ -79,9 +80,10 @@ def test_sighup_changes_nothing(server):
     assert server.serving()
 
 
-@pytest.mark.parametrize("host", ["127.0.0.1", "[::1]"])
-def test_a_flood_of_large_messages_costs_only_its_senders(start_server, host):
-    server = start_server("--memory_limit=64MiB", "--device=cpu", address=loopback(host))
+@pytest.mark.parametrize("form", ["127.0.0.1", "[::1]", "unix:"])
+def test_a_flood_of_large_messages_costs_only_its_senders(start_server, tmp_path, form):
+    address = local_address(form, tmp_path)
+    server = start_server("--memory_limit=64MiB", "--device=cpu", address=address)
     large = request("sum(x)", {"x": np.ones(6 * MIB, np.float32)}).SerializeToString()
     refusals, end = set(), time.monotonic() + 3
 

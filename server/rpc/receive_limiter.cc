@@ -1,15 +1,15 @@
 #include "server/rpc/receive_limiter.h"
 
-#include <linux/tcp.h>
-#include <netinet/in.h>
 #include <pthread.h>
 
 #include <algorithm>
 #include <chrono>
 #include <utility>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
+#include "server/rpc/byte_counter.h"
 #include "server/schedule/worker_pool.h"
 #include "server/store/byte_size.h"
 
@@ -25,11 +25,15 @@ constexpr double kFastestBytesPerSecond = 8e9;
 constexpr double kShortestPeriod = 0.005;
 constexpr double kLongestPeriod = 0.1;
 
+// gRPC does not tell which Unix socket a call came through, so all of them make one connection.
+constexpr const char* kUnixPeer = "unix";
+
 // More than `bytes` take with the framing of HTTP/2 and TLS.
 int64_t OnTheWire(int64_t bytes) { return bytes + bytes / 128 + 256; }
 
 // From "ipv6:%5Bfe80::1%252%5D:41822" to the form of SocketAddress::ToString(), which has no zone.
 std::string AddressOfPeer(absl::string_view peer) {
+  if (absl::StartsWith(peer, "unix")) return kUnixPeer;
   std::string address =
       absl::StrReplaceAll(peer.substr(peer.find(':') + 1), {{"%5B", "["}, {"%5D", "]"}});
   if (const size_t zone = address.find('%'); zone != std::string::npos) {
@@ -48,7 +52,7 @@ struct ReceiveLimiter::Connection {
   }
   void Measure(double now);
 
-  int socket = -1;
+  std::unordered_map<int, ByteCounter> sockets;
   std::string peer;
   int64_t received = 0;
   int64_t accounted = 0;  // delivered or dropped
@@ -60,13 +64,13 @@ struct ReceiveLimiter::Connection {
 };
 
 void ReceiveLimiter::Connection::Measure(double now) {
-  tcp_info info{};
-  socklen_t size = sizeof(info);
-  getsockopt(socket, IPPROTO_TCP, TCP_INFO, &info, &size);
-  if (std::cmp_greater(info.tcpi_bytes_received, received)) {
-    received = static_cast<int64_t>(info.tcpi_bytes_received);
-    progress_time = now;
+  const int64_t received_before = received;
+  for (auto socket = sockets.begin(); socket != sockets.end();) {
+    const std::optional<int64_t> bytes = socket->second.Take();
+    received += bytes.value_or(0);
+    socket = bytes ? std::next(socket) : sockets.erase(socket);
   }
+  if (received > received_before) progress_time = now;
   // Nothing tells how much a call that ended early had received, so each takes an equal part away.
   const int64_t remaining = std::ssize(receivers);
   const int64_t before = std::max<int64_t>(remaining + std::exchange(cut_short, 0), 1);
@@ -89,17 +93,20 @@ ReceiveLimiter::~ReceiveLimiter() {
 }
 
 void ReceiveLimiter::AddConnection(int socket, const SocketAddress& peer) {
-  if (peer.is_unix()) return;
-  is_measuring_ = true;
-  const auto connection =
-      std::make_shared<Connection>(Connection{.socket = socket, .peer = peer.ToString()});
+  const std::string address = peer.is_unix() ? kUnixPeer : peer.ToString();
   const std::lock_guard lock(mutex_);
-  if (const auto closed = std::exchange(by_socket_[socket], connection)) {
-    closed->socket = -1;
+  if (const std::shared_ptr<Connection>& closed = by_socket_[socket]) {
+    closed->sockets.erase(socket);
     const auto named = by_peer_.find(closed->peer);
-    if (named != by_peer_.end() && named->second == closed) by_peer_.erase(named);
+    if (!peer.is_unix() && named != by_peer_.end() && named->second == closed)
+      by_peer_.erase(named);
   }
-  by_peer_[connection->peer] = connection;
+  std::shared_ptr<Connection>& connection = by_peer_[address];
+  if (connection == nullptr || !peer.is_unix()) {
+    connection = std::make_shared<Connection>(Connection{.peer = address});
+  }
+  connection->sockets.emplace(socket, ByteCounter(socket, peer.is_unix()));
+  by_socket_[socket] = connection;
 }
 
 void ReceiveLimiter::Open(Account& account, absl::string_view peer, int64_t header_bytes,
@@ -219,8 +226,7 @@ double ReceiveLimiter::FitQuota(int64_t backlog) {
   // The quota is the last resort, for what is not measured. It leaves room for what can arrive
   // before the next measurement, even if that is late.
   const int64_t allowance = kFreeBacklogBytes + budget_.free_bytes() / 2;
-  const int64_t margin = is_measuring_ ? kLateMeasurementBytes : 0;
-  quota_.Resize(std::min(backlog, allowance) + *held_bytes_ + allowance + margin);
+  quota_.Resize(std::min(backlog, allowance) + *held_bytes_ + allowance + kLateMeasurementBytes);
   return static_cast<double>(allowance) / kFastestBytesPerSecond;
 }
 

@@ -22,7 +22,7 @@
 namespace halfpipe {
 
 // gRPC shows nothing of a message until it is whole, and when its own quota is full it resets calls
-// of any client. But the kernel counts what each TCP connection has received. What has not been
+// of any client. But the kernel counts what each connection has received. What has not been
 // delivered of that is the connection's backlog. When the backlogs outgrow their allowance, calls
 // of the largest are ended, before gRPC's quota fills. Thread-safe.
 class ReceiveLimiter {
@@ -42,7 +42,7 @@ class ReceiveLimiter {
   // A receiver's place among those of its connection. The limiter's mutex guards it.
   class Account {
     friend class ReceiveLimiter;
-    std::shared_ptr<Connection> connection_;  // null once closed, and on a Unix socket
+    std::shared_ptr<Connection> connection_;  // null once closed
     std::list<std::weak_ptr<Receiver>>::iterator place_;
     bool takes_tensors_ = false;
   };
@@ -79,7 +79,6 @@ class ReceiveLimiter {
   grpc::ResourceQuota quota_;
   // Of the delivered messages that are still in gRPC's buffers, which may outlive the limiter.
   const std::shared_ptr<std::atomic<int64_t>> held_bytes_;
-  std::atomic<bool> is_measuring_ = false;  // stays false on a Unix socket
 
   std::mutex mutex_;  // guards all below, and every Connection and Account
   std::unordered_map<std::string, std::shared_ptr<Connection>> by_peer_;

@@ -1,0 +1,28 @@
+// How much has come in through a socket that gRPC reads.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+namespace halfpipe {
+
+// gRPC owns the socket and may close it at any time. Not thread-safe.
+class ByteCounter {
+ public:
+  // Before gRPC reads from `socket`.
+  ByteCounter(int socket, bool is_unix);
+
+  // The bytes since the last call, or nothing if the socket has been closed.
+  std::optional<int64_t> Take();
+
+ private:
+  std::optional<int64_t> TakeTcp();
+  std::optional<int64_t> TakeUnix();
+  void ResetPeekOffset();
+
+  int socket_;
+  bool is_unix_;
+  int64_t last_reading_ = 0;
+};
+
+}  // namespace halfpipe
