@@ -171,6 +171,9 @@ class Server:
         finally:
             self.kill()
 
+    def is_sanitized(self):
+        return "libasan" in Path(f"/proc/{self.process.pid}/maps").read_text()
+
     def kill(self):
         self.process.kill()
         self.process.wait()

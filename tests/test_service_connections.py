@@ -65,6 +65,8 @@ def test_connections_stop_short_of_the_last_descriptors(start_server):
 
 def test_accepting_goes_on_after_the_descriptors_ran_out(start_server):
     server = start_server("--device=cpu")
+    if server.is_sanitized():
+        pytest.skip("UBSan opens a pipe to check a virtual call, and reports a fault if it cannot")
     process = psutil.Process(server.process.pid)
     limits = process.rlimit(psutil.RLIMIT_NOFILE)
     process.rlimit(psutil.RLIMIT_NOFILE, (3, limits[1]))

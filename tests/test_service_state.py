@@ -73,7 +73,7 @@ def test_deleting_small_tensors_makes_room_for_a_large_one(start_server):
     assert reply.deleted_count == len(doomed)
     server.call("ones([80, 1024, 256])", store={"result": "large"})
     assert server.get(names[4]).tolist() == [1] * 384
-    if any("libasan" in region.path for region in process.memory_maps()):
+    if server.is_sanitized():
         pytest.skip("AddressSanitizer holds freed memory back")
     assert process.memory_info().rss - before < (128 + 32) * MIB
 

@@ -4,8 +4,13 @@
 #include <mutex>
 #include <utility>
 
+#include "absl/base/config.h"
 #include "kernels/tensor/memory.h"
 #include "kernels/tensor/status_macros.h"
+
+#ifdef ABSL_HAVE_ADDRESS_SANITIZER
+#include <sanitizer/lsan_interface.h>
+#endif
 
 namespace halfpipe {
 namespace {
@@ -45,9 +50,18 @@ class SlabLedger {
 Slab::Slab(std::shared_ptr<std::byte> memory, std::shared_ptr<SlabLedger> ledger)
     : memory_(std::move(memory)), ledger_(std::move(ledger)) {
   ledger_->Add(kBytes, 0);
+#ifdef ABSL_HAVE_ADDRESS_SANITIZER
+  // Entries point to the heap, and LeakSanitizer does not look for pointers in a mapping.
+  __lsan_register_root_region(memory_.get(), kBytes);
+#endif
 }
 
-Slab::~Slab() { ledger_->Add(-kBytes, 0); }
+Slab::~Slab() {
+#ifdef ABSL_HAVE_ADDRESS_SANITIZER
+  __lsan_unregister_root_region(memory_.get(), kBytes);
+#endif
+  ledger_->Add(-kBytes, 0);
+}
 
 std::byte* Slab::Allocate(size_t bytes, size_t alignment) {
   const size_t begin = (end_ + alignment - 1) / alignment * alignment;
