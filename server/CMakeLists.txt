@@ -36,8 +36,9 @@ halfpipe_generate(inference_messages PROTO rpc/inference.proto ROOT ${CMAKE_CURR
 halfpipe_library(rpc
   SOURCES rpc/byte_counter.cc rpc/compute_messages.cc rpc/compute_service.cc rpc/exchange.cc
           rpc/health_service.cc rpc/inference_messages.cc rpc/inference_service.cc
-          rpc/library_logs.cc rpc/listener.cc rpc/log.cc rpc/message.cc rpc/metrics.cc
-          rpc/reactor.cc rpc/receive_limiter.cc rpc/reflection_service.cc rpc/run.cc rpc/run_stream.cc rpc/server.cc
+          rpc/library_logs.cc rpc/lingering_close.cc rpc/listener.cc rpc/log.cc rpc/message.cc
+          rpc/metrics.cc rpc/reactor.cc rpc/receive_limiter.cc rpc/reflection_service.cc rpc/run.cc
+          rpc/run_stream.cc rpc/server.cc
           rpc/socket_address.cc rpc/tls_credentials.cc rpc/token_file.cc
   PUBLIC halfpipe_schedule halfpipe_messages halfpipe_tls_files
   PRIVATE halfpipe_health_messages halfpipe_inference_messages halfpipe_reflection_messages

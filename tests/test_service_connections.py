@@ -11,7 +11,7 @@ import time
 import numpy as np
 import psutil
 import pytest
-from harness import eventually, free_address, pb_grpc, request
+from harness import TIMEOUT, eventually, free_address, pb_grpc, request
 
 MIB = 1 << 20
 RUN = "/halfpipe.v1.ComputeService/Run"
@@ -157,6 +157,24 @@ class HalfSender:
     def close(self):
         self._reader.close()
         self._socket.close()
+
+
+def test_a_drain_does_not_reset_a_client_that_is_still_reading(start_server):
+    server, settings, ping = start_server("--device=cpu"), 4, 6
+    with dial(server) as client, client.makefile("rb") as reader:
+        client.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + frame(settings, 0))
+        while heading := reader.read(9):
+            size_and_kind, flags, _ = struct.unpack(">IBI", heading)
+            kind, payload = size_and_kind & 255, reader.read(size_and_kind >> 8)
+            if kind == settings and flags:
+                server.process.send_signal(signal.SIGTERM)
+            elif kind in (settings, ping):
+                client.sendall(frame(kind, 0, payload if kind == ping else b"", flags=1))
+        # A client far behind in a reply still sends these. A reset would lose the reply's end.
+        for _ in range(3):
+            client.sendall(frame(HalfSender.WINDOW_UPDATE, 0, struct.pack(">I", 1)))
+            time.sleep(0.02)
+    assert server.process.wait(TIMEOUT) == 0
 
 
 def test_a_half_sent_message_gives_way_to_one_that_is_arriving(start_server):

@@ -25,6 +25,7 @@
 #include "absl/strings/strip.h"
 #include "kernels/tensor/status_macros.h"
 #include "proto/rpc.h"
+#include "server/rpc/lingering_close.h"
 #include "server/rpc/listener.h"
 #include "server/rpc/log.h"
 #include "server/rpc/reactor.h"
@@ -111,11 +112,12 @@ class GrpcServer final : public Server, public grpc::CallbackGenericService {
     }
     StopAccepting();
     // Whoever does not take that status in time is cut off.
-    if (shutdown_.wait_for(std::chrono::milliseconds(500)) != std::future_status::ready) {
-      grpc_server_cancel_all_calls(server_->c_server());
-    }
+    const std::future_status stopped = shutdown_.wait_for(std::chrono::milliseconds(500));
+    StopLingering();
+    if (stopped != std::future_status::ready) grpc_server_cancel_all_calls(server_->c_server());
     shutdown_.wait();
     server_.reset();
+    CloseLingeringSockets();
   }
 
   absl::Status Listen() {
@@ -146,6 +148,7 @@ class GrpcServer final : public Server, public grpc::CallbackGenericService {
     if (shutdown_.valid()) return;
     Tick();
     listener_.reset();
+    StartLingering();
     // It sends GOAWAY, and returns when the last connection has closed.
     shutdown_ = std::async(std::launch::async, [this] { server_->Shutdown(); });
   }
