@@ -7,6 +7,7 @@ option(HALFPIPE_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(HALFPIPE_BUILD_BENCHMARKS "Build the programs in bench/" ON)
 option(HALFPIPE_WARNINGS_AS_ERRORS "Fail on any compiler warning" OFF)
 option(HALFPIPE_PRECOMPILED_HEADERS "Precompile the headers of other libraries" OFF)
+option(HALFPIPE_DEBUG_CHECKS "Check invariants while running; see kernels/base/check.h" OFF)
 set(HALFPIPE_SANITIZE "" CACHE STRING "The value of -fsanitize=, if any")
 
 find_package(absl REQUIRED)
@@ -15,10 +16,10 @@ find_package(Threads REQUIRED)
 include(cmake/targets.cmake)
 
 # A folder may use only those listed before it.
-set(folders kernels/tensor)
+set(folders kernels/base kernels/tensor)
 if(HALFPIPE_BUILD_SERVER)
-  list(APPEND folders kernels/ops kernels/simd kernels/program kernels/plan kernels/device
-       kernels/cpu kernels/cuda)
+  list(APPEND folders kernels/ops kernels/simd kernels/compiler kernels/runtime kernels/cpu
+       kernels/cuda)
 endif()
 if(HALFPIPE_BUILD_RPC)
   list(APPEND folders proto client)

@@ -24,9 +24,9 @@
 #include "bench/limits.h"
 #include "hwy/cache_control.h"
 #include "kernels/cpu/cpu_device.h"
-#include "kernels/device/execution.h"
-#include "kernels/device/run.h"
-#include "kernels/device/testing/jobs.h"
+#include "kernels/runtime/execution.h"
+#include "kernels/runtime/run.h"
+#include "kernels/runtime/testing/jobs.h"
 
 namespace halfpipe::bench {
 namespace {
@@ -141,13 +141,13 @@ class Timer {
     std::cout.write(reinterpret_cast<const char*>(output.data()), output.bytes()).flush();
   }
 
-  // Only a resident tensor keeps its Value, and so whatever the device has cached on it.
+  // Only a resident tensor keeps its Storage, and so whatever the device has cached on it.
   void RenewArguments() {
     for (size_t index = 0; index < job_.arguments.size(); ++index) {
       const std::string& name = job_.plan->bindings[index].name;
       Job::Argument& argument = job_.arguments[index];
       argument.resident = residents_.contains(name);
-      if (!argument.resident) argument.value = std::make_shared<Value>(tensors_.at(name));
+      if (!argument.resident) argument.handle = TensorHandle(tensors_.at(name));
     }
   }
 
@@ -158,8 +158,8 @@ class Timer {
       RenewArguments();
       Execution execution(*device_, job_, {});
       team.Run([&](int worker) {
-        using enum Execution::Turn;
-        for (Execution::Turn turn = kRan; turn != kFinished; turn = execution.RunTile(worker)) {
+        using enum TileResult;
+        for (TileResult turn = kRan; turn != kFinished; turn = execution.RunTile(worker)) {
           while (turn != kRan && !execution.worth_a_turn()) hwy::Pause();
         }
       });

@@ -10,8 +10,8 @@
 #include "client/router.h"
 #include "client/run.h"
 #include "client/text.h"
+#include "kernels/base/status_macros.h"
 #include "kernels/tensor/content_name.h"
-#include "kernels/tensor/status_macros.h"
 #include "proto/convert.h"
 
 namespace halfpipe {

@@ -11,7 +11,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "client/address.h"
-#include "kernels/tensor/status_macros.h"
+#include "kernels/base/status_macros.h"
 
 namespace halfpipe {
 namespace {

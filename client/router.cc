@@ -11,7 +11,7 @@
 #include "absl/time/clock.h"
 #include "client/address.h"
 #include "halfpipe/client.h"
-#include "kernels/tensor/status_macros.h"
+#include "kernels/base/status_macros.h"
 
 namespace halfpipe {
 namespace {

@@ -9,7 +9,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "client/text.h"
-#include "kernels/tensor/status_macros.h"
+#include "kernels/base/status_macros.h"
 #include "proto/convert.h"
 
 namespace halfpipe {

@@ -16,7 +16,7 @@ function(halfpipe_fuzzer name folder)
   add_dependencies(fuzzers ${target})
 endfunction()
 
-halfpipe_fuzzer(compile kernels/plan halfpipe_plan halfpipe_program_testing)
+halfpipe_fuzzer(compile kernels/compiler/planner halfpipe_plan halfpipe_language_testing)
 halfpipe_fuzzer(npy kernels/tensor/file halfpipe_tensor)
 halfpipe_fuzzer(npz kernels/tensor/file halfpipe_tensor)
 halfpipe_fuzzer(safetensors kernels/tensor/file halfpipe_tensor)

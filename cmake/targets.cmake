@@ -15,6 +15,11 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   add_compile_options(-Wno-restrict -Wno-maybe-uninitialized -Wno-psabi)
   # It also merges identical functions of different types, and then warns of their array bounds.
   add_compile_options(-fno-ipa-icf)
+else()
+  add_compile_options(-Wthread-safety)
+endif()
+if(HALFPIPE_DEBUG_CHECKS)
+  add_compile_definitions(HALFPIPE_DEBUG_CHECKS)
 endif()
 if(HALFPIPE_SANITIZE)
   add_compile_options(-fsanitize=${HALFPIPE_SANITIZE} -fno-sanitize-recover=all

@@ -23,6 +23,8 @@ TIDY = [
     "clang-tidy-22",
     "--quiet",
     f"--config-file={ROOT / '.clang-tidy'}",
+    # Checks the annotations of kernels/base/mutex.h, which GCC ignores.
+    "--extra-arg=-Wthread-safety",
     # The commands were written for GCC.
     "--extra-arg=-Wno-unknown-warning-option",
     "--extra-arg=-Wno-ignored-optimization-argument",

@@ -1,23 +1,23 @@
 halfpipe_library(store
-  SOURCES store/byte_size.cc store/eviction_order.cc store/host_limits.cc store/index_holes.cc
-          store/load.cc store/memory_budget.cc store/names.cc store/programs.cc store/resident.cc
-          store/slab.cc store/snapshot.cc store/tensor_store.cc
-  PUBLIC halfpipe_device halfpipe_plan halfpipe_content_name absl::hash absl::time
+  SOURCES memory/byte_size.cc memory/host_limits.cc memory/memory_budget.cc store/eviction_order.cc
+          store/index_holes.cc store/load.cc store/names.cc store/programs.cc
+          store/resident_tensor.cc store/slab.cc store/snapshot.cc store/tensor_store.cc
+  PUBLIC halfpipe_runtime halfpipe_plan halfpipe_content_name absl::hash absl::time
   PRIVATE absl::str_format)
 
-halfpipe_library(schedule
-  SOURCES schedule/call.cc schedule/coalescer.cc schedule/compile_queue.cc schedule/dispatcher.cc
-          schedule/engine.cc schedule/policy.cc schedule/stacked_job.cc schedule/tasks.cc
-          schedule/worker_pool.cc schedule/workspace.cc
+halfpipe_library(engine
+  SOURCES engine/bound_request.cc engine/call.cc engine/content_check.cc engine/engine.cc
+          schedule/coalescer.cc schedule/compile_queue.cc schedule/dispatcher.cc schedule/policy.cc
+          schedule/stacked_job.cc schedule/tasks.cc schedule/worker_pool.cc
   PUBLIC halfpipe_store)
 
 halfpipe_test(store
   SOURCES store/reclaim_test.cc store/start_up_test.cc store/tensor_store_test.cc
   DEPS halfpipe_store)
-halfpipe_test(schedule
-  SOURCES schedule/call_test.cc schedule/coalescer_test.cc schedule/compile_queue_test.cc
+halfpipe_test(engine
+  SOURCES engine/call_test.cc schedule/coalescer_test.cc schedule/compile_queue_test.cc
           schedule/policy_test.cc schedule/worker_pool_test.cc
-  DEPS halfpipe_schedule halfpipe_cpu halfpipe_device_testing)
+  DEPS halfpipe_engine halfpipe_cpu halfpipe_runtime_testing)
 
 if(NOT HALFPIPE_BUILD_RPC)
   return()
@@ -34,13 +34,13 @@ halfpipe_generate(reflection_messages PROTO grpc/reflection/v1/reflection.proto
 halfpipe_generate(inference_messages PROTO rpc/inference.proto ROOT ${CMAKE_CURRENT_SOURCE_DIR})
 
 halfpipe_library(rpc
-  SOURCES rpc/byte_counter.cc rpc/compute_messages.cc rpc/compute_service.cc rpc/exchange.cc
-          rpc/health_service.cc rpc/inference_messages.cc rpc/inference_service.cc
-          rpc/library_logs.cc rpc/lingering_close.cc rpc/listener.cc rpc/log.cc rpc/message.cc
-          rpc/metrics.cc rpc/reactor.cc rpc/receive_limiter.cc rpc/reflection_service.cc rpc/run.cc
-          rpc/run_stream.cc rpc/server.cc
-          rpc/socket_address.cc rpc/tls_credentials.cc rpc/token_file.cc
-  PUBLIC halfpipe_schedule halfpipe_messages halfpipe_tls_files
+  SOURCES net/byte_counter.cc net/lingering_close.cc net/listener.cc net/receive_limiter.cc
+          net/socket_address.cc net/tls_credentials.cc net/token_file.cc rpc/compute_messages.cc
+          rpc/compute_service.cc rpc/exchange.cc rpc/health_service.cc rpc/inference_messages.cc
+          rpc/inference_service.cc rpc/message.cc rpc/reactor.cc rpc/reflection_service.cc
+          rpc/run.cc rpc/run_stream.cc rpc/server.cc telemetry/library_logs.cc telemetry/log.cc
+          telemetry/metrics.cc
+  PUBLIC halfpipe_engine halfpipe_messages halfpipe_tls_files
   PRIVATE halfpipe_health_messages halfpipe_inference_messages halfpipe_reflection_messages
           gRPC::grpc++ OpenSSL::Crypto prometheus-cpp::pull spdlog::spdlog absl::str_format
   HEADER_SET grpc)

@@ -13,7 +13,7 @@
 #include "kernels/cuda/gpu_device.h"
 #include "kernels/cuda/testing/kernel_suite.h"
 #include "kernels/cuda/testing/programs.h"
-#include "kernels/device/testing/device_suite.h"
+#include "kernels/runtime/testing/device_suite.h"
 
 namespace halfpipe::cuda {
 namespace {
@@ -95,7 +95,7 @@ TEST_P(LargeSuite, ATensorMayHaveMoreThan2To31Elements) {
   const auto device = GetParam().open({});
   const auto x = RunAndKeep(*device, JobFor("arange(2 ** 31 + 16) > 2 ** 31 + 4", {})).value();
   const auto count = RunAndKeep(*device, JobFor("sum(x)", {}, {{"x", x}})).value();
-  EXPECT_EQ(count->Host().value().ValueAt(0), 11);
+  EXPECT_EQ(count.Host().value().ValueAt(0), 11);
 }
 
 const ::testing::PrintToStringParamName kByName;

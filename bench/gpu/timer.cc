@@ -15,11 +15,11 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
 #include "halfpipe/client.h"
+#include "kernels/base/status_macros.h"
 #include "kernels/cpu/cpu_device.h"
 #include "kernels/cuda/gpu_device.h"
 #include "kernels/cuda/testing/event_timer.h"
 #include "kernels/cuda/testing/programs.h"
-#include "kernels/tensor/status_macros.h"
 
 ABSL_FLAG(std::string, program, "", "An expression over the inputs.");
 ABSL_FLAG(std::string, inputs, "", "NAME=EXPRESSION;...: what the device makes beforehand.");

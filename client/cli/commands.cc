@@ -15,7 +15,7 @@
 #include "client/cli/files.h"
 #include "client/cli/print.h"
 #include "halfpipe/client.h"
-#include "kernels/tensor/status_macros.h"
+#include "kernels/base/status_macros.h"
 #include "proto/text_file.h"
 
 namespace halfpipe::cli {

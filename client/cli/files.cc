@@ -11,9 +11,9 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
+#include "kernels/base/status_macros.h"
 #include "kernels/tensor/file/output_file.h"
 #include "kernels/tensor/file/stored_tensor.h"
-#include "kernels/tensor/status_macros.h"
 
 namespace halfpipe::cli {
 namespace {

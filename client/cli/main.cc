@@ -17,7 +17,7 @@
 #include "client/cli/commands.h"
 #include "client/cli/signals.h"
 #include "halfpipe/client.h"
-#include "kernels/tensor/status_macros.h"
+#include "kernels/base/status_macros.h"
 
 ABSL_FLAG(std::string, server, "",
           "HOST:PORT or unix:PATH. By default $HALFPIPE_ADDRESS, or 127.0.0.1:50051");

@@ -1,15 +1,16 @@
 halfpipe_library(cpu
-  SOURCES batch_product.cc cpu_device.cc cpu_runner.cc crosswise.cc dot_products.cc gemm.cc
-          long_row_kernel.cc lowering.cc product_kernel.cc product_tiles.cc ranking.cc registers.cc
-          running_ranking.cc sorting_ranking.cc tape_kernel.cc tape_machine.cc tape_program.cc
-          thin_product.cc walk.cc
-  PUBLIC halfpipe_device
+  SOURCES cpu_device.cc cpu_runner.cc lowering.cc matmul/dots.cc matmul/panels.cc
+          matmul/product_kernel.cc matmul/product_tiles.cc matmul/small_batch.cc matmul/streaming.cc
+          rank/ranking.cc rank/running_ranking.cc rank/sorting_ranking.cc reduce/columnwise.cc
+          reduce/long_row_kernel.cc tape/map_kernel.cc tape/registers.cc tape/tape_machine.cc
+          tape/tape_program.cc tape/walk.cc
+  PUBLIC halfpipe_runtime
   PRIVATE halfpipe_simd)
-set_source_files_properties(walk.cc PROPERTIES COMPILE_OPTIONS -ftree-vectorize)
+set_source_files_properties(tape/walk.cc PROPERTIES COMPILE_OPTIONS -ftree-vectorize)
 
 halfpipe_test(cpu
   SOURCES cpu_device_test.cc $<TARGET_OBJECTS:halfpipe_device_suite>
-  DEPS halfpipe_cpu halfpipe_device_testing halfpipe_simd)
+  DEPS halfpipe_cpu halfpipe_runtime_testing halfpipe_simd)
 halfpipe_test(cpu_guard
   SOURCES guard_test.cc $<TARGET_OBJECTS:halfpipe_guard_suite>
   DEPS halfpipe_cpu)

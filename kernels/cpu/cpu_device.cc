@@ -2,7 +2,7 @@
 
 #include "kernels/cpu/cpu_runner.h"
 #include "kernels/cpu/lowering.h"
-#include "kernels/simd/lane_kernels.h"
+#include "kernels/simd/lanes/lane_kernels.h"
 
 namespace halfpipe {
 namespace {
@@ -23,10 +23,10 @@ class CpuDevice final : public Device {
     Estimate estimate{lowered->seconds, cpu::PeakBytes(job, *lowered)};
     bool downloads = false;
     for (const Job::Argument& argument : job.arguments) {
-      if (argument.value == nullptr || argument.value->on_host()) continue;
+      if (!argument.handle || argument.handle.storage()->on_host()) continue;
       downloads = true;
-      estimate.seconds +=
-          static_cast<double>(argument.value->type().bytes()) / kDownloadBytesPerSecond;
+      estimate.seconds += static_cast<double>(argument.handle.storage()->capacity_bytes()) /
+                          kDownloadBytesPerSecond;
     }
     if (!downloads) estimate.one_thread_seconds = lowered->one_thread_seconds;
     return estimate;

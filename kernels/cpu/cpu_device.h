@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "kernels/device/device.h"
+#include "kernels/runtime/device.h"
 
 namespace halfpipe {
 

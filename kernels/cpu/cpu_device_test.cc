@@ -12,8 +12,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/substitute.h"
 #include "kernels/cpu/lowering.h"
-#include "kernels/cpu/product_tiles.h"
-#include "kernels/device/testing/device_suite.h"
+#include "kernels/cpu/matmul/product_tiles.h"
+#include "kernels/runtime/testing/device_suite.h"
 #include "kernels/simd/testing.h"
 
 namespace halfpipe {
@@ -87,7 +87,7 @@ TEST_P(CpuProducts, GiveFewRowsTheBitsOfManyInEitherLayout) {
     const std::string times_w = turned ? " @ w.T)" : " @ w)";
     const Tensor all = Compute("f32(x" + times_w, inputs, 1);
     for (const int64_t runs : {1, 16}) {
-      simd::SetBestRunsForTest(runs);
+      simd::SetPreferredStreamsForTest(runs);
       const Tensor few = Compute(absl::StrCat("f32(x[:", rows, "]", times_w), inputs, 1);
       EXPECT_EQ(FirstDifference(few, all.Slice(0, {rows, columns})), "") << runs << " runs";
     }
@@ -188,7 +188,7 @@ TEST(Cpu, ComputesEveryElementOfAResultBeyondTheCaches) {
   const Tensor x =
       Compute(absl::Substitute("f32(arange($0)[:, None] * $1 + arange($1))", kRows, kColumns));
   for (const int64_t runs : {1, 16}) {
-    simd::SetBestRunsForTest(runs);
+    simd::SetPreferredStreamsForTest(runs);
     for (const char* expression : {"x + 1", "x + f32(arange(3001) >= 0)"}) {
       const NamedTensors outputs =
           RunProgram(*MakeCpuDevice(2), absl::StrCat("y = ", expression), {{"x", x}}).value();
@@ -198,7 +198,7 @@ TEST(Cpu, ComputesEveryElementOfAResultBeyondTheCaches) {
       EXPECT_EQ(expected, kRows * kColumns);
     }
   }
-  simd::SetBestRunsForTest(0);
+  simd::SetPreferredStreamsForTest(0);
 }
 
 TEST(Cpu, SumsLandInTheirPlaceWithinAWiderResult) {

@@ -5,8 +5,8 @@
 #include <utility>
 #include <vector>
 
+#include "kernels/base/status_macros.h"
 #include "kernels/tensor/memory.h"
-#include "kernels/tensor/status_macros.h"
 
 namespace halfpipe::cpu {
 namespace {
@@ -25,7 +25,7 @@ class CpuRunner final : public Runner {
       const Buffer& buffer = plan_.buffers[id];
       if (buffer.role == Buffer::Role::kLiteral) whole_[id] = plan_.literals[buffer.index];
       if (buffer.role != Buffer::Role::kBinding) continue;
-      HP_ASSIGN_OR_RETURN(whole_[id], job_.arguments[buffer.index].value->Host());
+      HP_ASSIGN_OR_RETURN(whole_[id], job_.arguments[buffer.index].handle.Host());
     }
     return absl::OkStatus();
   }
@@ -77,8 +77,8 @@ class CpuRunner final : public Runner {
     return std::exchange(slots_[band.slot][buffer], {});
   }
 
-  absl::StatusOr<std::shared_ptr<Value>> Keep(const Plan::Output& output) override {
-    return std::make_shared<Value>(whole_[output.buffer].Slice(0, output.type.shape));
+  absl::StatusOr<TensorHandle> Keep(const Plan::Output& output) override {
+    return TensorHandle(whole_[output.buffer].Slice(0, output.type.shape));
   }
 
  private:

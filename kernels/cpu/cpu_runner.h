@@ -6,7 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "kernels/cpu/lowering.h"
-#include "kernels/device/device.h"
+#include "kernels/runtime/device.h"
 
 namespace halfpipe::cpu {
 

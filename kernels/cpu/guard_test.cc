@@ -1,5 +1,5 @@
 #include "kernels/cpu/cpu_device.h"
-#include "kernels/device/testing/guard_suite.h"
+#include "kernels/runtime/testing/guard_suite.h"
 
 namespace halfpipe {
 namespace {

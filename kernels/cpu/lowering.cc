@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <numeric>
 
-#include "kernels/cpu/crosswise.h"
+#include "kernels/base/status_macros.h"
+#include "kernels/cpu/reduce/columnwise.h"
 #include "kernels/tensor/memory.h"
-#include "kernels/tensor/status_macros.h"
 
 namespace halfpipe::cpu {
 namespace {
@@ -17,7 +17,7 @@ constexpr int64_t kMostBytesInFlight = 128 << 20;
 
 std::unique_ptr<Kernel> MakeKernel(const Plan& plan, const Step& step) {
   if (step.kind == Step::Kind::kProduct) return MakeProductKernel(plan, step);
-  if (step.top_k == 0 && (step.row_length() > kLongestRow || RunsBetterCrosswise(step))) {
+  if (step.top_k == 0 && (step.row_length() > kLongestRow || RunsBetterColumnwise(step))) {
     return MakeLongRowKernel(plan, step);
   }
   return MakeTapeKernel(plan, step);

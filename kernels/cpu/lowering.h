@@ -5,8 +5,8 @@
 #include <memory>
 #include <vector>
 
-#include "kernels/cpu/kernel.h"
-#include "kernels/device/device.h"
+#include "kernels/cpu/common/kernel.h"
+#include "kernels/runtime/device.h"
 
 namespace halfpipe::cpu {
 

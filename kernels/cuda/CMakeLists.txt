@@ -5,7 +5,7 @@ find_package(CUDAToolkit 12 QUIET)
 option(HALFPIPE_CUDA "Build the CUDA device" ${CUDAToolkit_FOUND})
 
 if(NOT HALFPIPE_CUDA)
-  halfpipe_library(cuda SOURCES without_toolkit.cc PUBLIC halfpipe_device)
+  halfpipe_library(cuda SOURCES without_toolkit.cc PUBLIC halfpipe_runtime)
   return()
 endif()
 if(NOT CUDAToolkit_FOUND)
@@ -21,14 +21,15 @@ foreach(header ops/bodies.h ops/float_bodies-inl.h cuda/kernel/abi.h cuda/kernel
   string(APPEND embedded_headers "\n{\"kernels/${header}\", R\"header(${text})header\"},")
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${path})
 endforeach()
-configure_file(kernel_headers.cc.in kernel_headers.cc @ONLY)
+configure_file(codegen/kernel_headers.cc.in kernel_headers.cc @ONLY)
 
 halfpipe_library(cuda
-  SOURCES compiler.cc context.cc copy_cache.cc driver.cc estimate.cc gemm.cc gpu.cc gpu_device.cc
-          gpu_runner.cc kernel_loader.cc kernel_source.cc launch.cc lowering.cc product.cc
-          queue_step.cc running_top_k.cc self_check.cc stage_layout.cc stream.cc
+  SOURCES codegen/kernel_source.cc driver/compiler.cc driver/context.cc driver/copy_cache.cc
+          driver/driver.cc driver/gpu.cc driver/kernel_loader.cc driver/stream.cc estimate.cc
+          gpu_device.cc gpu_runner.cc lowering.cc queue_step.cc self_check.cc stage_layout.cc
+          steps/gemm.cc steps/launch.cc steps/product.cc steps/running_top_k.cc
           ${CMAKE_CURRENT_BINARY_DIR}/kernel_headers.cc
-  PUBLIC halfpipe_device
+  PUBLIC halfpipe_runtime
   PRIVATE ${CMAKE_DL_LIBS})
 target_include_directories(halfpipe_cuda SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
 
@@ -52,12 +53,12 @@ set_source_files_properties(testing/grid_runner.cc PROPERTIES SKIP_PRECOMPILE_HE
 
 halfpipe_suite(cuda_suite
   SOURCES testing/event_timer.cc testing/kernel_suite.cc testing/programs.cc
-  PUBLIC halfpipe_cuda halfpipe_device_testing)
+  PUBLIC halfpipe_cuda halfpipe_runtime_testing)
 
 set(suites $<TARGET_OBJECTS:halfpipe_device_suite> $<TARGET_OBJECTS:halfpipe_cuda_suite>)
 
 halfpipe_test(cuda
-  SOURCES failures_test.cc gpu_device_test.cc once_cache_test.cc testing/fake_cuda_test.cc
+  SOURCES driver/once_cache_test.cc failures_test.cc gpu_device_test.cc testing/fake_cuda_test.cc
           waiting_test.cc ${suites}
   DEPS halfpipe_cuda_suite halfpipe_cuda_testing halfpipe_cpu)
 halfpipe_test(cuda_guard
@@ -66,7 +67,7 @@ halfpipe_test(cuda_guard
 
 # The real NVRTC gains nothing from a sanitizer.
 if(NOT HALFPIPE_SANITIZE)
-  halfpipe_test(cuda_nvrtc SOURCES nvrtc_test.cc DEPS halfpipe_cuda_testing halfpipe_program_testing)
+  halfpipe_test(cuda_nvrtc SOURCES nvrtc_test.cc DEPS halfpipe_cuda_testing halfpipe_language_testing)
   target_compile_definitions(cuda_nvrtc_test PRIVATE HP_DRIVER_STUB="${CUDA_cuda_driver_LIBRARY}")
   set_tests_properties(cuda_nvrtc PROPERTIES ENVIRONMENT_MODIFICATION
                        LD_LIBRARY_PATH=path_list_append:${CUDAToolkit_LIBRARY_DIR})

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "kernels/device/device.h"
+#include "kernels/runtime/device.h"
 
 namespace halfpipe {
 

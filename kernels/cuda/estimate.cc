@@ -74,12 +74,14 @@ class Estimator {
     counted_[id] = true;
     const int64_t bytes = plan_.buffers[id].bytes();
     given_bytes_ += bytes;
-    const Value* value = ArgumentOf(id) == nullptr ? nullptr : ArgumentOf(id)->value.get();
-    if (value != nullptr && value->CopyOn(&device_) != nullptr) return;
-    const int64_t misses =
-        value != nullptr && IsResident(id) ? gpu_.copies().CountMiss(ArgumentOf(id)->value) : 1;
+    const Storage* storage =
+        ArgumentOf(id) == nullptr ? nullptr : ArgumentOf(id)->handle.storage().get();
+    if (storage != nullptr && storage->CopyOn(&device_) != nullptr) return;
+    const int64_t misses = storage != nullptr && IsResident(id)
+                               ? gpu_.copies().CountMiss(ArgumentOf(id)->handle.storage())
+                               : 1;
     transfer_seconds_ += TransferSeconds(bytes) / static_cast<double>(misses);
-    if (value != nullptr && !value->on_host()) transfer_seconds_ += TransferSeconds(bytes);
+    if (storage != nullptr && !storage->on_host()) transfer_seconds_ += TransferSeconds(bytes);
   }
 
   void AddStage(int stage, const LoweredStage& lowered) {

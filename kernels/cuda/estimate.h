@@ -1,8 +1,8 @@
 // What a job would cost on a GPU.
 #pragma once
 
-#include "kernels/cuda/gpu.h"
-#include "kernels/device/device.h"
+#include "kernels/cuda/driver/gpu.h"
+#include "kernels/runtime/device.h"
 
 namespace halfpipe::cuda {
 

@@ -9,7 +9,7 @@
 #include "kernels/cuda/testing/fake_gpus.h"
 #include "kernels/cuda/testing/kernel_suite.h"
 #include "kernels/cuda/testing/programs.h"
-#include "kernels/device/run.h"
+#include "kernels/runtime/run.h"
 
 namespace halfpipe::cuda {
 namespace {
@@ -34,11 +34,9 @@ class FailuresTest : public ::testing::Test {
     return fake::OpenGpu(kTuring);
   }
 
-  static std::shared_ptr<Value> Mebibyte() {
-    return std::make_shared<Value>(RandomIntegers({kF32, {kMiB / 4}}, 1));
-  }
+  static TensorHandle Mebibyte() { return TensorHandle(RandomIntegers({kF32, {kMiB / 4}}, 1)); }
 
-  static absl::Status Read(Device& gpu, const std::shared_ptr<Value>& value) {
+  static absl::Status Read(Device& gpu, const TensorHandle& value) {
     return RunToEnd(gpu, JobFor("w[:9] + 1", {}, {{"w", value}})).status();
   }
 };
@@ -92,9 +90,9 @@ TEST_F(FailuresTest, DropsTheLeastRecentlyUsedCopyWhenMemoryRunsOut) {
   const auto gpu = OpenWithRoomFor(5 * kMiB / 2);
   const std::vector values = {Mebibyte(), Mebibyte(), Mebibyte()};
   for (const int i : {0, 1, 0, 2}) ASSERT_EQ(Read(*gpu, values[i]), absl::OkStatus());
-  EXPECT_NE(values[0]->CopyOn(gpu.get()), nullptr);
-  EXPECT_EQ(values[1]->CopyOn(gpu.get()), nullptr);
-  EXPECT_NE(values[2]->CopyOn(gpu.get()), nullptr);
+  EXPECT_NE(values[0].storage()->CopyOn(gpu.get()), nullptr);
+  EXPECT_EQ(values[1].storage()->CopyOn(gpu.get()), nullptr);
+  EXPECT_NE(values[2].storage()->CopyOn(gpu.get()), nullptr);
 }
 
 TEST_F(FailuresTest, DropsCopiesWhenAnotherProcessTakesTheMemory) {
@@ -104,7 +102,7 @@ TEST_F(FailuresTest, DropsCopiesWhenAnotherProcessTakesTheMemory) {
   fake::SetFaults(
       {.stolen_bytes = fake::Faults().memory_bytes - gpu->memory().used_bytes - kMiB / 2});
   EXPECT_EQ(Read(*gpu, values[1]), absl::OkStatus());
-  EXPECT_EQ(values[0]->CopyOn(gpu.get()), nullptr);
+  EXPECT_EQ(values[0].storage()->CopyOn(gpu.get()), nullptr);
 }
 
 TEST_F(FailuresTest, NeverDropsATensorsOnlyCopy) {
@@ -114,7 +112,7 @@ TEST_F(FailuresTest, NeverDropsATensorsOnlyCopy) {
   EXPECT_TRUE(absl::IsResourceExhausted(status)) << status;
   EXPECT_THAT(status.ToString(), HasSubstr("cuda:1 has no memory for 1 MiB more"));
 
-  EXPECT_EQ(kept->Host().value().ValueAt(99'999), 99'999);
+  EXPECT_EQ(kept.Host().value().ValueAt(99'999), 99'999);
   // It is now only a cache.
   EXPECT_EQ(Read(*gpu, Mebibyte()), absl::OkStatus());
 }
@@ -128,7 +126,7 @@ TEST_F(FailuresTest, ALostGpuTakesOnlyWhatLivedThereAlone) {
 
   EXPECT_TRUE(absl::IsUnavailable(Read(*lost, weight)));
   EXPECT_THAT(lost->health().ToString(), AllOf(HasSubstr("cuda:1 is lost"), HasSubstr("700")));
-  EXPECT_TRUE(absl::IsDataLoss(kept->Host().status()));
+  EXPECT_TRUE(absl::IsDataLoss(kept.Host().status()));
   EXPECT_TRUE(absl::IsDataLoss(Read(*other, kept)));
   EXPECT_EQ(Read(*other, weight), absl::OkStatus());
 }

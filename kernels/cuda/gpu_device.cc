@@ -3,12 +3,12 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "kernels/base/status_macros.h"
+#include "kernels/cuda/driver/gpu.h"
 #include "kernels/cuda/estimate.h"
-#include "kernels/cuda/gpu.h"
 #include "kernels/cuda/gpu_runner.h"
 #include "kernels/cuda/lowering.h"
 #include "kernels/cuda/self_check.h"
-#include "kernels/tensor/status_macros.h"
 
 namespace halfpipe {
 namespace cuda {

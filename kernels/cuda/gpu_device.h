@@ -4,11 +4,11 @@
 #include <memory>
 
 #include "absl/status/statusor.h"
-#include "kernels/cuda/compiler.h"
 #include "kernels/cuda/cuda_devices.h"
-#include "kernels/cuda/driver.h"
-#include "kernels/cuda/tuning.h"
-#include "kernels/device/device.h"
+#include "kernels/cuda/driver/compiler.h"
+#include "kernels/cuda/driver/driver.h"
+#include "kernels/cuda/driver/tuning.h"
+#include "kernels/runtime/device.h"
 
 namespace halfpipe::cuda {
 

@@ -10,8 +10,8 @@
 #include "kernels/cuda/testing/fake_gpus.h"
 #include "kernels/cuda/testing/kernel_suite.h"
 #include "kernels/cuda/testing/programs.h"
-#include "kernels/device/run.h"
-#include "kernels/device/testing/device_suite.h"
+#include "kernels/runtime/run.h"
+#include "kernels/runtime/testing/device_suite.h"
 
 namespace halfpipe::cuda {
 namespace {
@@ -51,14 +51,14 @@ class GpuDeviceTest : public ::testing::Test {
 
   const std::unique_ptr<Device> gpu_ = fake::OpenGpu(1);
   const NamedTensors inputs_ = {{"x", RandomIntegers({kF16, {4, 64}}, 1)}};
-  const Residents weights_ = {{"w", std::make_shared<Value>(RandomIntegers({kF16, {50, 64}}, 1))}};
+  const Residents weights_ = {{"w", TensorHandle(RandomIntegers({kF16, {50, 64}}, 1))}};
 };
 
 TEST_F(GpuDeviceTest, AResidentTensorGoesUpOnceAndItsCopyDiesWithIt) {
   const int64_t idle = gpu_->memory().used_bytes;
   {
-    const Job job = JobFor("x @ w.T", inputs_,
-                           {{"w", std::make_shared<Value>(RandomIntegers({kF16, {50, 64}}, 1))}});
+    const Job job =
+        JobFor("x @ w.T", inputs_, {{"w", TensorHandle(RandomIntegers({kF16, {50, 64}}, 1))}});
     EXPECT_EQ(CountsOf(*gpu_, job).uploaded_bytes, 54 * 64 * 2);
     EXPECT_EQ(CountsOf(*gpu_, job).uploaded_bytes, 4 * 64 * 2);
     EXPECT_EQ(gpu_->memory().used_bytes, idle + 50 * 64 * 2);
@@ -72,19 +72,19 @@ TEST_F(GpuDeviceTest, AStoredResultStaysUntilAnotherDeviceNeedsIt) {
   EXPECT_EQ(fake::GetCounts().downloaded_bytes, 0);
   const Job job = JobFor("y * 2", {}, {{"y", kept}});
   EXPECT_EQ(CountsOf(*gpu_, job).uploaded_bytes, 0);
-  EXPECT_FALSE(kept->on_host());
+  EXPECT_FALSE(kept.storage()->on_host());
 
   const auto other = fake::OpenGpu(0);
   EXPECT_EQ(FirstDifference(RunToEnd(*other, job).value()[0],
                             InterpretProgram("f16(x @ w.T) * 2", inputs_,
-                                             {{"w", weights_.at("w")->Host().value()}})
+                                             {{"w", weights_.at("w").Host().value()}})
                                 ->at("result")),
             "");
 }
 
 TEST_F(GpuDeviceTest, AStoredResultOutlivesItsDevice) {
   const auto kept = RunAndKeep(*fake::OpenGpu(3), JobFor("arange(9) * 2", {})).value();
-  EXPECT_EQ(kept->Host().value().ValueAt(8), 16);
+  EXPECT_EQ(kept.Host().value().ValueAt(8), 16);
 }
 
 TEST_F(GpuDeviceTest, FusedWorkIsOneLaunch) {
@@ -126,8 +126,8 @@ TEST_F(GpuDeviceTest, EstimatesCountCompilingTransfersAndMemory) {
   const auto seconds = [&](const Residents& residents) {
     return gpu_->EstimateJob(JobFor("w[:9] * 2", {}, residents)).seconds;
   };
-  const Residents here = {{"w", std::make_shared<Value>(RandomIntegers({kF32, {1 << 18}}, 1))}};
-  const Residents elsewhere = {{"w", std::make_shared<Value>(here.at("w")->Host().value())}};
+  const Residents here = {{"w", TensorHandle(RandomIntegers({kF32, {1 << 18}}, 1))}};
+  const Residents elsewhere = {{"w", TensorHandle(here.at("w").Host().value())}};
   const double cold = seconds(here);
   CountsOf(*gpu_, JobFor("w[:9] * 2", {}, here));
   const double compiled = seconds(elsewhere);
@@ -146,23 +146,23 @@ TEST_F(GpuDeviceTest, ARepeatedCallBecomesWorthCompiling) {
 TEST_F(GpuDeviceTest, AnUploadIsSpreadOverTheMissesOfOneTensorOnOneGpu) {
   const auto other = fake::OpenGpu(3);
   const Tensor weights = RandomIntegers({kF32, {1 << 18}}, 1);
-  Job job = JobFor("w[:9] * 2", {}, {{"w", std::make_shared<Value>(weights)}});
+  Job job = JobFor("w[:9] * 2", {}, {{"w", TensorHandle(weights)}});
   CountsOf(*gpu_, job);
   CountsOf(*other, job);
   const double warm = gpu_->EstimateJob(job).seconds;
   const auto upload_on = [&](Device& gpu) { return gpu.EstimateJob(job).seconds - warm; };
 
-  std::shared_ptr<Value>& value = job.arguments[0].value;
-  value = std::make_shared<Value>(weights);
+  TensorHandle& value = job.arguments[0].handle;
+  value = TensorHandle(weights);
   const double whole = upload_on(*gpu_);
   EXPECT_GT(whole, 1e-4);
   for (int misses = 2; misses < 100; ++misses) EXPECT_NEAR(upload_on(*gpu_), whole / misses, 1e-9);
   EXPECT_NEAR(upload_on(*other), whole, 1e-9);
 
   CountsOf(*gpu_, job);
-  ASSERT_TRUE(value->DropCopy(gpu_.get()));
+  ASSERT_TRUE(value.storage()->DropCopy(gpu_.get()));
   EXPECT_NEAR(upload_on(*gpu_), whole, 1e-9);
-  value = std::make_shared<Value>(weights);
+  value = TensorHandle(weights);
   EXPECT_NEAR(upload_on(*gpu_), whole, 1e-9);
 }
 

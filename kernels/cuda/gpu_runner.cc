@@ -10,10 +10,10 @@
 #include <vector>
 
 #include "absl/cleanup/cleanup.h"
+#include "kernels/base/status_macros.h"
 #include "kernels/cuda/queue_step.h"
 #include "kernels/cuda/stage_layout.h"
-#include "kernels/device/errors.h"
-#include "kernels/tensor/status_macros.h"
+#include "kernels/runtime/errors.h"
 
 namespace halfpipe::cuda {
 namespace {
@@ -90,11 +90,11 @@ class GpuRunner final : public Runner {
     return DownloadTensor(*gpu_, OriginOf(buffer, band) + first * SizeOf(dtype), {dtype, {count}});
   }
 
-  absl::StatusOr<std::shared_ptr<Value>> Keep(const Plan::Output& output) override {
+  absl::StatusOr<TensorHandle> Keep(const Plan::Output& output) override {
     HP_RETURN_IF_ERROR(gpu_->context().health());
-    auto value = std::make_shared<Value>(output.type, &device_, whole_[output.buffer]);
-    gpu_->copies().Touch(value, &device_);
-    return value;
+    auto storage = std::make_shared<Storage>(&device_, whole_[output.buffer], output.type.bytes());
+    gpu_->copies().Touch(storage, &device_);
+    return TensorHandle(output.type, std::move(storage));
   }
 
  private:
@@ -131,9 +131,9 @@ class GpuRunner final : public Runner {
 
   // Returns whether the argument has a copy here.
   bool HoldCopy(BufferId id) {
-    const std::shared_ptr<Value>& value = job_.arguments[id].value;
-    whole_[id] = std::static_pointer_cast<GpuCopy>(value->CopyOn(&device_));
-    if (whole_[id] != nullptr) gpu_->copies().Touch(value, &device_);
+    const std::shared_ptr<Storage>& storage = job_.arguments[id].handle.storage();
+    whole_[id] = std::static_pointer_cast<GpuCopy>(storage->CopyOn(&device_));
+    if (whole_[id] != nullptr) gpu_->copies().Touch(storage, &device_);
     return whole_[id] != nullptr;
   }
 
@@ -146,25 +146,26 @@ class GpuRunner final : public Runner {
     } else {
       const Job::Argument& argument = job_.arguments[id];
       if (argument.resident && !argument.arriving) return BringResident(id);
-      HP_ASSIGN_OR_RETURN(upload->host, argument.value->Host());
+      HP_ASSIGN_OR_RETURN(upload->host, argument.handle.Host());
     }
     uploads_[id] = std::move(upload);
     return AllocateWhole(id);
   }
 
-  // It goes up now, unless another job is sending it, and its copy stays.
+  // The whole storage goes up now, unless another job is sending it, and its copy stays.
   absl::Status BringResident(BufferId id) {
-    const std::shared_ptr<Value>& value = job_.arguments[id].value;
-    if (!gpu_->copies().BeginUpload(*value, kPatience)) return NotReady();
-    const absl::Cleanup end = [&] { gpu_->copies().EndUpload(*value); };
+    const std::shared_ptr<Storage>& storage = job_.arguments[id].handle.storage();
+    if (!gpu_->copies().BeginUpload(*storage, kPatience)) return NotReady();
+    const absl::Cleanup end = [&] { gpu_->copies().EndUpload(*storage); };
     if (HoldCopy(id)) return absl::OkStatus();
-    HP_RETURN_IF_ERROR(AllocateWhole(id));
-    HP_ASSIGN_OR_RETURN(const Tensor host, value->Host());
+    HP_ASSIGN_OR_RETURN(DeviceMemory memory, gpu_->context().Allocate(storage->capacity_bytes()));
+    HP_ASSIGN_OR_RETURN(const std::shared_ptr<std::byte> host, storage->HostBytes());
     HP_RETURN_IF_ERROR(gpu_->WithStream([&](Stream& stream) {
-      return stream.Upload(whole_[id]->address(), host.data(), plan_.buffers[id].bytes());
+      return stream.Upload(memory.address(), host.get(), storage->capacity_bytes());
     }));
-    value->AddCopy(&device_, whole_[id]);
-    gpu_->copies().Touch(value, &device_);
+    whole_[id] = std::make_shared<GpuCopy>(gpu_, std::move(memory));
+    storage->AddCopy(&device_, whole_[id]);
+    gpu_->copies().Touch(storage, &device_);
     return absl::OkStatus();
   }
 
@@ -206,13 +207,13 @@ class GpuRunner final : public Runner {
     return views;
   }
 
-  absl::Status QueueBand(const Queue& queue, const Band& band) const {
+  absl::Status QueueBand(const LaunchContext& launch, const Band& band) const {
     const Stage& stage = plan_.stages[band.stage];
     for (size_t i = 0; i < stage.steps.size(); ++i) {
       const Step& step = stage.steps[i];
       const int64_t share = step.row_count() / stage.rows;
       for (const Box& box : BoxesOf(step, band.begin * share, band.end * share)) {
-        HP_RETURN_IF_ERROR(QueueStep(queue, plan_, step, lowered_->stages[band.stage].steps[i],
+        HP_RETURN_IF_ERROR(QueueStep(launch, plan_, step, lowered_->stages[band.stage].steps[i],
                                      box.shape, ViewsOf(step, band, box)));
       }
     }

@@ -3,8 +3,8 @@
 
 #include <memory>
 
-#include "kernels/cuda/gpu.h"
-#include "kernels/device/device.h"
+#include "kernels/cuda/driver/gpu.h"
+#include "kernels/runtime/device.h"
 
 namespace halfpipe::cuda {
 

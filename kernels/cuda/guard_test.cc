@@ -1,5 +1,5 @@
 #include "kernels/cuda/testing/fake_gpus.h"
-#include "kernels/device/testing/guard_suite.h"
+#include "kernels/runtime/testing/guard_suite.h"
 
 namespace halfpipe::cuda {
 namespace {

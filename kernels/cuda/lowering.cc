@@ -4,7 +4,7 @@
 #include <set>
 #include <utility>
 
-#include "kernels/tensor/status_macros.h"
+#include "kernels/base/status_macros.h"
 
 namespace halfpipe::cuda {
 namespace {

@@ -8,8 +8,8 @@
 #include <string>
 #include <vector>
 
-#include "kernels/cuda/kernel_source.h"
-#include "kernels/plan/plan.h"
+#include "kernels/compiler/plan/plan.h"
+#include "kernels/cuda/codegen/kernel_source.h"
 
 namespace halfpipe::cuda {
 

@@ -14,13 +14,14 @@
 #include "absl/strings/str_cat.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
-#include "kernels/cuda/compiler.h"
-#include "kernels/cuda/gemm.h"
-#include "kernels/cuda/kernel_source.h"
+#include "kernels/compiler/planner/make_plan.h"
+#include "kernels/compiler/testing/fake_residents.h"
+#include "kernels/cuda/codegen/kernel_source.h"
+#include "kernels/cuda/driver/compiler.h"
+#include "kernels/cuda/driver/tuning.h"
 #include "kernels/cuda/lowering.h"
+#include "kernels/cuda/steps/gemm.h"
 #include "kernels/cuda/testing/fake_cuda.h"
-#include "kernels/cuda/tuning.h"
-#include "kernels/program/testing/fake_residents.h"
 
 namespace halfpipe::cuda {
 namespace {
@@ -252,10 +253,9 @@ TEST(DriverTest, TheRealCublasAcceptsTheDescriptorsOfAProduct) {
   driver.cublasLtMatmulAlgoGetHeuristic = [](auto...) { return CUBLAS_STATUS_LICENSE_ERROR; };
   const auto gpu = Gpu::Open(driver, 0, nullptr, {}).value();
 
-  const Gemm::Matrix matrix = {
-      .dtype = DType::kBf16, .storage = {.leading = 9}, .batch_stride = 81};
+  const Gemm::Matrix matrix = {.dtype = DType::kBf16, .layout = {.leading = 9}, .batch_stride = 81};
   Gemm gemm = {.m = 3, .n = 5, .k = 7, .batches = 2, .a = matrix, .b = matrix, .d = matrix};
-  gemm.a.storage.transposed = true;
+  gemm.a.layout.transposed = true;
   const absl::Status status =
       gpu->WithStream([&](Stream& stream) { return LaunchGemm({*gpu, stream}, gemm); });
   EXPECT_THAT(status.ToString(), HasSubstr("CUBLAS_STATUS_LICENSE_ERROR"));

@@ -4,9 +4,9 @@
 #include <array>
 #include <utility>
 
-#include "kernels/cuda/product.h"
-#include "kernels/cuda/running_top_k.h"
-#include "kernels/tensor/status_macros.h"
+#include "kernels/base/status_macros.h"
+#include "kernels/cuda/steps/product.h"
+#include "kernels/cuda/steps/running_top_k.h"
 
 namespace halfpipe::cuda {
 namespace {
@@ -14,9 +14,9 @@ namespace {
 // A step with a product or a top-k goes a chunk at a time, and each kernel finds the chunk in L2.
 class ChunkedStep {
  public:
-  ChunkedStep(const Queue& queue, const Step& step, const LoweredStep& lowered, const Shape& shape,
-              const std::vector<View>& views, const Product* product)
-      : queue_(queue),
+  ChunkedStep(const LaunchContext& launch, const Step& step, const LoweredStep& lowered,
+              const Shape& shape, const std::vector<View>& views, const Product* product)
+      : launch_(launch),
         step_(step),
         lowered_(lowered),
         shape_(shape),
@@ -24,7 +24,7 @@ class ChunkedStep {
         product_(product) {}
 
   absl::Status RunEpilogue() const {
-    const Shape limit = product_->ChunkLimit(queue_.gpu.tuning().chunk_elements);
+    const Shape limit = product_->ChunkLimit(launch_.gpu.tuning().chunk_elements);
     return ForEachChunk(shape_, limit, [&](const Box& chunk) { return RunTape(chunk, nullptr); });
   }
 
@@ -33,7 +33,7 @@ class ChunkedStep {
     Shape whole_rows = limit;
     whole_rows.back() = shape_.back();
     return ForEachChunk(shape_, whole_rows, [&](const Box& rows) -> absl::Status {
-      RunningTopK top(queue_, ElementCount(rows.shape) / shape_.back(), step_.top_k, lane());
+      RunningTopK top(launch_, ElementCount(rows.shape) / shape_.back(), step_.top_k, lane());
       HP_RETURN_IF_ERROR(ForEachChunk(rows.shape, limit, [&](const Box& columns) {
         Box chunk = {rows.start, columns.shape};
         chunk.start.back() = columns.start.back();
@@ -48,7 +48,7 @@ class ChunkedStep {
 
   Shape TopKLimit() const {
     const int64_t elements =
-        RunningTopK::ChunkElements(step_.top_k, queue_.gpu.tuning().chunk_elements);
+        RunningTopK::ChunkElements(step_.top_k, launch_.gpu.tuning().chunk_elements);
     if (product_ != nullptr) return product_->ChunkLimit(elements);
     // A tape that also reduces needs whole rows.
     const int64_t columns =
@@ -59,7 +59,7 @@ class ChunkedStep {
   }
 
   absl::StatusOr<View> DenseScratch(const Shape& shape, DType dtype, DeviceMemory& memory) const {
-    HP_ASSIGN_OR_RETURN(memory, queue_.stream.Scratch(ElementCount(shape) * SizeOf(dtype)));
+    HP_ASSIGN_OR_RETURN(memory, launch_.stream.Scratch(ElementCount(shape) * SizeOf(dtype)));
     return DenseView(memory.address(), dtype, shape);
   }
 
@@ -82,7 +82,7 @@ class ChunkedStep {
       view.strides.resize(chunk.shape.size());
       views.push_back(std::move(view));
     }
-    HP_RETURN_IF_ERROR(LaunchTape(queue_, lowered_.kernel, chunk.shape, views, step_.constants));
+    HP_RETURN_IF_ERROR(LaunchTape(launch_, lowered_.kernel, chunk.shape, views, step_.constants));
     return top == nullptr ? absl::OkStatus() : top->Add(scores.origin, chunk.shape.back());
   }
 
@@ -92,10 +92,10 @@ class ChunkedStep {
     const int values = step_.tape.back().argument;
     const std::array views = {top.Values(shape), top.Positions(shape),
                               views_[values].From(rows.start), views_[values + 1].From(rows.start)};
-    return LaunchTape(queue_, *lowered_.write_top, shape, views);
+    return LaunchTape(launch_, *lowered_.write_top, shape, views);
   }
 
-  const Queue& queue_;
+  const LaunchContext& launch_;
   const Step& step_;
   const LoweredStep& lowered_;
   const Shape& shape_;
@@ -103,13 +103,13 @@ class ChunkedStep {
   const Product* product_;
 };
 
-absl::Status QueueProduct(const Queue& queue, const Plan& plan, const Step& step,
+absl::Status QueueProduct(const LaunchContext& launch, const Plan& plan, const Step& step,
                           const LoweredStep& lowered, const Shape& shape,
                           const std::vector<View>& views, bool conservative) {
   const auto matrices = [&](int access) {
     return Matrices{views[access], plan.buffers[step.accesses[access].buffer].dtype};
   };
-  const Product product(queue, shape, matrices(step.product.left), matrices(step.product.right),
+  const Product product(launch, shape, matrices(step.product.left), matrices(step.product.right),
                         conservative);
   if (lowered.plain_store >= 0 && product.CanWrite(matrices(lowered.plain_store))) {
     const Matrices target = matrices(lowered.plain_store);
@@ -117,25 +117,25 @@ absl::Status QueueProduct(const Queue& queue, const Plan& plan, const Step& step
       return product.Multiply(chunk, {target.view.From(chunk.start), target.dtype});
     });
   }
-  const ChunkedStep chunked(queue, step, lowered, shape, views, &product);
+  const ChunkedStep chunked(launch, step, lowered, shape, views, &product);
   return step.top_k > 0 ? chunked.RunTopK() : chunked.RunEpilogue();
 }
 
 }  // namespace
 
-absl::Status QueueStep(const Queue& queue, const Plan& plan, const Step& step,
+absl::Status QueueStep(const LaunchContext& launch, const Plan& plan, const Step& step,
                        const LoweredStep& lowered, const Shape& shape,
                        const std::vector<View>& views) {
   if (step.kind == Step::Kind::kProduct) {
-    absl::Status status = QueueProduct(queue, plan, step, lowered, shape, views, false);
+    absl::Status status = QueueProduct(launch, plan, step, lowered, shape, views, false);
     // No step reads what it writes, so it can start again.
     if (!absl::IsUnimplemented(status)) return status;
-    status = QueueProduct(queue, plan, step, lowered, shape, views, true);
+    status = QueueProduct(launch, plan, step, lowered, shape, views, true);
     // To a gRPC client, UNIMPLEMENTED would say that the method does not exist.
     return absl::IsUnimplemented(status) ? absl::InternalError(status.message()) : status;
   }
-  if (step.top_k > 0) return ChunkedStep(queue, step, lowered, shape, views, nullptr).RunTopK();
-  return LaunchTape(queue, lowered.kernel, shape, views, step.constants);
+  if (step.top_k > 0) return ChunkedStep(launch, step, lowered, shape, views, nullptr).RunTopK();
+  return LaunchTape(launch, lowered.kernel, shape, views, step.constants);
 }
 
 }  // namespace halfpipe::cuda

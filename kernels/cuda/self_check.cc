@@ -12,9 +12,10 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "kernels/device/run.h"
-#include "kernels/program/compile.h"
-#include "kernels/tensor/status_macros.h"
+#include "kernels/base/status_macros.h"
+#include "kernels/compiler/expand/compile.h"
+#include "kernels/compiler/planner/make_plan.h"
+#include "kernels/runtime/run.h"
 
 namespace halfpipe::cuda {
 namespace {
@@ -76,7 +77,7 @@ absl::StatusOr<Job> MakeJob(absl::string_view program, const Inputs& inputs) {
   Job job;
   job.plan = std::make_shared<const Plan>(MakePlan(std::move(graph)));
   for (const Binding& binding : job.plan->bindings) {
-    job.arguments.push_back({std::make_shared<Value>(inputs.at(binding.name))});
+    job.arguments.push_back({TensorHandle(inputs.at(binding.name))});
   }
   job.deliveries.assign(job.plan->outputs.size(), Delivery::kStream);
   return job;

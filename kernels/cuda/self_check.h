@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "absl/status/status.h"
-#include "kernels/device/device.h"
+#include "kernels/runtime/device.h"
 
 namespace halfpipe::cuda {
 

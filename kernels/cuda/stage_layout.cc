@@ -4,8 +4,8 @@
 #include <numeric>
 #include <vector>
 
+#include "kernels/compiler/plan/box.h"
 #include "kernels/cuda/kernel/abi.h"
-#include "kernels/plan/box.h"
 
 namespace halfpipe::cuda {
 namespace {

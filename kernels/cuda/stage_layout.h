@@ -5,9 +5,9 @@
 #include <map>
 
 #include "absl/functional/function_ref.h"
+#include "kernels/cuda/driver/tuning.h"
 #include "kernels/cuda/lowering.h"
-#include "kernels/cuda/tuning.h"
-#include "kernels/device/device.h"
+#include "kernels/runtime/device.h"
 
 namespace halfpipe::cuda {
 

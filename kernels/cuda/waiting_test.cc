@@ -8,17 +8,16 @@
 #include <vector>
 
 #include "gtest/gtest.h"
-#include "kernels/cuda/kernel_loader.h"
+#include "kernels/cuda/driver/kernel_loader.h"
 #include "kernels/cuda/testing/fake_gpus.h"
 #include "kernels/cuda/testing/programs.h"
-#include "kernels/device/execution.h"
-#include "kernels/device/run.h"
+#include "kernels/runtime/execution.h"
+#include "kernels/runtime/run.h"
 
 namespace halfpipe::cuda {
 namespace {
 
 using enum DType;
-using Turn = Execution::Turn;
 
 class WaitingTest : public ::testing::Test {
  protected:
@@ -45,7 +44,7 @@ class WaitingTest : public ::testing::Test {
   }
 
   static absl::Status Finish(Execution& execution) {
-    while (execution.RunTile(0) != Turn::kFinished) {
+    while (execution.RunTile(0) != TileResult::kFinished) {
     }
     return execution.status();
   }
@@ -65,7 +64,7 @@ TEST_F(WaitingTest, OneWorkerRunsAWarmCallAndACancelDuringACompile) {
   std::deque<Execution> cold;
   for (int i = 0; i < 8; ++i) {
     cold.emplace_back(*gpu_, JobFor("x + 1", inputs_, {}, Delivery::kKeep), Execution::Events{});
-    for (int turn = 0; turn < 3; ++turn) ASSERT_EQ(cold.back().RunTile(0), Turn::kRan);
+    for (int turn = 0; turn < 3; ++turn) ASSERT_EQ(cold.back().RunTile(0), TileResult::kRan);
   }
   EXPECT_EQ(DifferenceOn(*gpu_, "x * 2", inputs_), "");
   cold.front().Cancel(absl::CancelledError());
@@ -75,7 +74,7 @@ TEST_F(WaitingTest, OneWorkerRunsAWarmCallAndACancelDuringACompile) {
   Release();
   for (Execution& execution : cold) {
     ASSERT_EQ(Finish(execution), absl::OkStatus());
-    EXPECT_EQ(execution.result(0)->Host().value().ValueAt(5), inputs_.at("x").ValueAt(5) + 1);
+    EXPECT_EQ(execution.result(0).Host().value().ValueAt(5), inputs_.at("x").ValueAt(5) + 1);
   }
   EXPECT_EQ(compiles, 2);
 }
@@ -84,7 +83,7 @@ TEST_F(WaitingTest, ACancelledProgramCompilesNoMoreKernels) {
   held = true;
   {
     Execution execution(*gpu_, JobFor("v, i = topk(x * 2, 3)", inputs_), {});
-    while (compiles == 0) ASSERT_EQ(execution.RunTile(0), Turn::kRan);
+    while (compiles == 0) ASSERT_EQ(execution.RunTile(0), TileResult::kRan);
     execution.Cancel(absl::CancelledError());
     EXPECT_EQ(Finish(execution), absl::CancelledError());
   }
@@ -102,19 +101,18 @@ TEST_F(WaitingTest, AFailedCompileFailsItsCallAndIsTriedAgain) {
 
 TEST_F(WaitingTest, FirstCallsShareOneUploadOfAResidentTensor) {
   ASSERT_EQ(DifferenceOn(*gpu_, "x * 2", inputs_), "");
-  const Job job =
-      JobFor("w * 2", {}, {{"w", std::make_shared<Value>(inputs_.at("x"))}}, Delivery::kKeep);
+  const Job job = JobFor("w * 2", {}, {{"w", TensorHandle(inputs_.at("x"))}}, Delivery::kKeep);
   Execution first(*gpu_, job, {});
   Execution second(*gpu_, job, {});
   during_upload = [&] {
-    for (int turn = 0; turn < 5; ++turn) EXPECT_EQ(second.RunTile(1), Turn::kRan);
+    for (int turn = 0; turn < 5; ++turn) EXPECT_EQ(second.RunTile(1), TileResult::kRan);
   };
   fake::SetFaults({});
   ASSERT_EQ(Finish(first), absl::OkStatus());
   ASSERT_EQ(Finish(second), absl::OkStatus());
   EXPECT_FALSE(during_upload);
   EXPECT_EQ(fake::GetCounts().uploaded_bytes, 64 * 4);
-  EXPECT_EQ(second.result(0)->Host().value().ValueAt(5), inputs_.at("x").ValueAt(5) * 2);
+  EXPECT_EQ(second.result(0).Host().value().ValueAt(5), inputs_.at("x").ValueAt(5) * 2);
 }
 
 TEST(KernelLoaderTest, SharesALoadAndDropsOneThatNobodyWants) {

@@ -1,7 +1,7 @@
 // The float operations that every kind of lane shares, free of branches.
 //
 // This file has no guard: it is included inside one namespace for each kind of lane, by bodies.h
-// and by kernels/simd/vector_bodies-inl.h. The includer provides
+// and by kernels/simd/lanes/vector_bodies-inl.h. The includer provides
 //
 //   HP_BODY               the qualifiers of a function
 //   Real, Word            lanes of f32 and of u32, with their operators, made from constants

@@ -3,8 +3,9 @@ find_package(PkgConfig REQUIRED)
 pkg_check_modules(sleef REQUIRED IMPORTED_TARGET sleef)
 
 halfpipe_library(simd
-  SOURCES convert.cc float_kernels.cc integer_kernels.cc lane_kernels.cc microkernel.cc
-          pair_matrix.cc processor.cc reduce_kernels.cc stream_copy.cc widen_matrix.cc
+  SOURCES convert.cc lanes/float_kernels.cc lanes/integer_kernels.cc lanes/lane_kernels.cc
+          lanes/reduce_kernels.cc matmul/microkernel.cc matmul/pair_matrix.cc matmul/widen_matrix.cc
+          non_temporal.cc processor.cc
   PUBLIC halfpipe_ops hwy::hwy
   PRIVATE PkgConfig::sleef)
 # Highway includes each source again for every instruction set.
@@ -20,12 +21,12 @@ if(HALFPIPE_SANITIZE MATCHES "address")
   # Guarding the scope of every inlined vector triples the time to compile.
   target_compile_options(halfpipe_simd PRIVATE -fno-sanitize-address-use-after-scope)
 endif()
-set_source_files_properties(integer_kernels.cc PROPERTIES COMPILE_OPTIONS -ftree-vectorize)
+set_source_files_properties(lanes/integer_kernels.cc PROPERTIES COMPILE_OPTIONS -ftree-vectorize)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(extensions avx avx512f)
   set(widths 32 64)
   foreach(extension bytes IN ZIP_LISTS extensions widths)
-    add_library(halfpipe_calls_${extension} OBJECT vector_calls.cc)
+    add_library(halfpipe_calls_${extension} OBJECT lanes/vector_calls.cc)
     target_include_directories(halfpipe_calls_${extension} PRIVATE ${PROJECT_SOURCE_DIR})
     target_compile_options(halfpipe_calls_${extension} PRIVATE -m${extension} -DHP_VECTOR_BYTES=${bytes})
     target_sources(halfpipe_simd PRIVATE $<TARGET_OBJECTS:halfpipe_calls_${extension}>)
@@ -33,5 +34,6 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 halfpipe_test(simd
-  SOURCES convert_test.cc lane_kernels_test.cc pair_matrix_test.cc reduce_kernels_test.cc
+  SOURCES convert_test.cc lanes/lane_kernels_test.cc lanes/reduce_kernels_test.cc
+          matmul/pair_matrix_test.cc
   DEPS halfpipe_simd)

@@ -11,17 +11,17 @@ bool IsAmd() { return false; }
 bool HasBf16Dot() { return false; }
 #endif
 
-int64_t best_runs_for_test = 0;
+int64_t preferred_streams_for_test = 0;
 
 }  // namespace
 
 // As timed on Zen 5 and Ice Lake. Each loses about a quarter with the other's number.
-int64_t BestRuns() {
-  if (best_runs_for_test > 0) return best_runs_for_test;
+int64_t PreferredStreams() {
+  if (preferred_streams_for_test > 0) return preferred_streams_for_test;
   return IsAmd() ? 1 : 16;
 }
 
-void SetBestRunsForTest(int64_t runs) { best_runs_for_test = runs; }
+void SetPreferredStreamsForTest(int64_t runs) { preferred_streams_for_test = runs; }
 
 // Zen 5 issues it as often as a multiply-add. It has not been timed on Intel's cores.
 bool PairsAreQuicker() { return IsAmd() && HasBf16Dot(); }

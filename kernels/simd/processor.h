@@ -6,9 +6,9 @@
 namespace halfpipe::simd {
 
 // How many long runs a core should pass through side by side, to get the most from memory.
-int64_t BestRuns();
+int64_t PreferredStreams();
 // Stands in for another make, until it is called with 0.
-void SetBestRunsForTest(int64_t runs);
+void SetPreferredStreamsForTest(int64_t runs);
 
 // Whether the dot instruction of AVX512-BF16 is there, and quicker than two multiply-adds.
 bool PairsAreQuicker();

@@ -16,7 +16,7 @@ class OnEveryTarget : public testing::TestWithParam<int64_t> {
   void SetUp() override { hwy::SetSupportedTargetsForTest(GetParam()); }
   void TearDown() override {
     hwy::SetSupportedTargetsForTest(0);
-    SetBestRunsForTest(0);
+    SetPreferredStreamsForTest(0);
   }
 };
 

@@ -9,8 +9,8 @@
 #include <type_traits>
 
 #include "absl/strings/str_cat.h"
+#include "kernels/base/status_macros.h"
 #include "kernels/tensor/memory.h"
-#include "kernels/tensor/status_macros.h"
 #include "kernels/tensor/visit.h"
 
 namespace halfpipe {

@@ -6,9 +6,9 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "kernels/tensor/status_macros.h"
+#include "kernels/base/status_macros.h"
 #include "proto/convert.h"
-#include "server/store/byte_size.h"
+#include "server/memory/byte_size.h"
 #include "server/store/names.h"
 
 namespace halfpipe {

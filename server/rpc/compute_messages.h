@@ -7,9 +7,9 @@
 
 #include "absl/status/statusor.h"
 #include "halfpipe/v1/compute.pb.h"
+#include "server/engine/call.h"
+#include "server/engine/request.h"
 #include "server/rpc/message.h"
-#include "server/schedule/call.h"
-#include "server/schedule/request.h"
 #include "server/store/programs.h"
 
 namespace halfpipe {

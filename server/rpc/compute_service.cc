@@ -6,13 +6,13 @@
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
-#include "kernels/tensor/status_macros.h"
+#include "kernels/base/status_macros.h"
 #include "proto/convert.h"
+#include "server/memory/byte_size.h"
 #include "server/rpc/compute_messages.h"
 #include "server/rpc/run.h"
 #include "server/rpc/run_stream.h"
 #include "server/rpc/services.h"
-#include "server/store/byte_size.h"
 #include "server/store/names.h"
 
 namespace halfpipe {
@@ -123,7 +123,7 @@ class ExplainHandler final : public Handler {
     for (const Plan::Output& output : plan.outputs) {
       EncodeInfo(output.name, output.type, *reply.add_outputs());
     }
-    for (std::string& line : DescribeKernels(plan)) reply.add_kernels(std::move(line));
+    for (const std::string& line : explanation.kernels) reply.add_kernels(line);
     reply.set_flops(plan.flops());
     reply.set_peak_memory_bytes(explanation.peak_memory_bytes);
     exchange().Reply(Outgoing(reply));
@@ -148,15 +148,16 @@ absl::Status ListTensors(Host& host, v1::ListTensorsRequest& question,
   // Clients receive 4 MiB by default, and a full server sends small pages.
   const int64_t free_bytes = std::max(host.engine.budget().free_bytes(), kFreeMessageBytes);
   int64_t room = std::min({host.max_message_bytes / 2, 3 * kMiB, free_bytes / 2});
-  host.engine.store().snapshot().List(question.prefix(), after, [&](const Resident& resident) {
-    if (reply.tensors_size() == page_size || room <= 0) {
-      reply.set_next_page_token(absl::WebSafeBase64Escape(reply.tensors().rbegin()->name()));
-      return false;
-    }
-    EncodeInfo(resident.name(), resident.type(), *reply.add_tensors());
-    room -= kOutputFramingBytes + std::ssize(resident.name());
-    return true;
-  });
+  host.engine.store().snapshot().List(
+      question.prefix(), after, [&](const ResidentTensor& resident) {
+        if (reply.tensors_size() == page_size || room <= 0) {
+          reply.set_next_page_token(absl::WebSafeBase64Escape(reply.tensors().rbegin()->name()));
+          return false;
+        }
+        EncodeInfo(resident.name(), resident.type(), *reply.add_tensors());
+        room -= kOutputFramingBytes + std::ssize(resident.name());
+        return true;
+      });
   return absl::OkStatus();
 }
 
@@ -174,10 +175,10 @@ absl::Status GetServerInfo(Host& host, v1::GetServerInfoRequest& /*question*/,
   reply.set_instance_id(host.instance_id);
   reply.set_max_message_bytes(host.max_message_bytes);
   reply.set_active_runs(host.engine.active_calls());
-  for (const Dispatcher::Lane& lane : host.engine.dispatcher().lanes()) {
-    if (!lane.device.health().ok()) continue;
-    const Device::Description& description = lane.device.description();
-    const Device::Memory memory = host.engine.MemoryOf(lane.device);
+  for (const Dispatcher::DeviceQueue& device_queue : host.engine.dispatcher().device_queues()) {
+    if (!device_queue.device.health().ok()) continue;
+    const Device::Description& description = device_queue.device.description();
+    const Device::Memory memory = host.engine.MemoryOf(device_queue.device);
     v1::DeviceInfo& device = *reply.add_devices();
     device.set_name(description.name);
     device.set_description(description.model);

@@ -1,6 +1,6 @@
 #include "server/rpc/exchange.h"
 
-#include "kernels/tensor/status_macros.h"
+#include "kernels/base/status_macros.h"
 
 namespace halfpipe {
 namespace {

@@ -10,10 +10,10 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "server/engine/engine.h"
 #include "server/rpc/message.h"
-#include "server/rpc/metrics.h"
-#include "server/schedule/engine.h"
 #include "server/store/programs.h"
+#include "server/telemetry/metrics.h"
 
 namespace halfpipe {
 

@@ -4,13 +4,13 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "kernels/program/fixed_limits.h"
-#include "kernels/tensor/status_macros.h"
+#include "kernels/base/status_macros.h"
+#include "kernels/compiler/syntax/fixed_limits.h"
 #include "server/rpc/inference_messages.h"
-#include "server/rpc/log.h"
 #include "server/rpc/run.h"
 #include "server/rpc/services.h"
 #include "server/store/names.h"
+#include "server/telemetry/log.h"
 
 namespace halfpipe {
 namespace {

@@ -15,7 +15,7 @@
 #include "absl/status/status.h"
 #include "absl/strings/string_view.h"
 #include "halfpipe/tensor.h"
-#include "server/store/memory_budget.h"
+#include "server/memory/memory_budget.h"
 
 namespace halfpipe {
 

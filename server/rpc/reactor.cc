@@ -10,13 +10,13 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "kernels/program/fixed_limits.h"
-#include "kernels/tensor/status_macros.h"
+#include "kernels/base/status_macros.h"
+#include "kernels/compiler/syntax/fixed_limits.h"
 #include "proto/rpc.h"
-#include "server/rpc/log.h"
+#include "server/memory/byte_size.h"
 #include "server/rpc/run.h"
-#include "server/store/byte_size.h"
 #include "server/store/names.h"
+#include "server/telemetry/log.h"
 
 namespace halfpipe {
 namespace {

@@ -11,8 +11,8 @@
 #include <optional>
 
 #include "absl/time/time.h"
+#include "server/net/receive_limiter.h"
 #include "server/rpc/exchange.h"
-#include "server/rpc/receive_limiter.h"
 
 namespace halfpipe {
 

@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "grpc/reflection/v1/reflection.pb.h"
-#include "kernels/tensor/status_macros.h"
+#include "kernels/base/status_macros.h"
 #include "server/rpc/services.h"
 
 namespace halfpipe {

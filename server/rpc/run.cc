@@ -3,8 +3,8 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "kernels/tensor/status_macros.h"
-#include "server/store/byte_size.h"
+#include "kernels/base/status_macros.h"
+#include "server/memory/byte_size.h"
 
 namespace halfpipe {
 namespace {

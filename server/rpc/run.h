@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "server/engine/call.h"
 #include "server/rpc/exchange.h"
-#include "server/schedule/call.h"
 
 namespace halfpipe {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "kernels/tensor/status_macros.h"
+#include "kernels/base/status_macros.h"
 
 namespace halfpipe {
 namespace {

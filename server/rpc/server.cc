@@ -23,17 +23,17 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
-#include "kernels/tensor/status_macros.h"
+#include "kernels/base/status_macros.h"
 #include "proto/rpc.h"
-#include "server/rpc/lingering_close.h"
-#include "server/rpc/listener.h"
-#include "server/rpc/log.h"
+#include "server/net/lingering_close.h"
+#include "server/net/listener.h"
+#include "server/net/receive_limiter.h"
+#include "server/net/tls_credentials.h"
+#include "server/net/token_file.h"
 #include "server/rpc/reactor.h"
-#include "server/rpc/receive_limiter.h"
 #include "server/rpc/services.h"
-#include "server/rpc/tls_credentials.h"
-#include "server/rpc/token_file.h"
 #include "server/store/names.h"
+#include "server/telemetry/log.h"
 
 namespace halfpipe {
 namespace {

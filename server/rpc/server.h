@@ -8,8 +8,8 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "proto/tls_files.h"
+#include "server/net/socket_address.h"
 #include "server/rpc/exchange.h"
-#include "server/rpc/socket_address.h"
 
 namespace halfpipe {
 

@@ -1,5 +1,5 @@
 // Each call stays a task of its own, with its own deadline and share of the workers. The members of
-// a batch all work on one Execution, so it goes on for as long as any of them does.
+// a cohort all work on one Execution, so it goes on for as long as any of them does.
 #include "server/schedule/coalescer.h"
 
 #include <algorithm>
@@ -11,13 +11,11 @@
 #include <utility>
 #include <vector>
 
-#include "kernels/tensor/status_macros.h"
+#include "kernels/base/status_macros.h"
 #include "server/schedule/stacked_job.h"
 
 namespace halfpipe {
 namespace {
-
-using Turn = JobProgress::Turn;
 
 // Beyond this many rows a product is bound by arithmetic.
 constexpr size_t kMostCalls = 32;
@@ -28,7 +26,7 @@ using Key = std::vector<const void*>;
 Key KeyOf(const Job& job) {
   Key key = {job.plan.get()};
   for (const Job::Argument& argument : job.arguments) {
-    key.push_back(argument.resident ? argument.value.get() : nullptr);
+    key.push_back(argument.resident ? argument.handle.storage().get() : nullptr);
   }
   return key;
 }
@@ -37,7 +35,7 @@ Key KeyOf(const Job& job) {
 
 struct Coalescer::Queues {
   struct Queue {
-    int running = 0;  // batches
+    int running = 0;  // cohorts
     std::vector<std::shared_ptr<Member>> waiting;
   };
 
@@ -49,9 +47,9 @@ struct Coalescer::Queues {
   std::map<Key, Queue> by_key;
 };
 
-class Coalescer::Batch {
+class Coalescer::Cohort {
  public:
-  Batch(Device& device, std::vector<Job> jobs, std::vector<std::weak_ptr<Member>> members)
+  Cohort(Device& device, std::vector<Job> jobs, std::vector<std::weak_ptr<Member>> members)
       : staying(members.size()),
         device_(device),
         jobs_(std::move(jobs)),
@@ -87,28 +85,28 @@ class Coalescer::Member final : public JobProgress, public std::enable_shared_fr
     if (events_.runnable) events_.runnable();
   }
 
-  Turn RunTile(int worker) override {
+  TileResult RunTile(int worker) override {
     Lock lock(queues_->mutex);
-    if (state_ == State::kFinished) return Turn::kFinished;
-    if (state_ == State::kLeaving) return Turn::kWaitingForTiles;
-    if (batch_ == nullptr && status_.ok()) return StartOrWait(lock);
-    const bool is_last = batch_ != nullptr && batch_->staying == 1;
-    if (!status_.ok() && !is_last) return Leave(lock, /*batch_ended=*/false);
+    if (state_ == State::kFinished) return TileResult::kFinished;
+    if (state_ == State::kLeaving) return TileResult::kWaitingForTiles;
+    if (cohort_ == nullptr && status_.ok()) return StartOrWait(lock);
+    const bool is_last = cohort_ != nullptr && cohort_->staying == 1;
+    if (!status_.ok() && !is_last) return Leave(lock, /*cohort_ended=*/false);
 
-    const std::shared_ptr<Batch> batch = batch_;
+    const std::shared_ptr<Cohort> cohort = cohort_;
     const absl::Status status = status_;
     lock.unlock();
-    if (!status.ok()) batch->execution().Cancel(status);
-    const Turn turn = batch->execution().RunTile(worker);
-    if (turn != Turn::kFinished) return turn;
+    if (!status.ok()) cohort->execution().Cancel(status);
+    const TileResult turn = cohort->execution().RunTile(worker);
+    if (turn != TileResult::kFinished) return turn;
     lock.lock();
-    const bool is_first_to_see = batch_ == batch;
-    return is_first_to_see ? Leave(lock, /*batch_ended=*/true) : Turn::kRan;
+    const bool is_first_to_see = cohort_ == cohort;
+    return is_first_to_see ? Leave(lock, /*cohort_ended=*/true) : TileResult::kRan;
   }
 
   bool worth_a_turn() const override {
     const Lock lock(queues_->mutex);
-    return batch_ == nullptr ? state_ != State::kLeaving : batch_->worth_a_turn();
+    return cohort_ == nullptr ? state_ != State::kLeaving : cohort_->worth_a_turn();
   }
 
   void InputArrived(int /*argument*/, int64_t /*elements*/) override {}  // none is arriving
@@ -134,7 +132,7 @@ class Coalescer::Member final : public JobProgress, public std::enable_shared_fr
     return status_;
   }
 
-  std::shared_ptr<Value> result(int output) const override { return results_[output]; }
+  TensorHandle result(int output) const override { return results_[output]; }
 
  private:
   using Lock = std::unique_lock<std::mutex>;
@@ -146,60 +144,61 @@ class Coalescer::Member final : public JobProgress, public std::enable_shared_fr
     for (const std::shared_ptr<Member>& member : members) member->Wake();
   }
 
-  Turn StartOrWait(Lock& lock) {
+  TileResult StartOrWait(Lock& lock) {
     Queues::Queue& queue = queues_->by_key[key_];
     if (state_ == State::kNew) queue.waiting.push_back(shared_from_this());
     state_ = State::kWaiting;
-    if (queue.running > 0 && queue.waiting.size() < kMostCalls) return Turn::kWaitingForCaller;
+    if (queue.running > 0 && queue.waiting.size() < kMostCalls)
+      return TileResult::kWaitingForCaller;
     WakeAll(lock, Start(queue, std::exchange(queue.waiting, {})));
-    return Turn::kRan;
+    return TileResult::kRan;
   }
 
   Members Start(Queues::Queue& queue, Members members) const {
     std::vector<Job> jobs;
     jobs.reserve(members.size());
     for (const std::shared_ptr<Member>& member : members) jobs.push_back(member->job_);
-    const auto batch =
-        std::make_shared<Batch>(queues_->device, std::move(jobs),
-                                std::vector<std::weak_ptr<Member>>(members.begin(), members.end()));
+    const auto cohort = std::make_shared<Cohort>(
+        queues_->device, std::move(jobs),
+        std::vector<std::weak_ptr<Member>>(members.begin(), members.end()));
     for (int index = 0; index < std::ssize(members); ++index) {
       members[index]->state_ = State::kRunning;
-      members[index]->batch_ = batch;
+      members[index]->cohort_ = cohort;
       members[index]->index_ = index;
     }
     ++queue.running;
     return members;
   }
 
-  // Takes this member out of its batch or its queue. Returns those who start in its place.
+  // Takes this member out of its cohort or its queue. Returns those who start in its place.
   Members Withdraw() {
     const auto entry = queues_->by_key.try_emplace(key_).first;
     Queues::Queue& queue = entry->second;
     std::erase(queue.waiting, shared_from_this());
-    if (batch_ != nullptr && --batch_->staying == 0) --queue.running;
-    batch_ = nullptr;
+    if (cohort_ != nullptr && --cohort_->staying == 0) --queue.running;
+    cohort_ = nullptr;
     if (queue.running > 0) return {};
     if (!queue.waiting.empty()) return Start(queue, std::exchange(queue.waiting, {}));
     queues_->by_key.erase(entry);
     return {};
   }
 
-  Turn Leave(Lock& lock, bool batch_ended) {
-    const std::shared_ptr<Batch> batch = batch_;
+  TileResult Leave(Lock& lock, bool cohort_ended) {
+    const std::shared_ptr<Cohort> cohort = cohort_;
     Members started = Withdraw();
-    const bool has_results = batch_ended && status_.ok();
-    if (has_results && batch->size() > 1 && !batch->execution().status().ok()) {
+    const bool has_results = cohort_ended && status_.ok();
+    if (has_results && cohort->size() > 1 && !cohort->execution().status().ok()) {
       // The fault may be another member's.
       started.push_back(Start(queues_->by_key[key_], {shared_from_this()}).front());
       WakeAll(lock, started);
-      return Turn::kRan;
+      return TileResult::kRan;
     }
     state_ = State::kLeaving;
     WakeAll(lock, started);
 
     std::deque<Piece> pieces;
     const absl::Status status =
-        has_results ? Collect(batch->execution(), pieces) : absl::OkStatus();
+        has_results ? Collect(cohort->execution(), pieces) : absl::OkStatus();
     const bool has_pieces = !pieces.empty();
     lock.lock();
     status_.Update(status);
@@ -212,15 +211,15 @@ class Coalescer::Member final : public JobProgress, public std::enable_shared_fr
     }
     lock.lock();
     state_ = State::kFinished;
-    return Turn::kFinished;
+    return TileResult::kFinished;
   }
 
   absl::Status Collect(const Execution& execution, std::deque<Piece>& pieces) {
     HP_RETURN_IF_ERROR(execution.status());
     for (int output = 0; output < std::ssize(job_.deliveries); ++output) {
-      HP_ASSIGN_OR_RETURN(const Tensor own, Unstack(*execution.result(output),
+      HP_ASSIGN_OR_RETURN(const Tensor own, Unstack(execution.result(output),
                                                     job_.plan->outputs[output].type, index_));
-      results_.push_back(std::make_shared<Value>(own));
+      results_.push_back(TensorHandle(own));
       if (job_.deliveries[output] == Delivery::kStream) {
         pieces.push_back({output, 0, own.Slice(0, {own.elements()})});
       }
@@ -236,13 +235,13 @@ class Coalescer::Member final : public JobProgress, public std::enable_shared_fr
 
   State state_ = State::kNew;
   absl::Status status_;
-  std::shared_ptr<Batch> batch_;
+  std::shared_ptr<Cohort> cohort_;
   int index_ = 0;
-  std::vector<std::shared_ptr<Value>> results_;
+  std::vector<TensorHandle> results_;
   std::deque<Piece> pieces_;
 };
 
-Execution& Coalescer::Batch::execution() {
+Execution& Coalescer::Cohort::execution() {
   std::call_once(once_, [this] {
     const auto wake_all = [this] {
       for (const std::weak_ptr<Member>& member : members_) {

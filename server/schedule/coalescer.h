@@ -4,12 +4,12 @@
 #include <cstdint>
 #include <memory>
 
-#include "kernels/device/device.h"
-#include "kernels/device/execution.h"
+#include "kernels/runtime/device.h"
+#include "kernels/runtime/execution.h"
 
 namespace halfpipe {
 
-// A call never waits for company. It waits only while an earlier batch of the same program is
+// A call never waits for company. It waits only while an earlier cohort of the same program is
 // passing over the same weights, and then starts with all who came meanwhile. Thread-safe.
 class Coalescer {
  public:
@@ -26,7 +26,7 @@ class Coalescer {
 
  private:
   struct Queues;
-  class Batch;
+  class Cohort;
   class Member;
 
   std::shared_ptr<Queues> queues_;

@@ -8,13 +8,11 @@
 #include <vector>
 
 #include "kernels/cpu/cpu_device.h"
-#include "kernels/device/run.h"
-#include "kernels/device/testing/jobs.h"
+#include "kernels/runtime/run.h"
+#include "kernels/runtime/testing/jobs.h"
 
 namespace halfpipe {
 namespace {
-
-using Turn = JobProgress::Turn;
 
 constexpr int kWorkers = 4;
 
@@ -41,8 +39,8 @@ class CoalescerTest : public testing::Test {
     for (size_t id = 0; id < job.arguments.size(); ++id) {
       job.arguments[id].resident = job.plan->bindings[id].name != "i";
       if (job.arguments[id].resident) continue;
-      job.arguments[id].value =
-          std::make_shared<Value>(Tensor::FromValues({DType::kI64, {1}}, {&index, 1}).value());
+      job.arguments[id].handle =
+          TensorHandle(Tensor::FromValues({DType::kI64, {1}}, {&index, 1}).value());
     }
     return job;
   }
@@ -52,7 +50,8 @@ class CoalescerTest : public testing::Test {
     std::vector<std::shared_ptr<JobProgress>> calls;
     for (const double index : indices) {
       calls.push_back(coalescer_.Join(JobFor(index), {}));
-      EXPECT_EQ(calls.back()->RunTile(0), calls.size() == 1 ? Turn::kRan : Turn::kWaitingForCaller);
+      EXPECT_EQ(calls.back()->RunTile(0),
+                calls.size() == 1 ? TileResult::kRan : TileResult::kWaitingForCaller);
     }
     return calls;
   }
@@ -60,14 +59,14 @@ class CoalescerTest : public testing::Test {
   static void Finish(const std::vector<std::shared_ptr<JobProgress>>& calls, int worker = 0) {
     for (bool busy = true; busy; std::this_thread::yield()) {
       busy = false;
-      for (const auto& call : calls) busy |= call->RunTile(worker) != Turn::kFinished;
+      for (const auto& call : calls) busy |= call->RunTile(worker) != TileResult::kFinished;
     }
   }
 
   void ExpectAsAlone(const JobProgress& call, double index) {
     ASSERT_TRUE(call.status().ok()) << call.status();
     EXPECT_EQ(
-        FirstDifference(call.result(0)->Host().value(), RunToEnd(device_, JobFor(index))->at(0)),
+        FirstDifference(call.result(0).Host().value(), RunToEnd(device_, JobFor(index))->at(0)),
         "");
   }
 
@@ -102,10 +101,10 @@ TEST_F(CoalescerTest, ABadIndexFailsOnlyItsOwnCall) {
 TEST_F(CoalescerTest, ACancelledCallHarmsNoOther) {
   const auto calls = Arrive({0, 1, 2, 3, 4});
   calls[4]->Cancel(absl::CancelledError("while it waits"));
-  EXPECT_EQ(calls[4]->RunTile(0), Turn::kFinished);
+  EXPECT_EQ(calls[4]->RunTile(0), TileResult::kFinished);
   calls[0]->Cancel(absl::CancelledError("while it runs alone"));
   Finish({calls[0]});
-  ASSERT_EQ(calls[1]->RunTile(0), Turn::kRan);
+  ASSERT_EQ(calls[1]->RunTile(0), TileResult::kRan);
   calls[1]->Cancel(absl::CancelledError("while it runs with others"));
   Finish(calls);
   for (const int index : {0, 1, 4}) EXPECT_TRUE(absl::IsCancelled(calls[index]->status()));

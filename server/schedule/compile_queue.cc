@@ -17,9 +17,9 @@ double ThreadSeconds() {
   return absl::ToDoubleSeconds(absl::DurationFromTimespec(time));
 }
 
-bool TryTake(std::atomic<int>& slots) {
-  int free = slots;
-  while (free > 0 && !slots.compare_exchange_weak(free, free - 1)) continue;
+bool TryTake(std::atomic<int>& permits) {
+  int free = permits;
+  while (free > 0 && !permits.compare_exchange_weak(free, free - 1)) continue;
   return free > 0;
 }
 
@@ -27,7 +27,7 @@ bool TryTake(std::atomic<int>& slots) {
 
 CompileQueue::Level::Level(double seconds, int threads, int max_queue)
     : allowed_seconds(seconds),
-      overrun_slots(threads / 2),
+      overrun_permits(threads / 2),
       pool("hp-compile", threads, max_queue) {}
 
 CompileQueue::CompileQueue(int threads_per_level, int max_queue) {
@@ -74,11 +74,11 @@ void CompileQueue::Attempt(Work work, size_t level) {
       return absl::DeadlineExceededError("the call's deadline has passed");
     }
     if (overruns || ThreadSeconds() < end) return absl::OkStatus();
-    overruns = TryTake(here.overrun_slots);
+    overruns = TryTake(here.overrun_permits);
     is_demoted = !overruns;
     return is_demoted ? absl::CancelledError("the compile starts again") : absl::OkStatus();
   });
-  if (overruns) ++here.overrun_slots;
+  if (overruns) ++here.overrun_permits;
   if (status.ok()) return;
   if (is_demoted) return Enqueue(std::move(work), level + 1);
   work.attempt = nullptr;

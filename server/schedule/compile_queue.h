@@ -10,7 +10,7 @@
 #include <utility>
 
 #include "absl/status/status.h"
-#include "server/schedule/request.h"
+#include "server/schedule/caller.h"
 #include "server/schedule/worker_pool.h"
 
 namespace halfpipe {
@@ -46,7 +46,7 @@ class CompileQueue {
     Level(double seconds, int threads, int max_queue);
 
     const double allowed_seconds;  // of a thread's CPU time
-    std::atomic<int> overrun_slots;
+    std::atomic<int> overrun_permits;
     WorkerPool pool;
   };
 

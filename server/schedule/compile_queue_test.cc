@@ -5,7 +5,7 @@
 #include <atomic>
 #include <future>
 
-#include "kernels/tensor/status_macros.h"
+#include "kernels/base/status_macros.h"
 
 namespace halfpipe {
 namespace {

@@ -9,7 +9,7 @@
 
 namespace halfpipe {
 
-Dispatcher::Lane::Lane(Device& device, int max_queue)
+Dispatcher::DeviceQueue::DeviceQueue(Device& device, int max_queue)
     : device(device),
       pool(absl::StrCat("hp-", device.description().name), device.description().parallelism,
            max_queue) {}
@@ -17,41 +17,42 @@ Dispatcher::Lane::Lane(Device& device, int max_queue)
 Dispatcher::Dispatcher(std::span<const std::unique_ptr<Device>> devices, const Options& options)
     : options_(options), coalescer_(*devices.front()) {
   for (const std::unique_ptr<Device>& device : devices) {
-    lanes_.emplace_back(*device, options.max_queue);
+    device_queues_.emplace_back(*device, options.max_queue);
   }
 }
 
 Dispatcher::~Dispatcher() {
   // The CPU goes last, as the others' jobs may fall back to it.
-  while (!lanes_.empty()) lanes_.pop_back();
+  while (!device_queues_.empty()) device_queues_.pop_back();
 }
 
-bool Dispatcher::Allows(absl::string_view wanted, const Lane& lane) const {
-  const bool is_gpu = &lane != &lanes_.front();
+bool Dispatcher::Allows(absl::string_view wanted, const DeviceQueue& device_queue) const {
+  const bool is_gpu = &device_queue != &device_queues_.front();
   if (wanted.empty()) return is_gpu || !options_.gpu_only;
-  return wanted == "cuda" ? is_gpu : wanted == lane.device.description().name;
+  return wanted == "cuda" ? is_gpu : wanted == device_queue.device.description().name;
 }
 
 absl::Status Dispatcher::health() const {
-  const auto usable = [&](const Lane& lane) {
-    return Allows("", lane) && lane.device.health().ok();
+  const auto usable = [&](const DeviceQueue& device_queue) {
+    return Allows("", device_queue) && device_queue.device.health().ok();
   };
-  return std::ranges::any_of(lanes_, usable) ? absl::OkStatus() : NoDeviceError("");
+  return std::ranges::any_of(device_queues_, usable) ? absl::OkStatus() : NoDeviceError("");
 }
 
 absl::Status Dispatcher::NoDeviceError(absl::string_view wanted) const {
-  for (const Lane& lane : lanes_) {
-    if (Allows(wanted, lane)) {
-      return absl::UnavailableError(absl::StrCat("the device ", lane.device.description().name,
-                                                 " was lost: ", lane.device.health().message()));
+  for (const DeviceQueue& device_queue : device_queues_) {
+    if (Allows(wanted, device_queue)) {
+      return absl::UnavailableError(
+          absl::StrCat("the device ", device_queue.device.description().name,
+                       " was lost: ", device_queue.device.health().message()));
     }
   }
-  const auto name = [](std::string* out, const Lane& lane) {
-    out->append(lane.device.description().name);
+  const auto name = [](std::string* out, const DeviceQueue& device_queue) {
+    out->append(device_queue.device.description().name);
   };
   return absl::FailedPreconditionError(absl::StrCat("there is no device ", Quoted(wanted),
                                                     "; this server has ",
-                                                    absl::StrJoin(lanes_, ", ", name)));
+                                                    absl::StrJoin(device_queues_, ", ", name)));
 }
 
 absl::StatusOr<Dispatcher::Placement> Dispatcher::Place(const Job& job, double download_bytes,
@@ -59,24 +60,27 @@ absl::StatusOr<Dispatcher::Placement> Dispatcher::Place(const Job& job, double d
                                                         const Caller& caller) {
   Placement best;
   double best_finish = kNever;
-  for (Lane& lane : lanes_) {
-    if (!Allows(wanted, lane) || !lane.device.health().ok()) continue;
-    Placement placement{&lane, lane.device.EstimateJob(job)};
-    if (&lane == &cpu() && Coalescer::Suits(job, placement.estimate)) {
+  for (DeviceQueue& device_queue : device_queues_) {
+    if (!Allows(wanted, device_queue) || !device_queue.device.health().ok()) continue;
+    Placement placement{&device_queue, device_queue.device.EstimateJob(job)};
+    if (&device_queue == &cpu() && Coalescer::Suits(job, placement.estimate)) {
       placement.coalescer = &coalescer_;
       placement.estimate.host_bytes += Coalescer::ExtraBytes(job);
     }
     const double seconds = placement.estimate.seconds;
-    if (lanes_.size() == 1) return placement;
-    double finish = seconds + lane.pool.ExpectedWait({caller.client, seconds});
+    if (device_queues_.size() == 1) return placement;
+    double finish = seconds + device_queue.pool.ExpectedWait({caller.client, seconds});
     // A GPU's estimate leaves kept outputs where they are.
-    if (&lane != &cpu()) finish += download_bytes / kDownloadBytesPerSecond;
-    if (best.lane == nullptr || finish < best_finish) {
+    if (&device_queue != &cpu()) finish += download_bytes / kDownloadBytesPerSecond;
+    if (best.device_queue == nullptr || finish < best_finish) {
       best = placement;
       best_finish = finish;
     }
   }
-  if (best.lane == nullptr) return NoDeviceError(wanted);
+  if (best.device_queue == nullptr) return NoDeviceError(wanted);
+  for (DeviceQueue& other : device_queues_) {
+    if (&other != best.device_queue && Allows(wanted, other)) other.device.NotePassedOver(job);
+  }
   return best;
 }
 

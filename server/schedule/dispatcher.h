@@ -7,9 +7,9 @@
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
-#include "kernels/device/device.h"
+#include "kernels/runtime/device.h"
+#include "server/schedule/caller.h"
 #include "server/schedule/coalescer.h"
-#include "server/schedule/request.h"
 #include "server/schedule/worker_pool.h"
 
 namespace halfpipe {
@@ -22,14 +22,14 @@ class Dispatcher {
     bool gpu_only = false;
     int max_queue = 2048;
   };
-  struct Lane {
-    Lane(Device& device, int max_queue);
+  struct DeviceQueue {
+    DeviceQueue(Device& device, int max_queue);
 
     Device& device;
     WorkerPool pool;
   };
   struct Placement {
-    Lane* lane = nullptr;
+    DeviceQueue* device_queue = nullptr;
     Device::Estimate estimate;
     Coalescer* coalescer = nullptr;  // if the job should run with others like it
   };
@@ -38,8 +38,8 @@ class Dispatcher {
   Dispatcher(std::span<const std::unique_ptr<Device>> devices, const Options& options);
   ~Dispatcher();
 
-  Lane& cpu() { return lanes_.front(); }
-  std::deque<Lane>& lanes() { return lanes_; }
+  DeviceQueue& cpu() { return device_queues_.front(); }
+  std::deque<DeviceQueue>& device_queues() { return device_queues_; }
   // UNAVAILABLE once jobs that name no device have nowhere to run.
   absl::Status health() const;
 
@@ -49,12 +49,12 @@ class Dispatcher {
                                   const Caller& caller);
 
  private:
-  bool Allows(absl::string_view wanted, const Lane& lane) const;
+  bool Allows(absl::string_view wanted, const DeviceQueue& device_queue) const;
   absl::Status NoDeviceError(absl::string_view wanted) const;
 
   const Options options_;
   Coalescer coalescer_;  // for the CPU, where a row's bits do not depend on its company
-  std::deque<Lane> lanes_;
+  std::deque<DeviceQueue> device_queues_;
 };
 
 }  // namespace halfpipe

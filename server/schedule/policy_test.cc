@@ -10,8 +10,8 @@
 #include <random>
 #include <vector>
 
-#include "server/store/byte_size.h"
-#include "server/store/memory_budget.h"
+#include "server/memory/byte_size.h"
+#include "server/memory/memory_budget.h"
 
 namespace halfpipe {
 namespace {

@@ -4,8 +4,8 @@
 #include <utility>
 #include <vector>
 
-#include "kernels/plan/stack.h"
-#include "kernels/tensor/status_macros.h"
+#include "kernels/base/status_macros.h"
+#include "kernels/compiler/planner/stack.h"
 
 namespace halfpipe {
 
@@ -23,15 +23,15 @@ absl::StatusOr<Job> StackJobs(std::span<const Job> jobs) {
     HP_ASSIGN_OR_RETURN(Tensor all, Tensor::Allocate(stacked.plan->bindings[index].type));
     std::byte* next = all.mutable_data();
     for (const Job& job : jobs) {
-      HP_ASSIGN_OR_RETURN(const Tensor one, job.arguments[index].value->Host());
+      HP_ASSIGN_OR_RETURN(const Tensor one, job.arguments[index].handle.Host());
       next = std::copy_n(one.data(), one.bytes(), next);
     }
-    stacked.arguments[index].value = std::make_shared<Value>(std::move(all));
+    stacked.arguments[index].handle = TensorHandle(std::move(all));
   }
   return stacked;
 }
 
-absl::StatusOr<Tensor> Unstack(Value& stacked, const TensorType& type, int index) {
+absl::StatusOr<Tensor> Unstack(const TensorHandle& stacked, const TensorType& type, int index) {
   HP_ASSIGN_OR_RETURN(Tensor all, stacked.Host());
   if (all.type() == type) return all;
   // A slice would keep every caller's part in memory for as long as one of them is stored.

@@ -5,7 +5,7 @@
 #include <span>
 
 #include "absl/status/statusor.h"
-#include "kernels/device/device.h"
+#include "kernels/runtime/device.h"
 
 namespace halfpipe {
 
@@ -13,6 +13,6 @@ namespace halfpipe {
 absl::StatusOr<Job> StackJobs(std::span<const Job> jobs);
 
 // A copy of the part of `stacked` that belongs to job number `index`.
-absl::StatusOr<Tensor> Unstack(Value& stacked, const TensorType& type, int index);
+absl::StatusOr<Tensor> Unstack(const TensorHandle& stacked, const TensorType& type, int index);
 
 }  // namespace halfpipe

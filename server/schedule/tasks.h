@@ -2,17 +2,12 @@
 #pragma once
 
 #include <atomic>
-#include <cstdint>
 #include <functional>
 #include <memory>
 #include <mutex>
-#include <optional>
-#include <string>
-#include <vector>
 
 #include "absl/status/status.h"
-#include "kernels/device/execution.h"
-#include "kernels/tensor/content_name.h"
+#include "kernels/runtime/execution.h"
 #include "server/schedule/coalescer.h"
 #include "server/schedule/worker_pool.h"
 
@@ -29,7 +24,7 @@ class JobTask final : public Task {
   // With a `coalescer`, the job may run as one with others.
   JobTask(Device& device, WorkerPool& pool, Coalescer* coalescer, Job job, Events events);
 
-  Turn RunTile(int worker) override;
+  TileResult RunTile(int worker) override;
   bool worth_a_turn() const override { return execution_->worth_a_turn(); }
   void Cancel(absl::Status reason) override { execution_->Cancel(reason); }
   void OnFinished() override { finished_(*this); }
@@ -52,7 +47,7 @@ class SerialTask : public Task {
   explicit SerialTask(Finished finished) : finished_(std::move(finished)) {}
 
   // The base class does nothing, so all its work is in `finished`.
-  Turn RunTile(int /*worker*/) override { return Turn::kFinished; }
+  TileResult RunTile(int /*worker*/) override { return TileResult::kFinished; }
   void Cancel(absl::Status reason) final;
   void OnFinished() final;
 
@@ -63,29 +58,6 @@ class SerialTask : public Task {
   Finished finished_;
   mutable std::mutex mutex_;
   absl::Status status_;
-};
-
-// Checks that tensors have the content that their `sha256.` names say.
-class ContentCheck final : public SerialTask {
- public:
-  struct Claim {
-    std::string name;
-    std::shared_ptr<Value> value;
-    // If set, how many of its elements are in place so far.
-    const std::atomic<int64_t>* arrived = nullptr;
-  };
-
-  ContentCheck(std::vector<Claim> claims, Finished finished);
-
-  double seconds() const;
-  Turn RunTile(int worker) override;
-
- private:
-  absl::StatusOr<Turn> HashSome(const Claim& claim);
-
-  std::vector<Claim> claims_;  // the last one is being hashed
-  std::optional<ContentHasher> hasher_;
-  int64_t hashed_bytes_ = 0;
 };
 
 }  // namespace halfpipe

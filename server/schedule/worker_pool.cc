@@ -7,7 +7,7 @@
 #include <optional>
 #include <utility>
 
-#include "kernels/tensor/status_macros.h"
+#include "kernels/base/status_macros.h"
 
 namespace halfpipe {
 namespace {
@@ -80,14 +80,14 @@ absl::Status WorkerPool::RunOrSubmit(std::shared_ptr<Task> task, Ticket ticket,
   const double start = Now();
   if (one_thread_seconds <= kBriefSeconds && start < ticket.deadline) {
     const double end = std::min(start + kMostSecondsHere, ticket.deadline);
-    Task::Turn turn = task->RunTile(/*worker=*/0);
-    while (turn == Task::Turn::kRan && Now() < end) turn = task->RunTile(/*worker=*/0);
-    if (turn == Task::Turn::kFinished) {
+    TileResult turn = task->RunTile(/*worker=*/0);
+    while (turn == TileResult::kRan && Now() < end) turn = task->RunTile(/*worker=*/0);
+    if (turn == TileResult::kFinished) {
       task->OnFinished();
       return absl::OkStatus();
     }
     // It is not refused halfway for having been slow.
-    ticket.admitted |= turn == Task::Turn::kRan;
+    ticket.admitted |= turn == TileResult::kRan;
   }
   return Submit(std::move(task), ticket);
 }
@@ -206,15 +206,15 @@ WorkerPool::TurnEnd WorkerPool::RunTiles(Task& task, double start, int worker) {
   while (true) {
     const uint64_t wakes = task.wakes_;
     switch (task.RunTile(worker)) {
-      case Task::Turn::kFinished:
+      case TileResult::kFinished:
         return {Policy::Outcome::kFinished};
-      case Task::Turn::kWaitingForCaller:
+      case TileResult::kWaitingForCaller:
         return {Policy::Outcome::kParked, wakes};
-      case Task::Turn::kWaitingForTiles:
+      case TileResult::kWaitingForTiles:
         SpinUntil([&] { return task.worth_a_turn() || wanted_elsewhere(); }, kSpinForTiles);
         if (!task.worth_a_turn()) return {Policy::Outcome::kParked, wakes};
         break;
-      case Task::Turn::kRan:
+      case TileResult::kRan:
         break;
     }
     const bool asked = yield_wanted_.load(std::memory_order_relaxed) &&

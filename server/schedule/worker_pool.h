@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "kernels/device/execution.h"
+#include "kernels/runtime/execution.h"
 #include "server/schedule/policy.h"
 
 namespace halfpipe {
@@ -23,11 +23,9 @@ double Now();
 // Work that comes in bounded pieces. The first three methods are as Execution's.
 class Task {
  public:
-  using Turn = Execution::Turn;
-
   virtual ~Task() = default;
 
-  virtual Turn RunTile(int worker) = 0;
+  virtual TileResult RunTile(int worker) = 0;
   virtual bool worth_a_turn() const { return true; }
   virtual void Cancel(absl::Status reason) = 0;
   // Called once, with no lock held, by the first worker that sees kFinished.

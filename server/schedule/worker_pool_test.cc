@@ -12,9 +12,9 @@ class CountedTask final : public Task {
  public:
   CountedTask(int tiles, std::chrono::milliseconds each) : tiles_(tiles), each_(each) {}
 
-  Turn RunTile(int /*worker*/) override {
+  TileResult RunTile(int /*worker*/) override {
     std::this_thread::sleep_for(each_);
-    return ++tiles_run < tiles_ ? Turn::kRan : Turn::kFinished;
+    return ++tiles_run < tiles_ ? TileResult::kRan : TileResult::kFinished;
   }
   void Cancel(absl::Status /*reason*/) override {}
   void OnFinished() override { finisher = std::this_thread::get_id(); }

@@ -4,22 +4,22 @@
 
 namespace halfpipe {
 
-void EvictionOrder::Add(const Resident& resident) {
+void EvictionOrder::Add(const ResidentTensor& resident) {
   places_[&resident] = by_use_.emplace(resident.last_use(), &resident);
   bytes_ += resident.charged_bytes();
 }
 
-void EvictionOrder::Remove(const Resident& resident) {
+void EvictionOrder::Remove(const ResidentTensor& resident) {
   by_use_.erase(places_.extract(&resident).mapped());
   bytes_ -= resident.charged_bytes();
 }
 
-std::vector<const Resident*> EvictionOrder::ChooseVictims(int64_t bytes) {
-  std::vector<const Resident*> victims;
+std::vector<const ResidentTensor*> EvictionOrder::ChooseVictims(int64_t bytes) {
+  std::vector<const ResidentTensor*> victims;
   // Each is moved once at most, or a tensor in constant use would keep this loop going.
-  std::unordered_set<const Resident*> moved;
+  std::unordered_set<const ResidentTensor*> moved;
   for (auto place = by_use_.begin(); place != by_use_.end() && bytes > 0;) {
-    const Resident& resident = *place->second;
+    const ResidentTensor& resident = *place->second;
     if (resident.last_use() != place->first && moved.insert(&resident).second) {
       places_[&resident] = by_use_.emplace(resident.last_use(), &resident);
       place = by_use_.erase(place);

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "server/store/byte_size.h"
+#include "server/memory/byte_size.h"
 
 namespace halfpipe {
 

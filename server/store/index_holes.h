@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "server/store/memory_budget.h"
+#include "server/memory/memory_budget.h"
 
 namespace halfpipe {
 

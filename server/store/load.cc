@@ -7,7 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "halfpipe/tensor_file.h"
-#include "kernels/tensor/status_macros.h"
+#include "kernels/base/status_macros.h"
 #include "server/store/names.h"
 
 namespace halfpipe {
@@ -42,8 +42,9 @@ absl::StatusOr<LoadReport> Load(const LoadSource& source, std::optional<DType> f
     TensorStore::Write write{
         file.is_checkpoint ? absl::StrCat(source.prefix, ".", loaded.name) : source.prefix,
         {std::make_shared<Reservation>(std::move(charges[loaded.name])),
-         std::make_shared<Value>(std::move(loaded.tensor))}};
-    const int64_t overhead_bytes = Resident::OverheadBytes(write.name, write.tensor.value->type());
+         TensorHandle(std::move(loaded.tensor))}};
+    const int64_t overhead_bytes =
+        ResidentTensor::OverheadBytes(write.name, write.tensor.handle.type());
     HP_ASSIGN_OR_RETURN(write.overhead, budget.Reserve(overhead_bytes, source.path));
     if (const absl::Status status = store.Preload(std::move(write)); !status.ok()) {
       return absl::Status(status.code(), absl::StrCat(source.path, ": ", status.message()));

@@ -9,7 +9,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "halfpipe/dtype.h"
-#include "server/store/memory_budget.h"
+#include "server/memory/memory_budget.h"
 #include "server/store/tensor_store.h"
 
 namespace halfpipe {

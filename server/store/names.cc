@@ -6,8 +6,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
+#include "kernels/base/status_macros.h"
 #include "kernels/tensor/content_name.h"
-#include "kernels/tensor/status_macros.h"
 
 namespace halfpipe {
 namespace {

@@ -13,9 +13,9 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "kernels/program/declarations.h"
-#include "kernels/program/diagnostics.h"
-#include "kernels/tensor/status_macros.h"
+#include "kernels/base/status_macros.h"
+#include "kernels/compiler/expand/declarations.h"
+#include "kernels/compiler/syntax/diagnostics.h"
 #include "server/store/names.h"
 
 namespace halfpipe {

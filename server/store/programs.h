@@ -10,7 +10,7 @@
 
 #include "absl/status/statusor.h"
 #include "halfpipe/dtype.h"
-#include "kernels/program/compile.h"
+#include "kernels/compiler/expand/compile.h"
 
 namespace halfpipe {
 

@@ -5,8 +5,8 @@
 #include <thread>
 
 #include "absl/strings/str_cat.h"
-#include "kernels/tensor/status_macros.h"
-#include "server/store/byte_size.h"
+#include "kernels/base/status_macros.h"
+#include "server/memory/byte_size.h"
 #include "server/store/tensor_store.h"
 
 namespace halfpipe {
@@ -22,13 +22,13 @@ class ReclaimTest : public testing::Test {
                    absl::Duration ttl = absl::Hours(1)) {
     const TensorType type{DType::kI32, {bytes / 4}};
     HP_ASSIGN_OR_RETURN(Reservation charge,
-                        budget_.Reserve(bytes + Resident::OverheadBytes(name, type), ""));
+                        budget_.Reserve(bytes + ResidentTensor::OverheadBytes(name, type), ""));
     HP_ASSIGN_OR_RETURN(Tensor tensor, Tensor::Allocate(type));
     std::ranges::fill(tensor.mutable_view<int32_t>(), value);
     std::vector<TensorStore::Write> writes;
-    writes.push_back({name,
-                      {std::make_shared<Reservation>(charge.Split(bytes)),
-                       std::make_shared<Value>(std::move(tensor))}});
+    writes.push_back(
+        {name,
+         {std::make_shared<Reservation>(charge.Split(bytes)), TensorHandle(std::move(tensor))}});
     writes.back().overhead = std::move(charge);
     return store_.Commit(std::move(writes), ttl);
   }
@@ -55,7 +55,7 @@ class ReclaimTest : public testing::Test {
 
   void ExpectSurvivors(const Snapshot& snapshot, int count) {
     for (int i = 0; i < count; i += 4) {
-      const auto tensor = snapshot.Lookup(absl::StrCat(i))->Read().value->Host();
+      const auto tensor = snapshot.Lookup(absl::StrCat(i))->Read().handle.Host();
       ASSERT_EQ(std::ranges::count(tensor->view<int32_t>(), i), 384) << i;
     }
   }
@@ -112,14 +112,14 @@ TEST_F(ReclaimTest, OnlyACachedTensorWithNoReaderIsEvicted) {
   ASSERT_TRUE(Put("a", 20 * kMiB).ok());
   ASSERT_TRUE(Put(Cached('1'), 20 * kMiB, 0, kForever).ok());
   ASSERT_TRUE(Put(Cached('2'), 20 * kMiB).ok());
-  ChargedValue reader = store_.snapshot().Lookup(Cached('2'))->Read();
+  ChargedTensor reader = store_.snapshot().Lookup(Cached('2'))->Read();
   EXPECT_TRUE(absl::IsResourceExhausted(Put("b", 20 * kMiB)));
   reader = {};
   // A snapshot is no reader, or any compile would pin the whole cache.
   const Snapshot before = store_.snapshot();
   EXPECT_TRUE(Put("b", 20 * kMiB).ok());
   EXPECT_EQ(Held(), "ab1");
-  EXPECT_EQ(before.Lookup(Cached('2'))->Read().value, nullptr);
+  EXPECT_FALSE(before.Lookup(Cached('2'))->Read().handle);
 }
 
 TEST_F(ReclaimTest, ACallThatCannotFitAnywayEvictsNothing) {

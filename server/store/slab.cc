@@ -5,8 +5,8 @@
 #include <utility>
 
 #include "absl/base/config.h"
+#include "kernels/base/status_macros.h"
 #include "kernels/tensor/memory.h"
-#include "kernels/tensor/status_macros.h"
 
 #ifdef ABSL_HAVE_ADDRESS_SANITIZER
 #include <sanitizer/lsan_interface.h>

@@ -13,7 +13,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
-#include "server/store/memory_budget.h"
+#include "server/memory/memory_budget.h"
 
 namespace halfpipe {
 

@@ -5,7 +5,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "kernels/program/diagnostics.h"
+#include "kernels/compiler/syntax/diagnostics.h"
 #include "kernels/tensor/content_name.h"
 #include "server/store/names.h"
 
@@ -17,8 +17,9 @@ absl::Status MissingTensorError(absl::string_view name, absl::string_view neares
   return absl::NotFoundError(message);
 }
 
-absl::StatusOr<std::shared_ptr<const Resident>> Snapshot::Require(absl::string_view name) const {
-  if (std::shared_ptr<const Resident> resident = Lookup(name)) return resident;
+absl::StatusOr<std::shared_ptr<const ResidentTensor>> Snapshot::Require(
+    absl::string_view name) const {
+  if (std::shared_ptr<const ResidentTensor> resident = Lookup(name)) return resident;
   language::NearestName nearest;
   // One digest is never a misspelling of another.
   if (!absl::StartsWith(name, kContentNamePrefix)) {
@@ -28,28 +29,28 @@ absl::StatusOr<std::shared_ptr<const Resident>> Snapshot::Require(absl::string_v
 }
 
 void Snapshot::List(absl::string_view prefix, absl::string_view after,
-                    const std::function<bool(const Resident&)>& visit) const {
-  tree_.VisitFrom(std::max(prefix, after), [&](const Resident& resident) {
+                    const std::function<bool(const ResidentTensor&)>& visit) const {
+  tree_.VisitFrom(std::max(prefix, after), [&](const ResidentTensor& resident) {
     return resident.name() == after ||
            (absl::StartsWith(resident.name(), prefix) && visit(resident));
   });
 }
 
 std::optional<TensorType> Snapshot::Find(absl::string_view name) const {
-  const std::shared_ptr<const Resident> resident = Lookup(name);
+  const std::shared_ptr<const ResidentTensor> resident = Lookup(name);
   if (resident == nullptr) return std::nullopt;
   return resident->type();
 }
 
 bool Snapshot::HasPrefix(absl::string_view prefix) const {
   bool found = false;
-  List(prefix, "", [&](const Resident&) { return !(found = true); });
+  List(prefix, "", [&](const ResidentTensor&) { return !(found = true); });
   return found;
 }
 
 void Snapshot::ForEachName(absl::string_view prefix,
                            const std::function<bool(absl::string_view)>& visit) const {
-  List(prefix, "", [&](const Resident& resident) { return visit(resident.name()); });
+  List(prefix, "", [&](const ResidentTensor& resident) { return visit(resident.name()); });
 }
 
 }  // namespace halfpipe

@@ -8,24 +8,26 @@
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
-#include "kernels/program/compile.h"
+#include "kernels/compiler/expand/compile.h"
 #include "server/store/name_tree.h"
-#include "server/store/resident.h"
+#include "server/store/resident_tensor.h"
 
 namespace halfpipe {
 
 // It pins every tensor that cannot be evicted, so it should not be kept for long.
 class Snapshot final : public ResidentTypes {
  public:
-  explicit Snapshot(NameTree<Resident> tree) : tree_(std::move(tree)) {}
+  explicit Snapshot(NameTree<ResidentTensor> tree) : tree_(std::move(tree)) {}
 
   // Null if there is none.
-  std::shared_ptr<const Resident> Lookup(absl::string_view name) const { return tree_.Find(name); }
+  std::shared_ptr<const ResidentTensor> Lookup(absl::string_view name) const {
+    return tree_.Find(name);
+  }
   // The same, but NOT_FOUND if there is none. Finding the nearest name for it can take long.
-  absl::StatusOr<std::shared_ptr<const Resident>> Require(absl::string_view name) const;
+  absl::StatusOr<std::shared_ptr<const ResidentTensor>> Require(absl::string_view name) const;
   // Visits in order those with `prefix` whose names come after `after`, while `visit` returns true.
   void List(absl::string_view prefix, absl::string_view after,
-            const std::function<bool(const Resident&)>& visit) const;
+            const std::function<bool(const ResidentTensor&)>& visit) const;
 
   std::optional<TensorType> Find(absl::string_view name) const override;
   bool HasPrefix(absl::string_view prefix) const override;
@@ -33,7 +35,7 @@ class Snapshot final : public ResidentTypes {
                    const std::function<bool(absl::string_view)>& visit) const override;
 
  private:
-  NameTree<Resident> tree_;
+  NameTree<ResidentTensor> tree_;
 };
 
 // NOT_FOUND for a name that holds no tensor.

@@ -10,8 +10,8 @@
 #include "absl/strings/str_cat.h"
 #include "halfpipe/tensor_file.h"
 #include "kernels/tensor/memory.h"
-#include "server/store/byte_size.h"
-#include "server/store/host_limits.h"
+#include "server/memory/byte_size.h"
+#include "server/memory/host_limits.h"
 #include "server/store/load.h"
 #include "server/store/programs.h"
 
@@ -125,7 +125,7 @@ TEST_F(FolderTest, LoadsWithinTheBudget) {
   ASSERT_TRUE(LoadZeros("w", {300, 1000}).ok());
   EXPECT_EQ(store_.snapshot().Find("w"), (TensorType{DType::kF16, {300, 1000}}));
   const int64_t used = budget_.used_bytes();
-  EXPECT_EQ(used, 600'000 + Resident::OverheadBytes("w", {DType::kF16, {300, 1000}}));
+  EXPECT_EQ(used, 600'000 + ResidentTensor::OverheadBytes("w", {DType::kF16, {300, 1000}}));
   EXPECT_THAT(MessageOf(LoadZeros("v", {300, 1000})),
               AllOf(HasSubstr("zeros.npy"), HasSubstr("--memory_limit")));
   EXPECT_EQ(budget_.used_bytes(), used);

@@ -5,8 +5,8 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
+#include "kernels/base/status_macros.h"
 #include "kernels/tensor/content_name.h"
-#include "kernels/tensor/status_macros.h"
 #include "server/store/names.h"
 
 namespace halfpipe {
@@ -33,12 +33,13 @@ class TensorStore::Transaction {
   ~Transaction() { store_.index_holes_.Update(store_.size_ + std::ssize(store_.expiries_)); }
 
   // Changes no name yet, so that a failure loses nothing.
-  absl::StatusOr<std::shared_ptr<const Resident>> MakeEntry(Write& write, absl::Duration expiry) {
-    return Resident::Make(store_.heap_, {write.name, ++store_.last_version_, expiry}, write.tensor,
-                          std::move(write.overhead));
+  absl::StatusOr<std::shared_ptr<const ResidentTensor>> MakeEntry(Write& write,
+                                                                  absl::Duration expiry) {
+    return ResidentTensor::Make(store_.heap_, {write.name, ++store_.last_version_, expiry},
+                                write.tensor, std::move(write.overhead));
   }
 
-  void Put(const std::shared_ptr<const Resident>& resident) {
+  void Put(const std::shared_ptr<const ResidentTensor>& resident) {
     Unlist(resident->name());
     store_.tree_.Insert(resident);
     ++store_.size_;
@@ -57,7 +58,7 @@ class TensorStore::Transaction {
  private:
   // Takes the name's entry out of all but the tree.
   bool Unlist(absl::string_view name) {
-    std::shared_ptr<const Resident> resident = store_.tree_.Find(name);
+    std::shared_ptr<const ResidentTensor> resident = store_.tree_.Find(name);
     if (resident == nullptr) return false;
     --store_.size_;
     store_.expiries_.erase({resident->expiry(), resident.get()});
@@ -68,7 +69,7 @@ class TensorStore::Transaction {
 
   TensorStore& store_;
   // Before the lock, so that unmapping a large tensor holds up nobody.
-  std::vector<std::shared_ptr<const Resident>> removed_;
+  std::vector<std::shared_ptr<const ResidentTensor>> removed_;
   const std::lock_guard<std::mutex> lock_;
 };
 
@@ -117,7 +118,7 @@ absl::Status TensorStore::Commit(std::vector<Write> writes, absl::Duration ttl) 
   Transaction transaction(*this);
   for (const Write& write : writes) {
     if (!write.expected_version) continue;
-    const std::shared_ptr<const Resident> current = tree_.Find(write.name);
+    const std::shared_ptr<const ResidentTensor> current = tree_.Find(write.name);
     if (current == nullptr || current->version() != write.expected_version) {
       return absl::AbortedError(absl::StrCat(
           "the tensor ", Quoted(write.name),
@@ -125,7 +126,7 @@ absl::Status TensorStore::Commit(std::vector<Write> writes, absl::Duration ttl) 
     }
   }
   const absl::Duration expiry = clock_() + ttl;
-  std::vector<std::shared_ptr<const Resident>> entries;
+  std::vector<std::shared_ptr<const ResidentTensor>> entries;
   for (Write& write : writes) {
     HP_ASSIGN_OR_RETURN(entries.emplace_back(), transaction.MakeEntry(write, expiry));
   }
@@ -174,7 +175,7 @@ bool TensorStore::Compact() {
   slab = heap_.TakeSparsest();
   if (slab == nullptr) return false;
   for (const absl::string_view name : slab->names()) {
-    const std::shared_ptr<const Resident> resident = tree_.Find(name);
+    const std::shared_ptr<const ResidentTensor> resident = tree_.Find(name);
     if (resident == nullptr || &resident->slab() != slab.get()) continue;
     const auto copy = resident->Relocated(heap_, budget_);
     if (!copy.ok()) {
@@ -196,11 +197,11 @@ bool TensorStore::Reclaim(int64_t shortfall) {
 }
 
 bool TensorStore::Evict(int64_t shortfall) {
-  std::vector<ChargedValue> evicted;  // freed outside the lock
+  std::vector<ChargedTensor> evicted;  // freed outside the lock
   Transaction transaction(*this);
-  for (const Resident* victim : evictable_.ChooseVictims(shortfall)) {
-    ChargedValue tensor = victim->Evict();
-    if (tensor.value == nullptr) continue;
+  for (const ResidentTensor* victim : evictable_.ChooseVictims(shortfall)) {
+    ChargedTensor tensor = victim->Evict();
+    if (!tensor.handle) continue;
     evicted.push_back(std::move(tensor));
     transaction.Remove(victim->name());
     ++evictions_;

@@ -1,4 +1,4 @@
-// Resident tensors: immutable, and by name.
+// ResidentTensor tensors: immutable, and by name.
 #pragma once
 
 #include <atomic>
@@ -15,11 +15,11 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "absl/time/time.h"
+#include "server/memory/memory_budget.h"
 #include "server/store/eviction_order.h"
 #include "server/store/index_holes.h"
-#include "server/store/memory_budget.h"
 #include "server/store/name_tree.h"
-#include "server/store/resident.h"
+#include "server/store/resident_tensor.h"
 #include "server/store/slab.h"
 #include "server/store/snapshot.h"
 
@@ -33,8 +33,8 @@ class TensorStore {
   using Clock = std::function<absl::Duration()>;
   struct Write {
     std::string name;
-    ChargedValue tensor;
-    // Of Resident::OverheadBytes().
+    ChargedTensor tensor;
+    // Of ResidentTensor::OverheadBytes().
     Reservation overhead;
     // If set, the name must still hold this version.
     std::optional<uint64_t> expected_version;
@@ -78,10 +78,10 @@ class TensorStore {
 
   mutable std::mutex mutex_;  // guards all below
   SlabHeap heap_;
-  NameTree<Resident> tree_;
+  NameTree<ResidentTensor> tree_;
   int64_t size_ = 0;
   uint64_t last_version_ = 0;
-  std::set<std::pair<absl::Duration, const Resident*>> expiries_;
+  std::set<std::pair<absl::Duration, const ResidentTensor*>> expiries_;
   EvictionOrder evictable_;
   IndexHoles index_holes_{budget_};
 };

@@ -8,7 +8,7 @@
 #include <thread>
 
 #include "absl/strings/str_cat.h"
-#include "server/store/byte_size.h"
+#include "server/memory/byte_size.h"
 #include "server/store/names.h"
 
 namespace halfpipe {
@@ -21,30 +21,30 @@ using testing::IsEmpty;
 std::vector<std::string> Names(const Snapshot& snapshot, absl::string_view prefix = "",
                                absl::string_view after = "") {
   std::vector<std::string> names;
-  snapshot.List(prefix, after, [&](const Resident& resident) {
+  snapshot.List(prefix, after, [&](const ResidentTensor& resident) {
     names.emplace_back(resident.name());
     return true;
   });
   return names;
 }
 
-int NumberIn(const Resident& resident) {
-  return static_cast<int>(resident.Read().value->Host()->ValueAt(0));
+int NumberIn(const ResidentTensor& resident) {
+  return static_cast<int>(resident.Read().handle.Host()->ValueAt(0));
 }
 
 const TensorType kType{DType::kI32, {}};
 
 // A small tensor's elements are part of its entry.
-int64_t CostOf(absl::string_view name) { return Resident::OverheadBytes(name, kType); }
+int64_t CostOf(absl::string_view name) { return ResidentTensor::OverheadBytes(name, kType); }
 
 class TensorStoreTest : public testing::Test {
  protected:
   TensorStore::Write Write(std::string name, double number,
-                           const std::shared_ptr<const Resident>& expected = nullptr) {
-    Reservation overhead = *budget_.Reserve(Resident::OverheadBytes(name, kType), "");
+                           const std::shared_ptr<const ResidentTensor>& expected = nullptr) {
+    Reservation overhead = *budget_.Reserve(ResidentTensor::OverheadBytes(name, kType), "");
     return {std::move(name),
             {std::make_shared<Reservation>(*budget_.Reserve(4, "")),
-             std::make_shared<Value>(*Tensor::FromValues(kType, {&number, 1}))},
+             TensorHandle(*Tensor::FromValues(kType, {&number, 1}))},
             std::move(overhead),
             expected ? std::optional(expected->version()) : std::nullopt};
   }
@@ -176,7 +176,7 @@ TEST_F(TensorStoreTest, OldSnapshotsAgreeWithCopiesOfAMap) {
   }
   for (const auto& [snapshot, want] : history) {
     std::vector<std::pair<const std::string, int>> got;
-    snapshot.List("", "", [&](const Resident& resident) {
+    snapshot.List("", "", [&](const ResidentTensor& resident) {
       got.emplace_back(resident.name(), NumberIn(resident));
       return true;
     });

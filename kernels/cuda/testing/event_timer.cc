@@ -5,7 +5,7 @@
 #include <tuple>
 #include <utility>
 
-#include "kernels/tensor/status_macros.h"
+#include "kernels/base/status_macros.h"
 
 namespace halfpipe::cuda {
 namespace {

@@ -6,7 +6,7 @@
 
 #include <cstdint>
 
-#include "kernels/cuda/driver.h"
+#include "kernels/cuda/driver/driver.h"
 
 namespace halfpipe::cuda::fake {
 

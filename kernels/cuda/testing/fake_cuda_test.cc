@@ -7,8 +7,8 @@
 #include "absl/strings/str_cat.h"
 #include "gtest/gtest-spi.h"
 #include "gtest/gtest.h"
-#include "kernels/cuda/kernel_source.h"
-#include "kernels/cuda/stream.h"
+#include "kernels/cuda/codegen/kernel_source.h"
+#include "kernels/cuda/driver/stream.h"
 
 namespace halfpipe::cuda {
 namespace {

@@ -11,8 +11,8 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "kernels/cuda/codegen/kernel_source.h"
 #include "kernels/cuda/kernel/abi.h"
-#include "kernels/cuda/kernel_source.h"
 #include "kernels/cuda/testing/fake_state.h"
 #include "kernels/cuda/testing/grid_runner.h"
 

@@ -13,7 +13,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
-#include "kernels/cuda/kernel_source.h"
+#include "kernels/cuda/codegen/kernel_source.h"
 #include "kernels/cuda/testing/fake_state.h"
 
 namespace halfpipe::cuda::fake {

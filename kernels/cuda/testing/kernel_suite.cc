@@ -9,12 +9,12 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "kernels/compiler/testing/random_program.h"
 #include "kernels/cuda/lowering.h"
 #include "kernels/cuda/testing/programs.h"
-#include "kernels/device/errors.h"
-#include "kernels/device/run.h"
 #include "kernels/ops/testing.h"
-#include "kernels/program/testing/random_program.h"
+#include "kernels/runtime/errors.h"
+#include "kernels/runtime/run.h"
 
 #define EXPECT_RIGHT(...)                            \
   EXPECT_EQ(DifferenceOn(*usual_, __VA_ARGS__), ""); \

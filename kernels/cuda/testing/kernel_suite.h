@@ -7,8 +7,8 @@
 #include <string>
 
 #include "gtest/gtest.h"
-#include "kernels/cuda/tuning.h"
-#include "kernels/device/device.h"
+#include "kernels/cuda/driver/tuning.h"
+#include "kernels/runtime/device.h"
 
 namespace halfpipe::cuda {
 

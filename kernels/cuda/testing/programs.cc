@@ -4,28 +4,28 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "kernels/device/execution.h"
-#include "kernels/device/run.h"
+#include "kernels/base/status_macros.h"
 #include "kernels/ops/testing.h"
-#include "kernels/tensor/status_macros.h"
+#include "kernels/runtime/execution.h"
+#include "kernels/runtime/run.h"
 
 namespace halfpipe::cuda {
 
 Job JobFor(absl::string_view program, NamedTensors inputs, const Residents& residents,
            Delivery delivery) {
-  for (const auto& [name, value] : residents) inputs[name] = Tensor(value->type(), nullptr);
+  for (const auto& [name, value] : residents) inputs[name] = Tensor(value.type(), nullptr);
   Job job = MakeJob(program, inputs, delivery).value();
   for (size_t i = 0; i < job.arguments.size(); ++i) {
     const auto found = residents.find(job.plan->bindings[i].name);
-    if (found != residents.end()) job.arguments[i] = {.value = found->second, .resident = true};
+    if (found != residents.end()) job.arguments[i] = {.handle = found->second, .resident = true};
   }
   return job;
 }
 
-absl::StatusOr<std::shared_ptr<Value>> RunAndKeep(Device& device, Job job) {
+absl::StatusOr<TensorHandle> RunAndKeep(Device& device, Job job) {
   job.deliveries.assign(job.deliveries.size(), Delivery::kKeep);
   Execution execution(device, std::move(job), {});
-  while (execution.RunTile(0) != Execution::Turn::kFinished) {
+  while (execution.RunTile(0) != TileResult::kFinished) {
   }
   HP_RETURN_IF_ERROR(execution.status());
   return execution.result(0);

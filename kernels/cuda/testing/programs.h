@@ -7,19 +7,19 @@
 #include <string>
 
 #include "absl/strings/string_view.h"
-#include "kernels/device/device.h"
-#include "kernels/device/testing/jobs.h"
+#include "kernels/runtime/device.h"
+#include "kernels/runtime/testing/jobs.h"
 
 namespace halfpipe::cuda {
 
-using Residents = std::map<std::string, std::shared_ptr<Value>>;
+using Residents = std::map<std::string, TensorHandle>;
 
 // The program must compile.
 Job JobFor(absl::string_view program, NamedTensors inputs, const Residents& residents = {},
            Delivery delivery = Delivery::kStream);
 
 // Runs the job in this thread, and leaves its first output wherever the device does.
-absl::StatusOr<std::shared_ptr<Value>> RunAndKeep(Device& device, Job job);
+absl::StatusOr<TensorHandle> RunAndKeep(Device& device, Job job);
 
 enum class Zeros : uint8_t { kAlike, kSigned };
 

@@ -8,8 +8,8 @@
 #include <cerrno>
 #include <utility>
 
+#include "kernels/base/status_macros.h"
 #include "kernels/tensor/file/descriptor.h"
-#include "kernels/tensor/status_macros.h"
 
 namespace halfpipe {
 namespace {

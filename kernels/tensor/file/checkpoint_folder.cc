@@ -10,8 +10,8 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "kernels/base/status_macros.h"
 #include "kernels/tensor/file/stored_tensor.h"
-#include "kernels/tensor/status_macros.h"
 
 namespace halfpipe {
 namespace {

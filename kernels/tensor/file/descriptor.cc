@@ -7,7 +7,7 @@
 #include <cerrno>
 #include <vector>
 
-#include "kernels/tensor/status_macros.h"
+#include "kernels/base/status_macros.h"
 
 namespace halfpipe {
 

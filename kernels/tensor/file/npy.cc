@@ -9,7 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
-#include "kernels/tensor/status_macros.h"
+#include "kernels/base/status_macros.h"
 
 namespace halfpipe {
 namespace {

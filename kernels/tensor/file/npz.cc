@@ -7,10 +7,10 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "kernels/base/status_macros.h"
 #include "kernels/tensor/file/json.h"
 #include "kernels/tensor/file/npy.h"
 #include "kernels/tensor/file/zip.h"
-#include "kernels/tensor/status_macros.h"
 
 namespace halfpipe {
 namespace {

@@ -10,8 +10,8 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "kernels/base/status_macros.h"
 #include "kernels/tensor/file/json.h"
-#include "kernels/tensor/status_macros.h"
 
 namespace halfpipe {
 namespace {

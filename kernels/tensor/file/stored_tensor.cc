@@ -10,7 +10,7 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "halfpipe/half.h"
-#include "kernels/tensor/status_macros.h"
+#include "kernels/base/status_macros.h"
 #include "kernels/tensor/visit.h"
 
 namespace halfpipe {

@@ -10,6 +10,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "kernels/base/status_macros.h"
 #include "kernels/tensor/file/byte_source.h"
 #include "kernels/tensor/file/checkpoint_folder.h"
 #include "kernels/tensor/file/npy.h"
@@ -18,7 +19,6 @@
 #include "kernels/tensor/file/safetensors.h"
 #include "kernels/tensor/file/stored_tensor.h"
 #include "kernels/tensor/file/zip.h"
-#include "kernels/tensor/status_macros.h"
 
 namespace halfpipe {
 namespace {

@@ -9,8 +9,8 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "kernels/base/status_macros.h"
 #include "kernels/tensor/file/stored_tensor.h"
-#include "kernels/tensor/status_macros.h"
 
 namespace halfpipe {
 namespace {

@@ -35,6 +35,8 @@ class Tensor {
   int64_t bytes() const { return type_.bytes(); }
   const std::byte* data() const { return data_.get(); }
   std::byte* mutable_data() { return data_.get(); }
+  // data() as a pointer that keeps the elements alive.
+  const std::shared_ptr<std::byte>& shared_data() const { return data_; }
 
   // `T` is the C++ type of dtype(): Half, BFloat16, float, int32_t, int64_t or bool.
   template <typename T>

@@ -1,0 +1,33 @@
+# From text to a Graph.
+halfpipe_library(language
+  SOURCES compile_meter.cc expand/compile.cc expand/declarations.cc expand/expander.cc
+          expand/expander_names.cc expand/outer_names.cc expand/scopes.cc functions/builtins.cc
+          functions/elementwise.cc functions/indexing.cc functions/integers.cc functions/literal.cc
+          functions/operators.cc functions/reductions.cc functions/shapes.cc functions/value.cc
+          graph/graph_builder.cc graph/layout.cc syntax/constant.cc syntax/declaration.cc
+          syntax/diagnostics.cc syntax/expression_parser.cc syntax/lexer.cc syntax/parser.cc
+  PUBLIC halfpipe_ops halfpipe_tensor absl::flat_hash_map absl::flat_hash_set
+  PRIVATE absl::cord absl::int128)
+
+# From a Graph to a Plan.
+halfpipe_library(plan
+  SOURCES plan/box.cc plan/describe.cc plan/plan.cc planner/cuts.cc planner/factors.cc
+          planner/fuse.cc planner/group.cc planner/make_plan.cc planner/plan_cache.cc
+          planner/simplify.cc planner/stack.cc planner/stages.cc planner/traits.cc
+  PUBLIC halfpipe_language
+  PRIVATE absl::flat_hash_map absl::flat_hash_set absl::hash absl::strings)
+
+if(HALFPIPE_BUILD_TESTS)
+  halfpipe_library(language_testing
+    SOURCES testing/check_graph.cc testing/interpret.cc testing/random_program.cc
+    PUBLIC halfpipe_language
+    PRIVATE absl::str_format)
+endif()
+
+halfpipe_test(language
+  SOURCES expand/compile_test.cc expand/errors_test.cc expand/hints_test.cc expand/integers_test.cc
+          expand/language_test.cc expand/updates_test.cc testing/examples.cc
+  DEPS halfpipe_language_testing absl::str_format)
+halfpipe_test(plan
+  SOURCES planner/plan_cache_test.cc planner/plan_test.cc
+  DEPS halfpipe_plan halfpipe_language_testing)

@@ -1,0 +1,143 @@
+#include "kernels/compiler/expand/outer_names.h"
+
+#include <algorithm>
+#include <array>
+#include <limits>
+#include <numbers>
+#include <optional>
+#include <utility>
+
+#include "absl/strings/match.h"
+#include "kernels/compiler/syntax/diagnostics.h"
+
+namespace halfpipe::language {
+namespace {
+
+constexpr auto kConstants = std::to_array<std::pair<absl::string_view, double>>({
+    {"inf", std::numeric_limits<double>::infinity()},
+    {"nan", std::numeric_limits<double>::quiet_NaN()},
+    {"pi", std::numbers::pi},
+});
+
+// The first `count` parts of a dotted name.
+absl::string_view FirstParts(absl::string_view name, int64_t count) {
+  for (size_t i = 0; i < name.size(); ++i) {
+    if (name[i] == '.' && --count == 0) return name.substr(0, i);
+  }
+  return name;
+}
+
+}  // namespace
+
+Value OuterNames::Find(absl::string_view name) {
+  if (const auto found = found_.find(name); found != found_.end()) return found->second;
+  // The key has a copy of the name, and so has a Prefix.
+  charge_.Add(kGrowingBytes<decltype(found_)::value_type> + kBytes<Prefix> + 2 * std::ssize(name) +
+              3 * kAllocationOverhead);
+  constexpr int64_t kNanosecondsPerLookup = 1500;
+  graph_.meter().Spend(kNanosecondsPerLookup).IgnoreError();
+  std::string key(name);
+  Value value = Resolve(key);
+  found_.emplace(std::move(key), value);
+  return value;
+}
+
+bool OuterNames::MentionInput(const std::string& name) {
+  if (!inputs_.contains(name)) return false;
+  Find(name);
+  return true;
+}
+
+bool OuterNames::HasInputUnder(absl::string_view name) const {
+  const std::string prefix = absl::StrCat(name, ".");
+  const auto first = inputs_.lower_bound(prefix);
+  return first != inputs_.end() && first->first.starts_with(prefix);
+}
+
+bool OuterNames::HasTensorUnder(absl::string_view name) const {
+  return HasInputUnder(name) || residents_.HasPrefix(absl::StrCat(name, "."));
+}
+
+void OuterNames::ForEachName(absl::string_view prefix,
+                             const std::function<bool(absl::string_view)>& visit) const {
+  for (auto input = inputs_.lower_bound(std::string(prefix));
+       input != inputs_.end() && absl::StartsWith(input->first, prefix); ++input) {
+    if (!visit(input->first)) return;
+  }
+  residents_.ForEachName(prefix, visit);
+}
+
+Value OuterNames::Resolve(const std::string& name) {
+  if (const auto input = inputs_.find(name); input != inputs_.end()) {
+    return Value(TensorValue{graph_.Bind({name, /*resident=*/false, input->second}), true});
+  }
+  // Otherwise somebody's resident `w` would turn the input `w[0]` into a row of theirs.
+  if (HasInputUnder(name)) return Value(Prefix{name, /*known=*/true});
+  for (const auto& [spelling, value] : kConstants) {
+    if (spelling == name) return Value(Constant(value));
+  }
+  if (std::optional<TensorType> type = residents_.Find(name)) {
+    return Value(TensorValue{graph_.Bind({name, /*resident=*/true, *std::move(type)}), true});
+  }
+  return Value(Prefix{name, /*known=*/residents_.HasPrefix(name + ".")});
+}
+
+absl::string_view OuterNames::KnownStart(absl::string_view name) const {
+  size_t known = 0;
+  for (size_t i = 0; i < name.size(); ++i) {
+    if (name[i] != '.') continue;
+    if (!HasTensorUnder(name.substr(0, i))) break;
+    known = i + 1;
+  }
+  return name.substr(0, known);
+}
+
+absl::Status OuterNames::NotFound(absl::string_view name,
+                                  std::span<const absl::string_view> variables) const {
+  const absl::string_view root = FirstParts(name, 1);
+  const absl::string_view start = KnownStart(name);
+  NearestName nearest(graph_.meter());
+  if (start.empty()) {
+    for (const absl::string_view variable : variables) nearest.Consider(root, variable);
+    for (const auto& [input, type] : inputs_) {
+      if (!absl::StrContains(input, '.')) nearest.Consider(root, input);
+    }
+  }
+  // The name may have been meant as a prefix, so longer ones also count by their first parts.
+  const int64_t parts = std::ranges::count(name, '.') + 1;
+  ForEachName(start, [&](absl::string_view tensor) {
+    return nearest.Consider(name, tensor) && nearest.Consider(name, FirstParts(tensor, parts));
+  });
+  for (const absl::string_view constant : {"inf", "nan", "pi", "True", "False", "None"}) {
+    // Being short, these are near to any short name, so only a change of letter case counts.
+    if (absl::EqualsIgnoreCase(root, constant)) nearest.Consider(constant, constant);
+  }
+
+  std::string message = absl::StrCat(Quote(name), " is no variable, input or resident tensor");
+  if (root != name && (root == "np" || root == "numpy" || root == "torch" || root == "math")) {
+    absl::StrAppend(&message, "; the language has no modules");
+    const absl::string_view member = name.substr(root.size() + 1);
+    if (member == "newaxis") absl::StrAppend(&message, ", so write None");
+    for (const auto& [spelling, value] : kConstants) {
+      if (spelling == member) absl::StrAppend(&message, ", so write ", member);
+    }
+  } else if (root != name && nearest.best() == root) {
+    absl::StrAppend(&message, "; ", Quote(root), " has only .T, .mT and .shape");
+  } else if (!nearest.best().empty()) {
+    absl::StrAppend(&message, "; the nearest name is ", Quote(nearest.best()));
+  }
+  return absl::NotFoundError(message);
+}
+
+absl::Status OuterNames::WithExample(const absl::Status& error) const {
+  const auto prefix = error.GetPayload(kPrefixPayload);
+  if (!prefix.has_value()) return error;
+  std::string message(error.message());
+  ForEachName(std::string(*prefix) + ".", [&](absl::string_view tensor) {
+    absl::StrAppend(&message, " such as ", Quote(tensor));
+    return false;
+  });
+  return {error.code(), message};
+}
+
+}  // namespace halfpipe::language

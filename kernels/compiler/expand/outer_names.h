@@ -1,0 +1,51 @@
+// The names that a program does not define: inputs, constants and resident tensors.
+#pragma once
+
+#include <functional>
+#include <span>
+#include <string>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/status.h"
+#include "absl/strings/string_view.h"
+#include "kernels/compiler/expand/compile.h"
+#include "kernels/compiler/functions/value.h"
+
+namespace halfpipe::language {
+
+// Binds each tensor once. A name that is nothing gives a Prefix that is not `known`.
+class OuterNames {
+ public:
+  OuterNames(const InputTypes& inputs, const ResidentTypes& residents, GraphBuilder& graph)
+      : inputs_(inputs), residents_(residents), graph_(graph), charge_(graph.meter()) {}
+
+  // `name` may be dotted.
+  Value Find(absl::string_view name);
+  // Binds `name` if it is an input, whether or not anything reads it, and returns whether it is.
+  bool MentionInput(const std::string& name);
+  // Whether an input's name continues `name` with a dot.
+  bool HasInputUnder(absl::string_view name) const;
+
+  // The error for a name that is nothing, with the nearest one among these and `variables`.
+  absl::Status NotFound(absl::string_view name, std::span<const absl::string_view> variables) const;
+  // Adds a tensor's name to an error about a prefix in a tensor's place. Others pass unchanged.
+  absl::Status WithExample(const absl::Status& error) const;
+
+ private:
+  Value Resolve(const std::string& name);
+  // Whether an input's or a resident tensor's name continues `name` with a dot.
+  bool HasTensorUnder(absl::string_view name) const;
+  // Visits the inputs and then the resident tensors under `prefix`, until `visit` returns false.
+  void ForEachName(absl::string_view prefix,
+                   const std::function<bool(absl::string_view)>& visit) const;
+  // The longest start of `name`, up to and with a dot, that tensors' names share.
+  absl::string_view KnownStart(absl::string_view name) const;
+
+  const InputTypes& inputs_;
+  const ResidentTypes& residents_;
+  GraphBuilder& graph_;
+  MemoryCharge charge_;
+  absl::flat_hash_map<std::string, Value> found_;
+};
+
+}  // namespace halfpipe::language

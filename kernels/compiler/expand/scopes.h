@@ -1,0 +1,59 @@
+// The variables and functions of the program and of each call in progress.
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/strings/string_view.h"
+#include "kernels/compiler/functions/value.h"
+#include "kernels/compiler/syntax/code.h"
+
+namespace halfpipe::language {
+
+// A function as one run of its `def` made it. Functions are no values, so none outlives its scope.
+struct Closure {
+  const Code::Function* function = nullptr;
+  std::vector<Value> defaults;
+  size_t body = 0;   // its first command
+  size_t scope = 0;  // how deep in the calls it was defined
+};
+
+// Python's scoping: a function sees its own names, and then those around its `def` as they are now.
+class Scopes {
+ public:
+  Scopes() : scopes_(1) {}
+
+  // The number of calls in progress.
+  size_t depth() const { return scopes_.size() - 1; }
+  // How many scopes a lookup may have to search.
+  int64_t reach() const { return scopes_.back().reach; }
+  void Enter(const Closure& callee);
+  void Leave() { scopes_.pop_back(); }
+  bool IsRunning(const Code::Function& function) const;
+
+  void Assign(Symbol name, Value value);
+  void Define(const Code::Function& function, std::vector<Value> defaults, size_t body);
+
+  struct Lookup {
+    const Value* value = nullptr;
+    // With no value: a function assigns the name, but has not done so yet.
+    bool unassigned = false;
+  };
+  Lookup FindVariable(Symbol name) const;
+  // Null if the program defines none. Valid until the next Define() or Enter().
+  const Closure* FindFunction(Symbol name) const;
+
+ private:
+  struct Scope {
+    const Code::Function* function = nullptr;  // null for the program's own
+    size_t enclosing = 0;
+    int64_t reach = 1;
+    absl::flat_hash_map<Symbol, Value> variables;
+    absl::flat_hash_map<Symbol, Closure> functions;
+  };
+
+  std::vector<Scope> scopes_;
+};
+
+}  // namespace halfpipe::language

@@ -1,0 +1,43 @@
+// The table of built-in functions.
+#pragma once
+
+#include <functional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+#include "kernels/compiler/functions/value.h"
+
+namespace halfpipe::language {
+
+// One for each parameter, in order.
+using Arguments = std::span<const Value>;
+
+struct Builtin {
+  absl::string_view name;
+  std::vector<absl::string_view> parameters;
+  // Of the last parameters.
+  std::vector<Value> defaults;
+  std::function<absl::StatusOr<Value>(GraphBuilder&, Arguments)> body;
+  // Whether its nodes record it as their origin, having no single operation to be known by.
+  bool composite = false;
+};
+
+std::span<const Builtin> AllBuiltins();
+// Null if there is none.
+const Builtin* FindBuiltin(absl::string_view name);
+
+// Advice for a name that NumPy or PyTorch has and the language spells otherwise, or nothing.
+absl::string_view AdviceForFunction(absl::string_view name);
+// The same for `x.name(...)`, as the end of an error message. It is the parser's MethodAdvice.
+std::string AdviceForMethod(absl::string_view name);
+
+// Matches a call's arguments, the last of which have `keywords`, to parameters as Python does.
+absl::StatusOr<std::vector<Value>> BindArguments(std::span<const absl::string_view> parameters,
+                                                 std::span<const Value> defaults,
+                                                 std::span<const Value> arguments,
+                                                 std::span<const absl::string_view> keywords);
+
+}  // namespace halfpipe::language

@@ -1,0 +1,230 @@
+#include "kernels/compiler/functions/elementwise.h"
+
+#include <algorithm>
+#include <array>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_join.h"
+#include "kernels/base/status_macros.h"
+#include "kernels/compiler/functions/integers.h"
+#include "kernels/compiler/functions/literal.h"
+#include "kernels/compiler/syntax/diagnostics.h"
+
+namespace halfpipe::language {
+namespace {
+
+bool IsConstant(const Value& value) { return value.constant() != nullptr; }
+bool IsPredicate(Op op) { return InfoOf(op).signature.back() == 'b'; }
+bool IsLogical(Op op) { return InfoOf(op).signature.find('f') == absl::string_view::npos; }
+
+// Whether the result for whole numbers is the operand itself.
+bool RoundsToWhole(Op op) {
+  return op == Op::kFloor || op == Op::kCeil || op == Op::kRound || op == Op::kTrunc;
+}
+
+bool KeepsBool(Op op) {
+  return IsPredicate(op) || RoundsToWhole(op) || op == Op::kAbs || op == Op::kMaximum ||
+         op == Op::kMinimum;
+}
+
+bool WorksOnIntegers(Op op) {
+  return KeepsBool(op) || op == Op::kRelu || op == Op::kFma || IntegerTwin(op).has_value();
+}
+
+std::string DescribeAll(const GraphBuilder& graph, std::span<const Value> operands) {
+  return absl::StrJoin(operands, " and ", [&](std::string* text, const Value& operand) {
+    *text += Describe(graph, operand);
+  });
+}
+
+absl::Status CheckOperands(const GraphBuilder& graph, std::span<const Value> operands) {
+  for (const Value& operand : operands) {
+    HP_RETURN_IF_ERROR(CheckTensorOrConstant(graph, operand, "an operand"));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Shape> CommonShape(const GraphBuilder& graph, std::span<const Value> operands) {
+  Shape shape;
+  for (const Value& operand : operands) {
+    if (IsConstant(operand)) continue;
+    std::optional<Shape> wider = BroadcastShapes(shape, graph.shape(operand.tensor()->node));
+    if (!wider) return Invalid("cannot broadcast ", DescribeAll(graph, operands));
+    shape = *std::move(wider);
+  }
+  if (const absl::Status fits = CheckShape(shape); !fits.ok()) {
+    return Invalid("cannot broadcast ", DescribeAll(graph, operands), ": ", fits.message());
+  }
+  return shape;
+}
+
+// The type that `op` computes in.
+absl::StatusOr<DType> WorkingType(const GraphBuilder& graph, Op op,
+                                  std::span<const Value> operands) {
+  const DType common = CommonType(graph, operands);
+  if (IsLogical(op) && common != DType::kBool) {
+    return Invalid("'&', '|' and '~' need bool operands, not ", DescribeAll(graph, operands),
+                   "; put comparisons in parentheses, or test for nonzero with bool(x)",
+                   IsInteger(common) && op == Op::kAnd
+                       ? "; i64(x) % 2**n keeps the low n bits, up to 62"
+                       : "");
+  }
+  if (op == Op::kNegate && common == DType::kBool) {
+    return Invalid("cannot negate ", DescribeAll(graph, operands),
+                   "; invert it with ~x, or cast it, as in -i64(x)");
+  }
+  if (IsFloat(common)) return common;
+  if (!WorksOnIntegers(op)) return DType::kF32;
+  return common == DType::kBool && !KeepsBool(op) ? DType::kI64 : common;
+}
+
+// One operand as a node of `type`. With `rounded`, a 16-bit tensor is first rounded to its own
+// type, and a constant to the common one.
+absl::StatusOr<NodeId> Conform(GraphBuilder& graph, const Value& operand, const TensorType& type,
+                               bool rounded) {
+  if (const Constant* constant = operand.constant()) {
+    const DType lane_type = IsHalf(type.dtype) && !rounded ? DType::kF32 : type.dtype;
+    HP_ASSIGN_OR_RETURN(const Scalar lane, CastConstant(*constant, lane_type));
+    return graph.Fill(type, lane);
+  }
+  const NodeId node = rounded ? graph.Round(operand.tensor()->node) : operand.tensor()->node;
+  return graph.Broadcast(graph.Promote(node, type.dtype), type.shape);
+}
+
+NodeId ApplyToIntegers(GraphBuilder& graph, Op op, std::vector<NodeId> nodes) {
+  const TensorType& type = graph.type(nodes[0]);
+  if (const std::optional<Op> twin = IntegerTwin(op)) {
+    return graph.Apply(*twin, IsPredicate(op) ? DType::kBool : type.dtype, std::move(nodes));
+  }
+  if (op == Op::kRelu) {
+    return graph.Apply(Op::kIntMaximum, type.dtype, {nodes[0], graph.Fill(type, {})});
+  }
+  if (op == Op::kFma) {
+    const NodeId product = graph.Apply(Op::kIntMultiply, type.dtype, {nodes[0], nodes[1]});
+    return graph.Apply(Op::kIntAdd, type.dtype, {product, nodes[2]});
+  }
+  if (RoundsToWhole(op)) return nodes[0];
+  return graph.Apply(op, DType::kBool, {graph.Promote(nodes[0], DType::kF32)});
+}
+
+// A folded result is an integer even where its operands' common type is bool or float.
+// Integers alone keep their digits, although a wide one among them makes that type f32.
+Value AsType(const Constant& constant, DType dtype, std::span<const Value> operands) {
+  const auto is_real = [](const Value& operand) { return IsReal(*operand.constant()); };
+  if (dtype == DType::kBool) return Value(Constant(ToDouble(constant) != 0));
+  if (std::ranges::any_of(operands, is_real)) return Value(Constant(ToDouble(constant)));
+  const bool* truth = std::get_if<bool>(&constant);
+  return Value(truth == nullptr ? constant : Constant(int64_t{*truth}));
+}
+
+}  // namespace
+
+DType CommonType(const GraphBuilder& graph, std::span<const Value> operands) {
+  const auto join = [](DType a, DType b) {
+    if (a == b) return a;
+    if (IsFloat(a) && IsFloat(b)) return DType::kF32;
+    if (IsFloat(a) || IsFloat(b)) return IsFloat(a) ? a : b;
+    return SizeOf(a) > SizeOf(b) ? a : b;
+  };
+  DType tensors = DType::kBool;
+  DType constants = DType::kBool;
+  bool any_real = false;
+  for (const Value& operand : operands) {
+    if (IsConstant(operand)) {
+      constants = join(constants, DefaultType(*operand.constant()));
+      any_real |= IsReal(*operand.constant());
+    } else {
+      tensors = join(tensors, graph.dtype(operand.tensor()->node));
+    }
+  }
+  // A constant can change the kind of a tensor's type, but never its width. A wide integer
+  // changes neither for an integer tensor, which would lose digits; it then fails to fit.
+  const bool tensors_decide = IsFloat(tensors) || (IsInteger(tensors) && !any_real);
+  return tensors_decide ? tensors : constants;
+}
+
+std::optional<Shape> BroadcastShapes(const Shape& a, const Shape& b) {
+  Shape result = a.size() >= b.size() ? a : b;
+  const Shape& shorter = a.size() >= b.size() ? b : a;
+  for (size_t i = 0; i < shorter.size(); ++i) {
+    int64_t& size = result[result.size() - shorter.size() + i];
+    if (size == 1) size = shorter[i];
+    if (shorter[i] != size && shorter[i] != 1) return std::nullopt;
+  }
+  return result;
+}
+
+std::optional<Op> IntegerTwin(Op op) {
+  const auto* twin = std::ranges::find_if(kOps, [&](const OpInfo& other) {
+    return other.lane(other.arity() - 1) == Lane::kInteger && other.name == InfoOf(op).name;
+  });
+  return twin == kOps.end() ? std::nullopt : std::optional(twin->op);
+}
+
+absl::StatusOr<Value> Elementwise(GraphBuilder& graph, Op op, std::span<const Value> operands) {
+  HP_RETURN_IF_ERROR(CheckOperands(graph, operands));
+  HP_ASSIGN_OR_RETURN(const DType dtype, WorkingType(graph, op, operands));
+  const DType result_type = IsPredicate(op) ? DType::kBool : dtype;
+
+  if (std::ranges::all_of(operands, IsConstant)) {
+    absl::InlinedVector<Constant, 3> constants;
+    for (const Value& operand : operands) constants.push_back(*operand.constant());
+    HP_ASSIGN_OR_RETURN(const Constant folded, Fold(op, {constants.data(), constants.size()}));
+    return AsType(folded, result_type, operands);
+  }
+
+  HP_ASSIGN_OR_RETURN(Shape shape, CommonShape(graph, operands));
+  if (ComparesIntegerWithFloat(graph, op, operands)) {
+    HP_ASSIGN_OR_RETURN(const NodeId truth, CompareIntegerWithFloat(graph, op, operands, shape));
+    return Value::Of(truth);
+  }
+  // A comparison has an answer even for a constant that does not fit i32.
+  const bool widens = dtype == DType::kI32 && IsPredicate(op);
+  const TensorType type{widens ? DType::kI64 : dtype, std::move(shape)};
+  const bool rounded = IsPredicate(op) && op != Op::kIsNan;
+  std::vector<NodeId> nodes;
+  for (const Value& operand : operands) {
+    const absl::StatusOr<NodeId> node = Conform(graph, operand, type, rounded);
+    if (!node.ok()) return Invalid(DescribeAll(graph, operands), ": ", node.status().message());
+    nodes.push_back(*node);
+  }
+  if (IsInteger(dtype)) return Value::Of(ApplyToIntegers(graph, op, std::move(nodes)));
+  return Value::Of(graph.Apply(op, result_type, std::move(nodes)));
+}
+
+absl::StatusOr<Value> Where(GraphBuilder& graph, const Value& condition, const Value& if_true,
+                            const Value& if_false) {
+  const std::array operands = {condition, if_true, if_false};
+  HP_RETURN_IF_ERROR(CheckOperands(graph, operands));
+  const DType dtype = CommonType(graph, std::span(operands).subspan(1));
+  if (std::ranges::all_of(operands, IsConstant)) {
+    return AsType(*(ToDouble(*condition.constant()) != 0 ? if_true : if_false).constant(), dtype,
+                  std::span(operands).subspan(1));
+  }
+
+  HP_ASSIGN_OR_RETURN(Shape shape, CommonShape(graph, operands));
+  const TensorType type{dtype, std::move(shape)};
+  HP_ASSIGN_OR_RETURN(const NodeId truth, Cast(graph, condition, DType::kBool));
+  std::vector<NodeId> nodes = {graph.Broadcast(truth, type.shape)};
+  for (const Value& choice : std::span(operands).subspan(1)) {
+    HP_ASSIGN_OR_RETURN(nodes.emplace_back(), Conform(graph, choice, type, /*rounded=*/false));
+  }
+  const Op op = IsInteger(dtype) ? Op::kIntWhere : Op::kWhere;
+  return Value::Of(graph.Apply(op, dtype, std::move(nodes)));
+}
+
+absl::StatusOr<NodeId> Cast(GraphBuilder& graph, const Value& value, DType dtype) {
+  if (const TensorValue* tensor = value.tensor()) return graph.Cast(tensor->node, dtype);
+  if (const Constant* constant = value.constant()) {
+    HP_ASSIGN_OR_RETURN(const Scalar lane, CastConstant(*constant, dtype));
+    return graph.Fill({dtype, {}}, lane);
+  }
+  if (value.list() == nullptr) {
+    return WrongKind(graph, value, "the operand", "a tensor, a number or a list of numbers");
+  }
+  HP_ASSIGN_OR_RETURN(Tensor literal, MakeLiteral(graph, value, dtype));
+  return graph.Literal(std::move(literal));
+}
+
+}  // namespace halfpipe::language

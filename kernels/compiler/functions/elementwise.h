@@ -1,0 +1,32 @@
+// Promotion, broadcasting, and the operations that work element by element.
+#pragma once
+
+#include <optional>
+#include <span>
+
+#include "absl/status/statusor.h"
+#include "kernels/compiler/functions/value.h"
+#include "kernels/compiler/graph/graph_builder.h"
+
+namespace halfpipe::language {
+
+// The type that tensors and constants meet in. It is bool if all are.
+DType CommonType(const GraphBuilder& graph, std::span<const Value> operands);
+
+// NumPy's broadcasting; nothing if the shapes do not fit.
+std::optional<Shape> BroadcastShapes(const Shape& a, const Shape& b);
+
+// The operation of the same name on integer lanes, if there is one.
+std::optional<Op> IntegerTwin(Op op);
+
+// Applies an operation with float lanes to tensors and constants of any type. Constants alone give
+// a constant.
+absl::StatusOr<Value> Elementwise(GraphBuilder& graph, Op op, std::span<const Value> operands);
+
+absl::StatusOr<Value> Where(GraphBuilder& graph, const Value& condition, const Value& if_true,
+                            const Value& if_false);
+
+// Of a tensor, a constant, or nested lists of constants.
+absl::StatusOr<NodeId> Cast(GraphBuilder& graph, const Value& value, DType dtype);
+
+}  // namespace halfpipe::language

@@ -1,0 +1,90 @@
+#include "kernels/compiler/functions/integers.h"
+
+#include <array>
+#include <cmath>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "kernels/base/status_macros.h"
+#include "kernels/compiler/functions/elementwise.h"
+
+namespace halfpipe::language {
+namespace {
+
+bool IsEquality(Op op) { return op == Op::kEqual || op == Op::kNotEqual; }
+
+bool IsIntegerBesideFloat(const GraphBuilder& graph, const Value& value, const Value& other) {
+  if (value.tensor() == nullptr) return false;
+  const DType dtype = graph.dtype(value.tensor()->node);
+  if (const Constant* constant = other.constant()) {
+    return !IsFloat(dtype) && IsFloat(DefaultType(*constant));
+  }
+  return IsInteger(dtype) && IsFloat(graph.dtype(other.tensor()->node));
+}
+
+// The i64 that every integer compares with as it does with `constant`. There is none if the answer
+// is the same for all of them.
+std::optional<int64_t> IntegerBound(Op op, const Constant& constant, bool integer_first) {
+  const double real = ToDouble(constant);
+  // n < 2.5 is n < 3 and 2.5 <= n is 3 <= n. The other two orderings round down.
+  const double whole = (op == Op::kLess) == integer_first ? std::ceil(real) : std::floor(real);
+  const bool fits = !IsWide(constant) && whole >= -0x1p63 && whole < 0x1p63;
+  if (!fits || (IsEquality(op) && whole != real)) return std::nullopt;
+  return static_cast<int64_t>(whole);
+}
+
+}  // namespace
+
+bool ComparesIntegerWithFloat(const GraphBuilder& graph, Op op, std::span<const Value> operands) {
+  return (IsEquality(op) || op == Op::kLess || op == Op::kLessEqual) &&
+         (IsIntegerBesideFloat(graph, operands[0], operands[1]) ||
+          IsIntegerBesideFloat(graph, operands[1], operands[0]));
+}
+
+absl::StatusOr<NodeId> CompareIntegerWithFloat(GraphBuilder& graph, Op op,
+                                               std::span<const Value> operands,
+                                               const Shape& shape) {
+  const bool integer_first = IsIntegerBesideFloat(graph, operands[0], operands[1]);
+  const NodeId integers = graph.Broadcast(
+      graph.Promote(operands[integer_first ? 0 : 1].tensor()->node, DType::kI64), shape);
+  const Value& other = operands[integer_first ? 1 : 0];
+  const auto compare = [&](Op lane_op, NodeId for_integers, NodeId for_other) {
+    std::vector<NodeId> nodes = {for_integers, for_other};
+    if (!integer_first) std::swap(nodes[0], nodes[1]);
+    return graph.Apply(lane_op, DType::kBool, std::move(nodes));
+  };
+
+  if (const TensorValue* tensor = other.tensor()) {
+    const NodeId floats = graph.Broadcast(graph.Round(tensor->node), shape);
+    const NodeId sign = graph.Apply(Op::kIntCompareToFloat, DType::kF32, {integers, floats});
+    return compare(op, sign, graph.Fill({DType::kF32, shape}, {}));
+  }
+  if (const std::optional<int64_t> bound = IntegerBound(op, *other.constant(), integer_first)) {
+    return compare(IntegerTwin(op).value_or(op), integers,
+                   graph.Fill({DType::kI64, shape}, {.integer = *bound}));
+  }
+  std::array constants = {Constant(int64_t{0}), *other.constant()};
+  if (!integer_first) std::swap(constants[0], constants[1]);
+  HP_ASSIGN_OR_RETURN(const Constant answer, Fold(op, constants));
+  return graph.Fill({DType::kBool, shape}, {.real = static_cast<float>(ToDouble(answer))});
+}
+
+// Square and multiply. An i32 wraps once, at the end, which gives the same low bits.
+NodeId RaiseIntegers(GraphBuilder& graph, NodeId base, int64_t exponent) {
+  const DType dtype = graph.dtype(base) == DType::kI32 ? DType::kI32 : DType::kI64;
+  if (exponent == 0) return graph.Fill({dtype, graph.shape(base)}, {.integer = 1});
+  const auto multiply = [&](NodeId a, NodeId b) {
+    return graph.Apply(Op::kIntMultiply, DType::kI64, {a, b});
+  };
+  NodeId square = graph.Promote(base, DType::kI64);
+  for (; exponent % 2 == 0; exponent /= 2) square = multiply(square, square);
+  NodeId result = square;
+  for (exponent /= 2; exponent > 0; exponent /= 2) {
+    square = multiply(square, square);
+    if (exponent % 2 == 1) result = multiply(result, square);
+  }
+  return graph.Cast(result, dtype);
+}
+
+}  // namespace halfpipe::language

@@ -1,0 +1,90 @@
+#include "kernels/compiler/functions/literal.h"
+
+#include <span>
+
+#include "absl/functional/function_ref.h"
+#include "halfpipe/half.h"
+#include "kernels/base/status_macros.h"
+#include "kernels/compiler/syntax/diagnostics.h"
+
+namespace halfpipe::language {
+namespace {
+
+// Visits the constants of `value`, which must have `shape`, in row-major order.
+absl::Status ForEachConstant(const GraphBuilder& graph, const Value& value,
+                             std::span<const int64_t> shape,
+                             absl::FunctionRef<absl::Status(const Constant&)> visit) {
+  constexpr int64_t kNanosecondsPerItem = 25;
+  HP_RETURN_IF_ERROR(graph.meter().Spend(kNanosecondsPerItem));
+  if (value.tensor() != nullptr) {
+    return Invalid("a literal holds only constants, not ", Describe(graph, value),
+                   "; to stack tensors, write concat([a[None], b[None]])");
+  }
+  if (shape.empty()) {
+    if (value.constant() == nullptr) {
+      return WrongKind(graph, value, "an innermost item of the literal", "a number");
+    }
+    return visit(*value.constant());
+  }
+  const Sequence* list = value.list();
+  if (list == nullptr || std::ssize(list->items()) != shape[0]) {
+    return Invalid("the literal is ragged: ", Describe(graph, value), " stands beside a list of ",
+                   shape[0]);
+  }
+  for (const Value& item : list->items()) {
+    HP_RETURN_IF_ERROR(ForEachConstant(graph, item, shape.subspan(1), visit));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<Tensor> MakeLiteral(const GraphBuilder& graph, const Value& lists, DType dtype) {
+  Shape shape;
+  for (const Sequence* list = lists.list(); list != nullptr;) {
+    shape.push_back(std::ssize(list->items()));
+    list = list->items().empty() ? nullptr : list->items()[0].list();
+  }
+  HP_RETURN_IF_ERROR(CheckShape(shape));
+  // The shape is trusted with an allocation only once every list has matched it.
+  const std::span<const int64_t> sizes(shape.data(), shape.size());
+  HP_RETURN_IF_ERROR(
+      ForEachConstant(graph, lists, sizes, [](const Constant&) { return absl::OkStatus(); }));
+  const TensorType type{dtype, shape};
+  graph.meter().Hold(type.bytes() + kLiteralOverheadBytes);
+  HP_RETURN_IF_ERROR(graph.meter().Spend(0));
+  HP_ASSIGN_OR_RETURN(Tensor tensor, Tensor::Allocate(type));
+  int64_t index = 0;
+  const auto store = [&](const Constant& constant) -> absl::Status {
+    HP_ASSIGN_OR_RETURN(const Scalar lane, CastConstant(constant, dtype));
+    StoreLane(lane, index++, tensor);
+    return absl::OkStatus();
+  };
+  HP_RETURN_IF_ERROR(ForEachConstant(graph, lists, sizes, store));
+  return tensor;
+}
+
+void StoreLane(Scalar lane, int64_t index, Tensor& tensor) {
+  switch (tensor.dtype()) {
+    case DType::kF16:
+      tensor.mutable_view<Half>()[index] = Half(lane.real);
+      break;
+    case DType::kBf16:
+      tensor.mutable_view<BFloat16>()[index] = BFloat16(lane.real);
+      break;
+    case DType::kF32:
+      tensor.mutable_view<float>()[index] = lane.real;
+      break;
+    case DType::kI32:
+      tensor.mutable_view<int32_t>()[index] = static_cast<int32_t>(lane.integer);
+      break;
+    case DType::kI64:
+      tensor.mutable_view<int64_t>()[index] = lane.integer;
+      break;
+    case DType::kBool:
+      tensor.mutable_view<bool>()[index] = lane.real != 0;
+      break;
+  }
+}
+
+}  // namespace halfpipe::language

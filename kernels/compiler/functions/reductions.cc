@@ -1,0 +1,282 @@
+#include "kernels/compiler/functions/reductions.h"
+
+#include <algorithm>
+#include <array>
+#include <limits>
+#include <numeric>
+#include <utility>
+
+#include "absl/algorithm/container.h"
+#include "kernels/base/status_macros.h"
+#include "kernels/compiler/functions/elementwise.h"
+#include "kernels/compiler/syntax/diagnostics.h"
+
+namespace halfpipe::language {
+namespace {
+
+// A tensor with some axes moved last, where they form its rows, and f32 arithmetic over those.
+// A value "per row" has size 1 along these axes.
+class Rows {
+ public:
+  // `axis` is an integer, a list, or None for all.
+  static absl::StatusOr<Rows> Along(GraphBuilder& graph, const Value& value, const Value& axis) {
+    HP_ASSIGN_OR_RETURN(const NodeId x, ToTensor(graph, value, "x"));
+    Shape axes(graph.shape(x).size());
+    std::iota(axes.begin(), axes.end(), 0);
+    if (!axis.is_none()) {
+      HP_ASSIGN_OR_RETURN(axes, ToAxes(graph, axis, x));
+    }
+    return Rows(graph, x, std::move(axes));
+  }
+
+  const TensorType& source_type() const { return graph_->type(source_); }
+  // What a float function of the tensor gives.
+  DType float_type() const {
+    return IsFloat(source_type().dtype) ? source_type().dtype : DType::kF32;
+  }
+  int64_t length() const { return length_; }
+  NodeId elements() const { return graph_->Permute(source_, order_); }
+  NodeId floats() const { return graph_->Promote(elements(), DType::kF32); }
+
+  NodeId Reduce(Op op, NodeId x) const {
+    if (length_ == 0) {
+      TensorType per_row = graph_->type(x);
+      std::fill_n(per_row.shape.rbegin(), axes_.size(), 1);
+      return graph_->Fill(per_row, {});
+    }
+    return graph_->Reduce(IsInteger(graph_->dtype(x)) ? IntegerTwin(op).value_or(op) : op, x,
+                          axes_.size());
+  }
+  NodeId DivideByLength(NodeId sum) const {
+    return Apply(Op::kDivide, sum, Like(sum, static_cast<float>(length_)));
+  }
+  NodeId Mean(NodeId x) const { return DivideByLength(Reduce(Op::kAdd, x)); }
+
+  NodeId Like(NodeId x, float value) const {
+    return graph_->Fill({DType::kF32, graph_->shape(x)}, {.real = value});
+  }
+  NodeId Apply(Op op, NodeId x) const { return graph_->Apply(op, DType::kF32, {x}); }
+  // `b` may be per row where `a` is not.
+  NodeId Apply(Op op, NodeId a, NodeId b) const {
+    return graph_->Apply(op, DType::kF32, {a, graph_->Broadcast(b, graph_->shape(a))});
+  }
+  NodeId Choose(NodeId condition, NodeId a, NodeId b) const {
+    return graph_->Apply(Op::kWhere, DType::kF32, {condition, a, b});
+  }
+  // One division a row, where dividing each element would cost more than the rest.
+  NodeId DivideByRow(NodeId x, NodeId per_row) const {
+    return Apply(Op::kMultiply, x, Apply(Op::kDivide, Like(per_row, 1), per_row));
+  }
+
+  // Gives a value per row the shape of a reduction's result.
+  absl::StatusOr<Value> Reduced(NodeId per_row, const Value& keepdims) const {
+    if (keepdims.constant() == nullptr || DefaultType(*keepdims.constant()) == DType::kF32) {
+      return WrongKind(*graph_, keepdims, "keepdims", "True or False");
+    }
+    Shape shape;
+    for (int64_t axis = 0; axis < std::ssize(order_); ++axis) {
+      if (!absl::c_linear_search(axes_, axis)) {
+        shape.push_back(source_type().shape[axis]);
+      } else if (ToDouble(*keepdims.constant()) != 0) {
+        shape.push_back(1);
+      }
+    }
+    return Value::Of(graph_->Reshape(per_row, shape));
+  }
+
+  // Gives an f32 value for each element the tensor's own shape and float type.
+  Value Restored(NodeId x) const {
+    Shape inverse(order_.size());
+    for (int64_t i = 0; i < std::ssize(order_); ++i) inverse[order_[i]] = i;
+    return Value::Of(graph_->Permute(graph_->Promote(x, float_type()), inverse));
+  }
+
+ private:
+  Rows(GraphBuilder& graph, NodeId x, Shape axes)
+      : graph_(&graph), source_(x), axes_(std::move(axes)) {
+    std::ranges::sort(axes_);
+    for (int64_t axis = 0; axis < std::ssize(graph.shape(x)); ++axis) {
+      if (!absl::c_linear_search(axes_, axis)) order_.push_back(axis);
+    }
+    order_.insert(order_.end(), axes_.begin(), axes_.end());
+    for (const int64_t axis : axes_) length_ *= graph.shape(x)[axis];
+  }
+
+  GraphBuilder* graph_;
+  NodeId source_;
+  Shape axes_;
+  Shape order_;
+  int64_t length_ = 1;
+};
+
+absl::Status NothingToChoose(const Rows& rows) {
+  return Invalid("there is no element to choose along an empty axis of ",
+                 rows.source_type().ToString());
+}
+
+absl::StatusOr<Value> Extreme(GraphBuilder& graph, Arguments arguments, Op op) {
+  const absl::StatusOr<Rows> rows = Rows::Along(graph, arguments[0], arguments[1]);
+  if (!rows.ok()) {
+    if (rows.status().code() != absl::StatusCode::kInvalidArgument) return rows.status();
+    return Invalid(rows.status().message(), "; ", InfoOf(op).name, "(a, b) compares two values");
+  }
+  if (rows->length() == 0) return NothingToChoose(*rows);
+  return rows->Reduced(rows->Reduce(op, rows->elements()), arguments[2]);
+}
+
+// The sum of each row of integers, rounded to f32 only after they have been added.
+NodeId RoundedSumOfIntegers(GraphBuilder& graph, const Rows& rows) {
+  const NodeId exact = rows.Reduce(Op::kAdd, graph.Promote(rows.elements(), DType::kI64));
+  const NodeId wrapped = graph.Promote(exact, DType::kF32);
+  if (rows.source_type().dtype == DType::kI32 && rows.length() <= int64_t{1} << 32) return wrapped;
+  // The i64 sum lacks a multiple of 2^64 if it has wrapped. A sum in f32 tells which.
+  const NodeId period = rows.Like(wrapped, 0x1p64F);
+  const NodeId missing = rows.Apply(Op::kSubtract, rows.Reduce(Op::kAdd, rows.floats()), wrapped);
+  const NodeId wraps = rows.Apply(Op::kRound, rows.Apply(Op::kDivide, missing, period));
+  return graph.Apply(Op::kFma, DType::kF32, {wraps, period, wrapped});
+}
+
+// Values that rank in the opposite order. Integers take -1 - x, since -x can overflow.
+NodeId Reversed(GraphBuilder& graph, NodeId x) {
+  const TensorType& type = graph.type(x);
+  if (IsFloat(type.dtype)) return graph.Apply(Op::kNegate, type.dtype, {x});
+  if (type.dtype == DType::kBool) return graph.Apply(Op::kNot, type.dtype, {x});
+  return graph.Apply(Op::kIntSubtract, type.dtype, {graph.Fill(type, {.integer = -1}), x});
+}
+
+// The rows of a norm and what it adds to their mean square.
+struct NormInput {
+  NodeId x = 0;
+  NodeId epsilon = 0;
+};
+
+// Squares of bf16 and f32 values can overflow f32, so rows with a large value are first scaled by
+// a power of two, which the norm cancels. No f16 is that large.
+NormInput ScaleForSquaring(GraphBuilder& graph, const Rows& rows, float epsilon) {
+  constexpr float kLarge = 0x1p46F;
+  constexpr float kScale = 0x1p-80F;
+  const NodeId x = rows.floats();
+  if (rows.source_type().dtype == DType::kF16) {
+    Shape per_row = graph.shape(x);
+    per_row.back() = 1;
+    return {x, graph.Fill({DType::kF32, per_row}, {.real = epsilon})};
+  }
+  const NodeId peak = rows.Reduce(Op::kMaximum, rows.Apply(Op::kAbs, x));
+  const NodeId large = graph.Apply(Op::kLess, DType::kBool, {rows.Like(peak, kLarge), peak});
+  const NodeId scale = rows.Choose(large, rows.Like(peak, kScale), rows.Like(peak, 1));
+  // It must not vanish, or a row of equal values would give 0 / 0.
+  const float scaled_epsilon =
+      epsilon > 0 ? std::max(epsilon * kScale * kScale, std::numeric_limits<float>::denorm_min())
+                  : 0;
+  return {rows.Apply(Op::kMultiply, x, scale),
+          rows.Choose(large, rows.Like(peak, scaled_epsilon), rows.Like(peak, epsilon))};
+}
+
+absl::StatusOr<Value> Normalize(GraphBuilder& graph, const Value& value, const Value& weight,
+                                const Value& eps, bool centre) {
+  HP_ASSIGN_OR_RETURN(const Rows rows, Rows::Along(graph, value, Value(Constant(int64_t{-1}))));
+  if (eps.constant() == nullptr) return WrongKind(graph, eps, "eps", "a constant");
+  auto [x, epsilon] = ScaleForSquaring(graph, rows, static_cast<float>(ToDouble(*eps.constant())));
+  if (centre) {
+    // The second pass takes out the rounding error of the first mean, which would otherwise swamp
+    // a small variance.
+    x = rows.Apply(Op::kSubtract, x, rows.Mean(x));
+    x = rows.Apply(Op::kSubtract, x, rows.Mean(x));
+  }
+  const NodeId mean_square = rows.Mean(rows.Apply(Op::kMultiply, x, x));
+  const NodeId root = rows.Apply(Op::kSqrt, rows.Apply(Op::kAdd, mean_square, epsilon));
+  return Elementwise(graph, Op::kMultiply,
+                     std::array{rows.Restored(rows.DivideByRow(x, root)), weight});
+}
+
+}  // namespace
+
+absl::StatusOr<Value> Sum(GraphBuilder& graph, Arguments arguments) {
+  HP_ASSIGN_OR_RETURN(const Rows rows, Rows::Along(graph, arguments[0], arguments[1]));
+  NodeId x = rows.elements();
+  if (!IsFloat(graph.dtype(x))) x = graph.Promote(x, DType::kI64);
+  return rows.Reduced(rows.Reduce(Op::kAdd, x), arguments[2]);
+}
+
+absl::StatusOr<Value> Mean(GraphBuilder& graph, Arguments arguments) {
+  HP_ASSIGN_OR_RETURN(const Rows rows, Rows::Along(graph, arguments[0], arguments[1]));
+  const NodeId mean = IsInteger(rows.source_type().dtype)
+                          ? rows.DivideByLength(RoundedSumOfIntegers(graph, rows))
+                          : rows.Mean(rows.floats());
+  return rows.Reduced(graph.Promote(mean, rows.float_type()), arguments[2]);
+}
+
+absl::StatusOr<Value> Max(GraphBuilder& graph, Arguments arguments) {
+  return Extreme(graph, arguments, Op::kMaximum);
+}
+
+absl::StatusOr<Value> Min(GraphBuilder& graph, Arguments arguments) {
+  return Extreme(graph, arguments, Op::kMinimum);
+}
+
+absl::StatusOr<Value> Argmax(GraphBuilder& graph, Arguments arguments) {
+  const Value& axis = arguments[1];
+  if (!axis.is_none()) HP_RETURN_IF_ERROR(ToInteger(graph, axis, "the axis").status());
+  HP_ASSIGN_OR_RETURN(const Rows rows, Rows::Along(graph, arguments[0], axis));
+  if (rows.length() == 0) return NothingToChoose(rows);
+  const NodeId x =
+      axis.is_none() ? graph.Reshape(rows.elements(), {rows.length()}) : rows.elements();
+  return rows.Reduced(graph.TopIndices(x, 1), arguments[2]);
+}
+
+absl::StatusOr<Value> Argmin(GraphBuilder& graph, Arguments arguments) {
+  HP_ASSIGN_OR_RETURN(const NodeId x, ToTensor(graph, arguments[0], "x"));
+  return Argmax(graph, std::array{Value::Of(Reversed(graph, x)), arguments[1], arguments[2]});
+}
+
+absl::StatusOr<Value> TopK(GraphBuilder& graph, Arguments arguments) {
+  HP_ASSIGN_OR_RETURN(const NodeId x, ToTensor(graph, arguments[0], "x"));
+  HP_ASSIGN_OR_RETURN(const int64_t k, ToInteger(graph, arguments[1], "k"));
+  const TensorType& type = graph.type(x);
+  if (type.shape.empty()) return Invalid(type.ToString(), " has no axis to rank");
+  if (k < 0 || k > type.shape.back()) {
+    return Invalid("k is ", k, ", but must be from 0 to ", type.shape.back(), " for ",
+                   type.ToString());
+  }
+  const NodeId indices = graph.TopIndices(x, k);
+  return MakeSequence(Sequence::Kind::kTuple,
+                      std::array{Value::Of(graph.TopValues(indices)), Value::Of(indices)},
+                      graph.meter());
+}
+
+absl::StatusOr<Value> Softmax(GraphBuilder& graph, Arguments arguments) {
+  HP_ASSIGN_OR_RETURN(const Rows rows, Rows::Along(graph, arguments[0], arguments[1]));
+  const NodeId x = rows.floats();
+  // The two lower bounds touch only a row that is all -inf, and turn its 0 / 0 into 0. Any other
+  // row's total is at least 1.
+  const NodeId peak = rows.Reduce(Op::kMaximum, x);
+  const NodeId shift =
+      rows.Apply(Op::kMaximum, peak, rows.Like(peak, std::numeric_limits<float>::lowest()));
+  const NodeId powers = rows.Apply(Op::kExp, rows.Apply(Op::kSubtract, x, shift));
+  const NodeId total = rows.Reduce(Op::kAdd, powers);
+  return rows.Restored(
+      rows.DivideByRow(powers, rows.Apply(Op::kMaximum, total, rows.Like(total, 0.5F))));
+}
+
+absl::StatusOr<Value> LogSoftmax(GraphBuilder& graph, Arguments arguments) {
+  HP_ASSIGN_OR_RETURN(const Rows rows, Rows::Along(graph, arguments[0], arguments[1]));
+  const NodeId x = rows.floats();
+  const NodeId peak = rows.Reduce(Op::kMaximum, x);
+  const NodeId finite = graph.Apply(Op::kIsFinite, DType::kBool, {peak});
+  const NodeId shifted =
+      rows.Apply(Op::kSubtract, x, rows.Choose(finite, peak, rows.Like(peak, 0)));
+  const NodeId total = rows.Reduce(Op::kAdd, rows.Apply(Op::kExp, shifted));
+  return rows.Restored(rows.Apply(Op::kSubtract, shifted, rows.Apply(Op::kLog, total)));
+}
+
+absl::StatusOr<Value> LayerNorm(GraphBuilder& graph, Arguments arguments) {
+  HP_ASSIGN_OR_RETURN(const Value scaled,
+                      Normalize(graph, arguments[0], arguments[1], arguments[3], /*centre=*/true));
+  return Elementwise(graph, Op::kAdd, std::array{scaled, arguments[2]});
+}
+
+absl::StatusOr<Value> RmsNorm(GraphBuilder& graph, Arguments arguments) {
+  return Normalize(graph, arguments[0], arguments[1], arguments[2], /*centre=*/false);
+}
+
+}  // namespace halfpipe::language

@@ -1,0 +1,139 @@
+// What a name or an expression stands for while compiling.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+#include "kernels/compiler/graph/graph_builder.h"
+#include "kernels/compiler/syntax/constant.h"
+
+namespace halfpipe::language {
+
+struct None {};
+struct Ellipsis {};
+
+struct TensorValue {
+  NodeId node = 0;
+  // An input or a resident tensor as it was named, so a dot may continue that name.
+  bool named = false;
+  // What a call such as f32(x) returned, with nothing done to it since.
+  bool is_cast = false;
+};
+
+// A dotted name that is no tensor's, such as `bert.encoder`.
+struct Prefix {
+  std::string name;
+  // Whether tensors' names start with it. If none does it is still read to its end, so that the
+  // error can quote all of it.
+  bool known = false;
+};
+
+class Sequence;
+
+// Cheap to copy. Copies of a list are one list, as in Python; all else is immutable.
+class Value {
+ public:
+  Value() = default;
+  explicit Value(Ellipsis ellipsis) : held_(ellipsis) {}
+  explicit Value(Constant constant) : held_(constant) {}
+  explicit Value(TensorValue tensor) : held_(tensor) {}
+  explicit Value(Prefix prefix) : held_(std::make_shared<const Prefix>(std::move(prefix))) {}
+  explicit Value(std::shared_ptr<Sequence> sequence) : held_(std::move(sequence)) {}
+
+  static Value Of(NodeId node) { return Value(TensorValue{node}); }
+
+  bool is_none() const { return std::holds_alternative<None>(held_); }
+  bool is_ellipsis() const { return std::holds_alternative<Ellipsis>(held_); }
+
+  // Each is null if the value is something else.
+  const Constant* constant() const { return std::get_if<Constant>(&held_); }
+  const int64_t* integer() const { return std::get_if<int64_t>(constant()); }
+  const TensorValue* tensor() const { return std::get_if<TensorValue>(&held_); }
+  const Prefix* prefix() const { return Shared<const Prefix>(); }
+  const Sequence* sequence() const { return Shared<Sequence>(); }
+  // A list or a tuple, but no slice.
+  const Sequence* list() const;
+  // A list, but no tuple.
+  Sequence* mutable_list() const;
+
+ private:
+  template <typename T>
+  T* Shared() const {
+    const auto* pointer = std::get_if<std::shared_ptr<T>>(&held_);
+    return pointer == nullptr ? nullptr : pointer->get();
+  }
+
+  std::variant<None, Ellipsis, Constant, TensorValue, std::shared_ptr<const Prefix>,
+               std::shared_ptr<Sequence>>
+      held_;
+};
+
+class Sequence {
+ public:
+  // A slice's items are its start, stop and step.
+  enum class Kind : uint8_t { kList, kTuple, kSlice };
+
+  Sequence(Kind kind, CompileMeter& meter);
+  Sequence(const Sequence&) = delete;
+  Sequence& operator=(const Sequence&) = delete;
+  ~Sequence();
+
+  Kind kind() const { return kind_; }
+  std::span<const Value> items() const { return items_; }
+  // With those of nested sequences. It bounds the work of any walk over them.
+  int64_t total_items() const { return total_items_; }
+  // Whether it is an item of another sequence. It must not grow then: the other's totals would go
+  // stale, and it could come to hold itself.
+  bool is_nested() const { return containers_ > 0; }
+
+  // Appends the items of `from` that `positions` picks. `from` may be this sequence's own items.
+  absl::Status Extend(std::span<const Value> from, const Range& positions);
+  absl::Status Extend(std::span<const Value> from) { return Extend(from, {0, std::ssize(from)}); }
+
+ private:
+  absl::Status Reserve(int64_t capacity);
+
+  Kind kind_;
+  MemoryCharge charge_;
+  std::vector<Value> items_;
+  int depth_ = 1;
+  int64_t total_items_ = 0;
+  mutable int64_t containers_ = 0;
+};
+
+absl::StatusOr<Value> MakeSequence(Sequence::Kind kind, std::span<const Value> items,
+                                   CompileMeter& meter);
+
+// As in "f16[2, 3]", "1.5" and "a list of 3 items".
+std::string Describe(const GraphBuilder& graph, const Value& value);
+std::string ToString(const Shape& shape);
+
+// "`what` must be `expected`, not ...". A name prefix is NOT_FOUND instead, and rides along as a
+// payload for whoever can name a tensor under it.
+inline constexpr absl::string_view kPrefixPayload = "halfpipe/prefix";
+absl::Status WrongKind(const GraphBuilder& graph, const Value& value, absl::string_view what,
+                       absl::string_view expected);
+
+// In each of these, `what` names the value in an error.
+absl::Status CheckTensorOrConstant(const GraphBuilder& graph, const Value& value,
+                                   absl::string_view what);
+// A constant becomes a tensor of rank 0.
+absl::StatusOr<NodeId> ToTensor(GraphBuilder& graph, const Value& value, absl::string_view what);
+absl::StatusOr<int64_t> ToInteger(const GraphBuilder& graph, const Value& value,
+                                  absl::string_view what);
+// One integer, or a list of at most kMaxRank.
+absl::StatusOr<Shape> ToIntegers(const GraphBuilder& graph, const Value& value,
+                                 absl::string_view what);
+// Axes of `x`, counted from the end if negative. A list has no repeats.
+absl::StatusOr<size_t> ToAxis(const GraphBuilder& graph, const Value& value, NodeId x);
+absl::StatusOr<Shape> ToAxes(const GraphBuilder& graph, const Value& value, NodeId x);
+// The one to three arguments of range() or arange().
+absl::StatusOr<Range> ToRange(const GraphBuilder& graph, std::span<const Value> bounds);
+
+}  // namespace halfpipe::language

@@ -1,0 +1,106 @@
+// A compiled program: typed operations in which every promotion, broadcast and rounding of the
+// language is explicit, so nothing downstream knows its rules.
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <string>
+#include <vector>
+
+#include "absl/strings/string_view.h"
+#include "halfpipe/tensor.h"
+#include "kernels/compiler/compile_meter.h"
+#include "kernels/compiler/graph/layout.h"
+#include "kernels/ops/op.h"
+
+namespace halfpipe {
+
+using NodeId = int32_t;
+
+enum class NodeKind : uint8_t {
+  kBinding,   // Graph::bindings[index]
+  kLiteral,   // Graph::literals[index]
+  kConstant,  // `constant` in every element
+  kIota,      // each element's row-major index, as i64
+
+  // Element i is element layout(i) of the operand, counted in row-major order. Every reshape,
+  // transpose, slice and broadcast is one of these.
+  kView,
+  // Operands are a table and integer indices of this node's shape. Element i is element
+  // layout(i) + indices[i] * index_stride of the table. A negative index counts from
+  // `index_limit`; one outside it ends the run with OUT_OF_RANGE.
+  kGather,
+  // The operands, all of this dtype, side by side along axis `index`.
+  kConcat,
+
+  // Operands of these three have this node's shape.
+  kRetype,  // the same lanes under another dtype, as from f16 to f32 or i32 to i64
+  kApply,   // `op`
+  kLookup,  // RoundedTable(op, dtype) of an exact operand of this dtype
+
+  // [batch..., M, K] by [batch..., K, N]: exact float operands with equal batch shapes.
+  kProduct,
+  // Combines the last `index` axes, which stay with size 1, by `op`: kAdd, kMaximum, kMinimum or
+  // an integer twin. Those axes hold at least one element.
+  kReduce,
+  // The positions of the largest elements along the last axis, as many as this node's last size.
+  // Descending; NaN ranks highest, -0 equals 0, and ties go to the lowest position.
+  kTopIndices,
+  kTopValues,  // the elements that its operand, a kTopIndices, chose
+};
+
+struct Node {
+  NodeKind kind = NodeKind::kConstant;
+  TensorType type;
+  // Whether the lanes fit `type.dtype`. Only f16 and bf16 values can be inexact: they are carried
+  // in f32 until something rounds them.
+  bool exact = true;
+  std::vector<NodeId> operands;
+
+  Op op = Op::kAdd;
+  int index = 0;
+  Scalar constant;
+  Layout layout;
+  int64_t index_stride = 0;
+  int64_t index_limit = 0;
+
+  // The built-in function that expanded into this node, such as "softmax", if there is one. It
+  // points to static text.
+  absl::string_view origin;
+
+  // With its share of the container's own memory.
+  int64_t footprint_bytes() const {
+    return kBytes<Node> + kAllocationOverhead + HeapBytes(operands);
+  }
+};
+
+// Growing it moves nothing, so references stay valid and a large graph is never held twice.
+using Nodes = std::deque<Node>;
+
+// A tensor that the program reads.
+struct Binding {
+  std::string name;
+  bool resident = false;  // else an input of the call
+  TensorType type;
+};
+
+// What a literal takes beyond its elements, to align them and to count their owners.
+inline constexpr int64_t kLiteralOverheadBytes = 160;
+
+struct Graph {
+  struct Output {
+    std::string name;
+    NodeId node = 0;  // exact
+    // Whether the value is itself what a cast returned, so that the program chose its type.
+    bool is_cast = false;
+  };
+
+  // Operands come before their users. Some nodes may be unused.
+  Nodes nodes;
+  // Each tensor that the program names, once, whether or not an output depends on it.
+  std::vector<Binding> bindings;
+  std::vector<Tensor> literals;
+  std::vector<Output> outputs;
+};
+
+}  // namespace halfpipe

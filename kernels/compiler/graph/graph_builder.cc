@@ -1,0 +1,275 @@
+#include "kernels/compiler/graph/graph_builder.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "kernels/ops/evaluate.h"
+
+namespace halfpipe::language {
+namespace {
+
+Op RoundingTo(DType dtype) { return dtype == DType::kF16 ? Op::kRoundToF16 : Op::kRoundToBf16; }
+
+bool Fits(Scalar value, DType dtype) {
+  return !IsHalf(dtype) || std::isnan(value.real) ||
+         Evaluate(RoundingTo(dtype), value).real == value.real;
+}
+
+bool RoundsToHalf(Op op) {
+  return op == Op::kRoundToF16 || op == Op::kRoundToBf16 || op == Op::kIntToF16 ||
+         op == Op::kIntToBf16;
+}
+
+// Whether the result fits any type that the operands fit.
+bool KeepsPrecision(Op op) {
+  switch (op) {
+    case Op::kNegate:
+    case Op::kAbs:
+    case Op::kRelu:
+    case Op::kFloor:
+    case Op::kCeil:
+    case Op::kRound:
+    case Op::kTrunc:
+    case Op::kMaximum:
+    case Op::kMinimum:
+    case Op::kWhere:
+      return true;
+    default:
+      return false;
+  }
+}
+
+bool MayOverflow(Op op) {
+  return op == Op::kIntNegate || op == Op::kIntAbs || op == Op::kIntAdd || op == Op::kIntSubtract ||
+         op == Op::kIntMultiply || op == Op::kIntFloorDivide;
+}
+
+}  // namespace
+
+NodeId GraphBuilder::Add(Node node) {
+  node.exact |= !IsHalf(node.type.dtype);
+  node.origin = origin_;
+  constexpr int64_t kNanosecondsPerNode = 250;
+  meter().Hold(node.footprint_bytes());
+  meter().Spend(kNanosecondsPerNode).IgnoreError();
+  nodes_.push_back(std::move(node));
+  return static_cast<NodeId>(nodes_.size() - 1);
+}
+
+bool GraphBuilder::AllExact(const std::vector<NodeId>& ids) const {
+  return std::ranges::all_of(ids, [&](NodeId id) { return nodes_[id].exact; });
+}
+
+NodeId GraphBuilder::Bind(Binding binding) {
+  const auto index = static_cast<int>(graph_.bindings.size());
+  meter().Hold(kGrowingBytes<Binding> + std::ssize(binding.name) + kAllocationOverhead);
+  graph_.bindings.push_back(std::move(binding));
+  return Add({.kind = NodeKind::kBinding, .type = graph_.bindings.back().type, .index = index});
+}
+
+NodeId GraphBuilder::Literal(Tensor tensor) {
+  const auto index = static_cast<int>(graph_.literals.size());
+  meter().Hold(kGrowingBytes<Tensor>);
+  graph_.literals.push_back(std::move(tensor));
+  return Add({.kind = NodeKind::kLiteral, .type = graph_.literals.back().type(), .index = index});
+}
+
+NodeId GraphBuilder::Fill(const TensorType& type, Scalar value) {
+  return Add({.kind = NodeKind::kConstant,
+              .type = type,
+              .exact = Fits(value, type.dtype),
+              .constant = value});
+}
+
+NodeId GraphBuilder::Iota(int64_t count) {
+  return Add({.kind = NodeKind::kIota, .type = {DType::kI64, {count}}});
+}
+
+NodeId GraphBuilder::View(NodeId x, const Shape& shape, Layout layout) {
+  const Node& source = nodes_[x];
+  if (shape == source.type.shape && IsDense(shape, layout)) return x;
+  const TensorType type{source.type.dtype, shape};
+  if (source.kind == NodeKind::kConstant) return Fill(type, source.constant);
+  const bool empty = type.elements() == 0;
+  if (empty) layout.offset = 0;
+  for (size_t i = 0; i < shape.size(); ++i) {
+    if (empty || shape[i] == 1) layout.strides[i] = 0;
+  }
+  return Add({.kind = NodeKind::kView,
+              .type = type,
+              .exact = source.exact,
+              .operands = {x},
+              .layout = std::move(layout)});
+}
+
+NodeId GraphBuilder::Reshape(NodeId x, const Shape& shape) {
+  return View(x, shape, DenseLayout(shape));
+}
+
+NodeId GraphBuilder::Broadcast(NodeId x, const Shape& shape) {
+  if (shape == type(x).shape) return x;
+  Layout layout = DenseLayout(type(x).shape);
+  layout.strides.insert(layout.strides.begin(), shape.size() - layout.strides.size(), 0);
+  return View(x, shape, std::move(layout));
+}
+
+NodeId GraphBuilder::Permute(NodeId x, const Shape& order) {
+  const Layout dense = DenseLayout(shape(x));
+  Shape sizes;
+  Layout layout;
+  for (const int64_t axis : order) {
+    sizes.push_back(shape(x)[axis]);
+    layout.strides.push_back(dense.strides[axis]);
+  }
+  return View(x, sizes, std::move(layout));
+}
+
+NodeId GraphBuilder::Gather(NodeId table, size_t axis, NodeId indices, Layout layout) {
+  const int64_t limit = shape(table)[axis];
+  int64_t stride = DenseLayout(shape(table)).strides[axis];
+  if (type(table).elements() == 0) {
+    // Any index is out of range. A kernel may still load before it reports that.
+    table = Fill({dtype(table), {1}}, {});
+    std::ranges::fill(layout.strides, 0);
+    stride = 0;
+  }
+  return Add({.kind = NodeKind::kGather,
+              .type = {dtype(table), shape(indices)},
+              .exact = nodes_[table].exact,
+              .operands = {table, indices},
+              .layout = std::move(layout),
+              .index_stride = stride,
+              .index_limit = limit});
+}
+
+NodeId GraphBuilder::Concat(const std::vector<NodeId>& parts, size_t axis, const Shape& shape) {
+  joined_operands_ += static_cast<int64_t>(parts.size());
+  std::vector<NodeId> filled = parts;
+  std::erase_if(filled, [&](NodeId part) { return type(part).elements() == 0; });
+  if (filled.empty()) return Fill({dtype(parts[0]), shape}, {});
+  if (filled.size() == 1) return filled[0];
+  return Add({.kind = NodeKind::kConcat,
+              .type = {dtype(parts[0]), shape},
+              .exact = AllExact(filled),
+              .operands = std::move(filled),
+              .index = static_cast<int>(axis)});
+}
+
+NodeId GraphBuilder::Apply(Op op, DType dtype, std::vector<NodeId> operands) {
+  const bool wraps = dtype == DType::kI32 && MayOverflow(op);
+  const NodeId result =
+      Add({.kind = NodeKind::kApply,
+           .type = {wraps ? DType::kI64 : dtype, shape(operands[0])},
+           .exact = RoundsToHalf(op) || (KeepsPrecision(op) && AllExact(operands)),
+           .operands = std::move(operands),
+           .op = op});
+  return wraps ? Convert(Op::kWrapToI32, dtype, result) : result;
+}
+
+// Converted constants stay constants, so `f16(ones(shape))` takes no work.
+NodeId GraphBuilder::Convert(Op op, DType dtype, NodeId x) {
+  if (nodes_[x].kind != NodeKind::kConstant) return Apply(op, dtype, {x});
+  return Fill({dtype, shape(x)}, Evaluate(op, nodes_[x].constant));
+}
+
+NodeId GraphBuilder::Promote(NodeId x, DType dtype) {
+  const Node& source = nodes_[x];
+  if (source.type.dtype == dtype) return x;
+  if (LaneOf(source.type.dtype) != LaneOf(dtype)) {
+    if (IsFloat(dtype)) return Convert(Op::kIntToF32, dtype, x);
+    return Convert(dtype == DType::kI32 ? Op::kFloatToI32 : Op::kFloatToI64, dtype, x);
+  }
+  if (source.kind == NodeKind::kConstant) return Fill({dtype, shape(x)}, source.constant);
+  return Add({.kind = NodeKind::kRetype,
+              .type = {dtype, shape(x)},
+              .exact = source.type.dtype == DType::kBool,
+              .operands = {x}});
+}
+
+// Rounds beneath any views: whatever computes the value can then store it in 16 bits, once for
+// all views of it, and a rounded function stays visible.
+NodeId GraphBuilder::Round(NodeId x) {
+  if (nodes_[x].exact) return x;
+  std::vector<NodeId> views;
+  for (; nodes_[x].kind == NodeKind::kView && !rounded_.contains(x); x = nodes_[x].operands[0]) {
+    views.push_back(x);
+  }
+  charge_.Add((std::ssize(views) + 1) * kGrowingBytes<std::pair<NodeId, NodeId>>);
+  if (!rounded_.contains(x)) rounded_.emplace(x, RoundInPlace(x));
+  NodeId result = rounded_.at(x);
+  for (; !views.empty(); views.pop_back()) {
+    // The graph will be dropped, so any node of the right type will do.
+    if (!meter().status().ok()) return views.front();
+    result = View(result, shape(views.back()), nodes_[views.back()].layout);
+    rounded_.emplace(views.back(), result);
+  }
+  return result;
+}
+
+NodeId GraphBuilder::RoundInPlace(NodeId x) {
+  const Node& node = nodes_[x];
+  if (node.kind == NodeKind::kApply && IsRoundedFunction(node.op) && AllExact(node.operands) &&
+      dtype(node.operands[0]) == node.type.dtype) {
+    return Add(
+        {.kind = NodeKind::kLookup, .type = node.type, .operands = node.operands, .op = node.op});
+  }
+  return Convert(RoundingTo(node.type.dtype), node.type.dtype, x);
+}
+
+NodeId GraphBuilder::Cast(NodeId x, DType dtype) {
+  const DType from = type(x).dtype;
+  if (from == dtype) return Round(x);
+  if (dtype == DType::kBool) {
+    return Apply(IsInteger(from) ? Op::kIntNotEqual : Op::kNotEqual, dtype, {x, Fill(type(x), {})});
+  }
+  if (IsHalf(dtype) && IsFloat(from)) return Convert(RoundingTo(dtype), dtype, x);
+  if (IsHalf(dtype) && IsInteger(from)) {
+    return Convert(dtype == DType::kF16 ? Op::kIntToF16 : Op::kIntToBf16, dtype, x);
+  }
+  if (dtype == DType::kI32 && from == DType::kI64) return Convert(Op::kWrapToI32, dtype, x);
+  return Promote(x, dtype);
+}
+
+NodeId GraphBuilder::Product(NodeId left, NodeId right, const TensorType& type) {
+  if (shape(left).back() == 0) return Fill(type, {});
+  return Add({.kind = NodeKind::kProduct, .type = type, .exact = false, .operands = {left, right}});
+}
+
+NodeId GraphBuilder::Reduce(Op op, NodeId x, size_t axis_count) {
+  TensorType reduced = type(x);
+  std::fill_n(reduced.shape.rbegin(), axis_count, 1);
+  if (reduced == type(x)) return x;
+  return Add({.kind = NodeKind::kReduce,
+              .type = std::move(reduced),
+              .exact = KeepsPrecision(op) && nodes_[x].exact,
+              .operands = {x},
+              .op = op,
+              .index = static_cast<int>(axis_count)});
+}
+
+NodeId GraphBuilder::TopIndices(NodeId x, int64_t k) {
+  TensorType best{DType::kI64, shape(x)};
+  best.shape.back() = k;
+  return Add({.kind = NodeKind::kTopIndices, .type = std::move(best), .operands = {x}});
+}
+
+NodeId GraphBuilder::TopValues(NodeId indices) {
+  const Node& ranked = nodes_[nodes_[indices].operands[0]];
+  return Add({.kind = NodeKind::kTopValues,
+              .type = {ranked.type.dtype, shape(indices)},
+              .exact = ranked.exact,
+              .operands = {indices}});
+}
+
+void GraphBuilder::Output(absl::string_view name, NodeId x, bool is_cast) {
+  meter().Hold(kGrowingBytes<Graph::Output> + std::ssize(name) + kAllocationOverhead);
+  graph_.outputs.push_back({std::string(name), Round(x), is_cast});
+}
+
+Graph GraphBuilder::Finish() && {
+  graph_.nodes = std::move(nodes_);
+  return std::move(graph_);
+}
+
+}  // namespace halfpipe::language

@@ -1,0 +1,80 @@
+// Appends nodes to a Graph, keeping track of which values are exact.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/strings/string_view.h"
+#include "kernels/compiler/graph/graph.h"
+
+namespace halfpipe::language {
+
+// Nothing here fails: callers have checked types and shapes. A method may return an existing node
+// when there is nothing to do. References to nodes and their types stay valid until Finish().
+class GraphBuilder {
+ public:
+  explicit GraphBuilder(CompileMeter& meter) : charge_(meter) {}
+
+  // It holds the graph's memory, also after Finish(). If its guard refuses, building goes on until
+  // a caller next asks it.
+  CompileMeter& meter() const { return charge_.meter(); }
+
+  const TensorType& type(NodeId id) const { return nodes_[id].type; }
+  DType dtype(NodeId id) const { return type(id).dtype; }
+  const Shape& shape(NodeId id) const { return type(id).shape; }
+  // Of a node that Bind() returned.
+  const std::string& BoundName(NodeId id) const { return graph_.bindings[nodes_[id].index].name; }
+  // Nodes, and the operands of those that may have any number.
+  int64_t size() const { return static_cast<int64_t>(nodes_.size()) + joined_operands_; }
+
+  // For the nodes added from now on.
+  void set_origin(absl::string_view origin) { origin_ = origin; }
+
+  NodeId Bind(Binding binding);
+  NodeId Literal(Tensor tensor);
+  NodeId Fill(const TensorType& type, Scalar value);
+  NodeId Iota(int64_t count);
+
+  NodeId View(NodeId x, const Shape& shape, Layout layout);
+  NodeId Reshape(NodeId x, const Shape& shape);
+  NodeId Broadcast(NodeId x, const Shape& shape);
+  // Axis i of the result is axis `order[i]` of `x`.
+  NodeId Permute(NodeId x, const Shape& order);
+  // `indices` has the result's shape and picks along `axis` of the table; `layout` does the rest.
+  NodeId Gather(NodeId table, size_t axis, NodeId indices, Layout layout);
+  NodeId Concat(const std::vector<NodeId>& parts, size_t axis, const Shape& shape);
+
+  // The operands have one shape. Arithmetic with an i32 result wraps.
+  NodeId Apply(Op op, DType dtype, std::vector<NodeId> operands);
+  // Carries `x` in the lanes of a type that it promotes to, without rounding to 16 bits.
+  NodeId Promote(NodeId x, DType dtype);
+  // Rounds `x` to its own type.
+  NodeId Round(NodeId x);
+  NodeId Cast(NodeId x, DType dtype);
+
+  NodeId Product(NodeId left, NodeId right, const TensorType& type);
+  // Over the last `axis_count` axes, which hold at least one element. Integers are summed as i64.
+  NodeId Reduce(Op op, NodeId x, size_t axis_count);
+  NodeId TopIndices(NodeId x, int64_t k);
+  NodeId TopValues(NodeId indices);
+
+  void Output(absl::string_view name, NodeId x, bool is_cast);
+  Graph Finish() &&;
+
+ private:
+  NodeId Add(Node node);
+  NodeId Convert(Op op, DType dtype, NodeId x);
+  NodeId RoundInPlace(NodeId x);
+  bool AllExact(const std::vector<NodeId>& ids) const;
+
+  MemoryCharge charge_;  // for all but the graph
+  Nodes nodes_;
+  Graph graph_;
+  int64_t joined_operands_ = 0;
+  absl::string_view origin_;
+  absl::flat_hash_map<NodeId, NodeId> rounded_;
+};
+
+}  // namespace halfpipe::language

@@ -1,0 +1,106 @@
+#include "kernels/compiler/plan/describe.h"
+
+#include <algorithm>
+#include <map>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+
+namespace halfpipe {
+namespace {
+
+std::string Bracketed(const Shape& shape) {
+  return absl::StrCat("[", absl::StrJoin(shape, ", "), "]");
+}
+
+// Each item once, in order, and not too many.
+std::string Listed(const std::vector<std::string>& items) {
+  constexpr size_t kMaxItems = 16;
+  std::vector<absl::string_view> shown;
+  for (const std::string& item : items) {
+    if (std::ranges::find(shown, item) != shown.end()) continue;
+    if (shown.size() == kMaxItems) return absl::StrCat(absl::StrJoin(shown, ", "), ", ...");
+    shown.emplace_back(item);
+  }
+  return absl::StrJoin(shown, ", ");
+}
+
+class Describer {
+ public:
+  explicit Describer(const Plan& plan) : plan_(plan) {
+    for (const Plan::Output& output : plan.outputs) {
+      if (plan.buffers[output.buffer].role != Buffer::Role::kComputed) continue;
+      names_.try_emplace(output.buffer, output.name);
+    }
+  }
+
+  std::string Describe(const Step& step, bool in_bands) {
+    std::string line = Headline(step);
+    std::vector<std::string> fused(step.fused.begin(), step.fused.end());
+    if (fused.empty() && step.kind == Step::Kind::kMap) fused = {"copy"};
+    if (!fused.empty()) absl::StrAppend(&line, ": ", Listed(fused));
+
+    std::vector<std::string> reads;
+    std::vector<std::string> writes;
+    for (int index = 0; std::cmp_less(index, step.accesses.size()); ++index) {
+      const BufferId id = step.accesses[index].buffer;
+      if (id == kNoBuffer) continue;
+      if (step.Writes(index)) {
+        const Buffer& buffer = plan_.buffers[id];
+        writes.push_back(absl::StrCat(NameOf(id), " as ", DTypeName(buffer.dtype),
+                                      buffer.cell >= 0 && in_bands ? " (a band at a time)" : ""));
+      } else {
+        reads.push_back(NameOf(id));
+      }
+    }
+    if (!reads.empty()) absl::StrAppend(&line, "; reads ", Listed(reads));
+    return absl::StrCat(line, "; writes ", Listed(writes));
+  }
+
+ private:
+  std::string Headline(const Step& step) const {
+    if (step.kind == Step::Kind::kMap) return "map " + Bracketed(step.source_shape);
+    if (step.kind == Step::Kind::kRows) {
+      return absl::StrCat("rows ", Bracketed({step.row_count(), step.row_length()}));
+    }
+    Shape left = step.shape;
+    Shape right = step.shape;
+    left.back() = right[right.size() - 2] = step.depth();
+    const auto typed = [&](int access, const Shape& shape) {
+      return TensorType{plan_.buffers[step.accesses[access].buffer].dtype, shape}.ToString();
+    };
+    return absl::StrCat("matmul ", typed(step.product.left, left), " @ ",
+                        typed(step.product.right, right));
+  }
+
+  std::string NameOf(BufferId id) {
+    const Buffer& buffer = plan_.buffers[id];
+    if (buffer.role == Buffer::Role::kBinding) return plan_.bindings[buffer.index].name;
+    if (buffer.role == Buffer::Role::kLiteral) return "a literal";
+    const auto [found, added] = names_.try_emplace(id);
+    if (added) found->second = absl::StrCat("%", ++temporaries_);
+    return found->second;
+  }
+
+  const Plan& plan_;
+  std::map<BufferId, std::string> names_;
+  int temporaries_ = 0;
+};
+
+}  // namespace
+
+std::vector<std::string> DescribeKernels(const Plan& plan,
+                                         std::span<const std::string> algorithms) {
+  Describer describer(plan);
+  std::vector<std::string> lines;
+  for (const Stage& stage : plan.stages) {
+    for (const Step& step : stage.steps) lines.push_back(describer.Describe(step, stage.rows > 1));
+  }
+  for (size_t i = 0; i < algorithms.size(); ++i) {
+    if (!algorithms[i].empty()) absl::StrAppend(&lines[i], "; ", algorithms[i]);
+  }
+  return lines;
+}
+
+}  // namespace halfpipe

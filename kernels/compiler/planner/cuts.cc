@@ -1,0 +1,108 @@
+// A stage grows until its rows turn heavy. It is then cut at a recent place that few bytes cross,
+// since those must be held whole; but not at all if the heavy rows are by far the lesser evil.
+#include "kernels/compiler/planner/cuts.h"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "kernels/base/status_macros.h"
+
+namespace halfpipe {
+namespace {
+
+constexpr int64_t kLightRowBytes = 1 << 20;
+// Several heavy rows are in flight at once, and they miss the cache.
+constexpr double kHeavyRowPenalty = 16;
+// Keeps planning linear.
+constexpr size_t kRecentSteps = 12;
+
+// The most equal shares of the step such that each stays within the same share of the buffer.
+int64_t LocalRows(const Step& step, const Access& access, const Buffer& buffer) {
+  int64_t rows = 1;
+  int64_t share = buffer.elements;
+  for (size_t axis = 0; axis + step.row_rank < step.shape.size(); ++axis) {
+    if (step.shape[axis] == 1) continue;
+    if (access.layout.strides[axis] * step.shape[axis] != share) break;
+    rows *= step.shape[axis];
+    share = access.layout.strides[axis];
+  }
+  return rows;
+}
+
+// Element i is the size of what is written before step i and used from it on.
+absl::StatusOr<std::vector<double>> CrossingBytes(std::span<const Step> steps,
+                                                  const std::vector<Buffer>& buffers,
+                                                  CompileMeter& meter) {
+  std::vector<double> changes(steps.size() + 1, 0);
+  std::vector<size_t> counted_until(buffers.size(), 0);
+  for (size_t after = 1; after <= steps.size(); ++after) {
+    HP_RETURN_IF_ERROR(meter.Spend(NanosecondsToScan(steps[after - 1])));
+    for (const Access& access : steps[after - 1].accesses) {
+      if (access.buffer == kNoBuffer || buffers[access.buffer].role != Buffer::Role::kComputed)
+        continue;
+      const size_t from = std::exchange(counted_until[access.buffer], after);
+      if (from == 0) continue;
+      const auto bytes = static_cast<double>(buffers[access.buffer].bytes());
+      changes[from] += bytes;
+      changes[after] -= bytes;
+    }
+  }
+  std::partial_sum(changes.begin(), changes.end(), changes.begin());
+  return changes;
+}
+
+}  // namespace
+
+void SharedRows::Add(const Step& step) {
+  rows_ = std::gcd(rows_, step.row_count());
+  for (int index = 0; std::cmp_less(index, step.accesses.size()); ++index) {
+    const Access& access = step.accesses[index];
+    if (access.buffer == kNoBuffer) continue;
+    const Buffer& buffer = (*buffers_)[access.buffer];
+    const int64_t local = LocalRows(step, access, buffer);
+    if (step.Writes(index)) {
+      int64_t& written = written_rows_[access.buffer];
+      written = std::gcd(written, local);
+      widest_ = std::max(widest_, buffer.bytes());
+      widest_row_ = std::max(widest_row_, buffer.bytes() / step.row_count());
+    } else if (const auto found = written_rows_.find(access.buffer); found != written_rows_.end()) {
+      rows_ = std::gcd(rows_, std::gcd(found->second, local));
+    }
+  }
+}
+
+bool SharedRows::is_light() const { return row_bytes() <= std::max(kLightRowBytes, widest_row_); }
+
+absl::StatusOr<std::vector<size_t>> StageEnds(std::span<const Step> steps,
+                                              const std::vector<Buffer>& buffers,
+                                              CompileMeter& meter) {
+  HP_ASSIGN_OR_RETURN(const std::vector<double> crossing, CrossingBytes(steps, buffers, meter));
+  const auto rows_of = [&](size_t begin, size_t end) {
+    SharedRows shared(buffers);
+    for (const Step& step : steps.subspan(begin, end - begin)) {
+      meter.Spend(NanosecondsToScan(step)).IgnoreError();  // until the next step's turn
+      shared.Add(step);
+    }
+    return shared;
+  };
+  std::vector<size_t> ends;
+  size_t begin = 0;
+  SharedRows shared(buffers);
+  for (size_t last = 0; last < steps.size(); ++last) {
+    HP_RETURN_IF_ERROR(meter.Spend(NanosecondsToScan(steps[last])));
+    shared.Add(steps[last]);
+    if (last == begin || shared.is_light()) continue;
+    size_t best = last;
+    for (size_t cut = last - 1; cut > begin && last - cut < kRecentSteps; --cut) {
+      if (crossing[cut] < crossing[best] && rows_of(cut, last + 1).is_light()) best = cut;
+    }
+    if (kHeavyRowPenalty * static_cast<double>(shared.row_bytes()) < crossing[best]) continue;
+    ends.push_back(begin = best);
+    shared = rows_of(begin, last + 1);
+  }
+  if (!steps.empty()) ends.push_back(steps.size());
+  return ends;
+}
+
+}  // namespace halfpipe

@@ -1,0 +1,91 @@
+#include "kernels/compiler/planner/factors.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace halfpipe {
+namespace {
+
+// Looks through views and widening casts for the tensor that already holds an operand.
+std::pair<NodeId, Layout> SourceOf(const Nodes& nodes, NodeId id) {
+  // Enough for any real operand, and keeps planning linear for a chain built to be long.
+  constexpr int kMaxDepth = 8;
+  const Shape& shape = nodes[id].type.shape;
+  Layout layout = DenseLayout(shape);
+  for (int depth = 0; depth < kMaxDepth; ++depth) {
+    const Node& node = nodes[id];
+    if (node.kind == NodeKind::kView) {
+      std::optional<Layout> composed = Compose(shape, layout, node.type.shape, node.layout);
+      if (!composed) break;
+      layout = *std::move(composed);
+    } else if (node.kind != NodeKind::kRetype || !IsFloat(nodes[node.operands[0]].type.dtype)) {
+      break;
+    }
+    id = node.operands[0];
+  }
+  return {id, layout};
+}
+
+constexpr int kNoAxis = -1;
+
+// The one axis of the group along which the product's `axis` changes.
+std::optional<int> AxisFollowing(const Shape& product_shape, size_t axis, const Group& group,
+                                 const Layout& layout) {
+  Layout coordinate{.strides = Shape(product_shape.size(), 0)};
+  coordinate.strides[axis] = product_shape[axis] > 1 ? 1 : 0;
+  const std::optional<Layout> seen = Compose(group.shape(), layout, product_shape, coordinate);
+  if (!seen) return std::nullopt;
+  int found = kNoAxis;
+  for (size_t candidate = 0; candidate < seen->strides.size(); ++candidate) {
+    if (seen->strides[candidate] == 0) continue;
+    if (found != kNoAxis) return std::nullopt;
+    found = static_cast<int>(candidate);
+  }
+  return found;
+}
+
+}  // namespace
+
+std::optional<FactorSources> FindFactors(const Nodes& nodes, const Node& product,
+                                         const Group& group, const Layout& layout) {
+  if (std::ranges::count(layout.strides, 0) > 0) return std::nullopt;
+  const Shape& shape = product.type.shape;
+  const size_t m = shape.size() - 2;
+  const size_t n = shape.size() - 1;
+  const std::optional<int> m_axis = AxisFollowing(shape, m, group, layout);
+  const std::optional<int> n_axis = AxisFollowing(shape, n, group, layout);
+  if (!m_axis || !n_axis) return std::nullopt;
+  const int last = static_cast<int>(group.shape().size()) - 1;
+  const int later = std::max(*m_axis, *n_axis);
+  const int earlier = std::min(*m_axis, *n_axis);
+  if (later != kNoAxis && later != last) return std::nullopt;
+  if (earlier != kNoAxis && earlier != last - 1) return std::nullopt;
+  if (later == kNoAxis && group.has_top_k()) return std::nullopt;
+
+  const int64_t depth = nodes[product.operands[0]].type.shape.back();
+  const auto factor = [&](NodeId operand, size_t depth_axis, NodeId& source) {
+    auto [id, strided] = SourceOf(nodes, operand);
+    source = id;
+    const int64_t depth_stride = std::exchange(strided.strides[depth_axis], 0);
+    std::optional<Access> access;
+    if (std::optional<Layout> seen = Compose(group.shape(), layout, shape, strided)) {
+      access = {.layout = *std::move(seen), .extra_stride = depth_stride, .extra_size = depth};
+    }
+    return access;
+  };
+  FactorSources result;
+  std::optional<Access> left = factor(product.operands[0], n, result.left);
+  std::optional<Access> right = factor(product.operands[1], m, result.right);
+  if (!left || !right) return std::nullopt;
+
+  // (a @ b).T is b.T @ a.T, bit for bit. A lone column stays one, so that its rows can stream.
+  const bool transposed = *m_axis > *n_axis && (*n_axis != kNoAxis || group.has_top_k());
+  result.factors = {*std::move(left), *std::move(right), transposed || *n_axis != kNoAxis};
+  if (transposed) {
+    std::swap(result.factors.left, result.factors.right);
+    std::swap(result.left, result.right);
+  }
+  return result;
+}
+
+}  // namespace halfpipe

@@ -1,0 +1,123 @@
+#include "kernels/compiler/planner/plan_cache.h"
+
+#include <gtest/gtest.h>
+
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "kernels/compiler/testing/fake_residents.h"
+
+namespace halfpipe {
+namespace {
+
+class PlanCacheTest : public testing::Test {
+ protected:
+  std::shared_ptr<const Plan> Get(absl::string_view text) {
+    return cache_.GetOrCompile(text, inputs_, residents_).value();
+  }
+  absl::StatusCode CodeOf(absl::string_view text) {
+    return cache_.GetOrCompile(text, inputs_, residents_).status().code();
+  }
+  // What the cache charges for `x + N` with one digit.
+  int64_t BytesOfOneSum() {
+    Get("x + 2");
+    return cache_.stats().bytes;
+  }
+
+  PlanCache cache_{1 << 20};
+  InputTypes inputs_ = {{"x", {DType::kF16, {4}}}};
+  FakeResidents residents_{{{"net.0.w", {DType::kF16, {4}}}}};
+};
+
+TEST_F(PlanCacheTest, ARepeatedCallSkipsTheCompile) {
+  EXPECT_EQ(cache_.Find("x + net[0].w", inputs_, residents_), nullptr);
+  const auto plan = Get("x + net[0].w");
+  EXPECT_EQ(Get("x + net[0].w"), plan);
+  EXPECT_EQ(cache_.Find("x + net[0].w", inputs_, residents_), plan);
+  EXPECT_EQ(cache_.stats().hits, 2);
+  EXPECT_EQ(cache_.stats().misses, 1);
+}
+
+TEST_F(PlanCacheTest, EachTextAndInputTypeHasItsOwnPlan) {
+  const auto plan = Get("x + 1");
+  EXPECT_NE(Get("x + 2"), plan);
+  inputs_["x"].shape = {5};
+  EXPECT_EQ(Get("x + 1")->outputs[0].type.ToString(), "f16[5]");
+  inputs_["x"] = {DType::kBf16, {4}};
+  EXPECT_EQ(Get("x + 1")->outputs[0].type.ToString(), "bf16[4]");
+  inputs_["x"] = {DType::kF16, {4}};
+  EXPECT_EQ(Get("x + 1"), plan);
+}
+
+TEST_F(PlanCacheTest, OnlyResidentsThatTheProgramAskedAboutMatter) {
+  const auto plan = Get("net.0.w");
+  residents_.types["net.1.w"] = {DType::kF32, {2}};
+  EXPECT_EQ(Get("net.0.w"), plan);
+  residents_.types["net.0.w"].shape = {9};
+  EXPECT_EQ(Get("net.0.w")->outputs[0].type.ToString(), "f16[9]");
+  residents_.types.erase("net.0.w");
+  EXPECT_EQ(CodeOf("net.0.w"), absl::StatusCode::kNotFound);
+}
+
+TEST_F(PlanCacheTest, APrefixThatBecomesATensorChangesTheMeaning) {
+  Get("net[0].w");
+  residents_.types["net"] = {DType::kF16, {3}};
+  EXPECT_EQ(CodeOf("net[0].w"), absl::StatusCode::kInvalidArgument);
+}
+
+TEST_F(PlanCacheTest, APrefixThatNothingReadsMustStillExist) {
+  Get("p = net.0; y = x");
+  residents_.types.clear();
+  EXPECT_EQ(CodeOf("p = net.0; y = x"), absl::StatusCode::kNotFound);
+}
+
+TEST_F(PlanCacheTest, ErrorsAreNotKept) {
+  EXPECT_EQ(CodeOf("x + b"), absl::StatusCode::kNotFound);
+  EXPECT_EQ(cache_.stats().bytes, 0);
+  residents_.types["b"] = {DType::kF16, {4}};
+  EXPECT_EQ(CodeOf("x + b"), absl::StatusCode::kOk);
+}
+
+TEST_F(PlanCacheTest, TheLeastRecentlyUsedPlanGoesFirst) {
+  const int64_t capacity = 2 * BytesOfOneSum();
+  PlanCache small(capacity);
+  for (const char* text : {"x + 2", "x + 3", "x + 2", "x + 4"}) {
+    ASSERT_TRUE(small.GetOrCompile(text, inputs_, residents_).ok());
+  }
+  EXPECT_EQ(small.Find("x + 3", inputs_, residents_), nullptr);
+  EXPECT_NE(small.Find("x + 2", inputs_, residents_), nullptr);
+  EXPECT_EQ(small.stats().bytes, capacity);
+}
+
+TEST_F(PlanCacheTest, AnOversizedPlanIsReturnedAndEvictsNothing) {
+  PlanCache small(BytesOfOneSum());
+  ASSERT_TRUE(small.GetOrCompile("x + 2", inputs_, residents_).ok());
+  EXPECT_TRUE(small.GetOrCompile("x + 2  # a longer text", inputs_, residents_).ok());
+  EXPECT_NE(small.Find("x + 2", inputs_, residents_), nullptr);
+}
+
+TEST_F(PlanCacheTest, ThreadsGetThePlanThatTheyAskedFor) {
+  constexpr int kThreads = 4;
+  constexpr int kCalls = 200;
+  const int64_t capacity = 4 * BytesOfOneSum();
+  PlanCache small(capacity);
+  std::vector<std::thread> threads;
+  threads.reserve(kThreads);
+  for (int t = 0; t < kThreads; ++t) {
+    threads.emplace_back([&, t] {
+      for (int i = 0; i < kCalls; ++i) {
+        const std::string name = absl::StrCat("y", i * (t + 1) % 7);
+        const auto plan = small.GetOrCompile(name + " = x + 2", inputs_, residents_);
+        EXPECT_EQ(plan.value()->outputs[0].name, name);
+      }
+    });
+  }
+  for (std::thread& thread : threads) thread.join();
+  EXPECT_EQ(small.stats().hits + small.stats().misses, kThreads * kCalls);
+  EXPECT_LE(small.stats().bytes, capacity);
+}
+
+}  // namespace
+}  // namespace halfpipe

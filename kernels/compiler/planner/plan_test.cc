@@ -1,0 +1,112 @@
+#include "kernels/compiler/plan/plan.h"
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <numeric>
+#include <string>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "kernels/compiler/plan/box.h"
+#include "kernels/compiler/plan/describe.h"
+#include "kernels/compiler/planner/make_plan.h"
+#include "kernels/compiler/planner/stack.h"
+#include "kernels/compiler/testing/fake_residents.h"
+
+namespace halfpipe {
+namespace {
+
+using testing::ElementsAre;
+using testing::HasSubstr;
+
+Plan PlanOf(const std::string& text) {
+  const auto f16 = [](Shape shape) { return TensorType{DType::kF16, std::move(shape)}; };
+  const FakeResidents tensors({{"x", f16({512, 64})},
+                               {"z", f16({512, 64})},
+                               {"row", f16({1, 64})},
+                               {"w", f16({64, 64})},
+                               {"b", f16({64})},
+                               {"ids", {DType::kI64, {512}}}});
+  return MakePlan(Compile(text, {}, tensors).value());
+}
+
+TEST(Plan, FusesIntoOneKernel) {
+  for (const char* text : {
+           "y = silu(x) * z + b",
+           "p = x + z; q = f32(x) * 2; r = x > b; return p, q, r",
+           "y = gelu(x @ w.T + b)",
+           "y = (x @ w).T + 1",
+           "y = softmax(where(z > 0, x * 0.125, -inf))",
+           "y = layer_norm(x + z, b, b)",
+           "y = w[ids] + x[::-1]",
+           "y = transpose(reshape(x, [512, 8, 8]), [1, 0, 2])[2:5] * 2",
+           "s, i = topk(where(ids > 0, f32(row @ x.T) * 0.5, -inf), 5); return s, i",
+       }) {
+    EXPECT_EQ(PlanOf(text).kernel_count(), 1) << text;
+  }
+}
+
+TEST(Plan, DropsWorkThatNoOutputNeeds) {
+  EXPECT_EQ(PlanOf("unused = x @ w; y = x + 1; return y").flops(), 512 * 64);
+  EXPECT_EQ(PlanOf("y = reshape(x, [64, 512])").kernel_count(), 0);
+}
+
+TEST(Plan, KnowsWhichOutputsAreCasts) {
+  const Plan plan = PlanOf("p, q = f16(x), x");
+  EXPECT_TRUE(plan.outputs[0].is_cast);
+  EXPECT_FALSE(plan.outputs[1].is_cast);
+}
+
+TEST(Plan, PassesBandsThroughAFeedForwardBlock) {
+  const Plan plan = PlanOf("y = gelu(x @ w.T + b) @ w + x");
+  ASSERT_EQ(plan.stages.size(), 1);
+  EXPECT_EQ(plan.stages[0].rows, 512);
+  EXPECT_THAT(plan.stages[0].cell_row_bytes, ElementsAre(64 * 2));
+  EXPECT_TRUE(plan.buffers[plan.outputs[0].buffer].band_local);
+}
+
+TEST(Plan, ScratchDoesNotGrowWithDepth) {
+  const auto scratch = [](int layers) {
+    const Plan plan =
+        PlanOf(absl::StrCat("h = x\nfor i in range(", layers,
+                            "):\n  h = layer_norm(h + gelu(h @ w) @ w, b, b)\ny = h"));
+    EXPECT_EQ(plan.stages.size(), 1);
+    return std::reduce(plan.stages[0].cell_row_bytes.begin(), plan.stages[0].cell_row_bytes.end());
+  };
+  EXPECT_EQ(scratch(24), scratch(6));
+}
+
+TEST(Plan, DescribesWhatWasFused) {
+  EXPECT_THAT(DescribeKernels(PlanOf("y = gelu(x @ w.T + b)")),
+              ElementsAre(HasSubstr("matmul f16[512, 64] @ f16[64, 64]: add, gelu")));
+}
+
+TEST(Plan, BoxesCoverARangeOfRowsInOrder) {
+  const Step step{.shape = {3, 4, 5, 2}, .row_rank = 1};
+  const Layout dense = DenseLayout(step.shape);
+  for (int64_t begin = 0; begin < 60; ++begin) {
+    for (int64_t end = begin + 1; end <= 60; ++end) {
+      int64_t next = 2 * begin;
+      for (const Box& box : BoxesOf(step, begin, end)) {
+        ASSERT_EQ(box.OffsetIn(dense), next);
+        next += ElementCount(box.shape);
+        ASSERT_EQ(ExtentOf(box.shape, {box.OffsetIn(dense), dense.strides}).highest, next - 1);
+      }
+      ASSERT_EQ(next, 2 * end);
+    }
+  }
+}
+
+TEST(Plan, StackedCallsAreRowsOfOneProduct) {
+  const Plan plan = PlanOf("y = row @ w.T + b");
+  std::vector<bool> shared;
+  shared.reserve(plan.bindings.size());
+  for (const Binding& binding : plan.bindings) shared.push_back(binding.name != "row");
+  const Plan stacked = StackPlan(plan, shared, 5);
+  EXPECT_THAT(stacked.stages.at(0).steps.at(0).shape, ElementsAre(5, 64));
+  EXPECT_THAT(stacked.outputs[0].type.shape, ElementsAre(5, 1, 64));
+}
+
+}  // namespace
+}  // namespace halfpipe

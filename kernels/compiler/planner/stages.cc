@@ -1,0 +1,173 @@
+#include "kernels/compiler/planner/stages.h"
+
+#include <algorithm>
+#include <map>
+#include <span>
+#include <utility>
+
+#include "kernels/base/status_macros.h"
+#include "kernels/compiler/planner/cuts.h"
+
+namespace halfpipe {
+namespace {
+
+// The buffers that a step reads, with the one that is best passed band by band last.
+std::vector<BufferId> InputsInOrder(const Step& step, const Plan& plan) {
+  std::vector<std::pair<int64_t, BufferId>> inputs;
+  for (int index = 0; std::cmp_less(index, step.accesses.size()); ++index) {
+    const BufferId buffer = step.accesses[index].buffer;
+    if (buffer == kNoBuffer || step.Writes(index)) continue;
+    const bool needed_whole = step.kind == Step::Kind::kProduct && index == step.product.right;
+    inputs.emplace_back(needed_whole ? 0 : plan.buffers[buffer].bytes(), buffer);
+  }
+  std::ranges::sort(inputs);
+  std::vector<BufferId> buffers;
+  buffers.reserve(inputs.size());
+  for (const auto& input : inputs) buffers.push_back(input.second);
+  return buffers;
+}
+
+// Depth first from the outputs, so that a large value is used as soon as it is made.
+absl::StatusOr<std::vector<int>> RunningOrder(const std::vector<Step>& steps, const Plan& plan,
+                                              CompileMeter& meter) {
+  // Tasks are steps, then buffers, then the root.
+  const int step_count = static_cast<int>(steps.size());
+  std::vector<std::vector<int>> needs(steps.size() + plan.buffers.size() + 1);
+  for (int index = 0; index < step_count; ++index) {
+    const Step& step = steps[index];
+    HP_RETURN_IF_ERROR(meter.Spend(NanosecondsToScan(step)));
+    for (const BufferId input : InputsInOrder(step, plan))
+      needs[index].push_back(step_count + input);
+    for (int access = 0; std::cmp_less(access, step.accesses.size()); ++access) {
+      if (step.Writes(access)) needs[step_count + step.accesses[access].buffer].push_back(index);
+    }
+  }
+  for (const Plan::Output& output : plan.outputs)
+    needs.back().push_back(step_count + output.buffer);
+
+  std::vector<int> order;
+  std::vector<bool> seen(needs.size());
+  std::vector<std::pair<int, size_t>> stack = {{static_cast<int>(needs.size()) - 1, 0}};
+  while (!stack.empty()) {
+    constexpr int64_t kNanosecondsPerEdge = 50;
+    HP_RETURN_IF_ERROR(meter.Spend(kNanosecondsPerEdge));
+    auto& [task, next] = stack.back();
+    if (next == needs[task].size()) {
+      if (task < step_count) order.push_back(task);
+      stack.pop_back();
+    } else if (const int need = needs[task][next++]; !seen[need]) {
+      seen[need] = true;
+      stack.emplace_back(need, 0);
+    }
+  }
+  return order;
+}
+
+void RecordAccesses(const Step& step, int stage, std::vector<Buffer>& buffers) {
+  for (int index = 0; std::cmp_less(index, step.accesses.size()); ++index) {
+    const BufferId id = step.accesses[index].buffer;
+    if (id == kNoBuffer || buffers[id].role != Buffer::Role::kComputed) continue;
+    Buffer& buffer = buffers[id];
+    buffer.last_stage = stage;
+    if (!step.Writes(index)) continue;
+    if (buffer.first_stage < 0) buffer.first_stage = stage;
+    buffer.last_write_stage = stage;
+  }
+}
+
+// Moves `steps` into a new stage.
+absl::Status AddStage(std::span<Step> steps, Plan& plan, CompileMeter& meter) {
+  const int index = static_cast<int>(plan.stages.size());
+  SharedRows shared(plan.buffers);
+  meter.Hold(kGrowingBytes<Stage> + kAllocationOverhead);
+  Stage& stage = plan.stages.emplace_back();
+  stage.steps.reserve(steps.size());
+  for (Step& step : steps) {
+    HP_RETURN_IF_ERROR(meter.Spend(2 * NanosecondsToScan(step)));
+    shared.Add(step);
+    RecordAccesses(step, index, plan.buffers);
+    stage.steps.push_back(std::move(step));
+  }
+  for (const auto& [id, rows] : shared.written_rows()) {
+    Buffer& buffer = plan.buffers[id];
+    buffer.written_in_order = buffer.first_stage == index && rows % shared.rows() == 0;
+  }
+  stage.rows = shared.rows();
+  return absl::OkStatus();
+}
+
+absl::Status AssignCells(Stage& stage, std::vector<Buffer>& buffers, CompileMeter& meter) {
+  const auto needs_cell = [&](BufferId id) {
+    return id != kNoBuffer && buffers[id].band_local && !buffers[id].is_output;
+  };
+  std::map<BufferId, const Step*> last_user;
+  for (const Step& step : stage.steps) {
+    HP_RETURN_IF_ERROR(meter.Spend(NanosecondsToScan(step)));
+    for (const Access& access : step.accesses) {
+      if (needs_cell(access.buffer)) last_user[access.buffer] = &step;
+    }
+  }
+  std::multimap<int64_t, int> free_cells;  // by size
+  for (const Step& step : stage.steps) {
+    HP_RETURN_IF_ERROR(meter.Spend(2 * NanosecondsToScan(step)));
+    for (const Access& access : step.accesses) {
+      if (!needs_cell(access.buffer) || buffers[access.buffer].cell >= 0) continue;
+      Buffer& buffer = buffers[access.buffer];
+      const int64_t row_bytes = buffer.bytes() / stage.rows;
+      if (free_cells.empty()) {
+        free_cells.emplace(0, static_cast<int>(stage.cell_row_bytes.size()));
+        stage.cell_row_bytes.push_back(0);
+      }
+      auto best = free_cells.lower_bound(row_bytes);
+      if (best == free_cells.end()) --best;
+      buffer.cell = best->second;
+      stage.cell_row_bytes[buffer.cell] = std::max(best->first, row_bytes);
+      free_cells.erase(best);
+    }
+    for (const Access& access : step.accesses) {
+      const auto found = last_user.find(access.buffer);
+      if (found == last_user.end() || found->second != &step) continue;
+      const int cell = buffers[access.buffer].cell;
+      free_cells.emplace(stage.cell_row_bytes[cell], cell);
+      last_user.erase(found);
+    }
+  }
+  meter.Hold(HeapBytes(stage.cell_row_bytes));
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status ArrangeStages(std::vector<Step> steps, Plan& plan, CompileMeter& meter) {
+  // Steps move from one vector to the next, so two exist at a time. Each step and buffer also has
+  // entries in a few tables, and so has each access.
+  constexpr int64_t kTableBytes = 160;
+  MemoryCharge charge(meter, std::ssize(steps) * (kBytes<Step> + kTableBytes) +
+                                 std::ssize(plan.buffers) * kTableBytes);
+  for (const Step& step : steps) {
+    charge.Add(std::ssize(step.accesses) * kGrowingBytes<int>);
+    HP_RETURN_IF_ERROR(meter.Spend(NanosecondsToScan(step)));
+  }
+  HP_ASSIGN_OR_RETURN(const std::vector<int> order, RunningOrder(steps, plan, meter));
+  std::vector<Step> ordered;
+  ordered.reserve(order.size());
+  for (const int index : order) {
+    HP_RETURN_IF_ERROR(meter.Spend(NanosecondsToScan(steps[index])));
+    ordered.push_back(std::move(steps[index]));
+  }
+  steps = std::vector<Step>();
+
+  HP_ASSIGN_OR_RETURN(const std::vector<size_t> ends, StageEnds(ordered, plan.buffers, meter));
+  size_t begin = 0;
+  for (const size_t end : ends) {
+    HP_RETURN_IF_ERROR(AddStage(std::span(ordered).subspan(begin, end - begin), plan, meter));
+    begin = end;
+  }
+  for (Buffer& buffer : plan.buffers) {
+    buffer.band_local = buffer.written_in_order && buffer.last_stage == buffer.first_stage;
+  }
+  for (Stage& stage : plan.stages) HP_RETURN_IF_ERROR(AssignCells(stage, plan.buffers, meter));
+  return absl::OkStatus();
+}
+
+}  // namespace halfpipe

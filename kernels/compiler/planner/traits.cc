@@ -1,0 +1,66 @@
+#include "kernels/compiler/planner/traits.h"
+
+#include <algorithm>
+
+#include "kernels/base/status_macros.h"
+
+namespace halfpipe {
+namespace {
+
+NodeTraits OfView(const Node& view, const Node& base, const NodeTraits& of_base, NodeId anchor) {
+  if (view.type.elements() <= base.type.elements()) {
+    return {anchor, of_base.cost + 1, of_base.shallow, of_base.source_elements};
+  }
+  return {.anchor = anchor,
+          .shallow = of_base.shallow || anchor == kNoNode,
+          .source_elements = of_base.inflated ? of_base.source_elements : base.type.elements()};
+}
+
+NodeTraits OfOperation(const Node& node, const std::vector<NodeTraits>& all, NodeId anchor) {
+  // A gather's table may be far out of cache, so only an inflated one is repeated.
+  constexpr int kGatherCost = 16;
+  NodeTraits traits{.anchor = anchor, .cost = 1, .shallow = true};
+  if (node.kind == NodeKind::kApply) traits.cost = InfoOf(node.op).cost;
+  if (node.kind == NodeKind::kGather) traits.cost = kGatherCost;
+  for (const NodeId operand : node.operands) {
+    traits.shallow = traits.shallow && all[operand].shallow;
+    traits.cost += all[operand].cost;
+    traits.source_elements = std::max(traits.source_elements, all[operand].source_elements);
+  }
+  return traits;
+}
+
+}  // namespace
+
+absl::StatusOr<std::vector<NodeTraits>> TraitsOf(const Nodes& nodes, MemoryCharge& charge) {
+  constexpr int kMaxCost = 1000;
+  constexpr int64_t kLarge = 1 << 24;
+  constexpr int64_t kInflation = 256;
+  constexpr int64_t kNanosecondsPerNode = 80;
+  charge.Add(std::ssize(nodes) * (kBytes<NodeTraits> + kBytes<NodeId>));
+  HP_RETURN_IF_ERROR(charge.meter().Spend(0));
+  std::vector<NodeId> anchors;
+  anchors.reserve(nodes.size());
+  std::vector<NodeTraits> all;
+  all.reserve(nodes.size());
+  for (const Node& node : nodes) {
+    HP_RETURN_IF_ERROR(charge.meter().Spend(kNanosecondsPerNode));
+    const NodeId anchor = anchors.emplace_back(AnchorOf(node, nodes, anchors));
+    const int64_t elements = node.type.elements();
+    NodeTraits traits{.anchor = anchor,
+                      .shallow = node.operands.empty(),
+                      .source_elements = IsInMemory(node) ? elements : 0};
+    if (node.kind == NodeKind::kView) {
+      traits = OfView(node, nodes[node.operands[0]], all[node.operands[0]], anchor);
+    } else if (IsElementwise(node) || node.kind == NodeKind::kGather) {
+      traits = OfOperation(node, all, anchor);
+    }
+    traits.cost = std::min(traits.cost, kMaxCost);
+    traits.inflated =
+        traits.shallow && elements >= std::max(kLarge, kInflation * traits.source_elements);
+    all.push_back(traits);
+  }
+  return all;
+}
+
+}  // namespace halfpipe

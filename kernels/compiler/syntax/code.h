@@ -1,0 +1,116 @@
+// A parsed program, as commands for a stack machine. Being flat, it can be run and destroyed
+// without recursion however long its chains or deep its calls.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "absl/container/flat_hash_set.h"
+#include "absl/strings/string_view.h"
+#include "kernels/compiler/syntax/constant.h"
+#include "kernels/compiler/syntax/declaration.h"
+#include "kernels/compiler/syntax/diagnostics.h"
+
+namespace halfpipe::language {
+
+// An index into Code::names. Equal names have equal symbols.
+using Symbol = int32_t;
+
+enum class Operator : uint8_t {
+  kPlus,
+  kMinus,
+  kInvert,
+  kAdd,
+  kSubtract,
+  kMultiply,
+  kDivide,
+  kFloorDivide,
+  kModulo,
+  kPower,
+  kMatmul,
+  kAnd,
+  kOr,
+  kEqual,
+  kNotEqual,
+  kLess,
+  kLessEqual,
+  kGreater,
+  kGreaterEqual,
+};
+
+struct Command {
+  enum class Kind : uint8_t {
+    // These pop their operands and push one value.
+    kConstant,  // Code::constants[argument]
+    kNone,
+    kEllipsis,
+    kLoad,       // the symbol `argument`
+    kAttribute,  // the symbol `argument`
+    kIndex,
+    kList,    // of `argument` items
+    kTuple,   // of `argument` items
+    kSlice,   // of start, stop and step
+    kUnary,   // the Operator `argument`
+    kBinary,  // the Operator `argument`
+    kUpdate,  // the same, written as `+=` or one like it
+    kCall,    // Code::calls[argument]
+
+    // These pop one value.
+    kStore,   // in the symbol `argument`
+    kOutput,  // under the symbol `argument`
+    kUnpack,  // and pushes its `argument` items, the first on top
+    kDiscard,
+    kDeclare,  // Code::checks[argument]
+    kReturn,
+
+    kDefine,         // Code::functions[argument]: pops the defaults and skips the body
+    kLoop,           // Code::loops[argument]: pops the arguments of range()
+    kNextIteration,  // ends the body of the innermost loop
+  };
+
+  Kind kind = Kind::kNone;
+  // A dot or a subscript follows, which may continue a tensor's name.
+  bool continued = false;
+  Position position = 0;
+  int32_t argument = 0;
+};
+
+struct Code {
+  struct Call {
+    Symbol function = 0;
+    size_t argument_count = 0;
+    // Of the last arguments.
+    std::vector<absl::string_view> keywords;
+  };
+  struct Function {
+    Symbol name = 0;
+    std::vector<Symbol> parameters;
+    std::vector<absl::string_view> parameter_names;
+    size_t default_count = 0;
+    // All that the body assigns, which as in Python hides outer names from its first line on.
+    absl::flat_hash_set<Symbol> locals;
+    size_t end = 0;  // the command after the body
+  };
+  struct Loop {
+    Symbol variable = 0;
+    size_t bound_count = 0;
+    size_t end = 0;  // the command after the body
+  };
+  struct Check {
+    Declaration declaration;
+    // For each size that is a name.
+    std::vector<Symbol> symbols;
+    bool top_level = false;
+  };
+
+  std::vector<Command> commands;
+  // They point into the source.
+  std::vector<absl::string_view> names;
+  std::vector<Constant> constants;
+  std::vector<Call> calls;
+  std::vector<Function> functions;
+  std::vector<Loop> loops;
+  std::vector<Check> checks;
+};
+
+}  // namespace halfpipe::language

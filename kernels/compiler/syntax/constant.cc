@@ -1,0 +1,367 @@
+#include "kernels/compiler/syntax/constant.h"
+
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+#include <limits>
+#include <optional>
+
+#include "absl/numeric/int128.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_replace.h"
+#include "halfpipe/half.h"
+#include "kernels/base/status_macros.h"
+#include "kernels/compiler/syntax/diagnostics.h"
+#include "kernels/ops/evaluate.h"
+
+namespace halfpipe::language {
+namespace {
+
+constexpr int64_t kLowest = std::numeric_limits<int64_t>::min();
+constexpr int64_t kHighest = std::numeric_limits<int64_t>::max();
+
+// An integer of this size becomes a float, which leaves 128-bit arithmetic room to spare.
+constexpr double kExactLimit = 0x1p126;
+
+bool IsBool(const Constant& constant) { return std::holds_alternative<bool>(constant); }
+
+// Of a constant that is no float.
+absl::int128 ToInteger(const Constant& constant) {
+  if (const auto* wide = std::get_if<WideInteger>(&constant)) {
+    return absl::MakeInt128(wide->high, wide->low);
+  }
+  return IsBool(constant) ? int64_t{std::get<bool>(constant)} : std::get<int64_t>(constant);
+}
+
+Constant FromInteger(absl::int128 value) {
+  if (value >= kLowest && value <= kHighest) return static_cast<int64_t>(value);
+  return WideInteger{absl::Int128High64(value), absl::Int128Low64(value)};
+}
+
+absl::Status BeyondI64() {
+  return Invalid(
+      "the integer does not fit i64; if a rounded value will do, write a float such as 1e19");
+}
+
+absl::StatusOr<Constant> Narrow(absl::int128 value) {
+  const Constant constant = FromInteger(value);
+  if (IsWide(constant)) return BeyondI64();
+  return constant;
+}
+
+// Rounds to odd: the last bit is set if any was lost. Rounding that to a narrower float, or
+// comparing it with one, gives what the exact value would.
+template <typename Float>
+Float RoundToOdd(absl::int128 value) {
+  auto magnitude = static_cast<absl::uint128>(value < 0 ? -value : value);
+  int exponent = 0;
+  for (; magnitude >> std::numeric_limits<Float>::digits != 0; ++exponent) {
+    magnitude = magnitude >> 1 | (magnitude & 1);
+  }
+  return std::ldexp(static_cast<Float>(magnitude), exponent) * (value < 0 ? -1 : 1);
+}
+
+absl::Status DivisionByZero() { return Invalid("division by zero"); }
+
+int BaseOf(absl::string_view number) {
+  if (number.size() < 2 || number[0] != '0') return 10;
+  const char letter = absl::ascii_tolower(number[1]);
+  if (letter == 'x') return 16;
+  if (letter == 'o') return 8;
+  return letter == 'b' ? 2 : 10;
+}
+
+// An underscore may stand between digits, or between a base's letter and a digit.
+bool UnderscoresSeparateDigits(absl::string_view number, int base) {
+  const auto is_digit = [&](size_t i) {
+    return i < number.size() &&
+           (base == 16 ? absl::ascii_isxdigit(number[i]) : absl::ascii_isdigit(number[i]));
+  };
+  for (size_t i = 1; i < number.size(); ++i) {
+    const bool may_follow = is_digit(i - 1) || (base != 10 && i == 2);
+    if (number[i] == '_' && !(may_follow && is_digit(i + 1))) return false;
+  }
+  return true;
+}
+
+template <typename T>
+T Saturate(double value) {
+  constexpr auto kBound = -static_cast<double>(std::numeric_limits<T>::min());
+  if (std::isnan(value)) return 0;
+  if (value >= kBound) return std::numeric_limits<T>::max();
+  return static_cast<T>(std::max(value, -kBound));
+}
+
+Scalar CastReal(double value, DType dtype) {
+  switch (dtype) {
+    case DType::kF16:
+      return {.real = static_cast<float>(Half(value))};
+    case DType::kBf16:
+      return {.real = static_cast<float>(BFloat16(value))};
+    case DType::kF32:
+      return {.real = static_cast<float>(value)};
+    case DType::kI32:
+      return {.integer = Saturate<int32_t>(value)};
+    case DType::kI64:
+      return {.integer = Saturate<int64_t>(value)};
+    case DType::kBool:
+      break;
+  }
+  return {.real = value != 0 ? 1.0F : 0.0F};
+}
+
+// A long double holds every double with bits to spare, so mixed comparisons are exact.
+long double ToLongDouble(const Constant& constant) {
+  return IsReal(constant) ? std::get<double>(constant)
+                          : RoundToOdd<long double>(ToInteger(constant));
+}
+
+std::optional<bool> FoldPredicate(Op op, std::span<const Constant> operands) {
+  long double a = ToLongDouble(operands.front());
+  long double b = ToLongDouble(operands.back());
+  if (operands.size() == 2 && std::ranges::all_of(operands, IsWide)) {
+    // The two may round alike, so small numbers in the same order stand in for them.
+    a = ToInteger(operands[0]) > ToInteger(operands[1]) ? 1 : 0;
+    b = ToInteger(operands[0]) < ToInteger(operands[1]) ? 1 : 0;
+  }
+  switch (op) {
+    case Op::kEqual:
+      return a == b;
+    case Op::kNotEqual:
+      return a != b;
+    case Op::kLess:
+      return a < b;
+    case Op::kLessEqual:
+      return a <= b;
+    case Op::kAnd:
+      return a != 0 && b != 0;
+    case Op::kOr:
+      return a != 0 || b != 0;
+    case Op::kNot:
+      return a == 0;
+    case Op::kIsNan:
+      return std::isnan(a);
+    case Op::kIsInf:
+      return std::isinf(a);
+    case Op::kIsFinite:
+      return std::isfinite(a);
+    default:
+      return std::nullopt;
+  }
+}
+
+// Wraps, so that a product on the way to a result that fits may itself overflow.
+absl::int128 MultiplyAdd(absl::int128 a, absl::int128 b, absl::int128 c) {
+  return static_cast<absl::int128>(static_cast<absl::uint128>(a) * static_cast<absl::uint128>(b) +
+                                   static_cast<absl::uint128>(c));
+}
+
+// Python's `%`, from C's, which has the sign of the dividend.
+template <typename T>
+T FlooredRemainder(T truncated, T divisor) {
+  return truncated != 0 && (truncated < 0) != (divisor < 0) ? truncated + divisor : truncated;
+}
+
+// Nothing if the result is a float. It is below kExactLimit, and no divisor is 0.
+std::optional<absl::int128> FoldIntegers(Op op, std::span<const Constant> operands) {
+  const absl::int128 a = ToInteger(operands.front());
+  const absl::int128 b = ToInteger(operands.back());
+  switch (op) {
+    case Op::kNegate:
+      return -a;
+    case Op::kAbs:
+      return std::max(a, -a);
+    case Op::kRelu:
+      return std::max<absl::int128>(a, 0);
+    case Op::kFloor:
+    case Op::kCeil:
+    case Op::kRound:
+    case Op::kTrunc:
+      return a;
+    case Op::kAdd:
+      return a + b;
+    case Op::kSubtract:
+      return a - b;
+    case Op::kMultiply:
+      return a * b;
+    case Op::kFloorDivide:
+      return a / b - (FlooredRemainder(a % b, b) != a % b ? 1 : 0);
+    case Op::kRemainder:
+      return FlooredRemainder(a % b, b);
+    case Op::kMaximum:
+      return std::max(a, b);
+    case Op::kMinimum:
+      return std::min(a, b);
+    case Op::kFma:
+      return MultiplyAdd(a, ToInteger(operands[1]), b);
+    default:
+      return std::nullopt;
+  }
+}
+
+// Python's `//`. floor(a / b) can be one too high, as for 1 // 0.1.
+double FlooredQuotient(double a, double b) {
+  const double truncated = std::fmod(a, b);
+  const double quotient =
+      (a - truncated) / b - (FlooredRemainder(truncated, b) != truncated ? 1 : 0);
+  const double below = std::floor(quotient);
+  return std::copysign(quotient - below > 0.5 ? below + 1 : below, a / b);
+}
+
+double FoldReals(Op op, std::span<const Constant> operands) {
+  const double a = ToDouble(operands.front());
+  const double b = ToDouble(operands.back());
+  switch (op) {
+    case Op::kNegate:
+      return -a;
+    case Op::kAbs:
+      return std::abs(a);
+    case Op::kRelu:
+      return a <= 0 ? 0 : a;
+    case Op::kFloor:
+      return std::floor(a);
+    case Op::kCeil:
+      return std::ceil(a);
+    case Op::kRound:
+      return std::nearbyint(a);
+    case Op::kTrunc:
+      return std::trunc(a);
+    case Op::kAdd:
+      return a + b;
+    case Op::kSubtract:
+      return a - b;
+    case Op::kMultiply:
+      return a * b;
+    case Op::kDivide:
+      return a / b;
+    case Op::kFloorDivide:
+      return FlooredQuotient(a, b);
+    case Op::kRemainder:
+      return std::copysign(FlooredRemainder(std::fmod(a, b), b), b);
+    case Op::kPow:
+      return std::pow(a, b);
+    case Op::kAtan2:
+      return std::atan2(a, b);
+    case Op::kMaximum:
+      return std::isnan(a) || a > b ? a : b;
+    case Op::kMinimum:
+      return std::isnan(a) || a < b ? a : b;
+    case Op::kFma:
+      return std::fma(a, ToDouble(operands[1]), b);
+    default:
+      return EvaluateInDouble(op, a);
+  }
+}
+
+// The exponent is not negative, and the result is below kExactLimit.
+absl::int128 IntegerPower(absl::int128 base, absl::int128 exponent) {
+  absl::int128 result = 1;
+  for (; exponent > 0; exponent /= 2) {
+    if (exponent % 2 == 1) result *= base;
+    base = MultiplyAdd(base, base, 0);
+  }
+  return result;
+}
+
+absl::Status CheckDivision(Op op, std::span<const Constant> operands) {
+  const bool floors = op == Op::kFloorDivide || op == Op::kRemainder;
+  if ((floors || op == Op::kDivide) && ToDouble(operands[1]) == 0) return DivisionByZero();
+  // Such a float may be an integer power that has lost its low digits.
+  const auto is_huge = [](const Constant& constant) {
+    return IsReal(constant) && std::isfinite(ToDouble(constant)) &&
+           std::abs(ToDouble(constant)) >= kExactLimit;
+  };
+  if (floors && std::ranges::any_of(operands, is_huge)) {
+    return Invalid("'//' and '%' need constants below 2**126, from where integers are not exact");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<Constant> ParseNumber(absl::string_view text, bool negated) {
+  const auto malformed = [&] { return Invalid(Quote(text), " is not a number"); };
+  const int base = BaseOf(text);
+  if (!UnderscoresSeparateDigits(text, base)) return malformed();
+  const std::string digits = absl::StrReplaceAll(text.substr(base == 10 ? 0 : 2), {{"_", ""}});
+
+  if (base == 10 && digits.find_first_of(".eE") != std::string::npos) {
+    double value = 0;
+    if (!absl::SimpleAtod(digits, &value)) return malformed();
+    return Constant(negated ? -value : value);
+  }
+  uint64_t magnitude = 0;
+  const char* end = digits.data() + digits.size();
+  const auto [stop, error] = std::from_chars(digits.data(), end, magnitude, base);
+  if (stop != end || digits.empty()) return malformed();
+  if (error != std::errc()) magnitude = std::numeric_limits<uint64_t>::max();
+  if (base == 10 && digits[0] == '0' && magnitude != 0) {
+    return Invalid("an integer cannot start with 0");
+  }
+  return Narrow(negated ? -absl::int128(magnitude) : absl::int128(magnitude));
+}
+
+std::string ToString(const Constant& constant) {
+  if (IsBool(constant)) return std::get<bool>(constant) ? "True" : "False";
+  if (const auto* integer = std::get_if<int64_t>(&constant)) return absl::StrCat(*integer);
+  const std::string text = absl::StrCat(ToDouble(constant));
+  return text.find_first_not_of("-0123456789") == std::string::npos ? text + ".0" : text;
+}
+
+double ToDouble(const Constant& constant) {
+  return IsReal(constant) ? std::get<double>(constant) : static_cast<double>(ToInteger(constant));
+}
+
+DType DefaultType(const Constant& constant) {
+  if (IsBool(constant)) return DType::kBool;
+  return IsReal(constant) || IsWide(constant) ? DType::kF32 : DType::kI64;
+}
+
+absl::StatusOr<Scalar> CastConstant(const Constant& constant, DType dtype) {
+  if (IsReal(constant) || dtype == DType::kBool) return CastReal(ToDouble(constant), dtype);
+  if (IsWide(constant)) {
+    if (IsInteger(dtype)) return BeyondI64();
+    return CastReal(RoundToOdd<double>(ToInteger(constant)), dtype);
+  }
+  const Scalar lane{.integer = static_cast<int64_t>(ToInteger(constant))};
+  if (dtype == DType::kF16) return Evaluate(Op::kIntToF16, lane);
+  if (dtype == DType::kBf16) return Evaluate(Op::kIntToBf16, lane);
+  if (dtype == DType::kF32) return Evaluate(Op::kIntToF32, lane);
+  if (dtype == DType::kI32 && lane.integer != static_cast<int32_t>(lane.integer)) {
+    return Invalid(lane.integer, " does not fit i32; cast to i64 instead, as in i64(x)");
+  }
+  return lane;
+}
+
+absl::StatusOr<Constant> Fold(Op op, std::span<const Constant> operands) {
+  if (InfoOf(op).signature.back() == 'b') {
+    if (const std::optional<bool> truth = FoldPredicate(op, operands)) return Constant(*truth);
+  }
+  HP_RETURN_IF_ERROR(CheckDivision(op, operands));
+  const double real = FoldReals(op, operands);
+  if (std::ranges::any_of(operands, IsReal)) return Constant(real);
+  const bool wide = std::ranges::any_of(operands, IsWide);
+  if (wide && std::abs(real) >= kExactLimit) return Constant(real);
+  const std::optional<absl::int128> integer = FoldIntegers(op, operands);
+  if (!integer) return Constant(real);
+  return wide ? FromInteger(*integer) : Narrow(*integer);
+}
+
+absl::StatusOr<Constant> Power(const Constant& base, const Constant& exponent) {
+  if (ToDouble(base) == 0 && ToDouble(exponent) < 0) return DivisionByZero();
+  const double real = std::pow(ToDouble(base), ToDouble(exponent));
+  if (IsReal(base) || IsReal(exponent) || ToInteger(exponent) < 0 ||
+      std::abs(real) >= kExactLimit) {
+    return Constant(real);
+  }
+  return FromInteger(IntegerPower(ToInteger(base), ToInteger(exponent)));
+}
+
+int64_t Range::size() const {
+  if (step > 0 ? start >= stop : start <= stop) return 0;
+  const absl::int128 to_last = absl::int128(stop) - start - (step > 0 ? 1 : -1);
+  return static_cast<int64_t>(std::min<absl::int128>(to_last / step + 1, kHighest));
+}
+
+}  // namespace halfpipe::language

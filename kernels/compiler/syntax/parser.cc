@@ -1,0 +1,363 @@
+#include "kernels/compiler/syntax/parser.h"
+
+#include <algorithm>
+#include <deque>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "kernels/base/status_macros.h"
+#include "kernels/compiler/syntax/expression_parser.h"
+#include "kernels/compiler/syntax/fixed_limits.h"
+#include "kernels/compiler/syntax/lexer.h"
+
+namespace halfpipe::language {
+namespace {
+
+using Kind = Command::Kind;
+
+class Parser : private ExpressionParser {
+ public:
+  Parser(const Source& source, std::deque<Token> tokens, MethodAdvice advice_for_method,
+         MemoryCharge& charge)
+      : ExpressionParser(source, std::move(tokens), advice_for_method, charge) {}
+
+  absl::StatusOr<Code> Run() {
+    if (Peek().kind == Token::Kind::kEnd) {
+      return source().ErrorAt(0, "the program is empty; write something like y = x + 1");
+    }
+    while (Peek().kind != Token::Kind::kEnd) HP_RETURN_IF_ERROR(Line());
+    HP_RETURN_IF_ERROR(EmitOutputs());
+    HP_RETURN_IF_ERROR(Meter());
+    return std::move(code());
+  }
+
+ private:
+  // The latest statement, which gives the outputs if it turns out to be the last.
+  struct Latest {
+    enum class Form : uint8_t { kOther, kExpression, kAssignment, kReturn };
+
+    Form form = Form::kOther;
+    Position position = 0;
+    // A command with the symbol of each name that it assigns or returns.
+    std::vector<Command> names;
+  };
+
+  absl::Status EmitOutputs() {
+    if (latest_.form == Latest::Form::kOther) {
+      return source().ErrorAt(latest_.position,
+                              "the last statement gives the outputs, so it must be an assignment, "
+                              "an expression or 'return a, b'");
+    }
+    if (latest_.form == Latest::Form::kExpression) {
+      code().commands.pop_back();
+      Emit(Kind::kOutput, latest_.position, Intern("result"));
+    }
+    absl::flat_hash_set<Symbol> given;
+    for (const Command& name : latest_.names) {
+      HP_RETURN_IF_ERROR(Meter());
+      if (!given.insert(name.argument).second) continue;
+      Emit(Kind::kLoad, name.position, name.argument);
+      Emit(Kind::kOutput, name.position, name.argument);
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status BeginStatement() {
+    if (latest_.form == Latest::Form::kReturn) return MisplacedReturn(latest_.position);
+    latest_ = {.position = Peek().position};
+    return Meter();
+  }
+
+  absl::Status MisplacedReturn(Position position) const {
+    return source().ErrorAt(position, "outside a def, 'return' must be the last statement");
+  }
+
+  absl::Status Line() {
+    if (Peek().kind == Token::Kind::kIndent) {
+      return source().ErrorAt(Peek().position, "this line is indented, but no def or for opens it");
+    }
+    if (!Peek().Is("def") && !Peek().Is("for")) return SimpleStatements();
+    HP_RETURN_IF_ERROR(BeginStatement());
+    const Position position = Peek().position;
+    HP_RETURN_IF_ERROR(Next().Is("def") ? Definition(position) : Loop(position));
+    latest_ = {.position = position};
+    return absl::OkStatus();
+  }
+
+  absl::Status SimpleStatements() {
+    do {
+      HP_RETURN_IF_ERROR(BeginStatement());
+      HP_RETURN_IF_ERROR(SimpleStatement());
+    } while (Accept(";") && Peek().kind != Token::Kind::kNewline);
+    if (Peek().kind != Token::Kind::kNewline) return Unexpected("the end of the statement");
+    Next();
+    return absl::OkStatus();
+  }
+
+  absl::Status Block() {
+    HP_RETURN_IF_ERROR(Expect(":"));
+    ++open_blocks_;
+    if (Peek().kind == Token::Kind::kNewline) {
+      if (Peek(1).kind != Token::Kind::kIndent) return Unexpected("an indented block to follow");
+      Next();
+      Next();
+      while (Peek().kind != Token::Kind::kDedent) HP_RETURN_IF_ERROR(Line());
+      Next();
+    } else {
+      HP_RETURN_IF_ERROR(SimpleStatements());
+    }
+    --open_blocks_;
+    return absl::OkStatus();
+  }
+
+  // The first `=`, `+=` or `:` outside brackets, which tells what the statement is.
+  absl::StatusOr<Token> FindDivider() {
+    int depth = 0;
+    for (size_t ahead = 0;; ++ahead) {
+      HP_RETURN_IF_ERROR(Meter());
+      const Token& token = Peek(ahead);
+      if (token.kind == Token::Kind::kNewline || token.kind == Token::Kind::kEnd) return token;
+      if (token.Is("(") || token.Is("[")) ++depth;
+      if (token.Is(")") || token.Is("]")) --depth;
+      if (depth > 0) continue;
+      if (token.kind == Token::Kind::kKeyword && !IsLiteral(token)) return token;
+      if (token.Is(";") || token.Is("=") || token.Is(":") || AugmentedOperator(token)) return token;
+    }
+  }
+  static bool IsLiteral(const Token& token) {
+    return token.Is("True") || token.Is("False") || token.Is("None");
+  }
+
+  absl::Status SimpleStatement() {
+    if (Accept("return")) return open_functions_.empty() ? ProgramReturn() : FunctionReturn();
+    HP_ASSIGN_OR_RETURN(const Token divider, FindDivider());
+    if (divider.Is("=")) return Assignment();
+    if (divider.Is(":")) return Declare();
+    if (const std::optional<Operator> op = AugmentedOperator(divider)) return Rebinding(*op);
+    HP_RETURN_IF_ERROR(Expressions());
+    Emit(Kind::kDiscard, latest_.position);
+    latest_.form = Latest::Form::kExpression;
+    return absl::OkStatus();
+  }
+
+  absl::Status FunctionReturn() {
+    HP_RETURN_IF_ERROR(Expressions());
+    Emit(Kind::kReturn, latest_.position);
+    return absl::OkStatus();
+  }
+
+  absl::Status ProgramReturn() {
+    if (open_blocks_ > 0) return MisplacedReturn(latest_.position);
+    const size_t start = code().commands.size();
+    HP_RETURN_IF_ERROR(Expressions());
+    std::vector<Command> names(code().commands.begin() + static_cast<ptrdiff_t>(start),
+                               code().commands.end());
+    code().commands.resize(start);
+    const bool grouped = names.back().kind == Kind::kTuple || names.back().kind == Kind::kList;
+    if (grouped && names.size() > 1) names.pop_back();
+    for (const Command& name : names) {
+      if (name.kind == Kind::kLoad) continue;
+      return source().ErrorAt(name.position,
+                              "each output needs a name; assign it first, as in "
+                              "'y = x + 1; return y'");
+    }
+    latest_.form = Latest::Form::kReturn;
+    latest_.names = std::move(names);
+    return absl::OkStatus();
+  }
+
+  absl::Status Assignment() {
+    std::vector<Command> stores;
+    HP_RETURN_IF_ERROR(Targets("=", stores));
+    HP_RETURN_IF_ERROR(Expressions());
+    return FinishAssignment(stores);
+  }
+
+  absl::Status Rebinding(Operator op) {
+    std::vector<Command> stores;
+    HP_RETURN_IF_ERROR(TargetName(stores));
+    if (!AugmentedOperator(Peek())) return Unexpected("one name before the assignment");
+    const Position position = Next().position;
+    Emit(Kind::kLoad, stores[0].position, stores[0].argument);
+    HP_RETURN_IF_ERROR(Expressions());
+    Emit(Kind::kUpdate, position, static_cast<size_t>(op));
+    return FinishAssignment(stores);
+  }
+
+  absl::Status FinishAssignment(const std::vector<Command>& stores) {
+    latest_.form = Latest::Form::kAssignment;
+    for (const Command& command : stores) {
+      HP_RETURN_IF_ERROR(Meter());
+      code().commands.push_back(command);
+      if (command.kind != Kind::kStore) continue;
+      latest_.names.push_back(command);
+      MakeLocal(command.argument);
+    }
+    return absl::OkStatus();
+  }
+
+  // Reads `a` or `a, (b, c)` and then `closing`, and appends the commands that store a value so.
+  absl::Status Targets(absl::string_view closing, std::vector<Command>& stores) {
+    const size_t first = stores.size();
+    stores.push_back({.kind = Kind::kUnpack, .position = Peek().position});
+    bool unpacks = closing == "]";
+    const auto read_target = [&] {
+      absl::Status status = Target(stores);
+      unpacks |= Peek().Is(",");
+      return status;
+    };
+    if (Peek().Is(closing)) return Unexpected("a name");
+    HP_ASSIGN_OR_RETURN(const size_t count, Items(closing, read_target));
+    stores[first].argument = static_cast<int32_t>(count);
+    if (!unpacks) stores.erase(stores.begin() + static_cast<ptrdiff_t>(first));
+    return absl::OkStatus();
+  }
+
+  absl::Status Target(std::vector<Command>& stores) {
+    if (Accept("(")) return Targets(")", stores);
+    if (Accept("[")) return Targets("]", stores);
+    return TargetName(stores);
+  }
+
+  absl::Status TargetName(std::vector<Command>& stores) {
+    const Position position = Peek().position;
+    HP_ASSIGN_OR_RETURN(const Symbol symbol, ExpectName("a name to assign to"));
+    if (Peek().Is("[") || Peek().Is(".")) {
+      return source().ErrorAt(Peek().position,
+                              "only a plain name can be assigned: tensors never change, so make a "
+                              "new one with where() or concat()");
+    }
+    stores.push_back({.kind = Kind::kStore, .position = position, .argument = symbol});
+    return absl::OkStatus();
+  }
+
+  void MakeLocal(Symbol symbol) {
+    if (!open_functions_.empty()) code().functions[open_functions_.back()].locals.insert(symbol);
+  }
+
+  absl::Status Declare() {
+    Code::Check check{.top_level = open_blocks_ == 0};
+    if (Peek().kind != Token::Kind::kName) return Unexpected("a name to declare");
+    for (size_t ahead = 0; !Peek(ahead).Is(":"); ++ahead) {
+      HP_RETURN_IF_ERROR(Meter());
+      const Token& part = Peek(ahead);
+      if (!part.Is("]")) absl::StrAppend(&check.declaration.name, part.Is("[") ? "." : part.text);
+    }
+    HP_RETURN_IF_ERROR(Primary());
+    HP_RETURN_IF_ERROR(Expect(":"));
+    HP_RETURN_IF_ERROR(DeclaredType(check));
+    Emit(Kind::kDeclare, latest_.position, code().checks.size());
+    code().checks.push_back(std::move(check));
+    return absl::OkStatus();
+  }
+
+  absl::Status DeclaredType(Code::Check& check) {
+    const Token& name = Peek();
+    const absl::StatusOr<DType> dtype = ParseDType(name.text);
+    if (!dtype.ok() || DTypeName(*dtype) != name.text) {
+      return Unexpected("f16, bf16, f32, i32, i64 or bool");
+    }
+    check.declaration.dtype = *dtype;
+    Next();
+    if (!Accept("[")) return Unexpected("sizes in brackets, as in f16[B, 384] or f32[]");
+    const bool parenthesized = Accept("(");
+    const auto read_size = [&] { return DeclaredSize(check); };
+    HP_ASSIGN_OR_RETURN(const size_t rank, Items(parenthesized ? ")" : "]", read_size));
+    if (rank > kMaxRank) {
+      return source().ErrorAt(name.position, "rank ", rank, " is above the limit of ", kMaxRank);
+    }
+    return parenthesized ? Expect("]") : absl::OkStatus();
+  }
+
+  absl::Status DeclaredSize(Code::Check& check) {
+    const Token& token = Peek();
+    if (token.kind == Token::Kind::kName) {
+      check.declaration.sizes.emplace_back(std::string(token.text));
+      check.symbols.push_back(Intern(Next().text));
+      return absl::OkStatus();
+    }
+    const absl::StatusOr<Constant> size = ParseNumber(token.text, /*negated=*/false);
+    if (token.kind != Token::Kind::kNumber || !size.ok() || DefaultType(*size) != DType::kI64) {
+      return Unexpected("a size: a whole number or a name");
+    }
+    check.declaration.sizes.emplace_back(std::get<int64_t>(*size));
+    Next();
+    return absl::OkStatus();
+  }
+
+  absl::Status Definition(Position position) {
+    Code::Function function;
+    HP_ASSIGN_OR_RETURN(function.name, ExpectName("the function's name"));
+    HP_RETURN_IF_ERROR(Expect("("));
+    HP_RETURN_IF_ERROR(Items(")", [&] { return Parameter(function); }).status());
+
+    const size_t index = code().functions.size();
+    code().functions.push_back(std::move(function));
+    Emit(Kind::kDefine, position, index);
+    open_functions_.push_back(index);
+    HP_RETURN_IF_ERROR(Block());
+    open_functions_.pop_back();
+    Emit(Kind::kNone, position);
+    Emit(Kind::kReturn, position);
+    code().functions[index].end = code().commands.size();
+    return absl::OkStatus();
+  }
+
+  absl::Status Parameter(Code::Function& function) {
+    const Token& name = Peek();
+    HP_ASSIGN_OR_RETURN(const Symbol symbol, ExpectName("a parameter's name"));
+    if (!function.locals.insert(symbol).second) {
+      return source().ErrorAt(name.position, "two parameters are named ", Quote(name.text));
+    }
+    if (function.parameters.size() == kMaxParameters) {
+      return source().ErrorAt(name.position, "a function may have ", kMaxParameters, " parameters");
+    }
+    function.parameters.push_back(symbol);
+    function.parameter_names.push_back(name.text);
+    if (Accept("=")) {
+      ++function.default_count;
+      return Expression();
+    }
+    if (function.default_count == 0) return absl::OkStatus();
+    return source().ErrorAt(name.position, "a parameter without a default follows one with it");
+  }
+
+  absl::Status Loop(Position position) {
+    Code::Loop loop;
+    HP_ASSIGN_OR_RETURN(loop.variable, ExpectName("the loop's variable"));
+    MakeLocal(loop.variable);
+    HP_RETURN_IF_ERROR(Expect("in"));
+    if (Peek().text != "range") return Unexpected("range(...)");
+    const Position range = Next().position;
+    HP_RETURN_IF_ERROR(Expect("("));
+    HP_ASSIGN_OR_RETURN(loop.bound_count, Items(")", [&] { return Expression(); }));
+    if (loop.bound_count < 1 || loop.bound_count > 3) {
+      return source().ErrorAt(range, "range() takes 1 to 3 arguments, not ", loop.bound_count);
+    }
+
+    const size_t index = code().loops.size();
+    code().loops.push_back(loop);
+    Emit(Kind::kLoop, position, index);
+    HP_RETURN_IF_ERROR(Block());
+    Emit(Kind::kNextIteration, position);
+    code().loops[index].end = code().commands.size();
+    return absl::OkStatus();
+  }
+
+  Latest latest_;
+  int open_blocks_ = 0;
+  // Indices into Code::functions.
+  std::vector<size_t> open_functions_;
+};
+
+}  // namespace
+
+absl::StatusOr<Code> Parse(const Source& source, MethodAdvice advice_for_method,
+                           MemoryCharge& charge) {
+  MemoryCharge token_charge(charge.meter());
+  HP_ASSIGN_OR_RETURN(std::deque<Token> tokens, Tokenize(source, token_charge));
+  return Parser(source, std::move(tokens), advice_for_method, charge).Run();
+}
+
+}  // namespace halfpipe::language

@@ -1,0 +1,271 @@
+#include "kernels/compiler/testing/interpret.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "halfpipe/half.h"
+#include "kernels/base/status_macros.h"
+#include "kernels/compiler/functions/literal.h"
+#include "kernels/compiler/testing/fake_residents.h"
+#include "kernels/ops/evaluate.h"
+#include "kernels/ops/rounded_table.h"
+
+namespace halfpipe {
+namespace {
+
+using Lanes = std::vector<Scalar>;
+
+Scalar LoadLane(const Tensor& tensor, int64_t index) {
+  if (tensor.dtype() == DType::kI64) return {.integer = tensor.view<int64_t>()[index]};
+  if (tensor.dtype() == DType::kI32) return {.integer = tensor.view<int32_t>()[index]};
+  return {.real = static_cast<float>(tensor.ValueAt(index))};
+}
+
+bool SameLane(Scalar a, Scalar b) {
+  return a.integer == b.integer && (a.real == b.real || (std::isnan(a.real) && std::isnan(b.real)));
+}
+
+bool Fits(Scalar lane, DType dtype) {
+  if (dtype == DType::kF16) return SameLane(lane, Evaluate(Op::kRoundToF16, lane));
+  if (dtype == DType::kBf16) return SameLane(lane, Evaluate(Op::kRoundToBf16, lane));
+  if (dtype == DType::kI32) return SameLane(lane, Evaluate(Op::kWrapToI32, lane));
+  return dtype != DType::kBool || lane.real == 0 || lane.real == 1;
+}
+
+// Where the layout of `node` sends its element `index`.
+int64_t Locate(const Node& node, int64_t index) {
+  int64_t position = node.layout.offset;
+  for (size_t axis = node.type.shape.size(); axis-- > 0;) {
+    position += index % node.type.shape[axis] * node.layout.strides[axis];
+    index /= node.type.shape[axis];
+  }
+  return position;
+}
+
+template <typename Format>
+Scalar LookUp(const Node& node, Scalar x) {
+  const uint16_t bits = RoundedTable(node.op, node.type.dtype)[Format(x.real).bits()];
+  return {.real = static_cast<float>(Format::FromBits(bits))};
+}
+
+bool RanksAbove(Scalar a, Scalar b) {
+  if (std::isnan(a.real) || std::isnan(b.real)) return !std::isnan(b.real);
+  return a.real > b.real || a.integer > b.integer;
+}
+
+class Interpreter {
+ public:
+  Interpreter(const Graph& graph, const std::vector<Tensor>& bindings)
+      : graph_(graph), bindings_(bindings), values_(graph.nodes.size()) {}
+
+  absl::StatusOr<std::vector<Tensor>> Run() {
+    const std::vector<bool> needed = FindNeeded();
+    for (size_t id = 0; id < graph_.nodes.size(); ++id) {
+      if (!needed[id]) continue;
+      const Node& node = graph_.nodes[id];
+      HP_RETURN_IF_ERROR(Compute(node, values_[id]));
+      const auto fits = [&](Scalar lane) { return Fits(lane, node.type.dtype); };
+      if (node.exact && !std::ranges::all_of(values_[id], fits)) {
+        return absl::InternalError(absl::StrCat("node ", id, " is not exact as it claims"));
+      }
+    }
+    std::vector<Tensor> outputs;
+    for (const Graph::Output& output : graph_.outputs) {
+      HP_ASSIGN_OR_RETURN(Tensor tensor, Tensor::Allocate(graph_.nodes[output.node].type));
+      for (int64_t i = 0; i < tensor.elements(); ++i) {
+        language::StoreLane(values_[output.node][i], i, tensor);
+      }
+      outputs.push_back(std::move(tensor));
+    }
+    return outputs;
+  }
+
+ private:
+  std::vector<bool> FindNeeded() const {
+    std::vector<bool> needed(graph_.nodes.size());
+    for (const Graph::Output& output : graph_.outputs) needed[output.node] = true;
+    for (size_t id = needed.size(); id-- > 0;) {
+      if (!needed[id] || graph_.nodes[id].type.elements() == 0) continue;
+      for (const NodeId operand : graph_.nodes[id].operands) needed[operand] = true;
+    }
+    return needed;
+  }
+
+  const Lanes& In(const Node& node, size_t operand) const {
+    return values_[node.operands[operand]];
+  }
+  const Node& Operand(const Node& node, size_t operand) const {
+    return graph_.nodes[node.operands[operand]];
+  }
+
+  absl::Status Compute(const Node& node, Lanes& out) const {
+    out.resize(node.type.elements());
+    if (out.empty()) return absl::OkStatus();
+    if (node.kind == NodeKind::kGather) return Gather(node, out);
+    if (node.kind == NodeKind::kConcat) {
+      Concat(node, out);
+    } else if (node.kind == NodeKind::kTopIndices) {
+      Rank(node, out);
+    } else {
+      for (int64_t i = 0; i < std::ssize(out); ++i) out[i] = Element(node, i);
+    }
+    return absl::OkStatus();
+  }
+
+  Scalar Element(const Node& node, int64_t i) const {
+    const auto lane = [&](size_t operand) {
+      return operand < node.operands.size() ? In(node, operand)[i] : Scalar{};
+    };
+    switch (node.kind) {
+      case NodeKind::kBinding:
+        return LoadLane(bindings_[node.index], i);
+      case NodeKind::kLiteral:
+        return LoadLane(graph_.literals[node.index], i);
+      case NodeKind::kIota:
+        return {.integer = i};
+      case NodeKind::kView:
+        return In(node, 0)[Locate(node, i)];
+      case NodeKind::kRetype:
+        return lane(0);
+      case NodeKind::kApply:
+        return Evaluate(node.op, lane(0), lane(1), lane(2));
+      case NodeKind::kLookup:
+        return node.type.dtype == DType::kF16 ? LookUp<Half>(node, lane(0))
+                                              : LookUp<BFloat16>(node, lane(0));
+      case NodeKind::kProduct:
+        return Dot(node, i);
+      case NodeKind::kReduce:
+        return Reduce(node, i);
+      case NodeKind::kTopValues: {
+        const Node& ranking = Operand(node, 0);
+        const int64_t row = i / node.type.shape.back();
+        return In(ranking, 0)[row * Operand(ranking, 0).type.shape.back() + lane(0).integer];
+      }
+      default:
+        return node.constant;
+    }
+  }
+
+  Scalar Dot(const Node& node, int64_t i) const {
+    const int64_t rows = node.type.shape[node.type.shape.size() - 2];
+    const int64_t columns = node.type.shape.back();
+    const int64_t depth = Operand(node, 0).type.shape.back();
+    const Scalar* left = &In(node, 0)[i / columns * depth];
+    const Scalar* right = &In(node, 1)[i / (rows * columns) * depth * columns + i % columns];
+    double sum = 0;
+    for (int64_t k = 0; k < depth; ++k) sum += double{left[k].real} * right[k * columns].real;
+    return {.real = static_cast<float>(sum)};
+  }
+
+  Scalar Reduce(const Node& node, int64_t row) const {
+    const int64_t length = std::ssize(In(node, 0)) / node.type.elements();
+    const Scalar* first = &In(node, 0)[row * length];
+    if (node.op == Op::kAdd) {
+      const auto add = [](double sum, Scalar lane) { return sum + lane.real; };
+      return {.real = static_cast<float>(std::accumulate(first, first + length, 0.0, add))};
+    }
+    return std::accumulate(first + 1, first + length, *first,
+                           [&](Scalar a, Scalar b) { return Evaluate(node.op, a, b); });
+  }
+
+  absl::Status Gather(const Node& node, Lanes& out) const {
+    for (int64_t i = 0; i < std::ssize(out); ++i) {
+      const int64_t index = In(node, 1)[i].integer;
+      if (index < -node.index_limit || index >= node.index_limit) {
+        return absl::OutOfRangeError(
+            absl::StrCat("index ", index, " is outside a table of length ", node.index_limit));
+      }
+      const int64_t row = index < 0 ? index + node.index_limit : index;
+      out[i] = In(node, 0)[Locate(node, i) + row * node.index_stride];
+    }
+    return absl::OkStatus();
+  }
+
+  void Concat(const Node& node, Lanes& out) const {
+    const Shape& shape = node.type.shape;
+    const int64_t blocks = ElementCount({shape.begin(), shape.begin() + node.index});
+    auto next = out.begin();
+    for (int64_t block = 0; block < blocks; ++block) {
+      for (const NodeId part : node.operands) {
+        const int64_t length = std::ssize(values_[part]) / blocks;
+        next = std::copy_n(values_[part].begin() + block * length, length, next);
+      }
+    }
+  }
+
+  void Rank(const Node& node, Lanes& out) const {
+    const int64_t k = node.type.shape.back();
+    std::vector<int64_t> order(Operand(node, 0).type.shape.back());
+    for (int64_t row = 0; row < std::ssize(out) / k; ++row) {
+      const Scalar* lanes = &In(node, 0)[row * order.size()];
+      std::iota(order.begin(), order.end(), 0);
+      std::ranges::sort(order, [&](int64_t a, int64_t b) {
+        return RanksAbove(lanes[a], lanes[b]) || (a < b && !RanksAbove(lanes[b], lanes[a]));
+      });
+      for (int64_t i = 0; i < k; ++i) out[row * k + i].integer = order[i];
+    }
+  }
+
+  const Graph& graph_;
+  const std::vector<Tensor>& bindings_;
+  std::vector<Lanes> values_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::vector<Tensor>> Interpret(const Graph& graph,
+                                              const std::vector<Tensor>& bindings) {
+  HP_RETURN_IF_ERROR(CheckGraph(graph));
+  if (!std::ranges::equal(graph.bindings, bindings, {}, &Binding::type, &Tensor::type)) {
+    return absl::InvalidArgumentError("the tensors do not match the graph's bindings");
+  }
+  return Interpreter(graph, bindings).Run();
+}
+
+InputTypes TypesOf(const NamedTensors& tensors) {
+  InputTypes types;
+  for (const auto& [name, tensor] : tensors) types.emplace(name, tensor.type());
+  return types;
+}
+
+std::vector<Tensor> BindTensors(const std::vector<Binding>& bindings, const NamedTensors& inputs,
+                                const NamedTensors& residents) {
+  std::vector<Tensor> tensors;
+  tensors.reserve(bindings.size());
+  for (const Binding& binding : bindings) {
+    tensors.push_back((binding.resident ? residents : inputs).at(binding.name));
+  }
+  return tensors;
+}
+
+absl::StatusOr<NamedTensors> InterpretProgram(absl::string_view text, const NamedTensors& inputs,
+                                              const NamedTensors& residents) {
+  HP_ASSIGN_OR_RETURN(const Graph graph,
+                      Compile(text, TypesOf(inputs), FakeResidents(TypesOf(residents))));
+  HP_ASSIGN_OR_RETURN(const std::vector<Tensor> outputs,
+                      Interpret(graph, BindTensors(graph.bindings, inputs, residents)));
+  NamedTensors named;
+  for (size_t i = 0; i < outputs.size(); ++i) named.emplace(graph.outputs[i].name, outputs[i]);
+  return named;
+}
+
+std::string FirstDifference(const Tensor& got, const Tensor& want) {
+  if (got.type() != want.type()) {
+    return absl::StrCat("got ", got.type().ToString(), " for ", want.type().ToString());
+  }
+  const auto text = [&](Scalar lane) {
+    return IsInteger(got.dtype()) ? absl::StrCat(lane.integer) : absl::StrFormat("%.9g", lane.real);
+  };
+  for (int64_t i = 0; i < got.elements(); ++i) {
+    if (SameLane(LoadLane(got, i), LoadLane(want, i))) continue;
+    return absl::StrCat("element ", i, " of ", got.type().ToString(), " is ",
+                        text(LoadLane(got, i)), ", not ", text(LoadLane(want, i)));
+  }
+  return "";
+}
+
+}  // namespace halfpipe

@@ -1,0 +1,39 @@
+// Rectangles of rows and columns, and ways to cut them.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "kernels/base/arithmetic.h"
+
+namespace halfpipe::cpu {
+
+// The size of each of the fewest near-equal parts of `total` that are at most about `most`.
+constexpr int64_t EvenPart(int64_t total, int64_t most, int64_t step = 1) {
+  return RoundUp(DivideUp(total, DivideUp(total, std::max(most, step))), step);
+}
+
+struct Rect {
+  int64_t row = 0;
+  int64_t rows = 0;
+  int64_t column = 0;
+  int64_t columns = 0;
+};
+
+// A rectangle cut into cells, which are numbered row by row.
+struct Grid {
+  Rect whole;
+  int64_t cell_rows = 1;
+  int64_t cell_columns = 1;
+
+  int64_t across() const { return DivideUp(whole.columns, cell_columns); }
+  int64_t size() const { return DivideUp(whole.rows, cell_rows) * across(); }
+  Rect operator[](int64_t index) const {
+    const int64_t row = index / across() * cell_rows;
+    const int64_t column = index % across() * cell_columns;
+    return {whole.row + row, std::min(cell_rows, whole.rows - row), whole.column + column,
+            std::min(cell_columns, whole.columns - column)};
+  }
+};
+
+}  // namespace halfpipe::cpu

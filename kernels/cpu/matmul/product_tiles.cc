@@ -1,0 +1,100 @@
+#include "kernels/cpu/matmul/product_tiles.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "kernels/cpu/matmul/panels.h"
+
+namespace halfpipe::cpu {
+namespace {
+
+// Work is counted in multiply-adds. These are the costs of fetching and widening an operand's
+// element, of storing a sum, and of starting on a matrix.
+constexpr int64_t kFetchWork = 10;
+constexpr int64_t kSumWork = 16;
+constexpr int64_t kMatrixWork = 2000;
+constexpr double kSecondsPerWork = 2e-11;
+// Less is not worth handing to another core, and more would keep other calls waiting.
+constexpr double kLeastTileWork = 3e5;
+constexpr double kMostTileWork = 3e8;
+// Cores seldom run equally fast, so each gets several tiles if they stay this large and this wide.
+constexpr int kTilesPerWorker = 8;
+constexpr double kAmpleTileWork = 1e7;
+constexpr int64_t kAmpleColumns = 256;
+
+double WorkOfSum(const ProductSize& size) {
+  return static_cast<double>(size.depth + kSumWork) + size.tape_seconds / kSecondsPerWork;
+}
+
+double WorkOf(const ProductSize& size, int64_t rows) {
+  const auto depth = static_cast<double>(size.depth);
+  const auto columns = static_cast<double>(size.columns);
+  return static_cast<double>(rows) * (columns * WorkOfSum(size) + depth * kFetchWork) +
+         static_cast<double>(DivideUp(rows, size.rows)) *
+             (columns * depth * kFetchWork + kMatrixWork);
+}
+
+int64_t Fitting(double each, double work) {
+  return std::max<int64_t>(static_cast<int64_t>(work / each), 1);
+}
+
+}  // namespace
+
+double SecondsToMultiply(const ProductSize& size, int64_t rows) {
+  return WorkOf(size, rows) * kSecondsPerWork;
+}
+
+ProductTiles::ProductTiles(const ProductSize& size, int64_t tile_depth, const Share& share)
+    : begin_(share.begin), end_(share.end), period_(size.rows) {
+  if (begin_ / size.rows == (end_ - 1) / size.rows) origin_ = begin_;
+  const double of_worker = WorkOf(size, share.rows()) / share.workers;
+  const double most_work = std::clamp(of_worker, kLeastTileWork, kMostTileWork);
+  const double good_work =
+      share.workers == 1
+          ? most_work
+          : std::min(most_work, std::max(of_worker / kTilesPerWorker, kAmpleTileWork));
+  const int64_t panel = PanelColumns();
+  const int64_t rows = std::min(size.rows, share.rows());
+
+  // Columns are cut first, down to one panel, since each tile fetches its own part of `b`.
+  const ProductSize tiled{size.rows, size.columns, tile_depth, size.tape_seconds};
+  const double row_work =
+      static_cast<double>(std::min(panel, size.columns) + kFetchWork) * WorkOfSum(tiled);
+  const int64_t most_rows = std::clamp<int64_t>(Fitting(row_work, most_work), 16, kMaxTileRows);
+  // A narrow product may run transposed, with its rows as panels.
+  const int64_t row_step = size.columns < panel && most_rows >= panel ? panel : 1;
+  group_rows_ = std::min(rows, EvenPart(rows, most_rows / row_step * row_step, row_step));
+
+  const double tile_work = WorkOf(tiled, group_rows_);
+  const double column_work = tile_work / static_cast<double>(size.columns);
+  const int64_t most_columns =
+      std::min({Fitting(column_work, most_work) + 1,
+                std::max(Fitting(column_work, good_work) + 1, kAmpleColumns),
+                MaxTileElements() / group_rows_});
+  if (group_rows_ == size.rows) period_ = group_rows_ *= Fitting(tile_work, good_work);
+
+  const int64_t first = GroupOf(begin_);
+  const int64_t groups = GroupOf(end_ - 1) + 1 - first;
+  // Where the columns make several tiles, no worker should be left with a whole one more.
+  int64_t parts = DivideUp(size.columns, RoundUp(most_columns, panel));
+  if (parts > 1) parts = RoundUp(parts, share.workers / std::gcd<int64_t>(groups, share.workers));
+  grid_ = {{first, groups, 0, size.columns}, 1, RoundUp(DivideUp(size.columns, parts), panel)};
+}
+
+Rect ProductTiles::operator[](int64_t index) const {
+  const Rect cell = grid_[index];
+  const int64_t row = std::max(StartOf(cell.row), begin_);
+  return {row, std::min(StartOf(cell.row + 1), end_) - row, cell.column, cell.columns};
+}
+
+int64_t ProductTiles::GroupOf(int64_t row) const {
+  row -= origin_;
+  return row / period_ * DivideUp(period_, group_rows_) + row % period_ / group_rows_;
+}
+
+int64_t ProductTiles::StartOf(int64_t group) const {
+  const int64_t per_period = DivideUp(period_, group_rows_);
+  return origin_ + group / per_period * period_ + group % per_period * group_rows_;
+}
+
+}  // namespace halfpipe::cpu

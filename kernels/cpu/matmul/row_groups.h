@@ -1,0 +1,38 @@
+// How the rows of a product are shared among calls of a microkernel.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/base/arithmetic.h"
+#include "kernels/simd/matmul/microkernel.h"
+
+namespace halfpipe::cpu {
+
+// Rows are dealt out evenly, so that no call is left with too few to hide latency.
+class RowGroups {
+ public:
+  explicit RowGroups(int64_t rows)
+      : size_(DivideUp(rows, simd::Microkernels::kMaxRows)),
+        least_(rows / size_),
+        spare_(rows % size_) {}
+
+  int64_t size() const { return size_; }
+
+  // Calls `multiply` with each group's part of the product, and its number of rows.
+  template <typename Multiply>
+  void ForEach(simd::MicroProduct part, Multiply multiply) const {
+    for (int64_t index = 0; index < size_; ++index) {
+      const int64_t rows = least_ + (index < spare_ ? 1 : 0);
+      multiply(part, rows);
+      part.a += rows * part.a_pitch;
+      part.c += rows * part.c_pitch;
+    }
+  }
+
+ private:
+  int64_t size_;
+  int64_t least_;
+  int64_t spare_;
+};
+
+}  // namespace halfpipe::cpu

@@ -1,0 +1,91 @@
+// The best of each row, for a tape that ends in a kTopK.
+#pragma once
+
+#include <bit>
+#include <cmath>
+#include <cstdint>
+#include <memory>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+#include "kernels/cpu/common/kernel.h"
+#include "kernels/cpu/tape/tape_program.h"
+
+namespace halfpipe::cpu {
+
+// An element of a row. The best sorts first.
+struct Ranked {
+  int64_t key;    // ordered as the values are, with NaN on top and both zeros as 0
+  int64_t place;  // twice the column, plus one for -0
+
+  static Ranked Of(int64_t value, int64_t column) { return {value, 2 * column}; }
+  static Ranked Of(float value, int64_t column) {
+    const int64_t size = std::bit_cast<int32_t>(std::isnan(value) ? NAN : std::abs(value));
+    return {value < 0 ? -size : size, 2 * column + (value == 0 && std::signbit(value) ? 1 : 0)};
+  }
+
+  float real() const {
+    const auto size = std::bit_cast<float>(static_cast<int32_t>(std::abs(key)));
+    return key < 0 || place % 2 == 1 ? -size : size;
+  }
+  bool operator<(const Ranked& other) const {
+    return key != other.key ? key > other.key : place < other.place;
+  }
+};
+
+// Its state lies at the start of a share's workspace. A kernel runs its pass 0, then offers each
+// element once, in any order and from any thread, and then runs its closing passes, from 1 on.
+class Ranking {
+ public:
+  // A bound on the memory of a ranking itself, without its workspace.
+  static constexpr int64_t kMostBytes = 256;
+
+  virtual ~Ranking() = default;
+
+  virtual int64_t workspace_row_bytes() const = 0;
+  virtual int closing_passes() const = 0;
+  virtual int64_t TileCount(const Share& share, int pass) const = 0;
+  virtual absl::Status RunTile(const Share& share, int pass, int64_t tile) const = 0;
+  virtual void Offer(const Share& share, const Rect& block, Strip lanes) const = 0;
+
+  // For the whole step on one core, roughly.
+  double seconds() const;
+
+ protected:
+  Ranking(const Step& step, const TapeProgram& program);
+
+  int64_t k() const { return step_.top_k; }
+  int64_t length() const { return length_; }
+
+  // Calls `visit(row, lanes)` with the lanes as floats or as integers.
+  template <typename Visit>
+  void ForEachRow(const Rect& block, Strip lanes, Visit visit) const {
+    for (int64_t row = 0; row < block.rows; ++row) {
+      if (integers_) {
+        visit(block.row + row, reinterpret_cast<const int64_t*>(lanes.Row(row)));
+      } else {
+        visit(block.row + row, reinterpret_cast<const float*>(lanes.Row(row)));
+      }
+    }
+  }
+
+  // Writes some ranks of some rows. `sorted` gives a row's entries from its best on.
+  absl::Status Store(const Share& share, const Rect& ranks,
+                     absl::FunctionRef<const Ranked*(int64_t row)> sorted) const;
+
+ private:
+  const Step& step_;
+  int64_t length_;
+  bool integers_;
+  Walk values_;
+  Walk indices_;
+};
+
+// Keeps only candidates for the best, but sorts a row's in one tile.
+std::unique_ptr<Ranking> MakeRunningRanking(const Step& step, const TapeProgram& program);
+// Keeps every element, and sorts them in many tiles.
+std::unique_ptr<Ranking> MakeSortingRanking(const Step& step, const TapeProgram& program);
+// Whichever suits the step.
+std::unique_ptr<Ranking> MakeRanking(const Step& step, const TapeProgram& program);
+
+}  // namespace halfpipe::cpu

@@ -1,0 +1,223 @@
+// Reductions over rows that outgrow a block, or that run columnwise. Each sweep recomputes the
+// elements and reduces fixed segments of them, on any core; a second pass combines a row's segments
+// in order. A reduction that needs another's result waits for a later sweep.
+#include <algorithm>
+#include <cstring>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "kernels/base/status_macros.h"
+#include "kernels/cpu/common/kernel.h"
+#include "kernels/cpu/reduce/columnwise.h"
+#include "kernels/cpu/tape/tape_machine.h"
+#include "kernels/tensor/memory.h"
+
+namespace halfpipe::cpu {
+namespace {
+
+using Kind = Instruction::Kind;
+
+constexpr int64_t kSegment = 1024;
+constexpr int64_t kLaneBytes = sizeof(int64_t);  // room for either kind
+
+// Groups the reductions by how many others they wait for in a row.
+std::vector<std::vector<int>> ReductionsByLevel(const Tape& tape) {
+  std::vector<std::vector<int>> levels;
+  std::vector<size_t> depths(tape.size(), 0);
+  for (int index = 0; index < std::ssize(tape); ++index) {
+    for (const int operand : tape[index].operands) {
+      if (operand >= 0) depths[index] = std::max(depths[index], depths[operand]);
+    }
+    if (tape[index].kind != Kind::kReduce) continue;
+    if (depths[index] == levels.size()) levels.emplace_back();
+    levels[depths[index]++].push_back(index);
+  }
+  return levels;
+}
+
+void Combine(Op op, const std::byte* partials, int64_t count, std::byte* total) {
+  if (count == 1) {  // a columnwise row, which is of floats
+    std::memcpy(total, partials, sizeof(float));
+    return;
+  }
+  if (op != Op::kAdd) return simd::FindReduceKernel(op)(total, partials, 1, count);
+  double sum = 0;
+  for (int64_t i = 0; i < count; ++i) sum += reinterpret_cast<const float*>(partials)[i];
+  *reinterpret_cast<float*>(total) = static_cast<float>(sum);
+}
+
+class LongRowKernel final : public Kernel {
+ public:
+  LongRowKernel(const Plan& plan, const Step& step)
+      : step_(step),
+        columnwise_(RunsBetterColumnwise(step) ? std::optional(Transposed(step)) : std::nullopt),
+        // A row that would fit a block keeps the bits that it would get there.
+        segment_(step.row_length() > kLongestRow ? kSegment : step.row_length()),
+        segments_(DivideUp(step.row_length(), segment_)) {
+    Recipe recipe;
+    const auto compile = [&](bool by_element) {
+      recipe.columnwise = by_element && columnwise_;
+      recipe.block_columns = recipe.columnwise ? 0 : kSegment;
+      return CompileTape(plan, recipe.columnwise ? *columnwise_ : step, recipe);
+    };
+    for (const std::vector<int>& level : ReductionsByLevel(step.tape)) {
+      recipe.roots = level;
+      sweeps_.push_back({compile(/*by_element=*/true), level, std::ssize(recipe.given)});
+      recipe.given.insert(recipe.given.end(), level.begin(), level.end());
+      widest_level_ = std::max(widest_level_, std::ssize(level));
+    }
+    totals_ = std::ssize(recipe.given);
+    for (const bool per_row : {true, false}) {
+      recipe.roots = InstructionsOf(step, Kind::kStore);
+      std::erase_if(recipe.roots, [&](int store) { return step.tape[store].per_row != per_row; });
+      if (recipe.roots.empty()) continue;
+      (per_row ? row_stores_ : element_stores_) = compile(!per_row);
+    }
+  }
+
+  Needs needs() const override {
+    Needs needs{.passes = 2 * static_cast<int>(sweeps_.size()) + (element_stores_ ? 1 : 0),
+                .workspace_row_bytes = row_bytes()};
+    for (int pass = 0; pass < needs.passes; pass += 2) {
+      const TapeProgram& program = ProgramOf(pass);
+      needs.good_rows = std::max(needs.good_rows, program.good_rows);
+      needs.seconds += SecondsPerElement(program) * static_cast<double>(ElementCount(step_.shape));
+    }
+    if (columnwise_) needs.good_rows = std::min(columnwise_->shape.back(), kMostAcross);
+    return needs;
+  }
+
+  int64_t footprint_bytes() const override {
+    int64_t bytes = kBytes<LongRowKernel> + HeapBytes(sweeps_);
+    for (const Sweep& sweep : sweeps_)
+      bytes += sweep.program.heap_bytes() + HeapBytes(sweep.reductions);
+    if (columnwise_) bytes += columnwise_->heap_bytes();
+    if (row_stores_) bytes += row_stores_->heap_bytes();
+    if (element_stores_) bytes += element_stores_->heap_bytes();
+    return bytes;
+  }
+
+  int64_t TileCount(const Share& share, int pass) const override { return Cut(share, pass).size(); }
+
+  absl::Status RunTile(const Share& share, int pass, int64_t tile) const override {
+    const Rect area = Cut(share, pass)[tile];
+    if (columnwise_ && !Combines(pass)) return SweepColumnwise(share, pass, area);
+    const std::vector<Strip> totals = TotalsFrom(share, area.row, totals_);
+    if (SweepOf(pass) == nullptr) return RunTape(*element_stores_, *share.memory, area, totals);
+
+    const Sweep& sweep = *SweepOf(pass);
+    if (!Combines(pass)) {
+      return RunTape(sweep.program, *share.memory, area, totals,
+                     [&](const Rect& block, int result, Strip lanes) {
+                       for (int64_t row = 0; row < block.rows; ++row) {
+                         std::byte* partials = Partials(share, block.row + row, result);
+                         std::memcpy(partials + block.column / kSegment * lanes.pitch,
+                                     lanes.Row(row), lanes.pitch);
+                       }
+                     });
+    }
+    for (int64_t row = area.row; row < area.row + area.rows; ++row) {
+      for (int64_t i = 0; i < std::ssize(sweep.reductions); ++i) {
+        Combine(step_.tape[sweep.reductions[i]].op, Partials(share, row, i), segments_,
+                Total(share, row, sweep.first_total + i));
+      }
+    }
+    if (&sweep != &sweeps_.back() || !row_stores_) return absl::OkStatus();
+    return RunTape(*row_stores_, *share.memory, area, totals);
+  }
+
+ private:
+  struct Sweep {
+    TapeProgram program;
+    std::vector<int> reductions;
+    int64_t first_total = 0;
+  };
+
+  // Each sweep has two passes, of which the second combines. A last pass, of no sweep, stores
+  // elements.
+  static bool Combines(int pass) { return pass % 2 == 1; }
+  const Sweep* SweepOf(int pass) const {
+    return pass / 2 < std::ssize(sweeps_) ? &sweeps_[pass / 2] : nullptr;
+  }
+
+  // A row's workspace holds all its totals, and then the partial results of one sweep.
+  int64_t row_bytes() const { return (totals_ + widest_level_ * segments_) * kLaneBytes; }
+  std::byte* Total(const Share& share, int64_t row, int64_t index) const {
+    return share.workspace + (row - share.begin) * row_bytes() + index * kLaneBytes;
+  }
+  std::byte* Partials(const Share& share, int64_t row, int64_t index) const {
+    return Total(share, row, totals_ + index * segments_);
+  }
+
+  std::vector<Strip> TotalsFrom(const Share& share, int64_t row, int64_t count) const {
+    std::vector<Strip> totals(count);
+    for (int64_t i = 0; i < count; ++i) totals[i] = {Total(share, row, i), row_bytes()};
+    return totals;
+  }
+
+  // `area` is one segment of some rows.
+  absl::Status SweepColumnwise(const Share& share, int pass, Rect area) const {
+    int64_t known = totals_;
+    std::vector<Op> ops;
+    if (const Sweep* sweep = SweepOf(pass)) {
+      known = sweep->first_total;
+      for (const int index : sweep->reductions) ops.push_back(step_.tape[index].op);
+    }
+    const auto save = [&](int result, const float* lanes) {
+      for (int64_t row = 0; row < area.rows; ++row) {
+        auto* partials = reinterpret_cast<float*>(Partials(share, area.row + row, result));
+        partials[area.column / segment_] = lanes[row];
+      }
+    };
+    const int64_t across = columnwise_->shape.back();
+    for (const int64_t end = area.row + area.rows; area.row < end; area.row += area.rows) {
+      area.rows = std::min({end - area.row, across - area.row % across, kMostAcross});
+      const Rect turned{area.row / across * step_.row_length() + area.column, area.columns,
+                        area.row % across, area.rows};
+      HP_RETURN_IF_ERROR(RunColumnwise(ProgramOf(pass), *share.memory, turned,
+                                       TotalsFrom(share, area.row, known), ops, save));
+    }
+    return absl::OkStatus();
+  }
+
+  const TapeProgram& ProgramOf(int pass) const {
+    const Sweep* sweep = SweepOf(pass);
+    return sweep != nullptr ? sweep->program : *element_stores_;
+  }
+
+  Grid Cut(const Share& share, int pass) const {
+    constexpr int64_t kPartialsPerTile = 1 << 15;
+    if (Combines(pass))
+      return {{share.begin, share.rows(), 0, 1}, DivideUp(kPartialsPerTile, segments_)};
+    if (columnwise_) {
+      // Narrow tiles read memory in short runs, so rows are cut only for want of other tiles.
+      constexpr int64_t kMostElements = 1 << 21;
+      const int64_t parts = DivideUp(share.workers, segments_);
+      const int64_t rows = std::min(DivideUp(share.rows(), parts), kMostElements / segment_);
+      return {{share.begin, share.rows(), 0, step_.row_length()},
+              RoundUp(rows, kCacheLineBytes),
+              segment_};
+    }
+    return TilesOf(ProgramOf(pass), {share.begin, share.rows(), 0, step_.row_length()},
+                   share.workers, kSegment);
+  }
+
+  const Step& step_;
+  const std::optional<Step> columnwise_;  // the transposed step
+  const int64_t segment_;
+  const int64_t segments_;
+  std::vector<Sweep> sweeps_;
+  int64_t widest_level_ = 0;
+  int64_t totals_ = 0;
+  std::optional<TapeProgram> row_stores_;
+  std::optional<TapeProgram> element_stores_;
+};
+
+}  // namespace
+
+std::unique_ptr<Kernel> MakeLongRowKernel(const Plan& plan, const Step& step) {
+  return std::make_unique<LongRowKernel>(plan, step);
+}
+
+}  // namespace halfpipe::cpu

@@ -1,0 +1,100 @@
+#include "kernels/cpu/tape/registers.h"
+
+#include <algorithm>
+#include <bit>
+#include <map>
+#include <utility>
+#include <vector>
+
+#include "kernels/tensor/memory.h"
+
+namespace halfpipe::cpu {
+namespace {
+
+// Most of a small L1 cache, which the loads and stores pass through too.
+constexpr int64_t kCachedBytes = 24 << 10;
+// For blocks that take more rows than fit there, to use whole cache lines.
+constexpr int64_t kMostBytes = 1 << 20;
+
+// Values of one class can follow each other in a register, even within one operation.
+using RegisterClass = std::pair<Spread, int64_t>;
+
+// Numbers the register locations so that few registers serve them all. Returns the class of each.
+std::vector<RegisterClass> ShareRegisters(TapeProgram& program) {
+  std::vector<const Operation*> last_reader(program.locations.size(), nullptr);
+  for (const Operation& operation : program.operations) {
+    for (size_t i = 1; i < operation.locations.size(); ++i)
+      last_reader[operation.locations[i]] = &operation;
+  }
+  for (const int result : program.results) last_reader[result] = nullptr;
+
+  std::vector<RegisterClass> registers;
+  std::map<RegisterClass, std::vector<int64_t>> free;
+  for (const Operation& operation : program.operations) {
+    for (size_t i = 1; i < operation.locations.size(); ++i) {
+      const Location& operand = program.locations[operation.locations[i]];
+      if (operand.kind != Location::Kind::kRegister ||
+          last_reader[operation.locations[i]] != &operation) {
+        continue;
+      }
+      last_reader[operation.locations[i]] = nullptr;
+      free[registers[operand.index]].push_back(operand.index);
+    }
+    Location& result = program.locations[operation.locations[0]];
+    if (result.kind != Location::Kind::kRegister) continue;
+    const RegisterClass wanted = {result.spread, SizeOf(result.dtype)};
+    std::vector<int64_t>& unused = free[wanted];
+    if (unused.empty()) {
+      unused.push_back(std::ssize(registers));
+      registers.push_back(wanted);
+    }
+    result.index = unused.back();
+    unused.pop_back();
+  }
+  return registers;
+}
+
+void SizeBlocks(int64_t block_columns, int64_t lane_bytes, TapeProgram& program) {
+  constexpr int64_t kLeastLanes = 512;
+  constexpr int64_t kMostLanes = 8192;
+  constexpr int64_t kMostRows = 1024;
+  // Several operations may still share their operands' cache lines.
+  lane_bytes += program.operations.size() > 1 ? 4 : 1;
+  const auto fitting = static_cast<int64_t>(std::bit_floor<uint64_t>(kCachedBytes / lane_bytes));
+  // Runs, and reads and streamed writes, overlap only in small doses. But cutting a row in unequal
+  // blocks costs more than that gains, and rows that are reduced gain more from sharing a block.
+  const bool non_temporal =
+      std::ranges::count(program.operations, Operation::Kind::kNonTemporalStore, &Operation::kind) >
+      0;
+  const bool interleaves = (program.streams > 1 || non_temporal) && block_columns == 0;
+  const int64_t dose =
+      program.streams > 1 && program.frame.outer_rank == 0 ? kLeastLanes : 2 * kLeastLanes;
+  const int64_t lanes = std::clamp(fitting, kLeastLanes, interleaves ? dose : kMostLanes);
+  if (block_columns == 0) block_columns = program.good_rows > 1 ? 64 : lanes;
+  program.block_columns = std::min(block_columns, program.frame.columns);
+  const int64_t rows = std::min(program.good_rows, kMostBytes / lane_bytes / program.block_columns);
+  program.block_lanes = std::max(lanes, std::max<int64_t>(rows, 1) * program.block_columns);
+  program.block_rows = std::min(kMostRows, program.block_lanes);
+}
+
+}  // namespace
+
+void AssignRegisters(int64_t block_columns, TapeProgram& program) {
+  const std::vector<RegisterClass> registers = ShareRegisters(program);
+  int64_t lane_bytes = 0;
+  for (const auto& [spread, bytes] : registers)
+    lane_bytes += spread == Spread::kPerElement ? bytes : 0;
+  SizeBlocks(block_columns, lane_bytes, program);
+
+  std::vector<int64_t> offsets;
+  for (const auto& [spread, bytes] : registers) {
+    const std::array<int64_t, 3> lanes = {1, program.block_rows, program.block_lanes};
+    offsets.push_back(program.register_bytes);
+    program.register_bytes += RoundUp(lanes[static_cast<size_t>(spread)] * bytes, kCacheLineBytes);
+  }
+  for (Location& location : program.locations) {
+    if (location.kind == Location::Kind::kRegister) location.index = offsets[location.index];
+  }
+}
+
+}  // namespace halfpipe::cpu

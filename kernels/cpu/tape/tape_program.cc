@@ -1,0 +1,374 @@
+// Memory is used in place wherever a loop can read or write it, in 16 bits if a loop exists for
+// that, so `a + b` is one call with no register.
+#include "kernels/cpu/tape/tape_program.h"
+
+#include <algorithm>
+#include <bit>
+#include <map>
+#include <utility>
+
+#include "kernels/cpu/tape/registers.h"
+#include "kernels/ops/rounded_table.h"
+#include "kernels/simd/processor.h"
+
+namespace halfpipe::cpu {
+namespace {
+
+using Kind = Instruction::Kind;
+using simd::Form;
+
+constexpr int64_t kBeyondL2Bytes = 2 << 20;
+constexpr int64_t kBeyondCachesBytes = 24 << 20;
+
+constexpr DType LaneType(DType dtype) { return IsInteger(dtype) ? DType::kI64 : DType::kF32; }
+constexpr DType LaneType(Lane lane) { return lane == Lane::kInteger ? DType::kI64 : DType::kF32; }
+
+constexpr Form FormOf(DType dtype) {
+  if (dtype == DType::kF16) return Form::kF16;
+  return dtype == DType::kBf16 ? Form::kBf16 : Form::kLanes;
+}
+
+// The tape with no rounding just before a store that rounds alike.
+Tape WithoutDoubleRounding(Tape tape) {
+  for (Instruction& store : tape) {
+    if (store.kind != Kind::kStore || !IsHalf(store.dtype)) continue;
+    const Instruction& value = tape[store.operands[0]];
+    const Op rounding = store.dtype == DType::kF16 ? Op::kRoundToF16 : Op::kRoundToBf16;
+    if (value.kind == Kind::kApply && value.op == rounding) store.operands[0] = value.operands[0];
+  }
+  return tape;
+}
+
+class Compiler {
+ public:
+  Compiler(const Plan& plan, const Step& step, const Recipe& recipe)
+      : plan_(plan),
+        step_(step),
+        recipe_(recipe),
+        tape_(WithoutDoubleRounding(step.tape)),
+        program_{.frame = Frame(step), .locations = {Location{.kind = Location::Kind::kFixed}}},
+        narrow_(program_.frame.columns < kNarrowRow),
+        looks_up_(!InstructionsOf(step, Kind::kLookup).empty()),
+        values_(tape_.size(), 0),
+        uses_(tape_.size(), 0),
+        stores_(tape_.size(), -1) {
+    for (int index = 0; std::cmp_less(index, step.accesses.size()); ++index) {
+      program_.walks.emplace_back(plan, step, program_.frame, index);
+    }
+  }
+
+  TapeProgram Run() && {
+    for (int64_t index = 0; index < std::ssize(recipe_.given); ++index) {
+      const Instruction& given = tape_[recipe_.given[index]];
+      const bool per_row = given.kind == Kind::kReduce && !recipe_.columnwise;
+      const Spread spread = per_row ? Spread::kPerRow : Spread::kPerElement;
+      values_[recipe_.given[index]] =
+          AddLocation({Location::Kind::kGiven, spread, LaneType(given.lane), index});
+    }
+    CountUses();
+    for (int index = 0; index < std::ssize(tape_); ++index) {
+      if (uses_[index] > 0 && values_[index] == 0) values_[index] = Emit(index);
+    }
+    for (const int root : recipe_.roots) {
+      if (tape_[root].kind != Kind::kStore) program_.results.push_back(values_[root]);
+    }
+    if (step_.kind != Step::Kind::kProduct && !recipe_.columnwise) ChooseStreams();
+    if (HasEvenRowsThroughout()) program_.frame.plane_rows = kMaxElements;
+    AssignRegisters(recipe_.block_columns, program_);
+    return std::move(program_);
+  }
+
+ private:
+  void CountUses() {
+    for (const int root : recipe_.roots) ++uses_[root];
+    for (int index = static_cast<int>(tape_.size()); index-- > 0;) {
+      if (uses_[index] == 0 || values_[index] != 0) continue;
+      const Instruction& instruction = tape_[index];
+      for (const int operand : instruction.operands) {
+        if (operand >= 0) ++uses_[operand];
+      }
+      if (instruction.kind == Kind::kStore) stores_[instruction.operands[0]] = index;
+      program_.cost += instruction.kind == Kind::kApply ? InfoOf(instruction.op).cost : 2;
+    }
+  }
+
+  // The tape does not go through a product's factors.
+  bool HasEvenRowsThroughout() const {
+    const auto is_factor = [&](const Access* access) {
+      return step_.kind == Step::Kind::kProduct && (access == &step_.accesses[step_.product.left] ||
+                                                    access == &step_.accesses[step_.product.right]);
+    };
+    return std::ranges::all_of(program_.walks, [&](const Walk& walk) {
+      return walk.rows.is_even() || is_factor(walk.access);
+    });
+  }
+
+  // Whether the access passes straight through a buffer of at least `bytes`.
+  bool IsLongRun(const Walk& walk, int64_t bytes) const {
+    if (walk.access->buffer == kNoBuffer) return false;
+    const Buffer& buffer = plan_.buffers[walk.access->buffer];
+    const bool is_dense = walk.columns.Steps(1) && (program_.frame.outer_rank == 0 ||
+                                                    walk.rows.Steps(program_.frame.columns));
+    return is_dense && buffer.cell < 0 && buffer.bytes() >= bytes;
+  }
+
+  void ChooseStreams() {
+    const int64_t runs = std::ranges::count_if(
+        program_.walks, [&](const Walk& walk) { return IsLongRun(walk, kBeyondL2Bytes); });
+    if (runs == 0 || program_.good_rows > 1) return;
+    program_.streams = std::clamp<int64_t>(
+        std::bit_floor<uint64_t>(simd::PreferredStreams() / runs), 1, kMostStreams);
+  }
+
+  // Whether a store is to more memory than will still be in a cache when it is read. Lookups are
+  // bound by their own stores, and lose by a second pass.
+  bool IsNonTemporal(int access, Spread spread) const {
+    return !looks_up_ && spread == Spread::kPerElement &&
+           IsLongRun(program_.walks[access], kBeyondCachesBytes);
+  }
+
+  Location location(int index) const { return program_.locations[index]; }
+
+  int AddLocation(const Location& added) {
+    const auto index = static_cast<int>(program_.locations.size());
+    program_.locations.push_back(added);
+    if (added.kind == Location::Kind::kMemory || added.kind == Location::Kind::kGiven) {
+      program_.moving_locations.push_back(index);
+    }
+    return index;
+  }
+
+  // Adds an operation whose result goes to a new register, and returns that.
+  int Add(Operation operation, DType dtype) {
+    operation.locations[0] = AddLocation({Location::Kind::kRegister, operation.spread, dtype});
+    program_.operations.push_back(operation);
+    return operation.locations[0];
+  }
+
+  // The value as lanes, and with at least `spread`.
+  int Lanes(int value, Spread spread = Spread::kUniform) {
+    const Location held = location(value);
+    spread = std::max(spread, held.spread);
+    if (held.dtype == LaneType(held.dtype) && held.spread == spread) return value;
+    int& converted = conversions_[{value, spread}];
+    if (converted != 0) return converted;
+    Operation operation{.spread = spread, .locations = {0, value}};
+    if (held.spread < spread) {
+      operation.kind = Operation::Kind::kSplat;
+      operation.locations[1] = Lanes(value);
+    } else {
+      operation.kernel = simd::FindLoadKernel(held.dtype);
+    }
+    return converted = Add(operation, LaneType(held.dtype));
+  }
+
+  Spread SpreadOf(int access) const {
+    const Walk& walk = program_.walks[access];
+    if (!walk.columns.Steps(0)) return Spread::kPerElement;
+    if (walk.rows.Steps(0)) return Spread::kUniform;
+    return program_.frame.columns == 1 ? Spread::kPerElement : Spread::kPerRow;
+  }
+
+  Spread SpreadOfStore(int access) const {
+    return program_.frame.columns == 1 ? Spread::kPerElement
+                                       : std::max(SpreadOf(access), Spread::kPerRow);
+  }
+
+  // Whether loops can use the access's memory as it is.
+  bool IsInPlace(int access, Spread spread) const {
+    const Walk& walk = program_.walks[access];
+    const Frame& frame = program_.frame;
+    if (spread == Spread::kUniform) return true;
+    if (!frame.even_rows && !walk.rows.is_even()) return false;
+    if (spread == Spread::kPerRow || frame.columns == 1) return walk.rows.stride() == 1;
+    return walk.columns.Steps(1) && (!narrow_ || walk.rows.stride() == frame.columns);
+  }
+
+  int Memory(int access, Spread spread) {
+    return AddLocation({Location::Kind::kMemory, spread, program_.walks[access].dtype, access});
+  }
+
+  // Notes an access that runs down the rows rather than along them.
+  bool CrossesRows(int access) {
+    const Walk& walk = program_.walks[access];
+    if (!walk.columns.is_even() || walk.columns.stride() <= 1 || walk.rows.stride() != 1)
+      return false;
+    program_.good_rows = 32;
+    program_.cost += 4;
+    return program_.frame.even_rows;
+  }
+
+  int Emit(int index) {
+    const Instruction& instruction = tape_[index];
+    const int access = instruction.argument;
+    const int operand = instruction.operands[0] < 0 ? 0 : values_[instruction.operands[0]];
+    switch (instruction.kind) {
+      case Kind::kConstant: {
+        const Scalar& constant = step_.constants[instruction.argument];
+        const void* value = &constant.real;
+        if (instruction.lane == Lane::kInteger) value = &constant.integer;
+        return AddLocation(
+            {Location::Kind::kFixed, Spread::kUniform, LaneType(instruction.lane), 0, value});
+      }
+      case Kind::kIota:
+        return Add({Operation::Kind::kOffsets, SpreadOf(access), {}, access}, DType::kI64);
+      case Kind::kLoad:
+        return EmitLoad(access);
+      case Kind::kGather: {
+        const Spread spread = std::max(SpreadOf(access), location(operand).spread);
+        return Add({Operation::Kind::kGather, spread, {0, Lanes(operand)}, access},
+                   instruction.dtype);
+      }
+      case Kind::kReduce:
+        if (recipe_.columnwise) return Lanes(operand, Spread::kPerElement);
+        return Add({.kind = Operation::Kind::kReduce,
+                    .spread = Spread::kPerRow,
+                    .locations = {0, Lanes(operand, Spread::kPerElement)},
+                    .reduce = simd::FindReduceKernel(instruction.op)},
+                   LaneType(instruction.lane));
+      case Kind::kStore:
+        EmitStore(operand, access);
+        return 0;
+      case Kind::kTopK:
+        return Lanes(operand, Spread::kPerElement);
+      default:
+        return EmitKernel(index);
+    }
+  }
+
+  int EmitLoad(int access) {
+    const Spread spread = SpreadOf(access);
+    if (IsInPlace(access, spread)) return Memory(access, spread);
+    const DType dtype = program_.walks[access].dtype;
+    if (CrossesRows(access) && IsFloat(dtype)) {
+      return Add({Operation::Kind::kTranspose, spread, {}, access}, DType::kF32);
+    }
+    return Add({Operation::Kind::kCollect, spread, {}, access}, dtype);
+  }
+
+  void EmitStore(int value, int access) {
+    if (location(value).kind == Location::Kind::kMemory && location(value).index == access) return;
+    const Spread spread = SpreadOfStore(access);
+    const DType dtype = program_.walks[access].dtype;
+    if (location(value).dtype != dtype || location(value).spread != spread ||
+        dtype == DType::kBool) {
+      Operation convert{.spread = spread,
+                        .locations = {0, Lanes(value, spread)},
+                        .kernel = simd::FindStoreKernel(dtype)};
+      if (IsInPlace(access, spread) && !IsNonTemporal(access, spread)) {
+        convert.locations[0] = Memory(access, spread);
+        program_.operations.push_back(convert);
+        return;
+      }
+      value = Add(convert, dtype);
+    }
+    CrossesRows(access);
+    const auto kind = IsNonTemporal(access, spread) ? Operation::Kind::kNonTemporalStore
+                                                    : Operation::Kind::kScatter;
+    program_.operations.push_back({kind, spread, {0, value}, access});
+  }
+
+  // The access that instruction `index` may write its result through, or -1.
+  int DirectStoreOf(int index, Spread spread) const {
+    if (stores_[index] < 0) return -1;
+    const Instruction& store = tape_[stores_[index]];
+    const bool fits =
+        store.dtype == LaneType(store.dtype) || (IsHalf(store.dtype) && uses_[index] == 1);
+    return fits && SpreadOfStore(store.argument) == spread && IsInPlace(store.argument, spread)
+               ? store.argument
+               : -1;
+  }
+
+  // From most wanted to always possible.
+  enum class Operands : uint8_t { kAsHeld, kWidened, kSpreadOut };
+
+  Form FormFor(int value, Spread spread, Operands operands) const {
+    const Location held = location(value);
+    if (held.spread == spread)
+      return operands == Operands::kAsHeld ? FormOf(held.dtype) : Form::kLanes;
+    const bool spreads =
+        operands == Operands::kSpreadOut || (narrow_ && held.spread == Spread::kPerRow);
+    return spreads ? Form::kLanes : Form::kScalar;
+  }
+
+  int EmitKernel(int index) {
+    const Instruction& instruction = tape_[index];
+    const int arity = InfoOf(instruction.op).arity();
+    Operation operation;
+    for (int i = 0; i < arity; ++i) {
+      operation.locations[i + 1] = values_[instruction.operands[i]];
+      operation.spread = std::max(operation.spread, location(operation.locations[i + 1]).spread);
+    }
+    int store = DirectStoreOf(index, operation.spread);
+    std::array<Form, 3> forms = {};
+    const auto find = [&](Operands operands, Form out) {
+      for (int i = 0; i < arity; ++i) {
+        forms[i] = FormFor(operation.locations[i + 1], operation.spread, operands);
+      }
+      operation.kernel = instruction.kind == Kind::kLookup
+                             ? simd::FindLookupKernel(instruction.dtype, out, forms[0])
+                             : simd::FindOpKernel(instruction.op, out, forms);
+      return operation.kernel != nullptr;
+    };
+    const auto find_any = [&](Form out) {
+      return find(Operands::kAsHeld, out) || find(Operands::kWidened, out) ||
+             find(Operands::kSpreadOut, out);
+    };
+    if (store < 0 || !find_any(FormOf(program_.walks[store].dtype))) {
+      store = -1;
+      find_any(Form::kLanes);
+    }
+
+    for (int i = 0; i < arity; ++i) {
+      int& operand = operation.locations[i + 1];
+      if (forms[i] == Form::kScalar) operand = Lanes(operand);
+      if (forms[i] == Form::kLanes) operand = Lanes(operand, operation.spread);
+    }
+    if (instruction.kind == Kind::kLookup) {
+      operation.locations[2] =
+          AddLocation({.kind = Location::Kind::kFixed,
+                       .fixed = RoundedTable(instruction.op, instruction.dtype)});
+    }
+    if (store < 0) return Add(operation, LaneType(instruction.lane));
+    if (IsNonTemporal(store, operation.spread)) return Add(operation, program_.walks[store].dtype);
+    operation.locations[0] = Memory(store, operation.spread);
+    program_.operations.push_back(operation);
+    return operation.locations[0];
+  }
+
+  const Plan& plan_;
+  const Step& step_;
+  const Recipe& recipe_;
+  const Tape tape_;
+  TapeProgram program_;
+  const bool narrow_;
+  const bool looks_up_;
+  // By instruction: its location, how many need it, and a store of it.
+  std::vector<int> values_;
+  std::vector<int> uses_;
+  std::vector<int> stores_;
+  std::map<std::pair<int, Spread>, int> conversions_;
+};
+
+}  // namespace
+
+int64_t TapeProgram::heap_bytes() const {
+  int64_t bytes = HeapBytes(walks) + HeapBytes(locations) + HeapBytes(moving_locations) +
+                  HeapBytes(operations) + HeapBytes(results);
+  for (const Walk& walk : walks) bytes += walk.rows.heap_bytes() + walk.columns.heap_bytes();
+  return bytes;
+}
+
+TapeProgram CompileTape(const Plan& plan, const Step& step, const Recipe& recipe) {
+  return Compiler(plan, step, recipe).Run();
+}
+
+std::vector<int> InstructionsOf(const Step& step, Instruction::Kind kind) {
+  std::vector<int> found;
+  for (int index = 0; index < std::ssize(step.tape); ++index) {
+    if (step.tape[index].kind == kind) found.push_back(index);
+  }
+  return found;
+}
+
+}  // namespace halfpipe::cpu

@@ -1,0 +1,103 @@
+// A step's index space as rows and columns, and how an access moves through memory along each.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "absl/container/inlined_vector.h"
+#include "absl/status/status.h"
+#include "kernels/compiler/plan/plan.h"
+#include "kernels/cpu/common/grid.h"
+
+namespace halfpipe::cpu {
+
+struct Frame {
+  explicit Frame(const Step& step);
+
+  size_t outer_rank = 0;  // the axes that count rows
+  int64_t columns = 1;
+  // No block of rows crosses a multiple of this. If `even_rows`, that keeps the rows of a block
+  // evenly spaced in every access.
+  int64_t plane_rows = kMaxElements;
+  bool even_rows = true;
+};
+
+// Some axes of an access as one flat index.
+class Axes {
+ public:
+  Axes(const Shape& shape, const Shape& strides, size_t begin, size_t end);
+
+  int64_t OffsetAt(int64_t index) const {
+    return is_even() ? index * stride() : UnevenOffsetAt(index);
+  }
+  // How many indices from `index` on are stride() apart.
+  int64_t RunFrom(int64_t index) const {
+    return is_even() ? kMaxElements : axes_.back().size - index % axes_.back().size;
+  }
+  int64_t stride() const { return axes_.back().stride; }
+  bool is_even() const { return axes_.size() == 1; }
+  bool Steps(int64_t step) const { return is_even() && stride() == step; }
+  int64_t heap_bytes() const {
+    const auto capacity = static_cast<int64_t>(axes_.capacity());
+    return capacity > kInlinedAxes ? capacity * kBytes<Axis> + kAllocationOverhead : 0;
+  }
+
+ private:
+  struct Axis {
+    int64_t size = 1;
+    int64_t stride = 0;
+  };
+
+  int64_t UnevenOffsetAt(int64_t index) const;
+
+  static constexpr int kInlinedAxes = 2;
+  absl::InlinedVector<Axis, kInlinedAxes> axes_;
+};
+
+// Rows of consecutive elements, `pitch` bytes apart.
+struct Strip {
+  std::byte* data = nullptr;
+  int64_t pitch = 0;
+
+  std::byte* Row(int64_t row) const { return data + row * pitch; }
+};
+
+// The elements of a buffer from `first` on.
+struct Region {
+  std::byte* data = nullptr;
+  int64_t first = 0;
+  bool is_whole = false;  // or else a band of it, which will soon be read
+};
+
+struct Walk {
+  Walk(const Plan& plan, const Step& step, const Frame& frame, int index);
+
+  int64_t OffsetAt(int64_t row, int64_t column) const {
+    return access->layout.offset + rows.OffsetAt(row) + columns.OffsetAt(column);
+  }
+  std::byte* Address(Region region, int64_t offset) const {
+    return region.data + (offset - region.first) * SizeOf(dtype);
+  }
+  // For a block whose rows are evenly spaced.
+  Strip StripAt(Region region, const Rect& block) const {
+    return {Address(region, OffsetAt(block.row, block.column)), rows.stride() * SizeOf(dtype)};
+  }
+
+  const Access* access;
+  DType dtype;
+  Axes rows;
+  Axes columns;
+};
+
+// These move a block's elements, unconverted, between a walk and a strip.
+void Collect(const Walk& walk, Region from, const Rect& block, Strip to);
+void Scatter(const Walk& walk, Strip from, const Rect& block, Region to);
+// `indices` holds i64 lanes: one for each element, or else one for each row.
+absl::Status Gather(const Walk& walk, Region from, const Rect& block, Strip indices,
+                    bool index_per_element, Strip to);
+// Writes the walk's offsets as i64 lanes.
+void WriteOffsets(const Walk& walk, const Rect& block, Strip to);
+// Fills each row of `to` with the first element of that row of `from`.
+void Splat(Strip from, int64_t element_bytes, const Rect& block, Strip to);
+
+}  // namespace halfpipe::cpu

@@ -1,0 +1,45 @@
+// Tapes as CUDA source. The text is made of names from the headers in kernel/ and of instruction
+// numbers. Sizes, strides and constants arrive as arguments, so nothing of a request is in it.
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "kernels/compiler/plan/tape.h"
+
+namespace halfpipe::cuda {
+
+// Every source defines one kernel of this name, with one parameter.
+inline constexpr const char* kKernelName = "halfpipe_kernel";
+
+struct KernelHeader {
+  const char* name;
+  const char* text;
+};
+
+// All that the sources include, built into the program.
+std::span<const KernelHeader> KernelHeaders();
+
+// A tape with no kProduct and no kTopK, as a kernel over `rank` axes.
+struct TapeKernel {
+  Tape tape;
+  int rank = 1;
+  int row_rank = 0;  // 0 if nothing is reduced
+  int width = 1;     // elements that a thread takes at once
+  int reductions = 0;
+  // Reductions that need an earlier one's result go in a later pass over the row.
+  int passes = 1;
+  std::string source;
+};
+
+// `row_rank` matters only if the tape has a kReduce.
+TapeKernel MakeTapeKernel(Tape tape, int rank, int row_rank);
+
+// Copies access 0 to access 1.
+TapeKernel MakeCopyKernel(DType from, DType to, int rank);
+
+// The two kernels of kernel/top_k.h.
+const std::string& SelectRunsSource();
+const std::string& MergeRunsSource();
+
+}  // namespace halfpipe::cuda

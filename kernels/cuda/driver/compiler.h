@@ -1,0 +1,33 @@
+// Kernel sources to machine code, through NVRTC.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "kernels/cuda/driver/driver.h"
+#include "kernels/cuda/driver/once_cache.h"
+
+namespace halfpipe::cuda {
+
+struct Cubin {
+  std::string image;
+
+  int64_t bytes() const { return static_cast<int64_t>(image.size()); }
+};
+
+// Shared by all GPUs. Thread-safe. An architecture is written as in sm_90: 90.
+class Compiler {
+ public:
+  Compiler(const Driver& driver, int64_t cache_bytes) : driver_(driver), cache_(cache_bytes) {}
+
+  absl::StatusOr<std::shared_ptr<const Cubin>> Compile(const std::string& source, int architecture);
+  bool HasCompiled(const std::string& source, int architecture) const;
+
+ private:
+  const Driver driver_;
+  OnceCache<Cubin> cache_;
+};
+
+}  // namespace halfpipe::cuda

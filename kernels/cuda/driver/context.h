@@ -1,0 +1,114 @@
+// One GPU's context, health and memory.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "kernels/cuda/driver/driver.h"
+#include "kernels/cuda/kernel/abi.h"
+
+namespace halfpipe::cuda {
+
+using kernel::Word;
+
+struct Properties {
+  std::string name;  // "cuda:N"
+  std::string model;
+  int architecture = 0;  // 90 for sm_90
+  int multiprocessors = 0;
+  int l2_bytes = 0;
+  double cycles_per_second = 0;
+  double memory_bytes_per_second = 0;
+  int64_t memory_limit_bytes = 0;
+};
+
+class Context;
+
+// A block from the context's pool, aligned to 256 bytes. It must not outlive the context.
+class DeviceMemory {
+ public:
+  DeviceMemory() = default;
+
+  // 0 for an empty block.
+  Word address() const { return reinterpret_cast<Word>(block_.get()); }
+  int64_t bytes() const { return block_.get_deleter().bytes; }
+
+ private:
+  friend class Context;
+  struct Release {
+    Context* context;
+    CUstream stream;
+    int64_t bytes;
+    void operator()(void* block) const;
+  };
+
+  std::unique_ptr<void, Release> block_{nullptr, Release{}};
+};
+
+// Thread-safe.
+class Context {
+ public:
+  // Makes the context current in this thread, as the driver's calls need.
+  class Scope {
+   public:
+    explicit Scope(const Context& context);
+    Scope(const Scope&) = delete;
+    Scope& operator=(const Scope&) = delete;
+    ~Scope();
+
+   private:
+    const Driver& driver_;
+    bool pushed_;
+  };
+
+  // `reclaim` frees some cached memory, or returns false if there is none.
+  static absl::StatusOr<std::unique_ptr<Context>> Open(const Driver& driver, int ordinal,
+                                                       std::function<bool()> reclaim);
+  ~Context();
+
+  const Driver& driver() const { return driver_; }
+  const Properties& properties() const { return properties_; }
+  int64_t used_bytes() const { return used_bytes_; }
+  absl::Status health() const;
+
+  // The status of a driver's call. One that poisons the context marks the GPU as lost.
+  absl::Status Check(CUresult result, absl::string_view action);
+  // For a wait. Any failure loses the GPU, since nobody knows what has run and what still may.
+  absl::Status CheckWait(CUresult result);
+
+  // Any stream may use the block at once. All work on it must have ended before it dies.
+  absl::StatusOr<DeviceMemory> Allocate(int64_t bytes);
+  // For work on `stream` alone, which may still be queued when the block dies.
+  absl::StatusOr<DeviceMemory> AllocateOn(CUstream stream, int64_t bytes);
+
+ private:
+  friend class DeviceMemory;
+
+  Context(const Driver& driver, std::function<bool()> reclaim)
+      : driver_(driver), reclaim_(std::move(reclaim)) {}
+
+  absl::Status ReadProperties();
+  absl::Status CreatePool(int ordinal);
+  absl::Status Lose(const absl::Status& cause);
+  absl::StatusOr<CUdeviceptr> TryAllocate(CUstream stream, int64_t bytes);
+
+  const Driver driver_;
+  const std::function<bool()> reclaim_;
+  Properties properties_;
+  CUdevice device_ = 0;
+  CUcontext context_ = nullptr;
+  CUmemoryPool pool_ = nullptr;
+  // Carries nothing but allocations and frees, so waiting for it is quick.
+  CUstream pool_stream_ = nullptr;
+  std::atomic<int64_t> used_bytes_ = 0;
+
+  mutable std::mutex health_mutex_;
+  absl::Status health_;
+};
+
+}  // namespace halfpipe::cuda

@@ -1,0 +1,122 @@
+#include "kernels/cuda/driver/gpu.h"
+
+#include <algorithm>
+#include <bit>
+#include <limits>
+#include <utility>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_cat.h"
+#include "kernels/base/status_macros.h"
+#include "kernels/ops/rounded_table.h"
+
+namespace halfpipe::cuda {
+
+Gpu::Gpu(std::shared_ptr<Compiler> compiler, const Tuning& tuning)
+    : compiler_(std::move(compiler)),
+      tuning_(tuning),
+      kernels_(tuning.kernel_cache_bytes),
+      tables_(std::numeric_limits<int64_t>::max()),
+      loader_(tuning.compile_threads,
+              [this](const std::string& source) { return KernelFor(source).status(); }) {}
+
+absl::StatusOr<std::shared_ptr<Gpu>> Gpu::Open(const Driver& driver, int ordinal,
+                                               std::shared_ptr<Compiler> compiler,
+                                               const Tuning& tuning) {
+  std::shared_ptr<Gpu> gpu(new Gpu(std::move(compiler), tuning));
+  HP_ASSIGN_OR_RETURN(gpu->context_, Context::Open(driver, ordinal, [&copies = gpu->copies_] {
+                        return copies.DropOldest();
+                      }));
+  if (tuning.chunk_elements == 0) {
+    // Bounds the scratch, with enough tiles of a product to fill the multiprocessors. The operands
+    // pass through L2 as well, so a chunk need not stay there.
+    const uint64_t floats = gpu->properties().l2_bytes / sizeof(float) * 2 / 3;
+    gpu->tuning_.chunk_elements =
+        std::clamp(static_cast<int64_t>(std::bit_floor(floats)), 2 * kMiB, 8 * kMiB);
+  }
+
+  const Context::Scope scope(*gpu->context_);
+  HP_RETURN_IF_ERROR(ToStatus(driver, driver.cublasLtCreate(&gpu->cublas_), "starting cuBLASLt"));
+  // Workers never hold the last one, so a download of a stored result always gets its turn.
+  for (int i = 0; i < tuning.streams + 1; ++i) {
+    HP_ASSIGN_OR_RETURN(auto stream, Stream::Create(*gpu->context_, tuning.staging_bytes));
+    gpu->idle_streams_.push_back(std::move(stream));
+  }
+  return gpu;
+}
+
+Gpu::~Gpu() {
+  if (cublas_ == nullptr) return;
+  const Context::Scope scope(*context_);
+  context_->driver().cublasLtDestroy(cublas_);
+}
+
+absl::Status Gpu::WithStream(absl::FunctionRef<absl::Status(Stream&)> work) {
+  HP_RETURN_IF_ERROR(context_->health());
+  std::unique_lock lock(mutex_);
+  stream_returned_.wait(lock, [this] { return !idle_streams_.empty(); });
+  std::unique_ptr<Stream> stream = std::move(idle_streams_.back());
+  idle_streams_.pop_back();
+  lock.unlock();
+  const absl::Cleanup give_back = [&] {
+    const std::lock_guard relock(mutex_);
+    idle_streams_.push_back(std::move(stream));
+    stream_returned_.notify_one();
+  };
+
+  const Context::Scope scope(*context_);
+  absl::Status status = work(*stream);
+  // A loss explains any other failure, and casts doubt on a success.
+  HP_RETURN_IF_ERROR(stream->Wait());
+  HP_RETURN_IF_ERROR(context_->health());
+  return status;
+}
+
+std::shared_ptr<const KernelLoader::Request> Gpu::StartLoading(const std::string& source) {
+  return kernels_.TouchIfMade(source) ? nullptr : loader_.Start(source);
+}
+
+absl::StatusOr<std::shared_ptr<const Kernel>> Gpu::KernelFor(const std::string& source) {
+  return kernels_.GetOrMake(source, [&]() -> OnceCache<Kernel>::Result {
+    HP_ASSIGN_OR_RETURN(auto cubin, compiler_->Compile(source, properties().architecture));
+    return Kernel::Load(*context_, std::move(cubin));
+  });
+}
+
+bool Gpu::HasCompiled(const std::string& source) const {
+  return kernels_.Contains(source) || compiler_->HasCompiled(source, properties().architecture);
+}
+
+absl::StatusOr<Word> Gpu::Table(Op function, DType dtype, Stream& stream) {
+  const auto upload = [&]() -> OnceCache<DeviceMemory>::Result {
+    constexpr int64_t kBytes = kRoundedTableEntries * sizeof(uint16_t);
+    HP_ASSIGN_OR_RETURN(DeviceMemory memory, context_->Allocate(kBytes));
+    const absl::Status queued =
+        stream.Upload(memory.address(), RoundedTable(function, dtype), kBytes);
+    // Other streams will read it, or else it is about to be freed.
+    HP_RETURN_IF_ERROR(stream.Wait());
+    HP_RETURN_IF_ERROR(queued);
+    return std::make_shared<const DeviceMemory>(std::move(memory));
+  };
+  HP_ASSIGN_OR_RETURN(
+      const auto table,
+      tables_.GetOrMake(absl::StrCat(InfoOf(function).id, " ", DTypeName(dtype)), upload));
+  return table->address();
+}
+
+absl::Status GpuCopy::Download(std::byte* to, int64_t bytes) const {
+  absl::Status status =
+      gpu_->WithStream([&](Stream& stream) { return stream.Download(to, address(), bytes); });
+  if (!absl::IsUnavailable(status)) return status;
+  return absl::DataLossError(absl::StrCat("its only copy was on a GPU, and ", status.message()));
+}
+
+absl::StatusOr<Tensor> DownloadTensor(Gpu& gpu, Word address, const TensorType& type) {
+  HP_ASSIGN_OR_RETURN(Tensor tensor, Tensor::Allocate(type));
+  HP_RETURN_IF_ERROR(gpu.WithStream([&](Stream& stream) {
+    return stream.Download(tensor.mutable_data(), address, tensor.bytes());
+  }));
+  return tensor;
+}
+
+}  // namespace halfpipe::cuda

@@ -1,0 +1,87 @@
+// What all jobs on one GPU share: streams, loaded kernels, tables, and copies of tensors.
+#pragma once
+
+#include <condition_variable>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "halfpipe/tensor.h"
+#include "kernels/cuda/driver/compiler.h"
+#include "kernels/cuda/driver/context.h"
+#include "kernels/cuda/driver/copy_cache.h"
+#include "kernels/cuda/driver/kernel_loader.h"
+#include "kernels/cuda/driver/once_cache.h"
+#include "kernels/cuda/driver/stream.h"
+#include "kernels/cuda/driver/tuning.h"
+#include "kernels/ops/op.h"
+
+namespace halfpipe::cuda {
+
+// Thread-safe. Tensors that live here share it, so it may outlive its Device.
+class Gpu {
+ public:
+  static absl::StatusOr<std::shared_ptr<Gpu>> Open(const Driver& driver, int ordinal,
+                                                   std::shared_ptr<Compiler> compiler,
+                                                   const Tuning& tuning);
+  Gpu(const Gpu&) = delete;
+  Gpu& operator=(const Gpu&) = delete;
+  ~Gpu();
+
+  Context& context() const { return *context_; }
+  const Properties& properties() const { return context_->properties(); }
+  const Tuning& tuning() const { return tuning_; }
+  cublasLtHandle_t cublas() const { return cublas_; }
+  CopyCache& copies() { return copies_; }
+
+  // Lends a stream to `work`, and then waits for all that it queued, even if it failed.
+  absl::Status WithStream(absl::FunctionRef<absl::Status(Stream&)> work);
+
+  // Makes KernelFor(source) quick, in the background. Null if it already is.
+  std::shared_ptr<const KernelLoader::Request> StartLoading(const std::string& source);
+  absl::StatusOr<std::shared_ptr<const Kernel>> KernelFor(const std::string& source);
+  bool HasCompiled(const std::string& source) const;
+  // The address of RoundedTable(function, dtype), which `stream` uploads if it is the first to ask.
+  absl::StatusOr<Word> Table(Op function, DType dtype, Stream& stream);
+
+ private:
+  Gpu(std::shared_ptr<Compiler> compiler, const Tuning& tuning);
+
+  const std::shared_ptr<Compiler> compiler_;
+  Tuning tuning_;
+  CopyCache copies_;
+  // All below needs the context, and dies before it.
+  std::unique_ptr<Context> context_;
+  cublasLtHandle_t cublas_ = nullptr;
+  OnceCache<Kernel> kernels_;
+  OnceCache<DeviceMemory> tables_;
+
+  std::mutex mutex_;
+  std::condition_variable stream_returned_;
+  std::vector<std::unique_ptr<Stream>> idle_streams_;
+  // Its threads use the members above.
+  KernelLoader loader_;
+};
+
+// A Storage, or a buffer that is held whole, in a GPU's memory.
+class GpuCopy final : public DeviceCopy {
+ public:
+  GpuCopy(std::shared_ptr<Gpu> gpu, DeviceMemory memory)
+      : gpu_(std::move(gpu)), memory_(std::move(memory)) {}
+
+  Word address() const { return memory_.address(); }
+  absl::Status Download(std::byte* to, int64_t bytes) const override;
+
+ private:
+  const std::shared_ptr<Gpu> gpu_;
+  const DeviceMemory memory_;
+};
+
+// Waits for the elements at `address`, on which no work may be queued.
+absl::StatusOr<Tensor> DownloadTensor(Gpu& gpu, Word address, const TensorType& type);
+
+}  // namespace halfpipe::cuda

@@ -1,0 +1,87 @@
+// A CUDA stream with the buffers that its work needs.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "kernels/cuda/driver/compiler.h"
+#include "kernels/cuda/driver/context.h"
+
+namespace halfpipe::cuda {
+
+// A compiled kernel, loaded into a context.
+class Kernel {
+ public:
+  static absl::StatusOr<std::shared_ptr<const Kernel>> Load(Context& context,
+                                                            std::shared_ptr<const Cubin> cubin);
+  Kernel(const Kernel&) = delete;
+  Kernel& operator=(const Kernel&) = delete;
+  ~Kernel();
+
+  CUfunction function() const { return function_; }
+  int64_t bytes() const { return cubin_->bytes(); }
+
+ private:
+  Kernel(Context& context, std::shared_ptr<const Cubin> cubin)
+      : context_(context), cubin_(std::move(cubin)) {}
+
+  Context& context_;
+  // Loading is lazy, so the driver may come back to the image.
+  const std::shared_ptr<const Cubin> cubin_;
+  CUmodule module_ = nullptr;
+  CUfunction function_ = nullptr;
+};
+
+// One thread uses it at a time, with the context current. Work is queued unless a method says
+// that it waits.
+class Stream {
+ public:
+  static absl::StatusOr<std::unique_ptr<Stream>> Create(Context& context, int64_t staging_bytes);
+  Stream(const Stream&) = delete;
+  Stream& operator=(const Stream&) = delete;
+  ~Stream();
+
+  CUstream handle() const { return stream_; }
+  // For cuBLASLt.
+  const DeviceMemory& workspace() const { return workspace_; }
+
+  absl::StatusOr<DeviceMemory> Scratch(int64_t bytes) {
+    return context_.AllocateOn(stream_, bytes);
+  }
+  absl::Status Clear(const DeviceMemory& memory);
+  // Has read `source` when it returns.
+  absl::Status Upload(Word target, const void* source, int64_t bytes);
+  // Waits for the bytes.
+  absl::Status Download(void* target, Word source, int64_t bytes);
+  // Copies the kernel's one parameter. Blocks have kernel::kBlockThreads threads.
+  absl::Status Launch(std::shared_ptr<const Kernel> kernel, int64_t blocks, void* parameter);
+  absl::Status Wait();
+
+ private:
+  // While the GPU copies one of these, the host fills or empties the other.
+  struct Staging {
+    void* pinned = nullptr;
+    CUevent copied = nullptr;
+  };
+
+  Stream(Context& context, int64_t staging_bytes)
+      : context_(context), driver_(context.driver()), staging_bytes_(staging_bytes) {}
+
+  absl::Status MarkCopy(CUresult copy, const Staging& staging);
+
+  Context& context_;
+  const Driver& driver_;
+  const int64_t staging_bytes_;
+  CUstream stream_ = nullptr;
+  std::array<Staging, 2> staging_;
+  size_t uploads_ = 0;
+  DeviceMemory workspace_;
+  // A cache must not unload these before they have run.
+  std::vector<std::shared_ptr<const Kernel>> queued_;
+};
+
+}  // namespace halfpipe::cuda

@@ -1,0 +1,54 @@
+// Queues a tape's kernel over a rectangle of its index space.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+#include "kernels/compiler/plan/box.h"
+#include "kernels/cuda/codegen/kernel_source.h"
+#include "kernels/cuda/driver/gpu.h"
+
+namespace halfpipe::cuda {
+
+// The stream that a band runs on.
+struct LaunchContext {
+  Gpu& gpu;
+  Stream& stream;
+  // A kernel::Fault, if anything gathers.
+  Word fault = 0;
+};
+
+// An Access whose buffer has an address. Strides count elements.
+struct View {
+  // The address of the element at index 0, or for an iota its position.
+  Word origin = 0;
+  int64_t element_bytes = 1;
+  Shape strides;
+  int64_t extra_stride = 0;
+  int64_t extra_size = 1;
+
+  // The view whose index 0 is this one's `start`.
+  View From(const Shape& start) const;
+};
+
+std::vector<View> ViewsFrom(std::span<const View> views, const Shape& start);
+View DenseView(Word origin, DType dtype, const Shape& shape);
+
+// Cuts an index space into boxes of at most `limit` along each axis, in row-major order.
+absl::Status ForEachChunk(const Shape& shape, const Shape& limit,
+                          absl::FunctionRef<absl::Status(const Box&)> visit);
+// The limit of boxes that are whole in the axes from `end` on, and hold at most `count` of the
+// indices of the axes before it, or else one.
+Shape LimitLeadingAxes(Shape shape, int end, int64_t count);
+
+// The blocks for a kernel whose threads stride over `items`.
+int64_t BlocksToCover(int64_t items);
+
+// The tape's arguments index `views` and `constants`.
+absl::Status LaunchTape(const LaunchContext& launch, const TapeKernel& tape, const Shape& shape,
+                        std::span<const View> views, std::span<const Scalar> constants = {});
+
+}  // namespace halfpipe::cuda

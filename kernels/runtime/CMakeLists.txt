@@ -1,0 +1,14 @@
+halfpipe_library(runtime
+  SOURCES device.cc execution.cc outbox.cc run.cc storage.cc tensor_handle.cc
+  PUBLIC halfpipe_plan
+  PRIVATE absl::strings)
+
+if(HALFPIPE_BUILD_TESTS)
+  halfpipe_library(runtime_testing
+    SOURCES testing/jobs.cc
+    PUBLIC halfpipe_runtime halfpipe_language_testing GTest::gmock)
+  halfpipe_suite(device_suite SOURCES testing/device_suite.cc PUBLIC halfpipe_runtime_testing)
+  halfpipe_suite(guard_suite
+    SOURCES testing/guard_suite.cc testing/heap_counter.cc testing/long_compiles.cc
+    PUBLIC halfpipe_runtime GTest::gtest)
+endif()

@@ -1,0 +1,83 @@
+// One job on its way through a device: which tiles may run, and which results may leave.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+
+#include "absl/status/status.h"
+#include "halfpipe/tensor.h"
+#include "kernels/runtime/device.h"
+
+namespace halfpipe {
+
+// Consecutive elements of a streamed output, of any length above zero.
+struct Piece {
+  int output = 0;
+  int64_t offset = 0;
+  Tensor elements;
+};
+
+// What came of asking a job, or any other task, for one tile of work.
+enum class TileResult : uint8_t {
+  kRan,
+  kWaitingForTiles,   // other workers' tiles must end first, which is soon
+  kWaitingForCaller,  // for InputArrived(), TakePiece() or another job
+  kFinished,          // well or not; no tile is running, and the device's memory is released
+};
+
+// A job as its workers and its caller see it. Thread-safe; only RunTile() does real work.
+class JobProgress {
+ public:
+  // Called with no lock held, from within any method below.
+  struct Events {
+    // There is work again after some RunTile() found none.
+    std::function<void()> runnable;
+    // There is a piece again after TakePiece() found none, or for the first time.
+    std::function<void()> piece_ready;
+  };
+
+  virtual ~JobProgress() = default;
+
+  // Does one bounded piece of work, if there is any. `worker` is as for Runner::RunTile().
+  // Every call from the end on returns kFinished, and someone must make one to learn of the end.
+  virtual TileResult RunTile(int worker) = 0;
+  // A quick hint for a worker that spins on kWaitingForTiles.
+  virtual bool worth_a_turn() const = 0;
+
+  // The first `elements` elements of an arriving argument are in place.
+  virtual void InputArrived(int argument, int64_t elements) = 0;
+  // Each output's pieces come in order. Some may remain after kFinished.
+  virtual std::optional<Piece> TakePiece() = 0;
+  // Starts no more tiles. The first error stands, and a finished job keeps its status.
+  virtual void Cancel(const absl::Status& reason) = 0;
+
+  // These two hold from kFinished on. A job ends well only once all its arguments have arrived.
+  virtual absl::Status status() const = 0;
+  // An output with Delivery::kKeep, if status() is OK. It may share an argument's memory.
+  virtual TensorHandle result(int output) const = 0;
+};
+
+// A band starts when its inputs have arrived and few enough pieces wait to be taken, so no worker
+// ever waits for the network.
+class Execution final : public JobProgress {
+ public:
+  // Cheap: the device prepares the job in the first tile. `device` outlives the execution.
+  Execution(Device& device, Job job, Events events);
+  ~Execution() override;
+
+  TileResult RunTile(int worker) override;
+  bool worth_a_turn() const override;
+  void InputArrived(int argument, int64_t elements) override;
+  std::optional<Piece> TakePiece() override;
+  void Cancel(const absl::Status& reason) override;
+  absl::Status status() const override;
+  TensorHandle result(int output) const override;
+
+ private:
+  class State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace halfpipe

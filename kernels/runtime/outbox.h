@@ -1,0 +1,40 @@
+// Streamed results that wait to be taken.
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <optional>
+#include <vector>
+
+#include "kernels/runtime/execution.h"
+
+namespace halfpipe {
+
+// Holds parcels of pieces, which may be filled in any order and leave in the order they were
+// opened. Not thread-safe.
+class Outbox {
+ public:
+  using ParcelId = int64_t;
+
+  ParcelId Open();
+  void Fill(ParcelId id, std::vector<Piece> pieces);
+  std::optional<Piece> Take();
+
+  bool has_piece() const { return !parcels_.empty() && parcels_.front().filled; }
+  // Opened, and not yet taken whole.
+  int64_t open_parcels() const { return std::ssize(parcels_); }
+
+ private:
+  struct Parcel {
+    bool filled = false;
+    std::vector<Piece> pieces;
+    size_t taken = 0;
+  };
+
+  void DropSpentParcels();
+
+  std::deque<Parcel> parcels_;
+  ParcelId first_ = 0;
+};
+
+}  // namespace halfpipe

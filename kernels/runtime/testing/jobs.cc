@@ -1,0 +1,55 @@
+#include "kernels/runtime/testing/jobs.h"
+
+#include <random>
+#include <utility>
+#include <vector>
+
+#include "kernels/base/status_macros.h"
+#include "kernels/compiler/planner/make_plan.h"
+#include "kernels/compiler/testing/fake_residents.h"
+#include "kernels/runtime/run.h"
+
+namespace halfpipe {
+namespace {
+
+template <typename Draw>
+Tensor Drawn(const TensorType& type, uint64_t seed, Draw draw) {
+  std::minstd_rand random(seed + 1);
+  std::vector<double> values(type.elements());
+  for (double& value : values) value = draw(random());
+  return Tensor::FromValues(type, values).value();
+}
+
+}  // namespace
+
+absl::StatusOr<Job> MakeJob(absl::string_view text, const NamedTensors& inputs, Delivery delivery) {
+  HP_ASSIGN_OR_RETURN(Graph graph, Compile(text, {}, FakeResidents(TypesOf(inputs))));
+  Job job{.plan = std::make_shared<Plan>(MakePlan(std::move(graph)))};
+  for (const Tensor& tensor : BindTensors(job.plan->bindings, {}, inputs)) {
+    job.arguments.push_back({.handle = TensorHandle(tensor)});
+  }
+  job.deliveries.assign(job.plan->outputs.size(), delivery);
+  return job;
+}
+
+absl::StatusOr<NamedTensors> RunProgram(Device& device, absl::string_view text,
+                                        const NamedTensors& inputs, Delivery delivery) {
+  HP_ASSIGN_OR_RETURN(const Job job, MakeJob(text, inputs, delivery));
+  HP_ASSIGN_OR_RETURN(const std::vector<Tensor> outputs,
+                      RunToEnd(device, job, device.description().parallelism));
+  NamedTensors named;
+  for (size_t index = 0; index < outputs.size(); ++index) {
+    named[job.plan->outputs[index].name] = outputs[index];
+  }
+  return named;
+}
+
+Tensor RandomIntegers(const TensorType& type, uint64_t seed, int most) {
+  return Drawn(type, seed, [most](int64_t bits) { return bits / 64 % (2 * most + 1) - most; });
+}
+
+Tensor RandomReals(const TensorType& type, uint64_t seed) {
+  return Drawn(type, seed, [](int64_t bits) { return static_cast<double>(bits) * 0x1p-30 - 1; });
+}
+
+}  // namespace halfpipe

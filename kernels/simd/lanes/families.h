@@ -1,0 +1,23 @@
+// The families of kernels behind lane_kernels.h. Each is compiled for every target, in a file of
+// its own, and returns null for what it does not have.
+#pragma once
+
+#include "halfpipe/dtype.h"
+#include "kernels/ops/op.h"
+#include "kernels/simd/lanes/lane_kernels.h"
+
+namespace halfpipe::simd {
+
+// float_kernels.cc
+LaneKernel FindFloatKernel(Op op, Form out, std::array<Form, 3> operands);
+
+// integer_kernels.cc. Its loads and stores cover bool too.
+LaneKernel FindIntegerKernel(Op op, Form out, std::array<Form, 3> operands);
+LaneKernel FindIntegerLoadKernel(DType dtype);
+LaneKernel FindIntegerStoreKernel(DType dtype);
+ReduceKernel FindIntegerReduceKernel(Op op);
+
+// reduce_kernels.cc
+ReduceKernel FindFloatReduceKernel(Op op);
+
+}  // namespace halfpipe::simd

@@ -1,0 +1,90 @@
+// Which combinations of an operation and forms get a kernel of their own. Each one saves a pass
+// over the lanes, and costs compile time on every target.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <initializer_list>
+
+#include "kernels/ops/op.h"
+#include "kernels/simd/lanes/lane_kernels.h"
+
+namespace halfpipe::simd {
+
+struct Variant {
+  Op op = Op::kAdd;
+  Form out = Form::kLanes;
+  std::array<Form, 3> operands = {};
+
+  constexpr int Count(Form form) const {
+    return static_cast<int>(std::count(operands.begin(), operands.end(), form)) +
+           (out == form ? 1 : 0);
+  }
+
+  friend constexpr auto operator<=>(const Variant&, const Variant&) = default;
+};
+
+constexpr bool IsIntegerOp(Op op) { return op >= Op::kIntNegate; }
+
+constexpr bool IsAnyOf(Op op, std::initializer_list<Op> ops) {
+  return std::find(ops.begin(), ops.end(), op) != ops.end();
+}
+
+constexpr bool HasKernel(const Variant& variant) {
+  using enum Op;
+  const Op op = variant.op;
+  const int f16 = variant.Count(Form::kF16);
+  const int bf16 = variant.Count(Form::kBf16);
+  if (variant.out == Form::kScalar || variant.Count(Form::kScalar) == InfoOf(op).arity()) {
+    return false;
+  }
+  if (f16 + bf16 == 0)
+    return variant.operands[0] != Form::kScalar || !IsAnyOf(op, {kWhere, kIntWhere});
+  if (f16 > 0 && bf16 > 0) return false;
+  if (IsAnyOf(op, {kAdd, kSubtract, kMultiply, kDivide, kMaximum, kMinimum})) return true;
+  if (IsAnyOf(op, {kNegate, kAbs, kRelu})) return true;
+  // With 16 bits on both sides, these go through a table.
+  return f16 + bf16 == 1 && IsAnyOf(op, {kExp, kTanh, kSigmoid, kSilu, kGelu, kGeluTanh});
+}
+
+// Visits the float or the integer variants in ascending order.
+template <typename Visit>
+constexpr void ForEachVariant(bool integer, Visit visit) {
+  for (const OpInfo& info : kOps) {
+    if (IsIntegerOp(info.op) != integer) continue;
+    // Two bits for each form, the result's first.
+    const int unused_bits = 2 * (3 - info.arity());
+    for (int forms = 0; forms < 256; forms += 1 << unused_bits) {
+      const auto form = [forms](int shift) { return static_cast<Form>((forms >> shift) & 3); };
+      const Variant variant = {info.op, form(6), {form(4), form(2), form(0)}};
+      if (HasKernel(variant)) visit(variant);
+    }
+  }
+}
+
+template <bool kInteger>
+constexpr auto ListVariants() {
+  constexpr size_t kCount = [] {
+    size_t count = 0;
+    ForEachVariant(kInteger, [&count](const Variant&) { ++count; });
+    return count;
+  }();
+  std::array<Variant, kCount> variants;
+  size_t next = 0;
+  ForEachVariant(kInteger, [&](const Variant& variant) { variants[next++] = variant; });
+  return variants;
+}
+
+template <bool kInteger>
+inline constexpr auto kVariants = ListVariants<kInteger>();
+
+// The kernel at the same position in `kernels` as `wanted` has in `variants`, or null.
+template <size_t kCount>
+LaneKernel FindVariant(const Variant& wanted, const std::array<Variant, kCount>& variants,
+                       const LaneKernel* kernels) {
+  const auto found = std::lower_bound(variants.begin(), variants.end(), wanted);
+  return found != variants.end() && *found == wanted ? kernels[found - variants.begin()] : nullptr;
+}
+
+}  // namespace halfpipe::simd

@@ -1,0 +1,161 @@
+// Every float operation of op.h on a vector of lanes: the twin of kernels/ops/bodies.h.
+#if defined(HALFPIPE_SIMD_VECTOR_BODIES_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef HALFPIPE_SIMD_VECTOR_BODIES_INL_H_
+#undef HALFPIPE_SIMD_VECTOR_BODIES_INL_H_
+#else
+#define HALFPIPE_SIMD_VECTOR_BODIES_INL_H_
+#endif
+
+#include <array>
+#include <cstdint>
+
+#include "hwy/highway.h"
+#include "kernels/ops/bodies.h"
+#include "kernels/simd/lanes/vector_calls.h"
+#include "kernels/simd/real-inl.h"
+#include "kernels/simd/widen-inl.h"
+
+// SLEEF's name for a function on this target. Only its "deterministic" family computes a lane
+// without regard to the lanes beside it.
+#undef HP_SLEEF
+#if HWY_TARGET == HWY_AVX3
+#define HP_SLEEF(name, error) Sleef_finz_##name##f16_##error##avx512f
+#elif HWY_TARGET == HWY_AVX2
+#define HP_SLEEF(name, error) Sleef_finz_##name##f8_##error##avx2
+#elif HWY_TARGET == HWY_SSE4
+#define HP_SLEEF(name, error) Sleef_cinz_##name##f4_##error##sse4
+#elif HWY_TARGET == HWY_NEON && HWY_ARCH_ARM_A64
+#define HP_SLEEF(name, error) Sleef_finz_##name##f4_##error##advsimd
+#endif
+
+HWY_BEFORE_NAMESPACE();
+namespace halfpipe::simd::HWY_NAMESPACE {
+
+HWY_INLINE Real Floor(Real x);
+
+#pragma push_macro("HP_BODY")
+#undef HP_BODY
+#define HP_BODY HWY_INLINE
+#include "kernels/ops/float_bodies-inl.h"
+#pragma pop_macro("HP_BODY")
+
+using LaneArray = std::array<float, kVectorLanes>;
+
+HWY_INLINE LaneArray Spill(Real x) {
+  LaneArray lanes;
+  hn::StoreU(x.lanes, FloatTag(), lanes.data());
+  return lanes;
+}
+
+// Applies a scalar body, where the target has nothing better.
+template <auto kBody, typename... Arrays>
+HWY_NOINLINE FloatVector EachLane(const Arrays&... operands) {
+  LaneArray results;
+  for (int64_t i = 0; i < kVectorLanes; ++i) results[i] = kBody(operands[i]...);
+  return hn::LoadU(FloatTag(), results.data());
+}
+
+HWY_INLINE Real RoundToF16(Real x) {
+  return Widen<Half>(FloatTag(), Narrow<Half>(FloatTag(), x.lanes));
+}
+
+HWY_INLINE Real Fma(Real a, Real b, Real c) {
+  return kMulAddIsFused ? MulAdd(a, b, c) : EachLane<bodies::Fma>(Spill(a), Spill(b), Spill(c));
+}
+
+#ifdef HP_SLEEF
+
+// sleef.h declares only what the compiler's flags allow, and so none of the wider targets.
+using RawVector = decltype(FloatVector().raw);
+
+template <auto kFunction, typename... Reals>
+HWY_INLINE Real CallSleef(Real first, Reals... others) {
+  RawVector result = first.lanes.raw;
+  if constexpr (sizeof(RawVector) > 16) {
+    CallInRegisters(kFunction, result, others.lanes.raw...);
+  } else {
+    result = kFunction(result, others.lanes.raw...);
+  }
+  return FloatVector{result};
+}
+
+#define HP_INSTRUCTION(Id) \
+  HWY_INLINE Real Id(Real x) { return hn::Id(x.lanes); }
+
+#define HP_UNARY(Id, name, error)                        \
+  extern "C" RawVector HP_SLEEF(name, error)(RawVector); \
+  HWY_INLINE Real Id(Real x) { return CallSleef<HP_SLEEF(name, error)>(x); }
+
+// SLEEF 3.5 overflows too early in these functions, so lanes past `limit` take the scalar body.
+#define HP_LIMITED(Id, name, error, limit)                       \
+  HP_UNARY(Id##Within, name, error)                              \
+  HWY_INLINE Real Id(Real x) {                                   \
+    const Real within = Id##Within(x);                           \
+    const Test past = Real(limit) < Abs(x);                      \
+    if (hn::AllFalse(FloatTag(), past)) return within;           \
+    return Select(past, EachLane<bodies::Id>(Spill(x)), within); \
+  }
+
+#define HP_BINARY(Id, name, error)                                  \
+  extern "C" RawVector HP_SLEEF(name, error)(RawVector, RawVector); \
+  HWY_INLINE Real Id(Real a, Real b) { return CallSleef<HP_SLEEF(name, error)>(a, b); }
+
+#else
+
+#define HP_INSTRUCTION(Id) \
+  HWY_INLINE Real Id(Real x) { return EachLane<bodies::Id>(Spill(x)); }
+#define HP_UNARY(Id, ...) HP_INSTRUCTION(Id)
+#define HP_LIMITED(Id, ...) HP_INSTRUCTION(Id)
+#define HP_BINARY(Id, ...) \
+  HWY_INLINE Real Id(Real a, Real b) { return EachLane<bodies::Id>(Spill(a), Spill(b)); }
+
+#endif
+
+HP_INSTRUCTION(Floor)
+HP_INSTRUCTION(Ceil)
+HP_INSTRUCTION(Round)
+HP_INSTRUCTION(Trunc)
+// u35 is 3.5 units in the last place. The contract allows at least 8.
+HP_UNARY(Expm1, expm1, u10)
+HP_UNARY(Sin, sin, u35)
+HP_UNARY(Cos, cos, u35)
+HP_UNARY(Tan, tan, u35)
+HP_UNARY(Asin, asin, u35)
+HP_UNARY(Acos, acos, u35)
+HP_UNARY(Atan, atan, u35)
+HP_UNARY(Atanh, atanh, u10)
+HP_LIMITED(Log1p, log1p, u10, 1e37F)
+HP_LIMITED(Sinh, sinh, u35, 87.0F)
+HP_LIMITED(Cosh, cosh, u35, 87.0F)
+HP_LIMITED(Asinh, asinh, u10, 1e19F)
+HP_LIMITED(Acosh, acosh, u10, 1e19F)
+HP_BINARY(AnyPow, pow, u10)
+HP_BINARY(Atan2, atan2, u35)
+
+#undef HP_INSTRUCTION
+#undef HP_UNARY
+#undef HP_LIMITED
+#undef HP_BINARY
+
+// C's fmod, which is exact. A quotient below 2^23 is right or one too high once it is truncated,
+// and a fused multiply-add then takes that multiple away without rounding.
+HWY_INLINE Real Fmod(Real a, Real b) {
+  const Real quotient = Trunc(Abs(a) / Abs(b));
+  const Test easy = hn::And(quotient < 0x1p23F, Abs(b) <= kLargestFloat);
+  if (!kMulAddIsFused || !hn::AllTrue(FloatTag(), easy)) return EachLane<fmodf>(Spill(a), Spill(b));
+  const Real rest = MulAdd(-quotient, Abs(b), Abs(a));
+  return CopySign(Select(rest < 0.0F, rest + Abs(b), rest), a);
+}
+HWY_INLINE Real Remainder(Real a, Real b) { return FlooredRemainder(Fmod(a, b), b); }
+HWY_INLINE Real FloorDivide(Real a, Real b) { return FlooredQuotient(a, b, Fmod(a, b)); }
+
+HWY_INLINE Real Pow(Real a, Real b) {
+  const Test small = hn::Or(b == 2.0F, b == 3.0F);
+  if (hn::AllTrue(FloatTag(), small)) return SquareOrCube(a, b);
+  return Select(small, SquareOrCube(a, b), AnyPow(a, b));
+}
+
+}  // namespace halfpipe::simd::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

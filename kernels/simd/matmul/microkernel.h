@@ -1,0 +1,74 @@
+// The innermost loop of a matrix product.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "halfpipe/dtype.h"
+#include "kernels/simd/matmul/prefetcher.h"
+#include "kernels/tensor/memory.h"
+
+namespace halfpipe::simd {
+
+// c += a @ b, for a number of rows and of vectors of columns that the microkernel fixes. Each
+// element is one chain of multiply-adds in the order of the depth, so no choice of microkernel, and
+// no cut of the depth into several calls, changes its bits. Pitches are in elements. The rows of
+// `c` are stored last, and in order.
+struct MicroProduct {
+  const float* a = nullptr;
+  int64_t a_pitch = 0;
+  const void* b = nullptr;
+  int64_t b_pitch = 0;
+  int64_t depth = 0;
+  float* c = nullptr;
+  int64_t c_pitch = 0;
+  bool starts_chain = false;  // from zero, not from `c`
+};
+
+// A microkernel gives its prefetcher a tick for this many steps in depth.
+inline constexpr int64_t kDepthPerTick = 8;
+
+struct Microkernels {
+  using Kernel = void (*)(const MicroProduct& product, Prefetcher& ahead);
+  static constexpr int kMaxRows = 6;
+  static constexpr int kVectorLimit = 4;
+  static constexpr int kColumnsInPlace = 16;
+  // By the number of rows less one, and null where the sums would not fit the registers.
+  using ByRows = std::array<Kernel, kMaxRows>;
+  // By the number of vectors less one.
+  using ByVectors = std::array<ByRows, kVectorLimit>;
+
+  // These read `b` as it is stored.
+  struct InPlace {
+    // `b` has contiguous rows, `b_pitch` apart and `max_vectors` wide.
+    ByRows along_rows = {};
+    // `b` has kColumnsInPlace contiguous columns, `b_pitch` apart. The depth goes in steps of a
+    // cache line of `b`, at least one, and a last partial step overlaps the one before it. `a`
+    // holds the rows of each step end to end.
+    ByRows down_columns = {};
+  };
+
+  const InPlace& in_place(DType dtype) const {
+    if (dtype == DType::kF32) return f32;
+    return dtype == DType::kF16 ? f16 : bf16;
+  }
+
+  int64_t lanes = 0;
+  int64_t max_vectors = 0;
+  // `b` is a panel: dense f32, aligned to a vector.
+  ByVectors on_panel = {};
+  // The same, but each word of `a` and `b` is a pair from PairMatrix(), and the depth counts words.
+  // It is null unless PairsAreQuicker().
+  const ByVectors* on_pairs = nullptr;
+  InPlace f16;
+  InPlace bf16;
+  InPlace f32;
+  // Chains as above, but each lane has its own pair of factors: sums[lane] += a[k * a_step][lane] *
+  // b[k * b_step][lane] for one vector of lanes.
+  void (*multiply_lanes)(const float* a, int64_t a_step, const float* b, int64_t b_step,
+                         int64_t depth, float* sums) = nullptr;
+};
+
+const Microkernels& BestMicrokernels();
+
+}  // namespace halfpipe::simd

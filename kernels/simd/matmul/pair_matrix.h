@@ -1,0 +1,24 @@
+// Copies a block of a bf16 matrix to rows of pairs, for the dot instruction of AVX512-BF16.
+//
+// That instruction is two f32 multiply-adds in a row, the upper half's first, except that it
+// flushes subnormals and may pass on another NaN. Neither can show if each factor is zero, or is
+// 2^-56 or more and no NaN: every product, and so every sum, is then a multiple of 2^-126.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/simd/matmul/prefetcher.h"
+#include "kernels/simd/matmul/widen_matrix.h"
+
+namespace halfpipe::simd {
+
+enum class Pairing : uint8_t { kColumns, kRows };
+
+// Joins neighbouring columns or rows, the earlier in the upper half of a 32-bit word. An odd count
+// and the rest of each row's last cache line are filled with zeros. Returns false, leaving `to`
+// undefined, if an element is outside the range above or neither stride is 1.
+// It needs AVX-512. `ahead` gets its ticks as in WidenMatrix(), by words.
+bool PairMatrix(const Matrix& from, int64_t rows, int64_t columns, Pairing pairing, float* to,
+                int64_t pitch, Prefetcher& ahead);
+
+}  // namespace halfpipe::simd

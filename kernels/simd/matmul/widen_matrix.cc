@@ -1,0 +1,162 @@
+#include "kernels/simd/matmul/widen_matrix.h"
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <cstdlib>
+#include <utility>
+
+#include "halfpipe/half.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/simd/matmul/widen_matrix.cc"
+#include "hwy/foreach_target.h"  // IWYU pragma: keep
+
+#include "hwy/highway.h"
+#include "kernels/simd/matmul/column_block-inl.h"
+#include "kernels/simd/real-inl.h"
+#include "kernels/simd/widen-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace halfpipe::simd::HWY_NAMESPACE {
+namespace {
+
+template <typename T>
+struct Copy {
+  const T* from;
+  int64_t row_stride;
+  int64_t column_stride;
+  int64_t rows;
+  int64_t columns;
+  float* to;
+  int64_t pitch;
+};
+
+template <typename T>
+void CopyElements(const Copy<T> copy) {
+  const hn::CappedTag<float, 1> d1;
+  // The inner loop takes the shorter steps, unless it would have only a few.
+  constexpr int64_t kFew = 8;
+  std::array steps = {std::array{copy.rows, copy.row_stride, copy.pitch},
+                      std::array{copy.columns, copy.column_stride, int64_t{1}}};
+  if (copy.columns < kFew ||
+      (copy.rows >= kFew && std::abs(copy.row_stride) < std::abs(copy.column_stride))) {
+    std::swap(steps[0], steps[1]);
+  }
+  const auto [lines, line_stride, line_pitch] = steps[0];
+  const auto [count, stride, pitch] = steps[1];
+  for (int64_t line = 0; line < lines; ++line) {
+    const T* from = copy.from + line * line_stride;
+    float* to = copy.to + line * line_pitch;
+    HWY_UNROLL(4)
+    for (int64_t i = 0; i < count; ++i)
+      hn::StoreU(Widen(d1, from + i * stride), d1, to + i * pitch);
+  }
+}
+
+// Here and below, a last partial step moves back to overlap the one before it.
+template <typename T, int64_t kLanes = kVectorLanes>
+void CopyRows(const Copy<T> copy, Prefetcher& shared) {
+  if (copy.columns < kLanes) {
+    if constexpr (kLanes > 4) return CopyRows<T, kLanes / 2>(copy, shared);
+    return CopyElements(copy);
+  }
+  const hn::CappedTag<float, kLanes> d;
+  Prefetcher ahead = shared;
+  const int64_t last = copy.columns - kLanes;
+  int64_t owed = 0;
+  for (int64_t row = 0; row < copy.rows; ++row) {
+    const T* from = copy.from + row * copy.row_stride;
+    float* to = copy.to + row * copy.pitch;
+    HWY_UNROLL(2)
+    for (int64_t i = 0; i < last; i += kLanes) hn::StoreU(Widen(d, from + i), d, to + i);
+    hn::StoreU(Widen(d, from + last), d, to + last);
+    for (owed += copy.columns; owed >= kElementsPerTick; owed -= kElementsPerTick) ahead.Tick();
+  }
+  shared = ahead;
+}
+
+#if HWY_TARGET != HWY_SCALAR
+template <typename T, int64_t kRows, int64_t kColumns>
+HWY_NOINLINE void TransposeBlock(const T* from, int64_t column_stride, float* to, int64_t pitch,
+                                 Prefetcher& ahead) {
+  constexpr int64_t kSide = kPiece<T>;
+  ColumnBlock<T, kRows, kColumns> block;
+  block.Read(from, column_stride);
+  const hn::CappedTag<float, kColumns> df;
+  for (int64_t row = 0; row < kRows; row += kSide) {
+    HWY_UNROLL(8)
+    for (int64_t i = 0; i < kSide; ++i, to += pitch) {
+      HWY_UNROLL(2)
+      for (int64_t column = 0; column < kColumns; column += hn::MaxLanes(df)) {
+        hn::StoreU(block.Row(df, row, i, column), df, to + column);
+      }
+    }
+    if ((row + kSide) * kColumns % kElementsPerTick == 0 || row + kSide == kRows) {
+      ahead.Tick();
+    }
+  }
+}
+
+template <typename T, int64_t kRows = kVectorLanes * sizeof(float) / sizeof(T),
+          int64_t kColumns = std::max(kPiece<T>, kVectorLanes)>
+void CopyColumns(const Copy<T> copy, Prefetcher& ahead) {
+  if constexpr (kRows > kPiece<T>) {
+    if (copy.rows < kRows) return CopyColumns<T, kRows / 2, kColumns>(copy, ahead);
+  }
+  if constexpr (kColumns > kPiece<T>) {
+    if (copy.columns < kColumns) return CopyColumns<T, kRows, kColumns / 2>(copy, ahead);
+  }
+  if (copy.rows < kRows || copy.columns < kColumns) return CopyElements(copy);
+  for (int64_t next_column = 0; next_column < copy.columns; next_column += kColumns) {
+    const int64_t column = std::min(next_column, copy.columns - kColumns);
+    for (int64_t next_row = 0; next_row < copy.rows; next_row += kRows) {
+      const int64_t row = std::min(next_row, copy.rows - kRows);
+      TransposeBlock<T, kRows, kColumns>(copy.from + column * copy.column_stride + row,
+                                         copy.column_stride, copy.to + row * copy.pitch + column,
+                                         copy.pitch, ahead);
+    }
+  }
+}
+#endif
+
+template <typename T>
+void WidenAs(const Matrix& from, int64_t rows, int64_t columns, float* to, int64_t pitch,
+             Prefetcher& ahead) {
+  const Copy<T> copy{reinterpret_cast<const T*>(from.data),
+                     from.row_stride,
+                     from.column_stride,
+                     rows,
+                     columns,
+                     to,
+                     pitch};
+  if (from.column_stride == 1) return CopyRows(copy, ahead);
+#if HWY_TARGET != HWY_SCALAR
+  if (from.row_stride == 1) return CopyColumns(copy, ahead);
+#endif
+  CopyElements(copy);
+}
+
+void WidenAny(const Matrix& from, int64_t rows, int64_t columns, float* to, int64_t pitch,
+              Prefetcher& ahead) {
+  if (from.dtype == DType::kF16) return WidenAs<Half>(from, rows, columns, to, pitch, ahead);
+  if (from.dtype == DType::kBf16) return WidenAs<BFloat16>(from, rows, columns, to, pitch, ahead);
+  WidenAs<float>(from, rows, columns, to, pitch, ahead);
+}
+
+}  // namespace
+}  // namespace halfpipe::simd::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace halfpipe::simd {
+
+HWY_EXPORT(WidenAny);
+
+void WidenMatrix(const Matrix& from, int64_t rows, int64_t columns, float* to, int64_t pitch,
+                 Prefetcher& ahead) {
+  HWY_DYNAMIC_DISPATCH(WidenAny)(from, rows, columns, to, pitch, ahead);
+}
+
+}  // namespace halfpipe::simd
+#endif

@@ -1,0 +1,51 @@
+#include "kernels/simd/non_temporal.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+
+#include "kernels/tensor/memory.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/simd/non_temporal.cc"
+#include "hwy/foreach_target.h"  // IWYU pragma: keep
+
+#include "hwy/cache_control.h"
+#include "hwy/highway.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace halfpipe::simd::HWY_NAMESPACE {
+namespace {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+// Only whole lines go around the caches.
+void StreamBytes(uint8_t* to, const uint8_t* from, int64_t bytes) {
+  const hn::CappedTag<uint8_t, kCacheLineBytes> d;
+  const int64_t head = std::min(bytes, -reinterpret_cast<intptr_t>(to) & (kCacheLineBytes - 1));
+  const int64_t end = head + (bytes - head) / kCacheLineBytes * kCacheLineBytes;
+  if (head > 0) std::memcpy(to, from, head);
+  for (int64_t i = head; i < end; i += hn::MaxLanes(d)) {
+    hn::Stream(hn::LoadU(d, from + i), d, to + i);
+  }
+  if (end < bytes) std::memcpy(to + end, from + end, bytes - end);
+}
+
+}  // namespace
+}  // namespace halfpipe::simd::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace halfpipe::simd {
+
+HWY_EXPORT(StreamBytes);
+
+void NonTemporalCopy(std::byte* to, const std::byte* from, int64_t bytes) {
+  HWY_DYNAMIC_DISPATCH(StreamBytes)
+  (reinterpret_cast<uint8_t*>(to), reinterpret_cast<const uint8_t*>(from), bytes);
+}
+
+void FinishNonTemporalCopies() { hwy::FlushStream(); }
+
+}  // namespace halfpipe::simd
+#endif

@@ -1,0 +1,14 @@
+// Writes around the caches, which spares reading what is about to be overwritten.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace halfpipe::simd {
+
+// As memcpy, but other threads may not see the bytes until this one calls
+// FinishNonTemporalCopies().
+void NonTemporalCopy(std::byte* to, const std::byte* from, int64_t bytes);
+void FinishNonTemporalCopies();
+
+}  // namespace halfpipe::simd

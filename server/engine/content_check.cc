@@ -1,0 +1,57 @@
+#include "server/engine/content_check.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "kernels/base/status_macros.h"
+#include "server/memory/byte_size.h"
+#include "server/store/names.h"
+
+namespace halfpipe {
+namespace {
+
+constexpr int64_t kHashTileBytes = 256 * kKiB;
+constexpr double kHashBytesPerSecond = 1e9;
+
+}  // namespace
+
+ContentCheck::ContentCheck(std::vector<Claim> claims, Finished finished)
+    : SerialTask(std::move(finished)), claims_(std::move(claims)) {}
+
+double ContentCheck::seconds() const {
+  double bytes = 0;
+  for (const Claim& claim : claims_) bytes += static_cast<double>(claim.handle.type().bytes());
+  return bytes / kHashBytesPerSecond;
+}
+
+TileResult ContentCheck::RunTile(int /*worker*/) {
+  if (claims_.empty() || !status().ok()) return TileResult::kFinished;
+  const absl::StatusOr<TileResult> turn = HashSome(claims_.back());
+  if (!turn.ok()) Cancel(turn.status());
+  return turn.value_or(TileResult::kFinished);
+}
+
+absl::StatusOr<TileResult> ContentCheck::HashSome(const Claim& claim) {
+  HP_ASSIGN_OR_RETURN(const Tensor tensor, claim.handle.Host());
+  if (!hasher_) hasher_.emplace(tensor.type());
+  if (hashed_bytes_ < tensor.bytes()) {
+    const int64_t ready = claim.arrived ? *claim.arrived * SizeOf(tensor.dtype()) : tensor.bytes();
+    const int64_t bytes = std::min(ready - hashed_bytes_, kHashTileBytes);
+    if (bytes == 0) return TileResult::kWaitingForCaller;
+    hasher_->Add({tensor.data() + hashed_bytes_, static_cast<size_t>(bytes)});
+    hashed_bytes_ += bytes;
+    return TileResult::kRan;
+  }
+  if (const std::string name = hasher_->Name(); name != claim.name) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("the name ", Quoted(claim.name), " is not that of its content, an ",
+                     tensor.type().ToString(), " whose name is ", Quoted(name)));
+  }
+  hasher_.reset();
+  hashed_bytes_ = 0;
+  claims_.pop_back();
+  return TileResult::kRan;
+}
+
+}  // namespace halfpipe

@@ -1,0 +1,133 @@
+#include "server/engine/engine.h"
+
+#include <malloc.h>
+
+#include <algorithm>
+#include <chrono>
+#include <thread>
+#include <utility>
+
+#include "kernels/base/status_macros.h"
+#include "kernels/compiler/plan/describe.h"
+#include "kernels/tensor/memory.h"
+#include "server/engine/bound_request.h"
+#include "server/memory/byte_size.h"
+#include "server/memory/host_limits.h"
+
+namespace halfpipe {
+namespace {
+
+int64_t PlanCacheBytes(int64_t memory_limit) { return std::min(memory_limit / 16, 16 * kMiB); }
+
+// For each pool of work that is not a job. Such work keeps its thread until it ends, so even one
+// core gets two, and a short piece can pass a long one.
+int HelperThreads(const Device& cpu) {
+  return std::clamp(cpu.description().parallelism / 4, 2, 16);
+}
+
+}  // namespace
+
+Engine::Engine(std::vector<std::unique_ptr<Device>> devices, Options options)
+    : devices_(std::move(devices)),
+      options_(std::move(options)),
+      budget_(options_.memory_limit),
+      store_(budget_, options_.read_only_prefixes),
+      plans_(PlanCacheBytes(options_.memory_limit), LoweringFor(devices_)),
+      dispatcher_(devices_, options_.dispatch),
+      aside_("hp-aside", 2 * HelperThreads(*devices_.front()), options_.dispatch.max_queue),
+      compiles_(HelperThreads(*devices_.front()), options_.dispatch.max_queue) {}
+
+Device::Memory Engine::MemoryOf(const Device& device) const {
+  if (&device != devices_.front().get()) return device.memory();
+  return {budget_.limit_bytes(), budget_.used_bytes()};
+}
+
+void Engine::RunAside(const Caller& caller, int64_t bytes, bool admitted,
+                      SerialTask::Finished work) {
+  constexpr double kBytesPerSecond = 1e9;
+  const Ticket ticket{caller.client, static_cast<double>(bytes) / kBytesPerSecond, caller.deadline,
+                      /*max_workers=*/1, admitted};
+  const auto task = std::make_shared<SerialTask>(std::move(work));
+  if (absl::Status status = aside_.Submit(task, ticket); !status.ok()) {
+    task->Cancel(std::move(status));
+    task->OnFinished();
+  }
+}
+
+absl::StatusOr<std::shared_ptr<const Plan>> Engine::PlanFor(
+    const Request& request, const Snapshot& snapshot, const std::function<absl::Status()>& wanted) {
+  HP_ASSIGN_OR_RETURN(const InputTypes types, TypesOfInputs(request, snapshot));
+  // Large compiles leave this much of the budget to small ones.
+  const int64_t small_bytes = std::min(budget_.limit_bytes() / 32, 8 * kMiB);
+  Reservation charge;
+  return plans_.GetOrCompile(request.program, types, snapshot, [&](int64_t bytes) {
+    if (bytes <= charge.bytes()) return wanted();
+    // All at once, so that a refusal tells the whole amount.
+    charge = {};
+    const int64_t overdraft = bytes > small_bytes ? -small_bytes : 0;
+    HP_ASSIGN_OR_RETURN(charge, budget_.Reserve(bytes, "compiling the program", overdraft));
+    return wanted();
+  });
+}
+
+void Engine::Explain(const Caller& caller, Request request, std::function<absl::Status()> wanted,
+                     std::function<void(absl::StatusOr<Explanation>)> done) {
+  absl::StatusOr<ChargedRequest> charged = Charge(std::move(request), store_, budget_);
+  if (!charged.ok()) return done(charged.status());
+  auto attempt = [this, waiting = std::make_shared<ChargedRequest>(*std::move(charged)),
+                  wanted = std::move(wanted), done](const CompileQueue::Checkpoint& checkpoint) {
+    const auto go_on = [&] {
+      HP_RETURN_IF_ERROR(wanted());
+      return checkpoint();
+    };
+    HP_ASSIGN_OR_RETURN(Explanation explanation, ExplainNow(waiting->request, go_on));
+    done(std::move(explanation));
+    return absl::OkStatus();
+  };
+  compiles_.Submit({caller, std::move(attempt), std::move(done)});
+}
+
+absl::StatusOr<Explanation> Engine::ExplainNow(const Request& request,
+                                               const std::function<absl::Status()>& wanted) {
+  HP_RETURN_IF_ERROR(wanted());
+  const Snapshot snapshot = store_.snapshot();
+  HP_ASSIGN_OR_RETURN(auto plan, PlanFor(request, snapshot, wanted));
+  HP_ASSIGN_OR_RETURN(const auto bound, BoundRequest::Bind(request, plan, snapshot, {}));
+  const Device::Estimate estimate = devices_.front()->EstimateJob(bound->job());
+  std::vector<std::string> kernels = DescribeKernels(*plan, devices_.front()->Algorithms(*plan));
+  return Explanation{std::move(plan), std::move(kernels),
+                     bound->BytesNeeded(estimate, /*on_host=*/true)};
+}
+
+void Engine::Tidy() {
+  // Under steady load too, or what is kept would only ever grow to the largest burst's needs.
+  constexpr double kSecondsBetweenReturns = 10;
+  constexpr double kSecondsOfCompacting = 0.02;
+  store_.Expire();
+  const double end = Now() + kSecondsOfCompacting;
+  while (Now() < end && store_.Compact()) continue;
+  for (const std::unique_ptr<Device>& device : devices_) {
+    const absl::Status health = device->health();
+    if (!health.ok() && reported_lost_.insert(device.get()).second && options_.on_device_lost) {
+      options_.on_device_lost(health);
+    }
+  }
+  const bool is_due = Now() - last_return_time_ >= kSecondsBetweenReturns;
+  if (is_due) last_return_time_ = Now();
+  ExpireIdleMemory(kSecondsBetweenReturns);
+  // The allocator keeps what messages have used, for each of its threads.
+  if (is_due || ResidentSetBytes() > budget_.limit_bytes()) malloc_trim(0);
+}
+
+void Engine::WaitUntilIdle() {
+  const auto is_idle = [](const Dispatcher::DeviceQueue& device_queue) {
+    return device_queue.pool.empty();
+  };
+  // A task hands its call on before it ends, so only an active call can slip between two pools.
+  while (active_calls_ > 0 || !std::ranges::all_of(dispatcher_.device_queues(), is_idle) ||
+         !aside_.empty() || !compiles_.empty()) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+}
+
+}  // namespace halfpipe

@@ -1,0 +1,153 @@
+#include "server/telemetry/metrics.h"
+
+#include <prometheus/collectable.h>
+#include <prometheus/counter.h>
+#include <prometheus/exposer.h>
+#include <prometheus/gauge.h>
+#include <prometheus/histogram.h>
+#include <prometheus/registry.h>
+
+#include <exception>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "kernels/tensor/memory.h"
+
+namespace halfpipe {
+namespace {
+
+using prometheus::Registry;
+
+auto& Counters(Registry& registry, const char* name, const char* help) {
+  return prometheus::BuildCounter().Name(name).Help(help).Register(registry);
+}
+
+auto& Gauges(Registry& registry, const char* name, const char* help) {
+  return prometheus::BuildGauge().Name(name).Help(help).Register(registry);
+}
+
+auto& Histograms(Registry& registry, const char* name, const char* help) {
+  return prometheus::BuildHistogram().Name(name).Help(help).Register(registry);
+}
+
+// Reads the engine's own counts at each scrape.
+class EngineState final : public prometheus::Collectable {
+ public:
+  explicit EngineState(Engine& engine) : engine_(engine) {}
+
+  std::vector<prometheus::MetricFamily> Collect() const override {
+    Registry now;
+    const auto gauge = [&](const char* name, const char* help, auto value,
+                           const prometheus::Labels& labels = {}) {
+      Gauges(now, name, help).Add(labels).Set(static_cast<double>(value));
+    };
+    const auto counter = [&](const char* name, const char* help, int64_t value) {
+      Counters(now, name, help).Add({}).Increment(static_cast<double>(value));
+    };
+    for (const Dispatcher::DeviceQueue& device_queue : engine_.dispatcher().device_queues()) {
+      const prometheus::Labels device = {{"device", device_queue.device.description().name}};
+      const Device::Memory memory = engine_.MemoryOf(device_queue.device);
+      gauge("halfpipe_device_up", "0 once the device is lost.", device_queue.device.health().ok(),
+            device);
+      gauge("halfpipe_queue_depth", "Calls that wait for or use the device's workers.",
+            device_queue.pool.queue_depth(), device);
+      gauge("halfpipe_memory_limit_bytes", "The device's memory limit.", memory.limit_bytes,
+            device);
+      gauge("halfpipe_memory_used_bytes", "Resident tensors and what calls have reserved.",
+            memory.used_bytes, device);
+    }
+    gauge("halfpipe_memory_idle_bytes", "Freed host memory that is kept for reuse.",
+          IdleMemoryBytes());
+    gauge("halfpipe_active_runs", "Runs that have started and not ended.", engine_.active_calls());
+    gauge("halfpipe_resident_tensors", "Names that hold a tensor.", engine_.store().size());
+    counter("halfpipe_evictions_total", "Cached tensors that made room for something else.",
+            engine_.store().evictions());
+    const PlanCache::Stats plans = engine_.plans().stats();
+    gauge("halfpipe_plan_cache_bytes", "Memory of the cached plans.", plans.bytes);
+    counter("halfpipe_plan_cache_hits_total", "Programs whose plan was cached.", plans.hits);
+    counter("halfpipe_plan_cache_misses_total", "Programs that were compiled.", plans.misses);
+    return now.Collect();
+  }
+
+ private:
+  Engine& engine_;
+};
+
+}  // namespace
+
+struct Metrics::Families {
+  const prometheus::Histogram::BucketBoundaries buckets = {
+      1e-4, 2.5e-4, 1e-3, 2.5e-3, 0.01, 0.025, 0.1, 0.25, 1, 2.5, 10, 60, 600};
+  std::shared_ptr<Registry> registry = std::make_shared<Registry>();
+  prometheus::Family<prometheus::Counter>& requests =
+      Counters(*registry, "halfpipe_requests_total", "RPCs that have ended.");
+  prometheus::Family<prometheus::Counter>& runs =
+      Counters(*registry, "halfpipe_runs_total", "Runs of a program that have ended.");
+  prometheus::Family<prometheus::Counter>& fallbacks =
+      Counters(*registry, "halfpipe_fallbacks_total", "Runs that left this device for the CPU.");
+  prometheus::Family<prometheus::Histogram>& run_seconds =
+      Histograms(*registry, "halfpipe_run_seconds", "From a run's start to its end.");
+  prometheus::Family<prometheus::Histogram>& queue_seconds =
+      Histograms(*registry, "halfpipe_queue_wait_seconds", "How long a run waited for a worker.");
+  prometheus::Counter& received =
+      Counters(*registry, "halfpipe_received_bytes_total", "Bytes of messages read.").Add({});
+  prometheus::Counter& sent =
+      Counters(*registry, "halfpipe_sent_bytes_total", "Bytes of messages written.").Add({});
+};
+
+Metrics::Metrics() : families_(std::make_unique<Families>()) {}
+
+Metrics::~Metrics() = default;
+
+absl::StatusOr<std::shared_ptr<void>> Metrics::Expose(const std::string& address, Engine& engine) {
+  struct Exposure {
+    Exposure(const std::string& address, Engine& engine)
+        : state(std::make_shared<EngineState>(engine)), exposer(address) {}
+
+    std::shared_ptr<EngineState> state;
+    prometheus::Exposer exposer;
+  };
+  for (const Dispatcher::DeviceQueue& device_queue : engine.dispatcher().device_queues()) {
+    // A series that starts at 0 shows its first increase.
+    const std::string& device = device_queue.device.description().name;
+    families_->runs.Add({{"device", device}, {"status", "OK"}});
+    families_->fallbacks.Add({{"device", device}});
+  }
+  try {
+    auto exposure = std::make_shared<Exposure>(address, engine);
+    exposure->exposer.RegisterCollectable(families_->registry);
+    exposure->exposer.RegisterCollectable(exposure->state);
+    return std::shared_ptr<void>(std::move(exposure));
+  } catch (const std::exception&) {
+    return absl::UnavailableError(absl::StrCat("cannot listen at --metrics_listen=", address,
+                                               ": it is in use, or is not this machine's"));
+  }
+}
+
+void Metrics::CountRequest(const std::string& method, absl::StatusCode code) {
+  families_->requests.Add({{"method", method}, {"status", absl::StatusCodeToString(code)}})
+      .Increment();
+}
+
+void Metrics::CountRun(absl::StatusCode code, const Call::Stats& stats, double seconds) {
+  prometheus::Labels labels = {{"device", stats.device.empty() ? "none" : stats.device}};
+  families_->run_seconds.Add(labels, families_->buckets).Observe(seconds);
+  if (code == absl::StatusCode::kOk) {
+    families_->queue_seconds.Add(labels, families_->buckets).Observe(stats.queue_seconds);
+  }
+  labels["status"] = absl::StatusCodeToString(code);
+  families_->runs.Add(labels).Increment();
+}
+
+void Metrics::CountFallback(const std::string& device) {
+  families_->fallbacks.Add({{"device", device}}).Increment();
+}
+
+void Metrics::CountReceived(int64_t bytes) {
+  families_->received.Increment(static_cast<double>(bytes));
+}
+
+void Metrics::CountSent(int64_t bytes) { families_->sent.Increment(static_cast<double>(bytes)); }
+
+}  // namespace halfpipe
