@@ -53,12 +53,13 @@ def parse_options() -> argparse.Namespace:
     return options
 
 
-def markdown(row: Row) -> str:
+def markdown(row: Row, *, for_docs: bool) -> str:
     digits = 0 if isinstance(row.figure, int) or abs(row.figure) >= 100 else 2
     figure = f"{row.figure:.{digits}f}" if row.met else f"**{row.figure:.{digits}f}** (missed)"
     bounds = ("≥", row.at_least), ("≤", row.at_most)
     goal = " ".join(f"{sign} {bound:g}" for sign, bound in bounds if bound is not None)
-    return f"| {row.name} | {figure} | {goal} | {row.detail} |"
+    detail = row.detail if for_docs else "; ".join(filter(None, (row.detail, row.unrecorded)))
+    return f"| {row.name} | {figure} | {goal} | {detail} |"
 
 
 def print_table(rows: Iterator[Row]) -> tuple[list[Row], str]:
@@ -66,8 +67,8 @@ def print_table(rows: Iterator[Row]) -> tuple[list[Row], str]:
     print(lines[0], flush=True)
     for row in rows:
         seen.append(row)
-        lines.append(markdown(row))
-        print(lines[-1], flush=True)
+        lines.append(markdown(row, for_docs=True))
+        print(markdown(row, for_docs=False), flush=True)
     return seen, "\n".join(lines)
 
 

@@ -37,8 +37,8 @@ def load_chain(timer: Timer, statements: int) -> Contender:
 
 
 def share(name: str, seconds: dict[str, float], amount: int, unit: str, goal: float) -> Row:
-    detail = ", ".join(f"{who} {amount / each / 1e9:.1f} {unit}" for who, each in seconds.items())
-    return Row(name, seconds["limit"] / seconds["Halfpipe"], detail, at_least=goal)
+    rates = ", ".join(f"{who} {amount / each / 1e9:.1f} {unit}" for who, each in seconds.items())
+    return Row(name, seconds["limit"] / seconds["Halfpipe"], at_least=goal, unrecorded=rates)
 
 
 def large_product(name: str, run: Race, dtype: str) -> Row:
@@ -69,7 +69,7 @@ def two_threads(name: str, run: Race) -> Row:
     with Timer(1) as one, Timer(2) as two:
         timers = {"one": one, "two": two}
         seconds = run({n: load_product(timer, 2048, 2048, 2048) for n, timer in timers.items()})
-    return Row(name, seconds["one"] / seconds["two"], times(seconds), at_least=1.85)
+    return Row(name, seconds["one"] / seconds["two"], at_least=1.85, unrecorded=times(seconds))
 
 
 def tenfold(name: str, run: Race, load: Callable[[Timer, int], Contender], size: int) -> Row:

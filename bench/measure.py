@@ -28,6 +28,9 @@ class Row:
     detail: str = ""
     at_least: float | None = None
     at_most: float | None = None
+    # Printed after `detail`, but not recorded in the docs: times of a case that another row also
+    # times. The machine's speed drifts, so the page would give that case several different times.
+    unrecorded: str = ""
 
     @property
     def met(self) -> bool:

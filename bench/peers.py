@@ -122,7 +122,8 @@ def coalescing(name: str, rounds: int, callers: int = 16) -> Row:
         ways = {"at once": lambda: answers(pool.map), "in turn": lambda: answers(map)}
         seconds = race({way: timed(call) for way, call in ways.items()}, rounds, 0.3)
     each = {way: total / len(calls) for way, total in seconds.items()}
-    return Row(name, each["in turn"] / each["at once"], f"A call: {times(each)}", at_least=2)
+    speedup, call_times = each["in turn"] / each["at once"], f"a call: {times(each)}"
+    return Row(name, speedup, "Halfpipe against itself", at_least=2, unrecorded=call_times)
 
 
 def workloads(folder: str) -> Iterator[tuple[str, float, Callable[[], Workload]]]:

@@ -138,8 +138,8 @@ def overload(name: str, limit_mib: int = 128, length: float = 6) -> Iterator[Row
             require(bool(refusals), f"{name}: no call was refused")
             detail = (
                 f"{goodput.measured:.1f} calls a second against {peak.measured:.1f}, or "
-                f"{goodput.with_all_cores / peak.with_all_cores:.2f} less the callers' CPU time; "
-                f"{len(refusals):,} refused, 99% within "
+                f"{goodput.with_all_cores / peak.with_all_cores:.2f} without the callers' CPU "
+                f"time; {len(refusals):,} refused, 99% within "
                 f"{duration(float(np.quantile(refusals, 0.99)))}; {others:,} timed out"
             )
             share = goodput.measured / peak.measured
@@ -198,7 +198,8 @@ def search_memory(name: str, parts: int = 200, part_rows: int = 10_000) -> Itera
     scores = np.concatenate([wide_q[:, order.argsort()] @ wide.T for order in orders], axis=1)
     check_close(name, got["s"], np.sort(scores)[:, :-11:-1], 1e-5)
     check_close(name, got["s"], np.take_along_axis(scores, got["ids"], 1), 1e-5)
-    yield Row(name, extra, f"With the upload, and the idle server's {idle:.0f}", at_most=100)
+    detail = f"Includes the upload, and the idle server's {idle:.0f} MiB"
+    yield Row(name, extra, detail, at_most=100)
 
 
 def model_memory(name: str) -> Iterator[Row]:
