@@ -11,6 +11,14 @@
 
 #include "absl/base/thread_annotations.h"
 
+// The analysis restores a scoped unlock only if it knows the lock's mode, which Abseil's
+// ABSL_UNLOCK_FUNCTION leaves open.
+#if __has_attribute(release_capability)
+#define HP_RELEASES_EXCLUSIVE(mutex) __attribute__((release_capability(mutex)))
+#else
+#define HP_RELEASES_EXCLUSIVE(mutex)
+#endif
+
 namespace halfpipe {
 
 class ABSL_LOCKABLE Mutex {
@@ -58,7 +66,7 @@ class ABSL_SCOPED_LOCKABLE MutexLock {
 // The reverse: releases a mutex that the caller holds, and takes it again at the end of the scope.
 class ABSL_SCOPED_LOCKABLE MutexUnlock {
  public:
-  explicit MutexUnlock(Mutex& mutex) ABSL_UNLOCK_FUNCTION(mutex) : mutex_(mutex) {
+  explicit MutexUnlock(Mutex& mutex) HP_RELEASES_EXCLUSIVE(mutex) : mutex_(mutex) {
     mutex_.Unlock();
   }
   MutexUnlock(const MutexUnlock&) = delete;
