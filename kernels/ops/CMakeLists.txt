@@ -1,4 +1,6 @@
-halfpipe_library(ops SOURCES evaluate.cc rounded_table.cc PUBLIC halfpipe_tensor)
+halfpipe_library(ops
+  SOURCES definitions.cc evaluate.cc rounded_table.cc
+  PUBLIC halfpipe_tensor absl::int128)
 
 if(HALFPIPE_BUILD_TESTS)
   find_package(PkgConfig REQUIRED)

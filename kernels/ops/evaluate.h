@@ -1,4 +1,4 @@
-// Operations on one lane, for whoever needs the definition and not the speed.
+// Runs an operation's scalar body on one lane, for code that needs the result and not the speed.
 #pragma once
 
 #include "kernels/ops/op.h"
@@ -8,8 +8,5 @@ namespace halfpipe {
 // Operands past the operation's arity are ignored. Where the contract gives only an error bound,
 // the last bits may differ from those of a SIMD loop.
 Scalar Evaluate(Op op, Scalar a, Scalar b = {}, Scalar c = {});
-
-// A rounded function in double precision.
-double EvaluateInDouble(Op op, double x);
 
 }  // namespace halfpipe

@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstdint>
 #include <limits>
+#include <optional>
 #include <vector>
 
 #include "absl/numeric/int128.h"
@@ -113,6 +114,43 @@ TEST(Evaluate, FunctionsKeepTheirErrorBounds) {
       const float got = OnFloats(info.op, as[i], bs[i]);
       ASSERT_TRUE(IsWithinBound(info.op, got, ExactResult(info.op, as[i], bs[i])))
           << info.id << " of " << as[i] << " (and " << bs[i] << ") is not " << got;
+    }
+  }
+}
+
+// Constants fold by a row's definitions and tensors run its bodies, so the two must agree.
+TEST(Evaluate, ExactBodiesMatchTheRealDefinition) {
+  for (const OpInfo& info : kOps) {
+    if (info.involves('i') || IsApproximate(info.op)) continue;
+    const auto operand = [&](int position, float x) {
+      if (position >= info.arity()) return 0.0F;
+      return info.signature[position] == 'b' ? static_cast<float>(x > 0) : x;
+    };
+    for (const float x : {-7.5F, -2.0F, 0.0F, 0.25F, 2.5F, 2049.0F, kInf, kNan}) {
+      for (const float y : {-2.0F, 0.25F, 2.5F, -kInf, kNan}) {
+        const float a = operand(0, x);
+        const float b = operand(1, y);
+        const float c = operand(2, 3);
+        EXPECT_PRED2(SameFloat, OnFloats(info.op, a, b, c),
+                     static_cast<float>(EvaluateInDouble(info.op, a, b, c)))
+            << info.id << " of " << a << " and " << b;
+      }
+    }
+  }
+}
+
+TEST(Evaluate, IntegerTwinsMatchTheIntegerDefinition) {
+  for (const OpInfo& info : kOps) {
+    const std::optional<Op> twin = IntegerTwin(info.op);
+    if (!info.keeps_integers || !twin || info.involves('b')) continue;
+    for (const int64_t a : AwkwardIntegers()) {
+      for (const int64_t b : AwkwardIntegers()) {
+        if (b == 0 && info.has(OpTrait::kDivides)) continue;
+        const std::optional<absl::int128> exact = EvaluateInInt128(info.op, a, b);
+        ASSERT_TRUE(exact.has_value()) << info.id;
+        EXPECT_EQ(OnIntegers(*twin, a, b).integer, static_cast<int64_t>(exact.value_or(0)))
+            << info.id << " of " << a << " and " << b;
+      }
     }
   }
 }

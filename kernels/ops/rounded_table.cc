@@ -8,7 +8,7 @@
 #include <mutex>
 
 #include "halfpipe/half.h"
-#include "kernels/ops/evaluate.h"
+#include "kernels/ops/definitions.h"
 
 namespace halfpipe {
 namespace {
@@ -18,8 +18,7 @@ double CloseEnough(Op function, double x) {
   const double y = EvaluateInDouble(function, x);
   // Near zero these are x / 2 plus a multiple of x^2. When a double loses that term, it can land on
   // a tie that the exact result is above.
-  const bool gated = function == Op::kSilu || function == Op::kGelu || function == Op::kGeluTanh;
-  const bool lost_term = gated && x != 0 && y == x / 2;
+  const bool lost_term = InfoOf(function).has(OpTrait::kGated) && x != 0 && y == x / 2;
   return lost_term ? std::nextafter(y, std::numeric_limits<double>::infinity()) : y;
 }
 
@@ -30,7 +29,7 @@ const uint16_t* TableOf(Op function) {
     std::once_flag built;
     alignas(64) std::array<uint16_t, kRoundedTableEntries> entries{};
   };
-  static constinit std::array<Table, static_cast<size_t>(Op::kNegate)> tables;
+  static constinit std::array<Table, kRoundedFunctionCount> tables;
 
   Table& table = tables[static_cast<size_t>(function)];
   std::call_once(table.built, [&] {

@@ -8,6 +8,7 @@
 #include <random>
 #include <vector>
 
+#include "kernels/ops/definitions.h"
 #include "kernels/ops/evaluate.h"
 #include "kernels/ops/op.h"
 
@@ -68,8 +69,9 @@ inline bool IsApproximate(Op op) {
 }
 
 inline double ExactResult(Op op, double a, double b) {
-  if (op == Op::kPow) return b == 0 || a == 1 ? 1 : std::pow(a, b);
-  return op == Op::kAtan2 ? std::atan2(a, b) : EvaluateInDouble(op, a);
+  // The C library misses these two special cases if the other operand is a signaling NaN.
+  if (op == Op::kPow && (b == 0 || a == 1)) return 1;
+  return EvaluateInDouble(op, a, b);
 }
 
 // Rule 4. Infinities, NaN and the sign of an exact zero must be right too.

@@ -4,7 +4,6 @@
 #include <array>
 #include <utility>
 
-#include "absl/algorithm/container.h"
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_join.h"
 #include "kernels/base/status_macros.h"
@@ -15,22 +14,6 @@
 
 namespace halfpipe::language {
 namespace {
-
-// Every other operation on float lanes is a function of its name.
-constexpr std::array kSpelledOtherwise = {
-    Op::kNegate,   Op::kAdd,        Op::kSubtract,    Op::kMultiply,    Op::kDivide,   Op::kEqual,
-    Op::kNotEqual, Op::kLess,       Op::kLessEqual,   Op::kAnd,         Op::kOr,       Op::kNot,
-    Op::kWhere,    Op::kRoundToF16, Op::kRoundToBf16, Op::kFloorDivide, Op::kRemainder};
-
-constexpr auto kNumPySpellings = std::to_array<std::pair<absl::string_view, Op>>({
-    {"arcsin", Op::kAsin},
-    {"arccos", Op::kAcos},
-    {"arctan", Op::kAtan},
-    {"arctan2", Op::kAtan2},
-    {"arcsinh", Op::kAsinh},
-    {"arccosh", Op::kAcosh},
-    {"arctanh", Op::kAtanh},
-});
 
 constexpr auto kAdvice = std::to_array<std::pair<absl::string_view, absl::string_view>>({
     {"matmul", "for floats, write a @ b"},
@@ -122,11 +105,13 @@ std::vector<Builtin> CompositeBuiltins() {
 std::vector<Builtin> MakeBuiltins() {
   std::vector<Builtin> builtins = CompositeBuiltins();
   for (const OpInfo& info : kOps) {
-    const bool has_integers = info.signature.find('i') != absl::string_view::npos;
-    if (has_integers || absl::c_linear_search(kSpelledOtherwise, info.op)) continue;
+    if (info.involves('i') || info.has(OpTrait::kNoBuiltin)) continue;
     builtins.push_back(ElementwiseBuiltin(info.name, info.op));
   }
-  for (const auto& [name, op] : kNumPySpellings) builtins.push_back(ElementwiseBuiltin(name, op));
+  // Aliases come later, so that a suggestion for a misspelt name prefers the language's own.
+  for (const OpInfo& info : kOps) {
+    if (!info.alias.empty()) builtins.push_back(ElementwiseBuiltin(info.alias, info.op));
+  }
   const auto where = [](GraphBuilder& graph, Arguments arguments) {
     return Where(graph, arguments[0], arguments[1], arguments[2]);
   };

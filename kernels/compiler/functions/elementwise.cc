@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/strings/str_join.h"
+#include "kernels/base/check.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/compiler/functions/integers.h"
 #include "kernels/compiler/functions/literal.h"
@@ -15,22 +16,8 @@ namespace halfpipe::language {
 namespace {
 
 bool IsConstant(const Value& value) { return value.constant() != nullptr; }
-bool IsPredicate(Op op) { return InfoOf(op).signature.back() == 'b'; }
-bool IsLogical(Op op) { return InfoOf(op).signature.find('f') == absl::string_view::npos; }
-
-// Whether the result for whole numbers is the operand itself.
-bool RoundsToWhole(Op op) {
-  return op == Op::kFloor || op == Op::kCeil || op == Op::kRound || op == Op::kTrunc;
-}
-
-bool KeepsBool(Op op) {
-  return IsPredicate(op) || RoundsToWhole(op) || op == Op::kAbs || op == Op::kMaximum ||
-         op == Op::kMinimum;
-}
-
-bool WorksOnIntegers(Op op) {
-  return KeepsBool(op) || op == Op::kRelu || op == Op::kFma || IntegerTwin(op).has_value();
-}
+bool IsPredicate(Op op) { return InfoOf(op).is_predicate(); }
+bool IsLogical(Op op) { return !InfoOf(op).involves('f'); }
 
 std::string DescribeAll(const GraphBuilder& graph, std::span<const Value> operands) {
   return absl::StrJoin(operands, " and ", [&](std::string* text, const Value& operand) {
@@ -74,9 +61,9 @@ absl::StatusOr<DType> WorkingType(const GraphBuilder& graph, Op op,
     return Invalid("cannot negate ", DescribeAll(graph, operands),
                    "; invert it with ~x, or cast it, as in -i64(x)");
   }
-  if (IsFloat(common)) return common;
-  if (!WorksOnIntegers(op)) return DType::kF32;
-  return common == DType::kBool && !KeepsBool(op) ? DType::kI64 : common;
+  if (IsFloat(common) || IsPredicate(op)) return common;
+  if (!InfoOf(op).keeps_integers) return DType::kF32;
+  return common == DType::kBool && !InfoOf(op).has(OpTrait::kKeepsBool) ? DType::kI64 : common;
 }
 
 // One operand as a node of `type`. With `rounded`, a 16-bit tensor is first rounded to its own
@@ -104,9 +91,22 @@ NodeId ApplyToIntegers(GraphBuilder& graph, Op op, std::vector<NodeId> nodes) {
     const NodeId product = graph.Apply(Op::kIntMultiply, type.dtype, {nodes[0], nodes[1]});
     return graph.Apply(Op::kIntAdd, type.dtype, {product, nodes[2]});
   }
-  if (RoundsToWhole(op)) return nodes[0];
+  if (InfoOf(op).has(OpTrait::kRoundsToWhole)) return nodes[0];
+  // Only isnan, isinf and isfinite are left.
+  HP_DCHECK(IsPredicate(op) && nodes.size() == 1);
   return graph.Apply(op, DType::kBool, {graph.Promote(nodes[0], DType::kF32)});
 }
+
+// Whether a row gives integers for integer constants exactly if ApplyToIntegers() does for tensors.
+constexpr bool AgreesOnIntegers(const OpInfo& info) {
+  if (info.involves('i')) return true;
+  const bool has_twin = IntegerTwin(info.op).has_value();
+  if (info.is_predicate()) return has_twin || info.arity() == 1 || !info.involves('f');
+  return info.keeps_integers == (has_twin || info.has(OpTrait::kRoundsToWhole) ||
+                                 info.op == Op::kRelu || info.op == Op::kFma);
+}
+static_assert(std::ranges::all_of(kOps, AgreesOnIntegers),
+              "a row of op.h lacks its integer definition or its integer twin");
 
 // A folded result is an integer even where its operands' common type is bool or float.
 // Integers alone keep their digits, although a wide one among them makes that type f32.
@@ -153,13 +153,6 @@ std::optional<Shape> BroadcastShapes(const Shape& a, const Shape& b) {
     if (shorter[i] != size && shorter[i] != 1) return std::nullopt;
   }
   return result;
-}
-
-std::optional<Op> IntegerTwin(Op op) {
-  const auto* twin = std::ranges::find_if(kOps, [&](const OpInfo& other) {
-    return other.lane(other.arity() - 1) == Lane::kInteger && other.name == InfoOf(op).name;
-  });
-  return twin == kOps.end() ? std::nullopt : std::optional(twin->op);
 }
 
 absl::StatusOr<Value> Elementwise(GraphBuilder& graph, Op op, std::span<const Value> operands) {

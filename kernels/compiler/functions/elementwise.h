@@ -16,9 +16,6 @@ DType CommonType(const GraphBuilder& graph, std::span<const Value> operands);
 // NumPy's broadcasting; nothing if the shapes do not fit.
 std::optional<Shape> BroadcastShapes(const Shape& a, const Shape& b);
 
-// The operation of the same name on integer lanes, if there is one.
-std::optional<Op> IntegerTwin(Op op);
-
 // Applies an operation with float lanes to tensors and constants of any type. Constants alone give
 // a constant.
 absl::StatusOr<Value> Elementwise(GraphBuilder& graph, Op op, std::span<const Value> operands);

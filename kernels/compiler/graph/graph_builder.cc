@@ -16,34 +16,8 @@ bool Fits(Scalar value, DType dtype) {
          Evaluate(RoundingTo(dtype), value).real == value.real;
 }
 
-bool RoundsToHalf(Op op) {
-  return op == Op::kRoundToF16 || op == Op::kRoundToBf16 || op == Op::kIntToF16 ||
-         op == Op::kIntToBf16;
-}
-
-// Whether the result fits any type that the operands fit.
-bool KeepsPrecision(Op op) {
-  switch (op) {
-    case Op::kNegate:
-    case Op::kAbs:
-    case Op::kRelu:
-    case Op::kFloor:
-    case Op::kCeil:
-    case Op::kRound:
-    case Op::kTrunc:
-    case Op::kMaximum:
-    case Op::kMinimum:
-    case Op::kWhere:
-      return true;
-    default:
-      return false;
-  }
-}
-
-bool MayOverflow(Op op) {
-  return op == Op::kIntNegate || op == Op::kIntAbs || op == Op::kIntAdd || op == Op::kIntSubtract ||
-         op == Op::kIntMultiply || op == Op::kIntFloorDivide;
-}
+// Whether the result is representable in any type that the operands are.
+bool KeepsPrecision(Op op) { return InfoOf(op).has(OpTrait::kKeepsPrecision); }
 
 }  // namespace
 
@@ -157,13 +131,13 @@ NodeId GraphBuilder::Concat(const std::vector<NodeId>& parts, size_t axis, const
 }
 
 NodeId GraphBuilder::Apply(Op op, DType dtype, std::vector<NodeId> operands) {
-  const bool wraps = dtype == DType::kI32 && MayOverflow(op);
-  const NodeId result =
-      Add({.kind = NodeKind::kApply,
-           .type = {wraps ? DType::kI64 : dtype, shape(operands[0])},
-           .exact = RoundsToHalf(op) || (KeepsPrecision(op) && AllExact(operands)),
-           .operands = std::move(operands),
-           .op = op});
+  const bool wraps = dtype == DType::kI32 && InfoOf(op).has(OpTrait::kMayOverflow);
+  const NodeId result = Add({.kind = NodeKind::kApply,
+                             .type = {wraps ? DType::kI64 : dtype, shape(operands[0])},
+                             .exact = InfoOf(op).has(OpTrait::kRoundsToHalf) ||
+                                      (KeepsPrecision(op) && AllExact(operands)),
+                             .operands = std::move(operands),
+                             .op = op});
   return wraps ? Convert(Op::kWrapToI32, dtype, result) : result;
 }
 

@@ -1,6 +1,7 @@
 #include "kernels/compiler/syntax/constant.h"
 
 #include <algorithm>
+#include <array>
 #include <charconv>
 #include <cmath>
 #include <limits>
@@ -11,8 +12,10 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_replace.h"
 #include "halfpipe/half.h"
+#include "kernels/base/check.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/compiler/syntax/diagnostics.h"
+#include "kernels/ops/definitions.h"
 #include "kernels/ops/evaluate.h"
 
 namespace halfpipe::language {
@@ -27,7 +30,7 @@ constexpr double kExactLimit = 0x1p126;
 bool IsBool(const Constant& constant) { return std::holds_alternative<bool>(constant); }
 
 // Of a constant that is no float.
-absl::int128 ToInteger(const Constant& constant) {
+absl::int128 ToInt128(const Constant& constant) {
   if (const auto* wide = std::get_if<WideInteger>(&constant)) {
     return absl::MakeInt128(wide->high, wide->low);
   }
@@ -114,144 +117,33 @@ Scalar CastReal(double value, DType dtype) {
 // A long double holds every double with bits to spare, so mixed comparisons are exact.
 long double ToLongDouble(const Constant& constant) {
   return IsReal(constant) ? std::get<double>(constant)
-                          : RoundToOdd<long double>(ToInteger(constant));
+                          : RoundToOdd<long double>(ToInt128(constant));
 }
 
-std::optional<bool> FoldPredicate(Op op, std::span<const Constant> operands) {
-  long double a = ToLongDouble(operands.front());
-  long double b = ToLongDouble(operands.back());
-  if (operands.size() == 2 && std::ranges::all_of(operands, IsWide)) {
-    // The two may round alike, so small numbers in the same order stand in for them.
-    a = ToInteger(operands[0]) > ToInteger(operands[1]) ? 1 : 0;
-    b = ToInteger(operands[0]) < ToInteger(operands[1]) ? 1 : 0;
-  }
-  switch (op) {
-    case Op::kEqual:
-      return a == b;
-    case Op::kNotEqual:
-      return a != b;
-    case Op::kLess:
-      return a < b;
-    case Op::kLessEqual:
-      return a <= b;
-    case Op::kAnd:
-      return a != 0 && b != 0;
-    case Op::kOr:
-      return a != 0 || b != 0;
-    case Op::kNot:
-      return a == 0;
-    case Op::kIsNan:
-      return std::isnan(a);
-    case Op::kIsInf:
-      return std::isinf(a);
-    case Op::kIsFinite:
-      return std::isfinite(a);
-    default:
-      return std::nullopt;
-  }
+// Whether a < b, with no error from rounding an integer to a float.
+bool IsExactlyLess(const Constant& a, const Constant& b) {
+  if (!IsReal(a) && !IsReal(b)) return ToInt128(a) < ToInt128(b);
+  return ToLongDouble(a) < ToLongDouble(b);
 }
 
-// Wraps, so that a product on the way to a result that fits may itself overflow.
-absl::int128 MultiplyAdd(absl::int128 a, absl::int128 b, absl::int128 c) {
-  return static_cast<absl::int128>(static_cast<absl::uint128>(a) * static_cast<absl::uint128>(b) +
-                                   static_cast<absl::uint128>(c));
+bool FoldPredicate(Op op, const Constant& first, const Constant& last) {
+  const double a = ToDouble(first);
+  const double b = ToDouble(last);
+  // Rounding to double keeps the order of two numbers, but may make them equal. Small numbers in
+  // the true order then stand in for them.
+  if (a == b && IsExactlyLess(first, last)) return EvaluateInDouble(op, 1, 2) != 0;
+  if (a == b && IsExactlyLess(last, first)) return EvaluateInDouble(op, 2, 1) != 0;
+  return EvaluateInDouble(op, a, b) != 0;
 }
 
-// Python's `%`, from C's, which has the sign of the dividend.
+// The operands as the a, b and c of a definition in op.h.
 template <typename T>
-T FlooredRemainder(T truncated, T divisor) {
-  return truncated != 0 && (truncated < 0) != (divisor < 0) ? truncated + divisor : truncated;
-}
-
-// Nothing if the result is a float. It is below kExactLimit, and no divisor is 0.
-std::optional<absl::int128> FoldIntegers(Op op, std::span<const Constant> operands) {
-  const absl::int128 a = ToInteger(operands.front());
-  const absl::int128 b = ToInteger(operands.back());
-  switch (op) {
-    case Op::kNegate:
-      return -a;
-    case Op::kAbs:
-      return std::max(a, -a);
-    case Op::kRelu:
-      return std::max<absl::int128>(a, 0);
-    case Op::kFloor:
-    case Op::kCeil:
-    case Op::kRound:
-    case Op::kTrunc:
-      return a;
-    case Op::kAdd:
-      return a + b;
-    case Op::kSubtract:
-      return a - b;
-    case Op::kMultiply:
-      return a * b;
-    case Op::kFloorDivide:
-      return a / b - (FlooredRemainder(a % b, b) != a % b ? 1 : 0);
-    case Op::kRemainder:
-      return FlooredRemainder(a % b, b);
-    case Op::kMaximum:
-      return std::max(a, b);
-    case Op::kMinimum:
-      return std::min(a, b);
-    case Op::kFma:
-      return MultiplyAdd(a, ToInteger(operands[1]), b);
-    default:
-      return std::nullopt;
-  }
-}
-
-// Python's `//`. floor(a / b) can be one too high, as for 1 // 0.1.
-double FlooredQuotient(double a, double b) {
-  const double truncated = std::fmod(a, b);
-  const double quotient =
-      (a - truncated) / b - (FlooredRemainder(truncated, b) != truncated ? 1 : 0);
-  const double below = std::floor(quotient);
-  return std::copysign(quotient - below > 0.5 ? below + 1 : below, a / b);
-}
-
-double FoldReals(Op op, std::span<const Constant> operands) {
-  const double a = ToDouble(operands.front());
-  const double b = ToDouble(operands.back());
-  switch (op) {
-    case Op::kNegate:
-      return -a;
-    case Op::kAbs:
-      return std::abs(a);
-    case Op::kRelu:
-      return a <= 0 ? 0 : a;
-    case Op::kFloor:
-      return std::floor(a);
-    case Op::kCeil:
-      return std::ceil(a);
-    case Op::kRound:
-      return std::nearbyint(a);
-    case Op::kTrunc:
-      return std::trunc(a);
-    case Op::kAdd:
-      return a + b;
-    case Op::kSubtract:
-      return a - b;
-    case Op::kMultiply:
-      return a * b;
-    case Op::kDivide:
-      return a / b;
-    case Op::kFloorDivide:
-      return FlooredQuotient(a, b);
-    case Op::kRemainder:
-      return std::copysign(FlooredRemainder(std::fmod(a, b), b), b);
-    case Op::kPow:
-      return std::pow(a, b);
-    case Op::kAtan2:
-      return std::atan2(a, b);
-    case Op::kMaximum:
-      return std::isnan(a) || a > b ? a : b;
-    case Op::kMinimum:
-      return std::isnan(a) || a < b ? a : b;
-    case Op::kFma:
-      return std::fma(a, ToDouble(operands[1]), b);
-    default:
-      return EvaluateInDouble(op, a);
-  }
+std::array<T, 3> ConvertOperands(std::span<const Constant> operands,
+                                 T (*convert)(const Constant&)) {
+  std::array<T, 3> converted = {};
+  for (size_t i = 0; i < std::min(operands.size(), converted.size()); ++i)
+    converted[i] = convert(operands[i]);
+  return converted;
 }
 
 // The exponent is not negative, and the result is below kExactLimit.
@@ -259,20 +151,21 @@ absl::int128 IntegerPower(absl::int128 base, absl::int128 exponent) {
   absl::int128 result = 1;
   for (; exponent > 0; exponent /= 2) {
     if (exponent % 2 == 1) result *= base;
-    base = MultiplyAdd(base, base, 0);
+    // The last square is not needed, and could overflow.
+    if (exponent > 1) base *= base;
   }
   return result;
 }
 
 absl::Status CheckDivision(Op op, std::span<const Constant> operands) {
-  const bool floors = op == Op::kFloorDivide || op == Op::kRemainder;
-  if ((floors || op == Op::kDivide) && ToDouble(operands[1]) == 0) return DivisionByZero();
+  if (!InfoOf(op).has(OpTrait::kDivides)) return absl::OkStatus();
+  if (ToDouble(operands[1]) == 0) return DivisionByZero();
   // Such a float may be an integer power that has lost its low digits.
   const auto is_huge = [](const Constant& constant) {
     return IsReal(constant) && std::isfinite(ToDouble(constant)) &&
            std::abs(ToDouble(constant)) >= kExactLimit;
   };
-  if (floors && std::ranges::any_of(operands, is_huge)) {
+  if (InfoOf(op).keeps_integers && std::ranges::any_of(operands, is_huge)) {
     return Invalid("'//' and '%' need constants below 2**126, from where integers are not exact");
   }
   return absl::OkStatus();
@@ -310,7 +203,7 @@ std::string ToString(const Constant& constant) {
 }
 
 double ToDouble(const Constant& constant) {
-  return IsReal(constant) ? std::get<double>(constant) : static_cast<double>(ToInteger(constant));
+  return IsReal(constant) ? std::get<double>(constant) : static_cast<double>(ToInt128(constant));
 }
 
 DType DefaultType(const Constant& constant) {
@@ -322,9 +215,9 @@ absl::StatusOr<Scalar> CastConstant(const Constant& constant, DType dtype) {
   if (IsReal(constant) || dtype == DType::kBool) return CastReal(ToDouble(constant), dtype);
   if (IsWide(constant)) {
     if (IsInteger(dtype)) return BeyondI64();
-    return CastReal(RoundToOdd<double>(ToInteger(constant)), dtype);
+    return CastReal(RoundToOdd<double>(ToInt128(constant)), dtype);
   }
-  const Scalar lane{.integer = static_cast<int64_t>(ToInteger(constant))};
+  const Scalar lane{.integer = static_cast<int64_t>(ToInt128(constant))};
   if (dtype == DType::kF16) return Evaluate(Op::kIntToF16, lane);
   if (dtype == DType::kBf16) return Evaluate(Op::kIntToBf16, lane);
   if (dtype == DType::kF32) return Evaluate(Op::kIntToF32, lane);
@@ -335,15 +228,18 @@ absl::StatusOr<Scalar> CastConstant(const Constant& constant, DType dtype) {
 }
 
 absl::StatusOr<Constant> Fold(Op op, std::span<const Constant> operands) {
-  if (InfoOf(op).signature.back() == 'b') {
-    if (const std::optional<bool> truth = FoldPredicate(op, operands)) return Constant(*truth);
-  }
+  HP_DCHECK(std::ssize(operands) == InfoOf(op).arity());
+  if (InfoOf(op).is_predicate())
+    return Constant(FoldPredicate(op, operands.front(), operands.back()));
   HP_RETURN_IF_ERROR(CheckDivision(op, operands));
-  const double real = FoldReals(op, operands);
+  const auto reals = ConvertOperands(operands, ToDouble);
+  const double real = EvaluateInDouble(op, reals[0], reals[1], reals[2]);
   if (std::ranges::any_of(operands, IsReal)) return Constant(real);
   const bool wide = std::ranges::any_of(operands, IsWide);
   if (wide && std::abs(real) >= kExactLimit) return Constant(real);
-  const std::optional<absl::int128> integer = FoldIntegers(op, operands);
+  const auto integers = ConvertOperands(operands, ToInt128);
+  const std::optional<absl::int128> integer =
+      EvaluateInInt128(op, integers[0], integers[1], integers[2]);
   if (!integer) return Constant(real);
   return wide ? FromInteger(*integer) : Narrow(*integer);
 }
@@ -351,11 +247,10 @@ absl::StatusOr<Constant> Fold(Op op, std::span<const Constant> operands) {
 absl::StatusOr<Constant> Power(const Constant& base, const Constant& exponent) {
   if (ToDouble(base) == 0 && ToDouble(exponent) < 0) return DivisionByZero();
   const double real = std::pow(ToDouble(base), ToDouble(exponent));
-  if (IsReal(base) || IsReal(exponent) || ToInteger(exponent) < 0 ||
-      std::abs(real) >= kExactLimit) {
+  if (IsReal(base) || IsReal(exponent) || ToInt128(exponent) < 0 || std::abs(real) >= kExactLimit) {
     return Constant(real);
   }
-  return FromInteger(IntegerPower(ToInteger(base), ToInteger(exponent)));
+  return FromInteger(IntegerPower(ToInt128(base), ToInt128(exponent)));
 }
 
 int64_t Range::size() const {

@@ -25,7 +25,7 @@ struct Variant {
   friend constexpr auto operator<=>(const Variant&, const Variant&) = default;
 };
 
-constexpr bool IsIntegerOp(Op op) { return op >= Op::kIntNegate; }
+constexpr bool IsIntegerOp(Op op) { return InfoOf(op).involves('i'); }
 
 constexpr bool IsAnyOf(Op op, std::initializer_list<Op> ops) {
   return std::find(ops.begin(), ops.end(), op) != ops.end();
