@@ -170,7 +170,36 @@ constexpr OpTrait operator|(OpTrait a, OpTrait b) {
 
 enum class Lane : uint8_t { kFloat, kInteger };
 
-constexpr Lane LaneOf(DType dtype) { return IsInteger(dtype) ? Lane::kInteger : Lane::kFloat; }
+constexpr Lane LaneOf(DType dtype) {
+  switch (dtype) {
+    case DType::kI32:
+    case DType::kI64:
+      return Lane::kInteger;
+    case DType::kF16:
+    case DType::kBf16:
+    case DType::kF32:
+    case DType::kBool:
+      break;
+  }
+  return Lane::kFloat;
+}
+
+// The operation that rounds or wraps a lane to `dtype`, for the number types narrower than a lane.
+constexpr std::optional<Op> NarrowingOp(DType dtype) {
+  switch (dtype) {
+    case DType::kF16:
+      return Op::kRoundToF16;
+    case DType::kBf16:
+      return Op::kRoundToBf16;
+    case DType::kI32:
+      return Op::kWrapToI32;
+    case DType::kF32:
+    case DType::kI64:
+    case DType::kBool:
+      break;
+  }
+  return std::nullopt;
+}
 
 // The value of one lane. The member of the other kind is zero.
 struct Scalar {

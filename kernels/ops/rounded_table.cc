@@ -8,6 +8,7 @@
 #include <mutex>
 
 #include "halfpipe/half.h"
+#include "kernels/base/check.h"
 #include "kernels/ops/definitions.h"
 
 namespace halfpipe {
@@ -44,7 +45,19 @@ const uint16_t* TableOf(Op function) {
 }  // namespace
 
 const uint16_t* RoundedTable(Op function, DType dtype) {
-  return dtype == DType::kF16 ? TableOf<Half>(function) : TableOf<BFloat16>(function);
+  HP_DCHECK(IsRoundedFunction(function));
+  switch (dtype) {
+    case DType::kF16:
+      return TableOf<Half>(function);
+    case DType::kBf16:
+      return TableOf<BFloat16>(function);
+    case DType::kF32:
+    case DType::kI32:
+    case DType::kI64:
+    case DType::kBool:
+      break;
+  }
+  HP_UNREACHABLE();
 }
 
 }  // namespace halfpipe

@@ -6,6 +6,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "kernels/tensor/visit.h"
 
 namespace halfpipe {
 namespace {
@@ -15,45 +16,61 @@ struct Spelling {
   DType dtype;
 };
 
-// The first spelling of each type is its own name.
-constexpr auto kSpellings = std::to_array<Spelling>({
-    {"f16", DType::kF16},
+constexpr auto kAliases = std::to_array<Spelling>({
     {"fp16", DType::kF16},
     {"float16", DType::kF16},
     {"half", DType::kF16},
-    {"bf16", DType::kBf16},
     {"bfloat16", DType::kBf16},
-    {"f32", DType::kF32},
     {"fp32", DType::kF32},
     {"float32", DType::kF32},
     {"float", DType::kF32},
-    {"i32", DType::kI32},
     {"int32", DType::kI32},
-    {"i64", DType::kI64},
     {"int64", DType::kI64},
-    {"bool", DType::kBool},
 });
 
 std::string ShapeText(const Shape& shape) {
   return absl::StrCat("[", absl::StrJoin(shape, ", "), "]");
 }
 
+// As in "f16, bf16 and f32".
+std::string ListOfDTypes() {
+  std::string list(DTypeName(kAllDTypes.front()));
+  for (size_t i = 1; i < kAllDTypes.size(); ++i) {
+    absl::StrAppend(&list, i + 1 < kAllDTypes.size() ? ", " : " and ", DTypeName(kAllDTypes[i]));
+  }
+  return list;
+}
+
 }  // namespace
 
 absl::string_view DTypeName(DType dtype) {
-  for (const Spelling& spelling : kSpellings) {
-    if (spelling.dtype == dtype) return spelling.name;
+  switch (dtype) {
+    case DType::kF16:
+      return "f16";
+    case DType::kBf16:
+      return "bf16";
+    case DType::kF32:
+      return "f32";
+    case DType::kI32:
+      return "i32";
+    case DType::kI64:
+      return "i64";
+    case DType::kBool:
+      return "bool";
   }
   return "invalid";
 }
 
 absl::StatusOr<DType> ParseDType(absl::string_view name) {
-  for (const Spelling& spelling : kSpellings) {
+  for (const DType dtype : kAllDTypes) {
+    if (absl::EqualsIgnoreCase(DTypeName(dtype), name)) return dtype;
+  }
+  for (const Spelling& spelling : kAliases) {
     if (absl::EqualsIgnoreCase(spelling.name, name)) return spelling.dtype;
   }
-  return absl::InvalidArgumentError(
-      absl::StrCat("unknown dtype '", absl::CHexEscape(name.substr(0, 64)),
-                   "'; the dtypes are f16, bf16, f32, i32, i64 and bool"));
+  return absl::InvalidArgumentError(absl::StrCat("unknown dtype '",
+                                                 absl::CHexEscape(name.substr(0, 64)),
+                                                 "'; the dtypes are ", ListOfDTypes()));
 }
 
 absl::Status CheckShape(const Shape& shape) {

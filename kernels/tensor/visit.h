@@ -1,12 +1,16 @@
-// From a DType known at run time to its C++ type.
+// The list of all types, and the way from a DType known at run time to its C++ type.
 #pragma once
 
+#include <array>
 #include <cstdint>
 
 #include "halfpipe/dtype.h"
 #include "halfpipe/half.h"
 
 namespace halfpipe {
+
+inline constexpr std::array kAllDTypes = {DType::kF16, DType::kBf16, DType::kF32,
+                                          DType::kI32, DType::kI64,  DType::kBool};
 
 // Calls `visitor` with a zero of the C++ type of `dtype`.
 template <typename Visitor>
@@ -27,5 +31,22 @@ decltype(auto) VisitDType(DType dtype, Visitor visitor) {
   }
   return visitor(bool{});
 }
+
+// A new type must join this switch, and then the value just past the list is a type.
+static_assert(
+    [] {
+      auto next = static_cast<DType>(kAllDTypes.size());
+      switch (next) {
+        case DType::kF16:
+        case DType::kBf16:
+        case DType::kF32:
+        case DType::kI32:
+        case DType::kI64:
+        case DType::kBool:
+          return false;
+      }
+      return true;
+    }(),
+    "kAllDTypes lacks a type");
 
 }  // namespace halfpipe

@@ -22,11 +22,6 @@ absl::Status InFunction(absl::string_view name, absl::Status error) {
   return Invalid(name.substr(0, 80), "(): ", error.message());
 }
 
-Sequence::Kind SequenceKind(Kind kind) {
-  if (kind == Kind::kList) return Sequence::Kind::kList;
-  return kind == Kind::kTuple ? Sequence::Kind::kTuple : Sequence::Kind::kSlice;
-}
-
 }  // namespace
 
 absl::StatusOr<Graph> Expander::Run() && {
@@ -67,10 +62,11 @@ absl::Status Expander::Execute(const Command& command) {
     case Kind::kIndex:
       return Subscript(command);
     case Kind::kList:
+      return Collect(Sequence::Kind::kList, argument);
     case Kind::kTuple:
+      return Collect(Sequence::Kind::kTuple, argument);
     case Kind::kSlice:
-      steps_ += kStepsToAllocate;
-      return Collect(SequenceKind(command.kind), argument);
+      return Collect(Sequence::Kind::kSlice, argument);
     case Kind::kUnary:
       return PushResult(ApplyUnary(graph_, static_cast<Operator>(argument), Pop()));
     case Kind::kBinary:
@@ -178,6 +174,7 @@ void Expander::ChargeForLists(std::span<const Value> values) {
 }
 
 absl::Status Expander::Collect(Sequence::Kind kind, size_t count) {
+  steps_ += kStepsToAllocate;
   absl::StatusOr<Value> sequence =
       MakeSequence(kind, std::span(stack_).last(count), graph_.meter());
   stack_.resize(stack_.size() - count);

@@ -11,6 +11,7 @@
 #include "kernels/compiler/functions/reductions.h"
 #include "kernels/compiler/functions/shapes.h"
 #include "kernels/compiler/syntax/diagnostics.h"
+#include "kernels/tensor/visit.h"
 
 namespace halfpipe::language {
 namespace {
@@ -116,8 +117,7 @@ std::vector<Builtin> MakeBuiltins() {
     return Where(graph, arguments[0], arguments[1], arguments[2]);
   };
   builtins.push_back({"where", {"condition", "a", "b"}, {}, where});
-  for (const DType dtype :
-       {DType::kF16, DType::kBf16, DType::kF32, DType::kI32, DType::kI64, DType::kBool}) {
+  for (const DType dtype : kAllDTypes) {
     const auto cast = [dtype](GraphBuilder& graph, Arguments arguments) -> absl::StatusOr<Value> {
       HP_ASSIGN_OR_RETURN(const NodeId node, Cast(graph, arguments[0], dtype));
       return Value(TensorValue{.node = node, .is_cast = true});

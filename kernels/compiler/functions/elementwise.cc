@@ -19,6 +19,30 @@ bool IsConstant(const Value& value) { return value.constant() != nullptr; }
 bool IsPredicate(Op op) { return InfoOf(op).is_predicate(); }
 bool IsLogical(Op op) { return !InfoOf(op).involves('f'); }
 
+// Of two types that are not both floats, the one of the higher rank wins.
+int PromotionRank(DType dtype) {
+  switch (dtype) {
+    case DType::kBool:
+      return 0;
+    case DType::kI32:
+      return 1;
+    case DType::kI64:
+      return 2;
+    case DType::kF16:
+    case DType::kBf16:
+      return 3;
+    case DType::kF32:
+      return 4;
+  }
+  HP_UNREACHABLE();
+}
+
+// The type that tensors of these two types promote to.
+DType JoinTypes(DType a, DType b) {
+  if (a != b && IsFloat(a) && IsFloat(b)) return DType::kF32;
+  return PromotionRank(a) > PromotionRank(b) ? a : b;
+}
+
 std::string DescribeAll(const GraphBuilder& graph, std::span<const Value> operands) {
   return absl::StrJoin(operands, " and ", [&](std::string* text, const Value& operand) {
     *text += Describe(graph, operand);
@@ -121,21 +145,15 @@ Value AsType(const Constant& constant, DType dtype, std::span<const Value> opera
 }  // namespace
 
 DType CommonType(const GraphBuilder& graph, std::span<const Value> operands) {
-  const auto join = [](DType a, DType b) {
-    if (a == b) return a;
-    if (IsFloat(a) && IsFloat(b)) return DType::kF32;
-    if (IsFloat(a) || IsFloat(b)) return IsFloat(a) ? a : b;
-    return SizeOf(a) > SizeOf(b) ? a : b;
-  };
   DType tensors = DType::kBool;
   DType constants = DType::kBool;
   bool any_real = false;
   for (const Value& operand : operands) {
     if (IsConstant(operand)) {
-      constants = join(constants, DefaultType(*operand.constant()));
+      constants = JoinTypes(constants, DefaultType(*operand.constant()));
       any_real |= IsReal(*operand.constant());
     } else {
-      tensors = join(tensors, graph.dtype(operand.tensor()->node));
+      tensors = JoinTypes(tensors, graph.dtype(operand.tensor()->node));
     }
   }
   // A constant can change the kind of a tensor's type, but never its width. A wide integer
@@ -173,7 +191,7 @@ absl::StatusOr<Value> Elementwise(GraphBuilder& graph, Op op, std::span<const Va
     return Value::Of(truth);
   }
   // A comparison has an answer even for a constant that does not fit i32.
-  const bool widens = dtype == DType::kI32 && IsPredicate(op);
+  const bool widens = IsInteger(dtype) && IsPredicate(op);
   const TensorType type{widens ? DType::kI64 : dtype, std::move(shape)};
   const bool rounded = IsPredicate(op) && op != Op::kIsNan;
   std::vector<NodeId> nodes;

@@ -72,7 +72,7 @@ absl::StatusOr<NodeId> CompareIntegerWithFloat(GraphBuilder& graph, Op op,
 
 // Square and multiply. An i32 wraps once, at the end, which gives the same low bits.
 NodeId RaiseIntegers(GraphBuilder& graph, NodeId base, int64_t exponent) {
-  const DType dtype = graph.dtype(base) == DType::kI32 ? DType::kI32 : DType::kI64;
+  const DType dtype = IsInteger(graph.dtype(base)) ? graph.dtype(base) : DType::kI64;
   if (exponent == 0) return graph.Fill({dtype, graph.shape(base)}, {.integer = 1});
   const auto multiply = [&](NodeId a, NodeId b) {
     return graph.Apply(Op::kIntMultiply, DType::kI64, {a, b});

@@ -6,6 +6,7 @@
 #include <string>
 #include <utility>
 
+#include "kernels/base/check.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/compiler/functions/elementwise.h"
 #include "kernels/compiler/functions/integers.h"
@@ -113,9 +114,9 @@ absl::StatusOr<Value> Matmul(GraphBuilder& graph, const Value& a, const Value& b
 }  // namespace
 
 absl::StatusOr<Value> ApplyUnary(GraphBuilder& graph, Operator op, const Value& x) {
-  if (op != Operator::kPlus) {
-    return Elementwise(graph, op == Operator::kMinus ? Op::kNegate : Op::kNot, {&x, 1});
-  }
+  if (op == Operator::kMinus) return Elementwise(graph, Op::kNegate, {&x, 1});
+  if (op == Operator::kInvert) return Elementwise(graph, Op::kNot, {&x, 1});
+  HP_DCHECK(op == Operator::kPlus);
   if (const TensorValue* tensor = x.tensor()) return Value::Of(tensor->node);
   return Elementwise(graph, Op::kMultiply, std::array{x, Value(Constant(int64_t{1}))});
 }
@@ -166,9 +167,14 @@ absl::StatusOr<Value> ApplyBinary(GraphBuilder& graph, Operator op, const Value&
       return backwards(Op::kLessEqual);
     case Operator::kPower:
       return RaiseToPower(graph, a, b);
-    default:
+    case Operator::kMatmul:
       return Matmul(graph, a, b);
+    case Operator::kPlus:
+    case Operator::kMinus:
+    case Operator::kInvert:
+      break;  // These are unary.
   }
+  HP_UNREACHABLE();
 }
 
 absl::StatusOr<Value> ApplyUpdate(GraphBuilder& graph, Operator op, const Value& a,

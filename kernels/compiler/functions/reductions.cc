@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "absl/algorithm/container.h"
+#include "kernels/base/check.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/compiler/functions/elementwise.h"
 #include "kernels/compiler/syntax/diagnostics.h"
@@ -139,9 +140,18 @@ NodeId RoundedSumOfIntegers(GraphBuilder& graph, const Rows& rows) {
 // Values that rank in the opposite order. Integers take -1 - x, since -x can overflow.
 NodeId Reversed(GraphBuilder& graph, NodeId x) {
   const TensorType& type = graph.type(x);
-  if (IsFloat(type.dtype)) return graph.Apply(Op::kNegate, type.dtype, {x});
-  if (type.dtype == DType::kBool) return graph.Apply(Op::kNot, type.dtype, {x});
-  return graph.Apply(Op::kIntSubtract, type.dtype, {graph.Fill(type, {.integer = -1}), x});
+  switch (type.dtype) {
+    case DType::kF16:
+    case DType::kBf16:
+    case DType::kF32:
+      return graph.Apply(Op::kNegate, type.dtype, {x});
+    case DType::kI32:
+    case DType::kI64:
+      return graph.Apply(Op::kIntSubtract, type.dtype, {graph.Fill(type, {.integer = -1}), x});
+    case DType::kBool:
+      return graph.Apply(Op::kNot, type.dtype, {x});
+  }
+  HP_UNREACHABLE();
 }
 
 // The rows of a norm and what it adds to their mean square.

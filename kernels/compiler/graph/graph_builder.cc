@@ -2,14 +2,20 @@
 
 #include <algorithm>
 #include <cmath>
+#include <optional>
 #include <utility>
 
+#include "kernels/base/check.h"
 #include "kernels/ops/evaluate.h"
 
 namespace halfpipe::language {
 namespace {
 
-Op RoundingTo(DType dtype) { return dtype == DType::kF16 ? Op::kRoundToF16 : Op::kRoundToBf16; }
+Op RoundingTo(DType dtype) {
+  const std::optional<Op> rounding = NarrowingOp(dtype);
+  if (!rounding) HP_UNREACHABLE();
+  return *rounding;
+}
 
 bool Fits(Scalar value, DType dtype) {
   return !IsHalf(dtype) || std::isnan(value.real) ||
@@ -131,14 +137,15 @@ NodeId GraphBuilder::Concat(const std::vector<NodeId>& parts, size_t axis, const
 }
 
 NodeId GraphBuilder::Apply(Op op, DType dtype, std::vector<NodeId> operands) {
-  const bool wraps = dtype == DType::kI32 && InfoOf(op).has(OpTrait::kMayOverflow);
+  const std::optional<Op> wrap =
+      InfoOf(op).has(OpTrait::kMayOverflow) ? NarrowingOp(dtype) : std::nullopt;
   const NodeId result = Add({.kind = NodeKind::kApply,
-                             .type = {wraps ? DType::kI64 : dtype, shape(operands[0])},
+                             .type = {wrap ? DType::kI64 : dtype, shape(operands[0])},
                              .exact = InfoOf(op).has(OpTrait::kRoundsToHalf) ||
                                       (KeepsPrecision(op) && AllExact(operands)),
                              .operands = std::move(operands),
                              .op = op});
-  return wraps ? Convert(Op::kWrapToI32, dtype, result) : result;
+  return wrap ? Convert(*wrap, dtype, result) : result;
 }
 
 // Converted constants stay constants, so `f16(ones(shape))` takes no work.
@@ -151,8 +158,18 @@ NodeId GraphBuilder::Promote(NodeId x, DType dtype) {
   const Node& source = nodes_[x];
   if (source.type.dtype == dtype) return x;
   if (LaneOf(source.type.dtype) != LaneOf(dtype)) {
-    if (IsFloat(dtype)) return Convert(Op::kIntToF32, dtype, x);
-    return Convert(dtype == DType::kI32 ? Op::kFloatToI32 : Op::kFloatToI64, dtype, x);
+    switch (dtype) {
+      case DType::kF16:
+      case DType::kBf16:
+      case DType::kF32:
+        return Convert(Op::kIntToF32, dtype, x);
+      case DType::kI32:
+        return Convert(Op::kFloatToI32, dtype, x);
+      case DType::kI64:
+        return Convert(Op::kFloatToI64, dtype, x);
+      case DType::kBool:
+        HP_UNREACHABLE();  // Nothing promotes to bool.
+    }
   }
   if (source.kind == NodeKind::kConstant) return Fill({dtype, shape(x)}, source.constant);
   return Add({.kind = NodeKind::kRetype,
@@ -194,14 +211,24 @@ NodeId GraphBuilder::RoundInPlace(NodeId x) {
 NodeId GraphBuilder::Cast(NodeId x, DType dtype) {
   const DType from = type(x).dtype;
   if (from == dtype) return Round(x);
-  if (dtype == DType::kBool) {
-    return Apply(IsInteger(from) ? Op::kIntNotEqual : Op::kNotEqual, dtype, {x, Fill(type(x), {})});
+  const auto to_half = [&](Op from_integer) {
+    if (from == DType::kBool) return Promote(x, dtype);
+    return Convert(IsInteger(from) ? from_integer : RoundingTo(dtype), dtype, x);
+  };
+  switch (dtype) {
+    case DType::kF16:
+      return to_half(Op::kIntToF16);
+    case DType::kBf16:
+      return to_half(Op::kIntToBf16);
+    case DType::kI32:
+      return from == DType::kI64 ? Convert(Op::kWrapToI32, dtype, x) : Promote(x, dtype);
+    case DType::kBool:
+      return Apply(IsInteger(from) ? Op::kIntNotEqual : Op::kNotEqual, dtype,
+                   {x, Fill(type(x), {})});
+    case DType::kF32:
+    case DType::kI64:
+      break;
   }
-  if (IsHalf(dtype) && IsFloat(from)) return Convert(RoundingTo(dtype), dtype, x);
-  if (IsHalf(dtype) && IsInteger(from)) {
-    return Convert(dtype == DType::kF16 ? Op::kIntToF16 : Op::kIntToBf16, dtype, x);
-  }
-  if (dtype == DType::kI32 && from == DType::kI64) return Convert(Op::kWrapToI32, dtype, x);
   return Promote(x, dtype);
 }
 

@@ -218,13 +218,22 @@ absl::StatusOr<Scalar> CastConstant(const Constant& constant, DType dtype) {
     return CastReal(RoundToOdd<double>(ToInt128(constant)), dtype);
   }
   const Scalar lane{.integer = static_cast<int64_t>(ToInt128(constant))};
-  if (dtype == DType::kF16) return Evaluate(Op::kIntToF16, lane);
-  if (dtype == DType::kBf16) return Evaluate(Op::kIntToBf16, lane);
-  if (dtype == DType::kF32) return Evaluate(Op::kIntToF32, lane);
-  if (dtype == DType::kI32 && lane.integer != static_cast<int32_t>(lane.integer)) {
-    return Invalid(lane.integer, " does not fit i32; cast to i64 instead, as in i64(x)");
+  switch (dtype) {
+    case DType::kF16:
+      return Evaluate(Op::kIntToF16, lane);
+    case DType::kBf16:
+      return Evaluate(Op::kIntToBf16, lane);
+    case DType::kF32:
+      return Evaluate(Op::kIntToF32, lane);
+    case DType::kI32:
+      if (lane.integer == static_cast<int32_t>(lane.integer)) return lane;
+      return Invalid(lane.integer, " does not fit i32; cast to i64 instead, as in i64(x)");
+    case DType::kI64:
+      return lane;
+    case DType::kBool:
+      break;
   }
-  return lane;
+  HP_UNREACHABLE();
 }
 
 absl::StatusOr<Constant> Fold(Op op, std::span<const Constant> operands) {

@@ -3,11 +3,13 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <optional>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "halfpipe/half.h"
+#include "kernels/base/check.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/compiler/functions/literal.h"
 #include "kernels/compiler/testing/fake_residents.h"
@@ -20,8 +22,17 @@ namespace {
 using Lanes = std::vector<Scalar>;
 
 Scalar LoadLane(const Tensor& tensor, int64_t index) {
-  if (tensor.dtype() == DType::kI64) return {.integer = tensor.view<int64_t>()[index]};
-  if (tensor.dtype() == DType::kI32) return {.integer = tensor.view<int32_t>()[index]};
+  switch (tensor.dtype()) {
+    case DType::kI32:
+      return {.integer = tensor.view<int32_t>()[index]};
+    case DType::kI64:
+      return {.integer = tensor.view<int64_t>()[index]};
+    case DType::kF16:
+    case DType::kBf16:
+    case DType::kF32:
+    case DType::kBool:
+      break;
+  }
   return {.real = static_cast<float>(tensor.ValueAt(index))};
 }
 
@@ -30,9 +41,8 @@ bool SameLane(Scalar a, Scalar b) {
 }
 
 bool Fits(Scalar lane, DType dtype) {
-  if (dtype == DType::kF16) return SameLane(lane, Evaluate(Op::kRoundToF16, lane));
-  if (dtype == DType::kBf16) return SameLane(lane, Evaluate(Op::kRoundToBf16, lane));
-  if (dtype == DType::kI32) return SameLane(lane, Evaluate(Op::kWrapToI32, lane));
+  if (const std::optional<Op> narrow = NarrowingOp(dtype))
+    return SameLane(lane, Evaluate(*narrow, lane));
   return dtype != DType::kBool || lane.real == 0 || lane.real == 1;
 }
 
@@ -47,9 +57,24 @@ int64_t Locate(const Node& node, int64_t index) {
 }
 
 template <typename Format>
-Scalar LookUp(const Node& node, Scalar x) {
+Scalar LookUpAs(const Node& node, Scalar x) {
   const uint16_t bits = RoundedTable(node.op, node.type.dtype)[Format(x.real).bits()];
   return {.real = static_cast<float>(Format::FromBits(bits))};
+}
+
+Scalar LookUp(const Node& node, Scalar x) {
+  switch (node.type.dtype) {
+    case DType::kF16:
+      return LookUpAs<Half>(node, x);
+    case DType::kBf16:
+      return LookUpAs<BFloat16>(node, x);
+    case DType::kF32:
+    case DType::kI32:
+    case DType::kI64:
+    case DType::kBool:
+      break;
+  }
+  HP_UNREACHABLE();
 }
 
 bool RanksAbove(Scalar a, Scalar b) {
@@ -134,8 +159,7 @@ class Interpreter {
       case NodeKind::kApply:
         return Evaluate(node.op, lane(0), lane(1), lane(2));
       case NodeKind::kLookup:
-        return node.type.dtype == DType::kF16 ? LookUp<Half>(node, lane(0))
-                                              : LookUp<BFloat16>(node, lane(0));
+        return LookUp(node, lane(0));
       case NodeKind::kProduct:
         return Dot(node, i);
       case NodeKind::kReduce:
@@ -145,9 +169,14 @@ class Interpreter {
         const int64_t row = i / node.type.shape.back();
         return In(ranking, 0)[row * Operand(ranking, 0).type.shape.back() + lane(0).integer];
       }
-      default:
+      case NodeKind::kConstant:
         return node.constant;
+      case NodeKind::kGather:
+      case NodeKind::kConcat:
+      case NodeKind::kTopIndices:
+        break;  // Compute() handles these a whole node at a time.
     }
+    HP_UNREACHABLE();
   }
 
   Scalar Dot(const Node& node, int64_t i) const {

@@ -117,13 +117,35 @@ HWY_INLINE To IsTrue(From x) {
 }
 
 LaneKernel LoadKernel(DType dtype) {
-  if (dtype == DType::kBool) return Kernel<IsTrue<float, uint8_t>>;
-  return dtype == DType::kI32 ? Kernel<Cast<Integer, int32_t>> : Kernel<Cast<Integer, Integer>>;
+  switch (dtype) {
+    case DType::kBool:
+      return Kernel<IsTrue<float, uint8_t>>;
+    case DType::kI32:
+      return Kernel<Cast<Integer, int32_t>>;
+    case DType::kI64:
+      return Kernel<Cast<Integer, Integer>>;
+    case DType::kF16:
+    case DType::kBf16:
+    case DType::kF32:
+      break;
+  }
+  return nullptr;
 }
 
 LaneKernel StoreKernel(DType dtype) {
-  if (dtype == DType::kBool) return Kernel<IsTrue<uint8_t, float>>;
-  return dtype == DType::kI32 ? Kernel<Cast<int32_t, Integer>> : Kernel<Cast<Integer, Integer>>;
+  switch (dtype) {
+    case DType::kBool:
+      return Kernel<IsTrue<uint8_t, float>>;
+    case DType::kI32:
+      return Kernel<Cast<int32_t, Integer>>;
+    case DType::kI64:
+      return Kernel<Cast<Integer, Integer>>;
+    case DType::kF16:
+    case DType::kBf16:
+    case DType::kF32:
+      break;
+  }
+  return nullptr;
 }
 
 template <auto kCombine>

@@ -12,6 +12,7 @@
 #include "halfpipe/convert.h"
 #include "halfpipe/half.h"
 #include "hwy/targets.h"
+#include "kernels/base/check.h"
 #include "kernels/simd/lanes/families.h"
 
 namespace halfpipe::simd {
@@ -83,20 +84,50 @@ LaneKernel FindOpKernel(Op op, Form out, std::array<Form, 3> operands) {
 }
 
 LaneKernel FindLookupKernel(DType dtype, Form out, Form in) {
-  return dtype == DType::kF16 ? LookupKernelOf<Half>(Form::kF16, out, in)
-                              : LookupKernelOf<BFloat16>(Form::kBf16, out, in);
+  switch (dtype) {
+    case DType::kF16:
+      return LookupKernelOf<Half>(Form::kF16, out, in);
+    case DType::kBf16:
+      return LookupKernelOf<BFloat16>(Form::kBf16, out, in);
+    case DType::kF32:
+    case DType::kI32:
+    case DType::kI64:
+    case DType::kBool:
+      break;
+  }
+  HP_UNREACHABLE();
 }
 
 LaneKernel FindLoadKernel(DType dtype) {
-  if (dtype == DType::kF16) return ConvertKernel<float, Half>;
-  if (dtype == DType::kBf16) return ConvertKernel<float, BFloat16>;
-  return dtype == DType::kF32 ? ConvertKernel<float, float> : FindIntegerLoadKernel(dtype);
+  switch (dtype) {
+    case DType::kF16:
+      return ConvertKernel<float, Half>;
+    case DType::kBf16:
+      return ConvertKernel<float, BFloat16>;
+    case DType::kF32:
+      return ConvertKernel<float, float>;
+    case DType::kI32:
+    case DType::kI64:
+    case DType::kBool:
+      break;
+  }
+  return FindIntegerLoadKernel(dtype);
 }
 
 LaneKernel FindStoreKernel(DType dtype) {
-  if (dtype == DType::kF16) return ConvertKernel<Half, float>;
-  if (dtype == DType::kBf16) return ConvertKernel<BFloat16, float>;
-  return dtype == DType::kF32 ? ConvertKernel<float, float> : FindIntegerStoreKernel(dtype);
+  switch (dtype) {
+    case DType::kF16:
+      return ConvertKernel<Half, float>;
+    case DType::kBf16:
+      return ConvertKernel<BFloat16, float>;
+    case DType::kF32:
+      return ConvertKernel<float, float>;
+    case DType::kI32:
+    case DType::kI64:
+    case DType::kBool:
+      break;
+  }
+  return FindIntegerStoreKernel(dtype);
 }
 
 ReduceKernel FindReduceKernel(Op op) {

@@ -16,6 +16,7 @@
 #include "kernels/ops/testing.h"
 #include "kernels/simd/lanes/variants.h"
 #include "kernels/simd/testing.h"
+#include "kernels/tensor/visit.h"
 
 namespace halfpipe::simd {
 namespace {
@@ -297,9 +298,8 @@ void ExpectCopy(LaneKernel kernel, DType to, DType from, int64_t count, std::mt1
 }
 
 TEST_P(LaneKernelsTest, LoadsAndStoresEveryType) {
-  using enum DType;
   std::mt19937 random(6);
-  for (const DType dtype : {kF16, kBf16, kF32, kI32, kI64, kBool}) {
+  for (const DType dtype : kAllDTypes) {
     for (const int count : kCounts) {
       ExpectCopy(FindLoadKernel(dtype), LaneType(LaneOf(dtype)), dtype, count, random);
       ExpectCopy(FindStoreKernel(dtype), dtype, LaneType(LaneOf(dtype)), count, random);

@@ -10,13 +10,13 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "halfpipe/half.h"
+#include "kernels/base/check.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/tensor/visit.h"
 
 namespace halfpipe {
 namespace {
 
-// The types that load as themselves come first.
 constexpr auto kStoredTypes = std::to_array<StoredType>({
     {Encoding::kF16, 2, DType::kF16, "f2", "F16"},
     {Encoding::kBf16, 2, DType::kBf16, "V2", "BF16"},
@@ -41,6 +41,24 @@ const StoredType* FindStoredType(Field StoredType::* field, Field value) {
   return nullptr;
 }
 
+Encoding EncodingOf(DType dtype) {
+  switch (dtype) {
+    case DType::kF16:
+      return Encoding::kF16;
+    case DType::kBf16:
+      return Encoding::kBf16;
+    case DType::kF32:
+      return Encoding::kF32;
+    case DType::kI32:
+      return Encoding::kI32;
+    case DType::kI64:
+      return Encoding::kI64;
+    case DType::kBool:
+      return Encoding::kBool;
+  }
+  HP_UNREACHABLE();
+}
+
 // Few enough to stay in cache between being read and being converted.
 constexpr int32_t kChunkElements = 1 << 15;
 
@@ -62,15 +80,28 @@ int32_t Convert(const std::byte* __restrict in, std::byte* __restrict out, int32
 
 template <typename From>
 Converter FloatConverter(DType to) {
-  if (to == DType::kF16) return Convert<From, Half>;
-  return to == DType::kBf16 ? Convert<From, BFloat16> : Convert<From, float>;
+  switch (to) {
+    case DType::kF16:
+      return Convert<From, Half>;
+    case DType::kBf16:
+      return Convert<From, BFloat16>;
+    case DType::kF32:
+      return Convert<From, float>;
+    case DType::kI32:
+    case DType::kI64:
+    case DType::kBool:
+      break;
+  }
+  HP_UNREACHABLE();
 }
 
 // Null if the stored bytes are already right.
 Converter FindConverter(Encoding from, DType to) {
-  if (from == Encoding::kBool) return Convert<uint8_t, bool>;
-  if (from == StoredTypeOf(to).encoding) return nullptr;
+  // A bool is converted even to itself, because a file may hold any byte for true.
+  if (from == EncodingOf(to) && from != Encoding::kBool) return nullptr;
   switch (from) {
+    case Encoding::kBool:
+      return Convert<uint8_t, bool>;
     case Encoding::kF16:
       return FloatConverter<Half>(to);
     case Encoding::kBf16:
@@ -89,9 +120,12 @@ Converter FindConverter(Encoding from, DType to) {
       return Convert<uint16_t, int32_t>;
     case Encoding::kU32:
       return Convert<uint32_t, int64_t>;
-    default:
-      return nullptr;
+    case Encoding::kI32:
+    case Encoding::kI64:
+    case Encoding::kU64:  // loaded as i64 bit for bit, and then checked by CheckFitsI64()
+      break;
   }
+  return nullptr;
 }
 
 // Reads runs of elements in the file's order, as the type that they are loaded as.
@@ -201,7 +235,9 @@ const StoredType* FindSafetensorsType(absl::string_view name) {
   return FindStoredType(&StoredType::safetensors_name, name);
 }
 
-const StoredType& StoredTypeOf(DType dtype) { return *FindStoredType(&StoredType::dtype, dtype); }
+const StoredType& StoredTypeOf(DType dtype) {
+  return *FindStoredType(&StoredType::encoding, EncodingOf(dtype));
+}
 
 absl::StatusOr<FileTensor> LoadTensor(const ByteSource& source, const StoredTensor& stored,
                                       std::optional<DType> float_dtype) {

@@ -12,15 +12,67 @@ namespace halfpipe {
 
 enum class DType : uint8_t { kF16, kBf16, kF32, kI32, kI64, kBool };
 
-constexpr bool IsHalf(DType dtype) { return dtype == DType::kF16 || dtype == DType::kBf16; }
-constexpr bool IsFloat(DType dtype) { return IsHalf(dtype) || dtype == DType::kF32; }
-constexpr bool IsInteger(DType dtype) { return dtype == DType::kI32 || dtype == DType::kI64; }
+// These switch over every type, so that a new one does not compile until each has decided on it.
+
+// Whether it is a 16-bit float.
+constexpr bool IsHalf(DType dtype) {
+  switch (dtype) {
+    case DType::kF16:
+    case DType::kBf16:
+      return true;
+    case DType::kF32:
+    case DType::kI32:
+    case DType::kI64:
+    case DType::kBool:
+      break;
+  }
+  return false;
+}
+
+constexpr bool IsFloat(DType dtype) {
+  switch (dtype) {
+    case DType::kF16:
+    case DType::kBf16:
+    case DType::kF32:
+      return true;
+    case DType::kI32:
+    case DType::kI64:
+    case DType::kBool:
+      break;
+  }
+  return false;
+}
+
+// False for bool.
+constexpr bool IsInteger(DType dtype) {
+  switch (dtype) {
+    case DType::kI32:
+    case DType::kI64:
+      return true;
+    case DType::kF16:
+    case DType::kBf16:
+    case DType::kF32:
+    case DType::kBool:
+      break;
+  }
+  return false;
+}
 
 // Bytes in one element.
 constexpr int64_t SizeOf(DType dtype) {
-  if (IsHalf(dtype)) return 2;
-  if (dtype == DType::kBool) return 1;
-  return dtype == DType::kI64 ? 8 : 4;
+  switch (dtype) {
+    case DType::kBool:
+      return 1;
+    case DType::kF16:
+    case DType::kBf16:
+      return 2;
+    case DType::kI64:
+      return 8;
+    case DType::kF32:
+    case DType::kI32:
+      break;
+  }
+  return 4;
 }
 
 // "f16", "bf16", "f32", "i32", "i64" or "bool".
