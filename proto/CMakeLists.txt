@@ -52,5 +52,6 @@ halfpipe_library(tls_files
   PUBLIC absl::statusor
   PRIVATE OpenSSL::SSL absl::strings)
 
+halfpipe_test(trailers SOURCES rpc_test.cc DEPS halfpipe_proto absl::cord)
 halfpipe_test(tls_files SOURCES tls_files_test.cc DEPS halfpipe_tls_files)
 halfpipe_test(proto SOURCES convert_test.cc DEPS halfpipe_messages halfpipe_content_name)

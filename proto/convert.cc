@@ -89,7 +89,7 @@ void CopyElements(DType dtype, const std::string& from, std::byte* to) {
 absl::StatusOr<Tensor> RoundValues(absl::string_view name, TensorType type,
                                    const google::protobuf::RepeatedField<double>& field) {
   const std::span<const double> values(field.data(), static_cast<size_t>(field.size()));
-  // What is beyond every i64 is FromValues()' to refuse.
+  // Values outside the range of i64 are left for FromValues() to refuse.
   const auto inexact = [](double value) {
     return std::abs(value) >= static_cast<double>(kFirstInexactInteger) &&
            std::abs(value) <= 0x1p63;
@@ -100,26 +100,6 @@ absl::StatusOr<Tensor> RoundValues(absl::string_view name, TensorType type,
   absl::StatusOr<Tensor> tensor = Tensor::FromValues(std::move(type), values);
   if (!tensor.ok()) return About(name, tensor.status());
   return tensor;
-}
-
-template <typename Message>
-absl::Status Append(absl::string_view name, const Tensor& tensor, Encoding encoding,
-                    Message& message) {
-  const int64_t count = tensor.elements();
-  if (count == 0) return absl::OkStatus();
-  if (encoding == Encoding::kData) {
-    message.mutable_data()->append(reinterpret_cast<const char*>(tensor.data()), tensor.bytes());
-    return absl::OkStatus();
-  }
-  const auto inexact = [](int64_t value) {
-    return value >= kFirstInexactInteger || value <= -kFirstInexactInteger;
-  };
-  if (tensor.dtype() == DType::kI64 && std::ranges::any_of(tensor.view<int64_t>(), inexact)) {
-    return InexactIntegerError(name);
-  }
-  message.mutable_values()->Reserve(static_cast<int>(message.values_size() + count));
-  for (int64_t i = 0; i < count; ++i) message.add_values(tensor.ValueAt(i));
-  return absl::OkStatus();
 }
 
 }  // namespace
@@ -154,7 +134,8 @@ absl::StatusOr<Tensor> DecodeTensor(absl::string_view name, const v1::Tensor& me
 }
 
 absl::StatusOr<Tensor> TakeTensor(absl::string_view name, v1::Tensor& message) {
-  // A field that was sent twice keeps the room of the longer one, which nobody would count.
+  // Copy also if the string has much spare capacity, as when the field was sent twice. The tensor
+  // would hold that memory without the budget counting it.
   const size_t size = message.data().size();
   if (std::cmp_less(size, kWorthTakingBytes) || message.data().capacity() > size + size / 64) {
     return DecodeTensor(name, message);
@@ -177,12 +158,21 @@ absl::Status EncodeTensor(absl::string_view name, const Tensor& tensor, Encoding
                           v1::Tensor& message) {
   message.Clear();
   SetType(tensor.type(), message);
-  return Append(name, tensor, encoding, message);
-}
-
-absl::Status AppendElements(absl::string_view name, const Tensor& elements, Encoding encoding,
-                            v1::Tensor& message) {
-  return Append(name, elements, encoding, message);
+  const int64_t count = tensor.elements();
+  if (count == 0) return absl::OkStatus();
+  if (encoding == Encoding::kData) {
+    message.mutable_data()->append(reinterpret_cast<const char*>(tensor.data()), tensor.bytes());
+    return absl::OkStatus();
+  }
+  const auto inexact = [](int64_t value) {
+    return value >= kFirstInexactInteger || value <= -kFirstInexactInteger;
+  };
+  if (tensor.dtype() == DType::kI64 && std::ranges::any_of(tensor.view<int64_t>(), inexact)) {
+    return InexactIntegerError(name);
+  }
+  message.mutable_values()->Reserve(static_cast<int>(count));
+  for (int64_t i = 0; i < count; ++i) message.add_values(tensor.ValueAt(i));
+  return absl::OkStatus();
 }
 
 absl::Duration DecodeDuration(const google::protobuf::Duration& message) {
@@ -264,24 +254,6 @@ absl::Status ChunkAssembler::Add(int64_t offset, int64_t bytes,
     std::transform(place, place + count, place,
                    [](std::byte byte) { return static_cast<std::byte>(byte != std::byte{0}); });
   }
-  return absl::OkStatus();
-}
-
-ChunkCutter::ChunkCutter(std::string name, Tensor elements, int64_t offset, Encoding encoding,
-                         int64_t max_bytes)
-    : name_(std::move(name)), elements_(std::move(elements)), offset_(offset), encoding_(encoding) {
-  const int64_t element_bytes =
-      encoding == Encoding::kData ? SizeOf(elements_.dtype()) : int64_t{sizeof(double)};
-  elements_per_chunk_ = std::max<int64_t>(1, max_bytes / element_bytes);
-}
-
-absl::Status ChunkCutter::Next(v1::Chunk& chunk) {
-  const int64_t count = std::min(elements_per_chunk_, elements_.elements() - next_);
-  chunk.Clear();
-  chunk.set_name(name_);
-  chunk.set_offset(offset_ + next_);
-  HP_RETURN_IF_ERROR(Append(name_, elements_.Slice(next_, {count}), encoding_, chunk));
-  next_ += count;
   return absl::OkStatus();
 }
 

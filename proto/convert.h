@@ -1,5 +1,5 @@
-// Conversion between messages and tensors, for the server and the SDK alike. Each function's
-// `name` is the tensor's name for its errors, which are short ASCII whatever the name holds.
+// Conversion between messages and tensors, for the server and the SDK alike. A function's `name`
+// argument names the tensor in errors, where it is escaped and clipped to short ASCII.
 #pragma once
 
 #include <cstddef>
@@ -17,7 +17,7 @@
 
 namespace halfpipe {
 
-// The most `data` or `values` in one chunk that ChunkCutter makes.
+// The most bytes of `data` or `values` in one chunk that the server sends.
 inline constexpr int64_t kChunkBytes = int64_t{1} << 20;
 
 // Which field of a message carries the elements.
@@ -40,7 +40,8 @@ absl::StatusOr<TensorType> DecodeType(const v1::TensorInfo& message);
 // Copies the elements, which must all be there. Counts are checked before anything is allocated.
 // Any bool byte other than 0 becomes 1.
 absl::StatusOr<Tensor> DecodeTensor(absl::string_view name, const v1::Tensor& message);
-// The same, but takes over a large `data` instead of copying it. That is aligned only as malloc's.
+// The same, but moves a large `data` out of `message` instead of copying it. The elements then have
+// only malloc's alignment.
 absl::StatusOr<Tensor> TakeTensor(absl::string_view name, v1::Tensor& message);
 
 void EncodeType(const TensorType& type, v1::Tensor& message);
@@ -49,9 +50,6 @@ void EncodeInfo(absl::string_view name, const TensorType& type, v1::TensorInfo& 
 // Encoding::kValues refuses an i64 that a double might change, as OUT_OF_RANGE; kData never fails.
 absl::Status EncodeTensor(absl::string_view name, const Tensor& tensor, Encoding encoding,
                           v1::Tensor& message);
-// Adds to the elements that `message` has, for a tensor that is computed in pieces.
-absl::Status AppendElements(absl::string_view name, const Tensor& elements, Encoding encoding,
-                            v1::Tensor& message);
 
 // Both saturate.
 absl::Duration DecodeDuration(const google::protobuf::Duration& message);
@@ -86,7 +84,8 @@ class ChunkAssembler {
 
   // The caller has matched `chunk.name()`. An error changes nothing.
   absl::Status Add(const v1::Chunk& chunk);
-  // The same for `bytes` bytes of `data` that are in no message. `fill` copies them to their place.
+  // The same for `bytes` bytes of `data` from an unparsed message. `fill` copies them to the
+  // address that it is given.
   absl::Status Add(int64_t offset, int64_t bytes, absl::FunctionRef<void(std::byte*)> fill);
   absl::Status CheckComplete() const { return sequence_.CheckComplete(); }
 
@@ -99,27 +98,7 @@ class ChunkAssembler {
   Tensor target_;
 };
 
-// Cuts consecutive elements of one tensor into chunks.
-class ChunkCutter {
- public:
-  // `offset` is the row-major index, in the whole tensor, of the first of `elements`.
-  ChunkCutter(std::string name, Tensor elements, int64_t offset = 0,
-              Encoding encoding = Encoding::kData, int64_t max_bytes = kChunkBytes);
-
-  bool done() const { return next_ == elements_.elements(); }
-  // Overwrites `chunk`, reusing its buffers. Fails only as EncodeTensor() does. Requires !done().
-  absl::Status Next(v1::Chunk& chunk);
-
- private:
-  std::string name_;
-  Tensor elements_;
-  int64_t offset_;
-  Encoding encoding_;
-  int64_t elements_per_chunk_;
-  int64_t next_ = 0;
-};
-
-// The error for a chunk whose name is that of no tensor that awaits chunks.
+// The error for a chunk whose name matches no tensor that awaits chunks.
 absl::Status UnexpectedChunkError(const v1::Chunk& chunk);
 
 }  // namespace halfpipe

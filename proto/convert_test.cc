@@ -114,32 +114,24 @@ TEST(Bools, BecomeZeroOrOneByEveryRoute) {
   }
 }
 
-TEST(Chunks, CutAndAssembleToTheSameBytes) {
-  const Tensor tensor = Counting(300'000);
-  for (const auto& [encoding, expected_chunks] :
-       {std::pair(Encoding::kData, 2), std::pair(Encoding::kValues, 3)}) {
-    ChunkCutter cutter("x", tensor, 0, encoding);
+TEST(Chunks, AssembleToTheSameBytesInEitherEncoding) {
+  constexpr int64_t kPerChunk = 100'000;
+  const Tensor tensor = Counting(3 * kPerChunk);
+  for (const Encoding encoding : {Encoding::kData, Encoding::kValues}) {
     ChunkAssembler assembler("x", *Tensor::Allocate(tensor.type()));
-    int chunks = 0;
-    for (v1::Chunk chunk; !cutter.done(); ++chunks) {
-      ASSERT_TRUE(cutter.Next(chunk).ok());
-      EXPECT_LE(chunk.data().size() + chunk.values().size() * sizeof(double), kChunkBytes);
+    for (int64_t offset = 0; offset < tensor.elements(); offset += kPerChunk) {
+      v1::Tensor part;
+      ASSERT_TRUE(EncodeTensor("x", tensor.Slice(offset, {kPerChunk}), encoding, part).ok());
+      v1::Chunk chunk;
+      chunk.set_offset(offset);
+      chunk.set_data(part.data());
+      *chunk.mutable_values() = part.values();
       ASSERT_TRUE(assembler.Add(chunk).ok());
+      EXPECT_EQ(assembler.arrived(), offset + kPerChunk);
     }
-    EXPECT_EQ(chunks, expected_chunks);
     EXPECT_TRUE(assembler.CheckComplete().ok());
     EXPECT_EQ(std::memcmp(assembler.tensor().data(), tensor.data(), tensor.bytes()), 0);
   }
-}
-
-TEST(Chunks, OffsetsCountFromTheStartOfTheWholeTensor) {
-  ChunkCutter cutter("x", Counting(3), 100, Encoding::kData, 8);
-  v1::Chunk chunk;
-  ASSERT_TRUE(cutter.Next(chunk).ok());
-  ASSERT_TRUE(cutter.Next(chunk).ok());
-  EXPECT_EQ(chunk.offset(), 102);
-  EXPECT_EQ(chunk.data().size(), 4);
-  EXPECT_TRUE(cutter.done());
 }
 
 TEST(Chunks, ABadOneChangesNothing) {

@@ -27,10 +27,13 @@ void CheckError(const absl::Status& status) {
 }
 
 void CheckRoundTrip(const Tensor& tensor) {
-  ChunkCutter cutter("x", tensor, 0, Encoding::kData, 24);
+  constexpr int64_t kBytesPerChunk = 24;  // a whole number of elements of any type
   ChunkAssembler assembler("x", *Tensor::Allocate(tensor.type()));
-  for (v1::Chunk chunk; !cutter.done();) {
-    Require(cutter.Next(chunk).ok() && assembler.Add(chunk).ok());
+  for (int64_t done = 0; done < tensor.bytes(); done += kBytesPerChunk) {
+    v1::Chunk chunk;
+    chunk.set_offset(assembler.arrived());
+    chunk.set_data(tensor.data() + done, std::min(kBytesPerChunk, tensor.bytes() - done));
+    Require(assembler.Add(chunk).ok());
   }
   Require(assembler.CheckComplete().ok());
   Require(std::equal(tensor.data(), tensor.data() + tensor.bytes(), assembler.tensor().data()));

@@ -45,7 +45,8 @@ absl::StatusOr<std::string> ReadPem(const std::string& path) {
   return text;
 }
 
-// gRPC stops at the first damaged certificate, and would use a part of a chain or bundle.
+// Checks every certificate, because gRPC silently stops at the first damaged one and would use only
+// a part of the chain or bundle.
 absl::StatusOr<std::vector<Owned<X509>>> ParseCertificates(const std::string& path,
                                                            const std::string& text) {
   const Owned<BIO> reader = ReaderOf(text);
@@ -72,7 +73,8 @@ absl::Status ReloadIdentity(const TlsPaths& paths, TlsPem& pem) {
       PEM_read_bio_PrivateKey(ReaderOf(key_text).get(), nullptr, NoPassword, nullptr),
       EVP_PKEY_free);
   if (!key) return Fault(paths.key, "holds no complete, unencrypted private key in PEM form");
-  // A context applies the system's policy too, such as the shortest key, as gRPC's will.
+  // Loading the chain into an SSL_CTX also applies the system's security policy, such as the
+  // minimum key size, as gRPC will.
   const Owned<SSL_CTX> context(SSL_CTX_new(TLS_method()), SSL_CTX_free);
   bool usable = context && SSL_CTX_use_certificate(context.get(), chain[0].get()) == 1;
   for (size_t i = 1; usable && i < chain.size(); ++i) {
@@ -103,12 +105,15 @@ absl::StatusOr<std::unique_ptr<TlsReloader>> TlsReloader::Open(TlsPaths paths, W
     return absl::InvalidArgumentError("a TLS certificate and its key must be given together");
   }
   std::unique_ptr<TlsReloader> reloader(new TlsReloader(std::move(paths), std::move(warn), period));
-  HP_RETURN_IF_ERROR(reloader->Reload());
+  {
+    const MutexLock lock(reloader->mutex_);
+    HP_RETURN_IF_ERROR(reloader->Reload());
+  }
   return reloader;
 }
 
 std::shared_ptr<const TlsPem> TlsReloader::Current() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (std::chrono::steady_clock::now() < next_read_) return pem_;
   const absl::Status fault = Reload();
   if (!fault.ok() && fault != last_fault_) {

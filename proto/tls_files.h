@@ -7,11 +7,11 @@
 #include <chrono>
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <utility>
 
 #include "absl/status/statusor.h"
+#include "kernels/base/mutex.h"
 
 namespace halfpipe {
 
@@ -22,7 +22,7 @@ struct TlsPaths {
   std::string ca;
 };
 
-// What those files held. Each is complete, and the key is the certificate's.
+// The validated contents of those files: each is complete, and the key matches the certificate.
 struct TlsPem {
   std::string certificate;
   std::string key;
@@ -51,17 +51,17 @@ class TlsReloader {
   TlsReloader(TlsPaths paths, Warn warn, std::chrono::milliseconds period)
       : paths_(std::move(paths)), warn_(std::move(warn)), period_(period) {}
 
-  // Takes what is good, and returns the first fault.
-  absl::Status Reload();
+  // Rereads the files, adopts those that are valid, and returns the first error.
+  absl::Status Reload() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const TlsPaths paths_;
   const Warn warn_;
   const std::chrono::milliseconds period_;
 
-  std::mutex mutex_;
-  std::shared_ptr<const TlsPem> pem_ = std::make_shared<TlsPem>();
-  std::chrono::steady_clock::time_point next_read_;
-  absl::Status last_fault_;
+  Mutex mutex_;
+  std::shared_ptr<const TlsPem> pem_ ABSL_GUARDED_BY(mutex_) = std::make_shared<TlsPem>();
+  std::chrono::steady_clock::time_point next_read_ ABSL_GUARDED_BY(mutex_);
+  absl::Status last_fault_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace halfpipe
