@@ -41,7 +41,8 @@
 
 namespace {
 
-// Abseil keeps only the last value of a flag that is given twice.
+// All the values of a repeated flag. Abseil itself keeps only the last, so KeepValue() collects
+// them.
 template <absl::Flag<std::string>& kFlag>
 std::vector<std::string>& ValuesOf() {
   static std::vector<std::string> values;
@@ -252,7 +253,7 @@ bool StopIsAsked(absl::Duration within) {
   return sigtimedwait(&signals, nullptr, &timeout) > 0;
 }
 
-// A second signal cuts it short.
+// Waits up to --drain_time for running calls. A second stop signal ends the wait.
 void Drain(Host& host, Server& server) {
   const absl::Duration time = GetFlag(FLAGS_drain_time);
   host.phase = Phase::kDraining;
@@ -273,7 +274,8 @@ absl::Status Serve() {
   HP_RETURN_IF_ERROR(CheckAccess(options));
   HP_ASSIGN_OR_RETURN(auto devices, OpenDevices());
 
-  // Static, so never destroyed: gRPC may free a reply, and with it its charge, after the server.
+  // Static, and never destroyed because Exit() runs no destructors: gRPC may free a reply, and with
+  // it a reservation in the engine's budget, after the server is gone.
   static Metrics metrics;
   static Engine engine(std::move(devices), EngineOptions(sources, metrics));
   static Host host{engine, metrics, HALFPIPE_VERSION, NewInstanceId(),
@@ -287,7 +289,7 @@ absl::Status Serve() {
   auto loading =
       std::async(std::launch::async, [&] { return LoadFiles(sources, load_dtype, host); });
   while (loading.wait_for(absl::ToChronoMilliseconds(kTick)) != std::future_status::ready) {
-    // Nothing has been promised to anyone yet, and reading a file cannot be interrupted.
+    // Exit at once: no call has been accepted yet, and reading a file cannot be interrupted.
     if (StopIsAsked(absl::ZeroDuration())) std::_Exit(EXIT_SUCCESS);
     server->Tick();
   }
@@ -310,7 +312,7 @@ absl::Status Serve() {
 
 // Runs no destructor or exit handler, since gRPC's threads are still at work.
 [[noreturn]] void Exit(const absl::Status& status) {
-  // As it is, since a caret needs its lines.
+  // Printed directly, because the log would escape the newlines of an error that quotes a program.
   if (StopLog() && !status.ok()) absl::FPrintF(stderr, "halfpipe-server: %s\n", status.message());
 #ifdef ABSL_HAVE_ADDRESS_SANITIZER
   __lsan_do_leak_check();
@@ -322,16 +324,18 @@ absl::Status Serve() {
 }  // namespace halfpipe
 
 int main(int argc, char** argv) {
-  // Before any thread starts, so that all inherit it.
+  // Block the stop signals before any thread starts, so that only sigtimedwait() receives them.
   const sigset_t signals = halfpipe::StopSignals();
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
   std::signal(SIGPIPE, SIG_IGN);
-  // Sent when a terminal closes, and by habit to have files reread, which they are anyway.
+  // SIGHUP comes when a terminal closes, or from an operator who wants the token and TLS files
+  // reread. Those are reread anyway.
   std::signal(SIGHUP, SIG_IGN);
   // By default glibc returns each message's buffers to the kernel, which halves a stream's speed.
   mallopt(M_MMAP_THRESHOLD, 8 * halfpipe::kMiB);
   mallopt(M_TRIM_THRESHOLD, 32 * halfpipe::kMiB);
-  // Debian's Abseil otherwise records each of gRPC's locks in one global graph.
+  // Debian's Abseil has deadlock detection on, which records every lock that gRPC takes in one
+  // global graph.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
 
   absl::SetProgramUsageMessage("serves tensor programs over gRPC.");

@@ -20,12 +20,13 @@ std::optional<int64_t> ByteCounter::TakeTcp() {
   socklen_t size = sizeof(info);
   if (getsockopt(socket_, IPPROTO_TCP, TCP_INFO, &info, &size) != 0) return std::nullopt;
   const auto total = static_cast<int64_t>(info.tcpi_bytes_received);
-  if (total < last_reading_) return std::nullopt;  // another socket has its number
+  if (total < last_reading_) return std::nullopt;  // the descriptor has been reused
   return total - std::exchange(last_reading_, total);
 }
 
-// Linux keeps no total for a Unix socket, but it lowers the peek offset by what each read takes.
-// gRPC never peeks, so the offset can serve as a countdown. On any other socket it is -1.
+// Linux keeps no byte count for a Unix socket, but each read lowers SO_PEEK_OFF by its size. gRPC
+// never peeks, so the offset can serve as a countdown. It is -1 if the descriptor has been reused
+// for another socket.
 std::optional<int64_t> ByteCounter::TakeUnix() {
   int offset = -1;
   socklen_t size = sizeof(offset);

@@ -1,4 +1,4 @@
-// How much has come in through a socket that gRPC reads.
+// Counts the bytes that have arrived on a socket that gRPC reads, by asking the kernel.
 #pragma once
 
 #include <cstdint>
@@ -9,7 +9,7 @@ namespace halfpipe {
 // gRPC owns the socket and may close it at any time. Not thread-safe.
 class ByteCounter {
  public:
-  // Before gRPC reads from `socket`.
+  // Construct it before gRPC first reads from `socket`.
   ByteCounter(int socket, bool is_unix);
 
   // The bytes since the last call, or nothing if the socket has been closed.

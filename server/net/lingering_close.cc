@@ -8,19 +8,19 @@
 
 #include <array>
 #include <cerrno>
-#include <mutex>
 #include <utility>
 #include <vector>
 
+#include "kernels/base/mutex.h"
 #include "server/schedule/worker_pool.h"
 
 namespace halfpipe {
 namespace {
 
 struct Lingering {
-  std::mutex mutex;  // guards all below
-  bool is_on = false;
-  std::vector<pollfd> sockets;
+  Mutex mutex;
+  bool is_on ABSL_GUARDED_BY(mutex) = false;
+  std::vector<pollfd> sockets ABSL_GUARDED_BY(mutex);
 };
 
 // Never destroyed, since gRPC's threads outlive the server.
@@ -29,16 +29,18 @@ Lingering& LingeringState() {
   return *state;
 }
 
-// Keeps a duplicate of `socket`, and returns whether it did.
+// While lingering is on, duplicates `socket` so that it outlives gRPC's close(). Returns whether it
+// did.
 bool Linger(int socket) {
   Lingering& state = LingeringState();
-  const std::lock_guard lock(state.mutex);
+  const MutexLock lock(state.mutex);
   const int duplicate = state.is_on ? fcntl(socket, F_DUPFD_CLOEXEC, 0) : -1;
   if (duplicate >= 0) state.sockets.push_back({duplicate, POLLIN, 0});
   return duplicate >= 0;
 }
 
-// Discards what the client has sent, and closes the socket if the client has.
+// Discards what the client has sent. If the client has closed its end, closes ours and returns
+// true.
 bool CloseIfDone(const pollfd& socket) {
   if (socket.revents == 0) return false;
   std::array<char, 4096> discarded{};
@@ -49,8 +51,15 @@ bool CloseIfDone(const pollfd& socket) {
 }
 
 void SetLingering(bool is_on) {
-  const std::lock_guard lock(LingeringState().mutex);
-  LingeringState().is_on = is_on;
+  Lingering& state = LingeringState();
+  const MutexLock lock(state.mutex);
+  state.is_on = is_on;
+}
+
+std::vector<pollfd> TakeLingeringSockets() {
+  Lingering& state = LingeringState();
+  const MutexLock lock(state.mutex);
+  return std::exchange(state.sockets, {});
 }
 
 }  // namespace
@@ -62,9 +71,7 @@ void StopLingering() { SetLingering(false); }
 void CloseLingeringSockets() {
   constexpr double kMostSeconds = 5;
   constexpr int kMostSilentMilliseconds = 2000;
-  std::unique_lock lock(LingeringState().mutex);
-  std::vector<pollfd> sockets = std::exchange(LingeringState().sockets, {});
-  lock.unlock();
+  std::vector<pollfd> sockets = TakeLingeringSockets();
   const double end = Now() + kMostSeconds;
   while (!sockets.empty() && Now() < end &&
          poll(sockets.data(), sockets.size(), kMostSilentMilliseconds) > 0) {

@@ -1,17 +1,18 @@
-// Keeps a drain from losing the ends of replies.
+// A lingering close, which keeps a drain from truncating replies.
 //
-// After GOAWAY, gRPC closes a connection as soon as its last reply is in the kernel's buffer. The
-// client is still reading then, and sends window updates. TCP answers those with a reset, which
-// loses the rest of the reply. gRPC has no hook there, so this file replaces libc's shutdown().
+// After GOAWAY, gRPC closes a connection as soon as its last reply is in the kernel's send buffer.
+// The client is still reading then, and sends HTTP/2 window updates. TCP answers those with a
+// reset, which discards the rest of the reply. gRPC has no hook for this, so lingering_close.cc
+// interposes libc's shutdown().
 #pragma once
 
 namespace halfpipe {
 
 // From now on, a socket that gRPC closes stays open for reading until its client closes it too.
 void StartLingering();
-// Later ones close at once again.
+// From now on, sockets close at once again.
 void StopLingering();
-// Waits for those clients, for a few seconds at most.
+// Waits a few seconds at most for clients to close the lingering sockets, and then closes the rest.
 void CloseLingeringSockets();
 
 }  // namespace halfpipe

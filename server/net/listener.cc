@@ -38,7 +38,7 @@ void RemoveIfStale(const SocketAddress& address) {
   close(probe);
 }
 
-// Either wildcard stands for both families, as it does in gRPC.
+// As in gRPC, either 0.0.0.0 or [::] listens on both IPv4 and IPv6, so Open() chooses the family.
 SocketAddress WildcardOf(sa_family_t family, uint16_t port) {
   SocketAddress address;
   address.storage.ss_family = family;
@@ -102,7 +102,7 @@ int Listener::Bind(SocketAddress address) {
 Listener::~Listener() {
   closing_ = true;
   if (!unix_path_.empty()) unlink(unix_path_.c_str());
-  // This wakes the thread.
+  // Wakes the accepting thread from poll().
   for (const int listening : sockets_) shutdown(listening, SHUT_RDWR);
   if (thread_.joinable()) thread_.join();
   for (const int listening : sockets_) close(listening);
@@ -133,12 +133,14 @@ void Listener::Accept(int listening) {
   SocketAddress peer;
   const int connection = accept4(listening, peer.get(), &peer.size, kSocketFlags);
   if (connection < 0) {
-    // Any other error belongs to a connection that is gone. After these it is still waiting.
+    // After these errors the connection is still in the backlog, so pause rather than spin. Any
+    // other error means that it is gone.
     if (errno != EMFILE && errno != ENFILE && errno != ENOBUFS && errno != ENOMEM) return;
     WarnOfShortage(std::strerror(errno));
     return std::this_thread::sleep_for(std::chrono::milliseconds(20));
   }
-  // The kernel hands out the lowest free number, so all below are in use.
+  // The kernel hands out the lowest free descriptor, so this number is also a count of the open
+  // ones.
   if (connection >= first_spare_descriptor_) {
     close(connection);
     return WarnOfShortage(

@@ -1,5 +1,6 @@
-// The server's listening sockets. gRPC's own listener never accepts again once it has run out of
-// file descriptors, and does not tell which socket a connection has.
+// The server's listening sockets. gRPC's own listener will not do: it stops accepting for good once
+// it runs out of file descriptors, and it hides each connection's socket, which ReceiveLimiter
+// needs.
 #pragma once
 
 #include <atomic>
@@ -17,16 +18,18 @@ namespace halfpipe {
 
 class Listener {
  public:
-  // Takes over a new connection's socket, which does not block. It runs on the listener's thread.
+  // Takes ownership of a new connection's non-blocking socket. It runs on the listener's thread.
   using OnConnection = std::function<void(int socket, const SocketAddress& peer)>;
 
-  // Binds those of `addresses` that this machine has. They get one port, a free one if theirs is 0.
+  // Binds those of `addresses` that belong to this machine. They all get the same port, which is a
+  // free one if theirs is 0.
   static absl::StatusOr<std::unique_ptr<Listener>> Open(std::vector<SocketAddress> addresses);
   // Further connections are refused.
   ~Listener();
 
-  // Also raises the process's limit of file descriptors as far as it may. Connections that would
-  // take the last few are closed at once, so that the server can still read its files.
+  // Starts to accept, and raises the process's limit on file descriptors to the hard limit. A
+  // connection that would take one of the last few is closed at once, so that the server can still
+  // open files.
   void Start(OnConnection on_connection);
   uint16_t port() const { return port_; }
 

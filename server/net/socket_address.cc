@@ -15,6 +15,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
+#include "kernels/base/check.h"
 
 namespace halfpipe {
 namespace {
@@ -100,13 +101,18 @@ std::string SocketAddress::path() const { return is_unix() ? As<sockaddr_un>(*th
 
 static_assert(offsetof(sockaddr_in, sin_port) == offsetof(sockaddr_in6, sin6_port));
 
-uint16_t SocketAddress::port() const { return ntohs(As<sockaddr_in>(*this).sin_port); }
+uint16_t SocketAddress::port() const {
+  HP_DCHECK(!is_unix());
+  return ntohs(As<sockaddr_in>(*this).sin_port);
+}
 
 void SocketAddress::set_port(uint16_t port) {
+  HP_DCHECK(!is_unix());
   reinterpret_cast<sockaddr_in&>(storage).sin_port = htons(port);
 }
 
 std::string SocketAddress::ToString() const {
+  HP_DCHECK(!is_unix());
   std::array<char, INET6_ADDRSTRLEN> host{};
   if (const auto ipv4 = Ipv4Of(*this)) {
     return absl::StrCat(inet_ntop(AF_INET, &*ipv4, host.data(), host.size()), ":", port());

@@ -13,14 +13,15 @@
 namespace halfpipe {
 
 struct SocketAddress {
-  // Of HOST:PORT, unix:PATH or unix-abstract:NAME. A host's name may stand for several.
+  // Takes HOST:PORT, unix:PATH or unix-abstract:NAME. A host name may resolve to several addresses.
   static absl::StatusOr<std::vector<SocketAddress>> Resolve(absl::string_view text);
 
   sockaddr* get() { return reinterpret_cast<sockaddr*>(&storage); }
   const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&storage); }
 
   bool is_unix() const { return storage.ss_family == AF_UNIX; }
-  // Whether only this machine can reach it.
+  // Whether only this machine can reach a listener at this address. A wildcard is not local, though
+  // it is for a client that connects to it.
   bool is_local() const;
   // 0.0.0.0 or [::].
   bool is_wildcard() const;

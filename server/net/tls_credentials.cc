@@ -1,13 +1,14 @@
-// gRPC's C++ API renews certificates only through its own file watcher, which cannot be kept from
-// reading a broken file. Its C API asks a callback at each handshake.
+// This uses gRPC's C API, which asks a callback for the certificate at each handshake. The C++ API
+// renews certificates only through its own file watcher, which would also load a broken file.
 #include "server/net/tls_credentials.h"
 
 #include <grpc/grpc.h>
 #include <grpc/grpc_security.h>
 
-#include <mutex>
 #include <string>
 #include <utility>
+
+#include "kernels/base/mutex.h"
 
 #if __has_include(<grpc/credentials.h>)
 #include <grpc/credentials.h>
@@ -35,22 +36,23 @@ class CertificateFetcher {
 
  private:
   grpc_ssl_certificate_config_reload_status Fetch(grpc_ssl_server_certificate_config** config) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     const std::shared_ptr<const TlsPem> pem = files_->Current();
     if (std::exchange(in_use_, pem) == pem) return GRPC_SSL_CERTIFICATE_CONFIG_RELOAD_UNCHANGED;
     const grpc_ssl_pem_key_cert_pair identity{pem->key.c_str(), pem->certificate.c_str()};
-    // gRPC aborts without authorities, even if it asks no client for a certificate.
+    // gRPC aborts without a CA bundle, even if it asks no client for a certificate, so the server's
+    // own certificate stands in.
     const std::string& authorities = pem->ca.empty() ? pem->certificate : pem->ca;
     *config = grpc_ssl_server_certificate_config_create(authorities.c_str(), &identity, 1);
     return GRPC_SSL_CERTIFICATE_CONFIG_RELOAD_NEW;
   }
 
   const std::shared_ptr<TlsReloader> files_;
-  std::mutex mutex_;  // guards `in_use_`
-  std::shared_ptr<const TlsPem> in_use_;
+  Mutex mutex_;
+  std::shared_ptr<const TlsPem> in_use_ ABSL_GUARDED_BY(mutex_);
 };
 
-// The release that added that header also made the base class own the C credentials.
+// In the gRPC releases that have <grpc/credentials.h>, ServerCredentials owns the C credentials.
 #if __has_include(<grpc/credentials.h>)
 class FetchedCredentials final : private CertificateFetcher, public grpc::ServerCredentials {
  public:
@@ -62,7 +64,7 @@ class FetchedCredentials final : private CertificateFetcher, public grpc::Server
  public:
   using CertificateFetcher::CertificateFetcher;
 
-  // The server checks tokens itself, and sets none.
+  // Never called: the server checks tokens itself.
   void SetAuthMetadataProcessor(const std::shared_ptr<grpc::AuthMetadataProcessor>&) override {}
 
  private:

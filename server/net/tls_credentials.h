@@ -1,4 +1,4 @@
-// Who the server is, and which clients' certificates it trusts.
+// The server's TLS credentials, which follow the PEM files as they are renewed.
 #pragma once
 
 #include <grpcpp/security/server_credentials.h>
@@ -9,8 +9,8 @@
 
 namespace halfpipe {
 
-// Each new connection gets what `files` hold then. With authorities among them, its client needs a
-// certificate.
+// Each handshake uses the current contents of `files`. If they include a CA bundle, the client must
+// present a certificate.
 std::shared_ptr<grpc::ServerCredentials> TlsCredentials(std::shared_ptr<TlsReloader> files);
 
 }  // namespace halfpipe

@@ -24,7 +24,7 @@ absl::Status TokenFile::Read() {
   }
   std::vector<Digest> digests;
   for (const absl::string_view token : TokensIn(*text)) digests.push_back(DigestOf(token));
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   digests_ = std::move(digests);
   if (!digests_.empty()) return absl::OkStatus();
   return absl::InvalidArgumentError(absl::StrCat("--token_file=", path_, " holds no token"));
@@ -33,9 +33,9 @@ absl::Status TokenFile::Read() {
 bool TokenFile::Accepts(absl::string_view authorization) const {
   constexpr absl::string_view kScheme = "Bearer ";
   if (!absl::StartsWithIgnoreCase(authorization, kScheme)) return false;
-  // Digests have one length, so comparing them does not show a token's.
+  // Comparing digests, which all have one length, keeps the timing from revealing a token's length.
   const Digest given = DigestOf(absl::StripAsciiWhitespace(authorization.substr(kScheme.size())));
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   bool found = false;
   for (const Digest& known : digests_) {
     found |= CRYPTO_memcmp(known.data(), given.data(), given.size()) == 0;

@@ -1,13 +1,13 @@
-// Who may call the server.
+// Authentication by bearer token.
 #pragma once
 
 #include <array>
-#include <mutex>
 #include <string>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "absl/strings/string_view.h"
+#include "kernels/base/mutex.h"
 
 namespace halfpipe {
 
@@ -16,10 +16,10 @@ class TokenFile {
  public:
   explicit TokenFile(std::string path) : path_(std::move(path)) {}
 
-  // If the file cannot be read, the tokens stay as they were. A file with none is an error too,
-  // but does revoke them.
+  // Rereads the file. If it cannot be read, the old tokens stay valid. A file with no token is an
+  // error too, but it does revoke them.
   absl::Status Read();
-  // `authorization` is a header's value. The time taken says nothing about any token.
+  // `authorization` is the value of that header. The comparison takes constant time.
   bool Accepts(absl::string_view authorization) const;
 
  private:
@@ -27,8 +27,8 @@ class TokenFile {
   static Digest DigestOf(absl::string_view token);
 
   const std::string path_;
-  mutable std::mutex mutex_;
-  std::vector<Digest> digests_;
+  mutable Mutex mutex_;
+  std::vector<Digest> digests_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace halfpipe

@@ -8,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "kernels/base/status_macros.h"
 #include "proto/convert.h"
+#include "proto/rpc.h"
 #include "server/memory/byte_size.h"
 #include "server/store/names.h"
 
@@ -78,10 +79,10 @@ absl::Status ReplyLimit::Check(int64_t reply_bytes, Call::Effect effect) const {
   const bool applies =
       effect == Call::Effect::kUpdate || (effect == Call::Effect::kStore && stated_bytes_ > 0);
   if (!applies || reply_bytes <= bytes()) return absl::OkStatus();
-  return absl::ResourceExhaustedError(absl::StrCat(
+  return AdviseStream(absl::ResourceExhaustedError(absl::StrCat(
       "the reply would take ", reply_bytes, " bytes, but the caller can receive ", bytes(),
       ", so nothing was stored; use RunStream, or raise the client's receive limit and state it in "
-      "`max_reply_bytes`"));
+      "`max_reply_bytes`")));
 }
 
 void EncodeStats(const Call::Stats& stats, v1::RunStats& message) {

@@ -1,4 +1,4 @@
-// Between the messages of halfpipe.v1 and the engine's terms.
+// Conversion between the messages of halfpipe.v1 and the engine's types.
 #pragma once
 
 #include <cstdint>
@@ -20,8 +20,8 @@ absl::StatusOr<Request> TakeRequest(v1::RunRequest& message, Delivery delivery,
                                     const Programs& programs);
 absl::StatusOr<Request> TakeRequest(v1::ExplainRequest& message, const Programs& programs);
 
-// The largest message that a caller can receive. A client that cannot take its reply sees the call
-// fail, and tries again, so such a call must store nothing.
+// The largest message that a caller can receive. A larger reply fails in the client, which may then
+// retry, so the server must refuse such a call before it stores anything.
 class ReplyLimit {
  public:
   static absl::StatusOr<ReplyLimit> Of(const v1::RunRequest& message);
@@ -45,8 +45,9 @@ struct ChunkHeading {
   int64_t offset = 0;
   int64_t data_bytes = 0;
 };
-// Set if the RunStreamRequest is a chunk that ends with its `data`, as protobuf writes one. Any
-// other must be parsed.
+// Reads the fields before a chunk's `data`, so that the data can be copied straight into its
+// tensor. Returns nothing unless the RunStreamRequest is a chunk in protobuf's usual field order,
+// with `data` last; any other message must be parsed in full.
 std::optional<ChunkHeading> PeekChunk(const Incoming& message);
 
 }  // namespace halfpipe

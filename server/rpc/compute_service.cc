@@ -6,6 +6,7 @@
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
+#include "kernels/base/check.h"
 #include "kernels/base/status_macros.h"
 #include "proto/convert.h"
 #include "server/memory/byte_size.h"
@@ -40,12 +41,13 @@ class RunReply final : public ReplyFormat {
   }
 
   absl::StatusOr<Outgoing> Encode(std::vector<Tensor> tensors, const Call::Stats& stats) override {
+    HP_DCHECK(tensors.size() == names_.size());
     v1::RunResponse rest;
     EncodeStats(stats, *rest.mutable_stats());
     Outgoing reply(rest);
     for (size_t i = 0; i < tensors.size(); ++i) {
       HP_ASSIGN_OR_RETURN(Outgoing tensor, EncodeOutput(names_[i], std::move(tensors[i])));
-      Outgoing entry;  // of a map: its key is field 1, and its value field 2
+      Outgoing entry;  // a map entry: the key is field 1, and the value is field 2
       entry.AddField(1, names_[i]);
       entry.AddField(2, std::move(tensor));
       reply.AddField(v1::RunResponse::kOutputsFieldNumber, std::move(entry));
@@ -130,7 +132,8 @@ class ExplainHandler final : public Handler {
   }
 };
 
-// A page's token is its last name, so a listing holds nothing and survives any change.
+// A page token encodes the page's last name, so the server keeps no cursor, and paging survives
+// stores and deletes.
 absl::Status ListTensors(Host& host, v1::ListTensorsRequest& question,
                          v1::ListTensorsResponse& reply) {
   constexpr int kDefaultPageSize = 1000;
@@ -145,7 +148,7 @@ absl::Status ListTensors(Host& host, v1::ListTensorsRequest& question,
                                                    " is no earlier page's `next_page_token`"));
   }
   const int page_size = question.page_size() == 0 ? kDefaultPageSize : question.page_size();
-  // Clients receive 4 MiB by default, and a full server sends small pages.
+  // Keep a page below gRPC's default receive limit of 4 MiB, and within the free memory.
   const int64_t free_bytes = std::max(host.engine.budget().free_bytes(), kFreeMessageBytes);
   int64_t room = std::min({host.max_message_bytes / 2, 3 * kMiB, free_bytes / 2});
   host.engine.store().snapshot().List(
@@ -175,10 +178,10 @@ absl::Status GetServerInfo(Host& host, v1::GetServerInfoRequest& /*question*/,
   reply.set_instance_id(host.instance_id);
   reply.set_max_message_bytes(host.max_message_bytes);
   reply.set_active_runs(host.engine.active_calls());
-  for (const Dispatcher::DeviceQueue& device_queue : host.engine.dispatcher().device_queues()) {
-    if (!device_queue.device.health().ok()) continue;
-    const Device::Description& description = device_queue.device.description();
-    const Device::Memory memory = host.engine.MemoryOf(device_queue.device);
+  for (const Dispatcher::DeviceQueue& queue : host.engine.dispatcher().device_queues()) {
+    if (!queue.device.health().ok()) continue;
+    const Device::Description& description = queue.device.description();
+    const Device::Memory memory = host.engine.MemoryOf(queue.device);
     v1::DeviceInfo& device = *reply.add_devices();
     device.set_name(description.name);
     device.set_description(description.model);
@@ -196,7 +199,7 @@ std::vector<Method> ComputeMethods() {
   const std::string service = "halfpipe.v1.ComputeService/";
   Method delete_tensors =
       UnaryMethod(service + "DeleteTensors", kWork, Answered::kAside, DeleteTensors);
-  // Deleting is how a full server gets room again.
+  // A full server must accept a large deletion, since that is what frees its memory.
   delete_tensors.overdraft_bytes = 32 * kMiB;
   return {
       MethodOf<RunHandler>(service + "Run"),

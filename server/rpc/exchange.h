@@ -1,4 +1,4 @@
-// The seam between the transport and the methods that it serves.
+// The interface between the gRPC transport (Exchange) and the methods that it serves (Handler).
 #pragma once
 
 #include <atomic>
@@ -17,16 +17,18 @@
 
 namespace halfpipe {
 
-// A message of up to this size is not charged, so a full server can still list and delete tensors.
+// A message of up to this size does not count against the memory budget, so that a full server can
+// still list and delete tensors.
 inline constexpr int64_t kFreeMessageBytes = int64_t{32} << 10;
 
 enum class Phase : uint8_t { kLoading, kServing, kDraining };
 
-// What all methods share.
+// The state of the server that all methods share.
 struct Host {
   // UNAVAILABLE, with the reason, outside Phase::kServing.
   absl::Status CheckPhase() const;
-  // The same, but also if no device is left for the calls that name none.
+  // Like CheckPhase(), but also an error if no healthy device is left for calls that name no
+  // device.
   absl::Status health() const;
 
   Engine& engine;
@@ -39,8 +41,8 @@ struct Host {
   std::atomic<Phase> phase = Phase::kLoading;
 };
 
-// One RPC. Thread-safe; no method waits, and all do nothing once it has ended. Handlers call them
-// with no lock held.
+// A handler's view of its RPC. Thread-safe. No method blocks, and all do nothing once the call has
+// ended. Call them with no lock held, because they may call back into the handler.
 class Exchange {
  public:
   virtual ~Exchange() = default;
@@ -51,17 +53,19 @@ class Exchange {
   // StopClock() it does not count at all.
   virtual void RestartClock() = 0;
   virtual void StopClock() = 0;
-  // Asks for one more OnMessage() or OnClosed(). The first is asked for already.
+  // Starts one read, which ends in OnMessage() or OnClosed(). The first read starts by itself.
   virtual void Read() = 0;
-  // The next must wait for OnWritten().
+  // Only one write may be in flight: wait for OnWritten() before the next.
   virtual void Write(Outgoing message) = 0;
-  // End the call, after any write that is under way: with OK and a last message, or with `status`.
+  // Both end the call once any write in flight completes: Reply() with OK and a last message, and
+  // Finish() with `status`.
   virtual void Reply(Outgoing last) = 0;
   virtual void Finish(absl::Status status) = 0;
 };
 
-// What a method does in one RPC. Its functions may run at once on different threads, and all but
-// OnMessage() with a large message on one that must not wait or compute.
+// The logic of a method, with one instance for each RPC. Its functions may run concurrently. They
+// run on gRPC's threads or on compute workers, so they must not block or compute at length; only a
+// large message reaches OnMessage() through RunAside().
 class Handler : public std::enable_shared_from_this<Handler> {
  public:
   Handler(Host& host, std::shared_ptr<Exchange> exchange)
@@ -70,18 +74,19 @@ class Handler : public std::enable_shared_from_this<Handler> {
 
   // An error from these two ends the call.
   virtual absl::Status OnMessage(Incoming message) = 0;
-  // The client has sent all that it will.
+  // The client has half-closed the stream.
   virtual absl::Status OnClosed();
   virtual void OnWritten() {}
   // Host::health() has changed, or the drain has begun.
   virtual void OnHealthChanged() {}
-  // Once, however the call ends, and before the client learns of it.
+  // Called once, however the call ends, and before the status is sent to the client.
   virtual void OnEnded(const absl::Status& /*status*/) {}
-  // Whether the call has its memory and its place, so that it must not be refused any more.
+  // Whether the call has passed admission, and so has its memory and its queue slot. Load shedding
+  // spares such a call where it can.
   virtual bool admitted() const { return false; }
 
-  // Runs `work`, which goes through about `bytes`, off the network's threads. An error ends the
-  // call.
+  // Runs `work` on a background thread, so that it does not block gRPC's threads. `bytes` is about
+  // how much data it will process. An error ends the call.
   void RunAside(int64_t bytes, std::function<absl::Status()> work);
 
  protected:
@@ -97,14 +102,15 @@ struct Method {
   enum class Access : uint8_t {
     kWork,    // needs a token, and a server that is serving
     kStatus,  // needs a token
-    kHealth,
+    kHealth,  // open to anyone
   };
 
   // As in "halfpipe.v1.ComputeService/Run".
   std::string name;
   Access access = Access::kWork;
   std::function<std::shared_ptr<Handler>(Host&, std::shared_ptr<Exchange>)> start;
-  // Its calls may stay open for long, so each counts against the memory budget.
+  // Whether each open call counts against the memory budget. Set for calls that may stay open for
+  // long.
   bool is_charged = false;
   // Its client may send more than one message.
   bool reads_stream = false;
@@ -128,7 +134,7 @@ Method StreamingMethodOf(std::string name, Method::Access access = Method::Acces
   return method;
 }
 
-// Where a method with one request and one reply finds its answer.
+// Whether a unary method runs at once on gRPC's thread, or through Handler::RunAside().
 enum class Answered : uint8_t { kAtOnce, kAside };
 using Answer = std::function<absl::StatusOr<Outgoing>(Host&, Incoming)>;
 Method UnaryMethod(std::string name, Method::Access access, Answered where, Answer answer);

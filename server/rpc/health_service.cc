@@ -1,12 +1,12 @@
-// gRPC's own health service says SERVING from the moment that the port opens, before any file is
-// loaded.
-#include <mutex>
+// The standard health service. gRPC's built-in one will not do, because it says SERVING as soon as
+// the port opens, before any file is loaded.
 #include <optional>
 #include <string>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "grpc/health/v1/health.pb.h"
+#include "kernels/base/mutex.h"
 #include "kernels/base/status_macros.h"
 #include "server/rpc/services.h"
 #include "server/store/names.h"
@@ -43,31 +43,37 @@ class Watch final : public Handler {
   absl::Status OnMessage(Incoming message) override {
     HealthCheckRequest question;
     HP_RETURN_IF_ERROR(message.ParseInto(question));
-    service_ = question.service().substr(0, kMaxNameBytes);
+    {
+      const MutexLock lock(mutex_);
+      service_ = question.service().substr(0, kMaxNameBytes);
+    }
     exchange().StopClock();
     OnWritten();
     return absl::OkStatus();
   }
 
   void OnWritten() override {
-    std::unique_lock lock(mutex_);
+    mutex_.Lock();
     may_write_ = true;
-    Update(lock);
+    UpdateAndUnlock();
   }
 
   void OnHealthChanged() override {
-    std::unique_lock lock(mutex_);
-    if (may_write_) Update(lock);
+    mutex_.Lock();
+    if (!may_write_) return mutex_.Unlock();
+    UpdateAndUnlock();
   }
 
  private:
-  void Update(std::unique_lock<std::mutex>& lock) {
+  // Sends the status if it has changed. Otherwise the client is up to date, and a drain ends the
+  // watch.
+  void UpdateAndUnlock() ABSL_UNLOCK_FUNCTION(mutex_) {
     const bool draining = host().phase == Phase::kDraining;
     HealthCheckResponse reply;
     reply.set_status(StatusOf(host(), service_));
     const bool is_news = std::exchange(sent_, reply.status()) != reply.status();
     may_write_ = !is_news;
-    lock.unlock();
+    mutex_.Unlock();
     if (is_news) {
       exchange().Write(Outgoing(reply));
     } else if (draining) {
@@ -75,10 +81,11 @@ class Watch final : public Handler {
     }
   }
 
-  std::string service_;
-  std::mutex mutex_;
-  bool may_write_ = false;
-  std::optional<HealthCheckResponse::ServingStatus> sent_;
+  Mutex mutex_;
+  std::string service_ ABSL_GUARDED_BY(mutex_);
+  // False until the request has arrived, and while a write is in flight.
+  bool may_write_ ABSL_GUARDED_BY(mutex_) = false;
+  std::optional<HealthCheckResponse::ServingStatus> sent_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace

@@ -1,13 +1,13 @@
 #include "server/rpc/inference_messages.h"
 
 #include <algorithm>
-#include <array>
 #include <set>
 #include <utility>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "kernels/base/check.h"
 #include "kernels/base/status_macros.h"
 #include "proto/convert.h"
 #include "server/store/names.h"
@@ -21,20 +21,28 @@ using Ports = std::vector<NamedProgram::Port>;
 constexpr const char* kVersion = "1";
 constexpr const char* kPlatform = "halfpipe";
 
+// A DType as the protocol writes it: by name in tensors, and by number in a model's configuration.
 struct Spelling {
-  DType dtype;
   const char* name;
   inference::DataType number;
 };
-constexpr std::array<Spelling, 6> kSpellings = {{{DType::kF16, "FP16", inference::TYPE_FP16},
-                                                 {DType::kBf16, "BF16", inference::TYPE_BF16},
-                                                 {DType::kF32, "FP32", inference::TYPE_FP32},
-                                                 {DType::kI32, "INT32", inference::TYPE_INT32},
-                                                 {DType::kI64, "INT64", inference::TYPE_INT64},
-                                                 {DType::kBool, "BOOL", inference::TYPE_BOOL}}};
 
-const Spelling& SpellingOf(DType dtype) {
-  return *std::ranges::find(kSpellings, dtype, &Spelling::dtype);
+Spelling SpellingOf(DType dtype) {
+  switch (dtype) {
+    case DType::kF16:
+      return {"FP16", inference::TYPE_FP16};
+    case DType::kBf16:
+      return {"BF16", inference::TYPE_BF16};
+    case DType::kF32:
+      return {"FP32", inference::TYPE_FP32};
+    case DType::kI32:
+      return {"INT32", inference::TYPE_INT32};
+    case DType::kI64:
+      return {"INT64", inference::TYPE_INT64};
+    case DType::kBool:
+      return {"BOOL", inference::TYPE_BOOL};
+  }
+  HP_UNREACHABLE();
 }
 
 template <typename... Parts>
@@ -73,12 +81,21 @@ std::string BytesOf(const google::protobuf::RepeatedField<Element>& field) {
 
 absl::StatusOr<std::string> ContentsOf(const InputMessage& input, DType dtype) {
   const inference::InferTensorContents& contents = input.contents();
-  if (dtype == DType::kBool) return BytesOf(contents.bool_contents());
-  if (dtype == DType::kI32) return BytesOf(contents.int_contents());
-  if (dtype == DType::kI64) return BytesOf(contents.int64_contents());
-  if (dtype == DType::kF32) return BytesOf(contents.fp32_contents());
-  return Invalid("the input ", Quoted(input.name()), " is ", input.datatype(),
-                 ", which must come in `raw_input_contents`");
+  switch (dtype) {
+    case DType::kBool:
+      return BytesOf(contents.bool_contents());
+    case DType::kI32:
+      return BytesOf(contents.int_contents());
+    case DType::kI64:
+      return BytesOf(contents.int64_contents());
+    case DType::kF32:
+      return BytesOf(contents.fp32_contents());
+    case DType::kF16:
+    case DType::kBf16:
+      return Invalid("the input ", Quoted(input.name()), " is ", input.datatype(),
+                     ", which must come in `raw_input_contents`");
+  }
+  HP_UNREACHABLE();
 }
 
 // `raw` is null if the request has no raw contents.
@@ -134,7 +151,7 @@ absl::StatusOr<std::vector<std::string>> WantedOutputs(
   std::vector<std::string> names;
   for (const auto& output : message.outputs()) {
     HP_RETURN_IF_ERROR(FindPort(model.outputs, "output", output.name()).status());
-    // To ignore these would be to answer another question.
+    // These extensions change what the output means, so they cannot be silently ignored.
     for (const char* extension : {"classification", "shared_memory_region"}) {
       if (output.parameters().contains(extension)) {
         return Invalid("the output ", Quoted(output.name()), " asks for `", extension,
@@ -206,6 +223,7 @@ absl::StatusOr<const NamedProgram*> FindModel(const Host& host, const std::strin
 void DescribeModel(const std::string& name, const NamedProgram& program,
                    inference::ModelMetadataResponse& metadata) {
   metadata.set_name(name);
+  // The `const char*` overload draws a false warning from GCC 12, so pass a std::string.
   metadata.add_versions(std::string(kVersion));
   metadata.set_platform(kPlatform);
   for (const auto& [port, dtype, shape] : program.inputs) {

@@ -1,4 +1,4 @@
-// Between the messages of the Open Inference Protocol and the engine's terms.
+// Conversion between the messages of the Open Inference Protocol and the engine's types.
 #pragma once
 
 #include <memory>

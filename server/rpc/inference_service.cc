@@ -1,9 +1,10 @@
 #include <memory>
-#include <mutex>
 #include <string>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "kernels/base/check.h"
+#include "kernels/base/mutex.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/compiler/syntax/fixed_limits.h"
 #include "server/rpc/inference_messages.h"
@@ -55,7 +56,7 @@ absl::Status ModelConfig(Host& host, inference::ModelConfigRequest& question,
   return absl::OkStatus();
 }
 
-// It is kept until the reply, which repeats it.
+// The id stays in memory until the reply echoes it, so its size is limited.
 absl::Status CheckId(const inference::ModelInferRequest& request) {
   if (request.id().size() <= kMaxNameBytes) return absl::OkStatus();
   return absl::InvalidArgumentError(
@@ -76,8 +77,8 @@ class InferHandler final : public WholeRunHandler {
   }
 };
 
-// Reads a request only when the last reply has left, so a stream holds one run's memory at most.
-// --max_run_time bounds each run, and each wait for the next request.
+// Reads the next request only once the previous reply is written, so a stream holds at most one
+// run's memory. --max_run_time bounds each run, and each wait for the next request.
 class StreamInferHandler final : public Handler {
  public:
   using Handler::Handler;
@@ -89,8 +90,9 @@ class StreamInferHandler final : public Handler {
     exchange().RestartClock();
     const auto run = std::make_shared<Run>(host(), exchange().caller());
     {
-      const std::lock_guard lock(mutex_);
+      const MutexLock lock(mutex_);
       if (ended_) return absl::OkStatus();
+      HP_DCHECK(run_ == nullptr);
       run_ = run;
     }
     Run::Done done = [this, self = shared_from_this(), run,
@@ -111,7 +113,7 @@ class StreamInferHandler final : public Handler {
 
   void OnWritten() override {
     {
-      const std::lock_guard lock(mutex_);
+      const MutexLock lock(mutex_);
       run_.reset();
     }
     exchange().RestartClock();
@@ -125,22 +127,22 @@ class StreamInferHandler final : public Handler {
   }
 
   void OnHealthChanged() override {
-    std::unique_lock lock(mutex_);
+    MutexLock lock(mutex_);
     if (run_ != nullptr || host().phase != Phase::kDraining) return;
-    lock.unlock();
+    lock.Unlock();
     exchange().Finish(host().CheckPhase());
   }
 
   void OnEnded(const absl::Status& status) override {
-    std::unique_lock lock(mutex_);
+    MutexLock lock(mutex_);
     ended_ = true;
     const std::shared_ptr<Run> run = std::move(run_);
-    lock.unlock();
+    lock.Unlock();
     if (run != nullptr) run->End(status);
   }
 
  private:
-  // Triton's clients take replies to a request until one says that it is the last.
+  // Triton's clients keep waiting for replies to a request until one is marked as final.
   static inference::ModelStreamInferResponse FinalReply() {
     inference::ModelStreamInferResponse reply;
     auto& parameters = *reply.mutable_infer_response()->mutable_parameters();
@@ -165,9 +167,10 @@ class StreamInferHandler final : public Handler {
     return Outgoing(reply);
   }
 
-  std::mutex mutex_;
-  std::shared_ptr<Run> run_;  // from its request until its reply has left
-  bool ended_ = false;
+  Mutex mutex_;
+  // Set from when a request arrives until its reply has been written.
+  std::shared_ptr<Run> run_ ABSL_GUARDED_BY(mutex_);
+  bool ended_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace

@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "kernels/base/check.h"
 #include "kernels/base/status_macros.h"
 
 namespace halfpipe {
@@ -27,8 +28,9 @@ bool IsPackedVarints(const FieldDescriptor* field) {
              field->type())) == WireFormatLite::WIRETYPE_VARINT;
 }
 
-// About what the fields up to the end of a message or group take when parsed, which can be a
-// hundred times their size. `type` is null for a group. Stops where the parser would fail.
+// Estimates the memory that the rest of a message or group takes once parsed, which can be a
+// hundred times its size on the wire. `type` is null for a group. Stops where the parser would
+// fail.
 int64_t ParsedBytes(CodedInputStream& input, const google::protobuf::Descriptor* type, int depth) {
   constexpr int kMostDepth = 101;
   constexpr int64_t kMessageBytes = 256;
@@ -117,7 +119,8 @@ absl::Status Incoming::ParseInto(google::protobuf::Message& message) {
   }
   Reader reader(*this);
   const bool parsed = message.ParseFromZeroCopyStream(&reader);
-  // The call reserves the elements that it takes over. The rest stays charged until this is gone.
+  // Release the share of the tensors' elements, which the call reserves again when it takes them
+  // over. The parser's overhead stays reserved until this object is destroyed.
   charge.Split(size_);
   *this =
       Incoming({}, charge.bytes() > 0 ? std::make_shared<Reservation>(std::move(charge)) : nullptr);
@@ -127,6 +130,7 @@ absl::Status Incoming::ParseInto(google::protobuf::Message& message) {
 }
 
 void Incoming::CopyLastBytes(int64_t bytes, std::byte* to) const {
+  HP_DCHECK(bytes >= 0 && bytes <= size_);
   int64_t to_skip = size_ - bytes;
   for (absl::string_view part : parts_) {
     const int64_t skipped = std::min<int64_t>(to_skip, std::ssize(part));
@@ -191,7 +195,7 @@ void Outgoing::AddHeading(int number, int64_t length) {
 }
 
 void Outgoing::AddBytes(absl::string_view bytes) {
-  // Growing a large part would copy it.
+  // Start a new part after a large one, because appending could reallocate and copy it.
   const auto* last = parts_.empty() ? nullptr : std::get_if<std::string>(&parts_.back());
   if (last == nullptr || std::ssize(*last) >= kWorthSharingBytes) parts_.emplace_back();
   std::get<std::string>(parts_.back()).append(bytes.data(), bytes.size());

@@ -1,5 +1,5 @@
-// Messages as they lie in the transport's buffers, so that large tensors are copied once on their
-// way in and never on their way out.
+// Serialized messages that stay in the transport's buffers, so that a large tensor is copied once
+// on its way in and never on its way out.
 #pragma once
 
 #include <google/protobuf/io/zero_copy_stream.h>
@@ -19,6 +19,7 @@
 
 namespace halfpipe {
 
+// A received message that has not been parsed.
 class Incoming {
  public:
   // Reads a message from its start. The message outlives it.
@@ -42,14 +43,14 @@ class Incoming {
   Incoming(std::vector<absl::string_view> parts, std::shared_ptr<const void> owner);
 
   int64_t size() const { return size_; }
-  // Keeps `companion` for as long as the buffers.
+  // Keeps `companion`, such as a memory reservation, alive for as long as the buffers.
   void Attach(std::shared_ptr<const void> companion) { owners_.push_back(std::move(companion)); }
 
-  // ParseInto() will first reserve what the parsed form takes beyond `free_bytes`. `overdraft` is
-  // as in MemoryBudget::Reserve().
+  // Makes ParseInto() first reserve the estimated size of the parsed message, less `free_bytes`.
+  // `overdraft` is as in MemoryBudget::Reserve().
   void ChargeParsingTo(MemoryBudget& budget, int64_t free_bytes, int64_t overdraft = 0);
 
-  // Frees the buffers, so it is the last use.
+  // Frees the buffers, so the message cannot be read again.
   absl::Status ParseInto(google::protobuf::Message& message);
   void CopyLastBytes(int64_t bytes, std::byte* to) const;
 
@@ -62,13 +63,13 @@ class Incoming {
   int64_t overdraft_ = 0;
 };
 
-// Protobuf lets a message be sent as any sequence of its fields, so one can be put together from
-// serialized messages and tensors' own memory.
+// A message to send, as a list of parts. Concatenated protobuf fields are a valid message, so
+// serialized fields can alternate with tensors' own memory, which is then not copied.
 class Outgoing {
  public:
   using Part = std::variant<std::string, Tensor>;
 
-  // A smaller tensor is copied faster than the transport can keep track of it.
+  // Below this size, copying a tensor costs less than giving it a gRPC slice of its own.
   static constexpr int64_t kWorthSharingBytes = 8192;
 
   static int64_t SharedBytes(const TensorType& type) {
@@ -87,9 +88,9 @@ class Outgoing {
 
   int64_t size() const { return size_; }
   std::vector<Part>& parts() { return parts_; }
-  // The parts that are not tensors, which keep their own memory charged.
+  // The size of the parts that are not tensors. A tensor carries its own memory reservation.
   int64_t own_bytes() const;
-  // If set, it covers own_bytes(). Otherwise sending the message reserves them, and may fail.
+  // The memory reservation for own_bytes(). If there is none, sending makes one, and may fail.
   std::shared_ptr<const Reservation>& charge() { return charge_; }
 
  private:

@@ -10,6 +10,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "kernels/base/check.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/compiler/syntax/fixed_limits.h"
 #include "proto/rpc.h"
@@ -21,13 +22,14 @@
 namespace halfpipe {
 namespace {
 
-// A whole chunk is copied into place faster than another thread could be woken to do it.
+// Messages up to this size are handled on gRPC's thread. It covers a full chunk, which is copied
+// into place faster than another thread could be woken.
 constexpr int64_t kMostBytesInCallback = kMiB + 4 * kKiB;
-// Of a request to a method that does no work.
+// The largest request that a status or health method accepts.
 constexpr int64_t kMostQuestionBytes = 4 * kKiB;
-// What gRPC and the server keep for a call that does nothing.
+// The memory that gRPC and the server hold for an idle call.
 constexpr int64_t kOpenCallBytes = 16 * kKiB;
-// How long a client has to take the status of a call that ran out of time.
+// How long a client gets to receive the status of an overdue call, before the stream is reset.
 constexpr double kGraceSeconds = 1;
 
 double SecondsUntil(std::chrono::system_clock::time_point time) {
@@ -56,8 +58,8 @@ grpc::Slice ToSlice(Outgoing::Part part, std::shared_ptr<const Reservation> char
 }
 
 Incoming TakeMessage(grpc::ByteBuffer& buffer) {
-  // The buffer must be the last to let go. Under memory pressure, gRPC 1.51 crashes if a received
-  // slice is freed in any other way.
+  // `buffer` comes first, so that it is destroyed after `slices` and holds the last references.
+  // Under memory pressure, gRPC 1.51 crashes if a received slice is freed in any other way.
   struct Owner {
     grpc::ByteBuffer buffer;
     std::vector<grpc::Slice> slices;
@@ -103,14 +105,14 @@ void Reactor::Open(absl::Status refusal, std::function<void()> on_done) {
   }
   if (!refusal.ok()) return Finish(std::move(refusal));
   std::shared_ptr<Handler> handler = method_.start(host_, shared_from_this());
-  const std::lock_guard lock(mutex_);
-  if (ended_) return;
+  const MutexLock lock(mutex_);
+  if (state_ != State::kOpen) return;
   handler_ = std::move(handler);
   StartRead(&incoming_);
 }
 
 std::shared_ptr<Handler> Reactor::handler() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return handler_;
 }
 
@@ -132,21 +134,21 @@ void Reactor::NotifyHealthChanged() {
 }
 
 void Reactor::Read() {
-  // gRPC runs no reaction from within a call to it, so the lock may be held.
-  const std::lock_guard lock(mutex_);
-  if (!ended_) StartRead(&incoming_);
+  // StartRead() never runs a callback inline, so holding the lock cannot deadlock.
+  const MutexLock lock(mutex_);
+  if (state_ == State::kOpen) StartRead(&incoming_);
 }
 
 void Reactor::OnReadDone(bool ok) {
   const std::shared_ptr<Handler> current = handler();
   if (current == nullptr) return;
-  // A cancelled upload and a finished one both come here.
+  // A read fails both when the client half-closes and when the call is cancelled.
   if (!ok && context_.IsCancelled()) return OnCancel();
   if (!ok) {
     if (!FinishReceiving()) return;
     absl::Status status = current->OnClosed();
     if (status.ok()) return;
-    // gRPC may tell of the cancellation only after the read.
+    // The read may have failed for an expired deadline that gRPC has not reported yet.
     return IsPastDeadline() ? OnCancel() : Finish(std::move(status));
   }
   if (absl::Status status = Deliver(*current, TakeMessage(incoming_)); !status.ok()) {
@@ -173,7 +175,9 @@ absl::Status Reactor::Deliver(Handler& to, Incoming message) {
   }
   MemoryBudget& budget = host_.engine.budget();
   if (to.admitted()) {
-    // It is not refused halfway for an honest chunk. It has one at a time, in gRPC's quota.
+    // An admitted call must not fail midway for lack of memory, so a normal chunk is parsed without
+    // a reservation. That is bounded: the call holds one chunk at a time, within gRPC's resource
+    // quota.
     message.ChargeParsingTo(budget, /*free_bytes=*/2 * bytes + kFreeMessageBytes);
   } else if (bytes > kFreeMessageBytes) {
     HP_ASSIGN_OR_RETURN(Reservation charge,
@@ -189,8 +193,9 @@ absl::Status Reactor::Deliver(Handler& to, Incoming message) {
 }
 
 absl::StatusOr<grpc::ByteBuffer> Reactor::ToBuffer(Outgoing message) {
-  HP_RETURN_IF_ERROR(CheckReplySize(host_, message.size(), ""));
-  // A client that does not read leaves the message here for as long as it likes.
+  HP_RETURN_IF_ERROR(CheckReplySize(host_, message.size()));
+  // Flow control keeps the message in memory for as long as the client does not read, so it counts
+  // against the budget.
   if (!message.charge() && message.own_bytes() > kFreeMessageBytes) {
     HP_ASSIGN_OR_RETURN(Reservation charge,
                         host_.engine.budget().Reserve(message.own_bytes(), "the reply"));
@@ -208,8 +213,9 @@ void Reactor::Write(Outgoing message) {
   absl::StatusOr<grpc::ByteBuffer> buffer = ToBuffer(std::move(message));
   if (!buffer.ok()) return Finish(buffer.status());
   {
-    const std::lock_guard lock(mutex_);
-    if (ended_) return;
+    const MutexLock lock(mutex_);
+    if (state_ != State::kOpen) return;
+    HP_DCHECK(!writing_);
     writing_ = true;
   }
   outgoing_.Swap(&*buffer);
@@ -218,12 +224,13 @@ void Reactor::Write(Outgoing message) {
 
 void Reactor::OnWriteDone(bool ok) {
   outgoing_.Clear();
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
+  HP_DCHECK(writing_);
   writing_ = false;
-  const bool status_waits = status_.has_value();
+  const std::optional<absl::Status> status = deferred_status_;
   const std::shared_ptr<Handler> current = handler_;
-  lock.unlock();
-  if (status_waits) return SendStatus();
+  lock.Unlock();
+  if (status) return SendStatus(*status);
   if (!ok) return OnCancel();
   if (current != nullptr) current->OnWritten();
 }
@@ -235,7 +242,7 @@ void Reactor::Reply(Outgoing last) {
 }
 
 bool Reactor::IsPastDeadline() const {
-  // The client's own timer runs a little ahead of this one.
+  // The client's deadline timer fires a little before the server's.
   constexpr double kClockSlack = 0.005;
   return Now() + kClockSlack >= caller().deadline;
 }
@@ -257,15 +264,15 @@ void Reactor::Abort(absl::Status status) {
   Upload before = Upload::kArriving;
   if (!upload_.compare_exchange_strong(before, Upload::kAborted)) return;
   Finish(status);
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const bool is_stalled = writing_;
-  lock.unlock();
+  lock.Unlock();
   if (is_stalled) CutOff(status);
 }
 
 void Reactor::CutOff(const absl::Status& status) {
-  const std::lock_guard lock(mutex_);
-  if (done_) return;
+  const MutexLock lock(mutex_);
+  if (state_ == State::kDone) return;
   grpc_call_cancel_with_status(context_.c_call(), static_cast<grpc_status_code>(status.code()),
                                std::string(status.message()).c_str(), nullptr);
 }
@@ -281,25 +288,32 @@ absl::Status Reactor::Reworded(absl::Status status) const {
 
 void Reactor::End(absl::Status status, std::optional<grpc::ByteBuffer> last) {
   const auto self = shared_from_this();
-  std::unique_lock lock(mutex_);
-  if (std::exchange(ended_, true)) return;
+  MutexLock lock(mutex_);
+  if (state_ != State::kOpen) return;
+  state_ = State::kEnded;
   std::shared_ptr<Handler> ended_handler = std::move(handler_);
-  lock.unlock();
+  lock.Unlock();
   limiter_.Close(account_, /*is_complete=*/false);
   status = Reworded(std::move(status));
   if (ended_handler != nullptr) ended_handler->OnEnded(status);
   ended_handler.reset();
   charge_ = {};
   Record(status);
-
-  lock.lock();
-  // A call whose clock was stopped must not wait for ever for its client to take the status.
-  if (time_limit_ == kNever) RestartClock();
-  status_ = std::move(status);
+  if (absl::IsResourceExhausted(status)) {
+    context_.AddTrailingMetadata(kTryStreamKey, TryStreamValue(status));
+  }
   last_ = std::move(last);
-  if (writing_) return;
-  lock.unlock();
-  SendStatus();
+
+  lock.Lock();
+  // Restart a stopped clock, or a client that never reads the status would keep the call open for
+  // ever.
+  if (time_limit_ == kNever) RestartClock();
+  if (writing_) {
+    deferred_status_ = std::move(status);
+    return;
+  }
+  lock.Unlock();
+  SendStatus(status);
 }
 
 void Reactor::Record(const absl::Status& status) const {
@@ -315,16 +329,18 @@ void Reactor::Record(const absl::Status& status) const {
       status);
 }
 
-void Reactor::SendStatus() {
+void Reactor::SendStatus(const absl::Status& status) {
+  HP_DCHECK(!last_ || status.ok());
   if (last_) return StartWriteAndFinish(&*last_, {}, grpc::Status::OK);
-  grpc::ServerGenericBidiReactor::Finish(ToGrpc(*status_));
+  grpc::ServerGenericBidiReactor::Finish(ToGrpc(status));
 }
 
 void Reactor::OnDone() {
   const auto self = shared_from_this();
   {
-    const std::lock_guard lock(mutex_);
-    done_ = true;
+    const MutexLock lock(mutex_);
+    HP_DCHECK(state_ == State::kEnded && !writing_);
+    state_ = State::kDone;
   }
   last_.reset();
   std::exchange(on_done_, nullptr)();

@@ -7,17 +7,18 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <optional>
 
 #include "absl/time/time.h"
+#include "kernels/base/mutex.h"
 #include "server/net/receive_limiter.h"
 #include "server/rpc/exchange.h"
 
 namespace halfpipe {
 
-// Every method is served as a stream of bytes. So a call is checked, and its time runs, before its
-// first message is read, and no message is parsed or serialized that need not be.
+// Every method, unary or not, is served as a bidirectional stream of raw bytes. That lets the
+// server authenticate a call and start its time limit before it reads the first message, and skip
+// protobuf's parsing and serializing for large tensors.
 class Reactor final : public grpc::ServerGenericBidiReactor,
                       public Exchange,
                       public ReceiveLimiter::Receiver,
@@ -32,9 +33,10 @@ class Reactor final : public grpc::ServerGenericBidiReactor,
   void Open(absl::Status refusal, std::function<void()> on_done);
 
   const Method& method() const { return method_; }
-  // When --max_run_time ends it.
+  // The time, as in Now(), at which --max_run_time ends the call.
   double time_limit() const { return time_limit_; }
-  // Ends it as too long. A later call also gives up on a client that does not take the status.
+  // Ends the call for exceeding --max_run_time. If this is called again after a grace period and
+  // the status has still not been sent, it resets the stream.
   void EndAsOverdue(double now);
   void NotifyHealthChanged();
 
@@ -62,12 +64,13 @@ class Reactor final : public grpc::ServerGenericBidiReactor,
   absl::Status Deliver(Handler& to, Incoming message);
   absl::StatusOr<grpc::ByteBuffer> ToBuffer(Outgoing message);
   void End(absl::Status status, std::optional<grpc::ByteBuffer> last);
-  // Ends the call without waiting for a write that its client does not take.
+  // Resets the stream. Unlike End(), it does not wait for a write that flow control has stalled.
   void CutOff(const absl::Status& status);
   bool IsPastDeadline() const;
+  // Names --max_run_time if that was the deadline, and clips a long message.
   absl::Status Reworded(absl::Status status) const;
   void Record(const absl::Status& status) const;
-  void SendStatus();
+  void SendStatus(const absl::Status& status);
 
   Host& host_;
   ReceiveLimiter& limiter_;
@@ -79,22 +82,28 @@ class Reactor final : public grpc::ServerGenericBidiReactor,
   const std::string peer_;
   const Caller caller_;  // with the client's own deadline
   ReceiveLimiter::Account account_;
-  // A call with its whole request may store, and must then not be reported as refused.
+  // Settles the race between Abort() and the end of the request. Once the whole request has arrived
+  // the call may store tensors, so it must no longer be reported as refused.
   enum class Upload : uint8_t { kArriving, kWhole, kAborted };
   std::atomic<Upload> upload_ = Upload::kArriving;
   std::function<void()> on_done_;
   Reservation charge_;
+  // gRPC owns each of these buffers while its read or write is in flight.
   grpc::ByteBuffer incoming_;
   grpc::ByteBuffer outgoing_;
+  std::optional<grpc::ByteBuffer> last_;  // sent with the status; set by the first End()
 
-  std::mutex mutex_;
-  std::shared_ptr<Handler> handler_;  // null once the call has ended
-  bool ended_ = false;
-  bool writing_ = false;
-  bool done_ = false;
-  // How the call ends, once its handler has been told.
-  std::optional<absl::Status> status_;
-  std::optional<grpc::ByteBuffer> last_;
+  enum class State : uint8_t {
+    kOpen,
+    kEnded,  // End() has been called, so no new read or write starts
+    kDone,   // gRPC has finished with the call, and `context_` is gone
+  };
+  Mutex mutex_;
+  State state_ ABSL_GUARDED_BY(mutex_) = State::kOpen;
+  std::shared_ptr<Handler> handler_ ABSL_GUARDED_BY(mutex_);  // null once the call has ended
+  bool writing_ ABSL_GUARDED_BY(mutex_) = false;
+  // The status of a call that ended during a write. It is sent when that write completes.
+  std::optional<absl::Status> deferred_status_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace halfpipe

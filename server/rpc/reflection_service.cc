@@ -1,4 +1,5 @@
-// gRPC's own reflection service takes a thread for each stream, and cannot ask for a token.
+// Server reflection. gRPC's built-in service will not do, because it takes a thread for each stream
+// and cannot require a token.
 #include <google/protobuf/descriptor.h>
 #include <google/protobuf/descriptor.pb.h>
 

@@ -4,12 +4,14 @@
 
 #include "absl/strings/str_cat.h"
 #include "kernels/base/status_macros.h"
+#include "proto/rpc.h"
 #include "server/memory/byte_size.h"
 
 namespace halfpipe {
 namespace {
 
-// Encoding more than this would keep a device's worker for longer than a tile.
+// A larger reply is encoded on a background thread, because it would block a device's worker for
+// longer than a tile of computation does.
 constexpr int64_t kMostBytesOnWorker = 256 * kKiB;
 
 class WholeRun final : public Call::Observer, public std::enable_shared_from_this<WholeRun> {
@@ -24,7 +26,7 @@ class WholeRun final : public Call::Observer, public std::enable_shared_from_thi
 
   absl::Status OnPlanned(const std::vector<Call::Output>& outputs, Call::Effect effect) override {
     HP_ASSIGN_OR_RETURN(const int64_t bytes, format_->Prepare(outputs, effect));
-    // They are held as a message and then as its bytes.
+    // Twice the size, because the reply exists both as a protobuf message and serialized.
     HP_ASSIGN_OR_RETURN(charge_, engine_.budget().Reserve(2 * bytes, "the reply"));
     return absl::OkStatus();
   }
@@ -88,11 +90,12 @@ void WholeRunHandler::Start(Request request, std::unique_ptr<ReplyFormat> format
                   });
 }
 
-absl::Status CheckReplySize(const Host& host, int64_t bytes, absl::string_view remedy) {
+absl::Status CheckReplySize(const Host& host, int64_t bytes, absl::string_view stream_advice) {
   if (bytes <= host.max_message_bytes) return absl::OkStatus();
-  return absl::ResourceExhaustedError(absl::StrCat("the reply would take ", FormatBytes(bytes),
-                                                   ", but --max_message_size is ",
-                                                   FormatBytes(host.max_message_bytes), remedy));
+  const absl::Status error = absl::ResourceExhaustedError(
+      absl::StrCat("the reply would take ", FormatBytes(bytes), ", but --max_message_size is ",
+                   FormatBytes(host.max_message_bytes), stream_advice));
+  return stream_advice.empty() ? error : AdviseStream(error);
 }
 
 }  // namespace halfpipe

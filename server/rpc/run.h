@@ -18,8 +18,8 @@ class ReplyFormat {
  public:
   virtual ~ReplyFormat() = default;
 
-  // Called before anything is computed, to refuse what Encode() could not send. Returns how many
-  // bytes that will have to write, as Outgoing::own_bytes() counts them.
+  // Called before anything is computed, so that a reply that could not be sent is refused early.
+  // Returns how many bytes Encode() will allocate, as Outgoing::own_bytes() counts them.
   virtual absl::StatusOr<int64_t> Prepare(const std::vector<Call::Output>& outputs,
                                           Call::Effect effect) = 0;
   // `tensors` are in the order of Prepare(). After an error nothing is stored.
@@ -27,7 +27,7 @@ class ReplyFormat {
                                           const Call::Stats& stats) = 0;
 };
 
-// A Call that counts in the metrics. Thread-safe.
+// A Call whose outcome and duration are recorded in the metrics. Thread-safe.
 class Run {
  public:
   using Done = std::function<void(absl::StatusOr<Outgoing>)>;
@@ -37,7 +37,7 @@ class Run {
   Call& call() const { return *call_; }
   // For a request with whole inputs. Calls `done` once, after storing what was to be stored.
   void StartWhole(Request request, std::unique_ptr<ReplyFormat> format, Done done);
-  // Stops it, unless `status` is OK. Only the first End() counts.
+  // Records the outcome, and cancels the call unless `status` is OK. Only the first End() counts.
   void End(const absl::Status& status);
 
  private:
@@ -62,9 +62,10 @@ class WholeRunHandler : public Handler {
   Run run_;
 };
 
-// More than the fields of an output's type take, with the framing around them and its elements.
+// An upper bound on the wire size of one output's dtype, shape and field headers.
 inline constexpr int64_t kOutputFramingBytes = 128;
-// RESOURCE_EXHAUSTED that ends with `remedy`, if a reply of `bytes` is too big for one message.
-absl::Status CheckReplySize(const Host& host, int64_t bytes, absl::string_view remedy);
+// RESOURCE_EXHAUSTED if a reply of `bytes` is above --max_message_size. Before anything is stored,
+// pass `stream_advice`: it ends the error's text, and the error is marked with AdviseStream().
+absl::Status CheckReplySize(const Host& host, int64_t bytes, absl::string_view stream_advice = "");
 
 }  // namespace halfpipe

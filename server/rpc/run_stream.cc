@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "kernels/base/check.h"
 #include "kernels/base/status_macros.h"
 
 namespace halfpipe {
@@ -20,12 +21,16 @@ RunStreamHandler::RunStreamHandler(Host& host, std::shared_ptr<Exchange> exchang
       uploads_(std::make_shared<Uploads>()) {}
 
 std::shared_ptr<RunStreamHandler::Uploads> RunStreamHandler::uploads() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return uploads_;
 }
 
 absl::Status RunStreamHandler::OnMessage(Incoming message) {
-  if (!started_.exchange(true)) return Start(std::move(message));
+  if (intake_ == Intake::kAwaitingStart) {
+    intake_ = Intake::kPlanning;
+    return Start(std::move(message));
+  }
+  HP_DCHECK(intake_ == Intake::kReceiving);
   if (const auto awaited = uploads()) HP_RETURN_IF_ERROR(AddChunk(std::move(message), *awaited));
   exchange().Read();
   return absl::OkStatus();
@@ -64,7 +69,8 @@ void RunStreamHandler::OnAdmitted(const std::map<std::string, Tensor>& room) {
   if (const auto awaited = uploads()) {
     for (const auto& [name, tensor] : room) awaited->try_emplace(name, name, tensor);
   }
-  admitted_ = true;
+  HP_DCHECK(intake_ == Intake::kPlanning);
+  intake_ = Intake::kReceiving;
   exchange().Write(std::move(header_));
   exchange().Read();
 }
@@ -89,40 +95,46 @@ absl::Status RunStreamHandler::AddChunk(Incoming message, Uploads& uploads) {
 }
 
 absl::Status RunStreamHandler::OnClosed() {
-  if (!started_) return OrderError();
+  if (intake_ == Intake::kAwaitingStart) return OrderError();
+  HP_DCHECK(intake_ == Intake::kReceiving);
   if (const auto awaited = uploads()) {
     for (const auto& [name, upload] : *awaited) HP_RETURN_IF_ERROR(upload.CheckComplete());
   }
-  closed_ = true;
-  Pump();
+  intake_ = Intake::kClosed;
+  WakeWriter();
   return absl::OkStatus();
 }
 
 void RunStreamHandler::OnComputed(const absl::Status& status) {
   if (!status.ok()) return exchange().Finish(status);
   computed_ = true;
-  Pump();
+  WakeWriter();
 }
 
 void RunStreamHandler::OnHealthChanged() {
-  // A stream that has asked for nothing is no reason to keep the server up.
-  if (!started_ && host().phase == Phase::kDraining) exchange().Finish(host().CheckPhase());
+  // A stream that has not sent `start` must not hold up the drain.
+  if (intake_ == Intake::kAwaitingStart && host().phase == Phase::kDraining) {
+    exchange().Finish(host().CheckPhase());
+  }
 }
 
 void RunStreamHandler::OnEnded(const absl::Status& status) {
-  std::shared_ptr<Uploads> uploads;
+  std::shared_ptr<Uploads> uploads;  // destroyed outside the lock
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     uploads.swap(uploads_);
   }
   run_.End(status);
 }
 
-void RunStreamHandler::Pump() {
+void RunStreamHandler::WakeWriter() {
   {
-    const std::lock_guard lock(mutex_);
-    has_news_ = true;
-    if (std::exchange(has_writer_, true)) return;
+    const MutexLock lock(mutex_);
+    if (writer_ != Writer::kIdle) {
+      writer_ = Writer::kWoken;
+      return;
+    }
+    writer_ = Writer::kActive;
   }
   WriteNext();
 }
@@ -131,14 +143,16 @@ void RunStreamHandler::OnWritten() { WriteNext(); }
 
 void RunStreamHandler::WriteNext() {
   while (!piece_) {
-    // Read first, since a last piece may come just before the end.
-    const bool is_over = computed_ && closed_;
+    // Test for the end before taking a piece. In the other order, a last piece that came between
+    // the two would be lost.
+    const bool is_over = computed_ && intake_ == Intake::kClosed;
     piece_ = run_.call().TakePiece();
     if (piece_) break;
     if (is_over) return Conclude();
-    const std::lock_guard lock(mutex_);
-    has_writer_ = std::exchange(has_news_, false);
-    if (!has_writer_) return;
+    const MutexLock lock(mutex_);
+    HP_DCHECK(writer_ != Writer::kIdle);
+    writer_ = writer_ == Writer::kWoken ? Writer::kActive : Writer::kIdle;
+    if (writer_ == Writer::kIdle) return;
   }
   WriteChunk();
 }

@@ -5,11 +5,11 @@
 #include <cstdint>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "kernels/base/mutex.h"
 #include "proto/convert.h"
 #include "server/rpc/compute_messages.h"
 #include "server/rpc/exchange.h"
@@ -17,9 +17,9 @@
 
 namespace halfpipe {
 
-// Reading and writing go on independently, each with one message under way. Reading never waits
-// for the computation, whose inputs have their room; the computation waits for its pieces to be
-// written.
+// Reading and writing are independent, each with one message in flight. Reading never waits for the
+// computation, because the inputs are allocated at admission. Writing applies backpressure: the
+// computation waits for its pieces of output to be written.
 class RunStreamHandler final : public Handler, public Call::Observer {
  public:
   RunStreamHandler(Host& host, std::shared_ptr<Exchange> exchange);
@@ -27,47 +27,60 @@ class RunStreamHandler final : public Handler, public Call::Observer {
  private:
   using Uploads = std::map<std::string, ChunkAssembler>;
 
+  // How far the client's side of the stream has come, in order.
+  enum class Intake : uint8_t {
+    kAwaitingStart,
+    kPlanning,   // `start` has arrived; nothing more is read until the call is admitted
+    kReceiving,  // the call is admitted, and its chunks are being read
+    kClosed,     // the client has half-closed, with every input complete
+  };
+  // The writer is a role that one thread at a time holds, and that lasts while a write is in
+  // flight.
+  enum class Writer : uint8_t {
+    kIdle,
+    kActive,
+    kWoken,  // active, and must look for work once more before it goes idle
+  };
+
   absl::Status OnMessage(Incoming message) override;
   absl::Status OnClosed() override;
-  bool admitted() const override { return admitted_; }
+  bool admitted() const override { return intake_ >= Intake::kReceiving; }
   void OnWritten() override;
   void OnHealthChanged() override;
   void OnEnded(const absl::Status& status) override;
 
   absl::Status OnPlanned(const std::vector<Call::Output>& outputs, Call::Effect effect) override;
   void OnAdmitted(const std::map<std::string, Tensor>& room) override;
-  void OnPieceReady() override { Pump(); }
+  void OnPieceReady() override { WakeWriter(); }
   void OnComputed(const absl::Status& status) override;
 
   absl::Status Start(Incoming message);
   absl::Status AddChunk(Incoming message, Uploads& uploads);
   std::shared_ptr<Uploads> uploads();
 
-  // Makes this thread the writer, unless there is one.
-  void Pump();
-  // The writer's steps. Its part ends when it finds nothing to write.
+  // Makes this thread the writer, or tells the active writer that there is more to do.
+  void WakeWriter();
+  // Only the writer calls these. It goes idle when WriteNext() finds nothing to write.
   void WriteNext();
   void WriteChunk();
   absl::Status WriteValues(v1::RunStreamResponse& reply, const Tensor& elements);
   void Conclude();
 
   Run run_;
-  std::atomic<bool> started_ = false;
-  std::atomic<bool> admitted_ = false;
-  std::atomic<bool> closed_ = false;
+  std::atomic<Intake> intake_ = Intake::kAwaitingStart;
   std::atomic<bool> computed_ = false;
   Encoding encoding_ = Encoding::kData;
   ReplyLimit limit_;
   std::map<int, std::string> output_names_;
   Outgoing header_;
   std::shared_ptr<const Reservation> values_charge_;  // for the one chunk that is being written
-  // The writer's: what is left of the piece that it is sending.
+  // The unsent rest of the current piece. Only the writer uses it.
   std::optional<Piece> piece_;
 
-  std::mutex mutex_;
-  std::shared_ptr<Uploads> uploads_;  // null once the call has ended
-  bool has_writer_ = true;            // the header comes first
-  bool has_news_ = false;
+  Mutex mutex_;
+  std::shared_ptr<Uploads> uploads_ ABSL_GUARDED_BY(mutex_);  // null once the call has ended
+  // It starts active, so that no chunk is written before OnAdmitted() has written the header.
+  Writer writer_ ABSL_GUARDED_BY(mutex_) = Writer::kActive;
 };
 
 }  // namespace halfpipe

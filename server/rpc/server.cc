@@ -15,7 +15,6 @@
 #include <future>
 #include <iterator>
 #include <list>
-#include <mutex>
 #include <optional>
 #include <unordered_map>
 #include <utility>
@@ -23,6 +22,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
+#include "kernels/base/mutex.h"
 #include "kernels/base/status_macros.h"
 #include "proto/rpc.h"
 #include "server/net/lingering_close.h"
@@ -38,15 +38,18 @@
 namespace halfpipe {
 namespace {
 
-// Calls that the memory budget does not count, so that they work when it is full.
+// The most calls that one connection may have open outside the memory budget. Status, health and
+// listing calls are outside it, so that they work on a full server.
 constexpr int kMostFreeCalls = 256;
 
 void SetLimits(grpc::ServerBuilder& builder, const Host& host, absl::Duration keepalive_time) {
   builder.SetMaxReceiveMessageSize(static_cast<int>(host.max_message_bytes));
-  // gRPC inflates a message whole, whatever that comes to, before it checks the size.
+  // Compression is off because gRPC decompresses a whole message before it checks the size, so a
+  // small message could exhaust the memory.
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
-  // Finds peers that have vanished, and lets clients ping twice as often as they are promised.
+  // Keepalive pings detect dead peers. Clients are told that they may ping every 10 s; allowing 5 s
+  // keeps a slightly early ping from drawing a GOAWAY.
   const auto keepalive_ms = static_cast<int>(absl::ToInt64Milliseconds(keepalive_time));
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, keepalive_ms);
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, keepalive_ms);
@@ -59,14 +62,16 @@ void SetLimits(grpc::ServerBuilder& builder, const Host& host, absl::Duration ke
 void SetTcpOptions(int socket, absl::Duration keepalive_time) {
   const int on = 1;
   setsockopt(socket, IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
-  // A ping cannot overtake data that a vanished peer does not acknowledge.
+  // Keepalive pings queue behind data that a dead peer never acknowledges, so TCP needs a timeout
+  // of its own.
   const auto timeout_ms = static_cast<int>(absl::ToInt64Milliseconds(keepalive_time));
   setsockopt(socket, IPPROTO_TCP, TCP_USER_TIMEOUT, &timeout_ms, sizeof(timeout_ms));
 }
 
-// gRPC 1.51 puts a callback thread to sleep for 100 ms whenever it has had no event for a second,
-// so a call to a quiet server may wait that long. Clients' callbacks run on the same threads, and
-// a call on a channel with no credentials fails at once without touching the network.
+// Keeps gRPC's callback threads awake. gRPC 1.51 puts one to sleep for 100 ms whenever it has had
+// no event for a second, so a call to a quiet server could wait that long. Client callbacks run on
+// the same threads, so a periodic dummy call prevents that. Its channel has no credentials, so it
+// fails at once without touching the network.
 class CallbackWaker {
  public:
   void Tick(double now) {
@@ -76,8 +81,8 @@ class CallbackWaker {
     const auto call = std::make_shared<std::pair<grpc::ClientContext, grpc::ByteBuffer>>();
     const grpc::Slice empty;
     const grpc::ByteBuffer request(&empty, 1);
-    // Never destroyed: if a callback lets go of the last channel, gRPC shuts the callback threads
-    // down from one of them, and aborts.
+    // Never destroyed: if a callback released the last channel, gRPC would shut the callback
+    // threads down from one of them, and abort.
     static auto* const stub = new grpc::GenericStub(grpc::CreateChannel("", /*creds=*/nullptr));
     stub->UnaryCall(&call->first, "/", {}, &request, &call->second, [call](const grpc::Status&) {});
   }
@@ -111,7 +116,7 @@ class GrpcServer final : public Server, public grpc::CallbackGenericService {
       call->Finish(absl::UnavailableError("the server is draining, and --drain_time has passed"));
     }
     StopAccepting();
-    // Whoever does not take that status in time is cut off.
+    // Clients get half a second to receive that status, and then their calls are cancelled.
     const std::future_status stopped = shutdown_.wait_for(std::chrono::milliseconds(500));
     StopLingering();
     if (stopped != std::future_status::ready) grpc_server_cancel_all_calls(server_->c_server());
@@ -149,14 +154,14 @@ class GrpcServer final : public Server, public grpc::CallbackGenericService {
     Tick();
     listener_.reset();
     StartLingering();
-    // It sends GOAWAY, and returns when the last connection has closed.
+    // Shutdown() sends GOAWAY and blocks until the last connection has closed, so it gets a thread.
     shutdown_ = std::async(std::launch::async, [this] { server_->Shutdown(); });
   }
 
   const std::string& address() const override { return address_; }
 
   bool has_work() const override {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     return std::ranges::any_of(
         calls_, [](const auto& call) { return call->method().access == Method::Access::kWork; });
   }
@@ -172,7 +177,8 @@ class GrpcServer final : public Server, public grpc::CallbackGenericService {
         Log(LogLevel::kWarning, read.message());
       }
     }
-    // During the drain, a call that was just opening may have missed the last notice.
+    // Notify on every tick of a drain, because a call that was still opening may have missed the
+    // last notification.
     const absl::Status health = host_.health();
     if (std::exchange(health_, health) != health || host_.phase == Phase::kDraining) {
       for (const auto& call : OpenCalls(kNever)) call->NotifyHealthChanged();
@@ -207,16 +213,16 @@ class GrpcServer final : public Server, public grpc::CallbackGenericService {
     absl::Status refusal = Admit(*context, method);
     const uint64_t client = reactor->caller().client;
     const bool is_free = !method.is_charged;
-    std::unique_lock lock(mutex_);
+    MutexLock lock(mutex_);
     const auto place = calls_.insert(calls_.end(), reactor);
     if (is_free && ++free_calls_[client] > kMostFreeCalls) {
       refusal.Update(absl::ResourceExhaustedError(
           absl::StrCat("this connection has ", kMostFreeCalls,
                        " calls open that run no program, which is the limit")));
     }
-    lock.unlock();
+    lock.Unlock();
     reactor->Open(std::move(refusal), [this, place, client, is_free] {
-      const std::lock_guard done_lock(mutex_);
+      const MutexLock done_lock(mutex_);
       calls_.erase(place);
       if (is_free && --free_calls_[client] == 0) free_calls_.erase(client);
     });
@@ -243,9 +249,9 @@ class GrpcServer final : public Server, public grpc::CallbackGenericService {
     return method.access == Method::Access::kWork ? host_.CheckPhase() : absl::OkStatus();
   }
 
-  // Those whose time limit is at most `time`.
+  // The open calls whose time limit is at most `time`. kNever gives all of them.
   std::vector<std::shared_ptr<Reactor>> OpenCalls(double time) const {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     std::vector<std::shared_ptr<Reactor>> calls;
     std::ranges::copy_if(calls_, std::back_inserter(calls),
                          [time](const auto& call) { return call->time_limit() <= time; });
@@ -264,9 +270,9 @@ class GrpcServer final : public Server, public grpc::CallbackGenericService {
   CallbackWaker waker_;
   ReceiveLimiter limiter_;
   std::atomic<uint64_t> last_request_id_ = 0;
-  mutable std::mutex mutex_;
-  std::list<std::shared_ptr<Reactor>> calls_;
-  std::unordered_map<uint64_t, int> free_calls_;  // by client
+  mutable Mutex mutex_;
+  std::list<std::shared_ptr<Reactor>> calls_ ABSL_GUARDED_BY(mutex_);
+  std::unordered_map<uint64_t, int> free_calls_ ABSL_GUARDED_BY(mutex_);  // by client
   std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> acceptor_;
   std::unique_ptr<grpc::Server> server_;
   std::unique_ptr<Listener> listener_;

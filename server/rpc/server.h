@@ -1,4 +1,4 @@
-// The port, and the calls that are open on it.
+// The gRPC server: its listening port, and the calls that are open on it.
 #pragma once
 
 #include <memory>
@@ -13,13 +13,13 @@
 
 namespace halfpipe {
 
-// For one thread, which calls Tick() several times a second.
+// Not thread-safe. One thread owns it, and calls Tick() several times a second.
 class Server {
  public:
   struct Options {
     // HOST:PORT or unix:PATH.
     std::string listen;
-    std::vector<SocketAddress> addresses;  // of `listen`
+    std::vector<SocketAddress> addresses;  // what `listen` resolves to
     TlsPaths tls;
     std::string token_file;
     absl::Duration max_run_time;
@@ -31,10 +31,10 @@ class Server {
   // Ends the calls that are left as UNAVAILABLE, and closes the port.
   virtual ~Server() = default;
 
-  // With the port that was chosen, if that was 0.
+  // The listening address. If port 0 was asked for, it has the port that the kernel chose.
   virtual const std::string& address() const = 0;
-  // Tells open calls of the host's phase, closes the port, and tells every connection to go away.
-  // Calls that are open carry on.
+  // Starts the drain: notifies open calls of the host's phase, closes the port, and sends GOAWAY on
+  // every connection. Open calls carry on.
   virtual void StopAccepting() = 0;
   // Whether a call is open that the drain should wait for.
   virtual bool has_work() const = 0;

@@ -36,7 +36,8 @@ void AdoptLibraryLogs() {
 #else
 namespace {
 
-// The last words before an abort would never leave the log's queue.
+// A fatal message is also written directly, because the process aborts before the asynchronous log
+// would write it.
 void Forward(const std::string& text, bool is_fatal) {
   if (is_fatal) std::fprintf(stderr, "%s\n", text.c_str());
   Log(LogLevel::kWarning, text);
@@ -49,6 +50,7 @@ void AdoptLibraryLogs() {
       [](google::protobuf::LogLevel level, const char*, int, const std::string& text) {
         Forward(absl::StrCat("protobuf: ", text), level == google::protobuf::LOGLEVEL_FATAL);
       });
+  // These releases of gRPC have no fatal severity, so only the text shows that an abort follows.
   gpr_set_log_function([](gpr_log_func_args* line) {
     Forward(absl::StrCat("gRPC: ", line->message),
             absl::StartsWithIgnoreCase(line->message, "assertion failed"));

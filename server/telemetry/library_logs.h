@@ -1,4 +1,5 @@
-// gRPC and Protocol Buffers write to standard error by themselves, from threads that must not wait.
+// By default gRPC and Protocol Buffers write straight to standard error, which can block gRPC's
+// threads.
 #pragma once
 
 namespace halfpipe {

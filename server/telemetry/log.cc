@@ -22,7 +22,7 @@ constexpr std::array<absl::string_view, 4> kNames = {"debug", "info", "warning",
 constexpr std::array kLevels = {spdlog::level::debug, spdlog::level::info, spdlog::level::warn,
                                 spdlog::level::err};
 
-// Libraries' threads may go on logging, and the queue must run dry.
+// Set by StopLog(). gRPC's threads may go on logging, and would keep the queue from emptying.
 std::atomic<bool> stopped = false;
 
 spdlog::level::level_enum ToSpdlog(LogLevel level) { return kLevels[static_cast<size_t>(level)]; }
@@ -53,7 +53,8 @@ void StartLog(LogLevel least) {
 
 bool StopLog() {
   stopped = true;
-  // This leaves the queue only after the lines before it have been written.
+  // The flush request is queued behind all earlier lines, so an empty queue means that they are
+  // written.
   spdlog::default_logger_raw()->flush();
   const auto end = std::chrono::steady_clock::now() + std::chrono::seconds(2);
   while (spdlog::thread_pool()->queue_size() > 0) {

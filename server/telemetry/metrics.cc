@@ -45,13 +45,12 @@ class EngineState final : public prometheus::Collectable {
     const auto counter = [&](const char* name, const char* help, int64_t value) {
       Counters(now, name, help).Add({}).Increment(static_cast<double>(value));
     };
-    for (const Dispatcher::DeviceQueue& device_queue : engine_.dispatcher().device_queues()) {
-      const prometheus::Labels device = {{"device", device_queue.device.description().name}};
-      const Device::Memory memory = engine_.MemoryOf(device_queue.device);
-      gauge("halfpipe_device_up", "0 once the device is lost.", device_queue.device.health().ok(),
-            device);
+    for (const Dispatcher::DeviceQueue& queue : engine_.dispatcher().device_queues()) {
+      const prometheus::Labels device = {{"device", queue.device.description().name}};
+      const Device::Memory memory = engine_.MemoryOf(queue.device);
+      gauge("halfpipe_device_up", "0 once the device is lost.", queue.device.health().ok(), device);
       gauge("halfpipe_queue_depth", "Calls that wait for or use the device's workers.",
-            device_queue.pool.queue_depth(), device);
+            queue.pool.queue_depth(), device);
       gauge("halfpipe_memory_limit_bytes", "The device's memory limit.", memory.limit_bytes,
             device);
       gauge("halfpipe_memory_used_bytes", "Resident tensors and what calls have reserved.",
@@ -108,9 +107,9 @@ absl::StatusOr<std::shared_ptr<void>> Metrics::Expose(const std::string& address
     std::shared_ptr<EngineState> state;
     prometheus::Exposer exposer;
   };
-  for (const Dispatcher::DeviceQueue& device_queue : engine.dispatcher().device_queues()) {
-    // A series that starts at 0 shows its first increase.
-    const std::string& device = device_queue.device.description().name;
+  for (const Dispatcher::DeviceQueue& queue : engine.dispatcher().device_queues()) {
+    // Create these series at 0, or Prometheus's rate() would miss their first increment.
+    const std::string& device = queue.device.description().name;
     families_->runs.Add({{"device", device}, {"status", "OK"}});
     families_->fallbacks.Add({{"device", device}});
   }
