@@ -1,4 +1,5 @@
-// bench-wire COMMAND: the calls that must come from C++, and the bare gRPC servers beside them.
+// bench-wire COMMAND: the benchmarks' C++ clients, and the plain gRPC echo servers that are their
+// baseline.
 //
 //   echo      serves Run and RunStream by sending back what it got
 //   call      makes 1 KiB calls; prints their median time, their number, and the number that failed
@@ -16,8 +17,8 @@
 #include <functional>
 #include <iostream>
 #include <map>
-#include <mutex>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "absl/flags/flag.h"
@@ -25,6 +26,7 @@
 #include "halfpipe/client.h"
 #include "halfpipe/half.h"
 #include "halfpipe/v1/compute.grpc.pb.h"
+#include "kernels/base/mutex.h"
 
 ABSL_FLAG(std::vector<std::string>, servers, {}, "the server, or for the SDK several replicas");
 ABSL_FLAG(bool, sdk, false, "call through the SDK rather than a bare stub");
@@ -147,7 +149,7 @@ std::function<bool()> SmallCall() {
   const Tensor x = Counting(1024, 0);
   const Tensor want = Counting(1024, GetFlag(FLAGS_echoes) ? 0 : 1);
   if (GetFlag(FLAGS_sdk)) {
-    // Each replica must then be given the weights too.
+    // With replicas the call uses Weights, so that it covers their upload to each replica.
     const Weights one(Counting(2, 1));
     const bool replicas = GetFlag(FLAGS_servers).size() > 1;
     return [=, client = Connect()] {
@@ -170,12 +172,28 @@ std::function<bool()> SmallCall() {
   };
 }
 
+// Collects the seconds that each call took, from all threads.
+class CallTimes {
+ public:
+  void Add(double seconds) {
+    const MutexLock lock(mutex_);
+    times_.push_back(seconds);
+  }
+  std::vector<double> Take() {
+    const MutexLock lock(mutex_);
+    return std::move(times_);
+  }
+
+ private:
+  Mutex mutex_;
+  std::vector<double> times_ ABSL_GUARDED_BY(mutex_);
+};
+
 void Call() {
   const std::function<bool()> call = SmallCall();
   Require(call(), "the first call failed");
   const double end = Now() + GetFlag(FLAGS_seconds);
-  std::mutex mutex;
-  std::vector<double> times;
+  CallTimes recorded;
   std::atomic<int64_t> failures = 0;
   {
     std::vector<std::jthread> callers(GetFlag(FLAGS_callers));
@@ -183,13 +201,12 @@ void Call() {
       caller = std::jthread([&] {
         for (double start = Now(); start < end; start = Now()) {
           if (!call()) ++failures;
-          const double time = Now() - start;
-          const std::lock_guard lock(mutex);
-          times.push_back(time);
+          recorded.Add(Now() - start);
         }
       });
     }
   }
+  std::vector<double> times = recorded.Take();
   std::ranges::sort(times);
   std::cout << times.at(times.size() / 2) << ' ' << times.size() << ' ' << failures << '\n';
 }
@@ -249,7 +266,8 @@ void Stream() {
 int main(int argc, char** argv) {
   namespace bench = halfpipe::bench;
   const std::vector<char*> arguments = absl::ParseCommandLine(argc, argv);
-  // Doubles the echo's throughput. The SDK runs with glibc's defaults, as in its users' programs.
+  // Keeping freed buffers in the heap doubles the echo's throughput. The SDK runs with glibc's
+  // defaults, as in its users' programs.
   if (!absl::GetFlag(FLAGS_sdk)) {
     mallopt(M_MMAP_THRESHOLD, 32 * bench::kMiB);
     mallopt(M_TRIM_THRESHOLD, 1024 * bench::kMiB);

@@ -25,7 +25,8 @@ bool IsLoopbackName(absl::string_view host) {
   return host == "localhost" || absl::EndsWith(host, ".localhost");
 }
 
-// A connection to the unspecified address, 0.0.0.0 or ::, goes to loopback too.
+// A connection to the unspecified address, 0.0.0.0 or ::, goes to loopback too. The server's test
+// differs in this, since a listener there is open to the network.
 bool IsLoopback(in_addr_t network_order) {
   const uint32_t ip = ntohl(network_order);
   return ip >> 24 == IN_LOOPBACKNET || ip == INADDR_ANY;
@@ -91,7 +92,7 @@ bool IsLocalAddress(absl::string_view address) {
 }
 
 bool MayUseProxy(absl::string_view address) {
-  // gRPC reads just these. Without any of them, there is no reason to look the name up.
+  // gRPC reads only these variables. If none is set, the DNS lookup can be skipped.
   constexpr std::array kVariables = {"grpc_proxy", "https_proxy", "http_proxy"};
   const auto is_set = [](const char* name) { return std::getenv(name) != nullptr; };
   return std::ranges::any_of(kVariables, is_set) && !IsLocalAddress(address);

@@ -52,7 +52,8 @@ Effect EffectOf(const RunOptions& options) {
   return options.store.empty() ? Effect::kReads : Effect::kChanges;
 }
 
-// Bounds the wait for something that accepts a connection and then says nothing.
+// Options for the first call. Its deadline bounds the wait for a peer that accepts the connection
+// and then never answers.
 CallOptions Greeting(const ClientOptions& options, absl::Time deadline) {
   return {.deadline = std::min(deadline, absl::Now() + options.retry_for + absl::Seconds(20))};
 }

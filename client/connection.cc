@@ -14,6 +14,7 @@
 #include "absl/time/clock.h"
 #include "client/address.h"
 #include "halfpipe/v1/compute.grpc.pb.h"
+#include "kernels/base/check.h"
 #include "proto/rpc.h"
 
 namespace halfpipe {
@@ -30,16 +31,17 @@ std::shared_ptr<grpc::ChannelCredentials> Credentials(const TlsPem* pem) {
 grpc::ChannelArguments Arguments(const std::string& address, const std::string& authority,
                                  const ChannelSecurity& security) {
   grpc::ChannelArguments arguments;
-  // The server refuses an oversized reply before it stores anything. A lower limit here could not.
+  // No limit of our own. The server refuses an oversized reply before it stores anything, whereas a
+  // limit here would fail a call that has already stored.
   arguments.SetMaxReceiveMessageSize(kMaxReplyBytes);
   if (!MayUseProxy(address)) arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
-  // Notices a server that has vanished. It allows a ping every 10 seconds.
+  // Keepalive pings detect a dead server. The server allows one every 10 seconds.
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, 20'000);
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 20'000);
   arguments.SetInt(kPingTimeoutArgument, 20'000);
   arguments.SetInt(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
-  // gRPC's own pauses grow to two minutes, far longer than a restart takes.
+  // gRPC's default reconnect backoff grows to two minutes, far longer than a restart takes.
   arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000);
   arguments.SetInt(GRPC_ARG_DNS_MIN_TIME_BETWEEN_RESOLUTIONS_MS, 1000);
@@ -48,7 +50,7 @@ grpc::ChannelArguments Arguments(const std::string& address, const std::string& 
   const bool renamed = !security.server_name.empty();
   if (const std::string& name = renamed ? security.server_name : authority; !name.empty()) {
     arguments.SetString(GRPC_ARG_DEFAULT_AUTHORITY, name);
-    // This goes into the handshake as it is, where a port has no place.
+    // gRPC sends this name unchanged as the TLS server name (SNI), which must have no port.
     if (security.tls) {
       arguments.SetSslTargetNameOverride(renamed ? name : name.substr(0, name.rfind(':')));
     }
@@ -68,11 +70,14 @@ void Address(const Envelope& envelope, grpc::ClientContext& context) {
 
 absl::Status Conclude(const grpc::Status& status, const grpc::ClientContext& context,
                       Envelope& envelope) {
-  for (const auto& [key, value] : context.GetServerTrailingMetadata()) {
+  const Trailers& trailers = context.GetServerTrailingMetadata();
+  for (const auto& [key, value] : trailers) {
     if (key == kInstanceIdKey) envelope.instance_id.assign(value.data(), value.size());
     if (key == kRequestIdKey) envelope.request_id.assign(value.data(), value.size());
   }
-  return FromGrpc(status);
+  absl::Status result = FromGrpc(status);
+  envelope.try_stream = ShouldTryStream(result, trailers);
+  return result;
 }
 
 auto MethodFor(const v1::RunRequest&) { return &Stub::Run; }
@@ -101,7 +106,7 @@ grpc::ByteBuffer StartMessage(const v1::RunRequest& start) {
   return {&slice, 1};
 }
 
-// Refers to the elements, so they go from the tensor to the socket with no copy between.
+// The buffer refers to the tensor's memory, so the elements reach the socket without a copy.
 grpc::ByteBuffer ChunkMessage(const std::string& name, int64_t offset, const Tensor& elements) {
   v1::Chunk chunk;
   chunk.set_name(name);
@@ -182,6 +187,7 @@ class Pump {
     const auto& [name, tensor] = call_.uploads[next];
     const int64_t count =
         std::min(tensor.elements() - sent_[next], call_.chunk_bytes / SizeOf(tensor.dtype()));
+    HP_DCHECK(count > 0);  // Router keeps `chunk_bytes` at one element or more.
     const Tensor elements = tensor.Slice(sent_[next], {count});
     stream_->Write(ChunkMessage(name, sent_[next], elements), Expect(written_));
     sent_[next] += count;
@@ -194,9 +200,10 @@ class Pump {
     stream_->Read(&reply_, Expect(read_));
   }
 
-  // The first rows can be computed once the weights and those rows of each other input are there.
-  // Weights are seldom as long as the batch, so the inputs with fewer rows go first, and inputs
-  // with as many rows advance together.
+  // Chooses the input to send a chunk of next, or returns sent_.size() if all are sent. The server
+  // can compute rows once it has all the weights and those rows of the other inputs. Weights seldom
+  // have as many rows as the batch, so inputs with fewer rows go first, and inputs with equally
+  // many advance together.
   size_t NextUpload() const {
     size_t best = sent_.size();
     std::pair<int64_t, double> best_rank;
@@ -214,7 +221,7 @@ class Pump {
     return best;
   }
 
-  // Their addresses are the queue's tags.
+  // The addresses of these members are the completion queue's tags.
   Handler started_ = &Pump::OnStarted;
   Handler written_ = &Pump::OnWritten;
   Handler read_ = &Pump::OnRead;
@@ -227,7 +234,7 @@ class Pump {
   v1::RunStreamResponse reply_;
   grpc::Status status_;
   absl::Status refusal_;
-  // In elements, for each upload.
+  // How many elements of each upload have been sent.
   std::vector<int64_t> sent_;
   int64_t bytes_in_flight_ = 0;
   int pending_ = 0;
@@ -250,7 +257,7 @@ Connection::Connection(std::string address, std::string authority, ChannelSecuri
 Connection::~Connection() = default;
 
 std::shared_ptr<Connection::Channel> Connection::CurrentChannel() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const std::shared_ptr<const TlsPem> pem = security_.tls ? security_.tls->Current() : nullptr;
   if (channel_ == nullptr ||
       (channel_->pem != pem &&
@@ -267,7 +274,7 @@ bool Connection::Connected() const {
 }
 
 void Connection::PauseUntil(absl::Time time) const {
-  // gRPC makes headway on a connection only while some thread waits inside it.
+  // gRPC polls a connecting socket only while some thread is blocked in gRPC, so wait there.
   if (Connected()) {
     absl::SleepFor(time - absl::Now());
   } else {

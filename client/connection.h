@@ -5,7 +5,6 @@
 #include <functional>
 #include <limits>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <vector>
 
@@ -13,6 +12,7 @@
 #include "absl/time/time.h"
 #include "client/credentials.h"
 #include "halfpipe/tensor.h"
+#include "kernels/base/mutex.h"
 
 namespace halfpipe {
 namespace v1 {
@@ -23,7 +23,7 @@ class RunStreamResponse;
 // The largest reply that a Connection receives, which is also the most that protobuf can parse.
 inline constexpr int kMaxReplyBytes = std::numeric_limits<int>::max();
 
-// What one attempt carries beside its messages.
+// The deadline and metadata of one attempt: what is sent, and what comes back in the trailers.
 struct Envelope {
   absl::Time deadline = absl::InfiniteFuture();
   std::string token;
@@ -33,6 +33,8 @@ struct Envelope {
   // Filled in from the reply, and empty if no server answered.
   std::string instance_id;
   std::string request_id;
+  // Whether the last RPC was refused with nothing stored, and might succeed as a RunStream.
+  bool try_stream = false;
 };
 
 struct StreamedCall {
@@ -44,7 +46,7 @@ struct StreamedCall {
   const v1::RunRequest& start;
   std::vector<Upload> uploads;
   int64_t chunk_bytes = 0;
-  // Takes the bytes of elements in each chunk that has been written.
+  // Called after each chunk is written, with the size of its elements in bytes.
   std::function<void(int64_t)> on_sent;
   // An error cancels the call and becomes its result.
   std::function<absl::Status(v1::RunStreamResponse&)> on_reply;
@@ -60,7 +62,7 @@ class Connection {
   const std::string& address() const { return address_; }
   // Starts to connect if it is not connected.
   bool Connected() const;
-  // Pauses until `time`, or less long if that gets a lost connection back.
+  // Sleeps until `time`. If the channel is not connected, it returns as soon as it connects.
   void PauseUntil(absl::Time time) const;
 
   // For the request and response types of ComputeService's unary methods.
@@ -81,8 +83,8 @@ class Connection {
   const std::string address_;
   const std::string authority_;
   const ChannelSecurity security_;
-  mutable std::mutex mutex_;
-  mutable std::shared_ptr<Channel> channel_;
+  mutable Mutex mutex_;
+  mutable std::shared_ptr<Channel> channel_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace halfpipe

@@ -16,7 +16,7 @@ void PrintWarning(const std::string& line) {
   std::cerr << absl::StrCat("halfpipe: warning: ", line, "\n");
 }
 
-// gRPC ends the process over any other byte in a header.
+// gRPC aborts the process if a header holds a byte that is not printable ASCII.
 bool FitsHeader(absl::string_view token) { return std::ranges::all_of(token, absl::ascii_isprint); }
 
 }  // namespace
@@ -31,24 +31,29 @@ absl::StatusOr<ChannelSecurity> ChannelSecurity::Open(const ClientOptions& optio
 }
 
 absl::Status TokenSource::Load() {
-  if (!FitsHeader(token_)) return absl::InvalidArgumentError("the token is not printable ASCII");
+  if (!FitsHeader(fixed_token_)) {
+    return absl::InvalidArgumentError("the token is not printable ASCII");
+  }
   if (file_.empty()) return absl::OkStatus();
-  if (!token_.empty()) return absl::InvalidArgumentError("give a token or a token file, not both");
+  if (!fixed_token_.empty()) {
+    return absl::InvalidArgumentError("give a token or a token file, not both");
+  }
+  const MutexLock lock(mutex_);
   return ReadFile();
 }
 
 std::string TokenSource::Current() {
-  if (file_.empty()) return token_;
-  const std::lock_guard lock(mutex_);
+  if (file_.empty()) return fixed_token_;
+  const MutexLock lock(mutex_);
   if (std::chrono::steady_clock::now() >= next_read_) ReadFile().IgnoreError();
-  return token_;
+  return file_token_;
 }
 
 bool TokenSource::HasOtherThan(const std::string& refused) {
   if (file_.empty()) return false;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   ReadFile().IgnoreError();
-  return token_ != refused;
+  return file_token_ != refused;
 }
 
 std::string TokenSource::Advice(const std::string& sent) const {
@@ -68,7 +73,7 @@ absl::Status TokenSource::ReadFile() {
   if (!FitsHeader(token)) {
     return absl::InvalidArgumentError("the token in " + file_ + " is not printable ASCII");
   }
-  token_ = std::string(token);
+  file_token_ = std::string(token);
   return absl::OkStatus();
 }
 

@@ -3,18 +3,18 @@
 
 #include <chrono>
 #include <memory>
-#include <mutex>
 #include <string>
 
 #include "absl/status/statusor.h"
 #include "halfpipe/client_options.h"
+#include "kernels/base/mutex.h"
 #include "proto/tls_files.h"
 
 namespace halfpipe {
 
 // What all of a client's connections share to set up TLS.
 struct ChannelSecurity {
-  // Finds the mistakes that gRPC would report only as a connection that never comes.
+  // Validates the TLS files now, because gRPC would report a bad one only as a failure to connect.
   static absl::StatusOr<ChannelSecurity> Open(const ClientOptions& options);
 
   // Null for plain text.
@@ -27,24 +27,26 @@ struct ChannelSecurity {
 class TokenSource {
  public:
   explicit TokenSource(const ClientOptions& options)
-      : file_(options.token_file), token_(options.token) {}
+      : file_(options.token_file), fixed_token_(options.token) {}
 
   // Call once, before the rest.
   absl::Status Load();
-  // At most a second behind the file. While that is missing or damaged, the last good token.
+  // Rereads the file at most once a second. While it is missing or damaged, returns the last good
+  // token.
   std::string Current();
-  // Looks at the file now, and returns whether it holds another token than `refused`.
+  // Rereads the file now, and returns whether its token differs from `refused`.
   bool HasOtherThan(const std::string& refused);
   // What to tell a caller whose token `sent` was refused. It never holds the token.
   std::string Advice(const std::string& sent) const;
 
  private:
-  absl::Status ReadFile();
+  absl::Status ReadFile() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const std::string file_;
-  std::mutex mutex_;
-  std::string token_;
-  std::chrono::steady_clock::time_point next_read_;
+  const std::string fixed_token_;  // used if there is no `file_`
+  Mutex mutex_;
+  std::string file_token_ ABSL_GUARDED_BY(mutex_);
+  std::chrono::steady_clock::time_point next_read_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace halfpipe

@@ -11,6 +11,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "client/address.h"
+#include "kernels/base/check.h"
 #include "kernels/base/status_macros.h"
 
 namespace halfpipe {
@@ -19,7 +20,7 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 constexpr auto kRefreshPeriod = std::chrono::seconds(5);
-// How long a replica that failed a call is passed over.
+// How long a replica is skipped after it has failed a call.
 constexpr auto kRest = std::chrono::seconds(1);
 
 absl::StatusOr<std::set<std::string>> Resolve(const std::string& name) {
@@ -48,13 +49,29 @@ absl::StatusOr<std::set<std::string>> Resolve(const std::string& name) {
 
 }  // namespace
 
+bool UploadGate::Enter(absl::Time deadline) {
+  const MutexLock lock(mutex_);
+  while (uploading_ && upload_ended_.WaitUntil(mutex_, absl::ToChronoTime(deadline))) continue;
+  return !std::exchange(uploading_, true);
+}
+
+void UploadGate::Leave() {
+  const MutexLock lock(mutex_);
+  HP_DCHECK(uploading_);
+  uploading_ = false;
+  upload_ended_.NotifyAll();
+}
+
 absl::StatusOr<std::unique_ptr<ReplicaSet>> ReplicaSet::Create(std::vector<std::string> names,
                                                                const ChannelSecurity& security) {
   if (names.empty()) return absl::InvalidArgumentError("the list of replicas is empty");
   for (const std::string& name : names) HP_RETURN_IF_ERROR(CheckAddress(name));
   std::unique_ptr<ReplicaSet> set(new ReplicaSet(std::move(names), security));
   absl::Status resolved = set->Refresh();
-  if (set->replicas_.empty()) return resolved;
+  {
+    const MutexLock lock(set->mutex_);
+    if (set->replicas_.empty()) return resolved;
+  }
   set->refresher_ = std::thread(&ReplicaSet::RefreshUntilStopped, set.get());
   return set;
 }
@@ -64,10 +81,10 @@ ReplicaSet::ReplicaSet(std::vector<std::string> names, ChannelSecurity security)
 
 ReplicaSet::~ReplicaSet() {
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     stopping_ = true;
   }
-  stop_.notify_one();
+  stop_.NotifyOne();
   if (refresher_.joinable()) refresher_.join();
 }
 
@@ -79,7 +96,8 @@ std::shared_ptr<Replica> ReplicaSet::Pick() {
     return std::tuple(!good, good ? Clock::time_point() : failed_at,
                       replica.calls_in_flight.load());
   };
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
+  HP_DCHECK(!replicas_.empty());
   size_t best = (turn_ + 1) % replicas_.size();
   auto best_rank = rank(*replicas_[best]);
   for (size_t step = 2; step <= replicas_.size(); ++step) {
@@ -94,7 +112,7 @@ std::shared_ptr<Replica> ReplicaSet::Pick() {
 }
 
 bool ReplicaSet::AnyUntriedSince(Clock::time_point time) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return std::ranges::any_of(replicas_,
                              [&](const auto& replica) { return replica->failed_at.load() < time; });
 }
@@ -117,18 +135,20 @@ absl::Status ReplicaSet::Refresh() {
     }
     all.insert(all.end(), groups_[i].begin(), groups_[i].end());
   }
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   replicas_.swap(all);
   return status;
 }
 
 void ReplicaSet::RefreshUntilStopped() {
-  std::unique_lock lock(mutex_);
-  while (!stop_.wait_for(lock, kRefreshPeriod, [this] { return stopping_; })) {
-    lock.unlock();
-    Refresh().IgnoreError();
-    lock.lock();
-  }
+  while (WaitForNextRefresh()) Refresh().IgnoreError();
+}
+
+bool ReplicaSet::WaitForNextRefresh() {
+  const Clock::time_point due = Clock::now() + kRefreshPeriod;
+  const MutexLock lock(mutex_);
+  while (!stopping_ && stop_.WaitUntil(mutex_, due)) continue;
+  return !stopping_;
 }
 
 }  // namespace halfpipe

@@ -11,6 +11,7 @@
 #include "absl/time/clock.h"
 #include "client/address.h"
 #include "halfpipe/client.h"
+#include "kernels/base/check.h"
 #include "kernels/base/status_macros.h"
 
 namespace halfpipe {
@@ -21,13 +22,14 @@ using Clock = std::chrono::steady_clock;
 constexpr absl::string_view kRestartPayload = "halfpipe/restart";
 constexpr absl::string_view kRequestIdPayload = "halfpipe/request-id";
 
-// Pauses that double, with jitter so that the clients of a restarted server do not come together.
+// Exponential backoff, with jitter so that the clients of a restarted server do not all retry at
+// once.
 class Backoff {
  public:
   Backoff(absl::Duration patience, absl::Time deadline)
       : patience_(patience), deadline_(deadline) {}
 
-  // The first call starts the patience.
+  // Whether the retry budget, `patience`, is spent. It counts from the first call of this method.
   bool Exhausted() {
     const absl::Time now = absl::Now();
     deadline_ = std::min(deadline_, now + patience_);
@@ -47,12 +49,14 @@ class Backoff {
   absl::Duration pause_ = absl::Milliseconds(20);
 };
 
-// The SDK never cancels but for a callback, so CANCELLED comes from a server that is shutting down.
+// The SDK cancels a call only when a callback fails, and then reports the callback's error. So
+// CANCELLED comes from a server that is shutting down.
 bool IsAway(const absl::Status& status) {
   return absl::IsUnavailable(status) || absl::IsCancelled(status);
 }
 
-// Adds what the caller cannot tell from the server's or gRPC's own words.
+// Adds the request id to an error. For a lost connection or a deadline it also adds the address,
+// and a warning if the call may have changed resident tensors.
 absl::Status Explained(const absl::Status& status, const Attempt& attempt, bool changes) {
   if (status.ok()) return status;
   absl::Status result = status;
@@ -105,6 +109,7 @@ absl::StatusOr<std::shared_ptr<Router>> Router::ToReplicas(std::vector<std::stri
 
 absl::Status Router::Call(Effect effect, absl::Time deadline,
                           absl::FunctionRef<absl::Status(Attempt&)> call) {
+  HP_DCHECK((server_ == nullptr) != (replicas_ == nullptr));
   if (replicas_ && effect >= Effect::kUploads) {
     return absl::FailedPreconditionError(
         "a client of replicas cannot store or delete, since only one of them would change; "
@@ -117,7 +122,8 @@ absl::Status Router::Call(Effect effect, absl::Time deadline,
     const std::shared_ptr<Replica> replica = replicas_ ? replicas_->Pick() : server_;
     Attempt attempt{*replica, {.deadline = deadline, .token = tokens_.Current()}};
     if (effect != Effect::kInspects) attempt.envelope.required_instance = Instance();
-    // What gets only one attempt does not spend it on a connection known to be down.
+    // A call that cannot be retried must not waste its one attempt on a channel that is down, so
+    // health checks are retried in its place until the server answers.
     const bool probe = effect == Effect::kChanges && !replica->connection.Connected();
     absl::Status status = [&] {
       ++replica->calls_in_flight;
@@ -154,7 +160,7 @@ void Router::FitChunksTo(int64_t max_message_bytes) {
 }
 
 std::string Router::Instance() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return instance_;
 }
 
@@ -164,7 +170,7 @@ absl::Status Router::Review(const Attempt& attempt, absl::Status status) {
   if (replicas_ || options_.follow_restarts || answered.empty()) return status;
   if (status.ok() && answered == required) return status;
 
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (instance_.empty()) instance_ = answered;
   if (absl::IsFailedPrecondition(status) && !required.empty() && answered != required) {
     if (instance_ == required) instance_ = answered;
@@ -176,7 +182,7 @@ absl::Status Router::Review(const Attempt& attempt, absl::Status status) {
     restart.SetPayload(kRestartPayload, absl::Cord(answered));
     return restart;
   }
-  // Another thread may have been the one that was told.
+  // The restart may have been reported to another thread, so explain why a tensor is missing.
   if (absl::IsNotFound(status) && restarted_) {
     return absl::NotFoundError(
         absl::StrCat(status.message(), "\n(the server has restarted since this client connected)"));

@@ -1,10 +1,10 @@
-// Decides where each attempt at a call goes, and whether there is another.
+// Load balancing and retries: which server each attempt at a call goes to, and whether to try
+// again.
 #pragma once
 
 #include <atomic>
 #include <cstdint>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <vector>
 
@@ -15,6 +15,7 @@
 #include "client/credentials.h"
 #include "client/replicas.h"
 #include "halfpipe/client_options.h"
+#include "kernels/base/mutex.h"
 
 namespace halfpipe {
 
@@ -30,22 +31,23 @@ enum class Effect : uint8_t {
 struct Attempt {
   Replica& replica;
   Envelope envelope;
-  // Set by the call once it has done something that must not happen twice.
+  // Forbids a retry. The call sets it once it has done something that must not happen twice, such
+  // as passing a chunk to the callback.
   bool is_last = false;
 };
 
 // Thread-safe.
 class Router {
  public:
-  // Neither makes a call.
+  // Neither contacts a server.
   static absl::StatusOr<std::shared_ptr<Router>> ToServer(const std::string& address,
                                                           const ClientOptions& options);
   static absl::StatusOr<std::shared_ptr<Router>> ToReplicas(std::vector<std::string> addresses,
                                                             const ClientOptions& options);
 
-  // The most elements, in bytes, for one request to carry.
+  // The most bytes of tensor elements that one request may carry.
   int64_t chunk_bytes() const { return chunk_bytes_; }
-  // Takes note of a server's limit. Zero: it has not said.
+  // Lowers chunk_bytes() to fit a server's message limit. Zero means that the server reported none.
   void FitChunksTo(int64_t max_message_bytes);
 
   absl::Status Call(Effect effect, absl::Time deadline,
@@ -57,7 +59,8 @@ class Router {
   static absl::StatusOr<std::shared_ptr<Router>> Create(const ClientOptions& options);
 
   std::string Instance();
-  // Takes note of who answered, and turns a refusal by a new instance into a clear error.
+  // Records which instance answered, and turns the refusal by a restarted server into a clear
+  // error.
   absl::Status Review(const Attempt& attempt, absl::Status status);
 
   const ClientOptions options_;
@@ -68,10 +71,10 @@ class Router {
   std::shared_ptr<Replica> server_;
   std::unique_ptr<ReplicaSet> replicas_;
 
-  std::mutex mutex_;
-  // The instance that `server_` is held to. Empty until it first answers.
-  std::string instance_;
-  bool restarted_ = false;
+  Mutex mutex_;
+  // The server instance that calls to `server_` are pinned to. Empty until it first answers.
+  std::string instance_ ABSL_GUARDED_BY(mutex_);
+  bool restarted_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace halfpipe

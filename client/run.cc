@@ -6,7 +6,6 @@
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "client/text.h"
 #include "kernels/base/status_macros.h"
@@ -42,7 +41,8 @@ int64_t InputBytes(const Inputs& inputs) {
   return bytes;
 }
 
-// With `uploads`, the tensors go there and the request has only their types.
+// If `uploads` is not null, the input tensors are added to it, and the request has only their
+// types.
 v1::RunRequest MakeRequest(const RunCall& call, std::vector<StreamedCall::Upload>* uploads) {
   v1::RunRequest request;
   *(call.program.named() ? request.mutable_program_name() : request.mutable_program()) =
@@ -90,7 +90,8 @@ absl::Status RunUnary(Attempt& attempt, const RunCall& call, Outputs& outputs) {
   return absl::OkStatus();
 }
 
-// One attempt at RunStream. It hands the chunks to a callback, or with none, assembles them.
+// One attempt at RunStream. It passes the chunks to a callback, or assembles whole tensors if there
+// is none.
 class StreamedRun {
  public:
   StreamedRun(Attempt& attempt, const RunCall& call, const ChunkCallback* on_chunk)
@@ -203,22 +204,15 @@ absl::Status Upload(Attempt& attempt, const Weights& weights, int64_t chunk_byte
   return StreamedRun(attempt, call, nullptr).Run(chunk_bytes);
 }
 
-// Uploads the Weights that the replica lacks, or with `damaged`, all of them.
+// Uploads the Weights that the replica lacks. After DATA_LOSS, `damaged` makes it upload all of
+// them.
 absl::Status SupplyWeights(Attempt& attempt, const Inputs& inputs, bool damaged,
                            int64_t chunk_bytes) {
-  Replica& replica = attempt.replica;
-  std::unique_lock lock(replica.upload_mutex);
-  if (!replica.upload_ended.wait_until(lock, absl::ToChronoTime(attempt.envelope.deadline),
-                                       [&] { return !replica.uploading; })) {
+  UploadGate& gate = attempt.replica.upload_gate;
+  if (!gate.Enter(attempt.envelope.deadline)) {
     return absl::DeadlineExceededError("another call's upload of weights took too long");
   }
-  replica.uploading = true;
-  lock.unlock();
-  const absl::Cleanup release = [&] {
-    lock.lock();
-    replica.uploading = false;
-    replica.upload_ended.notify_all();
-  };
+  const absl::Cleanup leave = [&] { gate.Leave(); };
   for (const auto& [name, input] : inputs) {
     const auto* weights = std::get_if<Weights>(&input);
     if (weights == nullptr) continue;
@@ -251,7 +245,7 @@ absl::Status RunWithWeightsInline(Attempt& attempt, const RunCall& call, RunOnce
 }
 
 absl::Status RunWithWeights(Router& router, const RunCall& call, RunOnce run) {
-  // The second is for Weights that the first evicted, or that expired meanwhile.
+  // The second round is for Weights that the first round evicted, or that expired meanwhile.
   constexpr int kUploadRounds = 2;
   HP_RETURN_IF_ERROR(CheckRun(call));
   return router.Call(call.effect, call.options.deadline, [&](Attempt& attempt) {
@@ -265,12 +259,6 @@ absl::Status RunWithWeights(Router& router, const RunCall& call, RunOnce run) {
           SupplyWeights(attempt, call.inputs, absl::IsDataLoss(status), router.chunk_bytes()));
     }
   });
-}
-
-// The server decides this from the shapes, before it computes or stores anything. gRPC's own error
-// for a reply that it could not take, which comes after the store, never names the method.
-bool NeedsStream(const absl::Status& status) {
-  return absl::IsResourceExhausted(status) && absl::StrContains(status.message(), "RunStream");
 }
 
 }  // namespace
@@ -294,7 +282,7 @@ absl::StatusOr<Outputs> RunForOutputs(Router& router, const RunCall& call) {
   HP_RETURN_IF_ERROR(RunWithWeights(router, call, [&](Attempt& attempt, const RunCall& sent) {
     if (!large_reply && InputBytes(sent.inputs) <= chunk_bytes) {
       absl::Status status = RunUnary(attempt, sent, outputs);
-      if (!NeedsStream(status)) return status;
+      if (!attempt.envelope.try_stream) return status;
       large_reply = true;
     }
     StreamedRun run(attempt, sent, nullptr);

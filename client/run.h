@@ -20,7 +20,7 @@ absl::StatusOr<Outputs> RunForOutputs(Router& router, const RunCall& call);
 absl::StatusOr<StreamedOutputs> RunForChunks(Router& router, const RunCall& call,
                                              const ChunkCallback& on_chunk);
 
-// Refuses what no request could carry.
+// Refuses text that is not UTF-8 and empty resident names, which a request cannot express.
 absl::Status CheckRequest(const Program& program, const Inputs& inputs);
 
 }  // namespace halfpipe

@@ -1,4 +1,4 @@
-// Text on its way into a request.
+// Validation of the text that goes into a request.
 #pragma once
 
 #include "absl/status/status.h"
@@ -6,7 +6,8 @@
 
 namespace halfpipe {
 
-// A message with any other text in a string cannot be parsed, so the server could not say why.
+// Protobuf strings must be UTF-8. The server could not parse such a request, and so could not say
+// which text is at fault; this check can.
 absl::Status CheckUtf8(absl::string_view what, absl::string_view text);
 
 }  // namespace halfpipe

@@ -127,6 +127,22 @@ TEST(SdkSizes, TensorsMayExceedTheMessageLimitEitherWay) {
   EXPECT_THAT(Values(client.Get("step").value()), ElementsAre(1));
 }
 
+TEST(SdkSizes, OnlyACallThatIsTooLargeForOneMessageIsRepeatedAsAStream) {
+  const ServerProcess server({"--max_message_size=256KiB", "--memory_limit=256MiB"});
+  const Client client = ConnectTo(server);
+  // The server numbers its RPCs in order, so a request id tells how many a call took.
+  const int first = std::stoi(client.Run("1").value().stats.request_id);
+
+  const Outputs streamed = client.Run("i32(arange(100000))").value();
+  EXPECT_TRUE(Same(streamed.at("result"), Counting(100'000)));
+  EXPECT_EQ(std::stoi(streamed.stats.request_id), first + 2);
+
+  const absl::Status full =
+      client.Run("i32(arange(2 ** 30))", {}, {.store = {{"result", "large"}}}).status();
+  EXPECT_TRUE(absl::IsResourceExhausted(full)) << full;
+  EXPECT_EQ(std::stoi(RequestIdOf(full)), first + 3);
+}
+
 TEST_F(Sdk, AnUpdateWhoseReplyIsOverGrpcsDefaultLimitIsAppliedOnce) {
   ASSERT_EQ(client_.Put("step", F16({}, {0})), absl::OkStatus());
   const absl::StatusOr<Outputs> outputs = client_.Run(

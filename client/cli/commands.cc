@@ -100,16 +100,30 @@ absl::StatusOr<RunOptions> ReadRunOptions(const Invocation& call) {
   return options;
 }
 
-// A call that stores cannot be taken back, so what it returns must be sure of a place first.
-absl::Status CheckRoomForOutputs(const Client& client, const Job& job, const RunOptions& options,
-                                 const std::string& path) {
+// Explain has no `store`, so it refuses an input that is sent only to be stored. This leaves out
+// each stored input in turn, and puts it back if the program then lacks it.
+absl::StatusOr<Explanation> ExplainRun(const Client& client, const Job& job,
+                                       const RunOptions& options) {
   Inputs inputs = job.inputs;
   absl::StatusOr<Explanation> plan = client.Explain(job.program, inputs, {options.deadline});
-  // An input that is only there to be stored is an error to Explain.
   for (const auto& [source, name] : options.store) {
-    if (plan.ok() || !absl::StrContains(plan.status().message(), source)) continue;
-    if (inputs.erase(source) > 0) plan = client.Explain(job.program, inputs, {options.deadline});
+    if (!absl::IsInvalidArgument(plan.status())) break;
+    auto input = inputs.extract(source);
+    if (input.empty()) continue;
+    absl::StatusOr<Explanation> without = client.Explain(job.program, inputs, {options.deadline});
+    if (absl::IsNotFound(without.status())) {
+      inputs.insert(std::move(input));
+    } else {
+      plan = std::move(without);
+    }
   }
+  return plan;
+}
+
+// A call that stores cannot be undone, so check before it runs that --out can take its outputs.
+absl::Status CheckRoomForOutputs(const Client& client, const Job& job, const RunOptions& options,
+                                 const std::string& path) {
+  const absl::StatusOr<Explanation> plan = ExplainRun(client, job, options);
   // The run itself will say what is wrong with the program.
   if (!plan.ok()) return absl::OkStatus();
   return CheckOutputFile(path, std::ranges::count_if(plan->outputs, [&](const TensorInfo& output) {

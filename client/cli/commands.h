@@ -35,7 +35,7 @@ struct Command {
   std::string summary;
   size_t least_arguments = 0;
   size_t most_arguments = 0;
-  // Beside those that choose and reach the server.
+  // The flags that it takes, besides the connection flags that every command takes.
   std::vector<std::string> flags;
   absl::Status (*run)(const Invocation&) = nullptr;
 };

@@ -94,7 +94,7 @@ absl::Status AddCheckpoint(const std::string& path, std::optional<DType> dtype, 
   return absl::OkStatus();
 }
 
-// The inputs that are given as PATH:TENSOR: each one's name, by its tensor's name.
+// The inputs given as NAME=PATH:TENSOR for one PATH, as a map from TENSOR to NAME.
 using Choices = std::multimap<std::string, std::string>;
 
 // Reads the checkpoint once for all of them, as a pipe cannot be read twice.

@@ -52,7 +52,7 @@ Names ServerFlags() {
           "tls_cert", "tls_key", "tls_server_name", "token_file"};
 }
 
-// Of every command's own flags, each once.
+// The flags of all commands, without duplicates.
 Names CommandFlags() {
   Names names;
   for (const Command& command : Commands()) {
@@ -102,7 +102,8 @@ Names GivenFlags(std::span<char* const> words) {
   return names;
 }
 
-// A flag that would be passed over in silence is a mistake.
+// Refuses a flag that would otherwise be silently ignored: one that the command does not take, or
+// that is repeated.
 absl::Status CheckFlags(const Command& command, const Names& given) {
   for (const std::string& name : CommandFlags()) {
     const auto count = std::ranges::count(given, name);
@@ -122,7 +123,7 @@ std::string Environment(const char* name, const char* otherwise) {
 ClientOptions ReadClientOptions() {
   ClientOptions options{.token_file = absl::GetFlag(FLAGS_token_file),
                         .retry_for = absl::GetFlag(FLAGS_retry_for),
-                        // A command has stored nothing that an earlier server could have lost.
+                        // The CLI keeps no state between calls, so a restart does not matter.
                         .follow_restarts = true};
   if (options.token_file.empty()) options.token = Environment("HALFPIPE_TOKEN", "");
   const TlsOptions tls{absl::GetFlag(FLAGS_tls_ca), absl::GetFlag(FLAGS_tls_cert),
@@ -175,13 +176,13 @@ absl::Status Dispatch(const Names& words, const Names& flags) {
 
 int Main(int argc, char** argv) {
   CleanUpOnSignals();
-  // Or glibc would give each chunk's buffers back to the kernel, which halves a transfer's speed.
+  // By default glibc returns each chunk's buffers to the kernel, which halves a transfer's speed.
   mallopt(M_MMAP_THRESHOLD, 16 << 20);
   mallopt(M_TRIM_THRESHOLD, 256 << 20);
   // gRPC's threads may outlast main(), and OpenSSL must not be torn down under them.
   OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr);
   const Names flags = GivenFlags({argv + 1, argv + argc});
-  // Abseil's own help would end with a failure.
+  // Abseil's own --help exits with a failure status.
   if (std::ranges::count(flags, "help") + std::ranges::count(flags, "h") > 0) {
     std::cout << Usage();
     return EXIT_SUCCESS;

@@ -4,12 +4,14 @@
 #include <array>
 #include <charconv>
 #include <cmath>
+#include <type_traits>
 #include <vector>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "halfpipe/half.h"
+#include "kernels/base/check.h"
 
 namespace halfpipe::cli {
 namespace {
@@ -22,10 +24,26 @@ constexpr size_t kMostFractionDigits = 8;
 
 using Words = std::vector<std::string>;
 
+// Calls `visitor` with `value` rounded to `dtype`, which is a float type.
+template <typename Visitor>
+auto VisitFloat(DType dtype, double value, Visitor visitor) {
+  switch (dtype) {
+    case DType::kF16:
+      return visitor(Half(value));
+    case DType::kBf16:
+      return visitor(BFloat16(value));
+    case DType::kF32:
+      return visitor(static_cast<float>(value));
+    case DType::kI32:
+    case DType::kI64:
+    case DType::kBool:
+      break;
+  }
+  HP_UNREACHABLE();
+}
+
 double RoundTo(DType dtype, double value) {
-  if (dtype == DType::kF16) return static_cast<double>(Half(value));
-  if (dtype == DType::kBf16) return static_cast<double>(BFloat16(value));
-  return static_cast<float>(value);
+  return VisitFloat(dtype, value, [](auto rounded) { return static_cast<double>(rounded); });
 }
 
 // The fewest digits that tell `value` from its neighbours in `dtype`.
@@ -36,12 +54,14 @@ std::string Shortest(DType dtype, double value, std::chars_format format) {
   std::array<char, 64> text{};
   char* const first = text.data();
   char* const last = first + text.size();
-  if (dtype == DType::kF32) {
-    return {first, std::to_chars(first, last, static_cast<float>(value), format).ptr};
-  }
-  const double decimal =
-      dtype == DType::kF16 ? ShortestDecimal(Half(value)) : ShortestDecimal(BFloat16(value));
-  return {first, std::to_chars(first, last, decimal, format).ptr};
+  char* const end = VisitFloat(dtype, value, [&]<typename T>(T rounded) {
+    if constexpr (std::is_same_v<T, float>) {
+      return std::to_chars(first, last, rounded, format).ptr;
+    } else {
+      return std::to_chars(first, last, ShortestDecimal(rounded), format).ptr;
+    }
+  });
+  return {first, end};
 }
 
 size_t FractionDigits(const std::string& number) {
@@ -63,7 +83,7 @@ bool NeedsExponent(DType dtype, const std::vector<double>& values) {
     least = std::min(least, std::abs(value));
     most = std::max(most, std::abs(value));
   }
-  return most >= (dtype == DType::kF32 ? 1e6 : 1e3) || least < RoundTo(dtype, 1e-4) ||
+  return most >= (IsHalf(dtype) ? 1e3 : 1e6) || least < RoundTo(dtype, 1e-4) ||
          RoundTo(dtype, most / least) > 1000;
 }
 
@@ -106,10 +126,21 @@ Words ScientificWords(DType dtype, const std::vector<double>& values) {
   return words;
 }
 
+// An element of an integer or bool tensor.
 std::string ExactWord(const Tensor& tensor, int64_t index) {
-  if (tensor.dtype() == DType::kBool) return tensor.ValueAt(index) != 0 ? "True" : "False";
-  if (tensor.dtype() == DType::kI32) return absl::StrCat(tensor.view<int32_t>()[index]);
-  return absl::StrCat(tensor.view<int64_t>()[index]);
+  switch (tensor.dtype()) {
+    case DType::kBool:
+      return tensor.ValueAt(index) != 0 ? "True" : "False";
+    case DType::kI32:
+      return absl::StrCat(tensor.view<int32_t>()[index]);
+    case DType::kI64:
+      return absl::StrCat(tensor.view<int64_t>()[index]);
+    case DType::kF16:
+    case DType::kBf16:
+    case DType::kF32:
+      break;
+  }
+  HP_UNREACHABLE();
 }
 
 std::string ScalarWord(const Tensor& tensor) {
@@ -123,7 +154,7 @@ std::string ScalarWord(const Tensor& tensor) {
   return FractionDigits(word) == 0 ? word + ".0" : word;
 }
 
-// Lays out a tensor that has a rank and elements.
+// Lays out a tensor that is neither a scalar nor empty.
 class Layout {
  public:
   explicit Layout(const Tensor& tensor)
@@ -190,7 +221,7 @@ class Layout {
   }
 
   std::string Row() {
-    // There are as many brackets on either side.
+    // Leave room in the line for `rank` brackets on each side.
     const size_t rank = tensor_.shape().size();
     std::string text = "[";
     size_t column = rank;

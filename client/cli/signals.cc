@@ -31,7 +31,8 @@ void CleanUpOnSignals() {
     RemoveDraftsBeforeExit();
     pthread_sigmask(SIG_UNBLOCK, &fatal, nullptr);
     std::raise(number);
-    // The kernel drops that signal for a container's first process.
+    // Reached only as a container's PID 1, for which the kernel ignores a signal that has no
+    // handler.
     std::_Exit(128 + number);
   }).detach();
 }

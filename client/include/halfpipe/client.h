@@ -145,14 +145,14 @@ struct ServerInfo {
 class Router;
 
 // Thread-safe. Copies share their connections. Every method blocks, and runs its callbacks on the
-// calling thread. Calls that store nothing, and Put(), are repeated while the server is away.
+// calling thread. Calls that store nothing, and Put(), are retried while the server is unavailable.
 class Client {
  public:
-  // Stays with the server at "HOST:PORT" or "unix:PATH", which must answer now.
+  // Connects to the one server at "HOST:PORT" or "unix:PATH", and fails unless it answers.
   static absl::StatusOr<Client> Connect(const std::string& address,
                                         const ClientOptions& options = {},
                                         absl::Time deadline = absl::InfiniteFuture());
-  // Spreads calls over every IP address of these names, and passes over a replica that is away.
+  // Spreads calls over every IP address of these names, and skips a replica that is unavailable.
   // Programs may use inputs, Weights and the tensors of --load. Storing and deleting are refused.
   static absl::StatusOr<Client> ConnectToReplicas(const std::vector<std::string>& addresses,
                                                   const ClientOptions& options = {},

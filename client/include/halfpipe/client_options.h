@@ -11,7 +11,7 @@
 
 namespace halfpipe {
 
-// Paths of PEM files. A new connection uses what they hold by then. While one is empty, damaged
+// Paths of PEM files. Each new connection uses their current contents. While one is empty, damaged
 // or mismatched, as during a renewal, the last good contents stay in use, with a warning.
 struct TlsOptions {
   // The authorities that may sign the server's certificate. Empty: the system's.
@@ -26,17 +26,17 @@ struct TlsOptions {
 struct ClientOptions {
   // Unset: plain text.
   std::optional<TlsOptions> tls;
-  // A bearer token, or a file whose first line that is neither blank nor a # comment is one. The
-  // file may change.
+  // A bearer token, or a file that holds one on its first line that is neither blank nor a #
+  // comment. The file is reread when it changes.
   std::string token;
   std::string token_file;
   // How long after its first failure a call goes on trying to reach a server. Zero: one attempt.
   absl::Duration retry_for = absl::Seconds(10);
-  // Carry on with a restarted server, where by default one call fails: see IsRestart(). For
-  // clients whose programs use only inputs, Weights and the tensors of --load.
+  // By default the first call after a server restart fails: see IsRestart(). With this it does not,
+  // which suits clients whose programs use only inputs, Weights and the tensors of --load.
   bool follow_restarts = false;
-  // The most elements, in bytes, that one request carries. Connecting lowers it to half of the
-  // server's --max_message_size.
+  // The most bytes of tensor elements that one request carries. Connecting lowers it to at most
+  // half of the server's --max_message_size.
   int64_t chunk_bytes = int64_t{1} << 20;
   // Gets each warning as one line, on the thread of whichever call meets the fault, and must not
   // use the client. Unset: warnings go to stderr.
