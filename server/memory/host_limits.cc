@@ -17,7 +17,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// The file's `index`-th number. No limit reads as "max" in v2 and as -1 in v1.
+// The file's `index`-th number. "Unlimited" is "max" in v2 and -1 in v1; both give nullopt.
 std::optional<int64_t> ReadPositive(const fs::path& path, int index = 0) {
   std::ifstream file(path);
   int64_t value = 0;

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
+#include "kernels/base/check.h"
 #include "kernels/tensor/memory.h"
 #include "server/memory/byte_size.h"
 #include "server/memory/host_limits.h"
@@ -13,7 +14,7 @@ namespace halfpipe {
 namespace {
 
 constexpr int64_t kMostIdleBytes = 2 * kGiB;
-// The allowance moves in steps, so that small calls seldom take a lock to change it.
+// The limit on idle memory moves in steps, so that small calls seldom take a lock to change it.
 constexpr int64_t kIdleStepBytes = 2 * kMiB;
 // The resident set is measured each time that this much has been reserved.
 constexpr int64_t kWorthTrimmingBytes = 16 * kMiB;
@@ -25,6 +26,7 @@ Reservation::~Reservation() {
 }
 
 Reservation Reservation::Split(int64_t bytes) {
+  HP_DCHECK(bytes >= 0);
   bytes = std::min(bytes, bytes_);
   bytes_ -= bytes;
   return {budget_, bytes};
@@ -32,13 +34,14 @@ Reservation Reservation::Split(int64_t bytes) {
 
 void Reservation::Join(Reservation other) {
   if (budget_ == nullptr) budget_ = other.budget_;
+  HP_DCHECK(other.budget_ == nullptr || other.budget_ == budget_);
   bytes_ += std::exchange(other.bytes_, 0);
 }
 
 MemoryBudget::MemoryBudget(int64_t limit_bytes) : limit_(limit_bytes) { FitIdleMemory(); }
 
 void MemoryBudget::SetReclaimer(Reclaimer reclaimer) {
-  const std::lock_guard lock(reclaim_mutex_);
+  const MutexLock lock(reclaim_mutex_);
   reclaimer_ = std::move(reclaimer);
 }
 
@@ -62,6 +65,7 @@ absl::StatusOr<Reservation> MemoryBudget::Reserve(int64_t bytes, absl::string_vi
 }
 
 Reservation MemoryBudget::Overdraw(int64_t bytes) {
+  HP_DCHECK(bytes >= 0);
   used_ += bytes;
   FitIdleMemory();
   return {this, bytes};
@@ -75,7 +79,7 @@ void MemoryBudget::Resize(Reservation& charge, int64_t bytes) {
 
 bool MemoryBudget::MakeRoom(int64_t bytes) {
   if (bytes <= limit_ - used_) return true;
-  const std::lock_guard lock(reclaim_mutex_);
+  const MutexLock lock(reclaim_mutex_);
   while (true) {
     const int64_t shortfall = bytes - (limit_ - used_);
     if (shortfall <= 0) return true;
@@ -83,9 +87,10 @@ bool MemoryBudget::MakeRoom(int64_t bytes) {
   }
 }
 
-// malloc keeps the pages of deleted tensors, which a large tensor's own mapping cannot reuse.
+// malloc keeps the pages of freed small tensors. A large tensor is mapped separately and cannot
+// reuse them, so they are returned to the system first if the process would exceed its limit.
 void MemoryBudget::TrimHeapFor(int64_t bytes) {
-  // A smaller tensor lies on the heap itself.
+  // A smaller tensor comes from malloc, and does reuse those pages.
   if (bytes < kMiB) return;
   if (reserved_since_trim_.fetch_add(bytes) + bytes < kWorthTrimmingBytes) return;
   reserved_since_trim_ = 0;
@@ -93,7 +98,8 @@ void MemoryBudget::TrimHeapFor(int64_t bytes) {
 }
 
 void MemoryBudget::Release(int64_t bytes) {
-  used_ -= bytes;
+  const int64_t used = used_ -= bytes;
+  HP_DCHECK(used >= 0);
   FitIdleMemory();
 }
 
@@ -102,10 +108,13 @@ int64_t MemoryBudget::IdleAllowance() const {
 }
 
 void MemoryBudget::FitIdleMemory() {
-  while (IdleAllowance() != idle_allowance_) {
-    const std::lock_guard lock(idle_mutex_);
-    idle_allowance_ = IdleAllowance();
-    LimitIdleMemory(idle_allowance_);
+  while (IdleAllowance() != idle_limit_copy_) {
+    const MutexLock lock(idle_mutex_);
+    const int64_t allowance = IdleAllowance();
+    if (allowance == idle_limit_) continue;  // another thread has just set it
+    idle_limit_ = allowance;
+    idle_limit_copy_ = allowance;
+    LimitIdleMemory(allowance);
   }
 }
 

@@ -5,11 +5,11 @@
 #include <atomic>
 #include <cstdint>
 #include <functional>
-#include <mutex>
 #include <utility>
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
+#include "kernels/base/mutex.h"
 
 namespace halfpipe {
 
@@ -42,12 +42,13 @@ class Reservation {
   int64_t bytes_ = 0;
 };
 
-// Also keeps the process's cache of freed blocks within what is not reserved, so the cache gives
-// way before a call is refused. Thread-safe; outlives its reservations.
+// Admission control for memory. It also limits the process's cache of freed blocks (idle memory) to
+// what is not reserved, so that cache never causes a refusal. Thread-safe. It must outlive its
+// reservations.
 class MemoryBudget {
  public:
-  // Frees some of `shortfall` bytes, or returns false if it cannot help. It calls neither Reserve()
-  // nor MakeRoom().
+  // Frees some of `shortfall` bytes, or returns false if it cannot help. It must not call Reserve()
+  // or MakeRoom(), which would deadlock.
   using Reclaimer = std::function<bool(int64_t shortfall)>;
 
   explicit MemoryBudget(int64_t limit_bytes);
@@ -58,11 +59,11 @@ class MemoryBudget {
   // a message that starts with `what`, if it does not fit within the limit plus `overdraft`.
   // A negative overdraft is room that must stay free.
   absl::StatusOr<Reservation> Reserve(int64_t bytes, absl::string_view what, int64_t overdraft = 0);
-  // For memory that is in use already, so that there is no refusing it.
+  // Reserves even beyond the limit. It is for memory that is in use already, or cannot be refused.
   Reservation Overdraw(int64_t bytes);
   // Shrinks `charge` to `bytes`, or grows it as Overdraw() would.
   void Resize(Reservation& charge, int64_t bytes);
-  // Whether `bytes` are free, after reclaiming what that takes. Reserves nothing.
+  // Reclaims memory until `bytes` are free, and returns whether they are. Reserves nothing.
   bool MakeRoom(int64_t bytes);
 
   int64_t limit_bytes() const { return limit_; }
@@ -79,10 +80,14 @@ class MemoryBudget {
   const int64_t limit_;
   std::atomic<int64_t> used_ = 0;
   std::atomic<int64_t> reserved_since_trim_ = 0;
-  std::mutex reclaim_mutex_;  // guards `reclaimer_`, and is held while it runs
-  Reclaimer reclaimer_;
-  std::mutex idle_mutex_;
-  std::atomic<int64_t> idle_allowance_ = -1;
+
+  Mutex reclaim_mutex_;  // held while the reclaimer runs
+  Reclaimer reclaimer_ ABSL_GUARDED_BY(reclaim_mutex_);
+
+  Mutex idle_mutex_;
+  // The last limit given to LimitIdleMemory(), and a copy to compare with before taking the lock.
+  int64_t idle_limit_ ABSL_GUARDED_BY(idle_mutex_) = -1;
+  std::atomic<int64_t> idle_limit_copy_ = -1;
 };
 
 }  // namespace halfpipe

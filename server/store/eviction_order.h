@@ -10,8 +10,8 @@
 
 namespace halfpipe {
 
-// Least recently used first. Reading a tensor only stamps it, so that calls take no shared lock;
-// the order catches up when victims are chosen. Not thread-safe.
+// Least recently used first. Reading a tensor only updates its own timestamp, so that calls need no
+// store-wide lock; the order is corrected lazily, when victims are chosen. Not thread-safe.
 class EvictionOrder {
  public:
   void Add(const ResidentTensor& resident);
@@ -19,7 +19,8 @@ class EvictionOrder {
 
   // What evicting all of them would free, at most.
   int64_t bytes() const { return bytes_; }
-  // The first tensors without a reader that add up to `bytes`, or none if all of them do not.
+  // The least recently used tensors without a reader that add up to `bytes`. Empty if there are
+  // not enough of them.
   std::vector<const ResidentTensor*> ChooseVictims(int64_t bytes);
 
  private:

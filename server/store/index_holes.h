@@ -14,7 +14,7 @@ class IndexHoles {
  public:
   explicit IndexHoles(MemoryBudget& budget) : budget_(budget) {}
 
-  // Tells how many nodes the indexes have now.
+  // Adjusts the charge, given the number of nodes that the indexes have now.
   void Update(int64_t nodes);
 
  private:

@@ -29,7 +29,7 @@ struct LoadReport {
   std::vector<std::string> warnings;
 };
 
-// Floats become `float_dtype`, if it is set. Each tensor is reserved before it is read.
+// Floats become `float_dtype`, if it is set. A tensor's memory is reserved before it is read.
 absl::StatusOr<LoadReport> Load(const LoadSource& source, std::optional<DType> float_dtype,
                                 MemoryBudget& budget, TensorStore& store);
 

@@ -1,4 +1,4 @@
-// An ordered map whose copies share their nodes.
+// A persistent ordered map: copies share their nodes.
 #pragma once
 
 #include <cstddef>

@@ -13,10 +13,10 @@ inline constexpr size_t kMaxNameBytes = 1024;
 
 // An ASCII identifier, which dotted parts may follow, as in `layers.0.weight`.
 absl::Status CheckInputName(absl::string_view name);
-// Any text without control characters; under "sha256.", a digest.
+// Any text without control characters; "sha256." must be followed by a digest.
 absl::Status CheckResidentName(absl::string_view name);
 
-// The longest start of `text` that has at most `bytes` bytes and splits no UTF-8 character.
+// The longest prefix of `text` that has at most `bytes` bytes and splits no UTF-8 character.
 absl::string_view ClipUtf8(absl::string_view text, size_t bytes);
 // A caller's text as messages show it: in quotes, clipped, with control characters escaped.
 std::string Quoted(absl::string_view text);

@@ -21,8 +21,9 @@
 namespace halfpipe {
 namespace {
 
-// Small ones for programs that index a table by position, and well-divisible ones for those that
-// split an axis into heads or take its top k.
+// A program is compiled with each of these for its variable sizes, to learn which output sizes
+// vary. Small ones suit programs that index a table by position, and those with many divisors suit
+// programs that split an axis into heads or take its top k.
 constexpr std::array<int64_t, 6> kSampleSizes = {2, 3, 48, 96, 768, 1536};
 
 using KnownSizes = std::map<std::string, int64_t>;
@@ -95,7 +96,7 @@ absl::StatusOr<NamedProgram> NamedProgram::Describe(std::string text,
   NamedProgram program{std::move(text)};
   std::set<std::string> seen;
   for (const Declaration& declaration : declarations) {
-    // A dotted name can only be resident, and the compiler says where it is missing.
+    // A dotted name is never an input here. If no resident tensor has it, compiling reports that.
     if (residents.Find(declaration.name) || absl::StrContains(declaration.name, '.')) continue;
     if (seen.insert(declaration.name).second) program.inputs.push_back(PortOf(declaration, known));
   }
@@ -129,7 +130,7 @@ absl::Status Programs::Load(const std::filesystem::path& folder, const ResidentT
   std::error_code error;
   std::set<std::filesystem::path> paths;
   for (const auto& entry : std::filesystem::directory_iterator(folder, error)) {
-    // macOS sidecars and editors' locks have the extension of the file that they belong to.
+    // Hidden files such as macOS's `._x.hp` and editors' lock files have the same extension.
     const bool is_hidden = absl::StartsWith(entry.path().filename().string(), ".");
     if (!is_hidden && absl::EqualsIgnoreCase(entry.path().extension().string(), ".hp")) {
       paths.insert(entry.path());

@@ -26,8 +26,8 @@ struct NamedProgram {
   // Its inputs are the declared names that are not among `residents`.
   static absl::StatusOr<NamedProgram> Describe(std::string text, const ResidentTypes& residents);
 
-  // INVALID_ARGUMENT unless `given` names exactly its inputs. Otherwise somebody's resident tensor
-  // could stand in for a missing input, or an extra one for the program's weights.
+  // INVALID_ARGUMENT unless `given` names exactly its inputs. Without this check, a resident
+  // tensor could stand in for a missing input, and an extra input could override the weights.
   absl::Status CheckInputs(const std::set<absl::string_view>& given) const;
 
   std::string text;
@@ -41,7 +41,7 @@ class Programs {
   // it.
   absl::Status Load(const std::filesystem::path& folder, const ResidentTypes& residents);
 
-  // NOT_FOUND names the nearest.
+  // The NOT_FOUND error suggests the most similar name.
   absl::StatusOr<const NamedProgram*> Find(const std::string& name) const;
   size_t size() const { return by_name_.size(); }
 

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "absl/strings/match.h"
+#include "kernels/base/check.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/tensor/content_name.h"
 #include "kernels/tensor/memory.h"
@@ -13,7 +14,8 @@
 namespace halfpipe {
 namespace {
 
-// A larger tensor has enough pages to itself for the allocator to return most of them.
+// Tensors up to this size are copied into a slab. A larger one covers enough whole pages for malloc
+// to return most of it to the system when it is freed.
 constexpr int64_t kMostPackedBytes = 32 * kKiB;
 // An entry's objects in its slab, with their padding, and its nodes in the store's indexes.
 constexpr int64_t kBookkeepingBytes = kKiB;
@@ -31,7 +33,8 @@ TensorHandle CopyIntoSlab(const Tensor& tensor, std::shared_ptr<Slab> slab) {
   std::copy_n(tensor.data(), tensor.bytes(), elements);
   auto* const storage = new (slab->Allocate(sizeof(Storage), alignof(Storage)))
       Storage(std::shared_ptr<std::byte>(slab, elements), tensor.bytes());
-  // Not allocate_shared(), with which the weak pointers in a GPU's cache would pin the slab.
+  // Not allocate_shared(): that puts the control block in the slab, and the weak pointers in a
+  // GPU's cache would then keep the whole slab alive.
   auto destroy = [slab = std::move(slab)](Storage* dead) mutable {
     dead->~Storage();
     slab.reset();
@@ -63,46 +66,62 @@ absl::StatusOr<std::shared_ptr<const ResidentTensor>> ResidentTensor::Make(SlabH
   auto resident = std::allocate_shared<ResidentTensor>(allocator, label, std::move(tensor),
                                                        std::move(overhead), *slab);
   resident->slab_bytes_ = slab->EndEntry();
+  HP_DCHECK(resident->slab_bytes_ <= OverheadBytes(label.name, type));
   return resident;
 }
 
 absl::StatusOr<std::shared_ptr<const ResidentTensor>> ResidentTensor::Relocated(
     SlabHeap& heap, MemoryBudget& budget) const {
-  const std::lock_guard lock(mutex_);
-  HP_ASSIGN_OR_RETURN(auto copy,
-                      Make(heap, label_, tensor_, budget.Overdraw(OverheadBytes(name(), type_))));
-  copy->last_use_ = last_use();
-  return copy;
+  const auto relocate =
+      [&](const ChargedTensor& tensor) -> absl::StatusOr<std::shared_ptr<const ResidentTensor>> {
+    HP_ASSIGN_OR_RETURN(auto copy,
+                        Make(heap, label_, tensor, budget.Overdraw(OverheadBytes(name(), type_))));
+    copy->last_use_ = last_use();
+    return copy;
+  };
+  if (!is_evictable()) return relocate(std::get<ChargedTensor>(contents_));
+  const auto& evictable = std::get<Evictable>(contents_);
+  const MutexLock lock(evictable.mutex);
+  return relocate(evictable.tensor);
+}
+
+ResidentTensor::Contents ResidentTensor::MakeContents(const Label& label, ChargedTensor tensor) {
+  if (label.expiry != absl::InfiniteDuration() &&
+      absl::StartsWith(label.name, kContentNamePrefix)) {
+    return Contents(std::in_place_type<Evictable>, std::move(tensor));
+  }
+  return Contents(std::in_place_type<ChargedTensor>, std::move(tensor));
 }
 
 ResidentTensor::ResidentTensor(Label label, ChargedTensor tensor, Reservation overhead, Slab& slab)
     : label_(label),
       type_(tensor.handle.type()),
-      is_evictable_(label.expiry != absl::InfiniteDuration() &&
-                    absl::StartsWith(label.name, kContentNamePrefix)),
       overhead_(std::move(overhead)),
       slab_(slab),
       last_use_(NextUse()),
-      tensor_(std::move(tensor)) {}
+      contents_(MakeContents(label, std::move(tensor))) {}
 
 ResidentTensor::~ResidentTensor() { slab_.Release(slab_bytes_); }
 
 ChargedTensor ResidentTensor::Read() const {
-  if (!is_evictable_) return tensor_;  // which then never changes
-  const std::lock_guard lock(mutex_);
+  if (!is_evictable()) return std::get<ChargedTensor>(contents_);
+  const auto& evictable = std::get<Evictable>(contents_);
+  const MutexLock lock(evictable.mutex);
   last_use_ = NextUse();
-  return tensor_;
+  return evictable.tensor;
 }
 
 bool ResidentTensor::has_reader() const {
-  const std::lock_guard lock(mutex_);
-  return tensor_.charge.use_count() > 1;
+  const auto& evictable = std::get<Evictable>(contents_);
+  const MutexLock lock(evictable.mutex);
+  return evictable.tensor.charge.use_count() > 1;
 }
 
 ChargedTensor ResidentTensor::Evict() const {
-  const std::lock_guard lock(mutex_);
-  if (tensor_.charge.use_count() > 1) return {};
-  return std::exchange(tensor_, {});
+  const auto& evictable = std::get<Evictable>(contents_);
+  const MutexLock lock(evictable.mutex);
+  if (evictable.tensor.charge.use_count() > 1) return {};
+  return std::exchange(evictable.tensor, {});
 }
 
 }  // namespace halfpipe

@@ -4,48 +4,51 @@
 #include <atomic>
 #include <cstdint>
 #include <memory>
-#include <mutex>
+#include <utility>
+#include <variant>
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "absl/time/time.h"
+#include "kernels/base/mutex.h"
 #include "kernels/runtime/tensor_handle.h"
 #include "server/memory/memory_budget.h"
 #include "server/store/slab.h"
 
 namespace halfpipe {
 
-// A tensor and what its elements cost. Tensors that share their elements share one charge, which
-// ends when the last name or call lets go of it.
+// A tensor and the reservation for its elements. Tensors that share their elements share one
+// reservation, which is released when the last name or call drops it.
 struct ChargedTensor {
   std::shared_ptr<const Reservation> charge;
   TensorHandle handle;
 };
 
-// A name's tensor, until it is replaced. It lies in a slab, with its elements if they are few.
-// Whoever points to it pins the tensor, unless that is evictable. Thread-safe.
+// The tensor stored under a name, until it is replaced. The entry lies in a slab, and so do the
+// elements of a small tensor. A pointer to it keeps the elements alive, unless it is evictable.
+// Thread-safe.
 class ResidentTensor {
  public:
   struct Label {
     absl::string_view name;
-    // Differs for every store, and stays when the entry is moved.
+    // Unique to each write. Compaction preserves it.
     uint64_t version = 0;
     absl::Duration expiry = absl::InfiniteDuration();  // on the store's clock
   };
 
-  // What an entry costs beside the charge of the tensor that it is made from: its bookkeeping, so
-  // that empty tensors cannot fill the memory, and a small tensor's copy.
+  // What an entry costs on top of the tensor that it is made from: its bookkeeping, which keeps
+  // empty tensors from filling the memory, and the slab's copy of a small tensor.
   static int64_t OverheadBytes(absl::string_view name, const TensorType& type);
 
-  // `overhead` has OverheadBytes(). The caller holds the lock that guards `heap`.
+  // `overhead` is a reservation of OverheadBytes().
   static absl::StatusOr<std::shared_ptr<const ResidentTensor>> Make(SlabHeap& heap, Label label,
                                                                     ChargedTensor tensor,
                                                                     Reservation overhead);
-  // The same entry in the heap's newest slab. The copy is charged even if the budget is full.
+  // A copy of the entry in the heap's newest slab. It is charged even if the budget is full.
   absl::StatusOr<std::shared_ptr<const ResidentTensor>> Relocated(SlabHeap& heap,
                                                                   MemoryBudget& budget) const;
 
-  // For Make() alone.
+  // Use Make(). This is public only for std::allocate_shared().
   ResidentTensor(Label label, ChargedTensor tensor, Reservation overhead, Slab& slab);
   ~ResidentTensor();
 
@@ -57,28 +60,38 @@ class ResidentTensor {
   // What the budget gets back when the entry and its elements are gone.
   int64_t charged_bytes() const { return type_.bytes() + overhead_.bytes(); }
 
-  // Whoever keeps the result is a reader. It is null if the tensor was evicted.
+  // Holding the result prevents eviction. Its handle is null if the tensor was evicted already.
   ChargedTensor Read() const;
 
   // A tensor that is named by its content and has a ttl is a cache: its owner can upload it again.
-  bool is_evictable() const { return is_evictable_; }
+  bool is_evictable() const { return std::holds_alternative<Evictable>(contents_); }
   // Orders evictable tensors by their last Read().
   uint64_t last_use() const { return last_use_; }
-  // Whether a call or another name holds the elements.
+  // These two are for evictable tensors only. A reader is a call or another name that holds the
+  // elements.
   bool has_reader() const;
   // Takes the elements away, from old snapshots too. The result is null if there is a reader.
   ChargedTensor Evict() const;
 
  private:
+  struct Evictable {
+    explicit Evictable(ChargedTensor initial) : tensor(std::move(initial)) {}
+
+    mutable Mutex mutex;
+    mutable ChargedTensor tensor ABSL_GUARDED_BY(mutex);
+  };
+  // A tensor that cannot be evicted never changes, so reading it takes no lock.
+  using Contents = std::variant<ChargedTensor, Evictable>;
+
+  static Contents MakeContents(const Label& label, ChargedTensor tensor);
+
   const Label label_;
   const TensorType type_;
-  const bool is_evictable_;
   const Reservation overhead_;
   Slab& slab_;  // kept alive by this object's allocator
   int64_t slab_bytes_ = 0;
   mutable std::atomic<uint64_t> last_use_;
-  mutable std::mutex mutex_;  // guards `tensor_`
-  mutable ChargedTensor tensor_;
+  const Contents contents_;
 };
 
 }  // namespace halfpipe

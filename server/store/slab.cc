@@ -1,10 +1,10 @@
 #include "server/store/slab.h"
 
 #include <algorithm>
-#include <mutex>
 #include <utility>
 
 #include "absl/base/config.h"
+#include "kernels/base/check.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/tensor/memory.h"
 
@@ -21,31 +21,20 @@ constexpr int64_t kLiveBytesPerHole = 7;
 
 }  // namespace
 
-class SlabLedger {
- public:
-  explicit SlabLedger(MemoryBudget& budget) : budget_(budget) {}
+void SlabLedger::Add(int64_t slab_bytes, int64_t live_bytes) {
+  const MutexLock lock(mutex_);
+  slab_bytes_ += slab_bytes;
+  live_bytes_ += live_bytes;
+  HP_DCHECK(0 <= live_bytes_ && live_bytes_ <= slab_bytes_);
+  // Two more slabs are free of charge: the one being filled and the one being evacuated.
+  const int64_t tolerated = live_bytes_ / kLiveBytesPerHole + 2 * Slab::kBytes;
+  budget_.Resize(charge_, std::max<int64_t>(slab_bytes_ - live_bytes_ - tolerated, 0));
+}
 
-  void Add(int64_t slab_bytes, int64_t live_bytes) {
-    const std::lock_guard lock(mutex_);
-    slab_bytes_ += slab_bytes;
-    live_bytes_ += live_bytes;
-    // The slab that is being filled and the one that is being evacuated are not charged either.
-    const int64_t tolerated = live_bytes_ / kLiveBytesPerHole + 2 * Slab::kBytes;
-    budget_.Resize(charge_, std::max<int64_t>(slab_bytes_ - live_bytes_ - tolerated, 0));
-  }
-
-  int64_t charged_bytes() const {
-    const std::lock_guard lock(mutex_);
-    return charge_.bytes();
-  }
-
- private:
-  MemoryBudget& budget_;
-  mutable std::mutex mutex_;
-  int64_t slab_bytes_ = 0;
-  int64_t live_bytes_ = 0;
-  Reservation charge_;
-};
+int64_t SlabLedger::stranded_bytes() const {
+  const MutexLock lock(mutex_);
+  return charge_.bytes();
+}
 
 Slab::Slab(std::shared_ptr<std::byte> memory, std::shared_ptr<SlabLedger> ledger)
     : memory_(std::move(memory)), ledger_(std::move(ledger)) {
@@ -57,6 +46,7 @@ Slab::Slab(std::shared_ptr<std::byte> memory, std::shared_ptr<SlabLedger> ledger
 }
 
 Slab::~Slab() {
+  HP_DCHECK(live_bytes_ == 0);
 #ifdef ABSL_HAVE_ADDRESS_SANITIZER
   __lsan_unregister_root_region(memory_.get(), kBytes);
 #endif
@@ -66,6 +56,7 @@ Slab::~Slab() {
 std::byte* Slab::Allocate(size_t bytes, size_t alignment) {
   const size_t begin = (end_ + alignment - 1) / alignment * alignment;
   end_ = static_cast<int64_t>(begin + bytes);
+  HP_DCHECK(end_ <= kBytes);
   return memory_.get() + begin;
 }
 
@@ -87,9 +78,8 @@ void Slab::Release(int64_t bytes) {
   ledger_->Add(0, -bytes);
 }
 
-SlabHeap::SlabHeap(MemoryBudget& budget) : ledger_(std::make_shared<SlabLedger>(budget)) {}
-
 absl::StatusOr<std::shared_ptr<Slab>> SlabHeap::SlabWithRoom(int64_t bytes) {
+  HP_DCHECK(bytes <= Slab::kBytes);
   if (current_ != nullptr && current_->room() >= bytes) return current_;
   HP_ASSIGN_OR_RETURN(std::shared_ptr<std::byte> memory, AllocateBytes(Slab::kBytes));
   if (current_ != nullptr) Retire(current_);
@@ -98,6 +88,7 @@ absl::StatusOr<std::shared_ptr<Slab>> SlabHeap::SlabWithRoom(int64_t bytes) {
 }
 
 void SlabHeap::Retire(const std::shared_ptr<Slab>& slab) {
+  // Drops freed slabs only when the vector is full, which takes amortized constant time.
   if (retired_.size() == retired_.capacity()) {
     std::erase_if(retired_, [](const auto& each) { return each.expired(); });
     retired_.reserve(2 * retired_.size());
@@ -119,7 +110,5 @@ std::shared_ptr<Slab> SlabHeap::TakeSparsest() {
   if (place != nullptr) place->reset();
   return sparsest;
 }
-
-int64_t SlabHeap::stranded_bytes() const { return ledger_->charged_bytes(); }
 
 }  // namespace halfpipe

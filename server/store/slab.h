@@ -9,19 +9,37 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
+#include "kernels/base/mutex.h"
 #include "server/memory/memory_budget.h"
 
 namespace halfpipe {
 
-// Charges the budget for the holes in slabs, beyond the few that are not worth compacting.
-class SlabLedger;
+// Charges the budget for the holes that deleted entries leave in a store's slabs, beyond the few
+// that are not worth compacting. Thread-safe.
+class SlabLedger {
+ public:
+  explicit SlabLedger(MemoryBudget& budget) : budget_(budget) {}
+
+  // Records a change in the slabs' total size, and in the part of it that entries use.
+  void Add(int64_t slab_bytes, int64_t live_bytes);
+  // What the budget is charged for holes. Evacuating sparse slabs brings it back to 0.
+  int64_t stranded_bytes() const;
+
+ private:
+  MemoryBudget& budget_;
+  mutable Mutex mutex_;
+  int64_t slab_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+  int64_t live_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+  Reservation charge_ ABSL_GUARDED_BY(mutex_);
+};
 
 // A bump allocator. Its bytes are never reused; it is freed when nothing points into it.
-// Release() is thread-safe, and the rest is guarded by the store's lock.
+// Release() and live_bytes() are thread-safe. The other methods need the store's lock.
 class Slab {
  public:
   static constexpr int64_t kBytes = int64_t{1} << 20;
@@ -29,7 +47,7 @@ class Slab {
   Slab(std::shared_ptr<std::byte> memory, std::shared_ptr<SlabLedger> ledger);
   ~Slab();
 
-  // The caller has made sure of the room.
+  // The bytes and their padding must fit in room().
   std::byte* Allocate(size_t bytes, size_t alignment);
   // Begins an entry with a copy of its name, which is valid for as long as the slab.
   absl::string_view BeginEntry(absl::string_view name);
@@ -39,7 +57,7 @@ class Slab {
 
   int64_t room() const { return kBytes - end_; }
   int64_t live_bytes() const { return live_bytes_; }
-  // Of every entry that was ever put here.
+  // The names of all entries that were ever put here, including those deleted since.
   const std::vector<absl::string_view>& names() const { return names_; }
 
  private:
@@ -69,18 +87,17 @@ struct SlabAllocator {
   std::shared_ptr<Slab> slab;
 };
 
-// The slabs of one store. stranded_bytes() is thread-safe, and the rest is guarded by its lock.
+// The slabs of one store. Not thread-safe.
 class SlabHeap {
  public:
-  explicit SlabHeap(MemoryBudget& budget);
+  explicit SlabHeap(std::shared_ptr<SlabLedger> ledger) : ledger_(std::move(ledger)) {}
 
   absl::StatusOr<std::shared_ptr<Slab>> SlabWithRoom(int64_t bytes);
   // The slab that is most worth evacuating, or null. It is not returned again, unless it is given
   // back with Retire().
   std::shared_ptr<Slab> TakeSparsest();
+  // Makes a slab that takes no more entries a candidate for TakeSparsest().
   void Retire(const std::shared_ptr<Slab>& slab);
-  // What the budget is charged for holes. Evacuating sparse slabs brings it back to 0.
-  int64_t stranded_bytes() const;
 
  private:
   const std::shared_ptr<SlabLedger> ledger_;

@@ -23,9 +23,10 @@ class Snapshot final : public ResidentTypes {
   std::shared_ptr<const ResidentTensor> Lookup(absl::string_view name) const {
     return tree_.Find(name);
   }
-  // The same, but NOT_FOUND if there is none. Finding the nearest name for it can take long.
+  // The same, but NOT_FOUND if there is none. Suggesting a similar name can be slow.
   absl::StatusOr<std::shared_ptr<const ResidentTensor>> Require(absl::string_view name) const;
-  // Visits in order those with `prefix` whose names come after `after`, while `visit` returns true.
+  // Visits, in name order, the tensors whose names start with `prefix` and sort after `after`,
+  // until `visit` returns false.
   void List(absl::string_view prefix, absl::string_view after,
             const std::function<bool(const ResidentTensor&)>& visit) const;
 

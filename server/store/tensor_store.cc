@@ -5,6 +5,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
+#include "kernels/base/check.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/tensor/content_name.h"
 #include "server/store/names.h"
@@ -18,67 +19,76 @@ bool IsAtOrUnder(absl::string_view name, absl::string_view prefix) {
 
 }  // namespace
 
-// Holds the lock on a store from which all that has expired is gone.
-class TensorStore::Transaction {
+// Holds the store's lock, and begins by removing the tensors that have expired.
+class ABSL_SCOPED_LOCKABLE TensorStore::Transaction {
  public:
-  explicit Transaction(TensorStore& store) : store_(store), lock_(store.mutex_) {
-    auto& expiries = store_.expiries_;
-    if (expiries.empty()) return;
-    const absl::Duration now = store_.clock_();
-    while (!expiries.empty() && expiries.begin()->first <= now) {
-      Remove(expiries.begin()->second->name());
-    }
+  explicit Transaction(TensorStore& store) ABSL_EXCLUSIVE_LOCK_FUNCTION(store.mutex_)
+      : store_(store), lock_(store.mutex_) {
+    store_.RemoveExpired(*this);
   }
 
-  ~Transaction() { store_.index_holes_.Update(store_.size_ + std::ssize(store_.expiries_)); }
-
-  // Changes no name yet, so that a failure loses nothing.
-  absl::StatusOr<std::shared_ptr<const ResidentTensor>> MakeEntry(Write& write,
-                                                                  absl::Duration expiry) {
-    return ResidentTensor::Make(store_.heap_, {write.name, ++store_.last_version_, expiry},
-                                write.tensor, std::move(write.overhead));
+  ~Transaction() ABSL_UNLOCK_FUNCTION() {
+    store_.index_holes_.Update(store_.size_ + std::ssize(store_.expiries_));
   }
 
-  void Put(const std::shared_ptr<const ResidentTensor>& resident) {
-    Unlist(resident->name());
-    store_.tree_.Insert(resident);
-    ++store_.size_;
-    if (resident->expiry() != absl::InfiniteDuration()) {
-      store_.expiries_.emplace(resident->expiry(), resident.get());
-    }
-    if (resident->is_evictable()) store_.evictable_.Add(*resident);
-  }
-
-  bool Remove(absl::string_view name) {
-    if (!Unlist(name)) return false;
-    store_.tree_.Erase(name);
-    return true;
+  void FreeAfterUnlocking(std::shared_ptr<const ResidentTensor> resident) {
+    removed_.push_back(std::move(resident));
   }
 
  private:
-  // Takes the name's entry out of all but the tree.
-  bool Unlist(absl::string_view name) {
-    std::shared_ptr<const ResidentTensor> resident = store_.tree_.Find(name);
-    if (resident == nullptr) return false;
-    --store_.size_;
-    store_.expiries_.erase({resident->expiry(), resident.get()});
-    if (resident->is_evictable()) store_.evictable_.Remove(*resident);
-    removed_.push_back(std::move(resident));
-    return true;
-  }
-
   TensorStore& store_;
-  // Before the lock, so that unmapping a large tensor holds up nobody.
+  // Declared before `lock_` and so destroyed after it: unmapping a large tensor is slow.
   std::vector<std::shared_ptr<const ResidentTensor>> removed_;
-  const std::lock_guard<std::mutex> lock_;
+  const MutexLock lock_;
 };
+
+absl::StatusOr<std::shared_ptr<const ResidentTensor>> TensorStore::MakeEntry(
+    Write& write, absl::Duration expiry) {
+  return ResidentTensor::Make(heap_, {write.name, ++last_version_, expiry}, write.tensor,
+                              std::move(write.overhead));
+}
+
+void TensorStore::Put(Transaction& transaction,
+                      const std::shared_ptr<const ResidentTensor>& resident) {
+  Unlist(transaction, resident->name());
+  tree_.Insert(resident);
+  ++size_;
+  if (resident->expiry() != absl::InfiniteDuration()) {
+    expiries_.emplace(resident->expiry(), resident.get());
+  }
+  if (resident->is_evictable()) evictable_.Add(*resident);
+}
+
+bool TensorStore::Remove(Transaction& transaction, absl::string_view name) {
+  if (!Unlist(transaction, name)) return false;
+  tree_.Erase(name);
+  return true;
+}
+
+void TensorStore::RemoveExpired(Transaction& transaction) {
+  if (expiries_.empty()) return;
+  const absl::Duration now = clock_();
+  while (!expiries_.empty() && expiries_.begin()->first <= now) {
+    Remove(transaction, expiries_.begin()->second->name());
+  }
+}
+
+bool TensorStore::Unlist(Transaction& transaction, absl::string_view name) {
+  std::shared_ptr<const ResidentTensor> resident = tree_.Find(name);
+  if (resident == nullptr) return false;
+  --size_;
+  expiries_.erase({resident->expiry(), resident.get()});
+  HP_DCHECK(std::ssize(expiries_) <= size_);
+  if (resident->is_evictable()) evictable_.Remove(*resident);
+  transaction.FreeAfterUnlocking(std::move(resident));
+  return true;
+}
 
 TensorStore::TensorStore(MemoryBudget& budget, std::vector<std::string> read_only_prefixes,
                          Clock clock)
     : budget_(budget),
       read_only_prefixes_(std::move(read_only_prefixes)),
-      clock_(std::move(clock)),
-      heap_(budget) {
+      clock_(std::move(clock)) {
   budget_.SetReclaimer([this](int64_t shortfall) { return Reclaim(shortfall); });
 }
 
@@ -94,13 +104,14 @@ Snapshot TensorStore::snapshot() {
 }
 
 int64_t TensorStore::size() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return size_;
 }
 
 absl::Status TensorStore::CheckNotReadOnly(absl::string_view name) const {
   for (const std::string& prefix : read_only_prefixes_) {
-    // A tensor named `layers` would turn a program's `layers[0]` from a name into its first row.
+    // Ancestors are refused too: a tensor named `layers` would change a program's `layers[0]` from
+    // the name `layers.0` into the first row of that tensor.
     if (IsAtOrUnder(name, prefix) || IsAtOrUnder(prefix, name)) {
       return absl::FailedPreconditionError(absl::StrCat(
           "the tensor ", Quoted(name), " is read-only: --load has the prefix ", Quoted(prefix)));
@@ -128,9 +139,9 @@ absl::Status TensorStore::Commit(std::vector<Write> writes, absl::Duration ttl) 
   const absl::Duration expiry = clock_() + ttl;
   std::vector<std::shared_ptr<const ResidentTensor>> entries;
   for (Write& write : writes) {
-    HP_ASSIGN_OR_RETURN(entries.emplace_back(), transaction.MakeEntry(write, expiry));
+    HP_ASSIGN_OR_RETURN(entries.emplace_back(), MakeEntry(write, expiry));
   }
-  for (const auto& entry : entries) transaction.Put(entry);
+  for (const auto& entry : entries) Put(transaction, entry);
   return absl::OkStatus();
 }
 
@@ -144,13 +155,13 @@ absl::Status TensorStore::Preload(Write write) {
     return absl::InvalidArgumentError(
         absl::StrCat("the tensor ", Quoted(write.name), " is loaded twice"));
   }
-  HP_ASSIGN_OR_RETURN(const auto entry, transaction.MakeEntry(write, absl::InfiniteDuration()));
-  transaction.Put(entry);
+  HP_ASSIGN_OR_RETURN(const auto entry, MakeEntry(write, absl::InfiniteDuration()));
+  Put(transaction, entry);
   return absl::OkStatus();
 }
 
 absl::StatusOr<int> TensorStore::Erase(const std::vector<absl::string_view>& names) {
-  // The names that are passed over, however many, cost no time under the lock.
+  // Filter on a snapshot first, so that any number of unknown names costs no time under the lock.
   const Snapshot before = snapshot();
   std::set<absl::string_view> present;
   for (const absl::string_view name : names) {
@@ -160,16 +171,17 @@ absl::StatusOr<int> TensorStore::Erase(const std::vector<absl::string_view>& nam
   }
   Transaction transaction(*this);
   int count = 0;
-  for (const absl::string_view name : present) count += transaction.Remove(name) ? 1 : 0;
+  for (const absl::string_view name : present) count += Remove(transaction, name) ? 1 : 0;
   return count;
 }
 
 void TensorStore::Expire() { const Transaction transaction(*this); }
 
 bool TensorStore::Compact() {
-  // While a snapshot pins the old entries, their copies only add to the memory in use.
+  // While a snapshot pins the old entries, copying them only adds to the memory in use. So stop
+  // once the budget is well overdrawn.
   const bool is_overdrawn = budget_.used_bytes() > budget_.limit_bytes() + 2 * Slab::kBytes;
-  if (heap_.stranded_bytes() == 0 || is_overdrawn) return false;
+  if (ledger_->stranded_bytes() == 0 || is_overdrawn) return false;
   std::shared_ptr<Slab> slab;  // freed outside the lock
   Transaction transaction(*this);
   slab = heap_.TakeSparsest();
@@ -182,17 +194,17 @@ bool TensorStore::Compact() {
       heap_.Retire(slab);
       return false;
     }
-    transaction.Put(*copy);
+    Put(transaction, *copy);
   }
   return true;
 }
 
 bool TensorStore::Reclaim(int64_t shortfall) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const int64_t evictable_bytes = evictable_.bytes();
-  lock.unlock();
-  // A call that is refused anyway costs nobody their tensors.
-  if (shortfall > heap_.stranded_bytes() + evictable_bytes) return false;
+  lock.Unlock();
+  // Evict nothing for a reservation that would be refused anyway.
+  if (shortfall > ledger_->stranded_bytes() + evictable_bytes) return false;
   return Compact() || Evict(shortfall);
 }
 
@@ -203,7 +215,7 @@ bool TensorStore::Evict(int64_t shortfall) {
     ChargedTensor tensor = victim->Evict();
     if (!tensor.handle) continue;
     evicted.push_back(std::move(tensor));
-    transaction.Remove(victim->name());
+    Remove(transaction, victim->name());
     ++evictions_;
   }
   return !evicted.empty();

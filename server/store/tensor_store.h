@@ -1,11 +1,10 @@
-// ResidentTensor tensors: immutable, and by name.
+// The resident tensors: immutable tensors that the server keeps by name between calls.
 #pragma once
 
 #include <atomic>
 #include <cstdint>
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <set>
 #include <string>
@@ -15,6 +14,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "absl/time/time.h"
+#include "kernels/base/mutex.h"
 #include "server/memory/memory_budget.h"
 #include "server/store/eviction_order.h"
 #include "server/store/index_holes.h"
@@ -25,8 +25,8 @@
 
 namespace halfpipe {
 
-// When the budget is short, the store compacts its slabs, and then evicts the tensors that are a
-// cache. It never evicts any other. Thread-safe.
+// When the budget is short, the store compacts its slabs, and then evicts tensors, but only those
+// that are a cache (see ResidentTensor::is_evictable()). Thread-safe.
 class TensorStore {
  public:
   // The time since some fixed moment.
@@ -34,14 +34,14 @@ class TensorStore {
   struct Write {
     std::string name;
     ChargedTensor tensor;
-    // Of ResidentTensor::OverheadBytes().
+    // A reservation of ResidentTensor::OverheadBytes().
     Reservation overhead;
-    // If set, the name must still hold this version.
+    // If set, the write is a compare-and-swap: the name must still hold this version.
     std::optional<uint64_t> expected_version;
   };
 
-  // `budget` outlives it, and has no other store. The names at, under or above
-  // `read_only_prefixes` can be set by Preload() alone.
+  // `budget` must outlive the store, which becomes its one reclaimer. Only Preload() can set a name
+  // that equals one of `read_only_prefixes`, or is a dotted descendant or ancestor of one.
   explicit TensorStore(MemoryBudget& budget, std::vector<std::string> read_only_prefixes = {},
                        Clock clock = SteadyTime);
   ~TensorStore();
@@ -50,16 +50,16 @@ class TensorStore {
   int64_t size() const;
   int64_t evictions() const { return evictions_; }
 
-  // Whether a call may store under `name`. Content names are the caller's to verify.
+  // Whether a call may store under `name`. The caller must verify a content name itself.
   absl::Status CheckWritable(absl::string_view name) const;
-  // Makes all the writes, whose names are distinct and writable, or none. ABORTED if a name has
-  // changed.
+  // Makes all the writes or none. Their names must be distinct and writable. ABORTED if a name no
+  // longer holds its expected version.
   absl::Status Commit(std::vector<Write> writes, absl::Duration ttl = absl::InfiniteDuration());
-  // Sets a name that is new.
+  // Stores a tensor at start-up. The name must be new, and may be read-only.
   absl::Status Preload(Write write);
-  // Returns how many of them there were. If one is read-only, removes none.
+  // Returns how many of the names existed. If one of those is read-only, removes none.
   absl::StatusOr<int> Erase(const std::vector<absl::string_view>& names);
-  // Frees what has outlived its ttl. No method shows such a tensor, called or not.
+  // Frees the tensors that have outlived their ttl. New snapshots omit them even without this.
   void Expire();
   // Evacuates one sparse slab, if the budget is being charged for holes. Returns whether it did.
   bool Compact();
@@ -71,19 +71,34 @@ class TensorStore {
   bool Reclaim(int64_t shortfall);
   bool Evict(int64_t shortfall);
 
+  // Changes no name yet, so that a failure leaves the store as it was.
+  absl::StatusOr<std::shared_ptr<const ResidentTensor>> MakeEntry(Write& write,
+                                                                  absl::Duration expiry)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // The entries that these displace are freed by `transaction`, after it unlocks.
+  void Put(Transaction& transaction, const std::shared_ptr<const ResidentTensor>& resident)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool Remove(Transaction& transaction, absl::string_view name)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void RemoveExpired(Transaction& transaction) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Takes the name's entry out of every index but the tree. Returns false if there is none.
+  bool Unlist(Transaction& transaction, absl::string_view name)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
   MemoryBudget& budget_;
   const std::vector<std::string> read_only_prefixes_;
   const Clock clock_;
   std::atomic<int64_t> evictions_ = 0;
+  const std::shared_ptr<SlabLedger> ledger_ = std::make_shared<SlabLedger>(budget_);
 
-  mutable std::mutex mutex_;  // guards all below
-  SlabHeap heap_;
-  NameTree<ResidentTensor> tree_;
-  int64_t size_ = 0;
-  uint64_t last_version_ = 0;
-  std::set<std::pair<absl::Duration, const ResidentTensor*>> expiries_;
-  EvictionOrder evictable_;
-  IndexHoles index_holes_{budget_};
+  mutable Mutex mutex_;
+  SlabHeap heap_ ABSL_GUARDED_BY(mutex_){ledger_};
+  NameTree<ResidentTensor> tree_ ABSL_GUARDED_BY(mutex_);
+  int64_t size_ ABSL_GUARDED_BY(mutex_) = 0;
+  uint64_t last_version_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::set<std::pair<absl::Duration, const ResidentTensor*>> expiries_ ABSL_GUARDED_BY(mutex_);
+  EvictionOrder evictable_ ABSL_GUARDED_BY(mutex_);
+  IndexHoles index_holes_ ABSL_GUARDED_BY(mutex_){budget_};
 };
 
 }  // namespace halfpipe
