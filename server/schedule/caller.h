@@ -8,7 +8,7 @@
 namespace halfpipe {
 
 struct Caller {
-  // Calls with the same `client` share one fair part of each device.
+  // Calls with the same `client` count as one client in fair queuing.
   uint64_t client = 0;
   // For the log.
   uint64_t request_id = 0;

@@ -5,22 +5,25 @@
 #include <algorithm>
 #include <atomic>
 #include <deque>
+#include <functional>
 #include <map>
 #include <mutex>
 #include <optional>
 #include <utility>
 #include <vector>
 
+#include "kernels/base/check.h"
+#include "kernels/base/mutex.h"
 #include "kernels/base/status_macros.h"
 #include "server/schedule/stacked_job.h"
 
 namespace halfpipe {
 namespace {
 
-// Beyond this many rows a product is bound by arithmetic.
+// A cohort's size limit. With more rows a product is compute-bound, and sharing gains little.
 constexpr size_t kMostCalls = 32;
 
-// The plan and the resident arguments.
+// Jobs can be coalesced if they have the same plan and the same resident arguments.
 using Key = std::vector<const void*>;
 
 Key KeyOf(const Job& job) {
@@ -35,32 +38,28 @@ Key KeyOf(const Job& job) {
 
 struct Coalescer::Queues {
   struct Queue {
-    int running = 0;  // cohorts
+    // Each running cohort, and how many of its members have not left it.
+    std::map<const Cohort*, size_t> running;
     std::vector<std::shared_ptr<Member>> waiting;
   };
 
   explicit Queues(Device& device) : device(device) {}
 
   Device& device;
-  // Guards the members' state too. No event is sent under it.
-  std::mutex mutex;
-  std::map<Key, Queue> by_key;
+  // Guards the members' state too. No callback runs under it.
+  Mutex mutex;
+  std::map<Key, Queue> by_key ABSL_GUARDED_BY(mutex);
 };
 
 class Coalescer::Cohort {
  public:
   Cohort(Device& device, std::vector<Job> jobs, std::vector<std::weak_ptr<Member>> members)
-      : staying(members.size()),
-        device_(device),
-        jobs_(std::move(jobs)),
-        members_(std::move(members)) {}
+      : device_(device), jobs_(std::move(jobs)), members_(std::move(members)) {}
 
   size_t size() const { return members_.size(); }
-  // The first to ask stacks the jobs.
+  // The first call stacks the jobs, so the copying happens on a worker and outside the lock.
   Execution& execution();
   bool worth_a_turn() const { return !started_ || execution_->worth_a_turn(); }
-
-  size_t staying;  // guarded by the queues' mutex
 
  private:
   Device& device_;
@@ -77,42 +76,48 @@ class Coalescer::Member final : public JobProgress, public std::enable_shared_fr
       : queues_(std::move(queues)),
         key_(KeyOf(job)),
         job_(std::move(job)),
-        events_(std::move(events)) {}
+        piece_ready_(std::move(events.piece_ready)),
+        runnable_(std::move(events.runnable)) {}
 
-  // Its owner may be gone from the end on, while others are still about to wake it.
+  // Does nothing once the member has finished. Its task may be destroyed from then on, while other
+  // members are still about to wake it.
   void Wake() {
-    const std::lock_guard lock(wake_mutex_);
-    if (events_.runnable) events_.runnable();
+    const MutexLock lock(wake_mutex_);
+    if (runnable_) runnable_();
   }
 
   TileResult RunTile(int worker) override {
-    Lock lock(queues_->mutex);
-    if (state_ == State::kFinished) return TileResult::kFinished;
-    if (state_ == State::kLeaving) return TileResult::kWaitingForTiles;
-    if (cohort_ == nullptr && status_.ok()) return StartOrWait(lock);
-    const bool is_last = cohort_ != nullptr && cohort_->staying == 1;
-    if (!status_.ok() && !is_last) return Leave(lock, /*cohort_ended=*/false);
-
-    const std::shared_ptr<Cohort> cohort = cohort_;
-    const absl::Status status = status_;
-    lock.unlock();
-    if (!status.ok()) cohort->execution().Cancel(status);
-    const TileResult turn = cohort->execution().RunTile(worker);
-    if (turn != TileResult::kFinished) return turn;
-    lock.lock();
-    const bool is_first_to_see = cohort_ == cohort;
-    return is_first_to_see ? Leave(lock, /*cohort_ended=*/true) : TileResult::kRan;
+    queues_->mutex.Lock();
+    HP_DCHECK((state_ == State::kRunning) == (cohort_ != nullptr));
+    switch (state_) {
+      case State::kNew:
+      case State::kWaiting:
+        if (status_.ok()) return StartOrWait();
+        return Leave(/*cohort_ended=*/false);
+      case State::kRunning:
+        // A cancelled member just leaves, unless it is the last and must stop the execution.
+        if (status_.ok() || IsLastInCohort()) return RunCohortTile(worker);
+        return Leave(/*cohort_ended=*/false);
+      case State::kLeaving:
+        queues_->mutex.Unlock();
+        return TileResult::kWaitingForTiles;
+      case State::kFinished:
+        queues_->mutex.Unlock();
+        return TileResult::kFinished;
+    }
+    HP_UNREACHABLE();
   }
 
   bool worth_a_turn() const override {
-    const Lock lock(queues_->mutex);
-    return cohort_ == nullptr ? state_ != State::kLeaving : cohort_->worth_a_turn();
+    const MutexLock lock(queues_->mutex);
+    return state_ == State::kRunning ? cohort_->worth_a_turn() : state_ != State::kLeaving;
   }
 
-  void InputArrived(int /*argument*/, int64_t /*elements*/) override {}  // none is arriving
+  // Suits() rules out jobs whose arguments are still arriving.
+  void InputArrived(int /*argument*/, int64_t /*elements*/) override {}
 
   std::optional<Piece> TakePiece() override {
-    const Lock lock(queues_->mutex);
+    const MutexLock lock(queues_->mutex);
     if (pieces_.empty()) return std::nullopt;
     std::optional<Piece> piece = std::move(pieces_.front());
     pieces_.pop_front();
@@ -120,41 +125,71 @@ class Coalescer::Member final : public JobProgress, public std::enable_shared_fr
   }
 
   void Cancel(const absl::Status& reason) override {
-    Lock lock(queues_->mutex);
+    MutexLock lock(queues_->mutex);
     if (state_ == State::kFinished) return;
     status_.Update(reason);
-    lock.unlock();
+    lock.Unlock();
     Wake();
   }
 
   absl::Status status() const override {
-    const Lock lock(queues_->mutex);
+    const MutexLock lock(queues_->mutex);
     return status_;
   }
 
   TensorHandle result(int output) const override { return results_[output]; }
 
  private:
-  using Lock = std::unique_lock<std::mutex>;
   using Members = std::vector<std::shared_ptr<Member>>;
-  enum class State : uint8_t { kNew, kWaiting, kRunning, kLeaving, kFinished };
+  enum class State : uint8_t {
+    kNew,
+    kWaiting,  // in its queue, for the running cohorts to end
+    kRunning,  // in `cohort_`
+    kLeaving,  // one worker is copying out its results, if it has any
+    kFinished,
+  };
 
-  static void WakeAll(Lock& lock, const Members& members) {
-    lock.unlock();
+  void UnlockAndWake(const Members& members) ABSL_UNLOCK_FUNCTION(queues_->mutex) {
+    queues_->mutex.Unlock();
     for (const std::shared_ptr<Member>& member : members) member->Wake();
   }
 
-  TileResult StartOrWait(Lock& lock) {
+  bool IsLastInCohort() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(queues_->mutex) {
+    return queues_->by_key.at(key_).running.at(cohort_.get()) == 1;
+  }
+
+  TileResult StartOrWait() ABSL_UNLOCK_FUNCTION(queues_->mutex) {
     Queues::Queue& queue = queues_->by_key[key_];
     if (state_ == State::kNew) queue.waiting.push_back(shared_from_this());
     state_ = State::kWaiting;
-    if (queue.running > 0 && queue.waiting.size() < kMostCalls)
+    if (!queue.running.empty() && queue.waiting.size() < kMostCalls) {
+      queues_->mutex.Unlock();
       return TileResult::kWaitingForCaller;
-    WakeAll(lock, Start(queue, std::exchange(queue.waiting, {})));
+    }
+    UnlockAndWake(Start(queue, std::exchange(queue.waiting, {})));
     return TileResult::kRan;
   }
 
-  Members Start(Queues::Queue& queue, Members members) const {
+  TileResult RunCohortTile(int worker) ABSL_UNLOCK_FUNCTION(queues_->mutex) {
+    std::shared_ptr<Cohort> cohort = cohort_;
+    const absl::Status status = status_;
+    queues_->mutex.Unlock();
+    if (!status.ok()) cohort->execution().Cancel(status);
+    const TileResult result = cohort->execution().RunTile(worker);
+    if (result != TileResult::kFinished) return result;
+    queues_->mutex.Lock();
+    if (cohort_ != cohort) {  // another worker on this member saw the end first
+      queues_->mutex.Unlock();
+      return TileResult::kRan;
+    }
+    cohort = nullptr;  // so that Leave() can free it
+    return Leave(/*cohort_ended=*/true);
+  }
+
+  // Makes a cohort of `members`, and returns them for the caller to wake.
+  Members Start(Queues::Queue& queue, Members members) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(queues_->mutex) {
+    HP_DCHECK(!members.empty() && members.size() <= kMostCalls);
     std::vector<Job> jobs;
     jobs.reserve(members.size());
     for (const std::shared_ptr<Member>& member : members) jobs.push_back(member->job_);
@@ -162,66 +197,80 @@ class Coalescer::Member final : public JobProgress, public std::enable_shared_fr
         queues_->device, std::move(jobs),
         std::vector<std::weak_ptr<Member>>(members.begin(), members.end()));
     for (int index = 0; index < std::ssize(members); ++index) {
-      members[index]->state_ = State::kRunning;
-      members[index]->cohort_ = cohort;
-      members[index]->index_ = index;
+      Member& member = *members[index];
+      member.queues_->mutex.AssumeHeld();  // all members have the same `queues_`
+      HP_DCHECK(member.cohort_ == nullptr);
+      member.state_ = State::kRunning;
+      member.cohort_ = cohort;
+      member.index_ = index;
     }
-    ++queue.running;
+    queue.running.emplace(cohort.get(), members.size());
     return members;
   }
 
-  // Takes this member out of its cohort or its queue. Returns those who start in its place.
-  Members Withdraw() {
+  // Takes this member out of its cohort or its queue. If that ends the last running cohort, starts
+  // the waiting members and returns them.
+  Members Withdraw() ABSL_EXCLUSIVE_LOCKS_REQUIRED(queues_->mutex) {
     const auto entry = queues_->by_key.try_emplace(key_).first;
     Queues::Queue& queue = entry->second;
     std::erase(queue.waiting, shared_from_this());
-    if (cohort_ != nullptr && --cohort_->staying == 0) --queue.running;
+    if (cohort_ != nullptr && --queue.running.at(cohort_.get()) == 0) {
+      queue.running.erase(cohort_.get());
+    }
     cohort_ = nullptr;
-    if (queue.running > 0) return {};
+    if (!queue.running.empty()) return {};
     if (!queue.waiting.empty()) return Start(queue, std::exchange(queue.waiting, {}));
     queues_->by_key.erase(entry);
     return {};
   }
 
-  TileResult Leave(Lock& lock, bool cohort_ended) {
-    const std::shared_ptr<Cohort> cohort = cohort_;
+  TileResult Leave(bool cohort_ended) ABSL_UNLOCK_FUNCTION(queues_->mutex) {
+    std::shared_ptr<Cohort> cohort = cohort_;
+    const int index = index_;
     Members started = Withdraw();
     const bool has_results = cohort_ended && status_.ok();
     if (has_results && cohort->size() > 1 && !cohort->execution().status().ok()) {
-      // The fault may be another member's.
+      // Another member's input may have caused the error, so run this one again alone.
       started.push_back(Start(queues_->by_key[key_], {shared_from_this()}).front());
-      WakeAll(lock, started);
+      UnlockAndWake(started);
       return TileResult::kRan;
     }
     state_ = State::kLeaving;
-    WakeAll(lock, started);
+    UnlockAndWake(started);
 
     std::deque<Piece> pieces;
     const absl::Status status =
-        has_results ? Collect(cohort->execution(), pieces) : absl::OkStatus();
+        has_results ? Collect(cohort->execution(), index, pieces) : absl::OkStatus();
     const bool has_pieces = !pieces.empty();
-    lock.lock();
-    status_.Update(status);
-    pieces_ = std::move(pieces);
-    lock.unlock();
-    if (has_pieces && events_.piece_ready) events_.piece_ready();
     {
-      const std::lock_guard wake_lock(wake_mutex_);
-      events_.runnable = nullptr;
+      const MutexLock lock(queues_->mutex);
+      status_.Update(status);
+      pieces_ = std::move(pieces);
     }
-    lock.lock();
+    if (has_pieces && piece_ready_) piece_ready_();
+    {
+      const MutexLock lock(wake_mutex_);
+      runnable_ = nullptr;
+    }
+    cohort = nullptr;  // before kFinished, which lets the call release its reservation
+    const MutexLock lock(queues_->mutex);
     state_ = State::kFinished;
     return TileResult::kFinished;
   }
 
-  absl::Status Collect(const Execution& execution, std::deque<Piece>& pieces) {
+  // Copies out the results of the cohort's member number `index`.
+  absl::Status Collect(const Execution& execution, int index, std::deque<Piece>& pieces) {
     HP_RETURN_IF_ERROR(execution.status());
     for (int output = 0; output < std::ssize(job_.deliveries); ++output) {
       HP_ASSIGN_OR_RETURN(const Tensor own, Unstack(execution.result(output),
-                                                    job_.plan->outputs[output].type, index_));
+                                                    job_.plan->outputs[output].type, index));
       results_.push_back(TensorHandle(own));
-      if (job_.deliveries[output] == Delivery::kStream) {
-        pieces.push_back({output, 0, own.Slice(0, {own.elements()})});
+      switch (job_.deliveries[output]) {
+        case Delivery::kStream:
+          pieces.push_back({output, 0, own.Slice(0, {own.elements()})});
+          break;
+        case Delivery::kKeep:
+          break;
       }
     }
     return absl::OkStatus();
@@ -230,15 +279,18 @@ class Coalescer::Member final : public JobProgress, public std::enable_shared_fr
   const std::shared_ptr<Queues> queues_;
   const Key key_;
   const Job job_;
-  std::mutex wake_mutex_;
-  Events events_;
-
-  State state_ = State::kNew;
-  absl::Status status_;
-  std::shared_ptr<Cohort> cohort_;
-  int index_ = 0;
+  const std::function<void()> piece_ready_;
+  // Written by the one worker that sets kLeaving, and read only from kFinished on.
   std::vector<TensorHandle> results_;
-  std::deque<Piece> pieces_;
+
+  Mutex wake_mutex_;
+  std::function<void()> runnable_ ABSL_GUARDED_BY(wake_mutex_);
+
+  State state_ ABSL_GUARDED_BY(queues_->mutex) = State::kNew;
+  absl::Status status_ ABSL_GUARDED_BY(queues_->mutex);
+  std::shared_ptr<Cohort> cohort_ ABSL_GUARDED_BY(queues_->mutex);
+  int index_ ABSL_GUARDED_BY(queues_->mutex) = 0;  // within `cohort_`
+  std::deque<Piece> pieces_ ABSL_GUARDED_BY(queues_->mutex);
 };
 
 Execution& Coalescer::Cohort::execution() {

@@ -9,19 +9,21 @@
 
 namespace halfpipe {
 
-// A call never waits for company. It waits only while an earlier cohort of the same program is
-// passing over the same weights, and then starts with all who came meanwhile. Thread-safe.
+// Calls that run together are a cohort. A call is never delayed to fill one: it waits only while an
+// earlier cohort with the same plan and weights is running, and then starts with all the calls that
+// arrived meanwhile. Thread-safe.
 class Coalescer {
  public:
-  // A row's bits on `device` must not depend on the other rows. It outlives all executions.
+  // `device` must compute the same bits for a row whatever other rows are in the job, and must
+  // outlive all executions.
   explicit Coalescer(Device& device);
 
-  // Whether the job is short and bound by reading its weights.
+  // Whether the job is short, and limited by the memory bandwidth for reading its weights.
   static bool Suits(const Job& job, const Device::Estimate& estimate);
   // What such a job needs beyond its estimate, for its copies of inputs and outputs.
   static int64_t ExtraBytes(const Job& job);
 
-  // The job gives the results and errors that it would alone. Cancelling it harms no other.
+  // The job has the same results and errors as if it ran alone, and cancelling it affects no other.
   std::shared_ptr<JobProgress> Join(Job job, JobProgress::Events events);
 
  private:

@@ -45,7 +45,7 @@ class CoalescerTest : public testing::Test {
     return job;
   }
 
-  // Each call takes one turn, in which only the first can start.
+  // Asks each call for one tile. Only the first can start.
   std::vector<std::shared_ptr<JobProgress>> Arrive(const std::vector<double>& indices) {
     std::vector<std::shared_ptr<JobProgress>> calls;
     for (const double index : indices) {

@@ -5,12 +5,13 @@
 #include <utility>
 
 #include "absl/time/time.h"
+#include "kernels/base/check.h"
 #include "server/schedule/tasks.h"
 
 namespace halfpipe {
 namespace {
 
-// Time on a core, so that a busy machine does not make a short compile look long.
+// CPU time rather than wall time, so that a busy machine does not make a short compile look long.
 double ThreadSeconds() {
   timespec time{};
   clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
@@ -31,14 +32,14 @@ CompileQueue::Level::Level(double seconds, int threads, int max_queue)
       pool("hp-compile", threads, max_queue) {}
 
 CompileQueue::CompileQueue(int threads_per_level, int max_queue) {
-  // A few lines, a few layers, a whole model, and the rest.
+  // Enough to compile a few lines, a few layers, a whole model, and anything.
   for (size_t level = 0; const double seconds : {0.004, 0.025, 0.2, kNever}) {
     levels_[level++].emplace(seconds, threads_per_level, max_queue);
   }
 }
 
 CompileQueue::~CompileQueue() {
-  // In the order that work moves.
+  // First to last, because a level that is draining may still demote work to the next.
   for (std::optional<Level>& level : levels_) level.reset();
 }
 
@@ -47,13 +48,14 @@ bool CompileQueue::empty() const {
 }
 
 void CompileQueue::Enqueue(Work work, size_t level) {
+  HP_DCHECK(level < levels_.size());  // the last level has no time limit, so it demotes nothing
   const Ticket ticket{
       .client = work.caller.client, .deadline = work.caller.deadline, .max_workers = 1};
   const auto on_queued = work.on_queued;
   const auto task = std::make_shared<SerialTask>(
       [this, level, work = std::move(work)](absl::Status status) mutable {
         if (status.ok()) return Attempt(std::move(work), level);
-        work.attempt = nullptr;  // lets go of the request before its caller hears
+        work.attempt = nullptr;  // frees the request before the caller is told
         work.on_error(std::move(status));
       });
   WorkerPool& pool = levels_[level]->pool;

@@ -15,13 +15,13 @@
 
 namespace halfpipe {
 
-// A multilevel feedback queue. Nothing tells how long a compile will take, and it cannot be
-// suspended, so each starts on the first level, which allows a few milliseconds. One that needs
-// more may carry on in place while that leaves half of the level's threads free. Otherwise it is
-// abandoned, and starts again on the next level, which allows longer. Thread-safe.
+// A multilevel feedback queue. A compile's length cannot be predicted, and it cannot be suspended,
+// so each starts on the first level, which allows a few milliseconds. One that needs more may carry
+// on in place while that leaves half of the level's threads free. Otherwise it is abandoned, and
+// starts again on the next level, which allows longer. Thread-safe.
 class CompileQueue {
  public:
-  // Asked about once a millisecond during a compile. An error must end the compile.
+  // Called about once a millisecond during a compile. An error must end the compile.
   using Checkpoint = std::function<absl::Status()>;
   struct Work {
     Caller caller;
@@ -29,8 +29,8 @@ class CompileQueue {
     std::function<absl::Status(const Checkpoint&)> attempt;
     // Called once, unless an attempt returns OK.
     std::function<void(absl::Status)> on_error;
-    // If set, it sees each task before that is queued, so that it can cancel it. An error ends the
-    // work.
+    // If set, it is given each attempt's task just before that is queued, so that the caller can
+    // cancel it later. An error ends the work.
     std::function<absl::Status(std::shared_ptr<Task>, WorkerPool&)> on_queued;
   };
 
@@ -45,8 +45,8 @@ class CompileQueue {
   struct Level {
     Level(double seconds, int threads, int max_queue);
 
-    const double allowed_seconds;  // of a thread's CPU time
-    std::atomic<int> overrun_permits;
+    const double allowed_seconds;      // of a thread's CPU time
+    std::atomic<int> overrun_permits;  // how many more compiles may carry on past that time
     WorkerPool pool;
   };
 

@@ -70,7 +70,7 @@ absl::StatusOr<Dispatcher::Placement> Dispatcher::Place(const Job& job, double d
     const double seconds = placement.estimate.seconds;
     if (device_queues_.size() == 1) return placement;
     double finish = seconds + device_queue.pool.ExpectedWait({caller.client, seconds});
-    // A GPU's estimate leaves kept outputs where they are.
+    // A GPU's estimate does not include downloading the kept outputs.
     if (&device_queue != &cpu()) finish += download_bytes / kDownloadBytesPerSecond;
     if (best.device_queue == nullptr || finish < best_finish) {
       best = placement;

@@ -31,7 +31,7 @@ class Dispatcher {
   struct Placement {
     DeviceQueue* device_queue = nullptr;
     Device::Estimate estimate;
-    Coalescer* coalescer = nullptr;  // if the job should run with others like it
+    Coalescer* coalescer = nullptr;  // set if the job should be coalesced with others like it
   };
 
   // The CPU is the first of `devices`, which outlive this.
@@ -43,8 +43,8 @@ class Dispatcher {
   // UNAVAILABLE once jobs that name no device have nowhere to run.
   absl::Status health() const;
 
-  // The device that should finish `job` first, among those that `wanted` allows. `download_bytes`
-  // of its kept outputs must then come to the host.
+  // The device that is expected to finish `job` first, among those that `wanted` allows. A GPU's
+  // time includes downloading `download_bytes` of kept outputs to the host.
   absl::StatusOr<Placement> Place(const Job& job, double download_bytes, absl::string_view wanted,
                                   const Caller& caller);
 
@@ -53,7 +53,7 @@ class Dispatcher {
   absl::Status NoDeviceError(absl::string_view wanted) const;
 
   const Options options_;
-  Coalescer coalescer_;  // for the CPU, where a row's bits do not depend on its company
+  Coalescer coalescer_;  // CPU only: there a row's bits do not depend on the other rows
   std::deque<DeviceQueue> device_queues_;
 };
 

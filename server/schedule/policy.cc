@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_format.h"
+#include "kernels/base/check.h"
 #include "kernels/base/status_macros.h"
 
 namespace halfpipe {
@@ -10,11 +11,12 @@ namespace {
 
 // Waking another worker pays off only for about this much work.
 constexpr double kWorkPerWorker = 25e-6;
-// The most that a client may save up, against others or for overtaking.
+// Caps both how far a client's virtual time may lag, and its credit for overtaking.
 constexpr double kMostCredit = 4 * Policy::kQuantum;
-// A shorter wait than this is no full queue, whatever the deadline.
+// A task that would wait less than this is admitted, however near its deadline.
 constexpr double kTolerableWait = 0.25;
-// The part of its time that a task may be expected to wait; estimates are rough.
+// A task is refused if it would wait for more than this fraction of the time to its deadline. The
+// rest is a margin, because estimates are rough.
 constexpr double kMostWaitOfDeadline = 0.75;
 // A refused client that has not tried again for this long has given up.
 constexpr double kRetryTime = 1;
@@ -48,7 +50,8 @@ absl::Status Policy::Admit(const Ticket& ticket, double now) const {
 double Policy::ExpectedWait(const Ticket& ticket) const {
   if (queued_ == 0) return 0;
   const double work = ticket.seconds * workers_;
-  // Of its own client's tasks, the smaller ones go first, and the oldest takes as much again.
+  // Its own client's smaller tasks go first. The client's oldest task gets half of the share, which
+  // is as much again as those and this one take.
   double ahead = 0;
   if (const auto own = clients_.find(ticket.client); own != clients_.end()) {
     for (const auto& [work_left, id] : own->second.by_size) {
@@ -57,6 +60,7 @@ double Policy::ExpectedWait(const Ticket& ticket) const {
     }
     ahead = std::min(own->second.backlog, 2 * ahead + work);
   }
+  // Meanwhile each other client gets an equal share, if it has that much work.
   double wait = ahead;
   for (const auto& [key, client] : clients_) {
     if (key == ticket.client || client.queued == 0) continue;
@@ -69,7 +73,7 @@ absl::StatusOr<Policy::TaskId> Policy::Submit(const Ticket& ticket, double now) 
   if (!ticket.admitted) {
     const absl::Status verdict = Admit(ticket, now);
     if (const auto known = clients_.find(ticket.client); known != clients_.end()) {
-      // One vast task says little about what its client will get in.
+      // Capped, because one huge refused task says little about what its client will get admitted.
       Client& client = known->second;
       const double work = std::min(ticket.seconds * workers_, client.backlog);
       SetUnmet(client, verdict.ok() ? 0 : client.unmet + work);
@@ -77,7 +81,7 @@ absl::StatusOr<Policy::TaskId> Policy::Submit(const Ticket& ticket, double now) 
     }
     HP_RETURN_IF_ERROR(verdict);
   }
-  // A new client starts a little ahead, so that its first turn comes next.
+  // A new client starts a quantum behind in virtual time, so that its first turn comes soon.
   const auto [place, is_new] = clients_.try_emplace(ticket.client);
   Client& client = place->second;
   if (is_new) {
@@ -121,10 +125,13 @@ int Policy::Width(const Task& task) const {
 void Policy::Unlist(TaskId id, const Task& task, Client& client) {
   ready_clients_.erase({client.time, task.ticket.client});
   if (!task.queued()) return;
+  HP_DCHECK(client.queued > 0 && queued_ >= client.queued && busy_clients_ > 0);
   urgent_.erase(id);
   client.by_age.erase(id);
   client.by_size.erase({task.work_left(), id});
-  // Empty sums are exact, so rounding errors do not pile up.
+  // A set's key must not have changed since List(), or its entry would stay behind.
+  HP_DCHECK(client.by_size.size() == client.by_age.size());
+  // An empty backlog is reset to exactly 0, so that rounding errors do not accumulate.
   backlog_ = --queued_ == 0 ? 0 : backlog_ - task.weight();
   client.backlog = --client.queued == 0 ? 0 : client.backlog - task.weight();
   if (client.queued == 0) --busy_clients_;
@@ -152,6 +159,7 @@ void Policy::List(TaskId id, const Task& task, Client& client) {
 Policy::Turn Policy::Choose() const {
   if (!urgent_.empty()) return {*urgent_.begin()};
   const Client& client = clients_.at(ready_clients_.begin()->second);
+  HP_DCHECK(!client.by_age.empty());
   const TaskId oldest = *client.by_age.begin();
   const TaskId chosen = client.credit > 0 ? client.by_size.begin()->second : oldest;
   return {.task = chosen, .overtakes = chosen != oldest};
@@ -163,9 +171,11 @@ std::optional<Policy::Turn> Policy::BeginTurn(double now) {
   Task& task = tasks_.at(turn.task);
   Client& client = clients_.at(task.ticket.client);
   if (now - client.last_try > kRetryTime) SetUnmet(client, 0);
-  // Time that nobody else could use is not held against a client.
+  // This client has the least virtual time of those that can run, so the system's catches up with
+  // it. Otherwise a client would be penalized for using workers that nobody else wanted.
   if (!task.urgent) fair_time_ = std::max(fair_time_, client.time);
   Unlist(turn.task, task, client);
+  HP_DCHECK(task.queued() && !task.parked);
   ++task.workers;
   turn.expired = task.ticket.deadline <= now;
   task.urgent |= turn.expired;
@@ -183,8 +193,9 @@ void Policy::Calibrate(const Task& task) {
   constexpr double kWeight = 0.1;
   constexpr double kMostError = 8;
   if (task.work <= 0 || task.served < kQuantum) return;
-  // One that was cut short shows only that it takes at least this long. That still counts: if
-  // estimates are far too low, every admitted task misses its deadline and none shows more.
+  // A task that was cut short gives only a lower bound, which counts if it is above the expected
+  // time. Otherwise estimates that are far too low would never be corrected, because every admitted
+  // task would be cut short by its deadline.
   if (task.urgent && task.served < task.work * slowness_) return;
   const double error = std::clamp(task.served / task.work, 1 / kMostError, kMostError);
   slowness_ += kWeight * (error - slowness_);
@@ -195,19 +206,33 @@ bool Policy::EndTurn(const Turn& turn, Outcome outcome, double seconds) {
   const uint64_t key = task.ticket.client;
   Client& client = clients_.at(key);
   Unlist(turn.task, task, client);
+  HP_DCHECK(task.workers > 0);
   --task.workers;
   task.served += seconds;
-  task.parked = outcome == Outcome::kParked;
-  task.finished |= outcome == Outcome::kFinished;
+  switch (outcome) {
+    case Outcome::kYielded:
+      task.parked = false;
+      break;
+    case Outcome::kParked:
+      task.parked = true;
+      break;
+    case Outcome::kFinished:
+      task.parked = false;
+      task.finished = true;
+      break;
+  }
   Charge(client, turn, seconds);
   List(turn.task, task, client);
   if (!task.finished || task.workers > 0) return false;
   Calibrate(task);
   tasks_.erase(turn.task);
   if (--client.tasks == 0) {
+    HP_DCHECK(client.queued == 0 && client.by_age.empty());
     SetUnmet(client, 0);
     clients_.erase(key);
   }
+  HP_DCHECK(!tasks_.empty() || (clients_.empty() && !has_work() && queued_ == 0 &&
+                                busy_clients_ == 0 && unmet_clients_ == 0));
   return true;
 }
 

@@ -1,9 +1,10 @@
-// Which task a free worker of one device takes next. The policy owns no thread, lock or clock:
-// events go in and turns come out.
+// Admission control and fair queuing for one device: which tasks are accepted, and which one a free
+// worker runs for its next turn (time slice). The policy owns no thread, lock or clock, so tests
+// can simulate it.
 //
-// Clients share the device's time equally. A client's share goes to its oldest task, so long tasks
-// finish and equal ones do so in order; but up to half of it may go to its task with the least
-// work left, so small tasks overtake.
+// Clients share the device's time equally: the one with the least virtual time goes next. A
+// client's share goes to its oldest task, so long tasks finish and equal ones do so in order; but
+// up to half of it may go to its task with the least work left, so small tasks overtake.
 #pragma once
 
 #include <algorithm>
@@ -36,7 +37,7 @@ class Policy {
  public:
   using TaskId = uint64_t;  // never 0
 
-  // How long a turn should last: what a new task waits at most, beside one tile.
+  // How long a turn should last. A turn ends between tiles, so it may overrun by one tile.
   static constexpr double kQuantum = 1e-3;
 
   struct Turn {
@@ -57,7 +58,7 @@ class Policy {
 
   // RESOURCE_EXHAUSTED if the queue is full, or holds more than fits before the task's deadline.
   absl::StatusOr<TaskId> Submit(const Ticket& ticket, double now);
-  // These two pass over a task that has finished.
+  // Makes a parked task runnable. This and Expedite() ignore a task that has finished.
   void Wake(TaskId id);
   // The task was cancelled, and needs only a moment to end: it goes before all others.
   void Expedite(TaskId id);
@@ -66,7 +67,7 @@ class Policy {
   // Returns true, once for each task, when it has finished and its last turn has ended.
   bool EndTurn(const Turn& turn, Outcome outcome, double seconds);
 
-  // How long other tasks would hold up this one.
+  // How long the queued tasks would delay one with this ticket.
   double ExpectedWait(const Ticket& ticket) const;
   // Whether BeginTurn() would give a turn.
   bool has_work() const { return !urgent_.empty() || !ready_clients_.empty(); }
@@ -74,35 +75,37 @@ class Policy {
   bool empty() const { return tasks_.empty(); }
 
  private:
-  // Work is in seconds of one worker.
+  // Work is measured in worker-seconds.
   struct Task {
     Ticket ticket;
-    double work = 0;
-    double served = 0;
-    int workers = 0;
+    double work = 0;    // estimated
+    double served = 0;  // done so far
+    int workers = 0;    // its open turns
     bool parked = false;
-    bool urgent = false;
+    bool urgent = false;  // cancelled or past its deadline, so it goes first in order to end
     bool finished = false;
 
-    // One that outlasts its estimate may well do so by as much again.
+    // A task that has overrun its estimate is assumed to overrun by as much again.
     double work_left() const { return work > served ? work - served : served - work; }
-    // What it adds to the backlog. The part that is done counts too: on a busy device another call
-    // will take its place, and would otherwise make the calls beside it miss their deadlines.
+    // What it adds to the backlog. Work already done counts too: on a busy device a new call
+    // replaces each one that ends, so counting only what is left would admit calls that then miss
+    // their deadlines.
     double weight() const { return std::max(work, served); }
-    // One worker may have found nothing to do while another is in a long tile.
+    // A parked task counts while a turn is open: one worker may have found nothing to do while
+    // another is in a long tile.
     bool queued() const { return (!parked || workers > 0) && !finished; }
   };
   struct Client {
     int tasks = 0;
     int queued = 0;
     double backlog = 0;
-    // The work that was refused since its last task came in. It is likely to try as much again,
-    // unless it has been quiet since `last_try`.
+    // The work refused since its last task was admitted. It counts as demand, because the client
+    // is likely to retry, until the client has been quiet for a while after `last_try`.
     double unmet = 0;
     double last_try = 0;
-    // Its service so far, on the scale of `fair_time_`.
+    // Its virtual time: the service that it has received, on the scale of `fair_time_`.
     double time = 0;
-    // For how much longer its small tasks may overtake its oldest.
+    // For how many more seconds its small tasks may overtake its oldest.
     double credit = 0;
     // Its tasks that can use another worker.
     std::set<TaskId> by_age;
@@ -111,12 +114,15 @@ class Policy {
 
   absl::Status Admit(const Ticket& ticket, double now) const;
   void SetUnmet(Client& client, double work);
+  // How many workers the task can use at once.
   int Width(const Task& task) const;
-  // Every change to a task or its client lies between these two.
+  // Take a task out of the ordered sets and the totals, and put it back. Any change to a field that
+  // those depend on must lie between the two.
   void Unlist(TaskId id, const Task& task, Client& client);
   void List(TaskId id, const Task& task, Client& client);
   Turn Choose() const;
   void Charge(Client& client, const Turn& turn, double seconds);
+  // Updates `slowness_` from a finished task.
   void Calibrate(const Task& task);
 
   const int workers_;
@@ -124,15 +130,16 @@ class Policy {
   TaskId last_id_ = 0;
   std::unordered_map<TaskId, Task> tasks_;
   std::unordered_map<uint64_t, Client> clients_;
+  // Clients with a task that can use a worker, by virtual time.
   std::set<std::pair<double, uint64_t>> ready_clients_;
   std::set<TaskId> urgent_;
   int queued_ = 0;
-  int busy_clients_ = 0;
-  int unmet_clients_ = 0;
+  int busy_clients_ = 0;   // with a queued task
+  int unmet_clients_ = 0;  // with refused work
   double backlog_ = 0;
-  // The service of a client that had always had exactly its share.
+  // The system's virtual time: that of a client which always received exactly its share.
   double fair_time_ = 0;
-  // How much longer than estimated recent tasks have taken.
+  // A moving average of the ratio of actual to estimated time.
   double slowness_ = 1;
 };
 

@@ -4,12 +4,14 @@
 #include <utility>
 #include <vector>
 
+#include "kernels/base/check.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/compiler/planner/stack.h"
 
 namespace halfpipe {
 
 absl::StatusOr<Job> StackJobs(std::span<const Job> jobs) {
+  HP_DCHECK(!jobs.empty());
   Job stacked = jobs.front();
   std::ranges::fill(stacked.deliveries, Delivery::kKeep);
   if (jobs.size() == 1) return stacked;
@@ -34,6 +36,7 @@ absl::StatusOr<Job> StackJobs(std::span<const Job> jobs) {
 absl::StatusOr<Tensor> Unstack(const TensorHandle& stacked, const TensorType& type, int index) {
   HP_ASSIGN_OR_RETURN(Tensor all, stacked.Host());
   if (all.type() == type) return all;
+  HP_DCHECK((index + 1) * type.bytes() <= all.bytes());
   // A slice would keep every caller's part in memory for as long as one of them is stored.
   return Tensor::FromBytes(type,
                            {all.data() + index * type.bytes(), static_cast<size_t>(type.bytes())});

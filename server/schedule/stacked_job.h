@@ -1,4 +1,4 @@
-// From several jobs of one plan to one job, and from its results back.
+// Merges several jobs of one plan into one job, and splits that job's results again.
 #pragma once
 
 #include <memory>
@@ -9,7 +9,7 @@
 
 namespace halfpipe {
 
-// The jobs have the same resident arguments. The result keeps all its outputs.
+// The jobs must have the same resident arguments. All outputs of the result are Delivery::kKeep.
 absl::StatusOr<Job> StackJobs(std::span<const Job> jobs);
 
 // A copy of the part of `stacked` that belongs to job number `index`.

@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "kernels/base/check.h"
+
 namespace halfpipe {
 
 JobTask::JobTask(Device& device, WorkerPool& pool, Coalescer* coalescer, Job job, Events events)
@@ -18,15 +20,18 @@ TileResult JobTask::RunTile(int worker) {
 }
 
 void SerialTask::Cancel(absl::Status reason) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   status_.Update(std::move(reason));
 }
 
 absl::Status SerialTask::status() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return status_;
 }
 
-void SerialTask::OnFinished() { std::exchange(finished_, nullptr)(status()); }
+void SerialTask::OnFinished() {
+  HP_DCHECK(finished_ != nullptr);  // a task finishes once
+  std::exchange(finished_, nullptr)(status());
+}
 
 }  // namespace halfpipe

@@ -4,9 +4,9 @@
 #include <atomic>
 #include <functional>
 #include <memory>
-#include <mutex>
 
 #include "absl/status/status.h"
+#include "kernels/base/mutex.h"
 #include "kernels/runtime/execution.h"
 #include "server/schedule/coalescer.h"
 #include "server/schedule/worker_pool.h"
@@ -39,14 +39,14 @@ class JobTask final : public Task {
   std::shared_ptr<JobProgress> execution_;
 };
 
-// Work for one worker at a time, which ends by calling `finished` with how it went.
+// Work for one worker at a time, which ends by calling `finished` with its status.
 class SerialTask : public Task {
  public:
   using Finished = std::function<void(absl::Status)>;
 
   explicit SerialTask(Finished finished) : finished_(std::move(finished)) {}
 
-  // The base class does nothing, so all its work is in `finished`.
+  // Unless this is overridden, the task has no tiles and does all its work in `finished`.
   TileResult RunTile(int /*worker*/) override { return TileResult::kFinished; }
   void Cancel(absl::Status reason) final;
   void OnFinished() final;
@@ -56,8 +56,8 @@ class SerialTask : public Task {
 
  private:
   Finished finished_;
-  mutable std::mutex mutex_;
-  absl::Status status_;
+  mutable Mutex mutex_;
+  absl::Status status_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace halfpipe

@@ -7,12 +7,13 @@
 #include <optional>
 #include <utility>
 
-#include "kernels/base/status_macros.h"
+#include "kernels/base/check.h"
 
 namespace halfpipe {
 namespace {
 
-// Waking a thread takes tens of microseconds, and a model has a hundred steps to wait for.
+// How long a worker spins before it gives up, while waiting for other workers' tiles and for a new
+// task. Waking a thread takes tens of microseconds, which a model would pay at each of its steps.
 constexpr double kSpinForTiles = 500e-6;
 constexpr double kSpinForTasks = 50e-6;
 
@@ -24,7 +25,7 @@ void Pause() {
 #endif
 }
 
-// Returns whether `done` came true. Offers the core all along, as gRPC's threads may want it.
+// Returns whether `done` came true. Yields the core regularly, as gRPC's threads may need it.
 template <typename Condition>
 bool SpinUntil(const Condition& done, double seconds) {
   constexpr int kPausesPerYield = 64;
@@ -56,20 +57,25 @@ WorkerPool::WorkerPool(const std::string& name, int workers, int max_queue)
 
 WorkerPool::~WorkerPool() {
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     stopping_ = true;
   }
-  wake_.notify_all();
+  wake_.NotifyAll();
   for (std::thread& thread : threads_) thread.join();
 }
 
 absl::Status WorkerPool::Submit(std::shared_ptr<Task> task, const Ticket& ticket) {
   const double now = Now();
-  Lock lock(mutex_);
-  HP_ASSIGN_OR_RETURN(const Policy::TaskId id, policy_.Submit(ticket, now));
-  task->id_ = id;
-  tasks_.emplace(id, std::move(task));
-  Recruit(lock, /*is_new=*/true);
+  mutex_.Lock();
+  const absl::StatusOr<Policy::TaskId> id = policy_.Submit(ticket, now);
+  if (!id.ok()) {
+    mutex_.Unlock();
+    return id.status();
+  }
+  HP_DCHECK(IdOf(*task) == 0);  // a task is submitted once
+  IdOf(*task) = *id;
+  tasks_.emplace(*id, std::move(task));
+  RecruitAndUnlock(/*is_new=*/true);
   return absl::OkStatus();
 }
 
@@ -80,14 +86,14 @@ absl::Status WorkerPool::RunOrSubmit(std::shared_ptr<Task> task, Ticket ticket,
   const double start = Now();
   if (one_thread_seconds <= kBriefSeconds && start < ticket.deadline) {
     const double end = std::min(start + kMostSecondsHere, ticket.deadline);
-    TileResult turn = task->RunTile(/*worker=*/0);
-    while (turn == TileResult::kRan && Now() < end) turn = task->RunTile(/*worker=*/0);
-    if (turn == TileResult::kFinished) {
+    TileResult result = task->RunTile(/*worker=*/0);
+    while (result == TileResult::kRan && Now() < end) result = task->RunTile(/*worker=*/0);
+    if (result == TileResult::kFinished) {
       task->OnFinished();
       return absl::OkStatus();
     }
-    // It is not refused halfway for having been slow.
-    ticket.admitted |= turn == TileResult::kRan;
+    // A task that only ran out of time here has begun, so admission control must not refuse it.
+    ticket.admitted |= result == TileResult::kRan;
   }
   return Submit(std::move(task), ticket);
 }
@@ -95,86 +101,88 @@ absl::Status WorkerPool::RunOrSubmit(std::shared_ptr<Task> task, Ticket ticket,
 void WorkerPool::Wake(Task& task) {
   ++task.wakes_;
   if (!task.parked_) return;
-  Lock lock(mutex_);
+  mutex_.Lock();
   task.parked_ = false;
-  policy_.Wake(task.id_);
-  Recruit(lock, /*is_new=*/false);
+  policy_.Wake(IdOf(task));
+  RecruitAndUnlock(/*is_new=*/false);
 }
 
 void WorkerPool::Expedite(Task& task) {
-  Lock lock(mutex_);
+  mutex_.Lock();
   ++task.wakes_;
   task.parked_ = false;
-  policy_.Expedite(task.id_);
-  Recruit(lock, /*is_new=*/true);
+  policy_.Expedite(IdOf(task));
+  RecruitAndUnlock(/*is_new=*/true);
 }
 
 double WorkerPool::ExpectedWait(const Ticket& ticket) const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return policy_.ExpectedWait(ticket);
 }
 
 int WorkerPool::queue_depth() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return policy_.queue_depth();
 }
 
 bool WorkerPool::empty() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return policy_.empty();
 }
 
-void WorkerPool::Recruit(Lock& lock, bool is_new) {
+void WorkerPool::RecruitAndUnlock(bool is_new) {
   const bool has_work = policy_.has_work();
   has_work_.store(has_work, std::memory_order_relaxed);
   queue_depth_.store(policy_.queue_depth(), std::memory_order_relaxed);
-  // Whoever comes recruits the next, so no more are woken than find work. Two may be under way,
-  // which fills a large pool in logarithmic time.
+  // Each worker that takes a turn recruits the next, so no more are woken than find work. Two
+  // wake-ups may be in flight, which fills a large pool in logarithmic time.
   const int coming = wakes_under_way_ + (has_spinner_ ? 1 : 0);
   const bool wake = has_work && sleepers_ > wakes_under_way_ && coming < (is_new ? 1 : 2);
   if (wake) ++wakes_under_way_;
   if (has_work && is_new && !wake && coming == 0) {
     yield_wanted_.store(true, std::memory_order_relaxed);
   }
-  lock.unlock();
-  if (wake) wake_.notify_one();
+  mutex_.Unlock();
+  if (wake) wake_.NotifyOne();
 }
 
 void WorkerPool::Work(int worker) {
-  Lock lock(mutex_);
+  const MutexLock lock(mutex_);
   bool just_worked = false;
-  while (!stopping_ || !policy_.empty()) {
+  while (!is_drained()) {
     const double now = Now();
     const std::optional<Policy::Turn> turn = policy_.BeginTurn(now);
     if (turn) {
-      TakeTurn(lock, *turn, now, worker);
+      TakeTurn(*turn, now, worker);
     } else {
-      WaitForWork(lock, /*spin=*/just_worked && !has_spinner_);
+      WaitForWork(/*spin=*/just_worked && !has_spinner_);
     }
     just_worked = turn.has_value();
   }
-  wake_.notify_all();
+  wake_.NotifyAll();
 }
 
-void WorkerPool::WaitForWork(Lock& lock, bool spin) {
+void WorkerPool::WaitForWork(bool spin) {
   has_work_.store(false, std::memory_order_relaxed);
   if (spin) {
     has_spinner_ = true;
-    lock.unlock();
-    SpinUntil([&] { return has_work_.load(std::memory_order_relaxed); }, kSpinForTasks);
-    lock.lock();
+    {
+      const MutexUnlock unlock(mutex_);
+      SpinUntil([&] { return has_work_.load(std::memory_order_relaxed); }, kSpinForTasks);
+    }
     has_spinner_ = false;
     return;
   }
   ++sleepers_;
-  wake_.wait(lock, [&] { return wakes_under_way_ > 0 || (stopping_ && policy_.empty()); });
+  while (wakes_under_way_ == 0 && !is_drained()) wake_.Wait(mutex_);
   --sleepers_;
   if (wakes_under_way_ > 0) --wakes_under_way_;
+  HP_DCHECK(wakes_under_way_ <= sleepers_);
 }
 
-void WorkerPool::TakeTurn(Lock& lock, const Policy::Turn& turn, double start, int worker) {
+void WorkerPool::TakeTurn(const Policy::Turn& turn, double start, int worker) {
   std::shared_ptr<Task> task = tasks_.at(turn.task);
-  Recruit(lock, /*is_new=*/false);
+  RecruitAndUnlock(/*is_new=*/false);
   if (turn.expired) task->Cancel(absl::DeadlineExceededError("the call's deadline has passed"));
   TurnEnd end = RunTiles(*task, start, worker);
   if (end.outcome == Policy::Outcome::kFinished && !task->finished_.exchange(true)) {
@@ -182,7 +190,7 @@ void WorkerPool::TakeTurn(Lock& lock, const Policy::Turn& turn, double start, in
   }
   const double seconds = Now() - start;
 
-  lock.lock();
+  mutex_.Lock();
   task->parked_ = end.outcome == Policy::Outcome::kParked;
   if (task->parked_ && task->wakes_ != end.wakes) {
     task->parked_ = false;
@@ -193,9 +201,8 @@ void WorkerPool::TakeTurn(Lock& lock, const Policy::Turn& turn, double start, in
     return;
   }
   tasks_.erase(turn.task);
-  lock.unlock();
+  const MutexUnlock unlock(mutex_);
   task.reset();  // may free much memory
-  lock.lock();
 }
 
 WorkerPool::TurnEnd WorkerPool::RunTiles(Task& task, double start, int worker) {

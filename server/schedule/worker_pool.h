@@ -2,16 +2,15 @@
 #pragma once
 
 #include <atomic>
-#include <condition_variable>
 #include <cstdint>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <thread>
 #include <unordered_map>
 #include <vector>
 
 #include "absl/status/status.h"
+#include "kernels/base/mutex.h"
 #include "kernels/runtime/execution.h"
 #include "server/schedule/policy.h"
 
@@ -20,7 +19,7 @@ namespace halfpipe {
 // Seconds on the steady clock that tickets use.
 double Now();
 
-// Work that comes in bounded pieces. The first three methods are as Execution's.
+// Work that is divided into tiles of bounded length. JobProgress documents the first three methods.
 class Task {
  public:
   virtual ~Task() = default;
@@ -34,15 +33,16 @@ class Task {
  private:
   friend class WorkerPool;
 
-  Policy::TaskId id_ = 0;  // guarded by the pool's mutex
-  // A worker sets `parked_` and then reads `wakes_`, and Wake() does the reverse, so no wake is
-  // lost, yet the wakes of a task that is running take no lock.
+  Policy::TaskId id_ = 0;  // use WorkerPool::IdOf(), which requires the pool's lock
+  // A parking worker sets `parked_` and then reads `wakes_`; Wake() increments `wakes_` and then
+  // reads `parked_`. One of them sees the other's write, so no wake-up is lost, and waking a task
+  // that is running takes no lock.
   std::atomic<uint64_t> wakes_ = 0;
   std::atomic<bool> parked_ = false;
   std::atomic<bool> finished_ = false;
 };
 
-// A worker takes the pool's lock once in a turn, which is many tiles. Thread-safe.
+// A worker takes the pool's lock between turns, not for each of a turn's many tiles. Thread-safe.
 class WorkerPool {
  public:
   // `name` shows in thread listings.
@@ -52,9 +52,9 @@ class WorkerPool {
 
   // Fails as Policy::Submit() does, and then never touches the task again.
   absl::Status Submit(std::shared_ptr<Task> task, const Ticket& ticket);
-  // Submit(), except that a task which is briefer than waking a worker begins on this thread, and
-  // unless it must wait or outlasts its estimate, finishes there. It runs as worker 0, beside the
-  // real one. The caller holds no lock.
+  // Like Submit(), but a task that takes less time than waking a worker runs on this thread, and is
+  // queued only if it must wait or overruns its estimate. Here it runs as worker 0, concurrently
+  // with the real worker 0. The caller must hold no lock.
   absl::Status RunOrSubmit(std::shared_ptr<Task> task, Ticket ticket, double one_thread_seconds);
   // The task has work again after some RunTile() found none.
   void Wake(Task& task);
@@ -68,28 +68,36 @@ class WorkerPool {
  private:
   struct TurnEnd {
     Policy::Outcome outcome;
-    // The task's wakes from before its last RunTile().
+    // Task::wakes_ before the last RunTile(). If it has changed since, the task must not park.
     uint64_t wakes = 0;
   };
-  using Lock = std::unique_lock<std::mutex>;
+
+  Policy::TaskId& IdOf(Task& task) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return task.id_; }
+  bool is_drained() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return stopping_ && policy_.empty();
+  }
 
   void Work(int worker);
-  void WaitForWork(Lock& lock, bool spin);
-  void TakeTurn(Lock& lock, const Policy::Turn& turn, double start, int worker);
-  TurnEnd RunTiles(Task& task, double start, int worker);
-  // Brings in one more worker if there is work for one, and unlocks. If none is free and the work
-  // `is_new`, asks a busy one to end its turn.
-  void Recruit(Lock& lock, bool is_new);
+  // These two release the lock while they wait or work.
+  void WaitForWork(bool spin) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void TakeTurn(const Policy::Turn& turn, double start, int worker)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  TurnEnd RunTiles(Task& task, double start, int worker) ABSL_LOCKS_EXCLUDED(mutex_);
+  // Wakes one more worker if there is work for one. If none is free and the work `is_new`, asks a
+  // busy one to end its turn early.
+  void RecruitAndUnlock(bool is_new) ABSL_UNLOCK_FUNCTION(mutex_);
 
-  mutable std::mutex mutex_;
-  std::condition_variable wake_;
-  Policy policy_;
-  std::unordered_map<Policy::TaskId, std::shared_ptr<Task>> tasks_;
-  int sleepers_ = 0;
-  int wakes_under_way_ = 0;
-  bool has_spinner_ = false;
-  bool stopping_ = false;
-  // Hints for workers that hold no lock.
+  mutable Mutex mutex_;
+  CondVar wake_;
+  Policy policy_ ABSL_GUARDED_BY(mutex_);
+  std::unordered_map<Policy::TaskId, std::shared_ptr<Task>> tasks_ ABSL_GUARDED_BY(mutex_);
+  int sleepers_ ABSL_GUARDED_BY(mutex_) = 0;
+  // Sleepers that have been notified but have not woken yet.
+  int wakes_under_way_ ABSL_GUARDED_BY(mutex_) = 0;
+  // At most one idle worker spins instead of sleeping.
+  bool has_spinner_ ABSL_GUARDED_BY(mutex_) = false;
+  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
+  // Hints for workers that hold no lock. They may be stale.
   std::atomic<bool> has_work_ = false;
   std::atomic<bool> yield_wanted_ = false;
   std::atomic<int> queue_depth_ = 0;
