@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "kernels/base/check.h"
 #include "kernels/base/status_macros.h"
 #include "server/memory/byte_size.h"
 #include "server/store/names.h"
@@ -12,13 +13,25 @@
 namespace halfpipe {
 namespace {
 
-// The transport's and the engine's records of one call, and of one name in it.
+// Bookkeeping in the transport and the engine, for each call and for each name in a request.
 constexpr int64_t kCallOverheadBytes = 32 * kKiB;
 constexpr int64_t kNameOverheadBytes = kKiB;
 
 template <typename... Parts>
 absl::Status Invalid(const Parts&... parts) {
   return absl::InvalidArgumentError(absl::StrCat(parts...));
+}
+
+// Whether the buffer is one of the job's arguments, whose memory is charged already.
+bool IsJobArgument(const Buffer& buffer) {
+  switch (buffer.role) {
+    case Buffer::Role::kBinding:
+      return true;
+    case Buffer::Role::kLiteral:
+    case Buffer::Role::kComputed:
+      return false;
+  }
+  HP_UNREACHABLE();
 }
 
 void SetHandle(BoundRequest::Operand& operand, TensorHandle handle) {
@@ -30,7 +43,7 @@ void SetHandle(BoundRequest::Operand& operand, TensorHandle handle) {
 absl::Status SetResident(BoundRequest::Operand& operand,
                          std::shared_ptr<const ResidentTensor> resident) {
   ChargedTensor tensor = resident->Read();
-  if (!tensor.handle) return MissingTensorError(resident->name());  // just evicted
+  if (!tensor.handle) return MissingTensorError(resident->name());  // evicted since the snapshot
   SetHandle(operand, std::move(tensor.handle));
   operand.resident = std::move(resident);
   operand.resident_charge = std::move(tensor.charge);
@@ -197,6 +210,16 @@ bool BoundRequest::is_update() const {
   return std::ranges::any_of(stores_, [](const Store& store) { return store.replaced != nullptr; });
 }
 
+bool BoundRequest::keeps(int output) const {
+  switch (job_.deliveries[output]) {
+    case Delivery::kKeep:
+      return true;
+    case Delivery::kStream:
+      return false;
+  }
+  HP_UNREACHABLE();
+}
+
 const TensorType& BoundRequest::TypeOf(const Store& store) const {
   return store.input != nullptr ? store.input->type : job_.plan->outputs[store.output].type;
 }
@@ -216,7 +239,7 @@ const BoundRequest::Operand& BoundRequest::Argument(int index) const {
 }
 
 int64_t BoundRequest::BytesNeeded(const Device::Estimate& estimate, bool on_host) const {
-  // Tensors of up to 2^43 bytes each could overflow a sum, and no machine has this much.
+  // A saturating sum: tensors of up to 2^43 bytes each could overflow, and no budget is this large.
   const auto add = [](int64_t& sum, int64_t bytes) {
     constexpr int64_t kMostBytes = int64_t{1} << 60;
     sum = std::min(sum + std::min(bytes, kMostBytes), kMostBytes);
@@ -224,15 +247,15 @@ int64_t BoundRequest::BytesNeeded(const Device::Estimate& estimate, bool on_host
   const Plan& plan = *job_.plan;
   int64_t bytes = 0;
   std::set<BufferId> counted;
-  for (size_t i = 0; i < plan.outputs.size(); ++i) {
+  for (int i = 0; i < std::ssize(plan.outputs); ++i) {
     const Plan::Output& output = plan.outputs[i];
-    if (job_.deliveries[i] == Delivery::kKeep &&
-        plan.buffers[output.buffer].role != Buffer::Role::kBinding &&
+    if (keeps(i) && !IsJobArgument(plan.buffers[output.buffer]) &&
         counted.insert(output.buffer).second) {
       add(bytes, output.type.bytes());
     }
   }
-  // The host's estimate has the kept outputs in it. A GPU's may come to the host at any time.
+  // The CPU's estimate includes the kept outputs. For a GPU they are added to its estimate, because
+  // they may be downloaded at any time.
   add(bytes, on_host ? std::max<int64_t>(estimate.host_bytes - bytes, 0) : estimate.host_bytes);
   for (const auto& [name, operand] : inputs_) {
     if (operand.arrives_later) add(bytes, operand.type.bytes());
@@ -280,14 +303,15 @@ absl::Status BoundRequest::Commit(const std::vector<TensorHandle>& results, Tens
     if (!operand.complete()) return Invalid("the input ", Quoted(name), " has not all arrived");
   }
   if (stores_.empty()) return absl::OkStatus();
+  HP_DCHECK(results.size() == job_.plan->outputs.size());
 
-  // Tensors that share elements, which are an operand's or a buffer's, share a charge.
+  // Stored tensors that alias the same operand or buffer share one charge.
   std::map<const void*, std::shared_ptr<const Reservation>> charges;
   std::vector<TensorStore::Write> writes;
   for (const Store& each : stores_) {
     const Plan& plan = *job_.plan;
     const Buffer* buffer = each.input ? nullptr : &plan.buffers[plan.outputs[each.output].buffer];
-    const bool is_alias = buffer != nullptr && buffer->role == Buffer::Role::kBinding;
+    const bool is_alias = buffer != nullptr && IsJobArgument(*buffer);
     const Operand* operand = is_alias ? &Argument(buffer->index) : each.input;
     TensorHandle handle = each.input ? each.input->handle : results[each.output];
     auto& charge = operand != nullptr ? charges[operand] : charges[buffer];

@@ -18,19 +18,19 @@
 
 namespace halfpipe {
 
-// A request, and the memory that it takes itself, its tensors included.
+// A request, and a reservation for its own size, including the tensors sent with it.
 struct ChargedRequest {
   Reservation charge;
   Request request;
 };
-// Also refuses what can be refused without looking at the program.
+// Validates all that does not depend on the program, and reserves the request's size.
 absl::StatusOr<ChargedRequest> Charge(Request request, const TensorStore& store,
                                       MemoryBudget& budget);
 // Whether TypesOfInputs() would find every resident tensor.
 bool HasResidentInputs(const Request& request, const Snapshot& snapshot);
 absl::StatusOr<InputTypes> TypesOfInputs(const Request& request, const Snapshot& snapshot);
 
-// Its owner calls one non-const method at a time.
+// Not thread-safe: its owner calls one non-const method at a time.
 class BoundRequest {
  public:
   // An input, or a resident tensor that the program names.
@@ -41,8 +41,8 @@ class BoundRequest {
     std::shared_ptr<const ResidentTensor> resident;
     std::shared_ptr<const Reservation> resident_charge;
     bool arrives_later = false;
-    int argument = -1;  // its place in the job, if it has one
-    // Elements that are in place. Any thread may read and write it.
+    int argument = -1;  // its index in Job::arguments, or -1 if the program does not read it
+    // How many elements have arrived. Any thread may read and write it.
     std::atomic<int64_t> arrived = 0;
 
     bool complete() const { return arrived == type.elements(); }
@@ -52,7 +52,7 @@ class BoundRequest {
     std::string name;
     int output = -1;
     const Operand* input = nullptr;
-    // The tensor of that name, if the call reads it.
+    // The resident tensor that has this name now, if the call reads it.
     const ResidentTensor* replaced = nullptr;
   };
 
@@ -66,23 +66,26 @@ class BoundRequest {
   const std::vector<Store>& stores() const { return stores_; }
   // Whether it replaces a tensor that it reads, so that running it twice is not the same as once.
   bool is_update() const;
-  // Whether what it stores must outlive a GPU.
-  bool stores_for_good() const { return ttl_ == absl::InfiniteDuration(); }
+  // Whether the stored tensors have no ttl, and so must survive the loss of a GPU.
+  bool stores_permanently() const { return ttl_ == absl::InfiniteDuration(); }
   const TensorType& TypeOf(const Store& store) const;
+  // Whether the job holds this output of the plan whole, rather than streaming it.
+  bool keeps(int output) const;
   // The plan's outputs that are not stored.
   const std::vector<int>& returned() const { return returned_; }
   std::map<std::string, Operand>& inputs() { return inputs_; }
 
-  // The memory that the call needs beside the request, on a device with this estimate.
+  // The host memory that the call needs on top of the request's, given its device's estimate.
   int64_t BytesNeeded(const Device::Estimate& estimate, bool on_host) const;
-  // Holds at least `bytes` beside the request.
+  // Grows the reservation, if necessary, to `bytes` on top of the request's.
   absl::Status Reserve(MemoryBudget& budget, int64_t bytes);
-  // Makes room for the inputs that arrive later, and returns it by name.
+  // Allocates the inputs that arrive later, and returns the non-empty ones by name.
   absl::StatusOr<std::map<std::string, Tensor>> Allocate();
 
   // DATA_LOSS that names a resident argument whose only copy is lost, or else OK.
   absl::Status FindLostTensor() const;
-  // Stores all or nothing, and hands their memory to the store. `results` has the kept outputs.
+  // Stores all the tensors or none, and moves their part of the reservation to the store.
+  // `results` has a handle for each output that the job keeps.
   absl::Status Commit(const std::vector<TensorHandle>& results, TensorStore& store);
 
  private:
@@ -94,7 +97,7 @@ class BoundRequest {
   const Operand& Argument(int index) const;
 
   Reservation charge_;
-  int64_t reserved_bytes_ = 0;  // beside the request's
+  int64_t reserved_bytes_ = 0;  // on top of the request's
   Job job_;
   std::map<std::string, Operand> inputs_;
   std::map<std::string, Operand> residents_;

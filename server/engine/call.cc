@@ -7,6 +7,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "kernels/base/check.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/tensor/content_name.h"
 #include "server/engine/content_check.h"
@@ -14,7 +15,8 @@
 namespace halfpipe {
 namespace {
 
-// The same elements, which now also keep the bound's memory charged.
+// Returns `tensor` with a reference to `bound` attached, so that the call's memory stays charged
+// for as long as the tensor is in use.
 Tensor KeepingCharged(Tensor tensor, std::shared_ptr<const BoundRequest> bound) {
   const auto both = std::make_shared<std::pair<std::shared_ptr<const BoundRequest>, Tensor>>(
       std::move(bound), std::move(tensor));
@@ -26,7 +28,46 @@ Call::Effect EffectOf(const BoundRequest& bound) {
   return bound.is_update() ? Call::Effect::kUpdate : Call::Effect::kStore;
 }
 
+std::vector<ContentCheck::Claim> ContentClaims(const BoundRequest& bound,
+                                               const std::vector<TensorHandle>& kept) {
+  std::vector<ContentCheck::Claim> claims;
+  for (const BoundRequest::Store& store : bound.stores()) {
+    if (!absl::StartsWith(store.name, kContentNamePrefix)) continue;
+    if (store.input == nullptr) {
+      claims.push_back({store.name, kept[store.output]});
+    } else {
+      claims.push_back({store.name, store.input->handle, &store.input->arrived});
+    }
+  }
+  return claims;
+}
+
 }  // namespace
+
+bool Call::CanFollow(Phase from, Phase to) {
+  switch (to) {
+    case Phase::kPlanning:
+      return false;
+    case Phase::kAdmitted:
+      return from == Phase::kPlanning || from == Phase::kRunning;
+    case Phase::kRunning:
+      return from == Phase::kAdmitted;
+    case Phase::kStreaming:
+      return from == Phase::kRunning;
+    case Phase::kVerifying:
+      return from == Phase::kRunning || from == Phase::kStreaming;
+    case Phase::kComputed:
+      return from == Phase::kVerifying;
+    case Phase::kEnded:
+      return from != Phase::kEnded;
+  }
+  HP_UNREACHABLE();
+}
+
+void Call::Enter(Phase next) {
+  HP_DCHECK(CanFollow(phase_, next));
+  phase_ = next;
+}
 
 void Call::Start(Request request, std::shared_ptr<Observer> observer) {
   ++engine_.active_calls_;
@@ -58,11 +99,11 @@ absl::Status Call::Begin(Request request) {
 absl::Status Call::Compile(ChargedRequest& waiting, const CompileQueue::Checkpoint& checkpoint) {
   std::optional<Snapshot> snapshot = engine_.store_.snapshot();
   const auto wanted = [&] {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     return status_.ok() ? checkpoint() : status_;
   };
   HP_ASSIGN_OR_RETURN(auto plan, engine_.PlanFor(waiting.request, *snapshot, wanted));
-  // The cache may drop a new plan, or never keep it.
+  // The call pays for a new plan, because the cache may evict it or never keep it.
   HP_ASSIGN_OR_RETURN(Reservation more,
                       engine_.budget_.Reserve(plan->footprint_bytes(), "the program's plan"));
   waiting.charge.Join(std::move(more));
@@ -79,12 +120,10 @@ absl::Status Call::Admit(const Request& request, std::shared_ptr<const Plan> pla
   for (const int index : bound->returned()) {
     const Plan::Output& output = plan->outputs[index];
     outputs.push_back({index, output.name, output.type});
-    if (request.delivery == Delivery::kKeep) {
-      download_bytes += static_cast<double>(output.type.bytes());
-    }
+    if (bound->keeps(index)) download_bytes += static_cast<double>(output.type.bytes());
   }
   for (const BoundRequest::Store& store : bound->stores()) {
-    if (bound->stores_for_good() && store.input == nullptr) {
+    if (bound->stores_permanently() && store.input == nullptr) {
       download_bytes += static_cast<double>(bound->TypeOf(store).bytes());
     }
   }
@@ -98,114 +137,115 @@ absl::Status Call::Admit(const Request& request, std::shared_ptr<const Plan> pla
       bound->Reserve(engine_.budget_, bound->BytesNeeded(placement.estimate, on_host)));
   HP_ASSIGN_OR_RETURN(auto room, bound->Allocate());
   for (auto& [name, tensor] : room) tensor = KeepingCharged(std::move(tensor), bound);
+  BoundRequest& admitted = *bound;
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
+    Enter(Phase::kAdmitted);
     bound_ = std::move(bound);
     stats_.kernel_count = plan->kernel_count();
   }
   observer_->OnAdmitted(std::exchange(room, {}));
   launch_time_ = Now();
-  return Launch(placement, /*is_retry=*/false);
+  return Launch(admitted, placement, /*is_retry=*/false);
 }
 
-absl::Status Call::Launch(const Dispatcher::Placement& placement, bool is_retry) {
+absl::Status Call::Launch(BoundRequest& bound, const Dispatcher::Placement& placement,
+                          bool is_retry) {
   device_queue_ = placement.device_queue;
   const auto task = std::make_shared<JobTask>(
-      device_queue_->device, device_queue_->pool, placement.coalescer, bound_->job(),
+      device_queue_->device, device_queue_->pool, placement.coalescer, bound.job(),
       JobTask::Events{[observer = observer_] { observer->OnPieceReady(); },
-                      [self = shared_from_this()](JobTask& finished) {
-                        self->ReportIfError(self->AfterJob(finished));
+                      [self = shared_from_this(), &bound](JobTask& finished) {
+                        self->ReportIfError(self->AfterJob(bound, finished));
                       }});
   HP_RETURN_IF_ERROR(Adopt(task, device_queue_->pool));
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
+    Enter(Phase::kRunning);
     job_ = task;
     stats_.device = device_queue_->device.description().name;
   }
-  // What arrived before `job_` was set has not been passed on.
-  for (const auto& [name, input] : bound_->inputs()) {
+  // Tell the job about the elements that arrived before `job_` was set.
+  for (const auto& [name, input] : bound.inputs()) {
     if (input.arrives_later && input.arrived > 0) InputArrived(name, input.arrived);
   }
   const Ticket ticket{.client = caller_.client,
                       .seconds = placement.estimate.seconds,
                       .deadline = caller_.deadline,
                       .admitted = is_retry};
-  // A coalesced job may take on others' work.
+  // A coalesced job may run other calls' rows too, so its estimate cannot show that it is brief.
   if (placement.coalescer != nullptr) return device_queue_->pool.Submit(task, ticket);
   return device_queue_->pool.RunOrSubmit(task, ticket, placement.estimate.one_thread_seconds);
 }
 
-absl::Status Call::AfterJob(JobTask& job) {
+absl::Status Call::AfterJob(BoundRequest& bound, JobTask& job) {
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     stats_.queue_seconds = job.start_time() - launch_time_;
     stats_.compute_seconds = Now() - job.start_time();
   }
-  absl::Status status = Collect(job.execution());
-  if (absl::IsDataLoss(status)) {
-    HP_RETURN_IF_ERROR(bound_->FindLostTensor());
-    status = absl::UnavailableError(status.message());  // only this call's own result is gone
+  absl::StatusOr<Results> results = Collect(bound, job.execution());
+  if (results.ok()) return Verify(bound, *std::move(results));
+  absl::Status failure = std::move(results).status();
+  if (absl::IsDataLoss(failure)) {
+    HP_RETURN_IF_ERROR(bound.FindLostTensor());
+    // No resident tensor is lost, only this call's own result, which a retry can compute again.
+    failure = absl::UnavailableError(failure.message());
   }
-  if (status.ok()) return CheckContentNames();
-  return AbandonForCpu(status) ? FallBack(status) : status;
+  return AbandonForCpu(failure) ? FallBack(bound, failure) : failure;
 }
 
-absl::Status Call::Collect(JobProgress& execution) {
+absl::StatusOr<Call::Results> Call::Collect(const BoundRequest& bound,
+                                            const JobProgress& execution) {
   HP_RETURN_IF_ERROR(execution.status());
-  const std::vector<Delivery>& deliveries = bound_->job().deliveries;
-  std::vector<TensorHandle> results(deliveries.size());
-  for (int i = 0; i < std::ssize(results); ++i) {
-    if (deliveries[i] == Delivery::kKeep) results[i] = execution.result(i);
+  Results results;
+  results.kept.resize(bound.job().deliveries.size());
+  for (int i = 0; i < std::ssize(results.kept); ++i) {
+    if (bound.keeps(i)) results.kept[i] = execution.result(i);
   }
-  std::vector<Tensor> outputs;
-  for (const int index : bound_->returned()) {
-    if (!results[index]) continue;
-    HP_ASSIGN_OR_RETURN(outputs.emplace_back(), results[index].Host());
+  for (const int index : bound.returned()) {
+    if (!results.kept[index]) continue;
+    HP_ASSIGN_OR_RETURN(results.returned.emplace_back(), results.kept[index].Host());
   }
-  // Only a tensor with a ttl may live on a GPU alone.
-  for (const BoundRequest::Store& store : bound_->stores()) {
-    const TensorHandle& handle = store.input ? store.input->handle : results[store.output];
-    if (bound_->stores_for_good()) HP_RETURN_IF_ERROR(handle.Host().status());
+  // Only a tensor with a ttl may have its only copy on a GPU. Host() downloads the others.
+  for (const BoundRequest::Store& store : bound.stores()) {
+    const TensorHandle& handle = store.input ? store.input->handle : results.kept[store.output];
+    if (bound.stores_permanently()) HP_RETURN_IF_ERROR(handle.Host().status());
   }
-  const std::lock_guard lock(mutex_);
-  results_ = std::move(results);
-  outputs_ = std::move(outputs);
-  return absl::OkStatus();
+  return results;
 }
 
 bool Call::AbandonForCpu(const absl::Status& failure) {
   if (insists_on_device_ || device_queue_ == &engine_.dispatcher_.cpu()) return false;
-  // INTERNAL is a GPU library's refusal. Any other error would be the same on the CPU.
+  // Retry if the GPU is out of memory, is lost, or one of its libraries failed (INTERNAL). The CPU
+  // would only repeat any other error.
   if (!absl::IsResourceExhausted(failure) && !absl::IsUnavailable(failure) &&
       !absl::IsInternal(failure)) {
     return false;
   }
-  const std::lock_guard lock(mutex_);
-  if (has_sent_ || !status_.ok()) return false;
+  const MutexLock lock(mutex_);
+  if (phase_ == Phase::kStreaming || !status_.ok()) return false;
+  Enter(Phase::kAdmitted);
   job_ = nullptr;
   return true;
 }
 
-absl::Status Call::FallBack(const absl::Status& failure) {
+absl::Status Call::FallBack(BoundRequest& bound, const absl::Status& failure) {
   if (const auto& notify = engine_.options_.on_fallback) {
     notify(caller_, device_queue_->device.description().name, failure);
   }
   Dispatcher::DeviceQueue& cpu = engine_.dispatcher_.cpu();
-  const Device::Estimate estimate = cpu.device.EstimateJob(bound_->job());
-  HP_RETURN_IF_ERROR(
-      bound_->Reserve(engine_.budget_, bound_->BytesNeeded(estimate, /*on_host=*/true)));
-  return Launch({&cpu, estimate}, /*is_retry=*/true);
+  const Device::Estimate estimate = cpu.device.EstimateJob(bound.job());
+  HP_RETURN_IF_ERROR(bound.Reserve(engine_.budget_, bound.BytesNeeded(estimate, /*on_host=*/true)));
+  return Launch(bound, {&cpu, estimate}, /*is_retry=*/true);
 }
 
-absl::Status Call::CheckContentNames() {
-  std::vector<ContentCheck::Claim> claims;
-  for (const BoundRequest::Store& store : bound_->stores()) {
-    if (!absl::StartsWith(store.name, kContentNamePrefix)) continue;
-    if (store.input == nullptr) {
-      claims.push_back({store.name, results_[store.output]});
-    } else {
-      claims.push_back({store.name, store.input->handle, &store.input->arrived});
-    }
+absl::Status Call::Verify(const BoundRequest& bound, Results results) {
+  std::vector<ContentCheck::Claim> claims = ContentClaims(bound, results.kept);
+  {
+    const MutexLock lock(mutex_);
+    Enter(Phase::kVerifying);
+    results_ = std::move(results);
   }
   if (claims.empty()) {
     Report(absl::OkStatus());
@@ -221,9 +261,9 @@ absl::Status Call::CheckContentNames() {
 }
 
 absl::Status Call::Adopt(std::shared_ptr<Task> task, WorkerPool& pool) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   HP_RETURN_IF_ERROR(status_);
-  task_.swap(task);
+  task_.swap(task);  // so that the previous task is freed outside the lock
   task_pool_ = &pool;
   return absl::OkStatus();
 }
@@ -233,34 +273,34 @@ void Call::ReportIfError(absl::Status status) {
 }
 
 void Call::Report(absl::Status status) {
-  std::unique_lock lock(mutex_);
+  const std::shared_ptr<Observer> observer = std::move(observer_);
+  HP_DCHECK(observer != nullptr);  // a call reports once
+  mutex_.Lock();
   status_.Update(status);
   status = status_;
-  computed_ = true;
-  const std::shared_ptr<Observer> observer = std::move(observer_);
   if (status.ok()) {
-    lock.unlock();
+    Enter(Phase::kComputed);
+    mutex_.Unlock();
   } else {
-    End(lock);
+    End();
   }
   observer->OnComputed(status);
 }
 
-void Call::End(std::unique_lock<std::mutex>& lock) {
-  ended_ = true;
+void Call::End() {
+  Enter(Phase::kEnded);
   {
-    // Freed outside the lock, and the elements before their charge.
+    // Locals die in reverse order, so the tensors are freed before `bound` releases their charge.
     const auto bound = std::move(bound_);
-    const auto rest = std::make_tuple(std::move(job_), std::move(task_), std::move(results_),
-                                      std::move(outputs_));
-    lock.unlock();
+    const auto rest = std::make_tuple(std::move(job_), std::move(task_), std::move(results_));
+    mutex_.Unlock();
   }
   --engine_.active_calls_;
 }
 
 void Call::InputArrived(const std::string& name, int64_t elements) {
-  std::unique_lock lock(mutex_);
-  if (bound_ == nullptr) return;
+  MutexLock lock(mutex_);
+  if (phase_ == Phase::kPlanning || phase_ == Phase::kEnded) return;
   BoundRequest::Operand& input = bound_->inputs().at(name);
   elements = std::max<int64_t>(input.arrived, elements);
   input.arrived = elements;
@@ -268,57 +308,62 @@ void Call::InputArrived(const std::string& name, int64_t elements) {
   const std::shared_ptr<JobTask> job = job_;
   const std::shared_ptr<Task> task = task_;
   WorkerPool* const pool = task_pool_;
-  lock.unlock();
+  lock.Unlock();
   if (job != nullptr && argument >= 0) job->execution().InputArrived(argument, elements);
   if (task != nullptr && task != job) pool->Wake(*task);
 }
 
 std::optional<Piece> Call::TakePiece() {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const std::shared_ptr<JobTask> job = job_;
   if (job == nullptr) return std::nullopt;
-  lock.unlock();
+  lock.Unlock();
   std::optional<Piece> piece = job->execution().TakePiece();
-  lock.lock();
-  // A job that was abandoned meanwhile has a successor, which announces its own pieces.
+  lock.Lock();
+  // If the job was abandoned meanwhile, drop its piece: the retry starts from the first one again.
   if (!piece || job_ != job) return std::nullopt;
-  has_sent_ = true;
+  if (phase_ == Phase::kRunning) Enter(Phase::kStreaming);
   piece->elements = KeepingCharged(std::move(piece->elements), bound_);
   return piece;
 }
 
 absl::StatusOr<std::vector<Tensor>> Call::TakeOutputs() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   HP_RETURN_IF_ERROR(status_);
-  for (Tensor& output : outputs_) output = KeepingCharged(std::move(output), bound_);
-  return std::move(outputs_);
+  for (Tensor& output : results_.returned) output = KeepingCharged(std::move(output), bound_);
+  return std::move(results_.returned);
 }
 
 absl::Status Call::Commit() {
-  std::unique_lock lock(mutex_);
-  if (ended_) return status_;
-  if (!computed_) return absl::InternalError("a call was committed before it was computed");
-  status_ = bound_->Commit(results_, engine_.store_);
+  mutex_.Lock();
+  if (phase_ != Phase::kComputed) {
+    absl::Status status = phase_ == Phase::kEnded
+                              ? status_
+                              : absl::InternalError("a call was committed before it was computed");
+    mutex_.Unlock();
+    return status;
+  }
+  status_ = bound_->Commit(results_.kept, engine_.store_);
   absl::Status status = status_;
-  End(lock);
+  End();
   return status;
 }
 
 void Call::Cancel(const absl::Status& reason) {
-  std::unique_lock lock(mutex_);
-  if (ended_) return;
+  mutex_.Lock();
+  if (phase_ == Phase::kEnded) return mutex_.Unlock();
   status_.Update(reason);
-  if (computed_) return End(lock);
+  if (phase_ == Phase::kComputed) return End();
   const std::shared_ptr<Task> task = task_;
   WorkerPool* const pool = task_pool_;
-  lock.unlock();
+  mutex_.Unlock();
   if (task == nullptr) return;
   task->Cancel(reason);
   pool->Expedite(*task);
 }
 
 Call::Stats Call::stats() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return stats_;
 }
 

@@ -4,12 +4,12 @@
 #include <cstdint>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "kernels/base/mutex.h"
 #include "kernels/runtime/execution.h"
 #include "server/engine/bound_request.h"
 #include "server/engine/engine.h"
@@ -18,9 +18,10 @@
 
 namespace halfpipe {
 
-// An adapter makes a shared call and starts it, fills the inputs that arrive later, takes the
-// outputs, and ends with Commit() or Cancel(). Nothing is stored before Commit(), so an adapter
-// that cannot encode its reply loses nothing. Thread-safe, and no method waits.
+// A protocol adapter creates a call with std::make_shared and starts it, fills the inputs that are
+// streamed in, takes the outputs, and ends with Commit() or Cancel(). Nothing is stored before
+// Commit(), so a reply that cannot be encoded leaves the store unchanged. Thread-safe, and no
+// method blocks.
 class Call : public std::enable_shared_from_this<Call> {
  public:
   // An output that is not stored.
@@ -36,22 +37,22 @@ class Call : public std::enable_shared_from_this<Call> {
     kUpdate,  // it replaces a tensor that it reads, so it is not safe to repeat
   };
   struct Stats {
-    std::string device;  // empty until it has one
+    std::string device;  // empty until the call is placed on a device
     int kernel_count = 0;
     double queue_seconds = 0;
     double compute_seconds = 0;
   };
-  // Called in this order, from any thread, Start()'s too, with no lock held. An error skips to
-  // OnComputed(), which is called exactly once.
+  // The methods are called in this order, with no lock held, on any thread including the one in
+  // Start(). An error skips to OnComputed(), which is called exactly once.
   class Observer {
    public:
     virtual ~Observer() = default;
 
-    // Nothing has been reserved or run yet. An error ends the call.
+    // The job's memory is not reserved yet, and nothing has run. An error ends the call.
     virtual absl::Status OnPlanned(const std::vector<Output>& outputs, Effect effect) = 0;
-    // `room` is for the elements of each non-empty input that had only a type.
+    // `room` has a buffer for the adapter to fill for each non-empty input that is streamed in.
     virtual void OnAdmitted(const std::map<std::string, Tensor>& /*room*/) {}
-    // There is a piece again after TakePiece() found none, or for the first time.
+    // A piece is ready: the first, or the first since TakePiece() found none.
     virtual void OnPieceReady() {}
     // If `status` is OK, pieces may remain to be taken. If not, the call has ended.
     virtual void OnComputed(const absl::Status& status) = 0;
@@ -60,62 +61,83 @@ class Call : public std::enable_shared_from_this<Call> {
   Call(Engine& engine, const Caller& caller) : engine_(engine), caller_(caller) {}
 
   void Start(Request request, std::shared_ptr<Observer> observer);
-  // The first `elements` elements of an input are in its room.
+  // The first `elements` elements of an input have been written to its buffer.
   void InputArrived(const std::string& name, int64_t elements);
-  // With Delivery::kStream. Pieces, like room and outputs, stay charged for as long as anyone holds
-  // them.
+  // With Delivery::kStream. Pieces, input buffers and outputs keep the call's memory charged to the
+  // budget for as long as anyone holds them.
   std::optional<Piece> TakePiece();
   // With Delivery::kKeep, after OnComputed(): the outputs in the order of OnPlanned().
   absl::StatusOr<std::vector<Tensor>> TakeOutputs();
   // After OnComputed(): stores all that the request asked for, or nothing, and ends the call.
   absl::Status Commit();
-  // At any time. Work stops within a tile, and nothing is stored unless it already is.
+  // At any time. Work stops within a tile, and nothing is stored unless Commit() came first.
   void Cancel(const absl::Status& reason);
 
   Stats stats() const;
 
  private:
-  // Each step hands the call to the next, directly or through a task, and one of them ends with
-  // Report(). A step that returns an error has not handed it on.
+  // A call goes through these in order, with three exceptions: it may skip kStreaming, it returns
+  // from kRunning to kAdmitted to retry a GPU's job on the CPU, and an error leads from any phase
+  // to kEnded. Before kComputed, Cancel() only records its reason and stops the current task; the
+  // phase changes when that task or the next one reports the error.
+  enum class Phase : uint8_t {
+    kPlanning,   // not started, or finding or compiling its plan
+    kAdmitted,   // its memory is reserved and `bound_` is set, but it has no job
+    kRunning,    // `job_` is set, and is queued or running on a device
+    kStreaming,  // the same, but the adapter has taken a piece, so the job cannot be retried
+    kVerifying,  // `results_` is set, and any content names to be stored are being checked
+    kComputed,   // it waits for Commit() or Cancel()
+    kEnded,      // it holds no memory, and `status_` is final
+  };
+  struct Results {
+    std::vector<TensorHandle> kept;  // one for each output of the plan; null if it was streamed
+    std::vector<Tensor> returned;    // for TakeOutputs()
+  };
+
+  static bool CanFollow(Phase from, Phase to);
+  static absl::StatusOr<Results> Collect(const BoundRequest& bound, const JobProgress& execution);
+
+  // The call's continuations. One runs at a time, and passes control to the next, directly or
+  // through a task, until one calls Report(). One that returns an error has not passed control on.
+  // `bound` is `*bound_`, which lives at least until Report(), so they need no lock to use it.
   absl::Status Begin(Request request);
   absl::Status Compile(ChargedRequest& waiting, const CompileQueue::Checkpoint& checkpoint);
   absl::Status Admit(const Request& request, std::shared_ptr<const Plan> plan,
                      std::optional<Snapshot>& snapshot, Reservation charge);
-  absl::Status Launch(const Dispatcher::Placement& placement, bool is_retry);
-  absl::Status AfterJob(JobTask& job);
-  absl::Status Collect(JobProgress& execution);
-  bool AbandonForCpu(const absl::Status& failure);
-  absl::Status FallBack(const absl::Status& failure);
-  absl::Status CheckContentNames();
+  absl::Status Launch(BoundRequest& bound, const Dispatcher::Placement& placement, bool is_retry);
+  absl::Status AfterJob(BoundRequest& bound, JobTask& job);
+  absl::Status FallBack(BoundRequest& bound, const absl::Status& failure);
+  absl::Status Verify(const BoundRequest& bound, Results results);
   void Report(absl::Status status);
 
   void ReportIfError(absl::Status status);
+  // Drops a failed job and returns true, if it may be retried on the CPU.
+  bool AbandonForCpu(const absl::Status& failure);
   // Makes `task` the one that Cancel() stops, unless the call is cancelled already.
   absl::Status Adopt(std::shared_ptr<Task> task, WorkerPool& pool);
-  // Lets go of all memory and unlocks.
-  void End(std::unique_lock<std::mutex>& lock);
+  void Enter(Phase next) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Enters kEnded, and frees the call's memory after unlocking.
+  void End() ABSL_UNLOCK_FUNCTION(mutex_);
 
   Engine& engine_;
   const Caller caller_;
 
-  // The steps alone change these, one step at a time, and may read them without the lock.
+  // Only Start() and then the current continuation use these, so they need no lock.
+  std::shared_ptr<Observer> observer_;
   bool insists_on_device_ = false;
   Dispatcher::DeviceQueue* device_queue_ = nullptr;
   double launch_time_ = 0;
 
-  mutable std::mutex mutex_;
-  std::shared_ptr<Observer> observer_;
-  std::shared_ptr<BoundRequest> bound_;
-  std::shared_ptr<JobTask> job_;
-  std::shared_ptr<Task> task_;
-  WorkerPool* task_pool_ = nullptr;
-  std::vector<TensorHandle> results_;
-  std::vector<Tensor> outputs_;
-  absl::Status status_;
-  Stats stats_;
-  bool has_sent_ = false;
-  bool computed_ = false;
-  bool ended_ = false;
+  mutable Mutex mutex_;
+  Phase phase_ ABSL_GUARDED_BY(mutex_) = Phase::kPlanning;
+  absl::Status status_ ABSL_GUARDED_BY(mutex_);  // the first error, or the reason for Cancel()
+  std::shared_ptr<BoundRequest> bound_ ABSL_GUARDED_BY(mutex_);
+  std::shared_ptr<JobTask> job_ ABSL_GUARDED_BY(mutex_);
+  // The latest task, which is a compile, the job or a content check, and the pool that runs it.
+  std::shared_ptr<Task> task_ ABSL_GUARDED_BY(mutex_);
+  WorkerPool* task_pool_ ABSL_GUARDED_BY(mutex_) = nullptr;
+  Results results_ ABSL_GUARDED_BY(mutex_);
+  Stats stats_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace halfpipe

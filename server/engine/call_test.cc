@@ -3,13 +3,13 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
-#include <condition_variable>
 #include <cstring>
 #include <future>
 #include <random>
 #include <thread>
 
 #include "absl/strings/str_cat.h"
+#include "kernels/base/mutex.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/cpu/cpu_device.h"
 #include "kernels/tensor/content_name.h"
@@ -42,23 +42,27 @@ class Client final : public Call::Observer {
   Client(Engine& engine, const Caller& caller) : call(std::make_shared<Call>(engine, caller)) {}
 
   absl::Status AwaitComputed() {
-    Await([&] { return status_.has_value(); });
+    const MutexLock lock(mutex_);
+    while (!status_) changed_.Wait(mutex_);
     return *status_;
   }
 
   // Empty if the call fails first.
   std::map<std::string, Tensor> AwaitRoom() {
-    Await([&] { return !room_.empty() || status_; });
+    const MutexLock lock(mutex_);
+    while (room_.empty() && !status_) changed_.Wait(mutex_);
     return std::exchange(room_, {});
   }
 
   // None once the call has failed or has no more.
   std::optional<Piece> AwaitPiece() {
     while (true) {
-      bool is_over = false;
-      Await([&] { return (is_over = status_.has_value()) || std::exchange(has_piece_, false); });
+      MutexLock lock(mutex_);
+      while (!status_ && !std::exchange(has_piece_, false)) changed_.Wait(mutex_);
+      const bool is_over = status_.has_value();
+      lock.Unlock();
       std::optional<Piece> piece = call->TakePiece();
-      if (piece) Notify([&] { has_piece_ = true; });
+      if (piece) OnPieceReady();  // more may follow without another event
       if (piece || is_over) return piece;
     }
   }
@@ -80,33 +84,27 @@ class Client final : public Call::Observer {
     return absl::OkStatus();
   }
   void OnAdmitted(const std::map<std::string, Tensor>& room) override {
-    Notify([&] { room_ = room; });
+    const MutexLock lock(mutex_);
+    room_ = room;
+    changed_.NotifyAll();
   }
   void OnPieceReady() override {
-    Notify([&] { has_piece_ = true; });
+    const MutexLock lock(mutex_);
+    has_piece_ = true;
+    changed_.NotifyAll();
   }
   void OnComputed(const absl::Status& status) override {
-    Notify([&] {
-      EXPECT_FALSE(status_.has_value()) << "a call ended twice";
-      status_ = status;
-    });
+    const MutexLock lock(mutex_);
+    EXPECT_FALSE(status_.has_value()) << "a call ended twice";
+    status_ = status;
+    changed_.NotifyAll();
   }
 
-  void Notify(const std::function<void()>& change) {
-    const std::lock_guard lock(mutex_);
-    change();
-    changed_.notify_all();
-  }
-  void Await(const std::function<bool()>& condition) {
-    std::unique_lock lock(mutex_);
-    changed_.wait(lock, condition);
-  }
-
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  std::map<std::string, Tensor> room_;
-  bool has_piece_ = false;
-  std::optional<absl::Status> status_;
+  Mutex mutex_;
+  CondVar changed_;
+  std::map<std::string, Tensor> room_ ABSL_GUARDED_BY(mutex_);
+  bool has_piece_ ABSL_GUARDED_BY(mutex_) = false;
+  std::optional<absl::Status> status_ ABSL_GUARDED_BY(mutex_);
 };
 
 class CallTest : public testing::Test {
@@ -337,6 +335,24 @@ TEST_F(CallTest, PlacesACallWhereItFinishesFirstUnlessItInsists) {
   EXPECT_EQ(DeviceOf(request), "cuda:0");
   request.device = "cuda:2";
   EXPECT_TRUE(absl::IsFailedPrecondition(StatusOf(request)));
+}
+
+TEST_F(CallTest, OnlyAGpuThatLostThePlacementIsToldThatItWasPassedOver) {
+  StartEngine(2);
+  const auto times_passed_over = [&] {
+    return std::vector<int>{gpus_[0]->times_passed_over, gpus_[1]->times_passed_over};
+  };
+  Request request{"x + 1", {{"x", Filled(2, 1)}}};
+  gpus_[0]->seconds = gpus_[1]->seconds = 1;
+  ASSERT_EQ(DeviceOf(request), "cpu");
+  EXPECT_THAT(times_passed_over(), ElementsAre(1, 1));
+  gpus_[1]->seconds = 0;
+  ASSERT_EQ(DeviceOf(request), "cuda:1");
+  EXPECT_THAT(times_passed_over(), ElementsAre(2, 1));
+  // A GPU that the request rules out was never a candidate.
+  request.device = "cuda:0";
+  ASSERT_EQ(DeviceOf(request), "cuda:0");
+  EXPECT_THAT(times_passed_over(), ElementsAre(2, 1));
 }
 
 TEST_F(CallTest, GpusShareTheLoad) {

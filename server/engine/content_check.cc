@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "kernels/base/check.h"
 #include "kernels/base/status_macros.h"
 #include "server/memory/byte_size.h"
 #include "server/store/names.h"
@@ -27,9 +28,9 @@ double ContentCheck::seconds() const {
 
 TileResult ContentCheck::RunTile(int /*worker*/) {
   if (claims_.empty() || !status().ok()) return TileResult::kFinished;
-  const absl::StatusOr<TileResult> turn = HashSome(claims_.back());
-  if (!turn.ok()) Cancel(turn.status());
-  return turn.value_or(TileResult::kFinished);
+  const absl::StatusOr<TileResult> result = HashSome(claims_.back());
+  if (!result.ok()) Cancel(result.status());
+  return result.value_or(TileResult::kFinished);
 }
 
 absl::StatusOr<TileResult> ContentCheck::HashSome(const Claim& claim) {
@@ -37,6 +38,7 @@ absl::StatusOr<TileResult> ContentCheck::HashSome(const Claim& claim) {
   if (!hasher_) hasher_.emplace(tensor.type());
   if (hashed_bytes_ < tensor.bytes()) {
     const int64_t ready = claim.arrived ? *claim.arrived * SizeOf(tensor.dtype()) : tensor.bytes();
+    HP_DCHECK(ready >= hashed_bytes_);  // `arrived` never decreases
     const int64_t bytes = std::min(ready - hashed_bytes_, kHashTileBytes);
     if (bytes == 0) return TileResult::kWaitingForCaller;
     hasher_->Add({tensor.data() + hashed_bytes_, static_cast<size_t>(bytes)});

@@ -19,12 +19,13 @@ class ContentCheck final : public SerialTask {
   struct Claim {
     std::string name;
     TensorHandle handle;
-    // If set, how many of its elements are in place so far.
+    // For an input, which may still be streaming in: how many elements have arrived.
     const std::atomic<int64_t>* arrived = nullptr;
   };
 
   ContentCheck(std::vector<Claim> claims, Finished finished);
 
+  // The expected time to hash all the tensors.
   double seconds() const;
   TileResult RunTile(int worker) override;
 

@@ -19,8 +19,8 @@ namespace {
 
 int64_t PlanCacheBytes(int64_t memory_limit) { return std::min(memory_limit / 16, 16 * kMiB); }
 
-// For each pool of work that is not a job. Such work keeps its thread until it ends, so even one
-// core gets two, and a short piece can pass a long one.
+// Sizes the pools for compiling and RunAside(). Such work cannot be preempted, so even one core
+// gets two threads, and short work can overtake long work.
 int HelperThreads(const Device& cpu) {
   return std::clamp(cpu.description().parallelism / 4, 2, 16);
 }
@@ -62,7 +62,7 @@ absl::StatusOr<std::shared_ptr<const Plan>> Engine::PlanFor(
   Reservation charge;
   return plans_.GetOrCompile(request.program, types, snapshot, [&](int64_t bytes) {
     if (bytes <= charge.bytes()) return wanted();
-    // All at once, so that a refusal tells the whole amount.
+    // Reserve the total afresh rather than the increase, so that a refusal names the whole amount.
     charge = {};
     const int64_t overdraft = bytes > small_bytes ? -small_bytes : 0;
     HP_ASSIGN_OR_RETURN(charge, budget_.Reserve(bytes, "compiling the program", overdraft));
@@ -100,7 +100,7 @@ absl::StatusOr<Explanation> Engine::ExplainNow(const Request& request,
 }
 
 void Engine::Tidy() {
-  // Under steady load too, or what is kept would only ever grow to the largest burst's needs.
+  // Cached free memory is returned under load too, or it would stay at the largest burst's size.
   constexpr double kSecondsBetweenReturns = 10;
   constexpr double kSecondsOfCompacting = 0.02;
   store_.Expire();
@@ -115,7 +115,7 @@ void Engine::Tidy() {
   const bool is_due = Now() - last_return_time_ >= kSecondsBetweenReturns;
   if (is_due) last_return_time_ = Now();
   ExpireIdleMemory(kSecondsBetweenReturns);
-  // The allocator keeps what messages have used, for each of its threads.
+  // malloc holds on to the memory of freed messages in its per-thread arenas.
   if (is_due || ResidentSetBytes() > budget_.limit_bytes()) malloc_trim(0);
 }
 
@@ -123,7 +123,8 @@ void Engine::WaitUntilIdle() {
   const auto is_idle = [](const Dispatcher::DeviceQueue& device_queue) {
     return device_queue.pool.empty();
   };
-  // A task hands its call on before it ends, so only an active call can slip between two pools.
+  // The pools are not checked atomically, so work that moves between two could be missed. Only an
+  // active call moves, which is why `active_calls_` is checked first.
   while (active_calls_ > 0 || !std::ranges::all_of(dispatcher_.device_queues(), is_idle) ||
          !aside_.empty() || !compiles_.empty()) {
     std::this_thread::sleep_for(std::chrono::milliseconds(1));

@@ -1,5 +1,5 @@
 // All that calls share: the devices, the memory budget, the resident tensors and the plans. It
-// knows no transport; an adapter for a protocol makes a Call of each request.
+// knows no transport: a protocol adapter creates a Call for each request.
 #pragma once
 
 #include <atomic>
@@ -27,7 +27,7 @@ struct Explanation {
   std::shared_ptr<const Plan> plan;
   // One line for each kernel, with the algorithms that the CPU would use.
   std::vector<std::string> kernels;
-  // On the CPU, with whole inputs and outputs and without resident tensors.
+  // For a run on the CPU. It counts whole inputs and outputs, but not resident tensors.
   int64_t peak_memory_bytes = 0;
 };
 
@@ -38,9 +38,9 @@ class Engine {
     int64_t memory_limit = 0;
     std::vector<std::string> read_only_prefixes;
     Dispatcher::Options dispatch;
-    // A call failed on `device`, and starts again on the CPU.
+    // Called when a job has failed on `device` and is retried on the CPU.
     std::function<void(const Caller&, const std::string& device, const absl::Status&)> on_fallback;
-    // From Tidy(), once for each device, with its health.
+    // Called from Tidy(), once for each device that is lost, with the device's error.
     std::function<void(const absl::Status&)> on_device_lost;
   };
 
@@ -53,33 +53,34 @@ class Engine {
   Dispatcher& dispatcher() { return dispatcher_; }
   // Calls that have started and not yet been committed or failed.
   int active_calls() const { return active_calls_; }
-  // The CPU's is the budget's.
+  // A device's memory limit and use. For the CPU they are the budget's.
   Device::Memory MemoryOf(const Device& device) const;
 
-  // Calls `work` once, on a thread where it holds up neither the network nor any job: with OK, or
-  // with why it should give up. It is about to go through `bytes` of text or messages. Work for a
-  // call that was `admitted` finds room in a full queue too.
+  // Calls `work` once: with OK on a helper thread, where it blocks neither the network nor any job,
+  // or on any thread with the reason to give up. `bytes` is how much text or message it will
+  // process, which sets its expected time. If its call was `admitted`, a full queue takes it too.
   void RunAside(const Caller& caller, int64_t bytes, bool admitted, SerialTask::Finished work);
   // Calls `done` once, from any thread. It compiles for as long as `wanted` returns OK.
   void Explain(const Caller& caller, Request request, std::function<absl::Status()> wanted,
                std::function<void(absl::StatusOr<Explanation>)> done);
 
-  // For one thread to call every so often. Frees expired tensors, compacts the store, and returns
-  // the memory that was kept for reuse every few seconds, or when the process is above its limit.
+  // Housekeeping, for one thread to call periodically. Frees expired tensors, compacts the store,
+  // reports lost devices and returns unused memory to the system.
   void Tidy();
-  // Once every call has been committed or cancelled: until no thread does anything more for one.
+  // Blocks until no thread is working for any call. Commit or cancel every call first.
   void WaitUntilIdle();
 
  private:
   friend class Call;
-  // Compiles, if it must, within the budget and for as long as `wanted` returns OK.
+  // The cached plan, or one compiled within the budget for as long as `wanted` returns OK.
   absl::StatusOr<std::shared_ptr<const Plan>> PlanFor(const Request& request,
                                                       const Snapshot& snapshot,
                                                       const std::function<absl::Status()>& wanted);
   absl::StatusOr<Explanation> ExplainNow(const Request& request,
                                          const std::function<absl::Status()>& wanted);
 
-  // Values and plans may hold what belongs to a device, and workers use everything.
+  // The order matters for destruction. Tensors and plans may hold a device's resources, so the
+  // devices go last. Worker threads use everything, so their pools go first.
   const std::vector<std::unique_ptr<Device>> devices_;
   const Options options_;
   MemoryBudget budget_;

@@ -17,18 +17,18 @@ struct ResidentName {
   std::string name;
 };
 
-// The elements, or only the type of elements that arrive later, or a resident tensor.
+// A tensor sent with the request, the type of one that is streamed in later, or a resident tensor.
 using Input = std::variant<Tensor, TensorType, ResidentName>;
 
 struct Request {
   std::string program;
   std::map<std::string, Input> inputs;
-  // From the name of an output or input to a resident name.
+  // Maps the name of an output or input to the resident name to store it under.
   std::map<std::string, std::string> store;
   std::optional<absl::Duration> ttl;
   // Empty, "cpu", "cuda" or "cuda:N".
   std::string device;
-  // Of the outputs that are not stored.
+  // How the outputs that are not stored are returned.
   Delivery delivery = Delivery::kKeep;
 };
 

@@ -1,4 +1,5 @@
-// A device that computes as the CPU does, and costs, keeps its results and fails as a test says.
+// A stand-in for a GPU. It computes on the CPU and keeps its results as device copies, and a test
+// sets its estimates and failures.
 #pragma once
 
 #include <algorithm>
@@ -28,6 +29,8 @@ class FakeGpu final : public Device {
     return {seconds, cpu_->EstimateJob(job).host_bytes};
   }
 
+  void NotePassedOver(const Job& /*job*/) override { ++times_passed_over; }
+
   absl::StatusOr<std::unique_ptr<Runner>> Prepare(const Job& job) override {
     if (out_of_memory) return absl::ResourceExhaustedError("the GPU is out of memory");
     if (refuses) return absl::InternalError("no such kernel");
@@ -41,6 +44,7 @@ class FakeGpu final : public Device {
   std::atomic<bool> lost = false;
   std::atomic<bool> paused = false;  // tiles begin, but do not end
   std::atomic<int> tiles_run = 0;
+  std::atomic<int> times_passed_over = 0;
 
  private:
   class Copy final : public DeviceCopy {
@@ -81,8 +85,8 @@ class FakeGpu final : public Device {
     }
 
     absl::StatusOr<TensorHandle> Keep(const Plan::Output& output) override {
-      HP_ASSIGN_OR_RETURN(const TensorHandle value, cpu_->Keep(output));
-      HP_ASSIGN_OR_RETURN(Tensor elements, value.Host());
+      HP_ASSIGN_OR_RETURN(const TensorHandle kept, cpu_->Keep(output));
+      HP_ASSIGN_OR_RETURN(Tensor elements, kept.Host());
       auto copy = std::make_shared<Copy>(gpu_, std::move(elements));
       return TensorHandle(output.type,
                           std::make_shared<Storage>(&gpu_, std::move(copy), output.type.bytes()));
