@@ -7,11 +7,11 @@
 #include <bit>
 #include <chrono>
 #include <list>
-#include <mutex>
 #include <new>
 
 #include "absl/base/config.h"
 #include "absl/strings/str_cat.h"
+#include "kernels/base/mutex.h"
 
 #ifdef ABSL_HAVE_ADDRESS_SANITIZER
 #include <sanitizer/asan_interface.h>
@@ -97,7 +97,7 @@ class IdleBlocks {
   // The most recently freed block of this size, which is the likeliest to be in cache, or none.
   Blocks Take(size_t bytes) {
     Blocks taken;
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     const auto found = std::find_if(newest_first_.begin(), newest_first_.end(),
                                     [&](const Block& block) { return block.bytes() == bytes; });
     if (found != newest_first_.end()) {
@@ -109,7 +109,7 @@ class IdleBlocks {
 
   void Keep(Blocks one_block) {
     Blocks dropped;
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (one_block.front().bytes() > limit_) return;
     bytes_ += one_block.front().bytes();
     one_block.front().MarkIdle();
@@ -119,38 +119,38 @@ class IdleBlocks {
 
   void SetLimit(size_t bytes) {
     Blocks dropped;
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     limit_ = bytes;
     dropped = TakeOldestAbove(limit_);
   }
 
   void Expire(double seconds) {
     Blocks dropped;
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     while (bytes_ > 0 && newest_first_.back().SecondsIdle() >= seconds) MoveOldest(dropped);
   }
 
   size_t bytes() {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     return bytes_;
   }
 
  private:
-  Blocks TakeOldestAbove(size_t kept_bytes) {
+  Blocks TakeOldestAbove(size_t kept_bytes) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     Blocks taken;
     while (bytes_ > kept_bytes) MoveOldest(taken);
     return taken;
   }
 
-  void MoveOldest(Blocks& to) {
+  void MoveOldest(Blocks& to) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     bytes_ -= newest_first_.back().bytes();
     to.splice(to.end(), newest_first_, std::prev(newest_first_.end()));
   }
 
-  std::mutex mutex_;
-  Blocks newest_first_;
-  size_t bytes_ = 0;
-  size_t limit_ = kDefaultIdleBytes;
+  Mutex mutex_;
+  Blocks newest_first_ ABSL_GUARDED_BY(mutex_);
+  size_t bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+  size_t limit_ ABSL_GUARDED_BY(mutex_) = kDefaultIdleBytes;
 };
 
 // Never destroyed: tensors in static storage may be freed after it would be.

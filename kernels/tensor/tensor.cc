@@ -9,6 +9,7 @@
 #include <type_traits>
 
 #include "absl/strings/str_cat.h"
+#include "kernels/base/check.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/tensor/memory.h"
 #include "kernels/tensor/visit.h"
@@ -87,12 +88,14 @@ absl::StatusOr<Tensor> Tensor::FromValues(TensorType type, std::span<const doubl
 }
 
 double Tensor::ValueAt(int64_t index) const {
+  HP_DCHECK(index >= 0 && index < elements());
   return VisitDType(dtype(), [&]<typename T>(T) {
     return static_cast<double>(reinterpret_cast<const T*>(data())[index]);
   });
 }
 
 Tensor Tensor::Slice(int64_t first, Shape shape) const {
+  HP_DCHECK(first >= 0 && first + ElementCount(shape) <= elements());
   return {TensorType{dtype(), std::move(shape)},
           std::shared_ptr<std::byte>(data_, data_.get() + first * SizeOf(dtype()))};
 }

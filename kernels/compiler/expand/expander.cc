@@ -4,6 +4,7 @@
 #include <iterator>
 #include <utility>
 
+#include "kernels/base/check.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/compiler/functions/indexing.h"
 #include "kernels/compiler/functions/operators.h"
@@ -141,12 +142,14 @@ absl::Status Expander::Locate(const absl::Status& error) const {
 }
 
 Value Expander::Pop() {
+  HP_DCHECK(!stack_.empty());
   Value top = std::move(stack_.back());
   stack_.pop_back();
   return top;
 }
 
 std::vector<Value> Expander::Pop(size_t count) {
+  HP_DCHECK(count <= stack_.size());
   const auto first = stack_.end() - static_cast<ptrdiff_t>(count);
   std::vector<Value> values(std::make_move_iterator(first), std::make_move_iterator(stack_.end()));
   stack_.erase(first, stack_.end());

@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "kernels/base/check.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/compiler/functions/elementwise.h"
 
@@ -72,6 +73,7 @@ absl::StatusOr<NodeId> CompareIntegerWithFloat(GraphBuilder& graph, Op op,
 
 // Square and multiply. An i32 wraps once, at the end, which gives the same low bits.
 NodeId RaiseIntegers(GraphBuilder& graph, NodeId base, int64_t exponent) {
+  HP_DCHECK(exponent >= 0 && !IsFloat(graph.dtype(base)));
   const DType dtype = IsInteger(graph.dtype(base)) ? graph.dtype(base) : DType::kI64;
   if (exponent == 0) return graph.Fill({dtype, graph.shape(base)}, {.integer = 1});
   const auto multiply = [&](NodeId a, NodeId b) {

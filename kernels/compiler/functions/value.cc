@@ -6,6 +6,7 @@
 #include "absl/algorithm/container.h"
 #include "absl/strings/cord.h"
 #include "absl/strings/str_join.h"
+#include "kernels/base/check.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/compiler/syntax/diagnostics.h"
 #include "kernels/compiler/syntax/fixed_limits.h"
@@ -67,6 +68,7 @@ absl::Status Sequence::Reserve(int64_t capacity) {
 }
 
 absl::Status Sequence::Extend(std::span<const Value> from, const Range& positions) {
+  HP_DCHECK(!is_nested());
   const int64_t count = positions.size();
   const bool from_itself = from.data() == items_.data();
   const int64_t size = std::ssize(items_) + count;

@@ -67,6 +67,7 @@ NodeId GraphBuilder::Iota(int64_t count) {
 }
 
 NodeId GraphBuilder::View(NodeId x, const Shape& shape, Layout layout) {
+  HP_DCHECK(layout.strides.size() == shape.size());
   const Node& source = nodes_[x];
   if (shape == source.type.shape && IsDense(shape, layout)) return x;
   const TensorType type{source.type.dtype, shape};
@@ -84,10 +85,12 @@ NodeId GraphBuilder::View(NodeId x, const Shape& shape, Layout layout) {
 }
 
 NodeId GraphBuilder::Reshape(NodeId x, const Shape& shape) {
+  HP_DCHECK(ElementCount(shape) == type(x).elements());
   return View(x, shape, DenseLayout(shape));
 }
 
 NodeId GraphBuilder::Broadcast(NodeId x, const Shape& shape) {
+  HP_DCHECK(shape.size() >= type(x).shape.size());
   if (shape == type(x).shape) return x;
   Layout layout = DenseLayout(type(x).shape);
   layout.strides.insert(layout.strides.begin(), shape.size() - layout.strides.size(), 0);
@@ -95,6 +98,7 @@ NodeId GraphBuilder::Broadcast(NodeId x, const Shape& shape) {
 }
 
 NodeId GraphBuilder::Permute(NodeId x, const Shape& order) {
+  HP_DCHECK(order.size() == shape(x).size());
   const Layout dense = DenseLayout(shape(x));
   Shape sizes;
   Layout layout;
@@ -106,6 +110,8 @@ NodeId GraphBuilder::Permute(NodeId x, const Shape& order) {
 }
 
 NodeId GraphBuilder::Gather(NodeId table, size_t axis, NodeId indices, Layout layout) {
+  HP_DCHECK(axis < shape(table).size() && IsInteger(dtype(indices)));
+  HP_DCHECK(layout.strides.size() == shape(indices).size());
   const int64_t limit = shape(table)[axis];
   int64_t stride = DenseLayout(shape(table)).strides[axis];
   if (type(table).elements() == 0) {
@@ -124,6 +130,9 @@ NodeId GraphBuilder::Gather(NodeId table, size_t axis, NodeId indices, Layout la
 }
 
 NodeId GraphBuilder::Concat(const std::vector<NodeId>& parts, size_t axis, const Shape& shape) {
+  HP_DCHECK(!parts.empty() && axis < shape.size());
+  HP_DCHECK(
+      std::ranges::all_of(parts, [&](NodeId part) { return dtype(part) == dtype(parts[0]); }));
   joined_operands_ += static_cast<int64_t>(parts.size());
   std::vector<NodeId> filled = parts;
   std::erase_if(filled, [&](NodeId part) { return type(part).elements() == 0; });
@@ -137,6 +146,12 @@ NodeId GraphBuilder::Concat(const std::vector<NodeId>& parts, size_t axis, const
 }
 
 NodeId GraphBuilder::Apply(Op op, DType dtype, std::vector<NodeId> operands) {
+  HP_DCHECK(std::ssize(operands) == InfoOf(op).arity() &&
+            LaneOf(dtype) == InfoOf(op).result_lane());
+  for (int i = 0; i < std::ssize(operands); ++i) {
+    HP_DCHECK(LaneOf(type(operands[i]).dtype) == InfoOf(op).lane(i));
+    HP_DCHECK(shape(operands[i]) == shape(operands[0]));
+  }
   const std::optional<Op> wrap =
       InfoOf(op).has(OpTrait::kMayOverflow) ? NarrowingOp(dtype) : std::nullopt;
   const NodeId result = Add({.kind = NodeKind::kApply,
@@ -233,11 +248,15 @@ NodeId GraphBuilder::Cast(NodeId x, DType dtype) {
 }
 
 NodeId GraphBuilder::Product(NodeId left, NodeId right, const TensorType& type) {
+  HP_DCHECK(shape(left).size() >= 2 && shape(right).size() == shape(left).size());
+  HP_DCHECK(shape(left).back() == shape(right).rbegin()[1]);
   if (shape(left).back() == 0) return Fill(type, {});
   return Add({.kind = NodeKind::kProduct, .type = type, .exact = false, .operands = {left, right}});
 }
 
 NodeId GraphBuilder::Reduce(Op op, NodeId x, size_t axis_count) {
+  HP_DCHECK(axis_count <= shape(x).size());
+  HP_DCHECK(ElementCount({shape(x).end() - axis_count, shape(x).end()}) > 0);
   TensorType reduced = type(x);
   std::fill_n(reduced.shape.rbegin(), axis_count, 1);
   if (reduced == type(x)) return x;
@@ -250,12 +269,14 @@ NodeId GraphBuilder::Reduce(Op op, NodeId x, size_t axis_count) {
 }
 
 NodeId GraphBuilder::TopIndices(NodeId x, int64_t k) {
+  HP_DCHECK(!shape(x).empty() && k >= 0 && k <= shape(x).back());
   TensorType best{DType::kI64, shape(x)};
   best.shape.back() = k;
   return Add({.kind = NodeKind::kTopIndices, .type = std::move(best), .operands = {x}});
 }
 
 NodeId GraphBuilder::TopValues(NodeId indices) {
+  HP_DCHECK(nodes_[indices].kind == NodeKind::kTopIndices);
   const Node& ranked = nodes_[nodes_[indices].operands[0]];
   return Add({.kind = NodeKind::kTopValues,
               .type = {ranked.type.dtype, shape(indices)},

@@ -263,6 +263,7 @@ absl::StatusOr<Constant> Power(const Constant& base, const Constant& exponent) {
 }
 
 int64_t Range::size() const {
+  HP_DCHECK(step != 0);
   if (step > 0 ? start >= stop : start <= stop) return 0;
   const absl::int128 to_last = absl::int128(stop) - start - (step > 0 ? 1 : -1);
   return static_cast<int64_t>(std::min<absl::int128>(to_last / step + 1, kHighest));

@@ -8,6 +8,7 @@
 #include <cerrno>
 #include <utility>
 
+#include "kernels/base/check.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/tensor/file/descriptor.h"
 
@@ -42,6 +43,7 @@ class MemorySource final : public ByteSource {
       : ByteSource(std::ssize(bytes)), bytes_(bytes) {}
 
   absl::Status Read(int64_t offset, std::span<std::byte> out) const override {
+    HP_DCHECK(offset >= 0 && offset + std::ssize(out) <= size());
     std::copy_n(bytes_.begin() + offset, out.size(), out.begin());
     return absl::OkStatus();
   }

@@ -5,7 +5,6 @@
 #include <unistd.h>
 
 #include <cerrno>
-#include <mutex>
 #include <optional>
 #include <random>
 #include <set>
@@ -13,6 +12,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "kernels/base/mutex.h"
 #include "kernels/base/status_macros.h"
 
 namespace halfpipe {
@@ -20,10 +20,18 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// The lock is held from a draft's getting a name until it is listed here.
+// The drafts that have a file name, and so would outlive the process. The mutex is held from
+// creating such a file until it is listed, so that RemoveDraftsBeforeExit() misses none.
 struct NamedDrafts {
-  std::mutex mutex;
-  std::set<std::string> paths;
+  // After RemoveDraftsBeforeExit(), parks the calling thread until the process dies.
+  void BlockIfExiting() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
+    while (exiting) never_notified.Wait(mutex);
+  }
+
+  Mutex mutex;
+  CondVar never_notified;
+  std::set<std::string> paths ABSL_GUARDED_BY(mutex);
+  bool exiting ABSL_GUARDED_BY(mutex) = false;
 };
 
 // Never destroyed, since a signal may come while the program exits.
@@ -116,9 +124,11 @@ absl::Status OutputFile::Check(const std::string& path) {
 
 OutputFile::~OutputFile() {
   if (draft_path_.empty()) return;
-  const std::lock_guard lock(Drafts().mutex);
+  NamedDrafts& drafts = Drafts();
+  const MutexLock lock(drafts.mutex);
+  drafts.BlockIfExiting();
   unlink(draft_path_.c_str());
-  Drafts().paths.erase(draft_path_);
+  drafts.paths.erase(draft_path_);
 }
 
 absl::StatusOr<int64_t> OutputFile::Seek(int64_t offset, int whence) {
@@ -151,33 +161,39 @@ absl::Status OutputFile::CreateDraft(mode_t mode) {
   if (draft_.ok() && access(ProcPath(draft_).c_str(), F_OK) == 0) return absl::OkStatus();
 
   const std::string path = NewDraftPath(target_);
-  const std::lock_guard lock(Drafts().mutex);
+  NamedDrafts& drafts = Drafts();
+  const MutexLock lock(drafts.mutex);
+  drafts.BlockIfExiting();
   Descriptor named(open(path.c_str(), O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, mode));
   if (!named.ok()) return LastError("cannot create");
   draft_ = std::move(named);
   draft_path_ = path;
-  Drafts().paths.insert(path);
+  drafts.paths.insert(path);
   return absl::OkStatus();
 }
 
 absl::Status OutputFile::Rename() {
-  const std::lock_guard lock(Drafts().mutex);
+  NamedDrafts& drafts = Drafts();
+  const MutexLock lock(drafts.mutex);
+  drafts.BlockIfExiting();
   if (draft_path_.empty()) {
     if (Link(draft_, target_)) return absl::OkStatus();
     // A link cannot replace a file, so the draft needs a name of its own for one more call.
     const std::string path = NewDraftPath(target_);
     if (!Link(draft_, path)) return LastError("cannot create");
     draft_path_ = path;
-    Drafts().paths.insert(path);
+    drafts.paths.insert(path);
   }
   if (rename(draft_path_.c_str(), target_.c_str()) != 0) return LastError("cannot replace");
-  Drafts().paths.erase(std::exchange(draft_path_, ""));
+  drafts.paths.erase(std::exchange(draft_path_, ""));
   return absl::OkStatus();
 }
 
 void RemoveDraftsBeforeExit() {
-  Drafts().mutex.lock();
-  for (const std::string& path : Drafts().paths) unlink(path.c_str());
+  NamedDrafts& drafts = Drafts();
+  const MutexLock lock(drafts.mutex);
+  drafts.exiting = true;
+  for (const std::string& path : drafts.paths) unlink(path.c_str());
 }
 
 }  // namespace halfpipe

@@ -9,6 +9,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "kernels/base/check.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/tensor/file/stored_tensor.h"
 
@@ -19,9 +20,9 @@ namespace {
 // handles a path, or makes a temporary file, itself.
 class Archive {
  public:
-  // Exactly one of the two is given.
   Archive(std::shared_ptr<const ByteSource> input, OutputFile* output)
       : input_(std::move(input)), output_(output) {
+    HP_DCHECK((input_ == nullptr) != (output_ == nullptr));
     zip_error_init(&error_);
   }
   Archive(const Archive&) = delete;
