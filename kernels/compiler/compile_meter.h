@@ -10,28 +10,30 @@
 
 namespace halfpipe {
 
-// Asked at least about once a millisecond during a compile, and whenever the compile is about to
-// outgrow the `bytes` that it last gave. Those never go down. An error ends the compile with that
-// very status, and the guard is not asked again.
+// A callback that can cancel a compile or deny it memory. It is called about once a millisecond,
+// and whenever the compile is about to use more than the `bytes` of the previous call. `bytes`
+// never decreases. An error ends the compile with that same status, and the guard is not called
+// again.
 using CompileGuard = std::function<absl::Status(int64_t bytes)>;
 
-// Decides when to ask a guard. Time is counted from rough costs and not read from a clock, so a
-// program always meets its guard at the same points.
+// Decides when to call a guard. Time is estimated from rough costs instead of read from a clock, so
+// that a given program always calls its guard at the same points.
 class CompileMeter {
  public:
   explicit CompileMeter(CompileGuard guard = nullptr) : guard_(std::move(guard)) {}
   CompileMeter(const CompileMeter&) = delete;
   CompileMeter& operator=(const CompileMeter&) = delete;
 
-  // Counts work, and asks the guard if that or the memory held calls for it. Once it has failed it
-  // always does, so code that cannot return an error may leave that to its caller.
+  // Counts work, and calls the guard if enough time has passed or the memory held has grown. A
+  // failure is sticky, so code that cannot return an error may ignore it and let its caller find
+  // it.
   absl::Status Spend(int64_t nanoseconds) {
     nanoseconds_left_ -= nanoseconds;
     return nanoseconds_left_ > 0 && held_bytes_ <= allowed_bytes_ ? status_ : AskGuard();
   }
   const absl::Status& status() const { return status_; }
 
-  // The guard learns of it at the next Spend(), which should come before any large allocation.
+  // Counts memory. The guard sees it at the next Spend(), so call that before a large allocation.
   void Hold(int64_t bytes) { held_bytes_ += bytes; }
   void Release(int64_t bytes) { held_bytes_ -= bytes; }
   int64_t held_bytes() const { return held_bytes_; }
@@ -72,12 +74,12 @@ inline constexpr int64_t kAllocationOverhead = 24;
 template <typename T>
 inline constexpr int64_t kBytes = sizeof(T);
 
-// For each element of a vector or hash table that grows by doubling: while it does, the old block
-// and the new one both exist.
+// The peak cost of one element in a vector or hash table that grows by doubling. During a resize,
+// the old block and the new one both exist.
 template <typename T>
 inline constexpr int64_t kGrowingBytes = 3 * kBytes<T>;
 
-// Without what the elements own.
+// The size of a vector's own block, without any memory that its elements point to.
 template <typename T>
 int64_t HeapBytes(const std::vector<T>& vector) {
   const auto capacity = static_cast<int64_t>(vector.capacity());

@@ -1,7 +1,8 @@
-// What each operation of op.h does to one lane: a function named after its Id, on float and long
-// long. Generated CUDA kernels call these too, so under NVRTC this needs only float_bodies-inl.h.
+// The scalar body of each operation in op.h: a function named after its Id, on float and long long.
+// Generated CUDA kernels call these too. NVRTC has no standard library, so there this file includes
+// only float_bodies-inl.h.
 //
-// Compile without contraction: -ffp-contract=off, or --fmad=false.
+// Compile with -ffp-contract=off or --fmad=false, because fusing a product into a sum changes bits.
 #pragma once
 
 #ifdef __CUDACC_RTC__
@@ -66,7 +67,8 @@ HP_BODY Real Cosh(Real x) { return coshf(x); }
 HP_BODY Real Asinh(Real x) { return asinhf(x); }
 HP_BODY Real Acosh(Real x) { return acoshf(x); }
 HP_BODY Real Atanh(Real x) { return atanhf(x); }
-// With a signaling NaN for the other operand, the library would miss these two special cases.
+// pow(a, 0) and pow(1, b) are always 1, but the C library gives NaN if the other operand is a
+// signaling NaN.
 HP_BODY Real AnyPow(Real a, Real b) { return b == 0 || a == 1 ? 1.0F : powf(a, b); }
 HP_BODY Real Pow(Real a, Real b) { return b == 2 || b == 3 ? SquareOrCube(a, b) : AnyPow(a, b); }
 HP_BODY Real Atan2(Real a, Real b) { return atan2f(a, b); }
@@ -78,7 +80,8 @@ HP_BODY Real RoundToF16(Real x) {
   return rounded;
 #else
   const Real size = Abs(x);
-  // The last place of this power of two is that of the result, so adding it rounds.
+  // This power of two has the same ulp in f32 as the result has in f16, so adding it and
+  // subtracting it again rounds to f16.
   const Real anchor = FromBits(BitsOf(Max(0x1p-14F, size)) & kInfinityBits) * 0x1p13F;
   return CopySign(size >= 65520.0F ? FromBits(kInfinityBits) : (size + anchor) - anchor, x);
 #endif
@@ -96,7 +99,7 @@ HP_BODY Integer IntMultiply(Integer a, Integer b) {
 HP_BODY Integer IntNegate(Integer x) { return IntSubtract(0, x); }
 HP_BODY Integer IntAbs(Integer x) { return x < 0 ? IntNegate(x) : x; }
 // As in NumPy, the quotient rounds down, the remainder has the divisor's sign, and a divisor of 0
-// gives 0. The hardware must see neither 0 nor -1, since the lowest integer over -1 also traps.
+// gives 0. Divisors of 0 and -1 are handled first, since a / 0 and INT64_MIN / -1 both trap.
 HP_BODY Integer IntFloorDivide(Integer a, Integer b) {
   if (b == 0 || b == -1) return IntMultiply(a, b);
   return a / b - (a % b != 0 && (a < 0) != (b < 0) ? 1 : 0);
@@ -115,13 +118,14 @@ HP_BODY Integer IntWhere(Real test, Integer a, Integer b) { return test == 0 ? b
 HP_BODY Integer WrapToI32(Integer x) { return static_cast<int>(x); }
 
 HP_BODY Real IntToF32(Integer x) { return static_cast<Real>(x); }
-// Every integer that f32 has to round overflows f16 anyway.
+// Going through f32 cannot round twice: any integer that f32 has to round overflows f16 anyway.
 HP_BODY Real IntToF16(Integer x) { return RoundToF16(IntToF32(x)); }
 HP_BODY Real IntToBf16(Integer x) {
   const Real nearest = IntToF32(x);
   const Word bits = BitsOf(nearest);
   if ((bits & 0xffffU) != 0x8000U) return RoundToBf16(nearest);
-  // The first rounding may have made this tie, so step back toward x.
+  // `nearest` is halfway between two bf16 values, perhaps only because it was rounded. Move it one
+  // ulp back toward x, so that the second rounding goes the right way.
   const Integer beyond = IntAbs(x) - static_cast<Integer>(Abs(nearest));
   return RoundToBf16(FromBits(bits + (beyond > 0 ? 1U : 0U) - (beyond < 0 ? 1U : 0U)));
 }
@@ -139,7 +143,7 @@ HP_BODY Integer FloatToI32(Real x) {
 // The sign of the exact a - b, as -1, 0 or 1; NaN if b is NaN.
 HP_BODY Real IntCompareToFloat(Integer a, Real b) {
   const Real nearest = IntToF32(a);
-  // Rounding keeps the order, so only a tie needs a closer look.
+  // Rounding is monotonic, so only if `a` rounds to `b` must the two be compared as integers.
   if (nearest != b) return IsNan(b) != 0 ? b : CopySign(1.0F, nearest - b);
   if (b == 0x1p63F) return -1.0F;
   const auto whole = static_cast<Integer>(b);

@@ -1,7 +1,8 @@
-// The float operations that every kind of lane shares, free of branches.
+// Branch-free bodies of float operations, written once for scalars and for SIMD vectors.
 //
-// This file has no guard: it is included inside one namespace for each kind of lane, by bodies.h
-// and by kernels/simd/lanes/vector_bodies-inl.h. The includer provides
+// This file has no include guard. bodies.h includes it for scalars, and
+// kernels/simd/lanes/vector_bodies-inl.h for each SIMD target, each in its own namespace. The
+// includer provides
 //
 //   HP_BODY               the qualifiers of a function
 //   Real, Word            lanes of f32 and of u32, with their operators, made from constants
@@ -12,8 +13,8 @@
 //   MulAdd(a, b, c)       a * b + c, with one rounding if kMulAddIsFused and otherwise two
 //   Sqrt, Floor
 //
-// Each polynomial is a minimax fit of the error in the function that uses it, found by Lawson's
-// reweighted least squares on 1,500 Chebyshev nodes. Stated errors are those of the fit alone.
+// Each polynomial minimizes the worst error of the function that uses it. They were fitted by
+// Lawson's reweighted least squares on 1,500 Chebyshev nodes. Stated errors leave out rounding.
 
 constexpr unsigned kSignBit = 0x80000000U;
 constexpr unsigned kInfinityBits = 0x7f800000U;
@@ -45,15 +46,16 @@ HP_BODY Real Or(Real a, Real b) { return FromBits(BitsOf(a) | BitsOf(b)); }
 HP_BODY Real Not(Real x) { return Equal(x, 0.0F); }
 HP_BODY Real Where(Real test, Real a, Real b) { return Select(test == 0.0F, b, a); }
 
-// IEEE 754's minimum and maximum: NaN wins and -0 is below +0, so the order of operands never
-// matters. The two orders disagree only about zeros and NaN, and a NaN survives a bitwise or.
+// IEEE 754's minimum and maximum: NaN propagates and -0 is below +0, so the order of operands never
+// matters. Min(a, b) and Min(b, a) differ only for zeros and NaN, and a bitwise or of the two keeps
+// both a NaN and a minus sign. Maximum subtracts their xor to turn that -0 back into +0.
 HP_BODY Real Minimum(Real a, Real b) { return FromBits(BitsOf(Min(a, b)) | BitsOf(Min(b, a))); }
 HP_BODY Real Maximum(Real a, Real b) {
   const Word first = BitsOf(Max(a, b));
   const Word second = BitsOf(Max(b, a));
   return FromBits(first | second) - FromBits(first ^ second);
 }
-// The sum turns -0 into +0.
+// Adding +0 turns -0 into +0.
 HP_BODY Real Relu(Real x) { return Max(0.0F, x) + 0.0F; }
 
 // NumPy's a % b and a // b, from `truncated`, which is C's fmod(a, b) and so has the sign of a.
@@ -62,16 +64,17 @@ HP_BODY Real FlooredRemainder(Real truncated, Real b) {
   return Select(same_sign == truncated, same_sign, truncated + b);
 }
 HP_BODY Real FlooredQuotient(Real a, Real b, Real truncated) {
-  // This is whole but for its rounding errors, whereas floor(a / b) can be one too high.
+  // This is an integer up to rounding error, whereas floor(a / b) can be one too high.
   const Real quotient = (a - truncated) / b - NotEqual(CopySign(truncated, b), truncated);
   const Real below = Floor(quotient);
   const Real nearest = below + Less(0.5F, quotient - below);
   return Select(b == 0.0F, a / b, CopySign(nearest, a / b));
 }
 
-// The commonest powers, for an exponent of 2 or 3. The products have pow's special cases.
+// pow for the commonest exponents, 2 and 3. Multiplying gets pow's special cases right.
 HP_BODY Real SquareOrCube(Real x, Real exponent) {
-  // The largest base with a finite cube, which the rounding of its square would push over.
+  // The largest base with a finite cube. Its square rounds up, so the cube would overflow unless
+  // the last factor is made slightly smaller.
   constexpr float kLargestCubed = 6981463572480.0F;
   constexpr float kJustUnderOne = 1 - 0x1p-23F;
   const Real last = Select(Abs(x) == kLargestCubed, x * kJustUnderOne, x);
@@ -91,11 +94,12 @@ HP_BODY Real Polynomial(Real x, float c0, float c1, Floats... higher) {
   return MulAdd(Polynomial(x, c1, higher...), x, c0);
 }
 
-// Adding this rounds a float to an integer n, and leaves the exponent field of 2^n in its low bits.
+// 1.5 * 2^23 plus the exponent bias. Adding it to a float rounds that to an integer n, and leaves
+// the biased exponent of 2^n in the low bits of the sum.
 constexpr float kShifter = 12582912.0F + 127;
 // The same for 2^(n - 1), which is still finite when n is 128.
 constexpr float kHalvingShifter = kShifter - 1;
-// The power of two that such a sum stands for. An exponent of -127 gives zero.
+// Moves those low bits into the exponent field, which gives the power of two. 2^-127 becomes zero.
 HP_BODY Real PowerOfTwo(Real shifted) { return FromBits(BitsOf(shifted) << 23); }
 
 // Results below 2^-125.5 become zero.
@@ -103,7 +107,8 @@ HP_BODY Real Exp(Real x) {
   x = Min(89.0F, Max(-87.3F, x));
   const Real shifted = MulAdd(x, kLog2OfE, kHalvingShifter);
   const Real n = shifted - kHalvingShifter;
-  // Without fusion the product must be exact, so it takes log(2) in two parts.
+  // Without a fused multiply-add, n log(2) would round. It is then split in two (Cody and Waite),
+  // so that the larger product is exact.
   const Real r = kMulAddIsFused ? MulAdd(n, -kLogOf2, x)
                                 : MulAdd(n, 2.12194440e-4F, MulAdd(n, -0.693359375F, x));
   // 2 exp(r) for |r| <= log(2) / 2, within 9.2e-8.
@@ -135,7 +140,7 @@ HP_BODY Real Expm1OfNegative(Real x) {
   return MulAdd(reduced, scale, scale - 1.0F);
 }
 
-// The logarithm of x to the base in which 2 and e have the given logarithms.
+// The logarithm of x to some base. `of_two` and `of_e` are the logarithms of 2 and e to that base.
 HP_BODY Real Logarithm(Real x, float of_two, float of_e) {
   constexpr unsigned kRootOfHalfBits = 0x3f3504f3U;
   const auto subnormal = x < 1.17549435e-38F;
@@ -170,7 +175,7 @@ HP_BODY Real Erf(Real x) {
 
 HP_BODY Real Sigmoid(Real x) { return 1.0F / (1.0F + Exp(-x)); }
 
-// x sigmoid(-minus_gate). The bound makes that -0 for x = -inf.
+// x sigmoid(-minus_gate). Clamping x makes the result -0 for x = -inf, where -inf / inf is NaN.
 HP_BODY Real Gated(Real x, Real minus_gate) {
   return Max(-kLargestFloat, x) / (1.0F + Exp(minus_gate));
 }
@@ -183,7 +188,8 @@ HP_BODY Real GeluTanh(Real x) {
 // max(x, 0) - t Q(t), where t is |x| and Q the upper tail of the normal distribution. Unlike
 // 1 + erf, this does not cancel for negative x.
 HP_BODY Real Gelu(Real x) {
-  // The scale below is exactly zero at the bound.
+  // At this limit PowerOfTwo(shifted) is exactly zero, so the tail term vanishes for any larger
+  // |x|.
   const Real t = Min(13.26F, Abs(x));
   const Real square = t * t;
   const Real shifted = MulAdd(square, -kLog2OfE / 2, kShifter);

@@ -14,18 +14,19 @@
 namespace halfpipe {
 namespace {
 
-// A double that rounds to 16 bits as the exact result does; rounded_table_test.cc is the proof.
+// A double that rounds to the same 16-bit value as the exact result does. rounded_table_test.cc
+// checks that against MPFR for every input.
 double CloseEnough(Op function, double x) {
   const double y = EvaluateInDouble(function, x);
-  // Near zero these are x / 2 plus a multiple of x^2. When a double loses that term, it can land on
-  // a tie that the exact result is above.
+  // Near zero a gated function is x / 2 plus a positive multiple of x^2. A double loses that term,
+  // and x / 2 may be a rounding tie that the exact result lies above, so the value is nudged up.
   const bool lost_term = InfoOf(function).has(OpTrait::kGated) && x != 0 && y == x / 2;
   return lost_term ? std::nextafter(y, std::numeric_limits<double>::infinity()) : y;
 }
 
 template <typename T>
 const uint16_t* TableOf(Op function) {
-  // Tables take no memory until their pages are written.
+  // The tables are zero-initialized statics, so one that is never built takes no physical memory.
   struct Table {
     std::once_flag built;
     alignas(64) std::array<uint16_t, kRoundedTableEntries> entries{};

@@ -8,7 +8,7 @@
 
 namespace halfpipe {
 
-// One spare entry lets a 32-bit gather read the last one.
+// One entry of padding keeps a 32-bit gather of the last 16-bit entry in bounds.
 inline constexpr int kRoundedTableEntries = 65536 + 1;
 
 // Maps the bits of an f16 or bf16 input to the bits of the result. Built at first use and never

@@ -1,4 +1,4 @@
-// Inputs and judgments that the tests of lane operations share.
+// Inputs and accuracy checks that the tests of lane operations share.
 #pragma once
 
 #include <bit>
@@ -63,7 +63,7 @@ inline std::vector<int64_t> AwkwardIntegers() {
   return values;
 }
 
-// Whether rule 4 gives the operation an error bound in f32.
+// Whether rule 4 of docs/numerics.md gives the operation an error bound in f32.
 inline bool IsApproximate(Op op) {
   return (IsRoundedFunction(op) && op != Op::kSqrt) || op == Op::kPow || op == Op::kAtan2;
 }
@@ -74,7 +74,7 @@ inline double ExactResult(Op op, double a, double b) {
   return EvaluateInDouble(op, a, b);
 }
 
-// Rule 4. Infinities, NaN and the sign of an exact zero must be right too.
+// Whether `got` is within rule 4's bound. Infinities, NaN and the sign of a zero must be exact.
 inline bool IsWithinBound(Op op, float got, double exact) {
   const auto nearest = static_cast<float>(exact);
   if (!std::isfinite(nearest) || exact == 0) return SameFloat(got, nearest);
@@ -82,7 +82,8 @@ inline bool IsWithinBound(Op op, float got, double exact) {
   return std::abs(got - exact) <= bound * std::abs(exact) + 0x1p-100;
 }
 
-// Inputs of every size, of the sizes where functions bend, and beside the edges of their ranges.
+// Inputs of every magnitude, in the ranges where the functions curve, and near their overflow
+// points.
 inline std::vector<float> AccuracySamples(uint32_t seed) {
   std::mt19937 random(seed);
   std::vector<float> samples = AwkwardFloats();

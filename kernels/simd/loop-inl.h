@@ -17,8 +17,8 @@ HWY_BEFORE_NAMESPACE();
 namespace halfpipe::simd::HWY_NAMESPACE {
 
 #if HWY_TARGET != HWY_SCALAR
-// Covers 0 < count < Lanes(d) elements with two overlapping loads, which unlike masked ones are
-// fast and safe on every target. The lanes come in an order that only StoreFew undoes.
+// Loads 0 < count < Lanes(d) elements with two overlapping loads, which unlike masked loads are
+// fast and stay in bounds on every target. The lanes come out permuted, and StoreFew undoes that.
 template <class D>
 HWY_INLINE hn::Vec<D> LoadFew(D d, const hn::TFromD<D>* from, int64_t count) {
   const hn::Half<D> dh;
@@ -40,7 +40,7 @@ HWY_INLINE void StoreFew(hn::Vec<D> v, D /*d*/, hn::TFromD<D>* to, int64_t count
   hn::StoreU(hn::LowerHalf(dh, v), dh, to);
 }
 
-// These two stay out of line, or they would be most of the code of hundreds of kernels.
+// These two are not inlined, because they would make up most of the code of hundreds of kernels.
 template <typename T>
 HWY_NOINLINE FloatVector WidenFew(const T* from, int64_t count) {
   if constexpr (std::is_same_v<T, float>) {
@@ -62,7 +62,7 @@ HWY_NOINLINE void NarrowFew(FloatVector v, T* to, int64_t count) {
 }
 #endif
 
-// An operand is an array, or a Real that stands for all elements.
+// An operand is either an array, or a Real that is broadcast to all elements.
 template <typename T>
 HWY_INLINE Real VectorAt(const T* array, int64_t i) {
   return Widen(FloatTag(), array + i);
@@ -83,12 +83,12 @@ HWY_INLINE Word LoadPairs(const BFloat16* from) {
   return hn::BitCast(WordTag(), hn::LoadU(d16, reinterpret_cast<const uint16_t*>(from)));
 }
 
-// The upper half of each lane is x rounded.
+// Rounds x to bf16, ties to even, in the upper 16 bits of each lane. The lower 16 are garbage.
 HWY_INLINE Word CarryIntoBf16(Real x) { return BitsOf(x) + 0x7fffU + ((BitsOf(x) >> 16) & 1U); }
 
-// Two vectors' worth of arithmetic from bf16 to bf16. Splitting the elements into even and odd ones
-// needs no shuffle. Rounding needs no care for NaN, since the hardware passes on an operand's or
-// makes its default one, and the low 16 bits of both are zero.
+// Computes two vectors' worth of bf16 results from bf16 operands. Splitting them into even and odd
+// elements takes a shift and a mask, and no shuffle. Rounding needs no NaN check: a NaN result is
+// an operand's or the hardware's default, and the low 16 bits of both are zero, so nothing carries.
 template <auto kBody, typename... Operands>
 HWY_INLINE void MapBf16Pairs(BFloat16* out, const Operands*... operands) {
   const hn::ScalableTag<uint16_t> d16;
@@ -113,7 +113,7 @@ HWY_INLINE void MapVectors(Out* out, int64_t count, Operands... operands) {
       MapBf16Pairs<kBody>(out + i, (operands + i)...);
     }
   } else if constexpr (kVectorLanes >= 8) {
-    // Only wide vectors are so fast that the loop's own instructions count.
+    // Unrolled by two. Only with wide vectors is the body fast enough for loop overhead to matter.
     for (; i + 2 * kVectorLanes <= count; i += 2 * kVectorLanes) {
       const Real first = kBody(VectorAt(operands, i)...);
       const Real second = kBody(VectorAt(operands, i + kVectorLanes)...);

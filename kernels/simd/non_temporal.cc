@@ -19,7 +19,7 @@ namespace {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
-// Only whole lines go around the caches.
+// Streams whole cache lines only. The partial lines at either end get ordinary stores.
 void StreamBytes(uint8_t* to, const uint8_t* from, int64_t bytes) {
   const hn::CappedTag<uint8_t, kCacheLineBytes> d;
   const int64_t head = std::min(bytes, -reinterpret_cast<intptr_t>(to) & (kCacheLineBytes - 1));

@@ -1,4 +1,5 @@
-// Writes around the caches, which spares reading what is about to be overwritten.
+// Non-temporal (streaming) stores. They bypass the caches, and so avoid reading in the cache lines
+// that they are about to overwrite.
 #pragma once
 
 #include <cstddef>

@@ -65,7 +65,8 @@ HWY_INLINE Real Truth(Test test) { return hn::IfThenElseZero(test, hn::Set(Float
 HWY_INLINE Real MulAdd(Real a, Real b, Real c) { return hn::MulAdd(a.lanes, b.lanes, c.lanes); }
 HWY_INLINE Real Sqrt(Real x) { return hn::Sqrt(x.lanes); }
 
-// Only x86's instructions treat NaN and zeros as the comparison does.
+// The bodies need Min and Max to return b for equal operands or a NaN. x86's instructions do that;
+// other targets compare and select.
 #if HWY_TARGET <= HWY_SSE4
 HWY_INLINE Real Min(Real a, Real b) { return hn::Min(a.lanes, b.lanes); }
 HWY_INLINE Real Max(Real a, Real b) { return hn::Max(a.lanes, b.lanes); }

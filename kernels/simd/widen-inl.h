@@ -72,7 +72,8 @@ HWY_INLINE hn::Vec<hn::RebindToSigned<DF>> RoundedBits(DF df, hn::Vec<DF> v) {
     const auto odd = hn::And(hn::ShiftRight<13>(size), hn::Set(du, 1));
     const auto rounded = hn::Add(hn::Sub(size, hn::Set(du, (112 << 23) - 0xfff)), odd);
     const auto normal = hn::Min(hn::BitCast(di, hn::ShiftRight<13>(rounded)), hn::Set(di, 0x7c00));
-    // The last place of 0.5 is the smallest subnormal f16, so adding it rounds.
+    // The ulp of 0.5 in f32 equals the smallest subnormal f16, so adding 0.5 rounds to a multiple
+    // of it.
     const auto half = hn::Set(df, 0.5F);
     const auto subnormal =
         hn::Sub(hn::BitCast(di, hn::Add(hn::BitCast(df, size), half)), hn::BitCast(di, half));
@@ -113,7 +114,7 @@ HWY_INLINE void Narrow(DF df, hn::Vec<DF> v, T* to) {
 template <class DF, typename T>
 HWY_INLINE void NarrowPair(DF df, hn::Vec<DF> first, hn::Vec<DF> second, T* to) {
 #if HWY_TARGET == HWY_AVX2
-  // One pack and one permutation serve both vectors.
+  // One pack and one permute narrow both vectors at once.
   if constexpr (std::is_same_v<T, BFloat16> && hn::MaxLanes(DF()) == 8) {
     const __m256i packed =
         _mm256_packs_epi32(RoundedBits<T>(df, first).raw, RoundedBits<T>(df, second).raw);

@@ -18,7 +18,7 @@ inline constexpr absl::string_view kContentNamePrefix = "sha256.";
 // "sha256." and the lowercase digest of the type, as in "f16[2, 3]", a newline, and the bytes.
 std::string ContentName(const Tensor& tensor);
 
-// The same, for bytes that are taken a part at a time.
+// Computes the same name incrementally.
 class ContentHasher {
  public:
   explicit ContentHasher(const TensorType& type);

@@ -26,7 +26,7 @@ constexpr size_t kDefaultIdleBytes = size_t{256} << 20;
 constexpr double kSecondsIdleBeforeReplacing = 0.5;
 constexpr std::align_val_t kAlignment{kCacheLineBytes};
 
-// AddressSanitizer cannot see into a mapping, so it is told which bytes are in use.
+// AddressSanitizer does not track memory from mmap, so the unused bytes are poisoned by hand.
 #ifdef ABSL_HAVE_ADDRESS_SANITIZER
 constexpr size_t kRedZoneBytes = 4096;
 void Forbid(std::byte* data, size_t bytes) { __asan_poison_memory_region(data, bytes); }
@@ -39,10 +39,11 @@ void Permit(std::byte* /*data*/, size_t /*bytes*/) {}
 
 using Clock = std::chrono::steady_clock;
 
-// Unsigned, since the largest sizes that are asked for would overflow otherwise.
+// Unsigned, because rounding up the largest requests would overflow an int64_t.
 size_t AlignUp(size_t value, size_t step) { return (value + step - 1) / step * step; }
 
-// Wastes under an eighth of a block, and under one huge page.
+// Rounds a size up so that similar requests can reuse one block. That wastes less than an eighth of
+// the block, and less than one huge page.
 size_t SizeClass(size_t bytes) {
   static const auto page_bytes = static_cast<size_t>(sysconf(_SC_PAGESIZE));
   return AlignUp(bytes, std::clamp(std::bit_floor(bytes) / 8, page_bytes, kHugePageBytes));
@@ -88,10 +89,11 @@ class Block {
   size_t bytes_;
 };
 
-// A block moves between lists in its own node, so freeing one allocates nothing.
+// Blocks are spliced from list to list, so freeing one never has to allocate.
 using Blocks = std::list<Block>;
 
-// Methods declare the blocks that they drop before their lock, and so unmap them outside it.
+// Freed blocks, kept for reuse. Each method declares `dropped` before its lock, so that the slow
+// munmap of those blocks runs after the lock is released.
 class IdleBlocks {
  public:
   // The most recently freed block of this size, which is the likeliest to be in cache, or none.
@@ -153,13 +155,13 @@ class IdleBlocks {
   size_t limit_ ABSL_GUARDED_BY(mutex_) = kDefaultIdleBytes;
 };
 
-// Never destroyed: tensors in static storage may be freed after it would be.
+// Never destroyed, because tensors in static storage may be freed later during exit.
 IdleBlocks& Idle() {
   static auto* const idle = new IdleBlocks;
   return *idle;
 }
 
-// Shares its control block with the pointers into it.
+// Returns a block to the idle list when the last shared_ptr into it is gone.
 struct Lease {
   ~Lease() {
     if (one_block.empty() || one_block.front().data() == nullptr) return;
@@ -175,7 +177,8 @@ std::shared_ptr<std::byte> AllocateMapped(size_t bytes) {
   const auto lease = std::make_shared<Lease>();
   lease->one_block = Idle().Take(size_class);
   if (lease->one_block.empty()) {
-    // Or calls of ever new sizes would each leave their blocks behind.
+    // No idle block fits, so release the stale ones. Otherwise a workload whose sizes keep changing
+    // would pile up blocks that it never reuses.
     Idle().Expire(kSecondsIdleBeforeReplacing);
     lease->one_block.emplace_back(size_class);
   }

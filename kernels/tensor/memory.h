@@ -15,10 +15,10 @@ inline constexpr int64_t kCacheLineBytes = 64;
 // Uninitialized and aligned to a cache line. RESOURCE_EXHAUSTED if the system refuses.
 absl::StatusOr<std::shared_ptr<std::byte>> AllocateBytes(int64_t bytes);
 
-// From now on keeps at most this much freed memory for reuse, and returns the excess at once.
+// Caps the freed memory that is kept for reuse, and returns any excess to the system at once.
 void LimitIdleMemory(int64_t bytes);
 
-// Returns the freed memory that has gone unused for this long.
+// Returns to the system the freed memory that has gone unused for this long.
 void ExpireIdleMemory(double seconds);
 
 // Freed memory that is being kept for reuse.

@@ -22,7 +22,7 @@ bool CanHold(double value) {
   if constexpr (std::is_same_v<T, bool>) {
     return value == 0 || value == 1;
   } else if constexpr (std::is_integral_v<T>) {
-    // The largest i64 is no double, but the smallest is.
+    // The upper limit is written as -kLowest, because a double cannot represent the largest i64.
     constexpr auto kLowest = static_cast<double>(std::numeric_limits<T>::min());
     return value >= kLowest && value < -kLowest && value == std::trunc(value);
   } else {
@@ -69,7 +69,7 @@ absl::StatusOr<Tensor> Tensor::FromBytes(TensorType type, std::span<const std::b
   HP_RETURN_IF_ERROR(CheckCount(type, type.bytes(), bytes.size(), "bytes"));
   HP_ASSIGN_OR_RETURN(Tensor tensor, Allocate(std::move(type)));
   if (tensor.dtype() == DType::kBool) {
-    // Reading any other byte as a bool is undefined.
+    // Normalizes to 0 or 1, because reading any other byte as a bool is undefined behavior.
     std::transform(bytes.begin(), bytes.end(), tensor.mutable_view<bool>().begin(),
                    [](std::byte byte) { return byte != std::byte{0}; });
   } else {

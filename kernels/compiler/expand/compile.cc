@@ -29,7 +29,7 @@ absl::StatusOr<Graph> Compile(absl::string_view text, const InputTypes& inputs,
 absl::StatusOr<Graph> Compile(absl::string_view text, const InputTypes& inputs,
                               const ResidentTypes& residents, CompileMeter& meter) {
   absl::StatusOr<Graph> graph = ParseAndExpand(text, inputs, residents, meter);
-  // On its way out, the guard's error may have been reworded as the program's.
+  // Return the guard's own error, which callers may have reworded as an error in the program.
   HP_RETURN_IF_ERROR(meter.status());
   return graph;
 }

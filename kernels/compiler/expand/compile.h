@@ -33,7 +33,8 @@ class ResidentTypes {
 // source. An input that the program does not name is no error here: it is not among the bindings.
 absl::StatusOr<Graph> Compile(absl::string_view text, const InputTypes& inputs,
                               const ResidentTypes& residents);
-// The same, or the error of the meter's guard. The meter is left holding the graph's memory.
+// The same, but may also fail with the error of the meter's guard. The graph's memory stays charged
+// to the meter.
 absl::StatusOr<Graph> Compile(absl::string_view text, const InputTypes& inputs,
                               const ResidentTypes& residents, CompileMeter& meter);
 

@@ -16,7 +16,7 @@ absl::StatusOr<std::vector<Declaration>> ListDeclarations(absl::string_view text
                       language::Parse(language::Source(text), language::AdviceForMethod, charge));
   std::vector<Declaration> declarations;
   using Kind = language::Command::Kind;
-  // A name that is assigned before it is read comes from no caller.
+  // A name that is assigned before it is read is a variable, not an input.
   absl::flat_hash_map<absl::string_view, Kind> first_use;
   for (size_t i = 0; i < code.commands.size(); ++i) {
     const language::Command& command = code.commands[i];

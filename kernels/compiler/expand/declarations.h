@@ -1,4 +1,4 @@
-// What a program says about its inputs, for those who serve it under a name.
+// A program's declarations of its inputs, which the server needs to serve it as a named program.
 #pragma once
 
 #include <vector>
@@ -9,8 +9,8 @@
 
 namespace halfpipe {
 
-// The declarations outside any `def` or `for`, in order, but for those of the program's own
-// variables. Checks the program's syntax only.
+// The declarations outside any `def` or `for`, in order, except those of the program's own
+// variables. Only the program's syntax is checked.
 absl::StatusOr<std::vector<Declaration>> ListDeclarations(absl::string_view text);
 
 }  // namespace halfpipe

@@ -36,7 +36,8 @@ absl::StatusOr<Graph> Expander::Run() && {
     if (!done.ok()) return Locate(done);
     if (const absl::Status within = CheckLimits(); !within.ok()) return Locate(within);
   }
-  // The program also names what stands in a loop of no turns or a function that is never called.
+  // An input counts as named even in code that never ran, such as an empty loop or an uncalled
+  // function.
   for (size_t i = 0; i < code_.commands.size(); ++i) {
     if (code_.commands[i].kind == Kind::kLoad) MentionInputs(std::span(code_.commands).subspan(i));
     HP_RETURN_IF_ERROR(graph_.meter().Spend(kNanosecondsPerStep));
@@ -194,7 +195,7 @@ absl::Status Expander::Update(Operator op) {
   const Value right = Pop();
   const Value left = Pop();
   if (left.mutable_list() == nullptr) return PushResult(ApplyUpdate(graph_, op, left, right));
-  // Only the new items are work, so a list grows in linear time.
+  // Counts only the appended items as steps, so that building a list takes linear time.
   if (right.list() != nullptr) steps_ += std::ssize(right.list()->items());
   return Push(ApplyUpdate(graph_, op, left, right));
 }

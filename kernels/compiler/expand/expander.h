@@ -27,7 +27,7 @@ class Expander {
   struct Activation {
     const Command* opener = nullptr;  // a kCall or a kLoop
     size_t resume = 0;                // the command after the opener
-    // Of a loop.
+    // The rest is used by loops only.
     int64_t value = 0;
     int64_t step = 0;
     int64_t turns_left = 0;
@@ -42,7 +42,7 @@ class Expander {
   absl::Status Push(absl::StatusOr<Value> value);
   // Pushes the result of an operator, call or subscript, and counts it if it is tensor work.
   absl::Status PushResult(absl::StatusOr<Value> value);
-  // Charges for walking over any lists among `values`.
+  // Counts the steps needed to walk any lists among `values`.
   void ChargeForLists(std::span<const Value> values);
 
   // These are in expander_names.cc.
@@ -50,7 +50,8 @@ class Expander {
   absl::Status Attribute(const Command& command);
   absl::Status Subscript(const Command& command);
   absl::Status PushOuterName(absl::string_view name, const Command& command);
-  // Binds the inputs along the name, dotted or not, that `commands` start by spelling out.
+  // `commands` starts by spelling a name, which may be dotted. Binds each input that is that name
+  // or a prefix of it.
   void MentionInputs(std::span<const Command> commands);
   absl::Status UnknownName(absl::string_view name);
   absl::Status UnknownFunction(absl::string_view name) const;
@@ -80,7 +81,7 @@ class Expander {
   std::vector<Activation> activations_;
   // Where an error would point.
   Position position_ = 0;
-  // The first part of the name being read that nothing has.
+  // In the dotted name being read, the position of the first part that matches nothing.
   Position unknown_part_ = 0;
 
   int64_t operations_ = 0;

@@ -52,7 +52,7 @@ absl::Status Expander::Subscript(const Command& command) {
   if (prefix == nullptr) {
     ChargeForLists({&index, 1});
     absl::StatusOr<Value> result = Index(graph_, base, index);
-    // Picking one item of a list is no work, whatever the item.
+    // Picking one item of a list copies nothing, so it does not count towards the limits.
     const bool picked = base.list() != nullptr && index.integer() != nullptr;
     return picked ? Push(std::move(result)) : PushResult(std::move(result));
   }
@@ -78,7 +78,7 @@ absl::Status Expander::PushOuterName(absl::string_view name, const Command& comm
 void Expander::MentionInputs(std::span<const Command> commands) {
   using Kind = Command::Kind;
   std::string name(code_.names[commands[0].argument]);
-  // Code ends with a kOutput, so no name reaches its end.
+  // The code always ends with a kOutput, so this loop stops before the end of `commands`.
   for (size_t next = 1;; ++next) {
     const bool is_tensor = outer_.MentionInput(name);
     if (!commands[next - 1].continued || !outer_.HasInputUnder(name)) return;

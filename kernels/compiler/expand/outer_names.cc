@@ -31,7 +31,7 @@ absl::string_view FirstParts(absl::string_view name, int64_t count) {
 
 Value OuterNames::Find(absl::string_view name) {
   if (const auto found = found_.find(name); found != found_.end()) return found->second;
-  // The key has a copy of the name, and so has a Prefix.
+  // The name is stored twice: in the map's key and in a Prefix.
   charge_.Add(kGrowingBytes<decltype(found_)::value_type> + kBytes<Prefix> + 2 * std::ssize(name) +
               3 * kAllocationOverhead);
   constexpr int64_t kNanosecondsPerLookup = 1500;
@@ -71,7 +71,8 @@ Value OuterNames::Resolve(const std::string& name) {
   if (const auto input = inputs_.find(name); input != inputs_.end()) {
     return Value(TensorValue{graph_.Bind({name, /*resident=*/false, input->second}), true});
   }
-  // Otherwise somebody's resident `w` would turn the input `w[0]` into a row of theirs.
+  // Inputs take precedence. Otherwise another client's resident `w` would turn `w[0]`, meant as the
+  // input `w.0`, into a row of that tensor.
   if (HasInputUnder(name)) return Value(Prefix{name, /*known=*/true});
   for (const auto& [spelling, value] : kConstants) {
     if (spelling == name) return Value(Constant(value));
@@ -103,13 +104,14 @@ absl::Status OuterNames::NotFound(absl::string_view name,
       if (!absl::StrContains(input, '.')) nearest.Consider(root, input);
     }
   }
-  // The name may have been meant as a prefix, so longer ones also count by their first parts.
+  // The name may have been meant as a prefix, so each tensor is also compared by its first parts.
   const int64_t parts = std::ranges::count(name, '.') + 1;
   ForEachName(start, [&](absl::string_view tensor) {
     return nearest.Consider(name, tensor) && nearest.Consider(name, FirstParts(tensor, parts));
   });
   for (const absl::string_view constant : {"inf", "nan", "pi", "True", "False", "None"}) {
-    // Being short, these are near to any short name, so only a change of letter case counts.
+    // These are so short that they are near any short name, so they are suggested only for a
+    // difference in letter case.
     if (absl::EqualsIgnoreCase(root, constant)) nearest.Consider(constant, constant);
   }
 

@@ -13,7 +13,7 @@
 
 namespace halfpipe::language {
 
-// Binds each tensor once. A name that is nothing gives a Prefix that is not `known`.
+// Looks names up, and binds each tensor once. An unknown name gives a Prefix that is not `known`.
 class OuterNames {
  public:
   OuterNames(const InputTypes& inputs, const ResidentTypes& residents, GraphBuilder& graph)
@@ -26,9 +26,10 @@ class OuterNames {
   // Whether an input's name continues `name` with a dot.
   bool HasInputUnder(absl::string_view name) const;
 
-  // The error for a name that is nothing, with the nearest one among these and `variables`.
+  // The error for an unknown name. It suggests the nearest of the outer names and `variables`.
   absl::Status NotFound(absl::string_view name, std::span<const absl::string_view> variables) const;
-  // Adds a tensor's name to an error about a prefix in a tensor's place. Others pass unchanged.
+  // If `error` says that a name prefix was used as a tensor, adds an example of a full name to it.
+  // Other errors pass unchanged.
   absl::Status WithExample(const absl::Status& error) const;
 
  private:
@@ -38,7 +39,7 @@ class OuterNames {
   // Visits the inputs and then the resident tensors under `prefix`, until `visit` returns false.
   void ForEachName(absl::string_view prefix,
                    const std::function<bool(absl::string_view)>& visit) const;
-  // The longest start of `name`, up to and with a dot, that tensors' names share.
+  // The longest prefix of `name` that ends in a dot and also starts the name of some tensor.
   absl::string_view KnownStart(absl::string_view name) const;
 
   const InputTypes& inputs_;

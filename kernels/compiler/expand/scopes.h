@@ -11,12 +11,13 @@
 
 namespace halfpipe::language {
 
-// A function as one run of its `def` made it. Functions are no values, so none outlives its scope.
+// A function, as one execution of its `def` created it. Functions cannot be stored or returned, so
+// a closure never outlives its scope.
 struct Closure {
   const Code::Function* function = nullptr;
   std::vector<Value> defaults;
   size_t body = 0;   // its first command
-  size_t scope = 0;  // how deep in the calls it was defined
+  size_t scope = 0;  // the call depth at which it was defined
 };
 
 // Python's scoping: a function sees its own names, and then those around its `def` as they are now.
@@ -37,7 +38,7 @@ class Scopes {
 
   struct Lookup {
     const Value* value = nullptr;
-    // With no value: a function assigns the name, but has not done so yet.
+    // Set if the name is local to a function that has not assigned it yet. `value` is then null.
     bool unassigned = false;
   };
   Lookup FindVariable(Symbol name) const;

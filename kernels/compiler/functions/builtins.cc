@@ -44,7 +44,7 @@ absl::StatusOr<Value> Clip(GraphBuilder& graph, Arguments arguments) {
   for (const Value& each : given) {
     HP_RETURN_IF_ERROR(CheckTensorOrConstant(graph, each, "an operand"));
   }
-  // All three meet in one type, which two steps of promotion might not arrive at.
+  // Promotes all three operands together. Promoting them two at a time could give another type.
   DType dtype = CommonType(graph, given);
   if (dtype == DType::kBool) dtype = DType::kI64;
   const bool any_tensor = std::ranges::any_of(given, &Value::tensor);

@@ -18,10 +18,10 @@ using Arguments = std::span<const Value>;
 struct Builtin {
   absl::string_view name;
   std::vector<absl::string_view> parameters;
-  // Of the last parameters.
+  // The default values of the last parameters.
   std::vector<Value> defaults;
   std::function<absl::StatusOr<Value>(GraphBuilder&, Arguments)> body;
-  // Whether its nodes record it as their origin, having no single operation to be known by.
+  // Whether it expands into several operations. Its nodes then carry its name as their origin.
   bool composite = false;
 };
 
@@ -34,7 +34,7 @@ absl::string_view AdviceForFunction(absl::string_view name);
 // The same for `x.name(...)`, as the end of an error message. It is the parser's MethodAdvice.
 std::string AdviceForMethod(absl::string_view name);
 
-// Matches a call's arguments, the last of which have `keywords`, to parameters as Python does.
+// Matches a call's arguments to parameters, as Python does. `keywords` names the last arguments.
 absl::StatusOr<std::vector<Value>> BindArguments(std::span<const absl::string_view> parameters,
                                                  std::span<const Value> defaults,
                                                  std::span<const Value> arguments,

@@ -90,8 +90,8 @@ absl::StatusOr<DType> WorkingType(const GraphBuilder& graph, Op op,
   return common == DType::kBool && !InfoOf(op).has(OpTrait::kKeepsBool) ? DType::kI64 : common;
 }
 
-// One operand as a node of `type`. With `rounded`, a 16-bit tensor is first rounded to its own
-// type, and a constant to the common one.
+// Promotes and broadcasts one operand to `type`. With `rounded`, as for a comparison, a 16-bit
+// tensor is first rounded to its own type, and a constant to the common one.
 absl::StatusOr<NodeId> Conform(GraphBuilder& graph, const Value& operand, const TensorType& type,
                                bool rounded) {
   if (const Constant* constant = operand.constant()) {
@@ -132,8 +132,9 @@ constexpr bool AgreesOnIntegers(const OpInfo& info) {
 static_assert(std::ranges::all_of(kOps, AgreesOnIntegers),
               "a row of op.h lacks its integer definition or its integer twin");
 
-// A folded result is an integer even where its operands' common type is bool or float.
-// Integers alone keep their digits, although a wide one among them makes that type f32.
+// Makes a folded constant a bool if `dtype` is bool, a float if any operand is one, and otherwise
+// turns a bool into an integer. It tests the operands because a wide integer makes `dtype` f32, and
+// yet arithmetic on integers alone must stay exact.
 Value AsType(const Constant& constant, DType dtype, std::span<const Value> operands) {
   const auto is_real = [](const Value& operand) { return IsReal(*operand.constant()); };
   if (dtype == DType::kBool) return Value(Constant(ToDouble(constant) != 0));
@@ -156,8 +157,9 @@ DType CommonType(const GraphBuilder& graph, std::span<const Value> operands) {
       tensors = JoinTypes(tensors, graph.dtype(operand.tensor()->node));
     }
   }
-  // A constant can change the kind of a tensor's type, but never its width. A wide integer
-  // changes neither for an integer tensor, which would lose digits; it then fails to fit.
+  // A constant can turn a bool tensor into a number, or an integer tensor into a float, but never
+  // widens a type. A wide integer does not make an integer tensor a float, which would lose digits;
+  // CastConstant() reports that it does not fit instead.
   const bool tensors_decide = IsFloat(tensors) || (IsInteger(tensors) && !any_real);
   return tensors_decide ? tensors : constants;
 }
@@ -190,7 +192,7 @@ absl::StatusOr<Value> Elementwise(GraphBuilder& graph, Op op, std::span<const Va
     HP_ASSIGN_OR_RETURN(const NodeId truth, CompareIntegerWithFloat(graph, op, operands, shape));
     return Value::Of(truth);
   }
-  // A comparison has an answer even for a constant that does not fit i32.
+  // Integers are compared as i64, so that a constant which does not fit i32 is no error.
   const bool widens = IsInteger(dtype) && IsPredicate(op);
   const TensorType type{widens ? DType::kI64 : dtype, std::move(shape)};
   const bool rounded = IsPredicate(op) && op != Op::kIsNan;

@@ -10,7 +10,7 @@
 
 namespace halfpipe::language {
 
-// The type that tensors and constants meet in. It is bool if all are.
+// The type that these tensors and constants promote to together. It is bool only if all are bool.
 DType CommonType(const GraphBuilder& graph, std::span<const Value> operands);
 
 // NumPy's broadcasting; nothing if the shapes do not fit.
@@ -23,7 +23,7 @@ absl::StatusOr<Value> Elementwise(GraphBuilder& graph, Op op, std::span<const Va
 absl::StatusOr<Value> Where(GraphBuilder& graph, const Value& condition, const Value& if_true,
                             const Value& if_false);
 
-// Of a tensor, a constant, or nested lists of constants.
+// Casts a tensor, a constant, or nested lists of constants.
 absl::StatusOr<NodeId> Cast(GraphBuilder& graph, const Value& value, DType dtype);
 
 }  // namespace halfpipe::language

@@ -31,7 +31,7 @@ absl::StatusOr<Range> ResolveSlice(const GraphBuilder& graph, const Value& slice
   };
   Range range{bound(parts[0], step > 0 ? lowest : highest),
               bound(parts[1], step > 0 ? highest : lowest), step};
-  // A step that is never taken may be of any size, and must not reach a stride.
+  // With at most one item the step is unused. Reset it, because a huge one would overflow a stride.
   if (range.size() <= 1) range = {range.start, range.start + range.size(), 1};
   return range;
 }
@@ -84,7 +84,7 @@ absl::StatusOr<Value> GatherRows(GraphBuilder& graph, NodeId table, NodeId ids) 
 // How many axes `...` stands for.
 absl::StatusOr<size_t> CountUnindexedAxes(const GraphBuilder& graph, NodeId x,
                                           std::span<const Value> items) {
-  // One for each axis, as many new axes, and a `...`.
+  // The most that can be valid: an index for each axis, as many `None`s, and one `...`.
   if (items.size() > 2 * kMaxRank + 1) {
     return Invalid("too many indices for ", graph.type(x).ToString(), ": ", items.size(),
                    ", where the highest rank is ", kMaxRank);

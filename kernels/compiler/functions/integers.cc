@@ -24,8 +24,8 @@ bool IsIntegerBesideFloat(const GraphBuilder& graph, const Value& value, const V
   return IsInteger(dtype) && IsFloat(graph.dtype(other.tensor()->node));
 }
 
-// The i64 that every integer compares with as it does with `constant`. There is none if the answer
-// is the same for all of them.
+// An i64 that can replace `constant` in this comparison without changing the answer for any
+// integer. Nothing if the answer is the same for all integers.
 std::optional<int64_t> IntegerBound(Op op, const Constant& constant, bool integer_first) {
   const double real = ToDouble(constant);
   // n < 2.5 is n < 3 and 2.5 <= n is 3 <= n. The other two orderings round down.
@@ -71,7 +71,8 @@ absl::StatusOr<NodeId> CompareIntegerWithFloat(GraphBuilder& graph, Op op,
   return graph.Fill({DType::kBool, shape}, {.real = static_cast<float>(ToDouble(answer))});
 }
 
-// Square and multiply. An i32 wraps once, at the end, which gives the same low bits.
+// Exponentiation by squaring, in i64. Wrapping to i32 once at the end gives the same low bits as
+// wrapping at every step.
 NodeId RaiseIntegers(GraphBuilder& graph, NodeId base, int64_t exponent) {
   HP_DCHECK(exponent >= 0 && !IsFloat(graph.dtype(base)));
   const DType dtype = IsInteger(graph.dtype(base)) ? graph.dtype(base) : DType::kI64;

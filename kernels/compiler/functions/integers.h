@@ -1,4 +1,4 @@
-// Operations on integer tensors that would lose digits on a way through f32.
+// Operations on integer tensors that would lose digits if they were computed in f32.
 #pragma once
 
 #include <cstdint>
@@ -16,7 +16,7 @@ bool ComparesIntegerWithFloat(const GraphBuilder& graph, Op op, std::span<const 
 absl::StatusOr<NodeId> CompareIntegerWithFloat(GraphBuilder& graph, Op op,
                                                std::span<const Value> operands, const Shape& shape);
 
-// Of an integer or bool tensor, wrapping. The exponent is not negative.
+// Raises an integer or bool tensor to a power of 0 or more. Overflow wraps.
 NodeId RaiseIntegers(GraphBuilder& graph, NodeId base, int64_t exponent);
 
 }  // namespace halfpipe::language

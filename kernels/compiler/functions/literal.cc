@@ -46,7 +46,8 @@ absl::StatusOr<Tensor> MakeLiteral(const GraphBuilder& graph, const Value& lists
     list = list->items().empty() ? nullptr : list->items()[0].list();
   }
   HP_RETURN_IF_ERROR(CheckShape(shape));
-  // The shape is trusted with an allocation only once every list has matched it.
+  // The shape came from each level's first list only. Check that all lists match it before
+  // allocating, so that a small ragged literal cannot claim a huge tensor.
   const std::span<const int64_t> sizes(shape.data(), shape.size());
   HP_RETURN_IF_ERROR(
       ForEachConstant(graph, lists, sizes, [](const Constant&) { return absl::OkStatus(); }));

@@ -42,7 +42,7 @@ absl::StatusOr<Value> RaiseToPower(GraphBuilder& graph, const Value& a, const Va
                                        : "for a fraction, in f32, write pow(a, b)");
 }
 
-// Why two operands have no product, and what to write instead. Empty if both are float arrays.
+// Why two operands cannot be multiplied, and what to write instead. Empty if both are float arrays.
 std::string FaultInFactors(const GraphBuilder& graph, const Value& a, const Value& b) {
   const auto is_array = [&](const Value& value) {
     return value.tensor() != nullptr && !graph.shape(value.tensor()->node).empty();
@@ -56,7 +56,8 @@ std::string FaultInFactors(const GraphBuilder& graph, const Value& a, const Valu
     return absl::StrCat("both must be floats; cast with f32(", IsFloat(left.dtype) ? "b" : "a",
                         "), which is exact up to 2**24");
   }
-  // A cast to a float type would round large integers, and so would the f32 accumulator.
+  // The hint is a sum, not a cast: a float type, or the f32 accumulator, would round large
+  // integers.
   absl::string_view sum = "sum(i64(a)[..., None] * b[..., None, :, :], axis=-2)";
   if (left.shape.size() == 1) sum = "sum(i64(a)[:, None] * b, axis=-2)";
   if (right.shape.size() == 1) sum = "sum(i64(a) * b, axis=-1)";

@@ -15,8 +15,8 @@
 namespace halfpipe::language {
 namespace {
 
-// A tensor with some axes moved last, where they form its rows, and f32 arithmetic over those.
-// A value "per row" has size 1 along these axes.
+// A tensor viewed as rows, with the reduced axes moved last, and helpers for f32 arithmetic on
+// those rows. A "per row" value has size 1 along the reduced axes.
 class Rows {
  public:
   // `axis` is an integer, a list, or None for all.
@@ -31,7 +31,7 @@ class Rows {
   }
 
   const TensorType& source_type() const { return graph_->type(source_); }
-  // What a float function of the tensor gives.
+  // The result type of a float function of the tensor.
   DType float_type() const {
     return IsFloat(source_type().dtype) ? source_type().dtype : DType::kF32;
   }
@@ -57,19 +57,20 @@ class Rows {
     return graph_->Fill({DType::kF32, graph_->shape(x)}, {.real = value});
   }
   NodeId Apply(Op op, NodeId x) const { return graph_->Apply(op, DType::kF32, {x}); }
-  // `b` may be per row where `a` is not.
+  // `b` is broadcast to the shape of `a`, so it may be a per-row value.
   NodeId Apply(Op op, NodeId a, NodeId b) const {
     return graph_->Apply(op, DType::kF32, {a, graph_->Broadcast(b, graph_->shape(a))});
   }
   NodeId Choose(NodeId condition, NodeId a, NodeId b) const {
     return graph_->Apply(Op::kWhere, DType::kF32, {condition, a, b});
   }
-  // One division a row, where dividing each element would cost more than the rest.
+  // Multiplies by the reciprocal: one division for each row is much cheaper than one for each
+  // element.
   NodeId DivideByRow(NodeId x, NodeId per_row) const {
     return Apply(Op::kMultiply, x, Apply(Op::kDivide, Like(per_row, 1), per_row));
   }
 
-  // Gives a value per row the shape of a reduction's result.
+  // Reshapes a per-row value to the shape of the reduction's result.
   absl::StatusOr<Value> Reduced(NodeId per_row, const Value& keepdims) const {
     if (keepdims.constant() == nullptr || DefaultType(*keepdims.constant()) == DType::kF32) {
       return WrongKind(*graph_, keepdims, "keepdims", "True or False");
@@ -85,7 +86,7 @@ class Rows {
     return Value::Of(graph_->Reshape(per_row, shape));
   }
 
-  // Gives an f32 value for each element the tensor's own shape and float type.
+  // Returns an elementwise f32 result to the tensor's own axis order and float type.
   Value Restored(NodeId x) const {
     Shape inverse(order_.size());
     for (int64_t i = 0; i < std::ssize(order_); ++i) inverse[order_[i]] = i;
@@ -130,7 +131,8 @@ NodeId RoundedSumOfIntegers(GraphBuilder& graph, const Rows& rows) {
   const NodeId exact = rows.Reduce(Op::kAdd, graph.Promote(rows.elements(), DType::kI64));
   const NodeId wrapped = graph.Promote(exact, DType::kF32);
   if (rows.source_type().dtype == DType::kI32 && rows.length() <= int64_t{1} << 32) return wrapped;
-  // The i64 sum lacks a multiple of 2^64 if it has wrapped. A sum in f32 tells which.
+  // If the i64 sum overflowed, it is off by a multiple of 2^64. An approximate sum in f32 is close
+  // enough to tell which multiple.
   const NodeId period = rows.Like(wrapped, 0x1p64F);
   const NodeId missing = rows.Apply(Op::kSubtract, rows.Reduce(Op::kAdd, rows.floats()), wrapped);
   const NodeId wraps = rows.Apply(Op::kRound, rows.Apply(Op::kDivide, missing, period));
@@ -154,7 +156,7 @@ NodeId Reversed(GraphBuilder& graph, NodeId x) {
   HP_UNREACHABLE();
 }
 
-// The rows of a norm and what it adds to their mean square.
+// A norm's input rows, and the epsilon to add to each row's mean square.
 struct NormInput {
   NodeId x = 0;
   NodeId epsilon = 0;
@@ -174,7 +176,8 @@ NormInput ScaleForSquaring(GraphBuilder& graph, const Rows& rows, float epsilon)
   const NodeId peak = rows.Reduce(Op::kMaximum, rows.Apply(Op::kAbs, x));
   const NodeId large = graph.Apply(Op::kLess, DType::kBool, {rows.Like(peak, kLarge), peak});
   const NodeId scale = rows.Choose(large, rows.Like(peak, kScale), rows.Like(peak, 1));
-  // It must not vanish, or a row of equal values would give 0 / 0.
+  // The scaled epsilon must not underflow to zero, since a row of equal values would then give 0 /
+  // 0.
   const float scaled_epsilon =
       epsilon > 0 ? std::max(epsilon * kScale * kScale, std::numeric_limits<float>::denorm_min())
                   : 0;
@@ -257,8 +260,8 @@ absl::StatusOr<Value> TopK(GraphBuilder& graph, Arguments arguments) {
 absl::StatusOr<Value> Softmax(GraphBuilder& graph, Arguments arguments) {
   HP_ASSIGN_OR_RETURN(const Rows rows, Rows::Along(graph, arguments[0], arguments[1]));
   const NodeId x = rows.floats();
-  // The two lower bounds touch only a row that is all -inf, and turn its 0 / 0 into 0. Any other
-  // row's total is at least 1.
+  // The two clamps below affect only a row that is all -inf, which then gives 0 instead of NaN. Any
+  // other row's total is at least 1.
   const NodeId peak = rows.Reduce(Op::kMaximum, x);
   const NodeId shift =
       rows.Apply(Op::kMaximum, peak, rows.Like(peak, std::numeric_limits<float>::lowest()));

@@ -57,7 +57,7 @@ absl::Status Sequence::Reserve(int64_t capacity) {
   HP_RETURN_IF_ERROR(charge_.meter().Spend(kNanosecondsPerItem));
   std::vector<Value> moved;
   moved.reserve(capacity);
-  // Item by item, since moving a long list takes many milliseconds.
+  // Moves item by item and checks the meter, because moving a long list takes many milliseconds.
   for (Value& item : items_) {
     HP_RETURN_IF_ERROR(charge_.meter().Spend(kNanosecondsPerItem));
     moved.push_back(std::move(item));

@@ -20,16 +20,17 @@ struct Ellipsis {};
 
 struct TensorValue {
   NodeId node = 0;
-  // An input or a resident tensor as it was named, so a dot may continue that name.
+  // Whether this is an input or a resident tensor just as it was named, so that a dot may continue
+  // the name.
   bool named = false;
-  // What a call such as f32(x) returned, with nothing done to it since.
+  // Whether it came straight from a cast such as f32(x).
   bool is_cast = false;
 };
 
-// A dotted name that is no tensor's, such as `bert.encoder`.
+// The start of a dotted name, such as `bert.encoder`, that is not itself the name of a tensor.
 struct Prefix {
   std::string name;
-  // Whether tensors' names start with it. If none does it is still read to its end, so that the
+  // Whether any tensor's name starts with it. An unknown name is still read to its end, so that the
   // error can quote all of it.
   bool known = false;
 };
@@ -57,9 +58,9 @@ class Value {
   const TensorValue* tensor() const { return std::get_if<TensorValue>(&held_); }
   const Prefix* prefix() const { return Shared<const Prefix>(); }
   const Sequence* sequence() const { return Shared<Sequence>(); }
-  // A list or a tuple, but no slice.
+  // A list or a tuple, but not a slice.
   const Sequence* list() const;
-  // A list, but no tuple.
+  // A list only, since tuples are immutable.
   Sequence* mutable_list() const;
 
  private:
@@ -86,10 +87,11 @@ class Sequence {
 
   Kind kind() const { return kind_; }
   std::span<const Value> items() const { return items_; }
-  // With those of nested sequences. It bounds the work of any walk over them.
+  // The number of items, including those of nested sequences. It bounds the work of a recursive
+  // walk.
   int64_t total_items() const { return total_items_; }
-  // Whether it is an item of another sequence. It must not grow then: the other's totals would go
-  // stale, and it could come to hold itself.
+  // Whether it is an item of another sequence. If so it must not grow: the outer sequence's totals
+  // would go stale, and a cycle could form.
   bool is_nested() const { return containers_ > 0; }
 
   // Appends the items of `from` that `positions` picks. `from` may be this sequence's own items.
@@ -114,8 +116,8 @@ absl::StatusOr<Value> MakeSequence(Sequence::Kind kind, std::span<const Value> i
 std::string Describe(const GraphBuilder& graph, const Value& value);
 std::string ToString(const Shape& shape);
 
-// "`what` must be `expected`, not ...". A name prefix is NOT_FOUND instead, and rides along as a
-// payload for whoever can name a tensor under it.
+// The error "`what` must be `expected`, not ...". For a name prefix it is NOT_FOUND instead, with
+// the prefix as a payload, so that OuterNames::WithExample() can suggest a tensor under it.
 inline constexpr absl::string_view kPrefixPayload = "halfpipe/prefix";
 absl::Status WrongKind(const GraphBuilder& graph, const Value& value, absl::string_view what,
                        absl::string_view expected);

@@ -26,9 +26,10 @@ enum class NodeKind : uint8_t {
   // Element i is element layout(i) of the operand, counted in row-major order. Every reshape,
   // transpose, slice and broadcast is one of these.
   kView,
-  // Operands are a table and integer indices of this node's shape. Element i is element
-  // layout(i) + indices[i] * index_stride of the table. A negative index counts from
-  // `index_limit`; one outside it ends the run with OUT_OF_RANGE.
+  // The operands are a table, and integer indices with this node's shape. Element i is element
+  // layout(i) + indices[i] * index_stride of the table. `index_limit` is the length of the gathered
+  // axis: a negative index counts from its end, and one out of range ends the run with
+  // OUT_OF_RANGE.
   kGather,
   // The operands, all of this dtype, side by side along axis `index`.
   kConcat,
@@ -52,8 +53,8 @@ enum class NodeKind : uint8_t {
 struct Node {
   NodeKind kind = NodeKind::kConstant;
   TensorType type;
-  // Whether the lanes fit `type.dtype`. Only f16 and bf16 values can be inexact: they are carried
-  // in f32 until something rounds them.
+  // Whether every element is representable in `type.dtype`. Only f16 and bf16 values can be
+  // inexact: they are carried in f32 until something rounds them.
   bool exact = true;
   std::vector<NodeId> operands;
 
@@ -68,13 +69,14 @@ struct Node {
   // points to static text.
   absl::string_view origin;
 
-  // With its share of the container's own memory.
+  // The memory that the node takes, including its share of the container.
   int64_t footprint_bytes() const {
     return kBytes<Node> + kAllocationOverhead + HeapBytes(operands);
   }
 };
 
-// Growing it moves nothing, so references stay valid and a large graph is never held twice.
+// A deque, because growing one moves nothing: references stay valid, and a large graph is never in
+// memory twice.
 using Nodes = std::deque<Node>;
 
 // A tensor that the program reads.
@@ -84,14 +86,14 @@ struct Binding {
   TensorType type;
 };
 
-// What a literal takes beyond its elements, to align them and to count their owners.
+// The memory that a literal takes beyond its elements, for alignment and its reference count.
 inline constexpr int64_t kLiteralOverheadBytes = 160;
 
 struct Graph {
   struct Output {
     std::string name;
     NodeId node = 0;  // exact
-    // Whether the value is itself what a cast returned, so that the program chose its type.
+    // Whether the value came straight from a cast, so that the program chose its type explicitly.
     bool is_cast = false;
   };
 

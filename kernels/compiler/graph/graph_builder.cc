@@ -115,7 +115,8 @@ NodeId GraphBuilder::Gather(NodeId table, size_t axis, NodeId indices, Layout la
   const int64_t limit = shape(table)[axis];
   int64_t stride = DenseLayout(shape(table)).strides[axis];
   if (type(table).elements() == 0) {
-    // Any index is out of range. A kernel may still load before it reports that.
+    // Every index into an empty table is out of range, but a kernel may load before it reports
+    // that. A dummy element gives it something to load.
     table = Fill({dtype(table), {1}}, {});
     std::ranges::fill(layout.strides, 0);
     stride = 0;
@@ -193,8 +194,9 @@ NodeId GraphBuilder::Promote(NodeId x, DType dtype) {
               .operands = {x}});
 }
 
-// Rounds beneath any views: whatever computes the value can then store it in 16 bits, once for
-// all views of it, and a rounded function stays visible.
+// Rounds the value underneath any views, and then applies the views again. Whatever computes the
+// value can then store it in 16 bits, once for all its views, and a rounded function can still be
+// recognized and replaced by its table.
 NodeId GraphBuilder::Round(NodeId x) {
   if (nodes_[x].exact) return x;
   std::vector<NodeId> views;
@@ -205,7 +207,7 @@ NodeId GraphBuilder::Round(NodeId x) {
   if (!rounded_.contains(x)) rounded_.emplace(x, RoundInPlace(x));
   NodeId result = rounded_.at(x);
   for (; !views.empty(); views.pop_back()) {
-    // The graph will be dropped, so any node of the right type will do.
+    // The compile has failed and the graph will be dropped, so any node of the right type will do.
     if (!meter().status().ok()) return views.front();
     result = View(result, shape(views.back()), nodes_[views.back()].layout);
     rounded_.emplace(views.back(), result);

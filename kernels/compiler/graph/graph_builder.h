@@ -11,25 +11,27 @@
 
 namespace halfpipe::language {
 
-// Nothing here fails: callers have checked types and shapes. A method may return an existing node
-// when there is nothing to do. References to nodes and their types stay valid until Finish().
+// Nothing here returns an error: callers have checked types and shapes, and debug checks confirm
+// it. A method may return an existing node when there is nothing to do. References to nodes and
+// their types stay valid until Finish().
 class GraphBuilder {
  public:
   explicit GraphBuilder(CompileMeter& meter) : charge_(meter) {}
 
-  // It holds the graph's memory, also after Finish(). If its guard refuses, building goes on until
-  // a caller next asks it.
+  // The graph's memory is charged to this meter, and stays charged after Finish(). If its guard
+  // fails, building continues until a caller next checks the meter.
   CompileMeter& meter() const { return charge_.meter(); }
 
   const TensorType& type(NodeId id) const { return nodes_[id].type; }
   DType dtype(NodeId id) const { return type(id).dtype; }
   const Shape& shape(NodeId id) const { return type(id).shape; }
-  // Of a node that Bind() returned.
+  // The name of the tensor, for a node that Bind() returned.
   const std::string& BoundName(NodeId id) const { return graph_.bindings[nodes_[id].index].name; }
-  // Nodes, and the operands of those that may have any number.
+  // The size that limits apply to: the nodes, plus the operands of each concat, which has any
+  // number.
   int64_t size() const { return static_cast<int64_t>(nodes_.size()) + joined_operands_; }
 
-  // For the nodes added from now on.
+  // Sets Node::origin for the nodes added from now on.
   void set_origin(absl::string_view origin) { origin_ = origin; }
 
   NodeId Bind(Binding binding);
@@ -48,14 +50,16 @@ class GraphBuilder {
 
   // The operands have one shape. Arithmetic with an i32 result wraps.
   NodeId Apply(Op op, DType dtype, std::vector<NodeId> operands);
-  // Carries `x` in the lanes of a type that it promotes to, without rounding to 16 bits.
+  // Promotes `x` to `dtype`. Unlike Cast(), it never rounds to 16 bits, so the result may be
+  // inexact.
   NodeId Promote(NodeId x, DType dtype);
   // Rounds `x` to its own type.
   NodeId Round(NodeId x);
   NodeId Cast(NodeId x, DType dtype);
 
   NodeId Product(NodeId left, NodeId right, const TensorType& type);
-  // Over the last `axis_count` axes, which hold at least one element. Integers are summed as i64.
+  // Reduces the last `axis_count` axes, which must not be empty. Promote integers to i64 before a
+  // sum.
   NodeId Reduce(Op op, NodeId x, size_t axis_count);
   NodeId TopIndices(NodeId x, int64_t k);
   NodeId TopValues(NodeId indices);
@@ -69,7 +73,7 @@ class GraphBuilder {
   NodeId RoundInPlace(NodeId x);
   bool AllExact(const std::vector<NodeId>& ids) const;
 
-  MemoryCharge charge_;  // for all but the graph
+  MemoryCharge charge_;  // the builder's own memory, which is released with it
   Nodes nodes_;
   Graph graph_;
   int64_t joined_operands_ = 0;

@@ -32,8 +32,9 @@ struct Extent {
 };
 Extent ExtentOf(const Shape& shape, const Layout& layout);
 
-// `outer` maps `outer_shape` into the row-major order of `inner_shape`, which `inner` maps on.
-// Returns the two as one layout over `outer_shape`, unless no strides can express that.
+// Composes a view of a view. `outer` maps `outer_shape` into the row-major order of `inner_shape`,
+// and `inner` maps that into a tensor. Returns one equivalent layout over `outer_shape`, or nothing
+// if strides cannot express it.
 std::optional<Layout> Compose(const Shape& outer_shape, const Layout& outer,
                               const Shape& inner_shape, const Layout& inner);
 

@@ -1,5 +1,5 @@
-// A parsed program, as commands for a stack machine. Being flat, it can be run and destroyed
-// without recursion however long its chains or deep its calls.
+// A parsed program, as commands for a stack machine. Unlike a syntax tree, a flat list can be run
+// and destroyed without recursion, so no program can overflow the C++ stack.
 #pragma once
 
 #include <cstdint>
@@ -69,7 +69,7 @@ struct Command {
   };
 
   Kind kind = Kind::kNone;
-  // A dot or a subscript follows, which may continue a tensor's name.
+  // Whether a dot or a subscript follows, which may make this the start of a longer tensor name.
   bool continued = false;
   Position position = 0;
   int32_t argument = 0;
@@ -79,7 +79,7 @@ struct Code {
   struct Call {
     Symbol function = 0;
     size_t argument_count = 0;
-    // Of the last arguments.
+    // The names of the keyword arguments, which come last.
     std::vector<absl::string_view> keywords;
   };
   struct Function {
@@ -87,7 +87,7 @@ struct Code {
     std::vector<Symbol> parameters;
     std::vector<absl::string_view> parameter_names;
     size_t default_count = 0;
-    // All that the body assigns, which as in Python hides outer names from its first line on.
+    // Every name that the body assigns. As in Python, each hides an outer name throughout the body.
     absl::flat_hash_set<Symbol> locals;
     size_t end = 0;  // the command after the body
   };
@@ -98,13 +98,13 @@ struct Code {
   };
   struct Check {
     Declaration declaration;
-    // For each size that is a name.
+    // One symbol for each declared size that is a name, in order.
     std::vector<Symbol> symbols;
     bool top_level = false;
   };
 
   std::vector<Command> commands;
-  // They point into the source.
+  // The text of each symbol, pointing into the source.
   std::vector<absl::string_view> names;
   std::vector<Constant> constants;
   std::vector<Call> calls;

@@ -24,12 +24,13 @@ namespace {
 constexpr int64_t kLowest = std::numeric_limits<int64_t>::min();
 constexpr int64_t kHighest = std::numeric_limits<int64_t>::max();
 
-// An integer of this size becomes a float, which leaves 128-bit arithmetic room to spare.
+// Integers of this magnitude or more become floats, which keeps 128-bit arithmetic from
+// overflowing.
 constexpr double kExactLimit = 0x1p126;
 
 bool IsBool(const Constant& constant) { return std::holds_alternative<bool>(constant); }
 
-// Of a constant that is no float.
+// `constant` must not be a double.
 absl::int128 ToInt128(const Constant& constant) {
   if (const auto* wide = std::get_if<WideInteger>(&constant)) {
     return absl::MakeInt128(wide->high, wide->low);
@@ -160,7 +161,8 @@ absl::int128 IntegerPower(absl::int128 base, absl::int128 exponent) {
 absl::Status CheckDivision(Op op, std::span<const Constant> operands) {
   if (!InfoOf(op).has(OpTrait::kDivides)) return absl::OkStatus();
   if (ToDouble(operands[1]) == 0) return DivisionByZero();
-  // Such a float may be an integer power that has lost its low digits.
+  // A float this large may be an integer power that has lost its low digits, so that its quotient
+  // and remainder would be silently wrong.
   const auto is_huge = [](const Constant& constant) {
     return IsReal(constant) && std::isfinite(ToDouble(constant)) &&
            std::abs(ToDouble(constant)) >= kExactLimit;

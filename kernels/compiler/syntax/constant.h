@@ -1,4 +1,4 @@
-// Numbers that are known while compiling, and 64-bit arithmetic on them.
+// Numbers that are known at compile time, and constant folding.
 #pragma once
 
 #include <cstdint>
@@ -13,8 +13,9 @@
 
 namespace halfpipe::language {
 
-// An integer outside i64, which only a power can start. Arithmetic on constants keeps it exact, so
-// that `2**63 - 1` is an i64 again. As an output, or beside a float, it counts as a float.
+// An integer outside i64. Only `**` can produce one from ordinary integers. Arithmetic on constants
+// keeps it exact, so that `2**63 - 1` is an i64 again. As an output, or combined with a float, it
+// counts as a float.
 struct WideInteger {
   int64_t high = 0;
   uint64_t low = 0;
@@ -27,19 +28,20 @@ inline bool IsWide(const Constant& constant) {
   return std::holds_alternative<WideInteger>(constant);
 }
 
-// Reads a Python number literal. Only with its sign can the lowest i64 be written.
+// Reads a Python number literal. `negated` is part of it because 2**63 fits i64 only when negated.
 absl::StatusOr<Constant> ParseNumber(absl::string_view text, bool negated);
 
 std::string ToString(const Constant& constant);
 double ToDouble(const Constant& constant);
-// The type that it has as an output: bool, i64 or f32.
+// The type that a constant has as an output: bool, i64 or f32.
 DType DefaultType(const Constant& constant);
 
 // Rounds once to a float type; truncates and saturates a float for an integer type. Refuses an
 // integer that does not fit an integer type.
 absl::StatusOr<Scalar> CastConstant(const Constant& constant, DType dtype);
 
-// `op` is one with float lanes; integers and bools keep their kind where tensors would.
+// Applies an operation on float lanes, by its definitions in op.h. A predicate gives a bool.
+// Integers and bools give an integer if the operation keeps integers, and all else gives a double.
 absl::StatusOr<Constant> Fold(Op op, std::span<const Constant> operands);
 // Python's `**`.
 absl::StatusOr<Constant> Power(const Constant& base, const Constant& exponent);
@@ -50,7 +52,7 @@ struct Range {
   int64_t stop = 0;
   int64_t step = 1;
 
-  // Saturates.
+  // The number of values, capped at the largest i64.
   int64_t size() const;
 };
 

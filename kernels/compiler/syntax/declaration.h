@@ -14,7 +14,7 @@ namespace halfpipe {
 struct Declaration {
   using Size = std::variant<int64_t, std::string>;
 
-  // It may be dotted.
+  // May be dotted, as in `layer.weight`.
   std::string name;
   DType dtype = DType::kF32;
   std::vector<Size> sizes;

@@ -63,14 +63,15 @@ class Source {
   absl::string_view text_;
 };
 
-// Finds the candidate that the fewest typing slips would explain. The first wins a tie.
+// Finds the candidate with the smallest edit distance, for "the nearest is" hints. The first wins a
+// tie.
 class NearestName {
  public:
   NearestName() = default;
-  // For a search that is part of a compile.
+  // Charges the search to a compile.
   explicit NearestName(CompileMeter& meter) : meter_(&meter) {}
 
-  // Returns false once it has done as much work as one error is worth, or the meter has failed.
+  // Returns false when the search should stop: its work budget is spent, or the meter has failed.
   bool Consider(absl::string_view written, absl::string_view candidate);
   // Empty if there was no candidate.
   const std::string& best() const { return best_; }

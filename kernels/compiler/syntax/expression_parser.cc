@@ -98,7 +98,8 @@ ExpressionParser::ExpressionParser(const Source& source, std::deque<Token> token
       charge_(charge) {}
 
 absl::Status ExpressionParser::Meter() {
-  // Enough for the densest code, such as a long literal or a run of empty functions.
+  // An upper bound, reached by the densest code, such as a long literal or a run of empty
+  // functions.
   constexpr int64_t kBytesPerToken = 112;
   constexpr int64_t kNanosecondsPerStep = 60;
   const auto tokens = static_cast<int64_t>(next_ - std::exchange(metered_, next_));
@@ -150,7 +151,7 @@ absl::Status ExpressionParser::Unexpected(absl::string_view expected) const {
 Symbol ExpressionParser::Intern(absl::string_view name) {
   const auto [entry, added] = symbols_.try_emplace(name, static_cast<Symbol>(code_.names.size()));
   if (added) {
-    // With a variable of that name, and with the copy that a declaration makes.
+    // Also covers a variable of that name, and the copy of the name that a declaration makes.
     constexpr int64_t kBytesPerName = 256;
     charge_.Add(kBytesPerName + std::ssize(name));
     code_.names.push_back(name);
@@ -201,7 +202,8 @@ absl::Status ExpressionParser::Expression() {
   }
 }
 
-// Signs and powers both apply from right to left, so all wait for the last operand.
+// Signs and powers both associate to the right, so their commands are emitted after the last
+// operand.
 absl::Status ExpressionParser::Factor() {
   const int outer_signs = open_signs_;
   std::vector<Command> waiting;

@@ -35,7 +35,7 @@ class ExpressionParser {
   const Token& Next();
   bool Accept(absl::string_view spelling);
   absl::Status Expect(absl::string_view spelling);
-  // Reads a name, for which `what` is the word in an error.
+  // Reads a name. `what` describes the expected name in an error.
   absl::StatusOr<Symbol> ExpectName(absl::string_view what);
   bool AtStatementEnd() const;
   // The error for the next token, with advice if it is Python that the language leaves out.
@@ -53,8 +53,9 @@ class ExpressionParser {
     return count;
   }
 
-  // Accounts for the tokens read since the last call, and for one step of other work. Every loop
-  // that the text can make long calls it.
+  // Charges the meter for the tokens read since the last call, and for one step of other work.
+  // Every loop whose length depends on the text calls it, so that a compile can be cancelled
+  // promptly.
   absl::Status Meter();
 
   Symbol Intern(absl::string_view name);

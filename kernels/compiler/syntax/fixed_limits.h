@@ -9,15 +9,15 @@ namespace halfpipe::language {
 inline constexpr size_t kMaxProgramBytes = size_t{1} << 20;
 inline constexpr size_t kMaxNameBytes = 1024;
 inline constexpr size_t kMaxMessageBytes = 2048;
-// Of brackets, signs, blocks, calls and lists, each counted by itself.
+// The depth of brackets, signs, blocks, calls and lists, each counted separately.
 inline constexpr int kMaxNesting = 200;
 inline constexpr size_t kMaxParameters = 255;
 // Operators, calls and subscripts that work on tensors.
 inline constexpr int64_t kMaxOperations = 100'000;
 inline constexpr int64_t kMaxLoopTurns = 100'000;
 
-// The rest catch what those leave open: arithmetic on constants under an exponential number of
-// calls, a list that doubles in a loop, or many operations that each become dozens of nodes.
+// These bound what the limits above do not: constant arithmetic in an exponential number of calls,
+// a list that doubles in a loop, and many operations that each become dozens of nodes.
 inline constexpr int64_t kMaxSteps = 5'000'000;
 inline constexpr int64_t kMaxListItems = int64_t{1} << 20;
 inline constexpr int64_t kMaxGraphSize = int64_t{1} << 20;

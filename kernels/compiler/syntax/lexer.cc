@@ -13,7 +13,7 @@
 namespace halfpipe::language {
 namespace {
 
-// All of Python's, so that a program which runs here is also valid Python.
+// All of Python's keywords are reserved, so that a program which runs here is also valid Python.
 constexpr auto kKeywords = std::to_array<absl::string_view>(
     {"False", "None",   "True",    "and",      "as",       "assert", "async",  "await",  "break",
      "class", "def",    "del",     "continue", "elif",     "else",   "except", "for",    "from",
@@ -44,7 +44,7 @@ class Lexer {
 
  private:
   bool AtEnd() const { return at_ >= text_.size(); }
-  // The text ends as if in line breaks.
+  // Past the end of the text this returns line breaks, so callers need no bounds check.
   char Peek(size_t ahead = 0) const {
     return at_ + ahead < text_.size() ? text_[at_ + ahead] : '\n';
   }
@@ -144,7 +144,7 @@ class Lexer {
     return absl::OkStatus();
   }
 
-  // Takes in trailing letters too, so that `2x` and `1.0f` are refused whole.
+  // Includes trailing letters, so that `2x` and `1.0f` are each reported as one malformed number.
   size_t NumberLength() const {
     const bool hexadecimal = absl::ascii_tolower(Peek(1)) == 'x';
     for (size_t length = 1;; ++length) {
@@ -209,7 +209,7 @@ class Lexer {
   size_t metered_ = 0;
   std::deque<Token> tokens_;
   std::vector<Token> open_brackets_;
-  // The first is the indent that all lines share.
+  // The indents of the open blocks. The first is the one that all lines share.
   std::vector<absl::string_view> indents_;
 };
 

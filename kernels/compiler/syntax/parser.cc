@@ -197,7 +197,8 @@ class Parser : private ExpressionParser {
     return absl::OkStatus();
   }
 
-  // Reads `a` or `a, (b, c)` and then `closing`, and appends the commands that store a value so.
+  // Reads targets such as `a` or `a, (b, c)` up to `closing`, and appends the commands that unpack
+  // a value into them.
   absl::Status Targets(absl::string_view closing, std::vector<Command>& stores) {
     const size_t first = stores.size();
     stores.push_back({.kind = Kind::kUnpack, .position = Peek().position});

@@ -11,13 +11,13 @@
 
 namespace halfpipe::language {
 
-// The language has no methods. This words what to write instead of `x.name(...)`, which takes the
-// table of built-in functions, of which the parser knows nothing.
+// The language has no methods. This callback says what to write instead of `x.name(...)`. It is
+// passed in because it needs the table of built-in functions, which the parser does not know.
 using MethodAdvice = std::string (*)(absl::string_view name);
 
-// The code ends by giving each output. It points into the source's text. Its memory is added to
-// `charge`, with that of the stack and the variables that running it takes: there is no recursion,
-// so the text bounds those too.
+// The code ends with a kOutput for each output, and points into the source's text. Its memory is
+// added to `charge`, along with the stack and variables needed to run it. The language has no
+// recursion, so the size of the text bounds those too.
 absl::StatusOr<Code> Parse(const Source& source, MethodAdvice advice_for_method,
                            MemoryCharge& charge);
 

@@ -14,9 +14,9 @@ namespace halfpipe {
 
 using NamedTensors = std::map<std::string, Tensor>;
 
-// Computes whole each node that an output needs, and returns the outputs in order. Sums and
-// products accumulate in double. A bad gathered index is OUT_OF_RANGE, and a graph that breaks a
-// promise of graph.h is INTERNAL.
+// Computes in full each node that an output needs, and returns the outputs in order. Sums and
+// products accumulate in double. A bad gathered index is OUT_OF_RANGE, and a graph that breaks an
+// invariant of graph.h is INTERNAL.
 absl::StatusOr<std::vector<Tensor>> Interpret(const Graph& graph,
                                               const std::vector<Tensor>& bindings);
 

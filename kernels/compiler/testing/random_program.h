@@ -10,14 +10,14 @@ namespace halfpipe {
 
 struct RandomProgram {
   std::string text;
-  // The text names each.
+  // The text mentions every one of these.
   NamedTensors inputs;
 };
 
 struct RandomProgramOptions {
-  // Of an input's axis. Sizes 0 and 1 turn up whatever this is.
+  // The longest axis of an input. Sizes 0 and 1 turn up whatever this is.
   int64_t max_size = 7;
-  // Of any value.
+  // The most elements in any value.
   int64_t max_elements = 20'000;
   int max_statements = 10;
 };

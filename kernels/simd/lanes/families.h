@@ -1,5 +1,5 @@
-// The families of kernels behind lane_kernels.h. Each is compiled for every target, in a file of
-// its own, and returns null for what it does not have.
+// The groups of kernels behind lane_kernels.h. Each group is compiled for every SIMD target, in a
+// file of its own, and returns null for a kernel that it does not have.
 #pragma once
 
 #include "halfpipe/dtype.h"

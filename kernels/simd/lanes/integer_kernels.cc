@@ -56,7 +56,8 @@ class Operand {
 template <auto kBody, typename... Operands>
 HWY_INLINE void MapElements(void* out, int64_t count, Operands... operands) {
   using Result = decltype(kBody(operands[0]...));
-  // Going forward, wider results would overwrite operands that are still needed.
+  // When a wider result overwrites its operand in place, a forward loop would destroy elements that
+  // it has yet to read, so this one runs backward.
   if ((operands.IsOutrunBy(out, sizeof(Result)) || ...)) {
     for (int64_t i = count - 1; i >= 0; --i) Write(out, i, kBody(operands[i]...));
   } else {

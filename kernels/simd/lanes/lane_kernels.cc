@@ -28,10 +28,12 @@ void ConvertKernel(void* out, const void* a, const void* /*b*/, const void* /*c*
   }
 }
 
-// Plain loads tick vector gathers on Zen 3 and Ice Lake, and no microcode update slows them.
+// Uses scalar loads. They match or beat gather instructions on Zen 3 and Ice Lake, and unlike
+// gathers are not slowed by microcode updates.
 template <typename T>
 void LookUp(const T* in, const uint16_t* table, T* out, size_t count) {
-  // Or the compiler merges the stores, which takes more instructions than it saves.
+  // `volatile` keeps the 16-bit stores separate. The compiler would otherwise pack them into wider
+  // ones, which takes more instructions than it saves.
   volatile auto* results = reinterpret_cast<uint16_t*>(out);
   size_t i = 0;
 #pragma GCC unroll 8
@@ -136,7 +138,7 @@ ReduceKernel FindReduceKernel(Op op) {
 }
 
 std::string InstructionSet() {
-  // Better targets have lower bits.
+  // Highway gives better targets lower bits, so the lowest set bit is the target in use.
   const int64_t usable = hwy::SupportedTargets() & HWY_TARGETS;
   return hwy::TargetName(usable & -usable);
 }

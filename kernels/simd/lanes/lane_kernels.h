@@ -1,8 +1,8 @@
 // SIMD loops over arrays of lanes, for the best instruction set that this machine has.
 //
 // Every loop touches exactly `count` elements, needs only their natural alignment, and gives an
-// element the same bits wherever it stands in the array. `out` may be one of the inputs if
-// their elements have the same size, or if both are lanes of an operation.
+// element the same bits wherever it stands in the array. `out` may alias an input if their elements
+// have the same size, or, in a kernel from FindOpKernel(), if both have Form::kLanes.
 #pragma once
 
 #include <array>
@@ -14,7 +14,7 @@
 
 namespace halfpipe::simd {
 
-// How a loop finds an operand or leaves its result.
+// How an operand or a result is stored in memory.
 enum class Form : uint8_t {
   kLanes,   // an array of f32 or i64
   kScalar,  // one f32 or i64 for all elements; operands only
@@ -24,12 +24,12 @@ enum class Form : uint8_t {
 
 using LaneKernel = void (*)(void* out, const void* a, const void* b, const void* c, int64_t count);
 
-// Never null if all forms are kLanes. Other forms exist where they pay. Forms past the
-// operation's arity are kLanes.
+// Never null if all forms are kLanes. Other combinations exist only where they are worth their
+// compile time (see variants.h), and are otherwise null. Pass kLanes for unused operands.
 LaneKernel FindOpKernel(Op op, Form out, std::array<Form, 3> operands);
 
-// Replaces each element of `a` by its entry in the RoundedTable `b`. Each form is kLanes, which
-// holds values of `dtype`, or that of `dtype`.
+// Replaces each element of `a` by its entry in the RoundedTable `b`. Each form is either the 16-bit
+// form of `dtype`, or kLanes holding values that are exact in `dtype`.
 LaneKernel FindLookupKernel(DType dtype, Form out, Form in);
 
 // From consecutive elements `a` of `dtype` to lanes. Any bool byte but 0 is true.
@@ -37,21 +37,21 @@ LaneKernel FindLoadKernel(DType dtype);
 // From lanes `a` to consecutive elements of `dtype`, rounding or wrapping.
 LaneKernel FindStoreKernel(DType dtype);
 
-// Combines each of `rows` consecutive rows of `length` >= 1 lanes into one lane of `out`, in an
-// order that depends on `length` alone. Rounding errors grow with it, so it should be a few
-// thousand at most.
+// Reduces each of `rows` consecutive rows of `length` >= 1 lanes to one lane of `out`, in an order
+// that depends on `length` alone. Rounding error grows with `length`, so keep it to a few thousand.
 //
-// Floats in rows of up to kLongestSerialRow go one by one. Other rows go in vectors of
-// ReductionLanes(): four chains side by side while there are four vectors left, which are then
-// joined as (0 + 1) + (2 + 3); whole vectors; and the rest, in the last lanes. Then the upper half
-// of the lanes joins the lower, until one is left.
+// The order for floats: a row of up to kLongestSerialRow is reduced left to right. A longer row is
+// read in vectors of ReductionLanes(length) lanes. While four vectors are left they go to four
+// accumulators, which are then added as (0 + 1) + (2 + 3). Any other whole vectors follow, and then
+// the leftover elements, in the highest lanes. Last, the upper half of the vector is added to the
+// lower half until one lane is left.
 inline constexpr int64_t kLongestSerialRow = 4;
 int64_t ReductionLanes(int64_t length);
 using ReduceKernel = void (*)(void* out, const void* lanes, int64_t rows, int64_t length);
 // `op` is kAdd, kMaximum, kMinimum or one of their integer twins. A sum starts from +0.
 ReduceKernel FindReduceKernel(Op op);
 
-// The position of the first lane that is not below `bound`, as a NaN never is, or else `count`.
+// The position of the first lane that is NaN or at least `bound`, or `count` if there is none.
 int64_t SkipBelow(const float* lanes, int64_t count, float bound);
 
 // The instruction set in use, as in "AVX2".

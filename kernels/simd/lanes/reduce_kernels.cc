@@ -19,7 +19,7 @@ HWY_BEFORE_NAMESPACE();
 namespace halfpipe::simd::HWY_NAMESPACE {
 namespace {
 
-// Each way to combine has Pair() for two lanes or vectors, and Row() for at least Lanes(d) lanes.
+// Each reduction has Pair(), for two floats or vectors, and Row(), for a row of at least Lanes(d).
 struct Sum {
   // As in NumPy, a sum starts from +0 and so is never -0.
   static constexpr float kIdentity = 0;
@@ -35,7 +35,7 @@ struct Sum {
     auto total = hn::Zero(d);
     int64_t i = 0;
     if (length >= 4 * kLanes) {
-      // Four chains hide the latency of an addition.
+      // Four independent accumulators hide the latency of an addition.
       auto second = total;
       auto third = total;
       auto fourth = total;
@@ -55,7 +55,7 @@ struct Sum {
     return Fold(d, total);
   }
 
-  // Highway leaves the order of its own SumOfLanes open.
+  // Adds the lanes in a fixed order. Highway's SumOfLanes does not specify its order.
   template <class D>
   static HWY_INLINE float Fold(D /*d*/, hn::Vec<D> lanes) {
     if constexpr (hn::MaxLanes(D()) == 1) {
@@ -78,9 +78,10 @@ struct Extreme {
   }
   static HWY_INLINE Real Pair(Real a, Real b) { return kHighest ? Maximum(a, b) : Minimum(a, b); }
 
-  // Compares bits as integers, which is quicker than minding NaN at every step. The signed maximum
-  // is the positive float furthest from zero, if there is one, and the unsigned maximum is the
-  // negative one. A NaN is furthest of all. If all signs agree, the unsigned minimum is nearest.
+  // Compares the bits as integers, which is faster than handling NaN at every step. The signed
+  // maximum is the positive float furthest from zero, if there is one, and the unsigned maximum is
+  // the negative one furthest from zero. A NaN is furthest of all, so it shows up in one of the
+  // two. If all signs agree, the unsigned minimum is the float nearest to zero.
   template <class D>
   static HWY_INLINE float Row(D d, const float* row, int64_t length) {
     constexpr int64_t kLanes = hn::MaxLanes(D());
@@ -110,7 +111,7 @@ struct Extreme {
   }
 };
 
-// Rows too short to fill a vector go side by side, one in each lane.
+// Rows too short to fill a vector are reduced several at a time, one row in each lane.
 template <class Combine, int kLength>
 void ReduceShortRows(float* out, const float* lanes, int64_t rows) {
   const FloatTag df;

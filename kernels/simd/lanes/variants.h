@@ -1,5 +1,5 @@
-// Which combinations of an operation and forms get a kernel of their own. Each one saves a pass
-// over the lanes, and costs compile time on every target.
+// Which combinations of an operation and forms get a kernel of their own. Each saves a separate
+// pass to convert or broadcast an operand, but adds compile time for every SIMD target.
 #pragma once
 
 #include <algorithm>
@@ -44,7 +44,7 @@ constexpr bool HasKernel(const Variant& variant) {
   if (f16 > 0 && bf16 > 0) return false;
   if (IsAnyOf(op, {kAdd, kSubtract, kMultiply, kDivide, kMaximum, kMinimum})) return true;
   if (IsAnyOf(op, {kNegate, kAbs, kRelu})) return true;
-  // With 16 bits on both sides, these go through a table.
+  // These get one 16-bit side only: with 16 bits in and out, a table lookup replaces them.
   return f16 + bf16 == 1 && IsAnyOf(op, {kExp, kTanh, kSigmoid, kSilu, kGelu, kGeluTanh});
 }
 

@@ -1,4 +1,4 @@
-// Every float operation of op.h on a vector of lanes: the twin of kernels/ops/bodies.h.
+// The vector body of each float operation in op.h. kernels/ops/bodies.h has the scalar ones.
 #if defined(HALFPIPE_SIMD_VECTOR_BODIES_INL_H_) == defined(HWY_TARGET_TOGGLE)
 #ifdef HALFPIPE_SIMD_VECTOR_BODIES_INL_H_
 #undef HALFPIPE_SIMD_VECTOR_BODIES_INL_H_
@@ -15,8 +15,8 @@
 #include "kernels/simd/real-inl.h"
 #include "kernels/simd/widen-inl.h"
 
-// SLEEF's name for a function on this target. Only its "deterministic" family computes a lane
-// without regard to the lanes beside it.
+// SLEEF's name for a function on this target. The finz and cinz ("deterministic") variants are the
+// only ones whose result in a lane does not depend on the other lanes.
 #undef HP_SLEEF
 #if HWY_TARGET == HWY_AVX3
 #define HP_SLEEF(name, error) Sleef_finz_##name##f16_##error##avx512f
@@ -47,7 +47,7 @@ HWY_INLINE LaneArray Spill(Real x) {
   return lanes;
 }
 
-// Applies a scalar body, where the target has nothing better.
+// Applies a scalar body to each lane: the fallback where the target has no vector version.
 template <auto kBody, typename... Arrays>
 HWY_NOINLINE FloatVector EachLane(const Arrays&... operands) {
   LaneArray results;
@@ -65,7 +65,8 @@ HWY_INLINE Real Fma(Real a, Real b, Real c) {
 
 #ifdef HP_SLEEF
 
-// sleef.h declares only what the compiler's flags allow, and so none of the wider targets.
+// The macros below declare SLEEF's functions themselves. sleef.h declares only those that the
+// compiler's flags enable, which leaves out the targets chosen at run time.
 using RawVector = decltype(FloatVector().raw);
 
 template <auto kFunction, typename... Reals>
@@ -115,7 +116,7 @@ HP_INSTRUCTION(Floor)
 HP_INSTRUCTION(Ceil)
 HP_INSTRUCTION(Round)
 HP_INSTRUCTION(Trunc)
-// u35 is 3.5 units in the last place. The contract allows at least 8.
+// SLEEF's u10 and u35 mean errors of 1.0 and 3.5 ulp. docs/numerics.md allows at least 8.
 HP_UNARY(Expm1, expm1, u10)
 HP_UNARY(Sin, sin, u35)
 HP_UNARY(Cos, cos, u35)
@@ -137,8 +138,8 @@ HP_BINARY(Atan2, atan2, u35)
 #undef HP_LIMITED
 #undef HP_BINARY
 
-// C's fmod, which is exact. A quotient below 2^23 is right or one too high once it is truncated,
-// and a fused multiply-add then takes that multiple away without rounding.
+// C's fmod, which is exact. A truncated quotient below 2^23 is either right or one too high, and a
+// fused multiply-add subtracts that multiple of b without rounding. Other cases call fmodf.
 HWY_INLINE Real Fmod(Real a, Real b) {
   const Real quotient = Trunc(Abs(a) / Abs(b));
   const Test easy = hn::And(quotient < 0x1p23F, Abs(b) <= kLargestFloat);

@@ -23,7 +23,8 @@ class ByteSource {
   virtual ~ByteSource() = default;
 
   int64_t size() const { return size_; }
-  // Whether a read costs as much as all the bytes before it, unless it follows the last one.
+  // Whether reads should come in order, as for a compressed stream, where seeking means decoding
+  // all the bytes before the offset.
   virtual bool sequential() const { return false; }
   // The range must lie within size().
   virtual absl::Status Read(int64_t offset, std::span<std::byte> out) const = 0;

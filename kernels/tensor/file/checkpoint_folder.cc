@@ -63,7 +63,7 @@ std::string Listing(const Names& names) {
 
 absl::StatusOr<std::string> Choose(const std::string& folder) {
   constexpr std::array kUsualNames = {"model.safetensors", "model.safetensors.index.json"};
-  // These need no permission to list the folder.
+  // Tries the usual names first, which works even without permission to list the folder.
   for (const char* name : kUsualNames) {
     std::error_code absent;
     if (fs::exists(fs::symlink_status(fs::path(folder) / name, absent))) return name;

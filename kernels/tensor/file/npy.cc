@@ -93,7 +93,8 @@ class DictionaryParser {
       return absl::InvalidArgumentError(
           absl::StrCat("the header has the unknown key ", QuoteFileText(key)));
     }
-    // A list of fields. Such an array is never loaded, so the parse may fail from here on.
+    // A list here means a structured dtype. Those are never loaded, so Parse() ignores later
+    // errors.
     structured_ = Accept("[");
     HP_ASSIGN_OR_RETURN(descr_, ParseString());
     return absl::OkStatus();

@@ -36,7 +36,8 @@ absl::Status AddArray(ZipMember& member, std::vector<NpzArray>& arrays) {
     HP_ASSIGN_OR_RETURN(stored, ReadNpyHeader(*member.contents));
     stored.name = member.name.substr(0, member.name.size() - kExtension.size());
   }
-  // Reading the array would then stop short of the member's end, where its CRC is checked.
+  // Trailing bytes are refused, because the CRC is checked only when a read reaches the member's
+  // end.
   if (stored.type != nullptr && stored.end < member.contents->size()) {
     return absl::InvalidArgumentError(
         absl::StrCat("it has ", member.contents->size() - stored.end, " bytes after its array"));

@@ -106,7 +106,8 @@ absl::StatusOr<std::unique_ptr<OutputFile>> OutputFile::Open(const std::string& 
   if (old) HP_RETURN_IF_ERROR(CheckReplaceable(file->target_, *old));
   HP_RETURN_IF_ERROR(file->CreateDraft(old ? 0600 : 0666));
   if (old) {
-    // Each is kept as far as this user and the file system allow.
+    // Copies the old file's group, mode and owner, each as far as this user and the file system
+    // allow.
     const int draft = file->draft_.get();
     std::ignore = fchown(draft, static_cast<uid_t>(-1), old->st_gid);
     fchmod(draft, old->st_mode & 0777);
@@ -178,7 +179,7 @@ absl::Status OutputFile::Rename() {
   drafts.BlockIfExiting();
   if (draft_path_.empty()) {
     if (Link(draft_, target_)) return absl::OkStatus();
-    // A link cannot replace a file, so the draft needs a name of its own for one more call.
+    // linkat() cannot replace a file, so the draft is linked under a temporary name and renamed.
     const std::string path = NewDraftPath(target_);
     if (!Link(draft_, path)) return LastError("cannot create");
     draft_path_ = path;

@@ -13,9 +13,10 @@
 
 namespace halfpipe {
 
-// Writes a draft in the target's folder, and renames it over the target in Commit(). The draft has
-// no name until then, so it vanishes however the process ends. Only on a file system without
-// O_TMPFILE, such as NFS, is it a hidden file, which RemoveDraftsBeforeExit() is for.
+// Writes a temporary file, the draft, in the target's folder, and renames it over the target in
+// Commit(). The draft is opened with O_TMPFILE, so it has no name until then and vanishes however
+// the process ends. On a file system without O_TMPFILE, such as NFS, it is a hidden file instead,
+// which RemoveDraftsBeforeExit() cleans up.
 //
 // Symbolic links are followed and kept, and so are an old file's permissions. A read-only file is
 // refused, even for root. A pipe or a device is written directly. Errors leave out the path.
@@ -49,7 +50,7 @@ class OutputFile {
   std::filesystem::path target_;
   // Empty while the draft has no name.
   std::string draft_path_;
-  // A pipe or device that gets the draft, which is then in memory, in Commit().
+  // For a pipe or device that needs seeking, the draft is in memory, and Commit() copies it here.
   Descriptor stream_;
 };
 

@@ -104,7 +104,8 @@ class HeaderParser {
   std::vector<StoredTensor> tensors_;
 };
 
-// Tensors that shared bytes could make a small file claim any amount of memory.
+// Checks that the tensors cover the data exactly once, and turns their offsets into file offsets.
+// Overlapping tensors would let a small file claim any amount of memory.
 absl::Status PlaceInFile(std::vector<StoredTensor>& tensors, int64_t data_begin,
                          int64_t file_bytes) {
   std::sort(tensors.begin(), tensors.end(), [](const StoredTensor& a, const StoredTensor& b) {
@@ -132,7 +133,7 @@ absl::Status PlaceInFile(std::vector<StoredTensor>& tensors, int64_t data_begin,
   return absl::OkStatus();
 }
 
-// An index is often downloaded, and must not reach for other files.
+// An index is often downloaded, so it is not trusted to name files outside its own folder.
 bool StaysInFolder(absl::string_view path) {
   return !path.empty() && path.front() != '/' &&
          std::none_of(path.begin(), path.end(), [](unsigned char c) { return c < ' '; }) &&

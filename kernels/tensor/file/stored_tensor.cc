@@ -59,7 +59,7 @@ Encoding EncodingOf(DType dtype) {
   HP_UNREACHABLE();
 }
 
-// Few enough to stay in cache between being read and being converted.
+// A chunk is small enough to stay in cache between being read and being converted.
 constexpr int32_t kChunkElements = 1 << 15;
 
 // Returns how many finite values became infinite.
@@ -185,11 +185,12 @@ int64_t RowMajorRow(const Shape& shape, int64_t index) {
 template <typename T>
 absl::Status ReadColumnMajor(ElementReader& reader, bool sequential, Tensor& tensor) {
   constexpr int64_t kTileElements = 1 << 18;
-  // Not a power of two, which would put a tile's columns in one cache set.
+  // Not a power of two, because that stride would map all of a tile's columns to one cache set.
   constexpr int64_t kMaxTileRows = 4000;
   const int64_t columns = tensor.shape().back();
   const int64_t rows = tensor.elements() / columns;
-  // A tile of whole columns, or of a part of just one, is a single run of the file.
+  // A sequential source must be read in order, so its tiles are whole columns or part of one
+  // column: either is contiguous in the file.
   const int64_t tile_rows = std::min(rows, sequential ? kTileElements : kMaxTileRows);
   const int64_t tile_columns = std::min(columns, kTileElements / tile_rows);
   HP_ASSIGN_OR_RETURN(Tensor buffer, Tensor::Allocate({tensor.dtype(), {tile_columns, tile_rows}}));

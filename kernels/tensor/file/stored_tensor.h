@@ -35,7 +35,7 @@ struct StoredType {
   int64_t bytes;
   // What it is loaded as, unless the caller chooses a floating-point type.
   DType dtype;
-  // Without the byte order.
+  // NumPy's type code, without its byte order character.
   absl::string_view npy_name;
   absl::string_view safetensors_name;
 };
@@ -47,9 +47,9 @@ const StoredType& StoredTypeOf(DType dtype);
 
 struct StoredTensor {
   std::string name;
-  // The file's own word for the type, and null if that cannot be loaded. The word is empty for a
-  // member of an archive that is no array at all.
+  // The type as the file spells it, or empty for an archive member that is not an array.
   std::string type_name;
+  // Null if the type cannot be loaded.
   const StoredType* type = nullptr;
   Shape shape;
   // Where its bytes lie in the file.

@@ -42,7 +42,7 @@ struct Lookalike {
   absl::string_view cause;
 };
 
-// What is most often found in place of weights.
+// Files that are often mistaken for weights, recognized by their first bytes.
 constexpr auto kLookalikes = std::to_array<Lookalike>({
     {"version https://git-lfs", "this is a Git LFS pointer, not the data; run `git lfs pull`"},
     {"\x1f\x8b\x08", "this is a gzip file; decompress it first"},
@@ -70,7 +70,8 @@ absl::StatusOr<std::shared_ptr<const ByteSource>> Open(const std::string& path,
   return *std::move(source);
 }
 
-// The name decides only which format's error a file gets that starts like none of them.
+// The first bytes decide. If they match no format, the extension picks the parser, and so the
+// error.
 absl::StatusOr<Format> FormatOf(const std::string& path, const ByteSource& source) {
   const absl::StatusOr<std::string> start = source.ReadText(0, kNpyMagic.size());
   HP_RETURN_IF_ERROR(InContext(path, start.status()));
@@ -123,7 +124,8 @@ absl::StatusOr<Entries> ReadShardHeaders(const std::string& index_path) {
   HP_ASSIGN_OR_RETURN(const auto index, Open(index_path));
   const absl::StatusOr<ShardContents> shards = ReadSafetensorsIndex(*index);
   if (!shards.ok()) return Diagnose(index_path, *index, shards.status());
-  // Not resolved: in a Hugging Face cache the index links to a folder where nothing has its name.
+  // Symbolic links are not resolved. In a Hugging Face cache the index links into a folder of
+  // blobs, where the shards do not have their names.
   const fs::path folder = fs::path(index_path).parent_path();
   Entries all;
   for (const auto& [shard, names] : *shards) {

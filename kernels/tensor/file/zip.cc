@@ -145,7 +145,7 @@ class Archive {
       case ZIP_SOURCE_TELL_WRITE:
         return output_->Seek(0, SEEK_CUR);
       default:
-        // Opening, closing, committing and rolling back are the owner's business.
+        // Nothing to do for open, close, commit and rollback: the owner of the file handles those.
         return 0;
     }
   }
@@ -199,7 +199,8 @@ bool IsZip(absl::string_view start) {
 absl::StatusOr<std::vector<ZipMember>> OpenZip(std::shared_ptr<const ByteSource> archive) {
   // libzip would take this for an archive with no members.
   if (archive->size() == 0) return absl::InvalidArgumentError("the file is empty");
-  // Members that shared bytes could make a small file claim any amount of memory.
+  // The members must fit the archive together. Overlapping ones would let a small file claim any
+  // amount of memory.
   uint64_t unclaimed = archive->size();
   const auto reader = std::make_shared<Archive>(std::move(archive), nullptr);
   HP_RETURN_IF_ERROR(InContext("the zip archive is damaged or truncated", reader->Open()));
@@ -227,7 +228,7 @@ absl::Status WriteZip(std::span<const NewZipMember> members, OutputFile& file) {
   for (const NewZipMember& member : members) {
     std::vector<zip_buffer_fragment_t> fragments;
     for (const auto piece : {std::as_bytes(std::span(member.header)), member.body}) {
-      // libzip only reads them.
+      // The const_cast is safe, because libzip only reads the fragments.
       auto* const data = reinterpret_cast<zip_uint8_t*>(const_cast<std::byte*>(piece.data()));
       if (!piece.empty()) fragments.push_back({data, piece.size()});
     }

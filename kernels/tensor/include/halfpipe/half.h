@@ -51,7 +51,8 @@ class BasicHalf {
   constexpr explicit operator float() const { return Widen(); }
   constexpr explicit operator double() const { return Widen(); }
 
-  // A float has over twice the digits, so rounding its result again equals rounding once.
+  // Computing in float and rounding again equals rounding once, because a float has more than twice
+  // as many significant bits.
   friend constexpr BasicHalf operator+(BasicHalf a, BasicHalf b) {
     return BasicHalf(a.Widen() + b.Widen());
   }
@@ -124,7 +125,7 @@ class BasicHalf {
     Bits narrow = (wide - kRebias + just_under_half + ((wide >> kDropped) & 1)) >> kDropped;
     if constexpr (kWideBias != kBias) {
       narrow = Select<Bits>(narrow > kExponentMask, kExponentMask, narrow);
-      // Adding a number whose last place is our smallest subnormal makes the hardware round.
+      // Adding a number whose ulp is our smallest subnormal makes the hardware do the rounding.
       constexpr Bits kMinNormal = kRebias + (Bits{1} << kWideFractionBits);
       constexpr Bits kAnchor = kMinNormal + (Bits{kDropped} << kWideFractionBits);
       const bool subnormal = wide < kMinNormal;
@@ -152,8 +153,8 @@ class BasicHalf {
     }
   }
 
-  // Bits that a double cannot hold are folded into one that it can, so that a value beside a tie
-  // does not become the tie.
+  // Rounds to odd: bits that a double cannot hold are ORed into one that it can. A value near a
+  // 16-bit rounding tie then cannot become the tie and be rounded the wrong way.
   template <typename Integer>
   static constexpr double RoundToOdd(Integer value) {
     if constexpr (sizeof(Integer) < 8) {
@@ -182,7 +183,8 @@ double ShortestDecimal(BasicHalf<kExponentBits> x) {
   using Type = BasicHalf<kExponentBits>;
   const auto exact = static_cast<double>(x);
   if (!isfinite(x)) return exact;
-  // What rounds to a power of two reaches twice as far above it as below, and is centered here.
+  // The interval that rounds to a power of two reaches twice as far above it as below. `center` is
+  // the middle of that interval.
   const double center = exact * (1 + 1.0 / (8 << Type::kFractionBits));
   for (int precision = 0;; ++precision) {
     for (double decimal : std::array{exact, center}) {

@@ -50,7 +50,8 @@ class Tensor {
 
   // The element at a row-major index.
   double ValueAt(int64_t index) const;
-  // Shares the elements from row-major index `first` on, as many as `shape` holds.
+  // A view of the elements from row-major index `first` on, as many as `shape` holds. They must lie
+  // within this tensor.
   Tensor Slice(int64_t first, Shape shape) const;
 
  private:

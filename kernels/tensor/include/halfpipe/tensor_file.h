@@ -48,7 +48,8 @@ struct ReadOptions {
   std::function<absl::Status(const std::string& name, const TensorType& type)> reserve;
   // If not empty, just these tensors of a checkpoint are read, and each must be there.
   std::set<std::string> only;
-  // Takes a pipe too. That waits for its writer, and holds all of its bytes in memory meanwhile.
+  // Whether the path may be a pipe. Reading one waits for its writer and buffers all its bytes in
+  // memory.
   bool accept_pipe = false;
 };
 
