@@ -98,6 +98,7 @@ HP_BODY Integer IntMultiply(Integer a, Integer b) {
 }
 HP_BODY Integer IntNegate(Integer x) { return IntSubtract(0, x); }
 HP_BODY Integer IntAbs(Integer x) { return x < 0 ? IntNegate(x) : x; }
+HP_BODY Integer IntSign(Integer x) { return (x > 0 ? 1 : 0) - (x < 0 ? 1 : 0); }
 // As in NumPy, the quotient rounds down, the remainder has the divisor's sign, and a divisor of 0
 // gives 0. Divisors of 0 and -1 are handled first, since a / 0 and INT64_MIN / -1 both trap.
 HP_BODY Integer IntFloorDivide(Integer a, Integer b) {

@@ -78,6 +78,16 @@ TEST(Evaluate, KnownFloatResults) {
   EXPECT_EQ(OnFloats(kWhere, 0, 2, 3), 3);
 }
 
+TEST(Evaluate, SignFollowsNumPy) {
+  for (const float x : AwkwardFloats()) {
+    const float of_number = x == 0 ? 0.0F : std::copysign(1.0F, x);
+    EXPECT_PRED2(SameFloat, OnFloats(kSign, x), std::isnan(x) ? kNan : of_number) << x;
+  }
+  EXPECT_EQ(OnIntegers(kIntSign, kLowest).integer, -1);
+  EXPECT_EQ(OnIntegers(kIntSign, 0).integer, 0);
+  EXPECT_EQ(OnIntegers(kIntSign, int64_t{1} << 32).integer, 1);
+}
+
 TEST(Evaluate, ComparisonsFollowIeee) {
   for (const float a : AwkwardFloats()) {
     EXPECT_EQ(OnFloats(kIsNan, a) == 1, std::isnan(a)) << a;

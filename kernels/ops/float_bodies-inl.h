@@ -45,6 +45,10 @@ HP_BODY Real And(Real a, Real b) { return FromBits(BitsOf(a) & BitsOf(b)); }
 HP_BODY Real Or(Real a, Real b) { return FromBits(BitsOf(a) | BitsOf(b)); }
 HP_BODY Real Not(Real x) { return Equal(x, 0.0F); }
 HP_BODY Real Where(Real test, Real a, Real b) { return Select(test == 0.0F, b, a); }
+// As in NumPy, both zeros give +0, and NaN stays NaN.
+HP_BODY Real Sign(Real x) {
+  return Select(x <= FromBits(kInfinityBits), Less(0.0F, x) - Less(x, 0.0F), x);
+}
 
 // IEEE 754's minimum and maximum: NaN propagates and -0 is below +0, so the order of operands never
 // matters. Min(a, b) and Min(b, a) differ only for zeros and NaN, and a bitwise or of the two keeps

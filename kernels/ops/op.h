@@ -70,6 +70,8 @@
 #define HP_FLOAT_OPS(X)                                                                          \
   X(Negate, "negative", "ff", 1, kNoBuiltin | kKeepsPrecision, -a, -a)                           \
   X(Abs, "abs", "ff", 1, kKeepsBool | kKeepsPrecision, std::abs(a), std::max(a, -a))             \
+  X(Sign, "sign", "ff", 2, kKeepsBool | kKeepsPrecision,                                         \
+    std::isnan(a) ? a : (a > 0) - (a < 0), (a > 0) - (a < 0))                                    \
   X(Relu, "relu", "ff", 1, kKeepsPrecision, a <= 0 ? 0 : a, a <= 0 ? 0 : a)                      \
   X(Floor, "floor", "ff", 1, kRoundsToWhole, std::floor(a), a)                                   \
   X(Ceil, "ceil", "ff", 1, kRoundsToWhole, std::ceil(a), a)                                      \
@@ -111,6 +113,7 @@
 #define HP_INTEGER_OPS(X)                                    \
   X(IntNegate, "negative", "ii", 1, kMayOverflow)            \
   X(IntAbs, "abs", "ii", 1, kMayOverflow)                    \
+  X(IntSign, "sign", "ii", 1, kPlain)                        \
   X(IntAdd, "add", "iii", 1, kMayOverflow)                   \
   X(IntSubtract, "subtract", "iii", 1, kMayOverflow)         \
   X(IntMultiply, "multiply", "iii", 2, kMayOverflow)         \

@@ -1,7 +1,10 @@
 // What valid programs mean. testing/examples.h lists the tensors that they use.
 #include <gtest/gtest.h>
 
+#include <array>
+
 #include "kernels/compiler/testing/examples.h"
+#include "kernels/compiler/testing/interpret.h"
 
 namespace halfpipe {
 namespace {
@@ -104,6 +107,31 @@ TEST(LanguageTest, TypesOfResults) {
       {"f16([1]) @ bf16([2])", "f32[] 2"},
       {"concat([i32([1]), f16([2])])", "f16[2] 1 2"},
   });
+}
+
+TEST(LanguageTest, SignKeepsItsOperandsType) {
+  ExpectOutcomes({
+      {"sign(f16([-inf, -2, -0.0, 0, 6e-8, inf, nan]))", "f16[7] -1 -1 0 0 1 1 nan"},
+      {"sign(bf16([-3, 1e-40]))", "bf16[2] -1 1"},
+      {"sign(f32([-1e-45, 3e38]))", "f32[2] -1 1"},
+      {"sign(i32([-2**31, 0, 7]))", "i32[3] -1 0 1"},
+      {"sign(i64([-2**63, 0, 2**32, 2**63 - 1]))", "i64[4] -1 0 1 1"},
+      {"sign(v > 0)", "bool[3] 1 0 1"},
+      {"a, b, c = sign(-5), sign(2**100), sign(True)", "a: i64[] -1; b: i64[] 1; c: bool[] 1"},
+      {"a, b, c = sign(-0.0), sign(-1e-300), sign(nan)", "a: f32[] 0; b: f32[] -1; c: f32[] nan"},
+  });
+}
+
+TEST(LanguageTest, ABuiltInFunctionReservesNoName) {
+  ExpectOutcomes({
+      {"sign = v * 2; sign(sign) * sign", "f16[3] 2 4 6"},
+      {"def sign(t): return t + 1\nsign(v)", "f16[3] 2 -1 4"},
+      {"def flip(t, sign=-1): return t * sign\nflip(v)", "f16[3] -1 2 -3"},
+  });
+  const NamedTensors named = {
+      {"sign", Tensor::FromValues({DType::kF32, {}}, std::array{-4.0}).value()}};
+  EXPECT_EQ(InterpretProgram("sign(sign) + sign", named).value().at("result").ValueAt(0), -5);
+  EXPECT_EQ(InterpretProgram("sign(sign) + sign", {}, named).value().at("result").ValueAt(0), -5);
 }
 
 TEST(LanguageTest, IntegersWrapAndAreExact) {
