@@ -55,6 +55,7 @@ HP_BODY Real Remainder(Real a, Real b) { return FlooredRemainder(fmodf(a, b), b)
 HP_BODY Real FloorDivide(Real a, Real b) { return FlooredQuotient(a, b, fmodf(a, b)); }
 
 HP_BODY Real Expm1(Real x) { return expm1f(x); }
+HP_BODY Real Log10(Real x) { return log10f(x); }
 HP_BODY Real Log1p(Real x) { return log1pf(x); }
 HP_BODY Real Sin(Real x) { return sinf(x); }
 HP_BODY Real Cos(Real x) { return cosf(x); }

@@ -43,6 +43,7 @@
   X(Expm1, "expm1", "ff", 30, kPlain, std::expm1(a))                                   \
   X(Log, "log", "ff", 10, kPlain, std::log(a))                                         \
   X(Log2, "log2", "ff", 10, kPlain, std::log2(a))                                      \
+  X(Log10, "log10", "ff", 30, kPlain, std::log10(a))                                   \
   X(Log1p, "log1p", "ff", 30, kPlain, std::log1p(a))                                   \
   X(Sqrt, "sqrt", "ff", 3, kPlain, std::sqrt(a))                                       \
   X(Rsqrt, "rsqrt", "ff", 5, kPlain, 1 / std::sqrt(a))                                 \

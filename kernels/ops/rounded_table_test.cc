@@ -94,10 +94,10 @@ int GeluTanh(mpfr_ptr y, mpfr_srcptr x, mpfr_rnd_t rounding) {
 
 // In the order of HP_ROUNDED_OPS.
 constexpr auto kFunctions = std::to_array<Function>(
-    {mpfr_exp,  mpfr_exp2, mpfr_expm1, mpfr_log,   mpfr_log2,  mpfr_log1p, mpfr_sqrt,
-     Rsqrt,     mpfr_sin,  mpfr_cos,   mpfr_tan,   mpfr_asin,  mpfr_acos,  mpfr_atan,
-     mpfr_sinh, mpfr_cosh, mpfr_tanh,  mpfr_asinh, mpfr_acosh, mpfr_atanh, mpfr_erf,
-     Sigmoid,   Silu,      Gelu,       GeluTanh});
+    {mpfr_exp,  mpfr_exp2, mpfr_expm1, mpfr_log,  mpfr_log2,  mpfr_log10, mpfr_log1p,
+     mpfr_sqrt, Rsqrt,     mpfr_sin,   mpfr_cos,  mpfr_tan,   mpfr_asin,  mpfr_acos,
+     mpfr_atan, mpfr_sinh, mpfr_cosh,  mpfr_tanh, mpfr_asinh, mpfr_acosh, mpfr_atanh,
+     mpfr_erf,  Sigmoid,   Silu,       Gelu,      GeluTanh});
 static_assert(kFunctions.size() == kRoundedFunctionCount);
 
 template <typename T>

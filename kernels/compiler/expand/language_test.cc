@@ -122,6 +122,16 @@ TEST(LanguageTest, SignKeepsItsOperandsType) {
   });
 }
 
+TEST(LanguageTest, Log10) {
+  ExpectOutcomes({
+      {"log10(f16([1, 2, 1000, 0, -1, inf]))", "f16[6] 0 0.30102539062 3 -inf nan inf"},
+      {"log10(bf16([2, 100]))", "bf16[2] 0.30078125 2"},
+      {"log10(i32([1, 1000]))", "f32[2] 0 3"},
+      {"(log10(1000) == 3.0) & (log10(10**30) == 30) & (log10(1e-300) == -300)", "bool[] 1"},
+      {"log10(2)", "f32[] 0.30103000998"},
+  });
+}
+
 TEST(LanguageTest, ABuiltInFunctionReservesNoName) {
   ExpectOutcomes({
       {"sign = v * 2; sign(sign) * sign", "f16[3] 2 4 6"},

@@ -245,6 +245,16 @@ TEST_P(LaneKernelsTest, FunctionsKeepTheirErrorBounds) {
   }
 }
 
+TEST_P(LaneKernelsTest, Log10IsExactAtPowersOfTen) {
+  const LaneKernel kernel = FindOpKernel(Op::kLog10, Form::kLanes, {});
+  for (int exponent = -37; exponent <= 38; ++exponent) {
+    const auto power = static_cast<float>(std::pow(10.0, exponent));
+    float got = 0;
+    kernel(&got, &power, nullptr, nullptr, 1);
+    EXPECT_EQ(got, exponent);
+  }
+}
+
 TEST_P(LaneKernelsTest, SmallPowersKeepTheBoundUpToOverflow) {
   std::vector<float> bases = AccuracySamples(8);
   for (const float edge : {0x1p64F, 6981463572480.0F, -6981463572480.0F}) {

@@ -118,6 +118,7 @@ HP_INSTRUCTION(Round)
 HP_INSTRUCTION(Trunc)
 // SLEEF's u10 and u35 mean errors of 1.0 and 3.5 ulp. docs/numerics.md allows at least 8.
 HP_UNARY(Expm1, expm1, u10)
+HP_UNARY(Log10, log10, u10)
 HP_UNARY(Sin, sin, u35)
 HP_UNARY(Cos, cos, u35)
 HP_UNARY(Tan, tan, u35)
