@@ -1,15 +1,16 @@
 halfpipe_library(cpu
-  SOURCES cpu_device.cc cpu_runner.cc lowering.cc matmul/dots.cc matmul/panels.cc
-          matmul/product_kernel.cc matmul/product_tiles.cc matmul/small_batch.cc matmul/streaming.cc
-          rank/ranking.cc rank/running_ranking.cc rank/sorting_ranking.cc reduce/columnwise.cc
-          reduce/long_row_kernel.cc tape/map_kernel.cc tape/registers.cc tape/tape_machine.cc
-          tape/tape_program.cc tape/walk.cc
+  SOURCES cpu_device.cc cpu_runner.cc lowering.cc matmul/blocking.cc matmul/chained_strategy.cc
+          matmul/dots.cc matmul/panels.cc matmul/product_kernel.cc matmul/product_tiles.cc
+          matmul/small_batch.cc matmul/strategy.cc matmul/streaming.cc rank/ranking.cc
+          rank/running_ranking.cc rank/sorting_ranking.cc rank/top_k_kernel.cc reduce/columnwise.cc
+          reduce/reduce_kernel.cc tape/map_kernel.cc tape/registers.cc tape/row_kernel.cc
+          tape/tape_machine.cc tape/tape_program.cc tape/walk.cc
   PUBLIC halfpipe_runtime
   PRIVATE halfpipe_simd)
 set_source_files_properties(tape/walk.cc PROPERTIES COMPILE_OPTIONS -ftree-vectorize)
 
 halfpipe_test(cpu
-  SOURCES cpu_device_test.cc $<TARGET_OBJECTS:halfpipe_device_suite>
+  SOURCES cpu_device_test.cc strategy_test.cc $<TARGET_OBJECTS:halfpipe_device_suite>
   DEPS halfpipe_cpu halfpipe_runtime_testing halfpipe_simd)
 halfpipe_test(cpu_guard
   SOURCES guard_test.cc $<TARGET_OBJECTS:halfpipe_guard_suite>

@@ -1,5 +1,9 @@
 #include "kernels/cpu/cpu_device.h"
 
+#include <string>
+#include <utility>
+#include <vector>
+
 #include "kernels/cpu/cpu_runner.h"
 #include "kernels/cpu/lowering.h"
 #include "kernels/simd/lanes/lane_kernels.h"
@@ -9,7 +13,8 @@ namespace {
 
 class CpuDevice final : public Device {
  public:
-  explicit CpuDevice(int threads) : description_{"cpu", simd::InstructionSet(), threads} {}
+  CpuDevice(int threads, cpu::Tuning tuning)
+      : description_{"cpu", simd::InstructionSet(), threads}, tuning_(std::move(tuning)) {}
 
   const Description& description() const override { return description_; }
 
@@ -32,6 +37,15 @@ class CpuDevice final : public Device {
     return estimate;
   }
 
+  std::vector<std::string> Algorithms(const Plan& plan) const override {
+    const std::shared_ptr<const cpu::LoweredPlan> lowered = Lowered(plan);
+    std::vector<std::string> algorithms;
+    for (const cpu::LoweredStage& stage : lowered->stages) {
+      for (const auto& kernel : stage.kernels) algorithms.push_back(kernel->algorithm());
+    }
+    return algorithms;
+  }
+
   absl::StatusOr<std::unique_ptr<Runner>> Prepare(const Job& job) override {
     return cpu::MakeRunner(job, Lowered(*job.plan), description_.parallelism);
   }
@@ -40,7 +54,8 @@ class CpuDevice final : public Device {
   // Null if the meter fails.
   std::shared_ptr<const cpu::LoweredPlan> Lowered(const Plan& plan, CompileMeter& meter) const {
     return plan.memo.GetOrMake<cpu::LoweredPlan>(this, [&] {
-      absl::StatusOr<cpu::LoweredPlan> lowered = cpu::Lower(plan, description_.parallelism, meter);
+      absl::StatusOr<cpu::LoweredPlan> lowered =
+          cpu::Lower(plan, description_.parallelism, tuning_, meter);
       return lowered.ok() ? std::make_shared<const cpu::LoweredPlan>(*std::move(lowered)) : nullptr;
     });
   }
@@ -51,10 +66,13 @@ class CpuDevice final : public Device {
   }
 
   const Description description_;
+  const cpu::Tuning tuning_;
 };
 
 }  // namespace
 
-std::unique_ptr<Device> MakeCpuDevice(int threads) { return std::make_unique<CpuDevice>(threads); }
+std::unique_ptr<Device> MakeCpuDevice(int threads, cpu::Tuning tuning) {
+  return std::make_unique<CpuDevice>(threads, std::move(tuning));
+}
 
 }  // namespace halfpipe

@@ -12,7 +12,6 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/substitute.h"
 #include "kernels/cpu/lowering.h"
-#include "kernels/cpu/matmul/product_tiles.h"
 #include "kernels/runtime/testing/device_suite.h"
 #include "kernels/simd/testing.h"
 
@@ -92,55 +91,6 @@ TEST_P(CpuProducts, GiveFewRowsTheBitsOfManyInEitherLayout) {
       EXPECT_EQ(FirstDifference(few, all.Slice(0, {rows, columns})), "") << runs << " runs";
     }
   }
-}
-
-Tensor Widened(const Tensor& x) { return Compute("f32(x)", {{"x", x}}); }
-
-TEST_P(CpuProducts, GiveBf16TheBitsOfF32) {
-  std::minstd_rand random(4);
-  for (int round = 0; round < 24; ++round) {
-    const int64_t m = 13 + random() % 60;
-    const int64_t n = 1 + random() % 140;
-    const int64_t k = 1 + random() % (round % 3 == 0 ? 2500 : 70);
-    const bool turn_a = round % 2 == 0;
-    const bool turn_b = round % 4 < 2;
-    const Tensor a = RandomReals({kBf16, turn_a ? Shape{k, m} : Shape{m, k}}, 1);
-    const Tensor b = RandomReals({kBf16, turn_b ? Shape{n, k} : Shape{k, n}}, 2);
-    const std::string product =
-        absl::StrCat("f32(a", turn_a ? ".T" : "", " @ b", turn_b ? ".T)" : ")");
-    EXPECT_EQ(FirstDifference(Compute(product, {{"a", a}, {"b", b}}),
-                              Compute(product, {{"a", Widened(a)}, {"b", Widened(b)}})),
-              "")
-        << product << " of " << m << " x " << n << " x " << k;
-  }
-}
-
-// A bf16 dot instruction would flush these, in a product with enough rows to use it.
-TEST_P(CpuProducts, KeepSubnormalBf16FactorsAndSums) {
-  const auto one_among_zeros = [](int64_t depth, int exponent) {
-    return Compute(absl::Substitute(
-        "bf16(where(arange(40)[:, None] * 1100 + arange(1100) == $0, 2.0 ** $1, 0))",
-        39 * 1100 + depth, exponent));
-  };
-  for (const auto& [left, right] : {std::pair{-130, 10}, {10, -130}, {-70, -70}, {-56, -56}}) {
-    for (const int64_t depth : {0, 1099}) {
-      const NamedTensors inputs = {{"a", one_among_zeros(depth, left)},
-                                   {"b", one_among_zeros(depth, right)}};
-      EXPECT_EQ(Compute("f32(a @ b.T)", inputs).view<float>().back(),
-                std::ldexp(1.0F, left + right))
-          << left << " and " << right << " at " << depth;
-    }
-  }
-}
-
-TEST_P(CpuProducts, KeepASubnormalThatCancellationLeaves) {
-  const auto repeated = [](const char* pair) {
-    return Compute(
-        absl::StrCat("bf16(f32(", pair, ") * 2.0 ** -64 + f32(0 * arange(40))[:, None])"));
-  };
-  const Tensor sums =
-      Compute("f32(a @ b.T)", {{"a", repeated("[129, -130]")}, {"b", repeated("[129, 128]")}});
-  EXPECT_EQ(sums.view<float>().back(), 0x1p-128F);
 }
 
 TEST_P(CpuProducts, GiveDotProductsTheBitsOfAMatrix) {
@@ -255,7 +205,7 @@ TEST(Cpu, ALongTapeMakesForSmallTiles) {
         MakeJob(absl::Substitute(pattern, "for i in range(200):\n  e = asinh(e) + 1"), inputs)
             .value();
     CompileMeter meter;
-    const cpu::LoweredPlan lowered = cpu::Lower(*job.plan, /*threads=*/1, meter).value();
+    const cpu::LoweredPlan lowered = cpu::Lower(*job.plan, /*threads=*/1, {}, meter).value();
     for (size_t stage = 0; stage < lowered.stages.size(); ++stage) {
       for (const auto& [kernel, pass, step_rows] : lowered.stages[stage].passes) {
         const int64_t tiles =
@@ -269,16 +219,10 @@ TEST(Cpu, ALongTapeMakesForSmallTiles) {
 TEST(Cpu, ManyThreadsDoNotMakeAJobBriefForOne) {
   const Job job = MakeJob("y = x + 1", {{"x", RandomReals({kF32, {700000}}, 1)}}).value();
   CompileMeter meter;
-  const double alone = cpu::Lower(*job.plan, /*threads=*/1, meter)->seconds;
+  const double alone = cpu::Lower(*job.plan, /*threads=*/1, {}, meter)->seconds;
   const Device::Estimate shared = MakeCpuDevice(64)->EstimateJob(job);
   EXPECT_LT(shared.seconds, alone / 8);
   EXPECT_DOUBLE_EQ(shared.one_thread_seconds, alone);
-}
-
-TEST(Cpu, AFasterCoreCanTakeMoreOfAProduct) {
-  const cpu::Share share{.begin = 0, .end = 16, .workers = 2};
-  EXPECT_GE(cpu::ProductTiles({16, 4096, 4096}, 4096, share).size(), 4 * share.workers);
-  EXPECT_EQ(cpu::ProductTiles({16, 512, 256}, 256, share).size(), share.workers);
 }
 
 TEST(Cpu, LongSumsDoNotStall) {

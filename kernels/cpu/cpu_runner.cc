@@ -33,12 +33,12 @@ class CpuRunner final : public Runner {
   absl::StatusOr<Banding> BeginStage(int index) override {
     slot_memory_.reset();
     if (index > 0) {
-      for (const BufferId id : stage_->dying) whole_[id] = {};
+      for (const BufferId id : plan_.stages[index - 1].released) whole_[id] = {};
     }
     stage_ = &lowered_->stages[index];
     stage_rows_ = plan_.stages[index].rows;
     streamed_.clear();
-    for (const BufferId id : stage_->born) {
+    for (const BufferId id : plan_.stages[index].allocated) {
       if (job_.HoldsWhole(id)) {
         HP_ASSIGN_OR_RETURN(whole_[id], Allocate(id, stage_rows_));
       } else {
@@ -117,9 +117,9 @@ class CpuRunner final : public Runner {
   // share.
   Share ShareOf(const Band& band, const LoweredStage::Pass& pass) const {
     const Banding& banding = stage_->banding;
-    const bool has_company =
+    const bool others_are_busy =
         banding.slots == threads_ && stage_rows_ - band.end >= threads_ * banding.rows;
-    return {band.begin * pass.step_rows, band.end * pass.step_rows, has_company ? 1 : threads_};
+    return {band.begin * pass.step_rows, band.end * pass.step_rows, others_are_busy ? 1 : threads_};
   }
 
   const Job& job_;
@@ -154,12 +154,12 @@ int64_t PeakBytes(const Job& job, const LoweredPlan& lowered) {
     const LoweredStage& stage = lowered.stages[index];
     const int64_t rows = plan.stages[index].rows;
     const int64_t unsent_rows = std::min(rows, stage.banding.unsent_bands() * stage.banding.rows);
-    for (const BufferId id : stage.born) {
+    for (const BufferId id : plan.stages[index].allocated) {
       const int64_t bytes = plan.buffers[id].bytes();
       held += job.HoldsWhole(id) ? bytes : bytes / rows * unsent_rows;
     }
     peak = std::max(peak, held + stage.slot_bytes * stage.banding.slots);
-    for (const BufferId id : stage.dying) held -= plan.buffers[id].bytes();
+    for (const BufferId id : plan.stages[index].released) held -= plan.buffers[id].bytes();
   }
   return peak;
 }

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
 #include "kernels/base/status_macros.h"
-#include "kernels/cpu/reduce/columnwise.h"
 #include "kernels/tensor/memory.h"
 
 namespace halfpipe::cpu {
@@ -15,21 +15,13 @@ constexpr int64_t kCachedBandBytes = 512 << 10;
 constexpr int64_t kMostBandBytes = 16 << 20;
 constexpr int64_t kMostBytesInFlight = 128 << 20;
 
-std::unique_ptr<Kernel> MakeKernel(const Plan& plan, const Step& step) {
-  if (step.kind == Step::Kind::kProduct) return MakeProductKernel(plan, step);
-  if (step.top_k == 0 && (step.row_length() > kLongestRow || RunsBetterColumnwise(step))) {
-    return MakeLongRowKernel(plan, step);
-  }
-  return MakeTapeKernel(plan, step);
-}
-
 // For one row of a stage.
 struct RowNeeds {
   int64_t bytes = 0;
   int64_t workspace_bytes = 0;
   int64_t good_rows = 1;
   // Bands should be a multiple of this many rows, so as to cut no matrix of a batch in two.
-  int64_t whole_rows = 1;
+  int64_t row_multiple = 1;
 };
 
 Banding BandsFor(int64_t stage_rows, const RowNeeds& needs, int threads) {
@@ -37,8 +29,9 @@ Banding BandsFor(int64_t stage_rows, const RowNeeds& needs, int threads) {
   const int64_t wanted =
       std::max({kCachedBandBytes / row_bytes, std::min(needs.good_rows, kMostBandBytes / row_bytes),
                 int64_t{1}});
-  const int64_t rows = std::min(
-      stage_rows, EvenPart(stage_rows, wanted, needs.whole_rows <= wanted ? needs.whole_rows : 1));
+  const int64_t rows =
+      std::min(stage_rows,
+               EvenPart(stage_rows, wanted, needs.row_multiple <= wanted ? needs.row_multiple : 1));
   const int64_t affordable = std::max<int64_t>(kMostBytesInFlight / (rows * row_bytes), 1);
   return {rows,
           static_cast<int>(std::min<int64_t>({threads, DivideUp(stage_rows, rows), affordable}))};
@@ -46,39 +39,39 @@ Banding BandsFor(int64_t stage_rows, const RowNeeds& needs, int threads) {
 
 // Returns the seconds that the stage takes on one core.
 absl::StatusOr<double> LowerStage(const Plan& plan, const Stage& stage, int threads,
-                                  LoweredStage& lowered, CompileMeter& meter) {
+                                  const Tuning& tuning, LoweredStage& lowered,
+                                  CompileMeter& meter) {
   constexpr int64_t kNanosecondsPerInstruction = 500;
   meter.Hold(std::ssize(stage.cell_row_bytes) * kGrowingBytes<int64_t>);
   double seconds = 0;
   RowNeeds row;
   for (const Step& step : stage.steps) {
-    const Kernel& kernel = *lowered.kernels.emplace_back(MakeKernel(plan, step));
+    const Kernel& kernel = *lowered.kernels.emplace_back(
+        step.Visit([&](const auto& kind) { return MakeKernel({plan, step, tuning}, kind); }));
     const Kernel::Needs needs = kernel.needs();
     meter.Hold(kernel.footprint_bytes() + kAllocationOverhead +
                kGrowingBytes<std::unique_ptr<Kernel>> +
                needs.passes * kGrowingBytes<LoweredStage::Pass>);
     HP_RETURN_IF_ERROR(
         meter.Spend(needs.passes * std::ssize(step.tape) * kNanosecondsPerInstruction));
-    const int64_t step_rows = step.row_count() / stage.rows;
+    const int64_t step_rows = stage.RowsOf(step);
     for (int pass = 0; pass < needs.passes; ++pass)
       lowered.passes.push_back({&kernel, pass, step_rows});
     row.workspace_bytes = std::max(row.workspace_bytes, needs.workspace_row_bytes * step_rows);
     row.good_rows = std::max(row.good_rows, needs.good_rows / step_rows);
-    if (step.kind == Step::Kind::kProduct && step.shape.size() > 2) {
-      const int64_t matrix_rows = step.shape[step.shape.size() - 2];
-      row.whole_rows = std::max(row.whole_rows, matrix_rows / std::gcd(matrix_rows, step_rows));
-    }
+    row.row_multiple =
+        std::max(row.row_multiple, needs.row_multiple / std::gcd(needs.row_multiple, step_rows));
     seconds += needs.seconds;
   }
-  // Bands of a map then start on a cache line.
-  const auto is_map = [](const Step& step) { return step.kind == Step::Kind::kMap; };
-  if (std::ranges::all_of(stage.steps, is_map)) {
-    const int64_t row_elements = stage.steps.back().row_count() / stage.rows;
-    row.whole_rows = kCacheLineBytes / std::gcd(kCacheLineBytes, row_elements);
+  // Bands of elementwise steps start on a cache line, so that no two cores write the same one.
+  const auto is_elementwise = [](const Step& step) { return step.row_rank == 0; };
+  if (std::ranges::all_of(stage.steps, is_elementwise)) {
+    const int64_t row_elements = stage.RowsOf(stage.steps.back());
+    row.row_multiple = kCacheLineBytes / std::gcd(kCacheLineBytes, row_elements);
   }
   row.bytes =
       std::reduce(stage.cell_row_bytes.begin(), stage.cell_row_bytes.end(), row.workspace_bytes);
-  for (const BufferId id : lowered.born) row.bytes += plan.buffers[id].bytes() / stage.rows;
+  for (const BufferId id : stage.allocated) row.bytes += plan.buffers[id].bytes() / stage.rows;
 
   lowered.banding = BandsFor(stage.rows, row, threads);
   lowered.banding.passes = static_cast<int>(lowered.passes.size());
@@ -94,23 +87,17 @@ absl::StatusOr<double> LowerStage(const Plan& plan, const Stage& stage, int thre
 
 }  // namespace
 
-absl::StatusOr<LoweredPlan> Lower(const Plan& plan, int threads, CompileMeter& meter) {
+absl::StatusOr<LoweredPlan> Lower(const Plan& plan, int threads, const Tuning& tuning,
+                                  CompileMeter& meter) {
   constexpr double kSecondsPerPass = 1e-6;
-  // A stage has five lists, and a buffer may be in two of them.
-  meter.Hold(std::ssize(plan.stages) * (kBytes<LoweredStage> + 5 * kAllocationOverhead) +
-             std::ssize(plan.buffers) * 2 * kGrowingBytes<BufferId>);
+  // A stage has three lists.
+  meter.Hold(std::ssize(plan.stages) * (kBytes<LoweredStage> + 3 * kAllocationOverhead));
   HP_RETURN_IF_ERROR(meter.Spend(0));
   LoweredPlan lowered{.stages = std::vector<LoweredStage>(plan.stages.size())};
-  for (BufferId id = 0; id < std::ssize(plan.buffers); ++id) {
-    const Buffer& buffer = plan.buffers[id];
-    if (buffer.first_stage < 0 || buffer.cell >= 0) continue;
-    lowered.stages[buffer.first_stage].born.push_back(id);
-    if (!buffer.is_output) lowered.stages[buffer.last_stage].dying.push_back(id);
-  }
   for (size_t index = 0; index < plan.stages.size(); ++index) {
     LoweredStage& stage = lowered.stages[index];
     HP_ASSIGN_OR_RETURN(const double work,
-                        LowerStage(plan, plan.stages[index], threads, stage, meter));
+                        LowerStage(plan, plan.stages[index], threads, tuning, stage, meter));
     const double overhead = kSecondsPerPass * stage.banding.passes;
     lowered.seconds += work / threads + overhead;
     lowered.one_thread_seconds += work + overhead;

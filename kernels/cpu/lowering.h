@@ -24,9 +24,6 @@ struct LoweredStage {
   std::vector<int64_t> cell_offsets;
   int64_t workspace_offset = 0;
   int64_t slot_bytes = 0;
-  // Computed buffers that live in no cell: first written in this stage, and last used in it.
-  std::vector<BufferId> born;
-  std::vector<BufferId> dying;
 };
 
 struct LoweredPlan {
@@ -36,6 +33,7 @@ struct LoweredPlan {
 };
 
 // The result refers to `plan`. Only the meter can fail it.
-absl::StatusOr<LoweredPlan> Lower(const Plan& plan, int threads, CompileMeter& meter);
+absl::StatusOr<LoweredPlan> Lower(const Plan& plan, int threads, const Tuning& tuning,
+                                  CompileMeter& meter);
 
 }  // namespace halfpipe::cpu

@@ -26,9 +26,9 @@ configure_file(codegen/kernel_headers.cc.in kernel_headers.cc @ONLY)
 halfpipe_library(cuda
   SOURCES codegen/kernel_source.cc driver/compiler.cc driver/context.cc driver/copy_cache.cc
           driver/driver.cc driver/gpu.cc driver/kernel_loader.cc driver/stream.cc estimate.cc
-          gpu_device.cc gpu_runner.cc lowering.cc queue_step.cc self_check.cc stage_layout.cc
-          steps/gemm.cc steps/launch.cc steps/product.cc steps/running_top_k.cc
-          ${CMAKE_CURRENT_BINARY_DIR}/kernel_headers.cc
+          gpu_device.cc gpu_runner.cc lowering.cc self_check.cc stage_layout.cc steps/gemm.cc
+          steps/launch.cc steps/multiplier.cc steps/product_step.cc steps/running_top_k.cc
+          steps/tape_step.cc steps/top_k_step.cc ${CMAKE_CURRENT_BINARY_DIR}/kernel_headers.cc
   PUBLIC halfpipe_runtime
   PRIVATE ${CMAKE_DL_LIBS})
 target_include_directories(halfpipe_cuda SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})

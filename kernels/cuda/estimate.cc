@@ -27,20 +27,21 @@ double TransferSeconds(int64_t bytes) {
   return kTransferSeconds + static_cast<double>(bytes) / kTransferBytesPerSecond;
 }
 
-double KernelSeconds(const Properties& gpu, const Plan& plan, const LoweredPlan& lowered) {
+double KernelSeconds(const Properties& gpu, const Plan& plan, const Work& work) {
   const bool has_wide_tensor_cores = gpu.architecture >= 90 && gpu.architecture < 110;
   // Some drivers report no clocks.
   const double cycles = std::max(gpu.cycles_per_second, 1e9) * gpu.multiprocessors;
-  const double arithmetic = lowered.half_flops / (cycles * (has_wide_tensor_cores ? 4096 : 1024)) +
-                            lowered.other_flops / (cycles * 128);
-  const double memory = lowered.memory_bytes / std::max(gpu.memory_bytes_per_second, 1e11);
+  const double arithmetic =
+      work.tensor_core_flops / (cycles * (has_wide_tensor_cores ? 4096 : 1024)) +
+      work.other_flops / (cycles * 128);
+  const double memory = work.memory_bytes / std::max(gpu.memory_bytes_per_second, 1e11);
   return kStageSeconds * static_cast<double>(plan.stages.size()) +
          kStepSeconds * plan.kernel_count() + std::max(arithmetic, memory) / kShareOfPeak;
 }
 
 class Estimator {
  public:
-  Estimator(Gpu& gpu, const Device& device, const Job& job)
+  Estimator(const Gpu& gpu, const Device& device, const Job& job)
       : gpu_(gpu), device_(device), job_(job), plan_(*job.plan), counted_(plan_.buffers.size()) {}
 
   Device::Estimate Run() {
@@ -53,10 +54,10 @@ class Estimator {
     for (size_t stage = 0; stage < plan_.stages.size(); ++stage) {
       AddStage(static_cast<int>(stage), lowered->stages[stage]);
     }
-    const double seconds = kJobSeconds + KernelSeconds(gpu_.properties(), plan_, *lowered) +
+    const double seconds = kJobSeconds + KernelSeconds(gpu_.properties(), plan_, lowered->work) +
                            transfer_seconds_ +
-                           compile_seconds_ / static_cast<double>(++lowered->estimates);
-    const bool fits = given_bytes_ + peak_bytes_ <= gpu_.properties().memory_limit_bytes;
+                           compile_seconds_ / static_cast<double>(1 + lowered->times_passed_over);
+    const bool fits = input_bytes_ + peak_bytes_ <= gpu_.properties().memory_limit_bytes;
     return {.seconds = fits ? seconds : kNeverSeconds, .host_bytes = host_bytes_};
   }
 
@@ -69,41 +70,39 @@ class Estimator {
     return ArgumentOf(id) != nullptr && ArgumentOf(id)->resident;
   }
 
-  void AddGiven(BufferId id) {
+  void AddInput(BufferId id) {
     if (counted_[id]) return;
     counted_[id] = true;
-    const int64_t bytes = plan_.buffers[id].bytes();
-    given_bytes_ += bytes;
-    const Storage* storage =
-        ArgumentOf(id) == nullptr ? nullptr : ArgumentOf(id)->handle.storage().get();
+    const Job::Argument* argument = ArgumentOf(id);
+    const Storage* storage = argument == nullptr ? nullptr : argument->handle.storage().get();
+    const bool stays = storage != nullptr && argument->resident;
+    const int64_t bytes = stays ? storage->capacity_bytes() : plan_.buffers[id].bytes();
+    input_bytes_ += bytes;
     if (storage != nullptr && storage->CopyOn(&device_) != nullptr) return;
-    const int64_t misses = storage != nullptr && IsResident(id)
-                               ? gpu_.copies().CountMiss(ArgumentOf(id)->handle.storage())
-                               : 1;
-    transfer_seconds_ += TransferSeconds(bytes) / static_cast<double>(misses);
+    const int64_t jobs = 1 + (stays ? gpu_.copies().Misses(argument->handle.storage()) : 0);
+    transfer_seconds_ += TransferSeconds(bytes) / static_cast<double>(jobs);
     if (storage != nullptr && !storage->on_host()) transfer_seconds_ += TransferSeconds(bytes);
   }
 
-  void AddStage(int stage, const LoweredStage& lowered) {
-    for (const BufferId id : lowered.given) AddGiven(id);
-    const StageLayout layout = LayOutStage(job_, stage, lowered, gpu_.tuning(),
+  void AddStage(int index, const LoweredStage& lowered) {
+    const Stage& stage = plan_.stages[index];
+    for (const BufferId id : stage.inputs) AddInput(id);
+    const StageLayout layout = LayOutStage(job_, index, lowered, gpu_.tuning(),
                                            [&](BufferId id) { return !IsResident(id); });
     int64_t by_bands = 0;
-    for (const BufferId id : lowered.born) {
+    for (const BufferId id : stage.allocated) {
       const Buffer& buffer = plan_.buffers[id];
       if (job_.HoldsWhole(id)) live_bytes_ += buffer.bytes();
-      if (!IsStreamed(job_, id)) continue;
+      if (!job_.Delivers(id, Delivery::kStream)) continue;
       transfer_seconds_ += TransferSeconds(buffer.bytes());
       (buffer.written_in_order ? by_bands : host_bytes_) += buffer.bytes();
     }
     host_bytes_ += std::min(by_bands, layout.streamed_bytes * layout.banding.unsent_bands());
     peak_bytes_ = std::max(peak_bytes_, live_bytes_ + layout.slot_bytes * layout.banding.slots);
-    for (const BufferId id : lowered.dying) {
-      if (job_.HoldsWhole(id)) live_bytes_ -= plan_.buffers[id].bytes();
-    }
+    for (const BufferId id : stage.released) live_bytes_ -= plan_.buffers[id].bytes();
   }
 
-  Gpu& gpu_;
+  const Gpu& gpu_;
   const Device& device_;
   const Job& job_;
   const Plan& plan_;
@@ -112,15 +111,25 @@ class Estimator {
   double transfer_seconds_ = 0;
   int64_t host_bytes_ = 0;
   // In the GPU's memory.
-  int64_t given_bytes_ = 0;
+  int64_t input_bytes_ = 0;
   int64_t live_bytes_ = 0;
   int64_t peak_bytes_ = 0;
 };
 
 }  // namespace
 
-Device::Estimate EstimateOnGpu(Gpu& gpu, const Device& device, const Job& job) {
+Device::Estimate EstimateOnGpu(const Gpu& gpu, const Device& device, const Job& job) {
   return Estimator(gpu, device, job).Run();
+}
+
+void NotePassedOver(Gpu& gpu, const Device& device, const Job& job) {
+  ++Lower(*job.plan)->times_passed_over;
+  for (BufferId id = 0; id < std::ssize(job.arguments); ++id) {
+    const Job::Argument& argument = job.arguments[id];
+    if (!argument.resident || !argument.handle || job.plan->buffers[id].reads.empty()) continue;
+    const std::shared_ptr<Storage>& storage = argument.handle.storage();
+    if (storage->CopyOn(&device) == nullptr) gpu.copies().CountMiss(storage);
+  }
 }
 
 }  // namespace halfpipe::cuda

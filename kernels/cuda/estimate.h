@@ -6,9 +6,11 @@
 
 namespace halfpipe::cuda {
 
-// Compiling, and uploading resident tensors, are paid once. Each is spread over the estimates that
-// have lacked it, or a call that is repeated for ever would never move to the GPU: a compile over
-// its plan's, and an upload over that tensor's on this GPU since it last had a copy here.
-Device::Estimate EstimateOnGpu(Gpu& gpu, const Device& device, const Job& job);
+// Compiling, and uploading resident tensors, are paid once, so each is spread over this job and
+// those that went elsewhere for lack of it: a compile over its plan's jobs, and an upload over
+// those that wanted the tensor on this GPU since it last had a copy here.
+Device::Estimate EstimateOnGpu(const Gpu& gpu, const Device& device, const Job& job);
+// Counts such a job.
+void NotePassedOver(Gpu& gpu, const Device& device, const Job& job);
 
 }  // namespace halfpipe::cuda

@@ -35,6 +35,8 @@ class GpuDevice final : public Device {
 
   Estimate EstimateJob(const Job& job) const override { return EstimateOnGpu(*gpu_, *this, job); }
 
+  void NotePassedOver(const Job& job) override { cuda::NotePassedOver(*gpu_, *this, job); }
+
   absl::StatusOr<std::unique_ptr<Runner>> Prepare(const Job& job) override {
     return MakeRunner(gpu_, *this, job);
   }

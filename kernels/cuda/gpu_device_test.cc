@@ -139,7 +139,8 @@ TEST_F(GpuDeviceTest, EstimatesCountCompilingTransfersAndMemory) {
 TEST_F(GpuDeviceTest, ARepeatedCallBecomesWorthCompiling) {
   const Job job = JobFor("x * 2", inputs_);
   const double first = gpu_->EstimateJob(job).seconds;
-  for (int i = 0; i < 100; ++i) gpu_->EstimateJob(job);
+  EXPECT_EQ(gpu_->EstimateJob(job).seconds, first);
+  for (int i = 0; i < 100; ++i) gpu_->NotePassedOver(job);
   EXPECT_LT(gpu_->EstimateJob(job).seconds, first / 50);
 }
 
@@ -156,7 +157,11 @@ TEST_F(GpuDeviceTest, AnUploadIsSpreadOverTheMissesOfOneTensorOnOneGpu) {
   value = TensorHandle(weights);
   const double whole = upload_on(*gpu_);
   EXPECT_GT(whole, 1e-4);
-  for (int misses = 2; misses < 100; ++misses) EXPECT_NEAR(upload_on(*gpu_), whole / misses, 1e-9);
+  EXPECT_EQ(upload_on(*gpu_), whole);
+  for (int jobs = 2; jobs < 100; ++jobs) {
+    gpu_->NotePassedOver(job);
+    EXPECT_NEAR(upload_on(*gpu_), whole / jobs, 1e-9);
+  }
   EXPECT_NEAR(upload_on(*other), whole, 1e-9);
 
   CountsOf(*gpu_, job);

@@ -2,16 +2,15 @@
 // workers run them, each on a stream of its own.
 #include "kernels/cuda/gpu_runner.h"
 
-#include <algorithm>
 #include <chrono>
 #include <future>
-#include <mutex>
 #include <utility>
 #include <vector>
 
 #include "absl/cleanup/cleanup.h"
+#include "kernels/base/check.h"
+#include "kernels/base/mutex.h"
 #include "kernels/base/status_macros.h"
-#include "kernels/cuda/queue_step.h"
 #include "kernels/cuda/stage_layout.h"
 #include "kernels/runtime/errors.h"
 
@@ -21,14 +20,16 @@ namespace {
 // How long a job waits for a kernel, or for another job's upload, before it gives its worker back.
 constexpr std::chrono::milliseconds kPatience(1);
 
-// Execution asks for the first stage again in its next turn.
-absl::Status NotReady() { return absl::AbortedError("the job is not ready"); }
-
 // A tensor of this call alone. Its elements go up in order, as bands come to need them.
 struct Upload {
   Tensor host;
-  std::mutex mutex;
-  int64_t done_bytes = 0;
+  Mutex mutex;
+  int64_t done_bytes ABSL_GUARDED_BY(mutex) = 0;
+
+  bool is_done() {
+    const MutexLock lock(mutex);
+    return done_bytes == host.bytes();
+  }
 };
 
 class GpuRunner final : public Runner {
@@ -42,22 +43,25 @@ class GpuRunner final : public Runner {
         whole_(plan_.buffers.size()),
         uploads_(plan_.buffers.size()) {}
 
+  absl::StatusOr<Readiness> GetReady() override {
+    HP_RETURN_IF_ERROR(gpu_->context().health());
+    HP_ASSIGN_OR_RETURN(const Readiness kernels, AwaitKernels());
+    if (kernels == Readiness::kNotYet) return kernels;
+    return BringInputs();
+  }
+
   absl::StatusOr<Banding> BeginStage(int stage) override {
     slots_ = {};
-    if (stage == 0) {
-      HP_RETURN_IF_ERROR(gpu_->context().health());
-      HP_RETURN_IF_ERROR(AwaitKernels());
-      HP_RETURN_IF_ERROR(BringGiven());
-    } else {
-      for (const BufferId id : lowered_->stages[stage - 1].dying) whole_[id] = nullptr;
+    if (stage > 0) {
+      for (const BufferId id : plan_.stages[stage - 1].released) whole_[id] = nullptr;
     }
-    const LoweredStage& lowered = lowered_->stages[stage];
-    for (const BufferId id : lowered.born) {
+    for (const BufferId id : plan_.stages[stage].allocated) {
       if (job_.HoldsWhole(id)) HP_RETURN_IF_ERROR(AllocateWhole(id));
     }
-    layout_ = LayOutStage(job_, stage, lowered, gpu_->tuning(), [&](BufferId id) {
-      return uploads_[id] != nullptr && uploads_[id]->done_bytes < plan_.buffers[id].bytes();
-    });
+    const auto must_upload = [&](BufferId id) {
+      return uploads_[id] != nullptr && !uploads_[id]->is_done();
+    };
+    layout_ = LayOutStage(job_, stage, lowered_->stages[stage], gpu_->tuning(), must_upload);
     HP_ASSIGN_OR_RETURN(slots_,
                         gpu_->context().Allocate(layout_.slot_bytes * layout_.banding.slots));
     return layout_.banding;
@@ -69,16 +73,15 @@ class GpuRunner final : public Runner {
 
   absl::Status RunTile(const Band& band, int /*pass*/, int64_t /*tile*/, int /*worker*/) override {
     return gpu_->WithStream([&](Stream& stream) -> absl::Status {
-      const LoweredStage& lowered = lowered_->stages[band.stage];
-      for (const BufferId id : lowered.given) {
+      for (const BufferId id : plan_.stages[band.stage].inputs) {
         if (uploads_[id] != nullptr) HP_RETURN_IF_ERROR(UploadFor(band, id, stream));
       }
-      if (!lowered.gathers) return QueueBand({*gpu_, stream}, band);
+      if (!lowered_->stages[band.stage].gathers) return EnqueueBand({*gpu_, stream}, band);
 
       kernel::Fault fault = {};
       HP_ASSIGN_OR_RETURN(const DeviceMemory record, stream.Scratch(sizeof fault));
       HP_RETURN_IF_ERROR(stream.Clear(record));
-      HP_RETURN_IF_ERROR(QueueBand({*gpu_, stream, record.address()}, band));
+      HP_RETURN_IF_ERROR(EnqueueBand({*gpu_, stream, record.address()}, band));
       HP_RETURN_IF_ERROR(stream.Download(&fault, record.address(), sizeof fault));
       return fault.found != 0 ? IndexOutOfRange(fault.index, fault.limit) : absl::OkStatus();
     });
@@ -105,28 +108,48 @@ class GpuRunner final : public Runner {
   }
 
   // One kernel at a time, so that programs take turns and a cancelled one compiles no more.
-  absl::Status AwaitKernels() {
+  absl::StatusOr<Readiness> AwaitKernels() {
     for (; kernels_ready_ < lowered_->sources.size(); ++kernels_ready_) {
       if (loading_ == nullptr) loading_ = gpu_->StartLoading(lowered_->sources[kernels_ready_]);
       if (loading_ == nullptr) continue;
-      if (loading_->done.wait_for(kPatience) != std::future_status::ready) return NotReady();
+      if (loading_->done.wait_for(kPatience) != std::future_status::ready)
+        return Readiness::kNotYet;
       HP_RETURN_IF_ERROR(loading_->done.get());
       loading_ = nullptr;
     }
-    return absl::OkStatus();
+    return Readiness::kReady;
   }
 
-  absl::Status BringGiven() {
+  absl::StatusOr<Readiness> BringInputs() {
     // Holding the copies that exist keeps them from being dropped to make room for the others.
     for (BufferId id = 0; id < std::ssize(job_.arguments); ++id) {
       if (whole_[id] == nullptr) HoldCopy(id);
     }
-    for (const LoweredStage& stage : lowered_->stages) {
-      for (const BufferId id : stage.given) {
-        if (whole_[id] == nullptr) HP_RETURN_IF_ERROR(Bring(id));
+    for (const Stage& stage : plan_.stages) {
+      for (const BufferId id : stage.inputs) {
+        if (whole_[id] != nullptr) continue;
+        if (!StaysOnGpu(id)) {
+          HP_RETURN_IF_ERROR(PrepareUpload(id));
+          continue;
+        }
+        Storage& storage = *job_.arguments[id].handle.storage();
+        if (!gpu_->copies().BeginUpload(storage, kPatience)) return Readiness::kNotYet;
+        const absl::Cleanup end = [&] { gpu_->copies().EndUpload(storage); };
+        if (!HoldCopy(id)) HP_RETURN_IF_ERROR(UploadStorage(id));
       }
     }
-    return absl::OkStatus();
+    return Readiness::kReady;
+  }
+
+  // Whether an input's copy is kept for later jobs. Kernels read that copy as it is stored.
+  bool StaysOnGpu(BufferId id) const {
+    if (plan_.buffers[id].role != Buffer::Role::kBinding) return false;
+    const Job::Argument& argument = job_.arguments[id];
+    switch (argument.handle.storage()->layout()) {
+      case StorageLayout::kRowMajor:
+        return argument.resident && !argument.arriving;
+    }
+    HP_UNREACHABLE();
   }
 
   // Returns whether the argument has a copy here.
@@ -137,27 +160,22 @@ class GpuRunner final : public Runner {
     return whole_[id] != nullptr;
   }
 
-  // Makes room for a binding or a literal.
-  absl::Status Bring(BufferId id) {
+  // Makes room for an input of this job alone.
+  absl::Status PrepareUpload(BufferId id) {
     const Buffer& buffer = plan_.buffers[id];
     auto upload = std::make_unique<Upload>();
     if (buffer.role == Buffer::Role::kLiteral) {
       upload->host = plan_.literals[buffer.index];
     } else {
-      const Job::Argument& argument = job_.arguments[id];
-      if (argument.resident && !argument.arriving) return BringResident(id);
-      HP_ASSIGN_OR_RETURN(upload->host, argument.handle.Host());
+      HP_ASSIGN_OR_RETURN(upload->host, job_.arguments[id].handle.Host());
     }
     uploads_[id] = std::move(upload);
     return AllocateWhole(id);
   }
 
-  // The whole storage goes up now, unless another job is sending it, and its copy stays.
-  absl::Status BringResident(BufferId id) {
+  // All of it goes up, since other tensors that share the storage may be longer than this one.
+  absl::Status UploadStorage(BufferId id) {
     const std::shared_ptr<Storage>& storage = job_.arguments[id].handle.storage();
-    if (!gpu_->copies().BeginUpload(*storage, kPatience)) return NotReady();
-    const absl::Cleanup end = [&] { gpu_->copies().EndUpload(*storage); };
-    if (HoldCopy(id)) return absl::OkStatus();
     HP_ASSIGN_OR_RETURN(DeviceMemory memory, gpu_->context().Allocate(storage->capacity_bytes()));
     HP_ASSIGN_OR_RETURN(const std::shared_ptr<std::byte> host, storage->HostBytes());
     HP_RETURN_IF_ERROR(gpu_->WithStream([&](Stream& stream) {
@@ -171,11 +189,10 @@ class GpuRunner final : public Runner {
 
   absl::Status UploadFor(const Band& band, BufferId id, Stream& stream) {
     const Buffer& buffer = plan_.buffers[id];
-    const int64_t read = ElementsRead(plan_.stages[band.stage], id, band.begin, band.end);
-    // An empty table has no element, whatever its extent says.
-    const int64_t needed = std::min(read, buffer.elements) * SizeOf(buffer.dtype);
+    const int64_t needed =
+        plan_.ElementsRead(id, band.stage, band.begin, band.end) * SizeOf(buffer.dtype);
     Upload& upload = *uploads_[id];
-    const std::lock_guard lock(upload.mutex);
+    const MutexLock lock(upload.mutex);
     const int64_t done = upload.done_bytes;
     if (needed <= done) return absl::OkStatus();
     HP_RETURN_IF_ERROR(
@@ -189,9 +206,11 @@ class GpuRunner final : public Runner {
   // Where the buffer's element 0 is, or would be if the band's part had the rest around it.
   Word OriginOf(BufferId id, const Band& band) const {
     if (whole_[id] != nullptr) return whole_[id]->address();
-    const int64_t row_bytes = plan_.buffers[id].bytes() / plan_.stages[band.stage].rows;
-    return slots_.address() + band.slot * layout_.slot_bytes + layout_.offsets.at(id) -
-           band.begin * row_bytes;
+    const Buffer& buffer = plan_.buffers[id];
+    const int64_t row_bytes = buffer.bytes() / plan_.stages[band.stage].rows;
+    const int64_t offset =
+        buffer.cell >= 0 ? layout_.cell_offsets[buffer.cell] : layout_.output_offsets.at(id);
+    return slots_.address() + band.slot * layout_.slot_bytes + offset - band.begin * row_bytes;
   }
 
   std::vector<View> ViewsOf(const Step& step, const Band& band, const Box& box) const {
@@ -202,19 +221,19 @@ class GpuRunner final : public Runner {
       const int64_t bytes = is_iota ? 1 : SizeOf(plan_.buffers[access.buffer].dtype);
       const Word origin = is_iota ? 0 : OriginOf(access.buffer, band);
       views.push_back({origin + box.OffsetIn(access.layout) * bytes, bytes, access.layout.strides,
-                       access.extra_stride, access.extra_size});
+                       access.gathered});
     }
     return views;
   }
 
-  absl::Status QueueBand(const LaunchContext& launch, const Band& band) const {
+  absl::Status EnqueueBand(const LaunchContext& launch, const Band& band) const {
     const Stage& stage = plan_.stages[band.stage];
     for (size_t i = 0; i < stage.steps.size(); ++i) {
       const Step& step = stage.steps[i];
-      const int64_t share = step.row_count() / stage.rows;
+      const int64_t share = stage.RowsOf(step);
       for (const Box& box : BoxesOf(step, band.begin * share, band.end * share)) {
-        HP_RETURN_IF_ERROR(QueueStep(launch, plan_, step, lowered_->stages[band.stage].steps[i],
-                                     box.shape, ViewsOf(step, band, box)));
+        HP_RETURN_IF_ERROR(lowered_->stages[band.stage].kernels[i]->Enqueue(
+            launch, box.shape, ViewsOf(step, band, box)));
       }
     }
     return absl::OkStatus();

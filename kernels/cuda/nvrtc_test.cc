@@ -185,7 +185,7 @@ std::string Dump(absl::string_view program, DType dtype, int architecture) {
                              {"v", {dtype, {1024}}},
                              {"ids", {DType::kI64, {64}}}};
   const Plan plan = MakePlan(Compile(program, inputs, FakeResidents()).value());
-  const std::string source = Lower(plan)->stages[0].steps[0].kernel.source;
+  const std::string source = *Lower(plan)->stages[0].kernels[0]->sources().at(0);
   const std::string path = absl::StrCat(::testing::TempDir(), "halfpipe-", getpid(), ".cubin");
   std::ofstream(path) << RealCompiler().Compile(source, architecture).value()->image;
 

@@ -2,9 +2,8 @@
 
 #include <algorithm>
 #include <numeric>
-#include <vector>
+#include <utility>
 
-#include "kernels/compiler/plan/box.h"
 #include "kernels/cuda/kernel/abi.h"
 
 namespace halfpipe::cuda {
@@ -24,28 +23,6 @@ int64_t RowsPerBand(const Stage& stage, double share_of_limit) {
 
 }  // namespace
 
-bool IsStreamed(const Job& job, BufferId buffer) {
-  if (!job.plan->buffers[buffer].is_output) return false;
-  for (size_t i = 0; i < job.deliveries.size(); ++i) {
-    if (job.plan->outputs[i].buffer == buffer && job.deliveries[i] == Delivery::kStream) {
-      return true;
-    }
-  }
-  return false;
-}
-
-int64_t ElementsRead(const Stage& stage, BufferId buffer, int64_t begin, int64_t end) {
-  int64_t elements = 0;
-  for (const Step& step : stage.steps) {
-    const int64_t share = step.row_count() / stage.rows;
-    for (const Access& access : step.accesses) {
-      if (access.buffer != buffer) continue;
-      elements = std::max(elements, ExtentOf(step, access, begin * share, end * share).highest + 1);
-    }
-  }
-  return elements;
-}
-
 StageLayout LayOutStage(const Job& job, int index, const LoweredStage& lowered,
                         const Tuning& tuning, absl::FunctionRef<bool(BufferId)> must_upload) {
   const Plan& plan = *job.plan;
@@ -53,28 +30,24 @@ StageLayout LayOutStage(const Job& job, int index, const LoweredStage& lowered,
 
   // Only transfers that follow the rows can overlap with the work on other rows.
   int64_t uploaded = 0;
-  for (const BufferId id : lowered.given) {
+  for (const BufferId id : stage.inputs) {
     if (!must_upload(id)) continue;
-    uploaded += (ElementsRead(stage, id, 0, stage.rows) - ElementsRead(stage, id, 0, 1)) *
+    uploaded += (plan.ElementsRead(id, index, 0, stage.rows) - plan.ElementsRead(id, index, 0, 1)) *
                 SizeOf(plan.buffers[id].dtype);
   }
   int64_t streamed = 0;
-  std::vector<int64_t> region_row_bytes = stage.cell_row_bytes;
-  std::map<BufferId, size_t> regions;
-  for (const BufferId id : lowered.born) {
+  double scratch = std::accumulate(stage.cell_row_bytes.begin(), stage.cell_row_bytes.end(), 0.0) *
+                   static_cast<double>(stage.rows);
+  for (const BufferId id : stage.allocated) {
     const Buffer& buffer = plan.buffers[id];
-    if (buffer.written_in_order && IsStreamed(job, id)) streamed += buffer.bytes();
-    if (job.HoldsWhole(id)) continue;
-    regions[id] = buffer.cell >= 0 ? buffer.cell : region_row_bytes.size();
-    if (buffer.cell < 0) region_row_bytes.push_back(buffer.bytes() / stage.rows);
+    if (buffer.written_in_order && job.Delivers(id, Delivery::kStream)) streamed += buffer.bytes();
+    if (!job.HoldsWhole(id)) scratch += static_cast<double>(buffer.bytes());
   }
-  const double scratch = std::accumulate(region_row_bytes.begin(), region_row_bytes.end(), 0.0) *
-                         static_cast<double>(stage.rows);
 
   const double share_of_limit = std::max(
       {static_cast<double>(uploaded + streamed) / static_cast<double>(tuning.band_transfer_bytes),
        scratch / static_cast<double>(tuning.band_scratch_bytes),
-       lowered.work / static_cast<double>(tuning.band_work)});
+       lowered.map_elements / static_cast<double>(tuning.band_work)});
   StageLayout layout;
   const int64_t rows = share_of_limit <= 1 ? stage.rows : RowsPerBand(stage, share_of_limit);
   layout.banding.rows = rows;
@@ -82,12 +55,17 @@ StageLayout LayOutStage(const Job& job, int index, const LoweredStage& lowered,
       static_cast<int>(std::min<int64_t>(tuning.streams, DivideUp(stage.rows, rows)));
   layout.streamed_bytes = streamed / stage.rows * rows;
 
-  std::vector<int64_t> starts;
-  for (const int64_t row_bytes : region_row_bytes) {
-    starts.push_back(layout.slot_bytes);
-    layout.slot_bytes += RoundUp(row_bytes * rows, kAlignment);
+  const auto reserve = [&](int64_t row_bytes) {
+    const int64_t bytes = RoundUp(row_bytes * rows, kAlignment);
+    return std::exchange(layout.slot_bytes, layout.slot_bytes + bytes);
+  };
+  for (const int64_t row_bytes : stage.cell_row_bytes) {
+    layout.cell_offsets.push_back(reserve(row_bytes));
   }
-  for (const auto& [id, region] : regions) layout.offsets[id] = starts[region];
+  for (const BufferId id : stage.allocated) {
+    if (job.HoldsWhole(id)) continue;
+    layout.output_offsets[id] = reserve(plan.buffers[id].bytes() / stage.rows);
+  }
   return layout;
 }
 

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <map>
+#include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "kernels/cuda/driver/tuning.h"
@@ -14,20 +15,15 @@ namespace halfpipe::cuda {
 struct StageLayout {
   Banding banding;
   int64_t slot_bytes = 0;
-  // Where each buffer that is not held whole starts within a slot.
-  std::map<BufferId, int64_t> offsets;
+  // Within a slot: where each of the stage's cells starts, and each output that is not held whole.
+  std::vector<int64_t> cell_offsets;
+  std::map<BufferId, int64_t> output_offsets;
   // What one band sends back.
   int64_t streamed_bytes = 0;
 };
 
-// `must_upload` tells which of the stage's given buffers are not on the GPU yet.
+// `must_upload` tells which of the stage's inputs are not on the GPU yet.
 StageLayout LayOutStage(const Job& job, int index, const LoweredStage& lowered,
                         const Tuning& tuning, absl::FunctionRef<bool(BufferId)> must_upload);
-
-// Whether any output sends the buffer back piece by piece.
-bool IsStreamed(const Job& job, BufferId buffer);
-
-// How many of the leading elements of `buffer` rows `begin` to `end` of a stage can read.
-int64_t ElementsRead(const Stage& stage, BufferId buffer, int64_t begin, int64_t end);
 
 }  // namespace halfpipe::cuda

@@ -7,11 +7,13 @@
 namespace halfpipe {
 
 bool Job::HoldsWhole(BufferId buffer) const {
-  if (!plan->buffers[buffer].band_local) return true;
+  return !plan->buffers[buffer].band_local || Delivers(buffer, Delivery::kKeep);
+}
+
+bool Job::Delivers(BufferId buffer, Delivery delivery) const {
   if (!plan->buffers[buffer].is_output) return false;
   for (size_t output = 0; output < deliveries.size(); ++output) {
-    if (plan->outputs[output].buffer == buffer && deliveries[output] == Delivery::kKeep)
-      return true;
+    if (plan->outputs[output].buffer == buffer && deliveries[output] == delivery) return true;
   }
   return false;
 }

@@ -41,6 +41,8 @@ struct Job {
 
   // Whether all of a computed buffer must be in memory at once, rather than a band of it.
   bool HoldsWhole(BufferId buffer) const;
+  // Whether any output delivers the buffer in this way.
+  bool Delivers(BufferId buffer, Delivery delivery) const;
 };
 
 // How a device cuts a stage. Up to `slots` bands are in flight, and each goes through `passes`
@@ -65,12 +67,17 @@ struct Band {
 // One job on one device. Stages run one after another, and so do the passes of a band; all else may
 // run at once. After an error or a cancel, the runner is only destroyed, once its running methods
 // have returned. UNAVAILABLE means that the device is lost, and RESOURCE_EXHAUSTED that its memory
-// ran out. ABORTED from BeginStage(0) is no error: the runner has waited briefly for its kernels or
-// weights, and is asked again in a later turn.
+// ran out.
 class Runner {
  public:
+  enum class Readiness : uint8_t { kReady, kNotYet };
+
   virtual ~Runner() = default;
 
+  // Runs alone, before the first stage, until it returns kReady. It waits only briefly for what is
+  // being prepared elsewhere, such as a kernel or another job's upload, so that the worker can
+  // serve other jobs meanwhile.
+  virtual absl::StatusOr<Readiness> GetReady() { return Readiness::kReady; }
   // Runs alone, before the stage's bands. Acquires the stage's memory and frees what is dead.
   virtual absl::StatusOr<Banding> BeginStage(int stage) = 0;
   // Runs before the band's tiles, once the elements of arguments that it reads have arrived.

@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <atomic>
 #include <map>
-#include <mutex>
 #include <utility>
 #include <vector>
 
+#include "kernels/base/check.h"
+#include "kernels/base/mutex.h"
 #include "kernels/base/status_macros.h"
-#include "kernels/compiler/plan/box.h"
 #include "kernels/runtime/outbox.h"
 
 namespace halfpipe {
@@ -20,8 +20,10 @@ class Execution::State {
         job_(std::move(job)),
         plan_(*job_.plan),
         events_(std::move(events)),
-        last_slot_(device.description().parallelism, 0),
-        results_(plan_.outputs.size()) {
+        results_(plan_.outputs.size()),
+        last_slot_(device.description().parallelism, 0) {
+    HP_DCHECK(job_.arguments.size() == plan_.bindings.size());
+    HP_DCHECK(job_.deliveries.size() == plan_.outputs.size());
     for (int index = 0; index < std::ssize(job_.arguments); ++index) {
       if (job_.arguments[index].arriving && plan_.buffers[index].elements > 0)
         arrivals_[index] = {};
@@ -35,185 +37,212 @@ class Execution::State {
   }
 
   TileResult RunTile(int worker) {
-    Lock lock(mutex_);
-    if (finished_) return TileResult::kFinished;
-    if (!DoWork(lock, worker)) {
+    MutexLock lock(mutex_);
+    if (phase_ == Phase::kFinished) return TileResult::kFinished;
+    if (!HasWork()) {
       starved_ = true;
       return running_ > 0 ? TileResult::kWaitingForTiles : TileResult::kWaitingForCaller;
     }
-    const TileResult turn = finished_ ? TileResult::kFinished : TileResult::kRan;
-    Announce(lock);
-    return turn;
+    DoWork(worker);
+    const TileResult result = phase_ == Phase::kFinished ? TileResult::kFinished : TileResult::kRan;
+    const News news = TakeNews();
+    lock.Unlock();
+    Announce(news);
+    return result;
   }
 
   bool worth_a_turn() const { return worth_a_turn_.load(std::memory_order_relaxed); }
 
   void InputArrived(int argument, int64_t elements) {
-    Lock lock(mutex_);
+    MutexLock lock(mutex_);
     const auto found = arrivals_.find(argument);
     if (found == arrivals_.end()) return;
     found->second.arrived = std::max(found->second.arrived, elements);
     if (elements >= plan_.buffers[argument].elements) arrivals_.erase(found);
-    Announce(lock);
+    const News news = TakeNews();
+    lock.Unlock();
+    Announce(news);
   }
 
   std::optional<Piece> TakePiece() {
-    Lock lock(mutex_);
+    MutexLock lock(mutex_);
     std::optional<Piece> piece = outbox_.Take();
     reader_waits_ = !piece;
-    Announce(lock);
+    const News news = TakeNews();
+    lock.Unlock();
+    Announce(news);
     return piece;
   }
 
   void Cancel(const absl::Status& reason) {
-    Lock lock(mutex_);
-    if (finished_) return;
+    MutexLock lock(mutex_);
+    if (phase_ == Phase::kFinished) return;
     status_.Update(reason);
-    Announce(lock);
+    const News news = TakeNews();
+    lock.Unlock();
+    Announce(news);
   }
 
   absl::Status status() {
-    const Lock lock(mutex_);
+    const MutexLock lock(mutex_);
     return status_;
   }
 
   TensorHandle result(int output) const { return results_[output]; }
 
  private:
-  using Lock = std::unique_lock<std::mutex>;
-
+  // An error or a cancel leads from either of the first two straight to the last.
+  enum class Phase : uint8_t {
+    kPreparing,  // until the device is ready for the first stage
+    kRunning,    // in stage `stage_`
+    kFinished,
+  };
+  // The place of one band in flight.
   struct Slot {
     bool in_use = false;
     Band band;
     Outbox::ParcelId parcel = 0;
     int pass = 0;
-    // Of this pass. All are zero while the band begins or ends.
+    // The tiles of this pass. All three are zero while the band begins or ends.
     int64_t tiles = 0;
     int64_t started = 0;
     int64_t ended = 0;
 
     bool has_tile() const { return started < tiles; }
   };
-  // Elements of an argument that is not yet whole.
+  // Counts the elements of an argument that is still being received.
   struct Arrival {
     int64_t arrived = 0;
     int64_t needed = 0;  // by the next band
   };
+  // The events that are due. They are sent once the lock is released.
+  struct News {
+    bool runnable = false;
+    bool piece_ready = false;
+  };
 
-  // Does `work` outside the lock. Returns whether the job is still well.
+  News TakeNews() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    const bool has_work = phase_ == Phase::kFinished || HasWork();
+    worth_a_turn_.store(has_work, std::memory_order_relaxed);
+    return {.runnable = has_work && std::exchange(starved_, false),
+            .piece_ready = outbox_.has_piece() && std::exchange(reader_waits_, false)};
+  }
+
+  void Announce(News news) const ABSL_LOCKS_EXCLUDED(mutex_) {
+    if (news.runnable && events_.runnable) events_.runnable();
+    if (news.piece_ready && events_.piece_ready) events_.piece_ready();
+  }
+
+  // Calls into the device with the lock released. Returns whether the job is still without error.
   template <typename Work>
-  bool Unlocked(Lock& lock, Work work) {
+  bool Unlocked(Work work) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     ++running_;
-    Announce(lock);
-    const absl::Status status = work();
-    lock.lock();
+    const News news = TakeNews();
+    absl::Status status;
+    {
+      const MutexUnlock unlock(mutex_);
+      Announce(news);
+      status = work();
+    }
     --running_;
     status_.Update(status);
     return status_.ok();
   }
 
-  // Releases the lock, and tells those who wait about what has changed.
-  void Announce(Lock& lock) {
-    const bool has_work = finished_ || HasWork();
-    worth_a_turn_.store(has_work, std::memory_order_relaxed);
-    const bool runnable = has_work && std::exchange(starved_, false);
-    const bool piece_ready = outbox_.has_piece() && std::exchange(reader_waits_, false);
-    lock.unlock();
-    if (runnable && events_.runnable) events_.runnable();
-    if (piece_ready && events_.piece_ready) events_.piece_ready();
-  }
-
-  bool HasWork() const {
+  bool HasWork() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (!status_.ok()) return running_ == 0;
     return CanAdvance() || CanStartBand() || std::ranges::any_of(slots_, &Slot::has_tile);
   }
 
   // A worker stays with its band, whose rows are in its cache, and helps with the oldest one only
   // when it cannot start another.
-  bool DoWork(Lock& lock, int worker) {
-    if (!HasWork()) return false;
+  void DoWork(int worker) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    HP_DCHECK(worker >= 0 && worker < std::ssize(last_slot_));
     if (!status_.ok()) {
-      Close(lock);
+      Close();
     } else if (CanAdvance()) {
-      Advance(lock, worker);
+      Advance(worker);
     } else if (const size_t own = last_slot_[worker];
                own < slots_.size() && slots_[own].has_tile()) {
-      RunTileOf(lock, slots_[own], worker);
+      RunTileOf(slots_[own], worker);
     } else if (CanStartBand()) {
-      StartBand(lock, worker);
+      StartBand(worker);
     } else {
       const auto age = [](const Slot& slot) {
         return std::pair(!slot.has_tile(), slot.band.begin);
       };
-      RunTileOf(lock, *std::ranges::min_element(slots_, {}, age), worker);
+      RunTileOf(*std::ranges::min_element(slots_, {}, age), worker);
     }
-    return true;
   }
 
-  bool in_last_stage() const { return stage_ + 1 == std::ssize(plan_.stages); }
+  bool in_last_stage() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return stage_ + 1 == std::ssize(plan_.stages);
+  }
 
-  bool CanAdvance() const {
+  bool CanAdvance() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     return running_ == 0 && bands_in_flight_ == 0 && next_row_ == stage_rows_ &&
            (!in_last_stage() || arrivals_.empty());
   }
 
-  // Ends the stage, if there is one, and begins the next or ends the job.
-  void Advance(Lock& lock, int worker) {
+  // Ends the stage, if one is running, and begins the next or ends the job.
+  void Advance(int worker) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    const bool prepares = phase_ == Phase::kPreparing;
     const bool ends_job = in_last_stage();
+    const Band whole_stage{stage_, 0, 0, stage_rows_};
     std::vector<Piece> pieces;
-    Banding banding;
-    bool ready = true;
-    const bool well = Unlocked(lock, [&]() -> absl::Status {
-      if (stage_ >= 0) {
-        HP_RETURN_IF_ERROR(Fetch({stage_, 0, 0, stage_rows_}, /*in_order=*/false, worker, pieces));
-      }
+    std::optional<Banding> banding;  // of the next stage, once it has begun
+    const bool ok = Unlocked([&]() -> absl::Status {
+      if (!prepares) HP_RETURN_IF_ERROR(Fetch(whole_stage, /*in_order=*/false, worker, pieces));
       if (ends_job) return CollectResults(pieces);
-      if (runner_ == nullptr) {
-        HP_ASSIGN_OR_RETURN(runner_, device_.Prepare(job_));
+      if (prepares) {
+        HP_ASSIGN_OR_RETURN(const Runner::Readiness readiness, GetReady());
+        if (readiness == Runner::Readiness::kNotYet) return absl::OkStatus();
       }
-      const absl::StatusOr<Banding> begun = runner_->BeginStage(stage_ + 1);
-      if (begun.ok()) banding = *begun;
-      // ABORTED from the first stage means "not ready": the next turn asks again.
-      ready = stage_ >= 0 || !absl::IsAborted(begun.status());
-      return ready ? begun.status() : absl::OkStatus();
+      HP_ASSIGN_OR_RETURN(banding, runner_->BeginStage(whole_stage.stage + 1));
+      return absl::OkStatus();
     });
-    if (well && !ready) return;
-    if (well && !pieces.empty()) outbox_.Fill(outbox_.Open(), std::move(pieces));
-    if (!well || ends_job) return Close(lock);
+    if (ok && !pieces.empty()) outbox_.Fill(outbox_.Open(), std::move(pieces));
+    if (!ok || ends_job) return Close();
+    if (!banding) return;  // the next RunTile() asks the device again
+    HP_DCHECK(banding->rows > 0 && banding->slots > 0 && banding->passes > 0);
+    phase_ = Phase::kRunning;
     ++stage_;
-    banding_ = banding;
-    slots_.assign(banding.slots, {});
+    banding_ = *banding;
+    slots_.assign(banding_.slots, {});
     stage_rows_ = plan_.stages[stage_].rows;
     stage_streams_ = streamed_.contains(stage_);
     SetNextRow(0);
   }
 
-  void Close(Lock& lock) {
-    Unlocked(lock, [&] {
+  absl::StatusOr<Runner::Readiness> GetReady() {
+    if (runner_ == nullptr) {
+      HP_ASSIGN_OR_RETURN(runner_, device_.Prepare(job_));
+    }
+    return runner_->GetReady();
+  }
+
+  void Close() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    HP_DCHECK(running_ == 0);
+    Unlocked([&] {
       runner_.reset();
       return absl::OkStatus();
     });
-    finished_ = true;
+    phase_ = Phase::kFinished;
   }
 
-  int64_t NextBandEnd() const { return std::min(next_row_ + banding_.rows, stage_rows_); }
+  int64_t NextBandEnd() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return std::min(next_row_ + banding_.rows, stage_rows_);
+  }
 
-  void SetNextRow(int64_t row) {
+  void SetNextRow(int64_t row) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     next_row_ = row;
-    if (arrivals_.empty() || row == stage_rows_) return;
-    for (auto& [argument, arrival] : arrivals_) arrival.needed = 0;
-    for (const Step& step : plan_.stages[stage_].steps) {
-      const int64_t share = step.row_count() / stage_rows_;
-      for (const Access& access : step.accesses) {
-        const auto found = arrivals_.find(access.buffer);
-        if (found == arrivals_.end()) continue;
-        const Extent extent = ExtentOf(step, access, row * share, NextBandEnd() * share);
-        found->second.needed = std::max(found->second.needed, extent.highest + 1);
-      }
+    if (row == stage_rows_) return;
+    for (auto& [argument, arrival] : arrivals_) {
+      arrival.needed = plan_.ElementsRead(argument, stage_, row, NextBandEnd());
     }
   }
 
-  bool CanStartBand() const {
+  bool CanStartBand() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     const auto suffices = [](const auto& entry) {
       return entry.second.arrived >= entry.second.needed;
     };
@@ -222,7 +251,7 @@ class Execution::State {
            std::ranges::all_of(arrivals_, suffices);
   }
 
-  void StartBand(Lock& lock, int worker) {
+  void StartBand(int worker) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     int index = last_slot_[worker];
     if (index >= banding_.slots || slots_[index].in_use) {
       index = static_cast<int>(std::ranges::find(slots_, false, &Slot::in_use) - slots_.begin());
@@ -234,25 +263,26 @@ class Execution::State {
             .parcel = stage_streams_ ? outbox_.Open() : 0};
     ++bands_in_flight_;
     SetNextRow(slot.band.end);
-    if (!Unlocked(lock, [&] { return runner_->BeginBand(slot.band); })) return;
+    if (!Unlocked([&] { return runner_->BeginBand(slot.band); })) return;
     slot.tiles = runner_->TileCount(slot.band, 0);
-    RunTileOf(lock, slot, worker);
+    RunTileOf(slot, worker);
   }
 
-  void RunTileOf(Lock& lock, Slot& slot, int worker) {
+  // The band and the pass of `slot` do not change while one of its tiles runs.
+  void RunTileOf(Slot& slot, int worker) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    HP_DCHECK(slot.has_tile());
     const int64_t tile = slot.started++;
-    if (!Unlocked(lock, [&] { return runner_->RunTile(slot.band, slot.pass, tile, worker); }))
-      return;
+    if (!Unlocked([&] { return runner_->RunTile(slot.band, slot.pass, tile, worker); })) return;
     if (++slot.ended < slot.tiles) return;
     slot.tiles = slot.started = slot.ended = 0;
     if (++slot.pass < banding_.passes) {
       slot.tiles = runner_->TileCount(slot.band, slot.pass);
+      HP_DCHECK(slot.tiles > 0);
       return;
     }
     if (stage_streams_) {
       std::vector<Piece> pieces;
-      if (!Unlocked(lock, [&] { return Fetch(slot.band, /*in_order=*/true, worker, pieces); }))
-        return;
+      if (!Unlocked([&] { return Fetch(slot.band, /*in_order=*/true, worker, pieces); })) return;
       outbox_.Fill(slot.parcel, std::move(pieces));
     }
     slot.in_use = false;
@@ -267,7 +297,7 @@ class Execution::State {
     for (const auto& [id, outputs] : found->second) {
       const Buffer& buffer = plan_.buffers[id];
       if (buffer.written_in_order != in_order) continue;
-      const int64_t row_elements = buffer.elements / stage_rows_;
+      const int64_t row_elements = buffer.elements / plan_.stages[band.stage].rows;
       const int64_t first = band.begin * row_elements;
       const int64_t count = in_order ? band.end * row_elements - first : buffer.elements;
       HP_ASSIGN_OR_RETURN(const Tensor elements, runner_->Fetch(band, id, first, count, worker));
@@ -283,14 +313,14 @@ class Execution::State {
       if (job_.deliveries[index] == Delivery::kKeep) {
         HP_ASSIGN_OR_RETURN(results_[index], Keep(output));
       } else if (buffer.role != Buffer::Role::kComputed && buffer.elements > 0) {
-        HP_ASSIGN_OR_RETURN(const Tensor given, Given(buffer));
-        pieces.push_back({index, 0, given.Slice(0, {buffer.elements})});
+        HP_ASSIGN_OR_RETURN(const Tensor input, InputOnHost(buffer));
+        pieces.push_back({index, 0, input.Slice(0, {buffer.elements})});
       }
     }
     return absl::OkStatus();
   }
 
-  absl::StatusOr<Tensor> Given(const Buffer& buffer) const {
+  absl::StatusOr<Tensor> InputOnHost(const Buffer& buffer) const {
     if (buffer.role == Buffer::Role::kLiteral) return plan_.literals[buffer.index];
     return job_.arguments[buffer.index].handle.Host();
   }
@@ -303,11 +333,9 @@ class Execution::State {
     }
     if (buffer.role == Buffer::Role::kComputed) return runner_->Keep(output);
     if (buffer.role == Buffer::Role::kBinding) {
-      const TensorHandle& argument = job_.arguments[buffer.index].handle;
-      if (argument.type() == output.type) return argument;
+      return TensorHandle(output.type, job_.arguments[buffer.index].handle.storage());
     }
-    HP_ASSIGN_OR_RETURN(const Tensor given, Given(buffer));
-    return TensorHandle(given.Slice(0, output.type.shape));
+    return TensorHandle(plan_.literals[buffer.index].Slice(0, output.type.shape));
   }
 
   Device& device_;
@@ -316,27 +344,29 @@ class Execution::State {
   const Events events_;
   // By the stage that completes them: computed buffers, and the outputs that stream each.
   std::map<int, std::map<BufferId, std::vector<int>>> streamed_;
+  // These two change only in Advance() and Close(), when no other call into the device is running.
   std::unique_ptr<Runner> runner_;
+  std::vector<TensorHandle> results_;
   std::atomic<bool> worth_a_turn_ = true;
 
-  std::mutex mutex_;
-  absl::Status status_;
-  bool finished_ = false;
-  int running_ = 0;  // calls into the device
-  bool starved_ = false;
-  bool reader_waits_ = true;
-  std::map<int, Arrival> arrivals_;
-  Outbox outbox_;
+  Mutex mutex_;
+  Phase phase_ ABSL_GUARDED_BY(mutex_) = Phase::kPreparing;
+  absl::Status status_ ABSL_GUARDED_BY(mutex_);
+  int running_ ABSL_GUARDED_BY(mutex_) = 0;  // calls into the device
+  // A RunTile() has found no work, or a TakePiece() no piece, so an event is owed.
+  bool starved_ ABSL_GUARDED_BY(mutex_) = false;
+  bool reader_waits_ ABSL_GUARDED_BY(mutex_) = true;
+  std::map<int, Arrival> arrivals_ ABSL_GUARDED_BY(mutex_);  // by argument
+  Outbox outbox_ ABSL_GUARDED_BY(mutex_);
 
-  int stage_ = -1;
-  int64_t stage_rows_ = 0;
-  bool stage_streams_ = false;
-  Banding banding_;
-  int64_t next_row_ = 0;
-  int bands_in_flight_ = 0;
-  std::vector<Slot> slots_;
-  std::vector<int> last_slot_;  // by worker
-  std::vector<TensorHandle> results_;
+  int stage_ ABSL_GUARDED_BY(mutex_) = -1;
+  int64_t stage_rows_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool stage_streams_ ABSL_GUARDED_BY(mutex_) = false;
+  Banding banding_ ABSL_GUARDED_BY(mutex_);
+  int64_t next_row_ ABSL_GUARDED_BY(mutex_) = 0;
+  int bands_in_flight_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::vector<Slot> slots_ ABSL_GUARDED_BY(mutex_);
+  std::vector<int> last_slot_ ABSL_GUARDED_BY(mutex_);  // by worker
 };
 
 Execution::Execution(Device& device, Job job, Events events)

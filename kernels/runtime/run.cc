@@ -20,9 +20,9 @@ absl::StatusOr<std::vector<Tensor>> RunToEnd(Device& device, const Job& job, int
   Execution execution(device, job, {});
   const auto work = [&](int worker) {
     using enum TileResult;
-    for (TileResult turn = kRan; turn != kFinished;) {
-      turn = execution.RunTile(worker);
-      if (turn == kRan) continue;
+    for (TileResult result = kRan; result != kFinished;) {
+      result = execution.RunTile(worker);
+      if (result == kRan) continue;
       while (const std::optional<Piece> piece = execution.TakePiece()) {
         Tensor& output = outputs[piece->output];
         std::memcpy(output.mutable_data() + piece->offset * SizeOf(output.dtype()),

@@ -5,10 +5,8 @@ namespace {
 
 #ifdef __x86_64__
 bool IsAmd() { return __builtin_cpu_is("amd"); }
-bool HasBf16Dot() { return __builtin_cpu_supports("avx512bf16"); }
 #else
 bool IsAmd() { return false; }
-bool HasBf16Dot() { return false; }
 #endif
 
 int64_t preferred_streams_for_test = 0;
@@ -22,6 +20,14 @@ int64_t PreferredStreams() {
 }
 
 void SetPreferredStreamsForTest(int64_t runs) { preferred_streams_for_test = runs; }
+
+bool HasBf16Dot() {
+#ifdef __x86_64__
+  return __builtin_cpu_supports("avx512bf16");
+#else
+  return false;
+#endif
+}
 
 // Zen 5 issues it as often as a multiply-add. It has not been timed on Intel's cores.
 bool PairsAreQuicker() { return IsAmd() && HasBf16Dot(); }

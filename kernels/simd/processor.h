@@ -10,7 +10,9 @@ int64_t PreferredStreams();
 // Stands in for another make, until it is called with 0.
 void SetPreferredStreamsForTest(int64_t runs);
 
-// Whether the dot instruction of AVX512-BF16 is there, and quicker than two multiply-adds.
+// Whether the CPU has the dot instruction of AVX512-BF16.
+bool HasBf16Dot();
+// Whether it has that, and it is quicker than two multiply-adds.
 bool PairsAreQuicker();
 
 }  // namespace halfpipe::simd

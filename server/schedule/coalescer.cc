@@ -324,10 +324,11 @@ bool Coalescer::Suits(const Job& job, const Device::Estimate& estimate) {
   double shared_flops = 0;
   for (const Stage& stage : plan.stages) {
     for (const Step& step : stage.steps) {
-      if (step.kind != Step::Kind::kProduct || step.row_count() > kFewRows) continue;
-      const Buffer& right = plan.buffers[step.accesses[step.product.right].buffer];
+      const ProductStep* product = step.product();
+      if (product == nullptr || step.row_count() > kFewRows) continue;
+      const Buffer& right = plan.buffers[step.accesses[product->right.access].buffer];
       if (right.role != Buffer::Role::kBinding || !job.arguments[right.index].resident) continue;
-      weights += static_cast<double>(step.row_length()) * static_cast<double>(step.depth());
+      weights += static_cast<double>(step.row_length()) * static_cast<double>(product->depth);
       shared_flops += step.flops();
     }
   }

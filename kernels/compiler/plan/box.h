@@ -5,24 +5,25 @@
 #include <vector>
 
 #include "halfpipe/dtype.h"
-#include "kernels/compiler/plan/plan.h"
+#include "kernels/compiler/plan/loop_nest.h"
 
 namespace halfpipe {
 
-// Both members have the step's rank.
+// Both members have the rank of the index space.
 struct Box {
   Shape start;
   Shape shape;
 
-  // The position of the box's first element under a layout of the step.
+  // The position of the box's first element under a layout of the index space.
   int64_t OffsetIn(const Layout& layout) const;
+  // The lowest and highest element that the box can touch through `access`, whatever it gathers.
+  Extent ExtentIn(const Access& access) const;
 };
 
-// Covers rows `begin` to `end` of `step`, in order, with at most two boxes for each axis.
-std::vector<Box> BoxesOf(const Step& step, int64_t begin, int64_t end);
+// Covers rows `begin` to `end`, in order, with at most two boxes for each axis.
+std::vector<Box> BoxesOf(const LoopNest& nest, int64_t begin, int64_t end);
 
-// The lowest and highest element that rows `begin` to `end` can touch through `access`, which is
-// one of `step.accesses` itself.
-Extent ExtentOf(const Step& step, const Access& access, int64_t begin, int64_t end);
+// What `extent` becomes when each of its elements is the first along `axis`.
+Extent Extended(Extent extent, BufferAxis axis);
 
 }  // namespace halfpipe

@@ -2,17 +2,12 @@
 
 #include <algorithm>
 #include <map>
-#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 
 namespace halfpipe {
 namespace {
-
-std::string Bracketed(const Shape& shape) {
-  return absl::StrCat("[", absl::StrJoin(shape, ", "), "]");
-}
 
 // Each item once, in order, and not too many.
 std::string Listed(const std::vector<std::string>& items) {
@@ -36,17 +31,17 @@ class Describer {
   }
 
   std::string Describe(const Step& step, bool in_bands) {
-    std::string line = Headline(step);
-    std::vector<std::string> fused(step.fused.begin(), step.fused.end());
-    if (fused.empty() && step.kind == Step::Kind::kMap) fused = {"copy"};
+    std::string line =
+        step.Visit([&](const auto& kind) { return kind.Headline(step, plan_.buffers); });
+    const std::vector<std::string> fused(step.fused.begin(), step.fused.end());
     if (!fused.empty()) absl::StrAppend(&line, ": ", Listed(fused));
 
     std::vector<std::string> reads;
     std::vector<std::string> writes;
-    for (int index = 0; std::cmp_less(index, step.accesses.size()); ++index) {
-      const BufferId id = step.accesses[index].buffer;
+    for (const Access& access : step.accesses) {
+      const BufferId id = access.buffer;
       if (id == kNoBuffer) continue;
-      if (step.Writes(index)) {
+      if (access.is_written) {
         const Buffer& buffer = plan_.buffers[id];
         writes.push_back(absl::StrCat(NameOf(id), " as ", DTypeName(buffer.dtype),
                                       buffer.cell >= 0 && in_bands ? " (a band at a time)" : ""));
@@ -59,21 +54,6 @@ class Describer {
   }
 
  private:
-  std::string Headline(const Step& step) const {
-    if (step.kind == Step::Kind::kMap) return "map " + Bracketed(step.source_shape);
-    if (step.kind == Step::Kind::kRows) {
-      return absl::StrCat("rows ", Bracketed({step.row_count(), step.row_length()}));
-    }
-    Shape left = step.shape;
-    Shape right = step.shape;
-    left.back() = right[right.size() - 2] = step.depth();
-    const auto typed = [&](int access, const Shape& shape) {
-      return TensorType{plan_.buffers[step.accesses[access].buffer].dtype, shape}.ToString();
-    };
-    return absl::StrCat("matmul ", typed(step.product.left, left), " @ ",
-                        typed(step.product.right, right));
-  }
-
   std::string NameOf(BufferId id) {
     const Buffer& buffer = plan_.buffers[id];
     if (buffer.role == Buffer::Role::kBinding) return plan_.bindings[buffer.index].name;

@@ -1,10 +1,11 @@
-// Values derived from an immutable object, kept beside it.
+// Values derived from an immutable object, kept beside it so that they die with it.
 #pragma once
 
 #include <map>
 #include <memory>
-#include <mutex>
 #include <utility>
+
+#include "kernels/base/mutex.h"
 
 namespace halfpipe {
 
@@ -15,23 +16,23 @@ class Memo {
   // it; all then get the first result. A null one is returned, but not kept.
   template <typename T, typename Make>
   std::shared_ptr<const T> GetOrMake(const void* owner, Make make) const {
-    {
-      const std::lock_guard lock(state_->mutex);
-      if (const auto found = state_->values.find(owner); found != state_->values.end()) {
-        return std::static_pointer_cast<const T>(found->second);
-      }
+    State& state = *state_;
+    MutexLock lock(state.mutex);
+    if (const auto found = state.values.find(owner); found != state.values.end()) {
+      return std::static_pointer_cast<const T>(found->second);
     }
-    std::shared_ptr<const T> made = make();
+    lock.Unlock();
+    const std::shared_ptr<const T> made = make();
     if (made == nullptr) return nullptr;
-    const std::lock_guard lock(state_->mutex);
-    return std::static_pointer_cast<const T>(
-        state_->values.try_emplace(owner, std::move(made)).first->second);
+    lock.Lock();
+    return std::static_pointer_cast<const T>(state.values.try_emplace(owner, made).first->second);
   }
 
  private:
+  // On the heap, so that the object that holds the memo can be moved.
   struct State {
-    std::mutex mutex;
-    std::map<const void*, std::shared_ptr<const void>> values;
+    Mutex mutex;
+    std::map<const void*, std::shared_ptr<const void>> values ABSL_GUARDED_BY(mutex);
   };
   std::unique_ptr<State> state_ = std::make_unique<State>();
 };

@@ -1,30 +1,18 @@
 #include "kernels/compiler/plan/plan.h"
 
+#include <algorithm>
+
 namespace halfpipe {
 
-int64_t Step::row_length() const {
-  int64_t length = 1;
-  for (size_t axis = shape.size() - row_rank; axis < shape.size(); ++axis) length *= shape[axis];
-  return length;
-}
-
-double Step::flops() const {
-  double each = kind == Kind::kProduct ? 2.0 * static_cast<double>(depth()) : 0;
-  for (const Instruction& instruction : tape) {
-    using enum Instruction::Kind;
-    const bool rounds = instruction.op == Op::kRoundToF16 || instruction.op == Op::kRoundToBf16;
-    if (instruction.kind == kReduce || instruction.kind == kLookup ||
-        (instruction.kind == kApply && !instruction.per_row && !rounds)) {
-      each += 1;
-    }
+int64_t Plan::ElementsRead(BufferId input, int stage, int64_t begin, int64_t end) const {
+  int64_t elements = 0;
+  for (const Buffer::Read& read :
+       std::ranges::equal_range(buffers[input].reads, stage, {}, &Buffer::Read::stage)) {
+    const Step& step = stages[stage].steps[read.step];
+    const int64_t rows = stages[stage].RowsOf(step);
+    elements = std::max(elements, step.ExtentOf(read.access, begin * rows, end * rows).highest + 1);
   }
-  return each * static_cast<double>(ElementCount(shape));
-}
-
-int64_t Step::heap_bytes() const {
-  const int64_t written_bytes = std::ssize(written) / 4 + kAllocationOverhead;
-  return HeapBytes(tape) + HeapBytes(accesses) + written_bytes + HeapBytes(constants) +
-         HeapBytes(fused);
+  return elements;
 }
 
 int Plan::kernel_count() const {
@@ -47,8 +35,10 @@ int64_t Plan::footprint_bytes() const {
   for (const Binding& binding : bindings) bytes += std::ssize(binding.name) + kAllocationOverhead;
   for (const Output& output : outputs) bytes += std::ssize(output.name) + kAllocationOverhead;
   for (const Tensor& literal : literals) bytes += literal.bytes() + kLiteralOverheadBytes;
+  for (const Buffer& buffer : buffers) bytes += HeapBytes(buffer.reads);
   for (const Stage& stage : stages) {
-    bytes += HeapBytes(stage.steps) + HeapBytes(stage.cell_row_bytes);
+    bytes += HeapBytes(stage.steps) + HeapBytes(stage.cell_row_bytes) + HeapBytes(stage.inputs) +
+             HeapBytes(stage.allocated) + HeapBytes(stage.released);
     for (const Step& step : stage.steps) bytes += step.heap_bytes();
   }
   return bytes;

@@ -10,21 +10,22 @@
 
 namespace halfpipe {
 
+// The type of a lane's value.
+constexpr DType LaneType(Lane lane) { return lane == Lane::kInteger ? DType::kI64 : DType::kF32; }
+
 struct Instruction {
   enum class Kind : uint8_t {
-    kConstant,  // Step::constants[argument]
-    kIota,      // the position that Step::accesses[argument] names, as an integer
-    kLoad,      // the element of `dtype` at Step::accesses[argument]
-    kGather,    // a kLoad moved by a checked index, operand 0
-    kProduct,   // the f32 accumulator of Step::product
+    kConstant,  // LoopNest::constants[argument]
+    kIota,      // the position that LoopNest::accesses[argument] names, as an integer
+    kLoad,      // the element of `dtype` at LoopNest::accesses[argument]
+    kGather,    // a kLoad moved along Access::gathered by operand 0, an index that is checked
     kApply,     // `op`
     kLookup,    // RoundedTable(op, dtype) of operand 0
     kReduce,    // operand 0 combined over its row by `op`
-    kStore,     // writes operand 0 as `dtype` at Step::accesses[argument], rounding if need be
-    // Writes the Step::top_k best of operand 0 over its row: the values as `dtype` through
-    // accesses[argument], and their positions as i64 through accesses[argument + 1]. Their last
-    // stride steps through the ranks. It is the tape's last instruction and its only store.
-    kTopK,
+    kStore,     // writes operand 0 as `dtype` at LoopNest::accesses[argument], rounding if need be
+    // These two connect the tape to the work that its kind of step does beside it.
+    kReceive,  // the f32 value that the step computed for this element, such as a product's sum
+    kYield,    // hands operand 0 to the step, as a score for a top-k
   };
 
   Kind kind = Kind::kConstant;
@@ -37,11 +38,14 @@ struct Instruction {
   std::array<int, 3> operands = {-1, -1, -1};
   int argument = -1;
 
+  // Whether `argument` is an index into LoopNest::accesses.
+  bool has_access() const { return argument >= 0 && kind != Kind::kConstant; }
+
   friend bool operator==(const Instruction&, const Instruction&) = default;
 };
 
 // Each instruction defines one value. Shapes, strides and constants are arguments and live in the
-// Step, so one tape serves them all.
+// LoopNest, so one tape serves them all.
 using Tape = std::vector<Instruction>;
 
 }  // namespace halfpipe

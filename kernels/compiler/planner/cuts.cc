@@ -56,12 +56,11 @@ absl::StatusOr<std::vector<double>> CrossingBytes(std::span<const Step> steps,
 
 void SharedRows::Add(const Step& step) {
   rows_ = std::gcd(rows_, step.row_count());
-  for (int index = 0; std::cmp_less(index, step.accesses.size()); ++index) {
-    const Access& access = step.accesses[index];
+  for (const Access& access : step.accesses) {
     if (access.buffer == kNoBuffer) continue;
     const Buffer& buffer = (*buffers_)[access.buffer];
     const int64_t local = LocalRows(step, access, buffer);
-    if (step.Writes(index)) {
+    if (access.is_written) {
       int64_t& written = written_rows_[access.buffer];
       written = std::gcd(written, local);
       widest_ = std::max(widest_, buffer.bytes());

@@ -67,22 +67,22 @@ std::optional<FactorSources> FindFactors(const Nodes& nodes, const Node& product
     auto [id, strided] = SourceOf(nodes, operand);
     source = id;
     const int64_t depth_stride = std::exchange(strided.strides[depth_axis], 0);
-    std::optional<Access> access;
+    std::optional<Group::Factor> found;
     if (std::optional<Layout> seen = Compose(group.shape(), layout, shape, strided)) {
-      access = {.layout = *std::move(seen), .extra_stride = depth_stride, .extra_size = depth};
+      found = {{.layout = *std::move(seen)}, depth_stride};
     }
-    return access;
+    return found;
   };
   FactorSources result;
-  std::optional<Access> left = factor(product.operands[0], n, result.left);
-  std::optional<Access> right = factor(product.operands[1], m, result.right);
+  std::optional<Group::Factor> left = factor(product.operands[0], n, result.left);
+  std::optional<Group::Factor> right = factor(product.operands[1], m, result.right);
   if (!left || !right) return std::nullopt;
 
   // (a @ b).T is b.T @ a.T, bit for bit. A lone column stays one, so that its rows can stream.
   const bool transposed = *m_axis > *n_axis && (*n_axis != kNoAxis || group.has_top_k());
-  result.factors = {*std::move(left), *std::move(right), transposed || *n_axis != kNoAxis};
+  result.product = {*std::move(left), *std::move(right), depth, transposed || *n_axis != kNoAxis};
   if (transposed) {
-    std::swap(result.factors.left, result.factors.right);
+    std::swap(result.product.left, result.product.right);
     std::swap(result.left, result.right);
   }
   return result;

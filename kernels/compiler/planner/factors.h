@@ -10,7 +10,7 @@ namespace halfpipe {
 
 // The factors of a product, with the nodes whose buffers their accesses are to name.
 struct FactorSources {
-  Group::Factors factors;
+  Group::Product product;
   NodeId left = kNoNode;
   NodeId right = kNoNode;
 };

@@ -4,7 +4,6 @@
 #include "kernels/compiler/planner/fuse.h"
 
 #include <algorithm>
-#include <cstring>
 #include <deque>
 #include <span>
 #include <utility>
@@ -147,8 +146,9 @@ class Fuser {
     return demand.buffer;
   }
 
-  // Points `access` at a table or a factor. A constant one takes a single element.
-  void ReadFromMemory(NodeId id, int group, Access& access) {
+  // Points `access` at a gather's table or a product's factor, both of which have one more axis,
+  // with `other_stride`. A constant one is stored as a single element, and all its strides are 0.
+  void ReadFromMemory(NodeId id, int group, Access& access, int64_t& other_stride) {
     const Node& node = nodes_[id];
     if (node.kind != NodeKind::kConstant) {
       access.buffer = BufferOf(id, group);
@@ -161,11 +161,10 @@ class Fuser {
     plan_.literals.emplace_back(
         TensorType{integer ? DType::kI64 : DType::kF32, {}},
         std::shared_ptr<std::byte>(constant, static_cast<std::byte*>(element)));
-    access = {
-        .buffer = AddBuffer(Buffer::Role::kLiteral, static_cast<int>(plan_.literals.size()) - 1,
-                            plan_.literals.back().type()),
-        .layout = {.strides = Shape(access.layout.strides.size(), 0)},
-        .extra_size = access.extra_size};
+    access.buffer = AddBuffer(Buffer::Role::kLiteral, static_cast<int>(plan_.literals.size()) - 1,
+                              plan_.literals.back().type());
+    access.layout = {.strides = Shape(access.layout.strides.size(), 0)};
+    other_stride = 0;
   }
 
   int Require(int group, NodeId id, const Layout& layout) {
@@ -372,15 +371,15 @@ class Fuser {
     const TensorType& type = nodes_[node.operands[0]].type;
     BufferId values = demands_[id].top_values;
     if (values == kNoBuffer) {
-      values = AddBuffer(Buffer::Role::kComputed, 0,
-                         {IsInteger(type.dtype) ? DType::kI64 : DType::kF32, node.type.shape});
+      values =
+          AddBuffer(Buffer::Role::kComputed, 0, {LaneType(LaneOf(type.dtype)), node.type.shape});
     }
     const int index = AddGroup(type.shape);
     Group& group = groups_[index];
     const Layout ranks = group.Squeeze(type.shape, DenseLayout(node.type.shape));
     const int term =
         Require(index, node.operands[0], group.Squeeze(type.shape, DenseLayout(type.shape)));
-    group.SetTopK(term, node.type.shape.back(), {values, ranks}, {BufferOf(id), ranks});
+    group.SetTopK({term, node.type.shape.back(), {values, ranks}, {BufferOf(id), ranks}});
   }
 
   // Has the use's group compute the node, if it can.
@@ -425,9 +424,15 @@ class Fuser {
         return DefineProduct(node, group, term);
       case NodeKind::kReduce:
         return DefineReduce(node, group, term);
-      default:
-        return false;
+      // These are always in memory by the time that a group reads them.
+      case NodeKind::kBinding:
+      case NodeKind::kLiteral:
+      case NodeKind::kConcat:
+      case NodeKind::kTopIndices:
+      case NodeKind::kTopValues:
+        break;
     }
+    return false;
   }
 
   bool DefineStrided(const Node& node, int group, Group::Term& term) {
@@ -438,9 +443,8 @@ class Fuser {
       term.alias = Require(group, node.operands[0], *layout);
       return true;
     }
-    term.access = {
-        .layout = *layout, .extra_stride = node.index_stride, .extra_size = node.index_limit};
-    ReadFromMemory(node.operands[0], group, term.access);
+    term.access = {.layout = *layout, .gathered = {node.index_limit, node.index_stride}};
+    ReadFromMemory(node.operands[0], group, term.access, term.access.gathered.stride);
     term.instruction.kind = Kind::kGather;
     term.instruction.dtype = plan_.buffers[term.access.buffer].dtype;
     term.instruction.operands[0] = Require(group, node.operands[1], term.layout);
@@ -453,10 +457,11 @@ class Fuser {
     if (group.has_product() || (group.row_rank() > 0 && !group.has_top_k())) return false;
     std::optional<FactorSources> found = FindFactors(nodes_, node, group, term.layout);
     if (!found) return false;
-    ReadFromMemory(found->left, index, found->factors.left);
-    ReadFromMemory(found->right, index, found->factors.right);
-    group.SetProduct(std::move(found->factors));
-    term.instruction.kind = Kind::kProduct;
+    Group::Product& product = found->product;
+    ReadFromMemory(found->left, index, product.left.access, product.left.depth_stride);
+    ReadFromMemory(found->right, index, product.right.access, product.right.depth_stride);
+    group.SetProduct(std::move(product));
+    term.instruction.kind = Kind::kReceive;
     return true;
   }
 

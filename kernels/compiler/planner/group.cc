@@ -19,32 +19,21 @@ bool NoneZero(std::span<const int64_t> strides) {
   return std::ranges::find(strides, 0) == strides.end();
 }
 
-int AddAccess(Step& step, Access access, bool written = false) {
-  step.written.push_back(written);
-  step.accesses.push_back(std::move(access));
-  return static_cast<int>(step.accesses.size()) - 1;
+Access Written(Access access) {
+  access.is_written = true;
+  return access;
 }
 
-void InsertUnitAxis(Step& step, size_t axis) {
-  step.shape.insert(step.shape.begin() + axis, 1);
-  for (Access& access : step.accesses) {
-    access.layout.strides.insert(access.layout.strides.begin() + axis, 0);
-  }
-}
-
-void EraseAxis(Step& step, size_t axis) {
-  step.shape.erase(step.shape.begin() + axis);
-  for (Access& access : step.accesses) {
-    access.layout.strides.erase(access.layout.strides.begin() + axis);
-  }
+// Whether a store of `dtype` would round as `instruction` does anyway.
+bool RoundsLikeStoreOf(DType dtype, const Instruction& instruction) {
+  return IsHalf(dtype) && instruction.kind == Kind::kApply && instruction.op == NarrowingOp(dtype);
 }
 
 void MarkPerRow(Step& step) {
   for (Instruction& instruction : step.tape) {
     const auto is_per_row = [&](int operand) { return operand < 0 || step.tape[operand].per_row; };
-    const bool has_access = instruction.argument >= 0 && instruction.kind != Kind::kConstant;
     const bool stays_put =
-        !has_access ||
+        !instruction.has_access() ||
         AllZero(std::span(step.accesses[instruction.argument].layout.strides).last(step.row_rank));
     instruction.per_row = instruction.kind == Kind::kReduce ||
                           (stays_put && std::ranges::all_of(instruction.operands, is_per_row));
@@ -57,33 +46,6 @@ Shape WithoutUnitAxes(const Shape& shape) {
   Shape result;
   std::ranges::remove_copy(shape, std::back_inserter(result), 1);
   return result;
-}
-
-void MergeAxes(Step& step) {
-  const size_t first_row_axis = step.shape.size() - step.row_rank;
-  for (size_t axis = step.shape.size(); axis-- > 0;) {
-    if (axis < first_row_axis && step.shape[axis] == 1) {
-      EraseAxis(step, axis);
-      continue;
-    }
-    const size_t inner = axis + 1;
-    const bool starts_row = axis < first_row_axis && inner + step.row_rank == step.shape.size();
-    if (inner == step.shape.size() || starts_row) continue;
-    const auto walks_as_one = [&](const Access& access) {
-      return access.layout.strides[axis] == access.layout.strides[inner] * step.shape[inner];
-    };
-    if (!std::ranges::all_of(step.accesses, walks_as_one)) continue;
-    step.shape[inner] *= step.shape[axis];
-    EraseAxis(step, axis);
-    if (axis >= first_row_axis) --step.row_rank;
-  }
-  if (step.shape.empty()) InsertUnitAxis(step, 0);
-  if (step.kind == Step::Kind::kProduct) {
-    const size_t rank = step.shape.size();
-    if (rank == 1 || step.accesses[step.product.right].layout.strides[rank - 2] != 0) {
-      InsertUnitAxis(step, rank - 1);
-    }
-  }
 }
 
 Group::Group(const Shape& source_shape, CompileMeter& meter)
@@ -131,11 +93,9 @@ bool Group::CanStore(const Layout& layout, int64_t elements) const {
 
 void Group::AddStore(int term, Access access) { Append(stores_, {term, std::move(access)}); }
 
-void Group::SetTopK(int term, int64_t k, Access values, Access indices) {
-  top_k_ = k;
+void Group::SetTopK(TopK top_k) {
+  top_k_ = std::move(top_k);
   row_rank_ = 1;
-  AddStore(term, std::move(values));
-  AddStore(term, std::move(indices));
 }
 
 bool Group::EndsWithRow(const Layout& layout, const Shape& row_shape) const {
@@ -157,7 +117,6 @@ void Group::StartReducing(const Layout& layout, const Shape& row_shape) {
   row_rank_ = static_cast<int>(row_shape.size());
   if (EndsWithRow(layout, row_shape)) return;
   shape_.insert(shape_.end(), row_shape.begin(), row_shape.end());
-  source_shape_ = shape_;
   for (Term& term : terms_) {
     term.layout.strides.resize(shape_.size(), 0);
     term.access.layout.strides.resize(shape_.size(), 0);
@@ -165,11 +124,15 @@ void Group::StartReducing(const Layout& layout, const Shape& row_shape) {
   for (Store& store : stores_) store.access.layout.strides.resize(shape_.size(), 0);
 }
 
+int Group::WithoutAliases(int term) const {
+  while (terms_[term].alias >= 0) term = terms_[term].alias;
+  return term;
+}
+
 int Group::Emit(int index, std::vector<int>& emitted, Step& step) const {
+  index = WithoutAliases(index);
   if (emitted[index] >= 0) return emitted[index];
   const Term& term = terms_[index];
-  if (term.alias >= 0) return emitted[index] = Emit(term.alias, emitted, step);
-
   Instruction instruction = term.instruction;
   for (int& operand : instruction.operands) {
     if (operand >= 0) operand = Emit(operand, emitted, step);
@@ -178,40 +141,59 @@ int Group::Emit(int index, std::vector<int>& emitted, Step& step) const {
     instruction.argument = static_cast<int>(step.constants.size());
     step.constants.push_back(term.constant);
   } else if (instruction.kind == Kind::kIota || term.access.buffer != kNoBuffer) {
-    instruction.argument = AddAccess(step, term.access);
+    instruction.argument = step.AddAccess(term.access);
   }
   if (!term.label.empty()) step.fused.push_back(term.label);
   step.tape.push_back(instruction);
   return emitted[index] = static_cast<int>(step.tape.size()) - 1;
 }
 
+void Group::EmitStore(const Store& store, DType dtype, std::vector<int>& emitted,
+                      Step& step) const {
+  // A store rounds by itself, so a rounding just before it would only cost time.
+  const Term& term = terms_[WithoutAliases(store.term)];
+  const bool skips_rounding = RoundsLikeStoreOf(dtype, term.instruction);
+  const int value = Emit(skips_rounding ? term.instruction.operands[0] : store.term, emitted, step);
+  if (skips_rounding) step.fused.push_back(term.label);
+  step.tape.push_back({.kind = Kind::kStore,
+                       .dtype = dtype,
+                       .lane = step.tape[value].lane,
+                       .operands = {value, -1, -1},
+                       .argument = step.AddAccess(Written(store.access))});
+}
+
 Step Group::ToStep(const std::vector<Buffer>& buffers) const {
-  Step step{.kind = row_rank_ > 0 ? Step::Kind::kRows : Step::Kind::kMap,
-            .shape = shape_,
-            .row_rank = row_rank_,
-            .top_k = top_k_,
-            .source_shape = source_shape_};
-  if (factors_) {
-    step.kind = Step::Kind::kProduct;
-    step.row_rank = 1;
-    step.product = {AddAccess(step, factors_->left), AddAccess(step, factors_->right)};
+  Step step{{.shape = shape_, .row_rank = product_ ? 1 : row_rank_}};
+  std::optional<ProductStep> product;
+  if (product_) {
+    const auto add = [&](const Factor& factor) {
+      return ProductStep::Factor{step.AddAccess(factor.access), factor.depth_stride};
+    };
+    product = {add(product_->left), add(product_->right), product_->depth};
   }
   std::vector<int> emitted(terms_.size(), -1);
   for (const Store& store : stores_) {
-    const int value = Emit(store.term, emitted, step);
-    step.tape.push_back({.kind = has_top_k() ? Kind::kTopK : Kind::kStore,
-                         .dtype = buffers[store.access.buffer].dtype,
-                         .lane = step.tape[value].lane,
-                         .operands = {value, -1, -1},
-                         .argument = AddAccess(step, store.access, /*written=*/true)});
+    EmitStore(store, buffers[store.access.buffer].dtype, emitted, step);
   }
-  if (has_top_k()) {
-    step.tape.pop_back();  // one instruction writes both the values and the indices
+
+  if (top_k_) {
+    const int scores = Emit(top_k_->scores, emitted, step);
+    step.tape.push_back(
+        {.kind = Kind::kYield, .lane = step.tape[scores].lane, .operands = {scores, -1, -1}});
     step.fused.emplace_back("topk");
+    step.kind = TopKStep{top_k_->k, step.AddAccess(Written(top_k_->values)),
+                         step.AddAccess(Written(top_k_->positions)), product};
+  } else if (product) {
+    step.kind = *product;
+  } else if (row_rank_ > 0) {
+    step.kind = ReduceStep();
+    MarkPerRow(step);
+  } else {
+    step.kind = MapStep{source_shape_};
+    if (step.fused.empty()) step.fused.emplace_back("copy");
   }
-  if (factors_ && !factors_->has_columns) InsertUnitAxis(step, step.shape.size());
-  if (step.kind == Step::Kind::kRows && !has_top_k()) MarkPerRow(step);
-  MergeAxes(step);
+  if (product_ && !product_->has_columns) step.InsertUnitAxis(step.shape.size());
+  step.MergeAxes();
   return step;
 }
 

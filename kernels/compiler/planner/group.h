@@ -24,10 +24,21 @@ class Group {
     absl::string_view label;
   };
   // A product's operands over this group's index space.
-  struct Factors {
-    Access left;
-    Access right;
+  struct Factor {
+    Access access;
+    int64_t depth_stride = 0;
+  };
+  struct Product {
+    Factor left;
+    Factor right;
+    int64_t depth = 1;
     bool has_columns = true;  // else N is 1, and is no axis of the index space
+  };
+  struct TopK {
+    int scores = 0;  // a term
+    int64_t k = 1;
+    Access values;
+    Access positions;
   };
 
   // It counts its own memory with `meter`.
@@ -35,8 +46,8 @@ class Group {
 
   const Shape& shape() const { return shape_; }
   int row_rank() const { return row_rank_; }
-  bool has_product() const { return factors_.has_value(); }
-  bool has_top_k() const { return top_k_ > 0; }
+  bool has_product() const { return product_.has_value(); }
+  bool has_top_k() const { return top_k_.has_value(); }
   // Bounds a kernel's registers, arguments and compile time.
   bool has_room() const;
   Term& term(int index) { return terms_[index]; }
@@ -48,8 +59,8 @@ class Group {
   // Whether a store can write the `elements` of a node that `layout` reads, each just once.
   bool CanStore(const Layout& layout, int64_t elements) const;
   void AddStore(int term, Access access);
-  void SetTopK(int term, int64_t k, Access values, Access indices);
-  void SetProduct(Factors factors) { factors_ = std::move(factors); }
+  void SetTopK(TopK top_k);
+  void SetProduct(Product product) { product_ = std::move(product); }
 
   // Whether the group can reduce rows of `row_shape`, one for each element that `layout` reads.
   bool CanReduce(const Layout& layout, const Shape& row_shape) const;
@@ -66,7 +77,11 @@ class Group {
   };
 
   bool EndsWithRow(const Layout& layout, const Shape& row_shape) const;
+  int WithoutAliases(int term) const;
+  // Appends a term's instruction, after those of its operands, and returns its place in the tape.
+  // `emitted` has that place for each term, or -1.
   int Emit(int index, std::vector<int>& emitted, Step& step) const;
+  void EmitStore(const Store& store, DType dtype, std::vector<int>& emitted, Step& step) const;
 
   template <typename T>
   void Append(std::vector<T>& vector, T element);
@@ -76,15 +91,11 @@ class Group {
   Shape shape_;
   int row_rank_ = 0;
   std::vector<Term> terms_;
-  // With a top-k, its values and then its indices.
-  std::vector<Store> stores_;
-  int64_t top_k_ = 0;
-  std::optional<Factors> factors_;
+  std::vector<Store> stores_;  // none with a top-k
+  std::optional<Product> product_;
+  std::optional<TopK> top_k_;
 };
 
 Shape WithoutUnitAxes(const Shape& shape);
-
-// Merges neighbouring axes that every access of `step` walks as one.
-void MergeAxes(Step& step);
 
 }  // namespace halfpipe

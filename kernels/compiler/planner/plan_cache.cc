@@ -2,18 +2,16 @@
 
 #include <algorithm>
 #include <atomic>
-#include <iterator>
-#include <list>
 #include <map>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
-#include "absl/container/flat_hash_map.h"
 #include "absl/hash/hash.h"
 #include "absl/strings/match.h"
+#include "kernels/base/lru_cache.h"
+#include "kernels/base/mutex.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/compiler/planner/make_plan.h"
 
@@ -97,12 +95,10 @@ class Recorder final : public ResidentTypes {
 };
 
 struct Entry {
-  size_t hash = 0;
   std::string text;
   InputTypes inputs;
   Answers answers;
   std::shared_ptr<const Plan> plan;
-  int64_t bytes = 0;
 };
 
 size_t HashOf(absl::string_view text, const InputTypes& inputs) {
@@ -130,47 +126,34 @@ int64_t BytesOf(const Entry& entry) {
 // Entries are found by hash alone, so that all comparing happens outside the lock. A newer entry
 // takes the place of one with the same hash.
 struct PlanCache::State {
-  using Entries = std::list<std::shared_ptr<const Entry>>;
+  State(int64_t capacity_bytes, Lowering lower)
+      : capacity_bytes(capacity_bytes), lower(std::move(lower)), entries(capacity_bytes) {}
 
   std::shared_ptr<const Entry> Touch(size_t hash) {
-    const std::lock_guard lock(mutex);
-    const auto found = by_hash.find(hash);
-    if (found == by_hash.end()) return nullptr;
-    entries.splice(entries.begin(), entries, found->second);
-    return entries.front();
+    const MutexLock lock(mutex);
+    const std::shared_ptr<const Entry>* found = entries.Find(hash);
+    return found == nullptr ? nullptr : *found;
   }
 
-  void Insert(std::shared_ptr<const Entry> entry) {
-    if (entry->bytes > capacity_bytes) return;
-    Entries evicted;  // destroyed once the lock is released
-    const std::lock_guard lock(mutex);
-    const auto evict = [&](Entries::iterator victim) {
-      bytes -= (*victim)->bytes;
-      by_hash.erase((*victim)->hash);
-      evicted.splice(evicted.end(), entries, victim);
-    };
-    if (const auto same = by_hash.find(entry->hash); same != by_hash.end()) evict(same->second);
-    while (bytes + entry->bytes > capacity_bytes) evict(std::prev(entries.end()));
-    bytes += entry->bytes;
-    entries.push_front(std::move(entry));
-    by_hash.emplace(entries.front()->hash, entries.begin());
+  void Insert(size_t hash, const std::shared_ptr<const Entry>& entry) {
+    const int64_t bytes = BytesOf(*entry);
+    if (bytes > capacity_bytes) return;
+    std::vector<std::shared_ptr<const Entry>> evicted;  // destroyed once the lock is released
+    const MutexLock lock(mutex);
+    evicted = entries.Insert(hash, entry, bytes);
   }
 
-  int64_t capacity_bytes = 0;
-  Lowering lower;
+  const int64_t capacity_bytes;
+  const Lowering lower;
   std::atomic<int64_t> hits = 0;
   std::atomic<int64_t> misses = 0;
 
-  std::mutex mutex;
-  int64_t bytes = 0;
-  Entries entries;  // the most recently used first
-  absl::flat_hash_map<size_t, Entries::iterator> by_hash;
+  Mutex mutex;
+  LruCache<size_t, std::shared_ptr<const Entry>> entries ABSL_GUARDED_BY(mutex);
 };
 
-PlanCache::PlanCache(int64_t capacity_bytes, Lowering lower) : state_(std::make_unique<State>()) {
-  state_->capacity_bytes = capacity_bytes;
-  state_->lower = std::move(lower);
-}
+PlanCache::PlanCache(int64_t capacity_bytes, Lowering lower)
+    : state_(std::make_unique<State>(capacity_bytes, std::move(lower))) {}
 
 PlanCache::~PlanCache() = default;
 
@@ -207,20 +190,18 @@ absl::StatusOr<std::shared_ptr<const Plan>> PlanCache::GetOrCompile(absl::string
              2 * kAllocationOverhead * std::ssize(inputs));
   HP_RETURN_IF_ERROR(meter.Spend(0));
   const auto entry = std::make_shared<Entry>(Entry{
-      .hash = HashOf(text, inputs),
       .text = std::string(text),
       .inputs = inputs,
       .answers = std::move(answers),
       .plan = plan,
   });
-  entry->bytes = BytesOf(*entry);
-  state_->Insert(entry);
+  state_->Insert(HashOf(text, inputs), entry);
   return entry->plan;
 }
 
 PlanCache::Stats PlanCache::stats() const {
-  const std::lock_guard lock(state_->mutex);
-  return {.hits = state_->hits, .misses = state_->misses, .bytes = state_->bytes};
+  const MutexLock lock(state_->mutex);
+  return {.hits = state_->hits, .misses = state_->misses, .bytes = state_->entries.bytes()};
 }
 
 }  // namespace halfpipe

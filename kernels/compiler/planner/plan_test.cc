@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <numeric>
 #include <string>
 #include <vector>
@@ -82,8 +83,52 @@ TEST(Plan, DescribesWhatWasFused) {
               ElementsAre(HasSubstr("matmul f16[512, 64] @ f16[64, 64]: add, gelu")));
 }
 
+TEST(Plan, ATopKIsAKindOfItsOwn) {
+  const Step ranked = PlanOf("s, i = topk(x, 5); return s, i").stages.at(0).steps.at(0);
+  EXPECT_EQ(std::get<TopKStep>(ranked.kind).k, 5);
+  EXPECT_EQ(ranked.product(), nullptr);
+  EXPECT_EQ(ranked.ExtentOf(std::get<TopKStep>(ranked.kind).values, 2, 4).highest, 4 * 5 - 1);
+
+  const Step search = PlanOf("y = argmax(row @ x.T, axis=1)").stages.at(0).steps.at(0);
+  EXPECT_EQ(std::get<TopKStep>(search.kind).k, 1);
+  EXPECT_EQ(search.product()->depth, 64);
+}
+
+TEST(Plan, LeavesOutARoundingOnlyIfAStoreRepeatsIt) {
+  const auto roundings = [](const std::string& text) {
+    const Tape tape = PlanOf(text).stages.at(0).steps.at(0).tape;
+    return std::ranges::count(tape, Op::kRoundToF16, &Instruction::op);
+  };
+  EXPECT_EQ(roundings("y = x + z"), 0);
+  EXPECT_EQ(roundings("y = f32(f16(x + z))"), 1);
+  EXPECT_EQ(roundings("y = bf16(f16(x + z))"), 1);
+  EXPECT_EQ(roundings("p = f16(x + z); q = p * 2; return p, q"), 1);
+}
+
+TEST(Plan, KnowsHowMuchOfAnInputSomeRowsRead) {
+  const auto read = [](const std::string& text, const std::string& name) {
+    const Plan plan = PlanOf(text);
+    const auto binding = std::ranges::find(plan.bindings, name, &Binding::name);
+    return plan.ElementsRead(static_cast<BufferId>(binding - plan.bindings.begin()), 0, 2, 10);
+  };
+  EXPECT_EQ(read("y = x @ w", "x"), 10 * 64);
+  EXPECT_EQ(read("y = x @ w", "w"), 64 * 64);
+  EXPECT_EQ(read("y = sum(x * x[::-1], axis=1)", "x"), 510 * 64);
+  EXPECT_EQ(read("y = sum(w[ids], axis=1)", "w"), 64 * 64);
+  EXPECT_EQ(read("y = sum(w[ids], axis=1)", "ids"), 10);
+}
+
+TEST(Plan, ReleasesATemporaryWithTheLastStageThatReadsIt) {
+  const Plan plan = PlanOf("t = ones([2048, 64]) @ w; y = (t @ t.T) @ t");
+  ASSERT_EQ(plan.stages.size(), 2);
+  ASSERT_EQ(plan.stages[0].allocated.size(), 1);
+  EXPECT_THAT(plan.stages[0].released, ElementsAre());
+  EXPECT_THAT(plan.stages[1].allocated, ElementsAre(plan.outputs[0].buffer));
+  EXPECT_THAT(plan.stages[1].released, ElementsAre(plan.stages[0].allocated[0]));
+}
+
 TEST(Plan, BoxesCoverARangeOfRowsInOrder) {
-  const Step step{.shape = {3, 4, 5, 2}, .row_rank = 1};
+  const LoopNest step{.shape = {3, 4, 5, 2}, .row_rank = 1};
   const Layout dense = DenseLayout(step.shape);
   for (int64_t begin = 0; begin < 60; ++begin) {
     for (int64_t end = begin + 1; end <= 60; ++end) {

@@ -42,8 +42,11 @@ class Simplifier {
   // The operands of `node` are already simplified.
   NodeId Add(Node node) {
     if (node.type.elements() == 0) return Constant(node.type, {});
-    if (IsElementwise(node)) return AddElementwise(std::move(node));
     switch (node.kind) {
+      case NodeKind::kRetype:
+      case NodeKind::kApply:
+      case NodeKind::kLookup:
+        return AddElementwise(std::move(node));
       case NodeKind::kView:
         return View(node.operands[0], node.type.shape, node.layout);
       case NodeKind::kGather:
@@ -57,7 +60,13 @@ class Simplifier {
           return Retype(node.operands[0], node);
         }
         break;
-      default:
+      case NodeKind::kBinding:
+      case NodeKind::kLiteral:
+      case NodeKind::kConstant:
+      case NodeKind::kIota:
+      case NodeKind::kProduct:
+      case NodeKind::kTopIndices:
+      case NodeKind::kTopValues:
         break;
     }
     return Intern(std::move(node));

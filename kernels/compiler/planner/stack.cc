@@ -2,7 +2,6 @@
 
 #include <utility>
 
-#include "kernels/compiler/planner/group.h"
 #include "kernels/compiler/planner/stages.h"
 
 namespace halfpipe {
@@ -34,7 +33,7 @@ Plan StackPlan(const Plan& plan, const std::vector<bool>& shared, int64_t count)
         Prepend(access.layout.strides,
                 access.buffer == kNoBuffer ? 0 : call_strides[access.buffer]);
       }
-      MergeAxes(step);  // which makes the calls more rows of a product with shared weights
+      step.MergeAxes();  // which makes the calls more rows of a product with shared weights
       steps.push_back(std::move(step));
     }
   }

@@ -5,6 +5,7 @@
 #include <span>
 #include <utility>
 
+#include "kernels/base/check.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/compiler/planner/cuts.h"
 
@@ -16,9 +17,8 @@ std::vector<BufferId> InputsInOrder(const Step& step, const Plan& plan) {
   std::vector<std::pair<int64_t, BufferId>> inputs;
   for (int index = 0; std::cmp_less(index, step.accesses.size()); ++index) {
     const BufferId buffer = step.accesses[index].buffer;
-    if (buffer == kNoBuffer || step.Writes(index)) continue;
-    const bool needed_whole = step.kind == Step::Kind::kProduct && index == step.product.right;
-    inputs.emplace_back(needed_whole ? 0 : plan.buffers[buffer].bytes(), buffer);
+    if (buffer == kNoBuffer || step.accesses[index].is_written) continue;
+    inputs.emplace_back(step.NeedsWhole(index) ? 0 : plan.buffers[buffer].bytes(), buffer);
   }
   std::ranges::sort(inputs);
   std::vector<BufferId> buffers;
@@ -38,8 +38,8 @@ absl::StatusOr<std::vector<int>> RunningOrder(const std::vector<Step>& steps, co
     HP_RETURN_IF_ERROR(meter.Spend(NanosecondsToScan(step)));
     for (const BufferId input : InputsInOrder(step, plan))
       needs[index].push_back(step_count + input);
-    for (int access = 0; std::cmp_less(access, step.accesses.size()); ++access) {
-      if (step.Writes(access)) needs[step_count + step.accesses[access].buffer].push_back(index);
+    for (const Access& access : step.accesses) {
+      if (access.is_written) needs[step_count + access.buffer].push_back(index);
     }
   }
   for (const Plan::Output& output : plan.outputs)
@@ -63,15 +63,34 @@ absl::StatusOr<std::vector<int>> RunningOrder(const std::vector<Step>& steps, co
   return order;
 }
 
-void RecordAccesses(const Step& step, int stage, std::vector<Buffer>& buffers) {
-  for (int index = 0; std::cmp_less(index, step.accesses.size()); ++index) {
-    const BufferId id = step.accesses[index].buffer;
-    if (id == kNoBuffer || buffers[id].role != Buffer::Role::kComputed) continue;
-    Buffer& buffer = buffers[id];
+template <typename T>
+void AppendMetered(std::vector<T>& list, T element, CompileMeter& meter) {
+  meter.Hold(list.empty() ? kBytes<T> + kAllocationOverhead : kGrowingBytes<T>);
+  list.push_back(element);
+}
+
+// Notes in each buffer that the plan's newest step uses it.
+void RecordAccessesOfLastStep(Plan& plan, CompileMeter& meter) {
+  const int stage = static_cast<int>(plan.stages.size()) - 1;
+  const int step = static_cast<int>(plan.stages[stage].steps.size()) - 1;
+  const std::vector<Access>& accesses = plan.stages[stage].steps[step].accesses;
+  for (int index = 0; index < std::ssize(accesses); ++index) {
+    const BufferId id = accesses[index].buffer;
+    if (id == kNoBuffer) continue;
+    Buffer& buffer = plan.buffers[id];
+    if (buffer.role != Buffer::Role::kComputed) {
+      if (buffer.reads.empty() || buffer.reads.back().stage != stage) {
+        AppendMetered(plan.stages[stage].inputs, id, meter);
+      }
+      AppendMetered(buffer.reads, {stage, step, index}, meter);
+      continue;
+    }
     buffer.last_stage = stage;
-    if (!step.Writes(index)) continue;
-    if (buffer.first_stage < 0) buffer.first_stage = stage;
-    buffer.last_write_stage = stage;
+    if (accesses[index].is_written) {
+      if (buffer.first_stage < 0) buffer.first_stage = stage;
+      buffer.last_write_stage = stage;
+    }
+    HP_DCHECK(buffer.first_stage >= 0);  // or it is read before it is written
   }
 }
 
@@ -85,14 +104,17 @@ absl::Status AddStage(std::span<Step> steps, Plan& plan, CompileMeter& meter) {
   for (Step& step : steps) {
     HP_RETURN_IF_ERROR(meter.Spend(2 * NanosecondsToScan(step)));
     shared.Add(step);
-    RecordAccesses(step, index, plan.buffers);
+    if (kDebugChecks) step.Verify(plan.buffers);
     stage.steps.push_back(std::move(step));
+    RecordAccessesOfLastStep(plan, meter);
   }
   for (const auto& [id, rows] : shared.written_rows()) {
     Buffer& buffer = plan.buffers[id];
     buffer.written_in_order = buffer.first_stage == index && rows % shared.rows() == 0;
   }
   stage.rows = shared.rows();
+  HP_DCHECK(std::ranges::all_of(
+      stage.steps, [&](const Step& step) { return step.row_count() % stage.rows == 0; }));
   return absl::OkStatus();
 }
 
@@ -136,6 +158,18 @@ absl::Status AssignCells(Stage& stage, std::vector<Buffer>& buffers, CompileMete
   return absl::OkStatus();
 }
 
+absl::Status ListLifetimes(Plan& plan, CompileMeter& meter) {
+  constexpr int64_t kNanosecondsPerBuffer = 20;
+  for (BufferId id = 0; id < std::ssize(plan.buffers); ++id) {
+    HP_RETURN_IF_ERROR(meter.Spend(kNanosecondsPerBuffer));
+    const Buffer& buffer = plan.buffers[id];
+    if (buffer.first_stage < 0 || buffer.cell >= 0) continue;
+    AppendMetered(plan.stages[buffer.first_stage].allocated, id, meter);
+    if (!buffer.is_output) AppendMetered(plan.stages[buffer.last_stage].released, id, meter);
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::Status ArrangeStages(std::vector<Step> steps, Plan& plan, CompileMeter& meter) {
@@ -167,7 +201,7 @@ absl::Status ArrangeStages(std::vector<Step> steps, Plan& plan, CompileMeter& me
     buffer.band_local = buffer.written_in_order && buffer.last_stage == buffer.first_stage;
   }
   for (Stage& stage : plan.stages) HP_RETURN_IF_ERROR(AssignCells(stage, plan.buffers, meter));
-  return absl::OkStatus();
+  return ListLifetimes(plan, meter);
 }
 
 }  // namespace halfpipe

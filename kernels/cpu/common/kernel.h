@@ -4,10 +4,14 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <string>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "kernels/compiler/plan/plan.h"
-#include "kernels/cpu/tape/walk.h"
+#include "kernels/cpu/common/grid.h"
+#include "kernels/cpu/common/strip.h"
+#include "kernels/cpu/common/tuning.h"
 
 namespace halfpipe::cpu {
 
@@ -20,26 +24,36 @@ class BandMemory {
   ~BandMemory() = default;
 };
 
+// Takes a block of one of the values that a tape hands back instead of storing.
+using ResultSink = absl::FunctionRef<void(const Rect& block, int result, Strip lanes)>;
+
 // A band's share of a step.
 struct Share {
   int64_t begin = 0;  // rows of the step
   int64_t end = 0;
-  int workers = 1;  // that should find a tile
-  // These two are set only while a tile runs. The workspace lasts through the kernel's passes.
+  // It should be cut into enough tiles to keep this many workers busy.
+  int workers = 1;
+  // These are set only while a tile runs. The workspace keeps its content through all the passes.
   const BandMemory* memory = nullptr;
   std::byte* workspace = nullptr;
+  // Gets what the tape yields. A kernel that wraps another sets it.
+  const ResultSink* yields = nullptr;
 
   int64_t rows() const { return end - begin; }
 };
 
-// Immutable, and refers to its plan. How a share is cut into tiles never changes a result.
+// A share goes through the kernel's passes in turn, and the tiles of one pass may run at once. How
+// a share is cut into tiles never changes a result. Immutable, and refers to its plan.
 class Kernel {
  public:
   struct Needs {
     int passes = 1;
+    // For each row of a share.
     int64_t workspace_row_bytes = 0;
     // Shares with fewer rows than this run slower.
     int64_t good_rows = 1;
+    // Shares run best if they start and end at multiples of this many rows.
+    int64_t row_multiple = 1;
     // For the whole step on one core, roughly.
     double seconds = 0;
   };
@@ -47,17 +61,25 @@ class Kernel {
   virtual ~Kernel() = default;
 
   virtual Needs needs() const = 0;
+  // For `explain`. Empty if there was nothing to choose.
+  virtual std::string algorithm() const { return ""; }
   // About the memory of the kernel itself.
   virtual int64_t footprint_bytes() const = 0;
   virtual int64_t TileCount(const Share& share, int pass) const = 0;
   virtual absl::Status RunTile(const Share& share, int pass, int64_t tile) const = 0;
 };
 
-// For maps, rows that fit a block, and rankings.
-std::unique_ptr<Kernel> MakeTapeKernel(const Plan& plan, const Step& step);
-// For reductions over rows that are longer than kLongestRow, or that run better columnwise.
-inline constexpr int64_t kLongestRow = 8192;
-std::unique_ptr<Kernel> MakeLongRowKernel(const Plan& plan, const Step& step);
-std::unique_ptr<Kernel> MakeProductKernel(const Plan& plan, const Step& step);
+// All that a kernel is made from, beside its kind's own parameters.
+struct StepContext {
+  const Plan& plan;
+  const LoopNest& nest;
+  const Tuning& tuning;
+};
+
+// One for each kind of step, in tape/, reduce/, matmul/ and rank/.
+std::unique_ptr<Kernel> MakeKernel(const StepContext& context, const MapStep& map);
+std::unique_ptr<Kernel> MakeKernel(const StepContext& context, const ReduceStep& reduce);
+std::unique_ptr<Kernel> MakeKernel(const StepContext& context, const ProductStep& product);
+std::unique_ptr<Kernel> MakeKernel(const StepContext& context, const TopKStep& top_k);
 
 }  // namespace halfpipe::cpu

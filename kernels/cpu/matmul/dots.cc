@@ -1,24 +1,28 @@
-#include "kernels/cpu/matmul/dots.h"
-
+// Batches of products with so few sums that one product cannot fill a vector: dot products, or the
+// chains of one very deep product. Each lane of a vector sums for a different product.
 #include <algorithm>
+#include <string>
 
-#include "kernels/cpu/common/grid.h"
+#include "kernels/base/status_macros.h"
 #include "kernels/cpu/common/scratch.h"
+#include "kernels/cpu/matmul/blocking.h"
+#include "kernels/cpu/matmul/strategy.h"
 #include "kernels/simd/matmul/microkernel.h"
 
 namespace halfpipe::cpu {
+namespace {
 
-absl::StatusOr<float*> DotProducts(const simd::Matrix& a, const simd::Matrix& b, int64_t count,
-                                   int64_t depth) {
+// Column i of `a` and of `b` are the two vectors of dot product i. `sums` has room for `count`
+// floats in whole vectors.
+absl::Status DotProducts(const simd::Matrix& a, const simd::Matrix& b, int64_t count, int64_t depth,
+                         float* sums) {
   constexpr int64_t kPanelDepth = 128;
   const simd::Microkernels& micro = simd::BestMicrokernels();
-  const int64_t panel_floats = kPanelDepth * micro.lanes;
-  const int64_t floats = 2 * panel_floats + RoundUp(count, micro.lanes);
-  thread_local Scratch scratch;
-  HP_ASSIGN_OR_RETURN(float* a_panel, scratch.Get<float>(floats));
-  std::fill_n(a_panel, floats, 0.0F);
+  const int64_t panel_floats = std::min(kPanelDepth, depth) * micro.lanes;
+  HP_ASSIGN_OR_RETURN(float* a_panel, PackingScratch(2 * panel_floats));
   float* b_panel = a_panel + panel_floats;
-  float* sums = b_panel + panel_floats;
+  std::fill_n(a_panel, 2 * panel_floats, 0.0F);
+  std::fill_n(sums, RoundUp(count, micro.lanes), 0.0F);
 
   for (int64_t first = 0; first < count; first += micro.lanes) {
     const int64_t lanes = std::min(micro.lanes, count - first);
@@ -32,12 +36,71 @@ absl::StatusOr<float*> DotProducts(const simd::Matrix& a, const simd::Matrix& b,
             next.PrefetcherFor(rows, lanes, rows * lanes / simd::kElementsPerTick);
         simd::WidenMatrix(factor.From(start, first), rows, lanes, panel, micro.lanes, ahead);
       };
-      pack(a.Transposed(), a_panel);
+      pack(a, a_panel);
       pack(b, b_panel);
       micro.multiply_lanes(a_panel, 1, b_panel, 1, rows, sums + first);
     }
   }
-  return sums;
+  return absl::OkStatus();
+}
+
+class DotsStrategy final : public Strategy {
+ public:
+  std::string name() const override { return "dot products across lanes"; }
+
+  bool CanRun(const Batch& shape) const override {
+    constexpr int64_t kMostSums = 4;
+    const Product& product = shape.first;
+    return product.rows * product.columns <= kMostSums && product.depth <= kChainDepth;
+  }
+
+  // Each of a product's sums reads its operands again. So with several, it takes well-filled
+  // vectors, and operands too deep for a small batch.
+  bool IsFastFor(const Batch& shape) const override {
+    const Product& product = shape.first;
+    if (product.rows * product.columns == 1) return shape.count > 1;
+    return shape.count >= 8 && product.depth >= 256;
+  }
+
+  Tiling TilingFor(const Batch& shape) const override {
+    constexpr int64_t kMultiplyAddsPerCall = 32 * kChainDepth;
+    constexpr int64_t kMostProducts = 4096;
+    Tiling tiling = PanelTiling();
+    tiling.most_products = std::min(kMultiplyAddsPerCall / shape.first.depth, kMostProducts);
+    // A whole number of the widest vectors.
+    tiling.most_products = RoundUp(tiling.most_products, 16);
+    return tiling;
+  }
+
+  absl::StatusOr<Strip> Multiply(const Batch& batch, Strip output) const override {
+    // The last of a batch, or a partial chain, may come alone.
+    if (batch.count == 1) return Panels(Orientation::kAsGiven).Multiply(batch, output);
+    const auto& [a, b, rows, columns, depth] = batch.first;
+    const int64_t each = rows * columns;
+    const int64_t pitch = RoundUp(batch.count, simd::BestMicrokernels().lanes);
+    thread_local Scratch scratch;
+    HP_ASSIGN_OR_RETURN(float* by_sum, scratch.Get<float>(2 * each * pitch));
+    for (int64_t sum = 0; sum < each; ++sum) {
+      const simd::Matrix lefts{a.From(sum / columns, 0).data, a.dtype, a.column_stride,
+                               batch.a_stride};
+      const simd::Matrix rights{b.From(0, sum % columns).data, b.dtype, b.row_stride,
+                                batch.b_stride};
+      HP_RETURN_IF_ERROR(DotProducts(lefts, rights, batch.count, depth, by_sum + sum * pitch));
+    }
+    if (each == 1) return StripOfFloats(by_sum, 1);
+    float* by_product = by_sum + each * pitch;
+    simd::Prefetcher none;
+    simd::WidenMatrix(simd::MatrixOfFloats(by_sum, pitch).Transposed(), batch.count, each,
+                      by_product, each, none);
+    return StripOfFloats(by_product, columns);
+  }
+};
+
+}  // namespace
+
+const Strategy& Dots() {
+  static const DotsStrategy strategy;
+  return strategy;
 }
 
 }  // namespace halfpipe::cpu

@@ -35,7 +35,7 @@ struct Paired {
   static constexpr int64_t kDepthPerWord = 2;
 
   static const simd::Microkernels::ByVectors& Kernels(const simd::Microkernels& micro) {
-    return *micro.on_pairs;
+    return micro.on_pairs;
   }
   static bool PackA(const simd::Matrix& a, int64_t rows, int64_t depth, float* to, int64_t pitch,
                     simd::Prefetcher& ahead) {

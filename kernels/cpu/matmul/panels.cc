@@ -1,18 +1,15 @@
-// Neither operand is ever packed whole. A block of `a` is packed into L2, and `b` passes by it one
-// packed panel at a time, while the next panel is prefetched. So weights are held once, as they
-// came, and are read from memory at their own size.
-#include "kernels/cpu/matmul/panels.h"
-
-#include <unistd.h>
-
+// The general strategy, in the manner of BLIS. A block of `a` is packed into L2, and `b` passes by
+// it one packed panel at a time, while the next panel is prefetched. Neither operand is ever packed
+// whole, so weights are held once, as they came, and are read from memory at their own size.
 #include <algorithm>
 
+#include "kernels/base/status_macros.h"
+#include "kernels/cpu/common/grid.h"
 #include "kernels/cpu/common/scratch.h"
+#include "kernels/cpu/matmul/blocking.h"
+#include "kernels/cpu/matmul/chained_strategy.h"
 #include "kernels/cpu/matmul/packing.h"
 #include "kernels/cpu/matmul/row_groups.h"
-#include "kernels/cpu/matmul/streaming.h"
-#include "kernels/cpu/tape/tape_program.h"
-#include "kernels/simd/lanes/lane_kernels.h"
 #include "kernels/simd/matmul/microkernel.h"
 
 namespace halfpipe::cpu {
@@ -20,21 +17,6 @@ namespace {
 
 using simd::Microkernels;
 using simd::Prefetcher;
-
-constexpr int64_t kFloatBytes = sizeof(float);
-
-struct CacheFloats {
-  int64_t l1 = 0;
-  int64_t l2 = 0;
-};
-
-// A system that does not know its caches says 0.
-const CacheFloats& Caches() {
-  static const CacheFloats caches = {
-      std::clamp<int64_t>(sysconf(_SC_LEVEL1_DCACHE_SIZE), 32 << 10, 128 << 10) / kFloatBytes,
-      std::clamp<int64_t>(sysconf(_SC_LEVEL2_CACHE_SIZE), 512 << 10, 2 << 20) / kFloatBytes};
-  return caches;
-}
 
 struct Blocking {
   int64_t panel_columns = 0;
@@ -79,7 +61,7 @@ class ChainMultiplier {
   absl::StatusOr<bool> Run(float* sums, int64_t pitch) {
     const int64_t a_floats = product_.rows * a_pitch_;
     const int64_t b_floats = blocking_.panel_columns * WordsOf(blocking_.panel_depth);
-    HP_ASSIGN_OR_RETURN(packed_a_, PackingRoom(a_floats + b_floats));
+    HP_ASSIGN_OR_RETURN(packed_a_, PackingScratch(a_floats + b_floats));
     float* packed_b = packed_a_ + a_floats;
     const Microkernels::ByVectors& kernels = Packing::Kernels(micro_);
 
@@ -164,87 +146,53 @@ class ChainMultiplier {
   Prefetcher next_a_;  // gets the ticks that `b` leaves over
 };
 
-absl::Status MultiplyChain(Product product, const Microkernels& micro, float* sums, int64_t pitch) {
-  HP_ASSIGN_OR_RETURN(const int64_t done, MultiplyInPlace(product, sums, pitch));
-  if (done == product.columns) return absl::OkStatus();
-  product.b = product.b.From(0, done);
-  product.columns -= done;
-  if (micro.on_pairs != nullptr && product.a.dtype == DType::kBf16 &&
-      product.b.dtype == DType::kBf16) {
-    HP_ASSIGN_OR_RETURN(const bool suits,
-                        ChainMultiplier<Paired>(product, micro).Run(sums + done, pitch));
-    if (suits) return absl::OkStatus();
-  }
-  return ChainMultiplier<Widened>(product, micro).Run(sums + done, pitch).status();
-}
+class PanelsStrategy final : public ChainedStrategy {
+ public:
+  using ChainedStrategy::ChainedStrategy;
 
-// The result's rows are `pitch` floats apart, and are followed by as much free memory.
-absl::StatusOr<float*> SumChains(const Product& product, int64_t pitch, const Microkernels& micro) {
-  thread_local Scratch scratch;
-  const int64_t floats = product.rows * pitch;
-  HP_ASSIGN_OR_RETURN(float* total, scratch.Get<float>(2 * floats));
-  for (int64_t start = 0; start < product.depth; start += kChainDepth) {
-    HP_RETURN_IF_ERROR(
-        MultiplyChain(product.ChainAt(start), micro, start == 0 ? total : total + floats, pitch));
-    if (start == 0) continue;
-    simd::FindOpKernel(Op::kAdd, simd::Form::kLanes, {})(total, total, total + floats, nullptr,
-                                                         floats);
-  }
-  return total;
-}
+ private:
+  const char* base_name() const override { return "packed panels"; }
+  bool CanRunChain(const Product& /*chain*/) const override { return true; }
+  bool IsFastForChain(const Product& /*chain*/) const override { return true; }
 
-// Few columns leave vectors part empty, or too few sums to hide latency. But then the result must
-// be transposed back, which only a deep product repays.
-bool RunsBetterTransposed(const Product& product, const Microkernels& micro) {
-  if (2 * product.columns <= micro.lanes) return product.rows > product.columns;
-  const int64_t panel = PanelColumns();
-  return product.columns < panel && product.columns % (2 * micro.lanes) != 0 &&
-         product.rows >= panel && product.depth >= 64;
-}
+  absl::Status MultiplyChain(const Product& chain, float* sums, int64_t pitch) const override {
+    return MultiplyByPanels(chain, sums, pitch);
+  }
+};
+
+// The same loops around the dot instruction of AVX512-BF16, which does two steps of depth at once.
+class PanelsOfPairsStrategy final : public ChainedStrategy {
+ public:
+  using ChainedStrategy::ChainedStrategy;
+
+ private:
+  const char* base_name() const override { return "packed panels of bf16 pairs"; }
+
+  bool CanRunChain(const Product& chain) const override {
+    return simd::CanPair(chain.a) && simd::CanPair(chain.b);
+  }
+  bool IsFastForChain(const Product& /*chain*/) const override {
+    return simd::BestMicrokernels().pairs_are_faster;
+  }
+
+  absl::Status MultiplyChain(const Product& chain, float* sums, int64_t pitch) const override {
+    HP_ASSIGN_OR_RETURN(const bool done,
+                        ChainMultiplier<Paired>(chain, simd::BestMicrokernels()).Run(sums, pitch));
+    // Only the data can tell whether the instruction would give other bits than f32 does.
+    return done ? absl::OkStatus() : MultiplyByPanels(chain, sums, pitch);
+  }
+};
 
 }  // namespace
 
-absl::StatusOr<Strip> Multiply(const Product& product) {
-  const Microkernels& micro = simd::BestMicrokernels();
-  const bool swaps = RunsBetterTransposed(product, micro);
-  const Product computed = swaps ? Product{product.b.Transposed(), product.a.Transposed(),
-                                           product.columns, product.rows, product.depth}
-                                 : product;
-  const int64_t pitch = RoundUp(computed.columns, micro.lanes);
-  HP_ASSIGN_OR_RETURN(float* sums, SumChains(computed, pitch, micro));
-  if (!swaps && (product.columns >= kNarrowRow || product.columns == pitch)) {
-    return Strip{reinterpret_cast<std::byte*>(sums), pitch * kFloatBytes};
-  }
-  float* packed = sums + computed.rows * pitch;
-  const simd::Matrix spaced = simd::MatrixOfFloats(sums, pitch);
-  Prefetcher none;
-  simd::WidenMatrix(swaps ? spaced.Transposed() : spaced, product.rows, product.columns, packed,
-                    product.columns, none);
-  return Strip{reinterpret_cast<std::byte*>(packed), product.columns * kFloatBytes};
+absl::Status MultiplyByPanels(const Product& chain, float* sums, int64_t pitch) {
+  return ChainMultiplier<Widened>(chain, simd::BestMicrokernels()).Run(sums, pitch).status();
 }
 
-absl::StatusOr<bool> MultiplyInto(const Product& product, Strip to) {
-  constexpr int64_t kPageBytes = 4096;  // rows that are whole pages apart evict each other
-  const Microkernels& micro = simd::BestMicrokernels();
-  if (product.depth > kChainDepth || product.columns % micro.lanes != 0 ||
-      to.pitch % kPageBytes == 0 || RunsBetterTransposed(product, micro)) {
-    return false;
-  }
-  HP_RETURN_IF_ERROR(
-      MultiplyChain(product, micro, reinterpret_cast<float*>(to.data), to.pitch / kFloatBytes));
-  return true;
-}
+const Strategy& Panels(Orientation orientation) { return InstanceOf<PanelsStrategy>(orientation); }
 
-absl::StatusOr<float*> PackingRoom(int64_t floats) {
-  thread_local Scratch scratch;
-  return scratch.Get<float>(floats);
-}
-
-int64_t MaxTileElements() { return Caches().l2 * 2 / 5; }
-
-int64_t PanelColumns() {
-  const Microkernels& micro = simd::BestMicrokernels();
-  return micro.max_vectors * micro.lanes;
+const Strategy& PanelsOfPairs(Orientation orientation) {
+  return InstanceOf<PanelsOfPairsStrategy>(orientation);
 }
 
 }  // namespace halfpipe::cpu

@@ -3,16 +3,10 @@
 #include <algorithm>
 #include <numeric>
 
-#include "kernels/cpu/matmul/panels.h"
-
 namespace halfpipe::cpu {
 namespace {
 
-// Work is counted in multiply-adds. These are the costs of fetching and widening an operand's
-// element, of storing a sum, and of starting on a matrix.
-constexpr int64_t kFetchWork = 10;
-constexpr int64_t kSumWork = 16;
-constexpr int64_t kMatrixWork = 2000;
+// Work is counted in multiply-adds.
 constexpr double kSecondsPerWork = 2e-11;
 // Less is not worth handing to another core, and more would keep other calls waiting.
 constexpr double kLeastTileWork = 3e5;
@@ -23,15 +17,16 @@ constexpr double kAmpleTileWork = 1e7;
 constexpr int64_t kAmpleColumns = 256;
 
 double WorkOfSum(const ProductSize& size) {
-  return static_cast<double>(size.depth + kSumWork) + size.tape_seconds / kSecondsPerWork;
+  return static_cast<double>(size.depth) + size.costs.per_sum + size.tape_seconds / kSecondsPerWork;
 }
 
 double WorkOf(const ProductSize& size, int64_t rows) {
   const auto depth = static_cast<double>(size.depth);
   const auto columns = static_cast<double>(size.columns);
-  return static_cast<double>(rows) * (columns * WorkOfSum(size) + depth * kFetchWork) +
+  return static_cast<double>(rows) *
+             (columns * WorkOfSum(size) + depth * size.costs.per_operand_element) +
          static_cast<double>(DivideUp(rows, size.rows)) *
-             (columns * depth * kFetchWork + kMatrixWork);
+             (columns * depth * size.costs.per_operand_element + size.costs.per_product);
 }
 
 int64_t Fitting(double each, double work) {
@@ -44,7 +39,8 @@ double SecondsToMultiply(const ProductSize& size, int64_t rows) {
   return WorkOf(size, rows) * kSecondsPerWork;
 }
 
-ProductTiles::ProductTiles(const ProductSize& size, int64_t tile_depth, const Share& share)
+ProductTiles::ProductTiles(const ProductSize& size, int64_t tile_depth, const Tiling& tiling,
+                           const Share& share)
     : begin_(share.begin), end_(share.end), period_(size.rows) {
   if (begin_ / size.rows == (end_ - 1) / size.rows) origin_ = begin_;
   const double of_worker = WorkOf(size, share.rows()) / share.workers;
@@ -53,16 +49,18 @@ ProductTiles::ProductTiles(const ProductSize& size, int64_t tile_depth, const Sh
       share.workers == 1
           ? most_work
           : std::min(most_work, std::max(of_worker / kTilesPerWorker, kAmpleTileWork));
-  const int64_t panel = PanelColumns();
+  const int64_t panel = tiling.column_step;
   const int64_t rows = std::min(size.rows, share.rows());
 
   // Columns are cut first, down to one panel, since each tile fetches its own part of `b`.
-  const ProductSize tiled{size.rows, size.columns, tile_depth, size.tape_seconds};
+  ProductSize tiled = size;
+  tiled.depth = tile_depth;
   const double row_work =
-      static_cast<double>(std::min(panel, size.columns) + kFetchWork) * WorkOfSum(tiled);
-  const int64_t most_rows = std::clamp<int64_t>(Fitting(row_work, most_work), 16, kMaxTileRows);
-  // A narrow product may run transposed, with its rows as panels.
-  const int64_t row_step = size.columns < panel && most_rows >= panel ? panel : 1;
+      (static_cast<double>(std::min(panel, size.columns)) + size.costs.per_operand_element) *
+      WorkOfSum(tiled);
+  const int64_t most_rows =
+      std::clamp(Fitting(row_work, most_work), tiling.least_rows, tiling.most_rows);
+  const int64_t row_step = most_rows >= tiling.row_step ? tiling.row_step : 1;
   group_rows_ = std::min(rows, EvenPart(rows, most_rows / row_step * row_step, row_step));
 
   const double tile_work = WorkOf(tiled, group_rows_);
@@ -70,7 +68,7 @@ ProductTiles::ProductTiles(const ProductSize& size, int64_t tile_depth, const Sh
   const int64_t most_columns =
       std::min({Fitting(column_work, most_work) + 1,
                 std::max(Fitting(column_work, good_work) + 1, kAmpleColumns),
-                MaxTileElements() / group_rows_});
+                tiling.most_elements / group_rows_});
   if (group_rows_ == size.rows) period_ = group_rows_ *= Fitting(tile_work, good_work);
 
   const int64_t first = GroupOf(begin_);

@@ -5,6 +5,7 @@
 
 #include "kernels/cpu/common/grid.h"
 #include "kernels/cpu/common/kernel.h"
+#include "kernels/cpu/matmul/strategy.h"
 
 namespace halfpipe::cpu {
 
@@ -14,6 +15,7 @@ struct ProductSize {
   int64_t columns = 1;
   int64_t depth = 1;
   double tape_seconds = 0;  // for each sum
+  Costs costs;
 };
 
 // For `rows` of the batch on one core, roughly.
@@ -23,7 +25,8 @@ double SecondsToMultiply(const ProductSize& size, int64_t rows);
 class ProductTiles {
  public:
   // A tile goes through `tile_depth` of the depth.
-  ProductTiles(const ProductSize& size, int64_t tile_depth, const Share& share);
+  ProductTiles(const ProductSize& size, int64_t tile_depth, const Tiling& tiling,
+               const Share& share);
 
   int64_t size() const { return grid_.size(); }
   Rect operator[](int64_t index) const;

@@ -1,9 +1,12 @@
-#include "kernels/cpu/matmul/small_batch.h"
-
+// Batches of matrices so small that setting up the blocking for each would take longer than
+// multiplying it. Both operands are packed whole, in L1.
 #include <algorithm>
+#include <string>
 
 #include "kernels/base/status_macros.h"
+#include "kernels/cpu/matmul/blocking.h"
 #include "kernels/cpu/matmul/row_groups.h"
+#include "kernels/cpu/matmul/strategy.h"
 #include "kernels/simd/matmul/microkernel.h"
 
 namespace halfpipe::cpu {
@@ -17,11 +20,6 @@ using simd::Prefetcher;
 constexpr int64_t kMostFactorFloats = 4096;
 constexpr int64_t kMostSums = 4096;
 
-Matrix Nth(Matrix first, int64_t index, int64_t stride) {
-  first.data += index * stride * SizeOf(first.dtype);
-  return first;
-}
-
 // The elements from a matrix's first to its last. One that runs backwards counts as vast.
 int64_t SpanOf(const Matrix& matrix, int64_t rows, int64_t columns) {
   if (matrix.row_stride < 0 || matrix.column_stride < 0) return kMaxElements;
@@ -29,13 +27,14 @@ int64_t SpanOf(const Matrix& matrix, int64_t rows, int64_t columns) {
 }
 
 // Each lane of a vector works on a matrix of its own.
-absl::StatusOr<Strip> SideBySide(const Batch& batch, int64_t a_span, int64_t b_span,
-                                 const Microkernels& micro) {
+absl::StatusOr<Strip> AcrossLanes(const Batch& batch, const Microkernels& micro) {
   const auto& [a, b, rows, columns, depth] = batch.first;
+  const int64_t a_span = SpanOf(a, rows, depth);
+  const int64_t b_span = SpanOf(b, depth, columns);
   const int64_t lanes = micro.lanes;
   const int64_t each = rows * columns;
   HP_ASSIGN_OR_RETURN(float* a_lanes,
-                      PackingRoom((a_span + b_span + each) * lanes + batch.count * each));
+                      PackingScratch((a_span + b_span + each) * lanes + batch.count * each));
   float* b_lanes = a_lanes + a_span * lanes;
   float* c_lanes = b_lanes + b_span * lanes;
   float* sums = c_lanes + each * lanes;
@@ -45,11 +44,11 @@ absl::StatusOr<Strip> SideBySide(const Batch& batch, int64_t a_span, int64_t b_s
   for (int64_t first = 0; first < batch.count; first += lanes) {
     const int64_t count = std::min(lanes, batch.count - first);
     const auto spread = [&](const Matrix& factor, int64_t stride, int64_t span, float* to) {
-      const Matrix spans{Nth(factor, first, stride).data, factor.dtype, 1, stride};
+      const Matrix spans{factor.data, factor.dtype, 1, stride};
       simd::WidenMatrix(spans, span, count, to, lanes, none);
     };
-    spread(a, batch.a_stride, a_span, a_lanes);
-    spread(b, batch.b_stride, b_span, b_lanes);
+    spread(batch[first].a, batch.a_stride, a_span, a_lanes);
+    spread(batch[first].b, batch.b_stride, b_span, b_lanes);
     std::fill(c_lanes, sums, 0.0F);
     for (int64_t row = 0; row < rows; ++row) {
       for (int64_t column = 0; column < columns; ++column) {
@@ -61,7 +60,7 @@ absl::StatusOr<Strip> SideBySide(const Batch& batch, int64_t a_span, int64_t b_s
     simd::WidenMatrix(simd::MatrixOfFloats(c_lanes, lanes).Transposed(), count, each,
                       sums + first * each, each, none);
   }
-  return Strip{reinterpret_cast<std::byte*>(sums), columns * int64_t{sizeof(float)}};
+  return StripOfFloats(sums, columns);
 }
 
 absl::StatusOr<Strip> OneByOne(const Batch& batch, const Microkernels& micro) {
@@ -71,7 +70,7 @@ absl::StatusOr<Strip> OneByOne(const Batch& batch, const Microkernels& micro) {
   // Each row's spare lanes land on the next row. So rows are stored in order, which a microkernel
   // does, and the last is followed by room for them.
   const int64_t sum_floats = batch.count * rows * columns + width;
-  HP_ASSIGN_OR_RETURN(float* panel, PackingRoom(depth * (width + rows) + sum_floats));
+  HP_ASSIGN_OR_RETURN(float* panel, PackingScratch(depth * (width + rows) + sum_floats));
   float* packed_a = panel + depth * width;
   float* sums = packed_a + depth * rows;
   std::fill(panel, packed_a, 0.0F);
@@ -79,8 +78,8 @@ absl::StatusOr<Strip> OneByOne(const Batch& batch, const Microkernels& micro) {
   const RowGroups groups(rows);
   Prefetcher none;
   for (int64_t index = 0; index < batch.count; ++index) {
-    simd::WidenMatrix(Nth(a, index, batch.a_stride), rows, depth, packed_a, depth, none);
-    simd::WidenMatrix(Nth(b, index, batch.b_stride), depth, columns, panel, width, none);
+    simd::WidenMatrix(batch[index].a, rows, depth, packed_a, depth, none);
+    simd::WidenMatrix(batch[index].b, depth, columns, panel, width, none);
     const simd::MicroProduct whole{.a = packed_a,
                                    .a_pitch = depth,
                                    .b = panel,
@@ -92,29 +91,76 @@ absl::StatusOr<Strip> OneByOne(const Batch& batch, const Microkernels& micro) {
       kernels[part_rows - 1](part, none);
     });
   }
-  return Strip{reinterpret_cast<std::byte*>(sums), columns * int64_t{sizeof(float)}};
+  return StripOfFloats(sums, columns);
 }
+
+class SmallBatchStrategy : public Strategy {
+ public:
+  std::string name() const override { return "small batch"; }
+
+  bool CanRun(const Batch& shape) const override {
+    const auto& [a, b, rows, columns, depth] = shape.first;
+    const int64_t width = RoundUp(columns, simd::BestMicrokernels().lanes);
+    return width <= PanelColumns() && rows <= PanelTiling().most_rows &&
+           rows * columns <= kMostSums && depth <= kMostFactorFloats / (width + rows);
+  }
+
+  bool IsFastFor(const Batch& shape) const override { return CountPerCall(shape) > 1; }
+
+  Tiling TilingFor(const Batch& shape) const override {
+    Tiling tiling = PanelTiling();
+    tiling.least_rows = shape.first.rows;  // so that no tile cuts a matrix
+    tiling.most_products = CountPerCall(shape);
+    return tiling;
+  }
+
+  absl::StatusOr<Strip> Multiply(const Batch& batch, Strip /*output*/) const override {
+    return OneByOne(batch, simd::BestMicrokernels());
+  }
+
+ protected:
+  static int64_t CountPerCall(const Batch& shape) {
+    return std::min(shape.count, kMostSums / (shape.first.rows * shape.first.columns));
+  }
+};
+
+class AcrossLanesStrategy final : public SmallBatchStrategy {
+ public:
+  std::string name() const override { return "small batch across lanes"; }
+
+  bool CanRun(const Batch& shape) const override {
+    return SmallBatchStrategy::CanRun(shape) && ElementsPerLane(shape.first) <= kMostFactorFloats;
+  }
+
+  bool IsFastFor(const Batch& shape) const override {
+    // Beyond this, transposing every element takes longer than partly empty vectors do.
+    constexpr int64_t kMostElements = 256;
+    return SmallBatchStrategy::IsFastFor(shape) &&
+           2 * CountPerCall(shape) >= simd::BestMicrokernels().lanes &&
+           ElementsPerLane(shape.first) <= kMostElements;
+  }
+
+  absl::StatusOr<Strip> Multiply(const Batch& batch, Strip /*output*/) const override {
+    return AcrossLanes(batch, simd::BestMicrokernels());
+  }
+
+ private:
+  static int64_t ElementsPerLane(const Product& product) {
+    const auto& [a, b, rows, columns, depth] = product;
+    return SpanOf(a, rows, depth) + SpanOf(b, depth, columns) + rows * columns;
+  }
+};
 
 }  // namespace
 
-int64_t MostInBatch(const Product& product) {
-  const int64_t width = RoundUp(product.columns, simd::BestMicrokernels().lanes);
-  if (width > PanelColumns() || product.depth > kMostFactorFloats / (width + product.rows))
-    return 0;
-  return kMostSums / (product.rows * product.columns);
+const Strategy& SmallBatch() {
+  static const SmallBatchStrategy strategy;
+  return strategy;
 }
 
-absl::StatusOr<Strip> MultiplyBatch(const Batch& batch) {
-  // Beyond this, transposing every element takes longer than part-empty vectors do.
-  constexpr int64_t kMostSideBySide = 256;
-  const Microkernels& micro = simd::BestMicrokernels();
-  const auto& [a, b, rows, columns, depth] = batch.first;
-  const int64_t a_span = SpanOf(a, rows, depth);
-  const int64_t b_span = SpanOf(b, depth, columns);
-  if (2 * batch.count >= micro.lanes && a_span + b_span + rows * columns <= kMostSideBySide) {
-    return SideBySide(batch, a_span, b_span, micro);
-  }
-  return OneByOne(batch, micro);
+const Strategy& SmallBatchAcrossLanes() {
+  static const AcrossLanesStrategy strategy;
+  return strategy;
 }
 
 }  // namespace halfpipe::cpu

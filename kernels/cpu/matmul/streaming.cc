@@ -1,10 +1,11 @@
-// Memory is the limit here, so `b` is read once, 16 rows or columns side by side, and widened in
-// registers. Prefetches run ahead of that in the order that memory likes best.
-#include "kernels/cpu/matmul/streaming.h"
-
+// Products of so few rows that reading `b` from memory is most of the work. It is not packed, but
+// streamed through once, 16 rows or columns at a time, and widened in registers.
 #include <algorithm>
 
+#include "kernels/base/status_macros.h"
 #include "kernels/cpu/common/scratch.h"
+#include "kernels/cpu/matmul/blocking.h"
+#include "kernels/cpu/matmul/chained_strategy.h"
 #include "kernels/cpu/matmul/row_groups.h"
 #include "kernels/simd/matmul/microkernel.h"
 #include "kernels/simd/processor.h"
@@ -15,31 +16,30 @@ namespace {
 using simd::Microkernels;
 using simd::Prefetcher;
 
-constexpr int64_t kRuns = Microkernels::kColumnsInPlace;
+constexpr int64_t kStreams = Microkernels::kColumnsInPlace;
 
-// Each run is a row of `b`.
-absl::StatusOr<int64_t> AlongRows(const Product& product, const Microkernels::ByRows& kernels,
-                                  float* sums, int64_t pitch) {
+// Computes the first `columns`, which are whole panels. Each memory stream is a row of `b`.
+absl::Status AlongRows(const Product& product, int64_t columns, const Microkernels::ByRows& kernels,
+                       float* sums, int64_t pitch) {
   const RowGroups groups(product.rows);
-  // With more sums, loading and storing them less often is worth more runs.
-  const int64_t runs = kRuns * groups.size();
+  // With more sums, loading and storing them less often is worth more streams.
+  const int64_t streams = kStreams * groups.size();
   const int64_t width = PanelColumns();
-  const int64_t columns = product.columns / width * width;
   const int64_t a_pitch = OddLinesOf(product.depth);
-  HP_ASSIGN_OR_RETURN(float* a, PackingRoom(product.rows * a_pitch));
+  HP_ASSIGN_OR_RETURN(float* a, PackingScratch(product.rows * a_pitch));
   Prefetcher none;
   simd::WidenMatrix(product.a, product.rows, product.depth, a, a_pitch, none);
-  for (int64_t start = 0; start < product.depth; start += runs) {
+  for (int64_t start = 0; start < product.depth; start += streams) {
     simd::MicroProduct whole{.a = a + start,
                              .a_pitch = a_pitch,
                              .b_pitch = product.b.row_stride,
-                             .depth = std::min(runs, product.depth - start),
+                             .depth = std::min(streams, product.depth - start),
                              .c_pitch = pitch,
                              .starts_chain = start == 0};
-    const int64_t ticks = columns / width * groups.size() * runs / simd::kDepthPerTick;
+    const int64_t ticks = columns / width * groups.size() * streams / simd::kDepthPerTick;
     const int64_t next = start + whole.depth;
-    Prefetcher ahead =
-        product.b.From(next, 0).PrefetcherFor(std::min(runs, product.depth - next), columns, ticks);
+    Prefetcher ahead = product.b.From(next, 0).PrefetcherFor(
+        std::min(streams, product.depth - next), columns, ticks);
     for (int64_t column = 0; column < columns; column += width) {
       whole.b = product.b.From(start, column).data;
       whole.c = sums + column;
@@ -48,7 +48,7 @@ absl::StatusOr<int64_t> AlongRows(const Product& product, const Microkernels::By
       });
     }
   }
-  return columns;
+  return absl::OkStatus();
 }
 
 // In the order that Microkernels::InPlace::down_columns asks for.
@@ -66,58 +66,124 @@ void PackSteps(const Product& product, int64_t step, float* to) {
                     to + steps * step_floats, step, none);
 }
 
-// Where memory likes many runs, each is a 16th of the columns, one after the other, so that even
-// short columns make long runs. Their sums come mixed. Otherwise 16 neighbours go together.
-absl::StatusOr<int64_t> DownColumns(const Product& product, Microkernels::Kernel kernel,
-                                    int64_t step, float* sums, int64_t pitch) {
-  const int64_t run = simd::PreferredStreams() > 1 ? product.columns / kRuns : 0;
+// A CPU that wants many streams gets 16 long ones: each passes through its own 16th of the columns,
+// which lie end to end. The sums then come out interleaved, and are transposed back below. Other
+// CPUs, and the columns that are left over, take 16 neighbours at a time.
+absl::Status DownColumns(const Product& product, Microkernels::Kernel kernel, int64_t step,
+                         float* sums, int64_t pitch) {
+  const int64_t share = simd::PreferredStreams() > 1 ? product.columns / kStreams : 0;
   const int64_t a_floats = product.rows * RoundUp(product.depth, step);
-  const int64_t mixed_pitch = OddLinesOf(run * kRuns);
-  HP_ASSIGN_OR_RETURN(float* a, PackingRoom(a_floats + product.rows * mixed_pitch));
-  float* mixed = a + a_floats;
+  const int64_t interleaved_pitch = OddLinesOf(share * kStreams);
+  HP_ASSIGN_OR_RETURN(float* a, PackingScratch(a_floats + product.rows * interleaved_pitch));
+  float* interleaved = a + a_floats;
   PackSteps(product, step, a);
 
   const auto multiply = [&](const simd::Matrix& b, const simd::Matrix& later, float* c,
                             int64_t c_pitch) {
     Prefetcher ahead =
-        later.PrefetcherFor(product.depth, kRuns, product.depth / simd::kDepthPerTick);
+        later.PrefetcherFor(product.depth, kStreams, product.depth / simd::kDepthPerTick);
     kernel({a, 0, b.data, b.column_stride, product.depth, c, c_pitch, /*starts_chain=*/true},
            ahead);
   };
-  for (int64_t column = 0; column < run; ++column) {
+  for (int64_t column = 0; column < share; ++column) {
     constexpr int64_t kStepsAhead = 8;
     simd::Matrix spaced = product.b.From(0, column);
-    spaced.column_stride *= run;
-    multiply(spaced, spaced.From(kStepsAhead * step, 0), mixed + column * kRuns, mixed_pitch);
+    spaced.column_stride *= share;
+    multiply(spaced, spaced.From(kStepsAhead * step, 0), interleaved + column * kStreams,
+             interleaved_pitch);
   }
   Prefetcher none;
-  for (int64_t row = 0; run > 0 && row < product.rows; ++row) {
-    simd::WidenMatrix(simd::MatrixOfFloats(mixed + row * mixed_pitch, kRuns).Transposed(), kRuns,
-                      run, sums + row * pitch, run, none);
+  for (int64_t row = 0; share > 0 && row < product.rows; ++row) {
+    simd::WidenMatrix(
+        simd::MatrixOfFloats(interleaved + row * interleaved_pitch, kStreams).Transposed(),
+        kStreams, share, sums + row * pitch, share, none);
   }
-  for (int64_t next = run * kRuns; next < product.columns; next += kRuns) {
-    const int64_t column = std::min(next, product.columns - kRuns);
-    multiply(product.b.From(0, column), product.b.From(0, column + kRuns), sums + column, pitch);
+  for (int64_t next = share * kStreams; next < product.columns; next += kStreams) {
+    const int64_t column = std::min(next, product.columns - kStreams);
+    multiply(product.b.From(0, column), product.b.From(0, column + kStreams), sums + column, pitch);
   }
-  return product.columns;
+  return absl::OkStatus();
 }
+
+// For a `b` whose rows are contiguous, as in `x @ w`.
+class StreamingRowsStrategy final : public ChainedStrategy {
+ public:
+  using ChainedStrategy::ChainedStrategy;
+
+ private:
+  static const Microkernels::ByRows& KernelsFor(const Product& chain) {
+    return simd::BestMicrokernels().in_place(chain.b.dtype).along_rows;
+  }
+
+  const char* base_name() const override { return "streaming rows"; }
+
+  bool CanRunChain(const Product& chain) const override {
+    return chain.b.column_stride == 1 && chain.columns >= PanelColumns() &&
+           KernelsFor(chain)[0] != nullptr;
+  }
+
+  // Each group of rows widens `b` again. From three groups on, widening it once into a panel wins.
+  bool IsFastForChain(const Product& chain) const override {
+    return chain.rows <= 2 * Microkernels::kMaxRows;
+  }
+
+  absl::Status MultiplyChain(const Product& chain, float* sums, int64_t pitch) const override {
+    const int64_t whole = chain.columns / PanelColumns() * PanelColumns();
+    if (whole > 0) HP_RETURN_IF_ERROR(AlongRows(chain, whole, KernelsFor(chain), sums, pitch));
+    if (whole == chain.columns) return absl::OkStatus();
+    return MultiplyByPanels(chain.ColumnsFrom(whole), sums + whole, pitch);
+  }
+};
+
+// For a `b` whose columns are contiguous, as in `x @ w.T`. It is transposed in registers.
+class StreamingColumnsStrategy final : public ChainedStrategy {
+ public:
+  using ChainedStrategy::ChainedStrategy;
+
+ private:
+  static const Microkernels::ByRows& KernelsFor(const Product& chain) {
+    return simd::BestMicrokernels().in_place(chain.b.dtype).down_columns;
+  }
+  // The most rows whose sums fit the registers.
+  static int64_t MostRows(const Product& chain) {
+    return std::ranges::find(KernelsFor(chain), nullptr) - KernelsFor(chain).begin();
+  }
+  static int64_t DepthStep(const Product& chain) { return kCacheLineBytes / SizeOf(chain.b.dtype); }
+
+  const char* base_name() const override { return "streaming columns"; }
+
+  bool CanRunChain(const Product& chain) const override {
+    return chain.b.row_stride == 1 && chain.columns >= kStreams &&
+           chain.depth >= DepthStep(chain) && MostRows(chain) > 0;
+  }
+
+  // A call of the kernel makes few sums, which may need transposing. Only some depth repays that.
+  bool IsFastForChain(const Product& chain) const override {
+    return chain.rows <= MostRows(chain) && chain.depth >= 8 * chain.rows;
+  }
+
+  absl::Status MultiplyChain(const Product& chain, float* sums, int64_t pitch) const override {
+    // The last tile may be too narrow for the kernel, and the last chain too short.
+    if (!CanRunChain(chain)) return MultiplyByPanels(chain, sums, pitch);
+    Product part = chain;
+    for (int64_t row = 0; row < chain.rows; row += part.rows) {
+      part.a = chain.a.From(row, 0);
+      part.rows = std::min(MostRows(chain), chain.rows - row);
+      HP_RETURN_IF_ERROR(DownColumns(part, KernelsFor(chain)[part.rows - 1], DepthStep(chain),
+                                     sums + row * pitch, pitch));
+    }
+    return absl::OkStatus();
+  }
+};
 
 }  // namespace
 
-absl::StatusOr<int64_t> MultiplyInPlace(const Product& product, float* sums, int64_t pitch) {
-  const auto& [along_rows, down_columns] = simd::BestMicrokernels().in_place(product.b.dtype);
-  // With more rows than these, widening `b` once into a panel is the quicker way.
-  if (product.b.column_stride == 1 && product.rows <= 2 * std::ssize(along_rows) &&
-      product.columns >= PanelColumns() && along_rows[0] != nullptr) {
-    return AlongRows(product, along_rows, sums, pitch);
-  }
-  if (product.b.row_stride != 1 || product.rows > std::ssize(down_columns)) return 0;
-  const Microkernels::Kernel kernel = down_columns[product.rows - 1];
-  const int64_t step = kCacheLineBytes / SizeOf(product.b.dtype);
-  // The kernel makes few sums a call, which may need sorting, and only some depth repays that.
-  const bool pays = product.columns >= kRuns && product.depth >= std::max(step, 8 * product.rows);
-  if (kernel == nullptr || !pays) return 0;
-  return DownColumns(product, kernel, step, sums, pitch);
+const Strategy& StreamingRows(Orientation orientation) {
+  return InstanceOf<StreamingRowsStrategy>(orientation);
+}
+
+const Strategy& StreamingColumns(Orientation orientation) {
+  return InstanceOf<StreamingColumnsStrategy>(orientation);
 }
 
 }  // namespace halfpipe::cpu

@@ -5,16 +5,17 @@
 
 namespace halfpipe::cpu {
 
-Ranking::Ranking(const Step& step, const TapeProgram& program)
-    : step_(step),
-      length_(step.row_length()),
-      integers_(step.tape.back().lane == Lane::kInteger),
-      values_(program.walks[step.tape.back().argument]),
-      indices_(program.walks[step.tape.back().argument + 1]) {}
+Ranking::Ranking(const StepContext& context, const TopKStep& top_k)
+    : rows_(context.nest.row_count()),
+      k_(top_k.k),
+      length_(context.nest.row_length()),
+      integers_(context.nest.tape.back().lane == Lane::kInteger),
+      values_(context.plan, context.nest, Frame(context.nest), top_k.values),
+      indices_(context.plan, context.nest, Frame(context.nest), top_k.positions) {}
 
 double Ranking::seconds() const {
   constexpr double kSecondsPerRank = 50e-9;
-  return kSecondsPerRank * static_cast<double>(step_.row_count() * k());
+  return kSecondsPerRank * static_cast<double>(rows_ * k());
 }
 
 absl::Status Ranking::Store(const Share& share, const Rect& ranks,
@@ -45,11 +46,11 @@ absl::Status Ranking::Store(const Share& share, const Rect& ranks,
   return absl::OkStatus();
 }
 
-std::unique_ptr<Ranking> MakeRanking(const Step& step, const TapeProgram& program) {
+std::unique_ptr<Ranking> MakeRanking(const StepContext& context, const TopKStep& top_k) {
   // Sorting twice this many takes about 10 ms, during which a call cannot be cancelled.
   constexpr int64_t kMostRunning = 1 << 16;
-  return step.top_k <= kMostRunning ? MakeRunningRanking(step, program)
-                                    : MakeSortingRanking(step, program);
+  return top_k.k <= kMostRunning ? MakeRunningRanking(context, top_k)
+                                 : MakeSortingRanking(context, top_k);
 }
 
 }  // namespace halfpipe::cpu

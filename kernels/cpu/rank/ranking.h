@@ -1,4 +1,4 @@
-// The best of each row, for a tape that ends in a kTopK.
+// The best of each row, for a top-k.
 #pragma once
 
 #include <bit>
@@ -9,7 +9,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "kernels/cpu/common/kernel.h"
-#include "kernels/cpu/tape/tape_program.h"
+#include "kernels/cpu/tape/walk.h"
 
 namespace halfpipe::cpu {
 
@@ -38,7 +38,7 @@ struct Ranked {
 class Ranking {
  public:
   // A bound on the memory of a ranking itself, without its workspace.
-  static constexpr int64_t kMostBytes = 256;
+  static constexpr int64_t kMostBytes = 320;
 
   virtual ~Ranking() = default;
 
@@ -52,9 +52,9 @@ class Ranking {
   double seconds() const;
 
  protected:
-  Ranking(const Step& step, const TapeProgram& program);
+  Ranking(const StepContext& context, const TopKStep& top_k);
 
-  int64_t k() const { return step_.top_k; }
+  int64_t k() const { return k_; }
   int64_t length() const { return length_; }
 
   // Calls `visit(row, lanes)` with the lanes as floats or as integers.
@@ -74,7 +74,8 @@ class Ranking {
                      absl::FunctionRef<const Ranked*(int64_t row)> sorted) const;
 
  private:
-  const Step& step_;
+  int64_t rows_;
+  int64_t k_;
   int64_t length_;
   bool integers_;
   Walk values_;
@@ -82,10 +83,10 @@ class Ranking {
 };
 
 // Keeps only candidates for the best, but sorts a row's in one tile.
-std::unique_ptr<Ranking> MakeRunningRanking(const Step& step, const TapeProgram& program);
+std::unique_ptr<Ranking> MakeRunningRanking(const StepContext& context, const TopKStep& top_k);
 // Keeps every element, and sorts them in many tiles.
-std::unique_ptr<Ranking> MakeSortingRanking(const Step& step, const TapeProgram& program);
+std::unique_ptr<Ranking> MakeSortingRanking(const StepContext& context, const TopKStep& top_k);
 // Whichever suits the step.
-std::unique_ptr<Ranking> MakeRanking(const Step& step, const TapeProgram& program);
+std::unique_ptr<Ranking> MakeRanking(const StepContext& context, const TopKStep& top_k);
 
 }  // namespace halfpipe::cpu

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <atomic>
 #include <limits>
-#include <mutex>
 #include <new>
 
+#include "kernels/base/mutex.h"
 #include "kernels/cpu/rank/ranking.h"
 #include "kernels/simd/lanes/lane_kernels.h"
 
@@ -27,17 +27,18 @@ int64_t SkipBelow(const float* lanes, int64_t count, int64_t floor) {
   return simd::SkipBelow(lanes, count, std::isnan(bound) ? INFINITY : bound);
 }
 
-// Its entries follow it in memory.
+// The candidates of one row, whose entries follow it in memory. Several tiles may offer to it.
 struct Row {
-  std::mutex mutex;
+  Mutex mutex;
+  // The floor is the k-th best so far. Its key changes only under the lock, but is read without.
   std::atomic<int64_t> floor_key = kLowestKey;
-  int64_t floor_place = std::numeric_limits<int64_t>::max();
-  int64_t count = 0;
+  int64_t floor_place ABSL_GUARDED_BY(mutex) = std::numeric_limits<int64_t>::max();
+  int64_t count ABSL_GUARDED_BY(mutex) = 0;
 
   Ranked* entries() { return reinterpret_cast<Ranked*>(this + 1); }
 
   // Returns whether entry `k` - 1 is now the worst of the best `k`. `entry` is above the floor.
-  bool Add(const Ranked& entry, int64_t k) {
+  bool Add(const Ranked& entry, int64_t k) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
     Ranked* best = entries();
     if (k <= kMostKeptSorted) {
       count = std::min(count + 1, k);
@@ -56,8 +57,8 @@ struct Row {
 
 class RunningRanking final : public Ranking {
  public:
-  RunningRanking(const Step& step, const TapeProgram& program)
-      : Ranking(step, program),
+  RunningRanking(const StepContext& context, const TopKStep& top_k)
+      : Ranking(context, top_k),
         row_bytes_(
             static_cast<int64_t>(sizeof(Row) + std::min(2 * k(), length()) * sizeof(Ranked))) {}
 
@@ -73,6 +74,7 @@ class RunningRanking final : public Ranking {
     }
     return Store(share, ranks, [&](int64_t index) {
       Row& row = RowOf(share, index);
+      row.mutex.AssumeHeld();  // all offers have ended
       if (k() > kMostKeptSorted) std::sort(row.entries(), row.entries() + row.count);
       return row.entries();
     });
@@ -97,8 +99,18 @@ class RunningRanking final : public Ranking {
   void OfferRow(Row& row, const T* lanes, int64_t first_column, int64_t count) const {
     int64_t i = SkipBelow(lanes, count, row.floor_key.load(std::memory_order_relaxed));
     if (i == count) return;
-    std::unique_lock lock(row.mutex, std::defer_lock);
-    if (count < length()) lock.lock();
+    if (count == length()) {
+      row.mutex.AssumeHeld();  // no other tile has a part of this row
+      return AddCandidates(row, lanes, first_column, i, count);
+    }
+    const MutexLock lock(row.mutex);
+    AddCandidates(row, lanes, first_column, i, count);
+  }
+
+  // Takes lanes `i` to `count`.
+  template <typename T>
+  void AddCandidates(Row& row, const T* lanes, int64_t first_column, int64_t i, int64_t count) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(row.mutex) {
     Ranked floor{row.floor_key.load(std::memory_order_relaxed), row.floor_place};
     while (i < count) {
       const Ranked entry = Ranked::Of(lanes[i], first_column + i);
@@ -118,8 +130,8 @@ class RunningRanking final : public Ranking {
 
 }  // namespace
 
-std::unique_ptr<Ranking> MakeRunningRanking(const Step& step, const TapeProgram& program) {
-  return std::make_unique<RunningRanking>(step, program);
+std::unique_ptr<Ranking> MakeRunningRanking(const StepContext& context, const TopKStep& top_k) {
+  return std::make_unique<RunningRanking>(context, top_k);
 }
 
 }  // namespace halfpipe::cpu

@@ -29,8 +29,8 @@ int64_t ShareOfFirst(Run a, Run b, int64_t count) {
 
 class SortingRanking final : public Ranking {
  public:
-  SortingRanking(const Step& step, const TapeProgram& program)
-      : Ranking(step, program),
+  SortingRanking(const StepContext& context, const TopKStep& top_k)
+      : Ranking(context, top_k),
         merges_(static_cast<int>(std::bit_width<uint64_t>(DivideUp(length(), kPiece) - 1))) {}
 
   int64_t workspace_row_bytes() const override { return 2 * length() * int64_t{sizeof(Ranked)}; }
@@ -94,8 +94,8 @@ class SortingRanking final : public Ranking {
 
 }  // namespace
 
-std::unique_ptr<Ranking> MakeSortingRanking(const Step& step, const TapeProgram& program) {
-  return std::make_unique<SortingRanking>(step, program);
+std::unique_ptr<Ranking> MakeSortingRanking(const StepContext& context, const TopKStep& top_k) {
+  return std::make_unique<SortingRanking>(context, top_k);
 }
 
 }  // namespace halfpipe::cpu

@@ -91,10 +91,10 @@ bool IsLight(const Tape& tape) {
   return cost <= kMostCost && row_cost <= kMostRowCost && reductions <= kMostReductions;
 }
 
-bool MostlyCrossesRows(const Step& step) {
-  const size_t rank = step.shape.size();
+bool MostlyCrossesRows(const LoopNest& nest) {
+  const size_t rank = nest.shape.size();
   int votes = 0;
-  for (const Access& access : step.accesses) {
+  for (const Access& access : nest.accesses) {
     const Shape& strides = access.layout.strides;
     if (strides[rank - 2] == 1 && strides[rank - 1] > 1) ++votes;
     if (strides[rank - 2] > 1 && strides[rank - 1] == 1) --votes;
@@ -104,22 +104,22 @@ bool MostlyCrossesRows(const Step& step) {
 
 }  // namespace
 
-bool RunsBetterColumnwise(const Step& step) {
+bool RunsBetterColumnwise(const LoopNest& nest) {
   // Matrices that stay in cache are transposed quicker than their chains are set up and joined.
   constexpr int64_t kLeastLength = 512;
   constexpr int64_t kLeastAcross = 128;
   constexpr int64_t kLeastElements = 1 << 19;
-  const size_t rank = step.shape.size();
-  if (step.row_rank != 1 || rank < 2) return false;
-  const int64_t length = step.shape[rank - 1];
-  const int64_t across = step.shape[rank - 2];
+  const size_t rank = nest.shape.size();
+  if (nest.row_rank != 1 || rank < 2) return false;
+  const int64_t length = nest.shape[rank - 1];
+  const int64_t across = nest.shape[rank - 2];
   return length >= kLeastLength && across >= kLeastAcross && length * across >= kLeastElements &&
-         IsLight(step.tape) && MostlyCrossesRows(step);
+         IsLight(nest.tape) && MostlyCrossesRows(nest);
 }
 
-Step Transposed(const Step& step) {
-  const size_t rank = step.shape.size();
-  Step turned = step;
+LoopNest Transposed(const LoopNest& nest) {
+  const size_t rank = nest.shape.size();
+  LoopNest turned = nest;
   std::swap(turned.shape[rank - 2], turned.shape[rank - 1]);
   for (Access& access : turned.accesses) {
     std::swap(access.layout.strides[rank - 2], access.layout.strides[rank - 1]);
@@ -128,19 +128,19 @@ Step Transposed(const Step& step) {
 }
 
 absl::Status RunColumnwise(const TapeProgram& program, const BandMemory& memory, const Rect& area,
-                           std::span<const Strip> given, std::span<const Op> ops,
+                           std::span<const Strip> supplied, std::span<const Op> ops,
                            absl::FunctionRef<void(int result, const float* lanes)> sink) {
   const int64_t reduction_floats = Reduction::FloatsNeeded(area.rows, area.columns);
   thread_local Scratch scratch;
   HP_ASSIGN_OR_RETURN(float* room, scratch.Get<float>(std::ssize(ops) * reduction_floats +
-                                                      std::ssize(given) * area.columns));
+                                                      std::ssize(supplied) * area.columns));
   std::vector<Reduction> reductions;
   for (const Op op : ops) {
     reductions.emplace_back(op, area.rows, area.columns, room);
     room += reduction_floats;
   }
   std::vector<Strip> turned;
-  for (const Strip& column : given) {
+  for (const Strip& column : supplied) {
     turned.push_back({reinterpret_cast<std::byte*>(room), 0});
     for (int64_t i = 0; i < area.columns; ++i) std::memcpy(room++, column.Row(i), sizeof(float));
   }

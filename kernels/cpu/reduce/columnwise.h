@@ -12,18 +12,18 @@
 
 namespace halfpipe::cpu {
 
-bool RunsBetterColumnwise(const Step& step);
+bool RunsBetterColumnwise(const LoopNest& nest);
 // With its last two axes swapped.
-Step Transposed(const Step& step);
+LoopNest Transposed(const LoopNest& nest);
 
 // The most rows of the original step that run at once.
 inline constexpr int64_t kMostAcross = 1024;
 
-// As RunTape(), for a columnwise program and an `area` of its frame. `given` hold one float in each
-// row of the original step. Result i is reduced by `ops[i]` to one float for each, with the bits
-// that a ReduceKernel would give it, and these go to `sink`.
+// As RunTape(), for a columnwise program and an `area` of its frame. `supplied` hold one float in
+// each row of the original step. Result i is reduced by `ops[i]` to one float for each, with the
+// bits that a ReduceKernel would give it, and these go to `sink`.
 absl::Status RunColumnwise(const TapeProgram& program, const BandMemory& memory, const Rect& area,
-                           std::span<const Strip> given, std::span<const Op> ops,
+                           std::span<const Strip> supplied, std::span<const Op> ops,
                            absl::FunctionRef<void(int result, const float* lanes)> sink);
 
 }  // namespace halfpipe::cpu

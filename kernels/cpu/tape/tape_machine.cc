@@ -1,6 +1,7 @@
 #include "kernels/cpu/tape/tape_machine.h"
 
 #include "absl/container/inlined_vector.h"
+#include "kernels/base/check.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/cpu/common/scratch.h"
 #include "kernels/simd/matmul/widen_matrix.h"
@@ -17,8 +18,8 @@ struct Place : Strip {
 
 class Machine {
  public:
-  Machine(const TapeProgram& program, const Rect& area, std::span<const Strip> given)
-      : program_(program), area_(area), given_(given) {}
+  Machine(const TapeProgram& program, const Rect& area, std::span<const Strip> supplied)
+      : program_(program), area_(area), supplied_(supplied) {}
   Machine(const Machine&) = delete;
   Machine& operator=(const Machine&) = delete;
   ~Machine() {
@@ -106,10 +107,10 @@ class Machine {
                                                  : bytes * (per_element ? block.columns : 1)};
       case Location::Kind::kMemory:
         return program_.walks[location.index].StripAt(regions_[location.index], block);
-      case Location::Kind::kGiven: {
-        const Strip& given = given_[location.index];
+      case Location::Kind::kSupplied: {
+        const Strip& supplied = supplied_[location.index];
         const int64_t column = per_element ? block.column - area_.column : 0;
-        return {given.Row(block.row - area_.row) + column * bytes, given.pitch};
+        return {supplied.Row(block.row - area_.row) + column * bytes, supplied.pitch};
       }
       case Location::Kind::kFixed:
         break;
@@ -185,7 +186,7 @@ class Machine {
 
   const TapeProgram& program_;
   const Rect area_;
-  const std::span<const Strip> given_;
+  const std::span<const Strip> supplied_;
   std::byte* registers_ = nullptr;
   Place* places_ = nullptr;    // by location
   Region* regions_ = nullptr;  // by walk
@@ -234,8 +235,8 @@ Grid PartsOf(const Rect& area, int64_t streams, int64_t block_rows, int64_t bloc
 }  // namespace
 
 absl::Status RunTape(const TapeProgram& program, const BandMemory& memory, const Rect& area,
-                     std::span<const Strip> given, ResultSink sink) {
-  Machine machine(program, area, given);
+                     std::span<const Strip> supplied, ResultSink sink) {
+  Machine machine(program, area, supplied);
   HP_RETURN_IF_ERROR(machine.Start(memory));
   const int64_t columns = std::min(program.block_columns, area.columns);
   const int64_t rows = std::min(program.block_rows, program.block_lanes / columns);
@@ -255,9 +256,12 @@ absl::Status RunTape(const TapeProgram& program, const BandMemory& memory, const
   return absl::OkStatus();
 }
 
-absl::Status RunTape(const TapeProgram& program, const BandMemory& memory, const Rect& area,
-                     std::span<const Strip> given) {
-  return RunTape(program, memory, area, given, [](const Rect&, int, Strip) {});
+absl::Status RunTape(const TapeProgram& program, const Share& share, const Rect& area,
+                     std::span<const Strip> supplied) {
+  if (share.yields != nullptr)
+    return RunTape(program, *share.memory, area, supplied, *share.yields);
+  HP_DCHECK(program.results.empty());
+  return RunTape(program, *share.memory, area, supplied, [](const Rect&, int, Strip) {});
 }
 
 double SecondsPerElement(const TapeProgram& program) {

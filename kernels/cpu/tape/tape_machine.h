@@ -5,24 +5,25 @@
 #include <cstdint>
 #include <span>
 
-#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "kernels/cpu/common/kernel.h"
 #include "kernels/cpu/tape/tape_program.h"
 
 namespace halfpipe::cpu {
 
-// Called after each block with one of the program's results.
-using ResultSink = absl::FunctionRef<void(const Rect& block, int result, Strip lanes)>;
-
-// `given` are the recipe's, from the first row and column of `area` on.
+// `supplied` has the values that the recipe names, from the first row and column of `area` on.
+// `sink` gets the program's results, block by block.
 absl::Status RunTape(const TapeProgram& program, const BandMemory& memory, const Rect& area,
-                     std::span<const Strip> given, ResultSink sink);
-absl::Status RunTape(const TapeProgram& program, const BandMemory& memory, const Rect& area,
-                     std::span<const Strip> given = {});
+                     std::span<const Strip> supplied, ResultSink sink);
+// The same, with the share's memory, and with its results going where the share's yields do.
+absl::Status RunTape(const TapeProgram& program, const Share& share, const Rect& area,
+                     std::span<const Strip> supplied = {});
 
 // On one core, roughly.
 double SecondsPerElement(const TapeProgram& program);
+
+// With this `column_step`, the tiles of one row share no cache line of a dense result.
+inline constexpr int64_t kTileColumnStep = 64;
 
 // Cuts `area` into tiles for `workers`: not so small that handing them out costs much, nor so large
 // that other calls wait long. Tiles start at multiples of `column_step`.

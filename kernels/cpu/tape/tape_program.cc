@@ -7,6 +7,7 @@
 #include <map>
 #include <utility>
 
+#include "kernels/base/check.h"
 #include "kernels/cpu/tape/registers.h"
 #include "kernels/ops/rounded_table.h"
 #include "kernels/simd/processor.h"
@@ -20,50 +21,50 @@ using simd::Form;
 constexpr int64_t kBeyondL2Bytes = 2 << 20;
 constexpr int64_t kBeyondCachesBytes = 24 << 20;
 
-constexpr DType LaneType(DType dtype) { return IsInteger(dtype) ? DType::kI64 : DType::kF32; }
-constexpr DType LaneType(Lane lane) { return lane == Lane::kInteger ? DType::kI64 : DType::kF32; }
+constexpr DType LaneTypeFor(DType dtype) { return LaneType(LaneOf(dtype)); }
 
+// The best form in which a loop can take elements of `dtype`. For kLanes they may need converting.
 constexpr Form FormOf(DType dtype) {
-  if (dtype == DType::kF16) return Form::kF16;
-  return dtype == DType::kBf16 ? Form::kBf16 : Form::kLanes;
-}
-
-// The tape with no rounding just before a store that rounds alike.
-Tape WithoutDoubleRounding(Tape tape) {
-  for (Instruction& store : tape) {
-    if (store.kind != Kind::kStore || !IsHalf(store.dtype)) continue;
-    const Instruction& value = tape[store.operands[0]];
-    const Op rounding = store.dtype == DType::kF16 ? Op::kRoundToF16 : Op::kRoundToBf16;
-    if (value.kind == Kind::kApply && value.op == rounding) store.operands[0] = value.operands[0];
+  switch (dtype) {
+    case DType::kF16:
+      return Form::kF16;
+    case DType::kBf16:
+      return Form::kBf16;
+    case DType::kF32:
+    case DType::kI32:
+    case DType::kI64:
+    case DType::kBool:
+      break;
   }
-  return tape;
+  return Form::kLanes;
 }
 
 class Compiler {
  public:
-  Compiler(const Plan& plan, const Step& step, const Recipe& recipe)
+  Compiler(const Plan& plan, const LoopNest& nest, const Recipe& recipe)
       : plan_(plan),
-        step_(step),
+        nest_(nest),
         recipe_(recipe),
-        tape_(WithoutDoubleRounding(step.tape)),
-        program_{.frame = Frame(step), .locations = {Location{.kind = Location::Kind::kFixed}}},
+        tape_(nest.tape),
+        program_{.frame = Frame(nest, recipe.is_epilogue),
+                 .locations = {Location{.kind = Location::Kind::kFixed}}},
         narrow_(program_.frame.columns < kNarrowRow),
-        looks_up_(!InstructionsOf(step, Kind::kLookup).empty()),
+        looks_up_(nest.Has(Kind::kLookup)),
         values_(tape_.size(), 0),
         uses_(tape_.size(), 0),
         stores_(tape_.size(), -1) {
-    for (int index = 0; std::cmp_less(index, step.accesses.size()); ++index) {
-      program_.walks.emplace_back(plan, step, program_.frame, index);
+    for (int index = 0; std::cmp_less(index, nest.accesses.size()); ++index) {
+      program_.walks.emplace_back(plan, nest, program_.frame, index);
     }
   }
 
   TapeProgram Run() && {
-    for (int64_t index = 0; index < std::ssize(recipe_.given); ++index) {
-      const Instruction& given = tape_[recipe_.given[index]];
-      const bool per_row = given.kind == Kind::kReduce && !recipe_.columnwise;
+    for (int64_t index = 0; index < std::ssize(recipe_.supplied); ++index) {
+      const Instruction& supplied = tape_[recipe_.supplied[index]];
+      const bool per_row = supplied.kind == Kind::kReduce && !recipe_.columnwise;
       const Spread spread = per_row ? Spread::kPerRow : Spread::kPerElement;
-      values_[recipe_.given[index]] =
-          AddLocation({Location::Kind::kGiven, spread, LaneType(given.lane), index});
+      values_[recipe_.supplied[index]] =
+          AddLocation({Location::Kind::kSupplied, spread, LaneType(supplied.lane), index});
     }
     CountUses();
     for (int index = 0; index < std::ssize(tape_); ++index) {
@@ -72,7 +73,7 @@ class Compiler {
     for (const int root : recipe_.roots) {
       if (tape_[root].kind != Kind::kStore) program_.results.push_back(values_[root]);
     }
-    if (step_.kind != Step::Kind::kProduct && !recipe_.columnwise) ChooseStreams();
+    if (!recipe_.is_epilogue && !recipe_.columnwise) ChooseStreams();
     if (HasEvenRowsThroughout()) program_.frame.plane_rows = kMaxElements;
     AssignRegisters(recipe_.block_columns, program_);
     return std::move(program_);
@@ -92,14 +93,10 @@ class Compiler {
     }
   }
 
-  // The tape does not go through a product's factors.
+  // Only the accesses of the tape count, and not others of the step, such as a product's factors.
   bool HasEvenRowsThroughout() const {
-    const auto is_factor = [&](const Access* access) {
-      return step_.kind == Step::Kind::kProduct && (access == &step_.accesses[step_.product.left] ||
-                                                    access == &step_.accesses[step_.product.right]);
-    };
-    return std::ranges::all_of(program_.walks, [&](const Walk& walk) {
-      return walk.rows.is_even() || is_factor(walk.access);
+    return std::ranges::all_of(tape_, [&](const Instruction& instruction) {
+      return !instruction.has_access() || program_.walks[instruction.argument].rows.is_even();
     });
   }
 
@@ -132,7 +129,7 @@ class Compiler {
   int AddLocation(const Location& added) {
     const auto index = static_cast<int>(program_.locations.size());
     program_.locations.push_back(added);
-    if (added.kind == Location::Kind::kMemory || added.kind == Location::Kind::kGiven) {
+    if (added.kind == Location::Kind::kMemory || added.kind == Location::Kind::kSupplied) {
       program_.moving_locations.push_back(index);
     }
     return index;
@@ -149,7 +146,7 @@ class Compiler {
   int Lanes(int value, Spread spread = Spread::kUniform) {
     const Location held = location(value);
     spread = std::max(spread, held.spread);
-    if (held.dtype == LaneType(held.dtype) && held.spread == spread) return value;
+    if (held.dtype == LaneTypeFor(held.dtype) && held.spread == spread) return value;
     int& converted = conversions_[{value, spread}];
     if (converted != 0) return converted;
     Operation operation{.spread = spread, .locations = {0, value}};
@@ -159,7 +156,7 @@ class Compiler {
     } else {
       operation.kernel = simd::FindLoadKernel(held.dtype);
     }
-    return converted = Add(operation, LaneType(held.dtype));
+    return converted = Add(operation, LaneTypeFor(held.dtype));
   }
 
   Spread SpreadOf(int access) const {
@@ -204,7 +201,7 @@ class Compiler {
     const int operand = instruction.operands[0] < 0 ? 0 : values_[instruction.operands[0]];
     switch (instruction.kind) {
       case Kind::kConstant: {
-        const Scalar& constant = step_.constants[instruction.argument];
+        const Scalar& constant = nest_.constants[instruction.argument];
         const void* value = &constant.real;
         if (instruction.lane == Lane::kInteger) value = &constant.integer;
         return AddLocation(
@@ -229,11 +226,15 @@ class Compiler {
       case Kind::kStore:
         EmitStore(operand, access);
         return 0;
-      case Kind::kTopK:
+      case Kind::kYield:
         return Lanes(operand, Spread::kPerElement);
-      default:
+      case Kind::kApply:
+      case Kind::kLookup:
         return EmitKernel(index);
+      case Kind::kReceive:  // it is always supplied
+        break;
     }
+    HP_UNREACHABLE();
   }
 
   int EmitLoad(int access) {
@@ -273,7 +274,7 @@ class Compiler {
     if (stores_[index] < 0) return -1;
     const Instruction& store = tape_[stores_[index]];
     const bool fits =
-        store.dtype == LaneType(store.dtype) || (IsHalf(store.dtype) && uses_[index] == 1);
+        store.dtype == LaneTypeFor(store.dtype) || (IsHalf(store.dtype) && uses_[index] == 1);
     return fits && SpreadOfStore(store.argument) == spread && IsInPlace(store.argument, spread)
                ? store.argument
                : -1;
@@ -337,9 +338,9 @@ class Compiler {
   }
 
   const Plan& plan_;
-  const Step& step_;
+  const LoopNest& nest_;
   const Recipe& recipe_;
-  const Tape tape_;
+  const Tape& tape_;
   TapeProgram program_;
   const bool narrow_;
   const bool looks_up_;
@@ -359,16 +360,14 @@ int64_t TapeProgram::heap_bytes() const {
   return bytes;
 }
 
-TapeProgram CompileTape(const Plan& plan, const Step& step, const Recipe& recipe) {
-  return Compiler(plan, step, recipe).Run();
+TapeProgram CompileTape(const Plan& plan, const LoopNest& nest, const Recipe& recipe) {
+  return Compiler(plan, nest, recipe).Run();
 }
 
-std::vector<int> InstructionsOf(const Step& step, Instruction::Kind kind) {
-  std::vector<int> found;
-  for (int index = 0; index < std::ssize(step.tape); ++index) {
-    if (step.tape[index].kind == kind) found.push_back(index);
-  }
-  return found;
+std::vector<int> OutputsOf(const LoopNest& nest) {
+  std::vector<int> outputs = nest.InstructionsOf(Kind::kStore);
+  for (const int yield : nest.InstructionsOf(Kind::kYield)) outputs.push_back(yield);
+  return outputs;
 }
 
 }  // namespace halfpipe::cpu

@@ -23,7 +23,7 @@ struct Location {
     kRegister,  // scratch at byte `index`
     kMemory,    // where walk `index` points
     kFixed,     // at `fixed`
-    kGiven,     // the caller's strip number `index`
+    kSupplied,  // the caller's strip number `index`
   };
 
   Kind kind = Kind::kRegister;
@@ -58,15 +58,17 @@ struct Operation {
 
 // Which part of a tape to run. Both lists hold instructions.
 struct Recipe {
-  // Not computed, but passed in: a kProduct, or reductions over rows longer than a block.
-  std::vector<int> given;
-  // Stores to make. Any other is a result for the caller: a kReduce, or what a kTopK ranks.
+  // Not computed, but passed in: a kReceive, or reductions over rows longer than a block.
+  std::vector<int> supplied;
+  // Stores to make. Any other is a result for the caller: a kReduce, or a kYield.
   std::vector<int> roots;
   // A block has this many columns where there are enough, or any number if it is zero.
   int64_t block_columns = 0;
   // Reductions run down the columns, and are the caller's work: one is given as a row with a pitch
   // of 0, and as a root it yields its operand. Blocks then come row by row.
   bool columnwise = false;
+  // It runs on the sums of a product, which come one matrix at a time and are already in cache.
+  bool is_epilogue = false;
 };
 
 inline constexpr int64_t kMostStreams = 8;
@@ -95,9 +97,9 @@ struct TapeProgram {
   int64_t heap_bytes() const;
 };
 
-TapeProgram CompileTape(const Plan& plan, const Step& step, const Recipe& recipe);
+TapeProgram CompileTape(const Plan& plan, const LoopNest& nest, const Recipe& recipe);
 
-// The instructions of `step` that are of `kind`.
-std::vector<int> InstructionsOf(const Step& step, Instruction::Kind kind);
+// The roots that make a recipe run all of a tape: its stores and its yield.
+std::vector<int> OutputsOf(const LoopNest& nest);
 
 }  // namespace halfpipe::cpu

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <utility>
 
+#include "kernels/base/check.h"
 #include "kernels/runtime/errors.h"
 #include "kernels/tensor/memory.h"
 
@@ -17,6 +18,7 @@ decltype(auto) VisitSize(int64_t bytes, Visitor visitor) {
   if (bytes == 1) return visitor(uint8_t{});
   if (bytes == 2) return visitor(uint16_t{});
   if (bytes == 4) return visitor(uint32_t{});
+  HP_DCHECK(bytes == 8);
   return visitor(uint64_t{});
 }
 
@@ -93,19 +95,19 @@ int64_t IndexAt(Strip indices, int64_t row, int64_t column) {
 
 }  // namespace
 
-Frame::Frame(const Step& step) {
+Frame::Frame(const LoopNest& nest, bool always_even_rows) {
   // A block should hold at least this many elements to pay for its bookkeeping.
   constexpr int64_t kSmallBlock = 128;
-  const Shape& shape = step.shape;
-  outer_rank = shape.size() - std::max(step.row_rank, 1);
+  const Shape& shape = nest.shape;
+  outer_rank = shape.size() - std::max(nest.row_rank, 1);
   for (size_t axis = outer_rank; axis < shape.size(); ++axis) columns *= shape[axis];
-  if (step.kind == Step::Kind::kMap) {
+  if (nest.row_rank == 0) {
     while (outer_rank > 1 && columns * shape[outer_rank - 1] < kSmallBlock) {
       columns *= shape[--outer_rank];
     }
   }
   if (outer_rank <= 1) return;
-  even_rows = step.kind == Step::Kind::kProduct || columns * shape[outer_rank - 1] >= kSmallBlock;
+  even_rows = always_even_rows || columns * shape[outer_rank - 1] >= kSmallBlock;
   if (even_rows) plane_rows = shape[outer_rank - 1];
 }
 
@@ -130,11 +132,11 @@ int64_t Axes::UnevenOffsetAt(int64_t index) const {
   return offset + index * axes_[0].stride;
 }
 
-Walk::Walk(const Plan& plan, const Step& step, const Frame& frame, int index)
-    : access(&step.accesses[index]),
+Walk::Walk(const Plan& plan, const LoopNest& nest, const Frame& frame, int index)
+    : access(&nest.accesses[index]),
       dtype(access->buffer == kNoBuffer ? DType::kI64 : plan.buffers[access->buffer].dtype),
-      rows(step.shape, access->layout.strides, 0, frame.outer_rank),
-      columns(step.shape, access->layout.strides, frame.outer_rank, step.shape.size()) {}
+      rows(nest.shape, access->layout.strides, 0, frame.outer_rank),
+      columns(nest.shape, access->layout.strides, frame.outer_rank, nest.shape.size()) {}
 
 void Collect(const Walk& walk, Region from, const Rect& block, Strip to) {
   Move(walk, from, block, to, /*to_strip=*/true);
@@ -146,7 +148,7 @@ void Scatter(const Walk& walk, Strip from, const Rect& block, Region to) {
 
 absl::Status Gather(const Walk& walk, Region from, const Rect& block, Strip indices,
                     bool index_per_element, Strip to) {
-  const int64_t limit = walk.access->extra_size;
+  const int64_t limit = walk.access->gathered.size;
   for (int64_t row = 0; row < block.rows; ++row) {
     for (int64_t column = 0; column < (index_per_element ? block.columns : 1); ++column) {
       const int64_t index = IndexAt(indices, row, column);
@@ -155,7 +157,7 @@ absl::Status Gather(const Walk& walk, Region from, const Rect& block, Strip indi
   }
   const auto shift = [&](int64_t row, int64_t column) {
     const int64_t index = IndexAt(indices, row, column);
-    return (index < 0 ? index + limit : index) * walk.access->extra_stride;
+    return (index < 0 ? index + limit : index) * walk.access->gathered.stride;
   };
   if (!index_per_element) {
     for (int64_t row = 0; row < block.rows; ++row) {

@@ -8,11 +8,14 @@
 #include "absl/status/status.h"
 #include "kernels/compiler/plan/plan.h"
 #include "kernels/cpu/common/grid.h"
+#include "kernels/cpu/common/strip.h"
 
 namespace halfpipe::cpu {
 
+// An index space flattened to two dimensions, which is how tapes run.
 struct Frame {
-  explicit Frame(const Step& step);
+  // With `always_even_rows`, blocks never span two matrices of the last two axes, however small.
+  explicit Frame(const LoopNest& nest, bool always_even_rows = false);
 
   size_t outer_rank = 0;  // the axes that count rows
   int64_t columns = 1;
@@ -54,23 +57,9 @@ class Axes {
   absl::InlinedVector<Axis, kInlinedAxes> axes_;
 };
 
-// Rows of consecutive elements, `pitch` bytes apart.
-struct Strip {
-  std::byte* data = nullptr;
-  int64_t pitch = 0;
-
-  std::byte* Row(int64_t row) const { return data + row * pitch; }
-};
-
-// The elements of a buffer from `first` on.
-struct Region {
-  std::byte* data = nullptr;
-  int64_t first = 0;
-  bool is_whole = false;  // or else a band of it, which will soon be read
-};
-
+// How one access moves through its buffer along the frame's rows and columns.
 struct Walk {
-  Walk(const Plan& plan, const Step& step, const Frame& frame, int index);
+  Walk(const Plan& plan, const LoopNest& nest, const Frame& frame, int index);
 
   int64_t OffsetAt(int64_t row, int64_t column) const {
     return access->layout.offset + rows.OffsetAt(row) + columns.OffsetAt(column);

@@ -1,11 +1,12 @@
 #include "kernels/cuda/codegen/kernel_source.h"
 
 #include <algorithm>
-#include <array>
 #include <utility>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "kernels/base/check.h"
+#include "kernels/compiler/compile_meter.h"
 #include "kernels/cuda/kernel/abi.h"
 
 namespace halfpipe::cuda {
@@ -21,8 +22,21 @@ constexpr int kLeastCalledCost = 30;
 constexpr int kEarlyLoads = 4;
 
 absl::string_view TypeName(DType dtype) {
-  constexpr std::array<absl::string_view, 6> kNames = {"F16", "Bf16", "F32", "I32", "I64", "Bool"};
-  return kNames[static_cast<size_t>(dtype)];
+  switch (dtype) {
+    case DType::kF16:
+      return "F16";
+    case DType::kBf16:
+      return "Bf16";
+    case DType::kF32:
+      return "F32";
+    case DType::kI32:
+      return "I32";
+    case DType::kI64:
+      return "I64";
+    case DType::kBool:
+      return "Bool";
+  }
+  HP_UNREACHABLE();
 }
 
 // As kernel/abi.h lists them.
@@ -37,9 +51,14 @@ int WordCount(Kind kind, int rank) {
       return 1 + rank;
     case Kind::kGather:
       return 3 + rank;
-    default:
+    case Kind::kApply:
+    case Kind::kReduce:
       return 0;
+    case Kind::kReceive:
+    case Kind::kYield:
+      break;
   }
+  HP_UNREACHABLE();
 }
 
 // Of the code that is repeated for each lane.
@@ -50,16 +69,6 @@ int InlinedCost(const Tape& tape) {
     total += cost >= kLeastCalledCost ? 1 : cost;
   }
   return total;
-}
-
-// A store rounds by itself, and conversions are slow.
-void SkipRoundingsBeforeStores(Tape& tape) {
-  for (Instruction& store : tape) {
-    if (store.kind != Kind::kStore || !IsHalf(store.dtype)) continue;
-    const Instruction& value = tape[store.operands[0]];
-    const Op rounding = store.dtype == DType::kF16 ? Op::kRoundToF16 : Op::kRoundToBf16;
-    if (value.kind == Kind::kApply && value.op == rounding) store.operands[0] = value.operands[0];
-  }
 }
 
 std::string WholeSource(absl::string_view header, absl::string_view parameter,
@@ -226,11 +235,11 @@ class Emitter {
         return absl::StrCat("reducer", i, ".Feed(at, ", operands, ")");
       case Kind::kStore:
         return absl::StrCat("Store<", type, ">(", place, ", ", operands, ")");
-      case Kind::kProduct:
-      case Kind::kTopK:
+      case Kind::kReceive:
+      case Kind::kYield:
         break;
     }
-    return "";  // which does not compile
+    HP_UNREACHABLE();
   }
 
   TapeKernel& kernel_;
@@ -245,6 +254,10 @@ class Emitter {
 
 }  // namespace
 
+int64_t TapeKernel::heap_bytes() const {
+  return HeapBytes(tape) + static_cast<int64_t>(source.capacity()) + kAllocationOverhead;
+}
+
 TapeKernel MakeTapeKernel(Tape tape, int rank, int row_rank) {
   TapeKernel kernel;
   kernel.rank = rank;
@@ -252,7 +265,6 @@ TapeKernel MakeTapeKernel(Tape tape, int rank, int row_rank) {
     kernel.row_rank = row_rank;
   }
   kernel.width = kernel.row_rank > 1 || InlinedCost(tape) > kMostWideCost ? 1 : kernel::kGroup;
-  SkipRoundingsBeforeStores(tape);
   kernel.tape = std::move(tape);
   kernel.source = Emitter(kernel).Source();
   return kernel;

@@ -2,6 +2,7 @@
 // numbers. Sizes, strides and constants arrive as arguments, so nothing of a request is in it.
 #pragma once
 
+#include <cstdint>
 #include <span>
 #include <string>
 
@@ -20,7 +21,7 @@ struct KernelHeader {
 // All that the sources include, built into the program.
 std::span<const KernelHeader> KernelHeaders();
 
-// A tape with no kProduct and no kTopK, as a kernel over `rank` axes.
+// A tape with no kReceive and no kYield, as a kernel over `rank` axes.
 struct TapeKernel {
   Tape tape;
   int rank = 1;
@@ -30,6 +31,9 @@ struct TapeKernel {
   // Reductions that need an earlier one's result go in a later pass over the row.
   int passes = 1;
   std::string source;
+
+  // The memory that it owns.
+  int64_t heap_bytes() const;
 };
 
 // `row_rank` matters only if the tape has a kReduce.

@@ -111,12 +111,12 @@ absl::Status Context::CreatePool(int ordinal) {
 }
 
 absl::Status Context::health() const {
-  const std::lock_guard lock(health_mutex_);
+  const MutexLock lock(health_mutex_);
   return health_;
 }
 
 absl::Status Context::Lose(const absl::Status& cause) {
-  const std::lock_guard lock(health_mutex_);
+  const MutexLock lock(health_mutex_);
   health_.Update(
       absl::UnavailableError(absl::StrCat(properties_.name, " is lost: ", cause.message())));
   return health_;

@@ -5,10 +5,10 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "kernels/base/mutex.h"
 #include "kernels/cuda/driver/driver.h"
 #include "kernels/cuda/kernel/abi.h"
 
@@ -107,8 +107,8 @@ class Context {
   CUstream pool_stream_ = nullptr;
   std::atomic<int64_t> used_bytes_ = 0;
 
-  mutable std::mutex health_mutex_;
-  absl::Status health_;
+  mutable Mutex health_mutex_;
+  absl::Status health_ ABSL_GUARDED_BY(health_mutex_);
 };
 
 }  // namespace halfpipe::cuda

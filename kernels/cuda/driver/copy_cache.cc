@@ -15,36 +15,43 @@ CopyCache::Use& CopyCache::UseOf(const std::shared_ptr<Storage>& storage) {
 }
 
 void CopyCache::Touch(const std::shared_ptr<Storage>& storage, const Device* device) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   UseOf(storage) = {.device = device, .time = ++clock_};
 }
 
-int64_t CopyCache::CountMiss(const std::shared_ptr<Storage>& storage) {
-  const std::lock_guard lock(mutex_);
-  return ++UseOf(storage).misses;
+void CopyCache::CountMiss(const std::shared_ptr<Storage>& storage) {
+  const MutexLock lock(mutex_);
+  ++UseOf(storage).misses;
+}
+
+int64_t CopyCache::Misses(const std::shared_ptr<Storage>& storage) const {
+  const MutexLock lock(mutex_);
+  const auto found = uses_.find(storage);
+  return found == uses_.end() ? 0 : found->second.misses;
 }
 
 bool CopyCache::BeginUpload(const Storage& storage, std::chrono::milliseconds patience) {
-  std::unique_lock lock(mutex_);
-  upload_ended_.wait_for(lock, patience, [&] { return !uploading_.contains(&storage); });
+  const auto deadline = std::chrono::steady_clock::now() + patience;
+  const MutexLock lock(mutex_);
+  while (uploading_.contains(&storage) && upload_ended_.WaitUntil(mutex_, deadline)) continue;
   return uploading_.insert(&storage).second;
 }
 
 void CopyCache::EndUpload(const Storage& storage) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   uploading_.erase(&storage);
-  upload_ended_.notify_all();
+  upload_ended_.NotifyAll();
 }
 
 bool CopyCache::DropOldest() {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   std::vector<std::pair<std::weak_ptr<Storage>, Use>> by_age(uses_.begin(), uses_.end());
-  lock.unlock();
+  lock.Unlock();
   std::ranges::sort(by_age, {}, [](const auto& entry) { return entry.second.time; });
   return std::ranges::any_of(by_age, [](const auto& entry) {
     const std::shared_ptr<Storage> storage = entry.first.lock();
     const Device* device = entry.second.device;
-    // The two owners are the storage and this question.
+    // Two references, the storage's and ours, mean that no running job reads this copy.
     return storage != nullptr && storage->CopyOn(device).use_count() == 2 &&
            storage->DropCopy(device);
   });

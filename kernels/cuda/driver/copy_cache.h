@@ -2,18 +2,17 @@
 #pragma once
 
 #include <chrono>
-#include <condition_variable>
 #include <cstdint>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <set>
 
+#include "kernels/base/mutex.h"
 #include "kernels/runtime/storage.h"
 
 namespace halfpipe::cuda {
 
-// The values own their copies. Thread-safe.
+// The storages own their copies. Thread-safe.
 class CopyCache {
  public:
   // Notes that the copy of `storage` on `device` exists and has just been used.
@@ -22,8 +21,10 @@ class CopyCache {
   // Returns false if there is none.
   bool DropOldest();
 
-  // Notes that a call would have to upload `storage`. Returns how many have since its last Touch().
-  int64_t CountMiss(const std::shared_ptr<Storage>& storage);
+  // Notes that a job went elsewhere, and would have had to upload `storage` to run here.
+  void CountMiss(const std::shared_ptr<Storage>& storage);
+  // How many have since its last Touch().
+  int64_t Misses(const std::shared_ptr<Storage>& storage) const;
 
   // One job at a time uploads a storage. Returns false if another still does after `patience`.
   bool BeginUpload(const Storage& storage, std::chrono::milliseconds patience);
@@ -36,15 +37,14 @@ class CopyCache {
     int64_t misses = 0;
   };
 
-  // Needs the lock.
-  Use& UseOf(const std::shared_ptr<Storage>& storage);
+  Use& UseOf(const std::shared_ptr<Storage>& storage) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  std::mutex mutex_;
-  std::map<std::weak_ptr<Storage>, Use, std::owner_less<>> uses_;
-  uint64_t clock_ = 0;
-  size_t next_sweep_ = 0;
-  std::set<const Storage*> uploading_;
-  std::condition_variable upload_ended_;
+  mutable Mutex mutex_;
+  std::map<std::weak_ptr<Storage>, Use, std::owner_less<>> uses_ ABSL_GUARDED_BY(mutex_);
+  uint64_t clock_ ABSL_GUARDED_BY(mutex_) = 0;
+  size_t next_sweep_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::set<const Storage*> uploading_ ABSL_GUARDED_BY(mutex_);
+  CondVar upload_ended_;
 };
 
 }  // namespace halfpipe::cuda

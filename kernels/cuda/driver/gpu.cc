@@ -40,7 +40,7 @@ absl::StatusOr<std::shared_ptr<Gpu>> Gpu::Open(const Driver& driver, int ordinal
   // Workers never hold the last one, so a download of a stored result always gets its turn.
   for (int i = 0; i < tuning.streams + 1; ++i) {
     HP_ASSIGN_OR_RETURN(auto stream, Stream::Create(*gpu->context_, tuning.staging_bytes));
-    gpu->idle_streams_.push_back(std::move(stream));
+    gpu->ReturnStream(std::move(stream));
   }
   return gpu;
 }
@@ -51,18 +51,24 @@ Gpu::~Gpu() {
   context_->driver().cublasLtDestroy(cublas_);
 }
 
-absl::Status Gpu::WithStream(absl::FunctionRef<absl::Status(Stream&)> work) {
-  HP_RETURN_IF_ERROR(context_->health());
-  std::unique_lock lock(mutex_);
-  stream_returned_.wait(lock, [this] { return !idle_streams_.empty(); });
+std::unique_ptr<Stream> Gpu::TakeStream() {
+  const MutexLock lock(mutex_);
+  while (idle_streams_.empty()) stream_returned_.Wait(mutex_);
   std::unique_ptr<Stream> stream = std::move(idle_streams_.back());
   idle_streams_.pop_back();
-  lock.unlock();
-  const absl::Cleanup give_back = [&] {
-    const std::lock_guard relock(mutex_);
-    idle_streams_.push_back(std::move(stream));
-    stream_returned_.notify_one();
-  };
+  return stream;
+}
+
+void Gpu::ReturnStream(std::unique_ptr<Stream> stream) {
+  const MutexLock lock(mutex_);
+  idle_streams_.push_back(std::move(stream));
+  stream_returned_.NotifyOne();
+}
+
+absl::Status Gpu::WithStream(absl::FunctionRef<absl::Status(Stream&)> work) {
+  HP_RETURN_IF_ERROR(context_->health());
+  std::unique_ptr<Stream> stream = TakeStream();
+  const absl::Cleanup give_back = [&] { ReturnStream(std::move(stream)); };
 
   const Context::Scope scope(*context_);
   absl::Status status = work(*stream);

@@ -1,16 +1,15 @@
 // What all jobs on one GPU share: streams, loaded kernels, tables, and copies of tensors.
 #pragma once
 
-#include <condition_variable>
 #include <cstdint>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "halfpipe/tensor.h"
+#include "kernels/base/mutex.h"
 #include "kernels/cuda/driver/compiler.h"
 #include "kernels/cuda/driver/context.h"
 #include "kernels/cuda/driver/copy_cache.h"
@@ -37,6 +36,7 @@ class Gpu {
   const Tuning& tuning() const { return tuning_; }
   cublasLtHandle_t cublas() const { return cublas_; }
   CopyCache& copies() { return copies_; }
+  const CopyCache& copies() const { return copies_; }
 
   // Lends a stream to `work`, and then waits for all that it queued, even if it failed.
   absl::Status WithStream(absl::FunctionRef<absl::Status(Stream&)> work);
@@ -51,6 +51,10 @@ class Gpu {
  private:
   Gpu(std::shared_ptr<Compiler> compiler, const Tuning& tuning);
 
+  // Waits until one is idle.
+  std::unique_ptr<Stream> TakeStream();
+  void ReturnStream(std::unique_ptr<Stream> stream);
+
   const std::shared_ptr<Compiler> compiler_;
   Tuning tuning_;
   CopyCache copies_;
@@ -60,9 +64,9 @@ class Gpu {
   OnceCache<Kernel> kernels_;
   OnceCache<DeviceMemory> tables_;
 
-  std::mutex mutex_;
-  std::condition_variable stream_returned_;
-  std::vector<std::unique_ptr<Stream>> idle_streams_;
+  Mutex mutex_;
+  CondVar stream_returned_;
+  std::vector<std::unique_ptr<Stream>> idle_streams_ ABSL_GUARDED_BY(mutex_);
   // Its threads use the members above.
   KernelLoader loader_;
 };

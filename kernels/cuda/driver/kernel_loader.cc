@@ -11,36 +11,36 @@ KernelLoader::KernelLoader(int threads, std::function<absl::Status(const std::st
 
 KernelLoader::~KernelLoader() {
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     stopping_ = true;
   }
-  changed_.notify_all();
+  changed_.NotifyAll();
   for (std::thread& thread : threads_) thread.join();
 }
 
 std::shared_ptr<const KernelLoader::Request> KernelLoader::Start(const std::string& source) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto [entry, is_new] = unfinished_.try_emplace(source);
   std::shared_ptr<Request> request = entry->second.lock();
   if (request == nullptr) entry->second = request = std::make_shared<Request>();
   if (is_new) {
     waiting_.push_back(entry);
-    changed_.notify_one();
+    changed_.NotifyOne();
   }
   return request;
 }
 
 void KernelLoader::Work() {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   while (true) {
-    changed_.wait(lock, [this] { return stopping_ || !waiting_.empty(); });
+    while (!stopping_ && waiting_.empty()) changed_.Wait(mutex_);
     if (stopping_) return;
     const auto entry = waiting_.front();
     waiting_.pop_front();
     if (const std::shared_ptr<Request> request = entry->second.lock()) {
-      lock.unlock();
+      lock.Unlock();
       const absl::Status status = load_(entry->first);
-      lock.lock();
+      lock.Lock();
       request->promise.set_value(status);
     }
     unfinished_.erase(entry);

@@ -1,18 +1,17 @@
 // Compiles and loads kernels on threads of its own, so that no worker is held for that long.
 #pragma once
 
-#include <condition_variable>
 #include <deque>
 #include <functional>
 #include <future>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <thread>
 #include <vector>
 
 #include "absl/status/status.h"
+#include "kernels/base/mutex.h"
 
 namespace halfpipe::cuda {
 
@@ -38,11 +37,11 @@ class KernelLoader {
   void Work();
 
   const std::function<absl::Status(const std::string&)> load_;
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  Requests unfinished_;
-  std::deque<Requests::iterator> waiting_;
-  bool stopping_ = false;
+  Mutex mutex_;
+  CondVar changed_;
+  Requests unfinished_ ABSL_GUARDED_BY(mutex_);
+  std::deque<Requests::iterator> waiting_ ABSL_GUARDED_BY(mutex_);
+  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   std::vector<std::thread> threads_;
 };
 

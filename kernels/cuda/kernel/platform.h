@@ -1,13 +1,9 @@
-// All that kernels need from the GPU itself. Tests run them on the host through a twin of this
-// file.
+// All that kernels need from the GPU itself. To run them on the host, tests replace this file with
+// testing/host_platform.h.
 #pragma once
 
 #include "kernels/cuda/kernel/abi.h"
 #include "kernels/ops/bodies.h"
-
-#ifndef __CUDACC_RTC__
-#include "kernels/cuda/testing/host_platform.h"
-#else
 
 #define HP_KERNEL extern "C" __global__ __launch_bounds__(halfpipe::kernel::kBlockThreads)
 #define HP_DEVICE __device__ __forceinline__
@@ -60,5 +56,3 @@ HP_DEVICE unsigned short NarrowBf16(float value) {
 }
 
 }  // namespace halfpipe::kernel
-
-#endif

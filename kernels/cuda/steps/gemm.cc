@@ -4,12 +4,25 @@
 #include <limits>
 #include <utility>
 
+#include "kernels/base/check.h"
+
 namespace halfpipe::cuda {
 namespace {
 
 cudaDataType TypeOf(DType dtype) {
-  if (dtype == DType::kF32) return CUDA_R_32F;
-  return dtype == DType::kF16 ? CUDA_R_16F : CUDA_R_16BF;
+  switch (dtype) {
+    case DType::kF16:
+      return CUDA_R_16F;
+    case DType::kBf16:
+      return CUDA_R_16BF;
+    case DType::kF32:
+      return CUDA_R_32F;
+    case DType::kI32:
+    case DType::kI64:
+    case DType::kBool:
+      break;
+  }
+  HP_UNREACHABLE();
 }
 
 // What every column of every batch is aligned to. Unless told, cuBLASLt assumes 256 bytes.
@@ -23,14 +36,14 @@ uint32_t OperationOf(const Gemm::Matrix& matrix) {
 }
 
 // Builds the descriptors of one call. After a failure it does nothing more.
-class Call {
+class CublasCall {
  public:
-  Call(const LaunchContext& launch, const Gemm& gemm)
+  CublasCall(const LaunchContext& launch, const Gemm& gemm)
       : launch_(launch), driver_(launch.gpu.context().driver()), gemm_(gemm) {}
-  Call(const Call&) = delete;
-  Call& operator=(const Call&) = delete;
+  CublasCall(const CublasCall&) = delete;
+  CublasCall& operator=(const CublasCall&) = delete;
 
-  ~Call() {
+  ~CublasCall() {
     if (preference_ != nullptr) driver_.cublasLtMatmulPreferenceDestroy(preference_);
     for (cublasLtMatrixLayout_t layout : {a_, b_, d_}) {
       if (layout != nullptr) driver_.cublasLtMatrixLayoutDestroy(layout);
@@ -144,7 +157,8 @@ std::optional<MatrixLayout> AnyLayout(int64_t rows, int64_t columns, int64_t row
 }
 
 absl::Status LaunchGemm(const LaunchContext& launch, const Gemm& gemm) {
-  return ToStatus(launch.gpu.context().driver(), Call(launch, gemm).Run(), "a matrix product");
+  return ToStatus(launch.gpu.context().driver(), CublasCall(launch, gemm).Run(),
+                  "a matrix product");
 }
 
 }  // namespace halfpipe::cuda

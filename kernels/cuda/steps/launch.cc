@@ -33,11 +33,12 @@ absl::StatusOr<std::vector<Word>> PackWords(const LaunchContext& launch, const T
       HP_ASSIGN_OR_RETURN(const Word table,
                           launch.gpu.Table(instruction.op, instruction.dtype, launch.stream));
       words.push_back(table);
-    } else if (kind != Kind::kApply && kind != Kind::kReduce) {
+    } else if (instruction.has_access()) {
       const View& view = views[instruction.argument];
       words.push_back(view.origin);
       words.insert(words.end(), view.strides.begin(), view.strides.end());
-      if (kind == Kind::kGather) words.insert(words.end(), {view.extra_stride, view.extra_size});
+      if (kind == Kind::kGather)
+        words.insert(words.end(), {view.gathered.stride, view.gathered.size});
     }
   }
   return words;

@@ -13,7 +13,7 @@
 
 namespace halfpipe::cuda {
 
-// The stream that a band runs on.
+// Where a band's launches go.
 struct LaunchContext {
   Gpu& gpu;
   Stream& stream;
@@ -27,8 +27,7 @@ struct View {
   Word origin = 0;
   int64_t element_bytes = 1;
   Shape strides;
-  int64_t extra_stride = 0;
-  int64_t extra_size = 1;
+  BufferAxis gathered;
 
   // The view whose index 0 is this one's `start`.
   View From(const Shape& start) const;

@@ -92,7 +92,7 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
 }
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
-  const std::lock_guard lock(Shared().mutex);
+  const MutexLock lock(SharedMutex());
   FakeGpu& gpu = Shared().gpus[device];
   gpu.ordinal = device;
   ++gpu.retains;
@@ -101,7 +101,7 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
 }
 
 CUresult cuDevicePrimaryCtxRelease(CUdevice device) {
-  const std::lock_guard lock(Shared().mutex);
+  const MutexLock lock(SharedMutex());
   FakeGpu& gpu = Shared().gpus[device];
   if (--gpu.retains > 0) return CUDA_SUCCESS;
   const bool leaks = !gpu.memory.empty() || !gpu.pinned.empty() || !gpu.handles.empty();

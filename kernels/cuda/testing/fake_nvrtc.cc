@@ -80,10 +80,9 @@ bool RunCompiler(const fs::path& folder, const std::string& arguments, std::stri
 
 // A folder with these headers, precompiled as all.h.
 fs::path FolderWith(Headers headers, std::string& log) {
-  for (const char* name :
-       {"kernels/cuda/testing/host_platform.h", "kernels/cuda/testing/host_thread.h"}) {
-    headers[name] = Read(fs::path(HP_SOURCE_DIR) / name);
-  }
+  const fs::path testing = "kernels/cuda/testing";
+  headers["kernels/cuda/kernel/platform.h"] = Read(HP_SOURCE_DIR / testing / "host_platform.h");
+  headers[testing / "host_thread.h"] = Read(HP_SOURCE_DIR / testing / "host_thread.h");
   headers["all.h"] = R"(#include "kernels/cuda/kernel/rows.h"
 #include "kernels/cuda/kernel/top_k.h"
 )";

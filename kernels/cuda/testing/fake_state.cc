@@ -10,12 +10,22 @@ namespace {
 
 thread_local std::vector<FakeGpu*> context_stack;
 
+struct LockedState {
+  Mutex mutex;
+  State state ABSL_GUARDED_BY(mutex);
+};
+
+LockedState& Locked() {
+  static auto* const locked = new LockedState;
+  return *locked;
+}
+
 }  // namespace
 
-State& Shared() {
-  static auto* const state = new State;
-  return *state;
-}
+Mutex& SharedMutex() { return Locked().mutex; }
+
+// The analysis cannot see that an Entry holds the lock.
+State& Shared() ABSL_NO_THREAD_SAFETY_ANALYSIS { return Locked().state; }
 
 CUresult Reject(absl::string_view misuse) {
   ADD_FAILURE() << "CUDA was given " << misuse;
@@ -49,7 +59,7 @@ FakeGpu* PopContext() {
   return gpu;
 }
 
-Entry::Entry(Kind kind) : lock_(Shared().mutex) {
+Entry::Entry(Kind kind) : lock_(SharedMutex()) {
   if (context_stack.empty() || context_stack.back()->retains == 0) {
     error_ = Reject("a call with no current context");
     return;
@@ -80,18 +90,18 @@ Driver FakeDriver() {
 }
 
 void SetFaults(const Faults& faults) {
-  const std::lock_guard lock(Shared().mutex);
+  const MutexLock lock(SharedMutex());
   Shared().faults = faults;
   Shared().counts = {};
 }
 
 Counts GetCounts() {
-  const std::lock_guard lock(Shared().mutex);
+  const MutexLock lock(SharedMutex());
   return Shared().counts;
 }
 
 void Poison(int ordinal) {
-  const std::lock_guard lock(Shared().mutex);
+  const MutexLock lock(SharedMutex());
   Shared().gpus[ordinal].poison = CUDA_ERROR_ILLEGAL_ADDRESS;
 }
 

@@ -6,9 +6,9 @@
 #include <deque>
 #include <functional>
 #include <map>
-#include <mutex>
 
 #include "absl/strings/string_view.h"
+#include "kernels/base/mutex.h"
 #include "kernels/cuda/testing/fake_cuda.h"
 
 namespace halfpipe::cuda::fake {
@@ -53,12 +53,13 @@ struct FakeStream {
 };
 
 struct State {
-  std::mutex mutex;
   Faults faults;
   Counts counts;
   std::array<FakeGpu, kGpuCount> gpus;
 };
 
+Mutex& SharedMutex();
+// The caller holds SharedMutex(), most often through an Entry.
 State& Shared();
 
 // Fails the current test.
@@ -77,7 +78,7 @@ class Entry {
   CUresult Enqueue(CUstream stream, std::function<void()> work) const;
 
  private:
-  std::lock_guard<std::mutex> lock_;
+  MutexLock lock_;
   FakeGpu* gpu_ = nullptr;
   CUresult error_ = CUDA_SUCCESS;
 };

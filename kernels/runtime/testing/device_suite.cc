@@ -13,6 +13,7 @@
 #include "kernels/compiler/testing/random_program.h"
 #include "kernels/ops/testing.h"
 #include "kernels/runtime/execution.h"
+#include "kernels/runtime/run.h"
 
 namespace halfpipe {
 namespace {
@@ -163,6 +164,20 @@ TEST_P(DeviceSuite, ReturnsInputsLiteralsAndEmptyTensors) {
   ExpectAsInterpreted(
       "a = x; b = reshape(x, [6]); c = f16([1, 2]); d = x[:0] + 1; return a, b, c, d",
       {{"x", RandomReals({kF16, {2, 3}}, 1)}});
+}
+
+TEST_P(DeviceSuite, ReadsTensorsOfDifferentLengthsFromOneStorage) {
+  const Tensor all = RandomIntegers({kF32, {9, 50}}, 1);
+  const std::shared_ptr<Storage> storage = TensorHandle(all).storage();
+  // The shortest goes first, so a device that kept a copy of only its rows would fail the others.
+  for (const int64_t rows : {2, 9, 5}) {
+    const NamedTensors inputs = {{"x", all.Slice(0, {rows, 50})}};
+    Job job = MakeJob("y = sum(x, axis=1)", inputs).value();
+    job.arguments[0] = {.handle = TensorHandle({kF32, {rows, 50}}, storage), .resident = true};
+    EXPECT_EQ(FirstDifference(RunToEnd(device(), job).value().at(0),
+                              InterpretProgram("y = sum(x, axis=1)", inputs)->at("y")),
+              "");
+  }
 }
 
 TEST_P(DeviceSuite, ReadsNoInputBeforeItArrives) {

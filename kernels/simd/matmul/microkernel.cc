@@ -14,6 +14,7 @@
 
 #include "hwy/highway.h"
 #include "kernels/simd/matmul/column_block-inl.h"
+#include "kernels/simd/matmul/pair_emulation-inl.h"
 #include "kernels/simd/real-inl.h"
 #include "kernels/simd/widen-inl.h"
 
@@ -163,7 +164,8 @@ HWY_INLINE void Multiply(const MicroProduct& product, Prefetcher& ahead) {
   }
   Way::template Add<kRows, kVectors>(product, ahead, sums);
 
-  // Or the address of each sum is kept from above, on the stack.
+  // Compiler barrier. Without it GCC keeps the addresses from the loads above alive, and spills
+  // them.
   std::atomic_signal_fence(std::memory_order_acq_rel);
   float* to = product.c;
   const int64_t c_pitch = product.c_pitch;
@@ -188,6 +190,11 @@ void MultiplyLanes(const float* a, int64_t a_step, const float* b, int64_t b_ste
 
 template <class Way, int kRows, int kVectors>
 constexpr Microkernels::Kernel kKernel = Multiply<Way, kRows, kVectors>;
+
+struct EmulatedPairs;
+template <int kRows, int kVectors>
+constexpr Microkernels::Kernel kKernel<EmulatedPairs, kRows, kVectors> =
+    MultiplyEmulatedPairs<kRows, kVectors>;
 
 #if HWY_TARGET <= HWY_AVX3
 template <int kRows, int kVectors>
@@ -227,13 +234,11 @@ constexpr Microkernels::ByVectors ListByVectors(std::integer_sequence<int, kVect
   return {ListByRows<Way, kVector + 1>(kBelow<Microkernels::kMaxRows>)...};
 }
 
-const Microkernels::ByVectors* ListOnPairs() {
+Microkernels::ByVectors ListOnPairs() {
 #if HWY_TARGET <= HWY_AVX3
-  static constexpr Microkernels::ByVectors kKernels =
-      ListByVectors<OnPanel<Pairs>>(kBelow<kMaxVectors>);
-  if (PairsAreQuicker()) return &kKernels;
+  if (HasBf16Dot()) return ListByVectors<OnPanel<Pairs>>(kBelow<kMaxVectors>);
 #endif
-  return nullptr;
+  return ListByVectors<EmulatedPairs>(kBelow<kMaxVectors>);
 }
 
 const Microkernels* Kernels() {
@@ -242,6 +247,7 @@ const Microkernels* Kernels() {
       .max_vectors = kMaxVectors,
       .on_panel = ListByVectors<OnPanel<Floats>>(kBelow<kMaxVectors>),
       .on_pairs = ListOnPairs(),
+      .pairs_are_faster = HWY_TARGET <= HWY_AVX3 && PairsAreQuicker(),
       .f16 = ListInPlace<Half>(),
       .bf16 = ListInPlace<BFloat16>(),
       .f32 = ListInPlace<float>(),

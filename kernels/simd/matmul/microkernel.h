@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "halfpipe/dtype.h"
+#include "kernels/base/check.h"
 #include "kernels/simd/matmul/prefetcher.h"
 #include "kernels/tensor/memory.h"
 
@@ -49,8 +50,19 @@ struct Microkernels {
   };
 
   const InPlace& in_place(DType dtype) const {
-    if (dtype == DType::kF32) return f32;
-    return dtype == DType::kF16 ? f16 : bf16;
+    switch (dtype) {
+      case DType::kF16:
+        return f16;
+      case DType::kBf16:
+        return bf16;
+      case DType::kF32:
+        return f32;
+      case DType::kI32:
+      case DType::kI64:
+      case DType::kBool:
+        break;
+    }
+    HP_UNREACHABLE();
   }
 
   int64_t lanes = 0;
@@ -58,8 +70,9 @@ struct Microkernels {
   // `b` is a panel: dense f32, aligned to a vector.
   ByVectors on_panel = {};
   // The same, but each word of `a` and `b` is a pair from PairMatrix(), and the depth counts words.
-  // It is null unless PairsAreQuicker().
-  const ByVectors* on_pairs = nullptr;
+  // Where the CPU or the target lacks the dot instruction, these emulate it.
+  ByVectors on_pairs = {};
+  bool pairs_are_faster = false;
   InPlace f16;
   InPlace bf16;
   InPlace f32;

@@ -2,15 +2,47 @@
 
 #ifdef __x86_64__
 #include <immintrin.h>
+#endif
 
 #include <algorithm>
+#include <bit>
 
 #include "kernels/base/arithmetic.h"
-
-#define HP_AVX512 gnu::target("avx512f,avx512bw,avx512vl,bmi2")
+#include "kernels/base/check.h"
+#include "kernels/simd/matmul/microkernel.h"
 
 namespace halfpipe::simd {
 namespace {
+
+// The bits of the least and the greatest size, beside zero, that a paired element may have.
+constexpr uint16_t kLeastBits = (127 - 56) << 7;
+constexpr uint16_t kInfinityBits = 0x7f80;
+
+// Element by element, for the targets whose microkernels only emulate the instruction.
+bool PairElements(const Matrix& from, int64_t rows, int64_t columns, Pairing pairing, float* to,
+                  int64_t pitch, int64_t lanes) {
+  bool in_range = true;
+  const auto bits_at = [&](int64_t row, int64_t column) -> uint32_t {
+    if (row >= rows || column >= columns) return 0;
+    const uint16_t bits = *reinterpret_cast<const uint16_t*>(from.From(row, column).data);
+    const int size = bits & 0x7fff;
+    in_range = in_range && (size == 0 || (size >= kLeastBits && size <= kInfinityBits));
+    return bits;
+  };
+  const int64_t down = pairing == Pairing::kRows ? 2 : 1;
+  const int64_t across = pairing == Pairing::kColumns ? 2 : 1;
+  for (int64_t row = 0; row < rows; row += down, to += pitch) {
+    for (int64_t word = 0; word < RoundUp(DivideUp(columns, across), lanes); ++word) {
+      const int64_t column = word * across;
+      to[word] = std::bit_cast<float>(bits_at(row, column) << 16 |
+                                      bits_at(row + down - 1, column + across - 1));
+    }
+  }
+  return in_range;
+}
+
+#ifdef __x86_64__
+#define HP_AVX512 gnu::target("avx512f,avx512bw,avx512vl,bmi2")
 
 constexpr int64_t kLanes = 16;
 
@@ -60,8 +92,8 @@ class Words {
   }
 
   [[HP_AVX512]] bool AllInRange() const {
-    constexpr int16_t kLeast = (127 - 56) << 8;
-    constexpr auto kInfinity = static_cast<int16_t>(0xff00);
+    constexpr int16_t kLeast = 2 * kLeastBits;
+    constexpr auto kInfinity = static_cast<int16_t>(2 * kInfinityBits);
     return (_mm512_cmplt_epu16_mask(least_, _mm512_set1_epi16(kLeast - 1)) |
             _mm512_cmpgt_epu16_mask(most_, _mm512_set1_epi16(kInfinity))) == 0;
   }
@@ -133,28 +165,28 @@ template <bool kAlong>
 
 // NOLINTEND(modernize-avoid-c-arrays)
 
-}  // namespace
-
-bool PairMatrix(const Matrix& from, int64_t rows, int64_t columns, Pairing pairing, float* to,
-                int64_t pitch, Prefetcher& ahead) {
+bool PairWithAvx512(const Matrix& from, int64_t rows, int64_t columns, Pairing pairing, float* to,
+                    int64_t pitch, Prefetcher& ahead) {
   const auto* data = reinterpret_cast<const uint16_t*>(from.data);
   if (from.column_stride == 1) {
     const auto copy = pairing == Pairing::kColumns ? Copy<true> : Copy<false>;
     return copy({data, rows, columns, from.row_stride}, to, pitch, ahead);
   }
-  if (from.row_stride != 1) return false;
   const auto copy = pairing == Pairing::kRows ? CopyTransposed<true> : CopyTransposed<false>;
   return copy({data, columns, rows, from.column_stride}, to, pitch, ahead);
 }
+#endif
 
-}  // namespace halfpipe::simd
-#else
-namespace halfpipe::simd {
+}  // namespace
 
-bool PairMatrix(const Matrix& /*from*/, int64_t /*rows*/, int64_t /*columns*/, Pairing /*pairing*/,
-                float* /*to*/, int64_t /*pitch*/, Prefetcher& /*ahead*/) {
-  return false;
+bool PairMatrix(const Matrix& from, int64_t rows, int64_t columns, Pairing pairing, float* to,
+                int64_t pitch, [[maybe_unused]] Prefetcher& ahead) {
+  HP_DCHECK(CanPair(from));
+  const int64_t lanes = BestMicrokernels().lanes;
+#ifdef __x86_64__
+  if (lanes == kLanes) return PairWithAvx512(from, rows, columns, pairing, to, pitch, ahead);
+#endif
+  return PairElements(from, rows, columns, pairing, to, pitch, lanes);
 }
 
 }  // namespace halfpipe::simd
-#endif

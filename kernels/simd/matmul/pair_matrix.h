@@ -14,10 +14,14 @@ namespace halfpipe::simd {
 
 enum class Pairing : uint8_t { kColumns, kRows };
 
+inline bool CanPair(const Matrix& matrix) {
+  return matrix.dtype == DType::kBf16 && (matrix.row_stride == 1 || matrix.column_stride == 1);
+}
+
 // Joins neighbouring columns or rows, the earlier in the upper half of a 32-bit word. An odd count
-// and the rest of each row's last cache line are filled with zeros. Returns false, leaving `to`
-// undefined, if an element is outside the range above or neither stride is 1.
-// It needs AVX-512. `ahead` gets its ticks as in WidenMatrix(), by words.
+// and the rest of each row's last vector are filled with zeros. Returns false, leaving `to`
+// undefined, if an element is outside the range above. `ahead` gets its ticks as in WidenMatrix(),
+// by words.
 bool PairMatrix(const Matrix& from, int64_t rows, int64_t columns, Pairing pairing, float* to,
                 int64_t pitch, Prefetcher& ahead);
 

@@ -2,29 +2,26 @@
 
 #include <gtest/gtest.h>
 
+#include <array>
 #include <bit>
 #include <cstdint>
 #include <random>
 #include <vector>
 
-#include "hwy/targets.h"
 #include "kernels/base/arithmetic.h"
+#include "kernels/simd/matmul/microkernel.h"
+#include "kernels/simd/testing.h"
 
 namespace halfpipe::simd {
 namespace {
 
-class Pairs : public testing::Test {
- protected:
-  void SetUp() override {
-    if ((hwy::SupportedTargets() & HWY_AVX3) == 0) GTEST_SKIP() << "this CPU lacks AVX-512";
-  }
-};
+HP_TEST_ON_EVERY_TARGET(Pairs);
 
 Matrix MatrixOf(const std::vector<uint16_t>& bits, int64_t row_stride, int64_t column_stride) {
   return {reinterpret_cast<const std::byte*>(bits.data()), DType::kBf16, row_stride, column_stride};
 }
 
-TEST_F(Pairs, JoinNeighboursInEitherLayoutAndPadWithZeros) {
+TEST_P(Pairs, JoinNeighboursInEitherLayoutAndPadWithZeros) {
   constexpr int64_t kPitch = 96;
   std::minstd_rand random(1);
   for (int round = 0; round < 80; ++round) {
@@ -42,7 +39,9 @@ TEST_F(Pairs, JoinNeighboursInEitherLayoutAndPadWithZeros) {
     std::vector<float> expected((rows + 1) * kPitch, -1);
     std::vector<float> got = expected;
     for (int64_t row = 0; row < (joins_rows ? DivideUp(rows, 2) : rows); ++row) {
-      for (int64_t i = 0; i < RoundUp(joins_rows ? columns : DivideUp(columns, 2), 16); ++i) {
+      for (int64_t i = 0;
+           i < RoundUp(joins_rows ? columns : DivideUp(columns, 2), BestMicrokernels().lanes);
+           ++i) {
         expected[row * kPitch + i] =
             std::bit_cast<float>(joins_rows ? at(2 * row, i) << 16 | at(2 * row + 1, i)
                                             : at(row, 2 * i) << 16 | at(row, 2 * i + 1));
@@ -56,7 +55,7 @@ TEST_F(Pairs, JoinNeighboursInEitherLayoutAndPadWithZeros) {
   }
 }
 
-TEST_F(Pairs, HoldZerosAndSizesFromTwoToTheMinus56ToInfinity) {
+TEST_P(Pairs, HoldZerosAndSizesFromTwoToTheMinus56ToInfinity) {
   for (int bits = 0; bits < 0x10000; ++bits) {
     const float size = std::bit_cast<float>((bits & 0x7fff) << 16);
     std::vector<uint16_t> row(3, 0x3f80);
@@ -67,6 +66,23 @@ TEST_F(Pairs, HoldZerosAndSizesFromTwoToTheMinus56ToInfinity) {
               size == 0 || size >= 0x1p-56F)
         << bits;
   }
+}
+
+// Without this, the tests that force the pairs' path could pass with no check of the range.
+TEST_P(Pairs, MicrokernelsAddBothHalvesAndFlushSubnormals) {
+  const auto dot = [](uint32_t a_word, uint32_t b_word) {
+    const auto a = std::bit_cast<float>(a_word);
+    alignas(64) std::array<float, 16> b;
+    b.fill(std::bit_cast<float>(b_word));
+    std::array<float, 16> c = {};
+    Prefetcher none;
+    BestMicrokernels().on_pairs[0][0](
+        {.a = &a, .b = b.data(), .depth = 1, .c = c.data(), .starts_chain = true}, none);
+    return c[0];
+  };
+  EXPECT_EQ(dot(0x4000'4040, 0x40a0'40e0), 2 * 5 + 3 * 7);
+  EXPECT_EQ(dot(0x0001'0000, 0x7f00'0000), 0);  // a subnormal factor
+  EXPECT_EQ(dot(0x1c80'0000, 0x1c80'0000), 0);  // 2^-70 squared
 }
 
 }  // namespace

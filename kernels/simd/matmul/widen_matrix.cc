@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "halfpipe/half.h"
+#include "kernels/tensor/visit_float.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/simd/matmul/widen_matrix.cc"
@@ -139,9 +140,8 @@ void WidenAs(const Matrix& from, int64_t rows, int64_t columns, float* to, int64
 
 void WidenAny(const Matrix& from, int64_t rows, int64_t columns, float* to, int64_t pitch,
               Prefetcher& ahead) {
-  if (from.dtype == DType::kF16) return WidenAs<Half>(from, rows, columns, to, pitch, ahead);
-  if (from.dtype == DType::kBf16) return WidenAs<BFloat16>(from, rows, columns, to, pitch, ahead);
-  WidenAs<float>(from, rows, columns, to, pitch, ahead);
+  VisitFloatType(from.dtype,
+                 [&]<typename T>(T) { WidenAs<T>(from, rows, columns, to, pitch, ahead); });
 }
 
 }  // namespace

@@ -2,28 +2,29 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 
 #include "absl/status/status.h"
 #include "kernels/cuda/steps/launch.h"
 
 namespace halfpipe::cuda {
 
-// A view over [batch..., M, N]. An operand's extra axis is K.
+// A view over [batch..., M, N].
 struct Matrices {
   View view;
   DType dtype = DType::kF32;
+  int64_t depth_stride = 0;  // of an operand, along K
 };
 
 // The type in which cuBLASLt multiplies: it needs both operands alike, and sm_80 for bf16.
 DType MultipliedType(DType left, DType right, int architecture);
 
-class Product {
+// Queues the product over one box of a step, of this `shape`.
+class Multiplier {
  public:
   // With `conservative`, both operands are copied into aligned f32, for which cuBLASLt has an
   // algorithm on every GPU.
-  Product(const LaunchContext& launch, const Shape& shape, Matrices left, Matrices right,
-          bool conservative);
+  Multiplier(const LaunchContext& launch, const Shape& shape, int64_t depth, Matrices left,
+             Matrices right, bool conservative);
 
   // Whether cuBLASLt can write the whole result there by itself.
   bool CanWrite(const Matrices& target) const;
@@ -42,8 +43,8 @@ class Product {
 
   bool NeedsStaging(const Operand& operand) const;
   // The operand for one chunk and one slice of K, in `copy` if it is staged.
-  absl::StatusOr<View> Slice(const Operand& operand, const Box& chunk, int64_t first, int64_t depth,
-                             DeviceMemory& copy) const;
+  absl::StatusOr<Matrices> Slice(const Operand& operand, const Box& chunk, int64_t first,
+                                 int64_t depth, DeviceMemory& copy) const;
 
   const LaunchContext& launch_;
   const Shape shape_;

@@ -1,6 +1,7 @@
-// Reductions over rows that outgrow a block, or that run columnwise. Each sweep recomputes the
-// elements and reduces fixed segments of them, on any core; a second pass combines a row's segments
-// in order. A reduction that needs another's result waits for a later sweep.
+// Reductions. A row that fits a block is reduced within it, in one pass. Longer rows, and those
+// that run columnwise, take sweeps: each recomputes the elements and reduces fixed segments of
+// them, on any core, and a second pass combines a row's segments in order. A reduction that needs
+// another's result, as a softmax's sum needs its maximum, waits for a later sweep.
 #include <algorithm>
 #include <cstring>
 #include <optional>
@@ -10,6 +11,7 @@
 #include "kernels/base/status_macros.h"
 #include "kernels/cpu/common/kernel.h"
 #include "kernels/cpu/reduce/columnwise.h"
+#include "kernels/cpu/tape/row_kernel.h"
 #include "kernels/cpu/tape/tape_machine.h"
 #include "kernels/tensor/memory.h"
 
@@ -18,6 +20,8 @@ namespace {
 
 using Kind = Instruction::Kind;
 
+// The longest row that fits a block.
+constexpr int64_t kLongestRow = 8192;
 constexpr int64_t kSegment = 1024;
 constexpr int64_t kLaneBytes = sizeof(int64_t);  // room for either kind
 
@@ -49,28 +53,28 @@ void Combine(Op op, const std::byte* partials, int64_t count, std::byte* total) 
 
 class LongRowKernel final : public Kernel {
  public:
-  LongRowKernel(const Plan& plan, const Step& step)
-      : step_(step),
-        columnwise_(RunsBetterColumnwise(step) ? std::optional(Transposed(step)) : std::nullopt),
+  LongRowKernel(const Plan& plan, const LoopNest& nest)
+      : nest_(nest),
+        columnwise_(RunsBetterColumnwise(nest) ? std::optional(Transposed(nest)) : std::nullopt),
         // A row that would fit a block keeps the bits that it would get there.
-        segment_(step.row_length() > kLongestRow ? kSegment : step.row_length()),
-        segments_(DivideUp(step.row_length(), segment_)) {
+        segment_(nest.row_length() > kLongestRow ? kSegment : nest.row_length()),
+        segments_(DivideUp(nest.row_length(), segment_)) {
     Recipe recipe;
     const auto compile = [&](bool by_element) {
       recipe.columnwise = by_element && columnwise_;
       recipe.block_columns = recipe.columnwise ? 0 : kSegment;
-      return CompileTape(plan, recipe.columnwise ? *columnwise_ : step, recipe);
+      return CompileTape(plan, recipe.columnwise ? *columnwise_ : nest, recipe);
     };
-    for (const std::vector<int>& level : ReductionsByLevel(step.tape)) {
+    for (const std::vector<int>& level : ReductionsByLevel(nest.tape)) {
       recipe.roots = level;
-      sweeps_.push_back({compile(/*by_element=*/true), level, std::ssize(recipe.given)});
-      recipe.given.insert(recipe.given.end(), level.begin(), level.end());
+      sweeps_.push_back({compile(/*by_element=*/true), level, std::ssize(recipe.supplied)});
+      recipe.supplied.insert(recipe.supplied.end(), level.begin(), level.end());
       widest_level_ = std::max(widest_level_, std::ssize(level));
     }
-    totals_ = std::ssize(recipe.given);
+    totals_ = std::ssize(recipe.supplied);
     for (const bool per_row : {true, false}) {
-      recipe.roots = InstructionsOf(step, Kind::kStore);
-      std::erase_if(recipe.roots, [&](int store) { return step.tape[store].per_row != per_row; });
+      recipe.roots = nest.InstructionsOf(Kind::kStore);
+      std::erase_if(recipe.roots, [&](int store) { return nest.tape[store].per_row != per_row; });
       if (recipe.roots.empty()) continue;
       (per_row ? row_stores_ : element_stores_) = compile(!per_row);
     }
@@ -82,7 +86,7 @@ class LongRowKernel final : public Kernel {
     for (int pass = 0; pass < needs.passes; pass += 2) {
       const TapeProgram& program = ProgramOf(pass);
       needs.good_rows = std::max(needs.good_rows, program.good_rows);
-      needs.seconds += SecondsPerElement(program) * static_cast<double>(ElementCount(step_.shape));
+      needs.seconds += SecondsPerElement(program) * static_cast<double>(nest_.elements());
     }
     if (columnwise_) needs.good_rows = std::min(columnwise_->shape.back(), kMostAcross);
     return needs;
@@ -104,7 +108,7 @@ class LongRowKernel final : public Kernel {
     const Rect area = Cut(share, pass)[tile];
     if (columnwise_ && !Combines(pass)) return SweepColumnwise(share, pass, area);
     const std::vector<Strip> totals = TotalsFrom(share, area.row, totals_);
-    if (SweepOf(pass) == nullptr) return RunTape(*element_stores_, *share.memory, area, totals);
+    if (SweepOf(pass) == nullptr) return RunTape(*element_stores_, share, area, totals);
 
     const Sweep& sweep = *SweepOf(pass);
     if (!Combines(pass)) {
@@ -119,12 +123,12 @@ class LongRowKernel final : public Kernel {
     }
     for (int64_t row = area.row; row < area.row + area.rows; ++row) {
       for (int64_t i = 0; i < std::ssize(sweep.reductions); ++i) {
-        Combine(step_.tape[sweep.reductions[i]].op, Partials(share, row, i), segments_,
+        Combine(nest_.tape[sweep.reductions[i]].op, Partials(share, row, i), segments_,
                 Total(share, row, sweep.first_total + i));
       }
     }
     if (&sweep != &sweeps_.back() || !row_stores_) return absl::OkStatus();
-    return RunTape(*row_stores_, *share.memory, area, totals);
+    return RunTape(*row_stores_, share, area, totals);
   }
 
  private:
@@ -162,7 +166,7 @@ class LongRowKernel final : public Kernel {
     std::vector<Op> ops;
     if (const Sweep* sweep = SweepOf(pass)) {
       known = sweep->first_total;
-      for (const int index : sweep->reductions) ops.push_back(step_.tape[index].op);
+      for (const int index : sweep->reductions) ops.push_back(nest_.tape[index].op);
     }
     const auto save = [&](int result, const float* lanes) {
       for (int64_t row = 0; row < area.rows; ++row) {
@@ -173,7 +177,7 @@ class LongRowKernel final : public Kernel {
     const int64_t across = columnwise_->shape.back();
     for (const int64_t end = area.row + area.rows; area.row < end; area.row += area.rows) {
       area.rows = std::min({end - area.row, across - area.row % across, kMostAcross});
-      const Rect turned{area.row / across * step_.row_length() + area.column, area.columns,
+      const Rect turned{area.row / across * nest_.row_length() + area.column, area.columns,
                         area.row % across, area.rows};
       HP_RETURN_IF_ERROR(RunColumnwise(ProgramOf(pass), *share.memory, turned,
                                        TotalsFrom(share, area.row, known), ops, save));
@@ -195,16 +199,16 @@ class LongRowKernel final : public Kernel {
       constexpr int64_t kMostElements = 1 << 21;
       const int64_t parts = DivideUp(share.workers, segments_);
       const int64_t rows = std::min(DivideUp(share.rows(), parts), kMostElements / segment_);
-      return {{share.begin, share.rows(), 0, step_.row_length()},
+      return {{share.begin, share.rows(), 0, nest_.row_length()},
               RoundUp(rows, kCacheLineBytes),
               segment_};
     }
-    return TilesOf(ProgramOf(pass), {share.begin, share.rows(), 0, step_.row_length()},
+    return TilesOf(ProgramOf(pass), {share.begin, share.rows(), 0, nest_.row_length()},
                    share.workers, kSegment);
   }
 
-  const Step& step_;
-  const std::optional<Step> columnwise_;  // the transposed step
+  const LoopNest& nest_;
+  const std::optional<LoopNest> columnwise_;  // the transposed step
   const int64_t segment_;
   const int64_t segments_;
   std::vector<Sweep> sweeps_;
@@ -216,8 +220,11 @@ class LongRowKernel final : public Kernel {
 
 }  // namespace
 
-std::unique_ptr<Kernel> MakeLongRowKernel(const Plan& plan, const Step& step) {
-  return std::make_unique<LongRowKernel>(plan, step);
+std::unique_ptr<Kernel> MakeKernel(const StepContext& context, const ReduceStep& /*reduce*/) {
+  if (context.nest.row_length() <= kLongestRow && !RunsBetterColumnwise(context.nest)) {
+    return MakeRowKernel(context);
+  }
+  return std::make_unique<LongRowKernel>(context.plan, context.nest);
 }
 
 }  // namespace halfpipe::cpu

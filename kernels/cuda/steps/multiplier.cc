@@ -1,4 +1,4 @@
-#include "kernels/cuda/steps/product.h"
+#include "kernels/cuda/steps/multiplier.h"
 
 #include <algorithm>
 #include <array>
@@ -22,6 +22,8 @@ struct Views {
   View left;
   View right;
   View result;
+  int64_t left_depth_stride = 0;
+  int64_t right_depth_stride = 0;
 };
 
 // Moves the size of axis `outer` into `inner`, if one stride can step through both in each view.
@@ -52,8 +54,8 @@ absl::Status MultiplyBatches(const LaunchContext& launch, Shape shape, Views vie
   }
   gemm.m = shape[n];
   gemm.n = shape[m];
-  const auto a = AnyLayout(gemm.m, gemm.k, views.right.strides[n], views.right.extra_stride);
-  const auto b = AnyLayout(gemm.k, gemm.n, views.left.extra_stride, views.left.strides[m]);
+  const auto a = AnyLayout(gemm.m, gemm.k, views.right.strides[n], views.right_depth_stride);
+  const auto b = AnyLayout(gemm.k, gemm.n, views.left_depth_stride, views.left.strides[m]);
   const auto d =
       ColumnMajorLayout(gemm.m, gemm.n, views.result.strides[n], views.result.strides[m]);
   if (!a || !b || !d) return absl::UnimplementedError("cuBLASLt cannot address a product");
@@ -92,11 +94,11 @@ DType MultipliedType(DType left, DType right, int architecture) {
   return left;
 }
 
-Product::Product(const LaunchContext& launch, const Shape& shape, Matrices left, Matrices right,
-                 bool conservative)
+Multiplier::Multiplier(const LaunchContext& launch, const Shape& shape, int64_t depth,
+                       Matrices left, Matrices right, bool conservative)
     : launch_(launch),
       shape_(shape),
-      depth_(left.view.extra_size),
+      depth_(depth),
       slice_depth_(std::min(depth_, launch.gpu.tuning().slice_depth)),
       conservative_(conservative),
       dtype_(conservative
@@ -108,15 +110,15 @@ Product::Product(const LaunchContext& launch, const Shape& shape, Matrices left,
   right_.staged = NeedsStaging(right_);
 }
 
-bool Product::NeedsStaging(const Operand& operand) const {
+bool Multiplier::NeedsStaging(const Operand& operand) const {
   const View& view = operand.matrices.view;
   return conservative_ || operand.matrices.dtype != dtype_ ||
          HasBatchStrideBelow(view, shape_, 0) ||
          !AnyLayout(std::min(shape_[operand.axis], kLongestGemmSide), slice_depth_,
-                    view.strides[operand.axis], view.extra_stride);
+                    view.strides[operand.axis], operand.matrices.depth_stride);
 }
 
-bool Product::CanWrite(const Matrices& target) const {
+bool Multiplier::CanWrite(const Matrices& target) const {
   const bool rounds_once =
       target.dtype == DType::kF32 || (target.dtype == dtype_ && depth_ == slice_depth_);
   const Shape& strides = target.view.strides;
@@ -125,7 +127,7 @@ bool Product::CanWrite(const Matrices& target) const {
                            strides[left_.axis]);
 }
 
-Shape Product::ChunkLimit(int64_t elements) const {
+Shape Multiplier::ChunkLimit(int64_t elements) const {
   // A staged operand is a few chunks' worth at most.
   const int64_t staged_lines =
       DivideUp(2 * launch_.gpu.tuning().chunk_elements, RoundUp(slice_depth_, kernel::kGroup));
@@ -147,23 +149,24 @@ Shape Product::ChunkLimit(int64_t elements) const {
   return limit;
 }
 
-absl::StatusOr<View> Product::Slice(const Operand& operand, const Box& chunk, int64_t first,
-                                    int64_t depth, DeviceMemory& copy) const {
+absl::StatusOr<Matrices> Multiplier::Slice(const Operand& operand, const Box& chunk, int64_t first,
+                                           int64_t depth, DeviceMemory& copy) const {
+  const int64_t depth_stride = operand.matrices.depth_stride;
   View source = operand.matrices.view.From(chunk.start);
-  source.origin += first * source.extra_stride * source.element_bytes;
-  if (!operand.staged) return source;
+  source.origin += first * depth_stride * source.element_bytes;
+  if (!operand.staged) return Matrices{source, dtype_, depth_stride};
 
   // The copy's last two axes are the operand's own and K, with the denser of them last.
   const int64_t own_stride = source.strides[operand.axis];
   const bool depth_last = chunk.shape[operand.axis] == 1 ||
-                          (depth > 1 && std::abs(source.extra_stride) <= std::abs(own_stride));
+                          (depth > 1 && std::abs(depth_stride) <= std::abs(own_stride));
   const int own_axis = depth_last ? left_.axis : right_.axis;
   const int depth_axis = depth_last ? right_.axis : left_.axis;
   Shape shape = chunk.shape;
   shape[own_axis] = chunk.shape[operand.axis];
   shape[depth_axis] = depth;
   source.strides[own_axis] = own_stride;
-  source.strides[depth_axis] = source.extra_stride;
+  source.strides[depth_axis] = depth_stride;
   for (int axis = 0; axis < left_.axis; ++axis) {
     if (source.strides[axis] == 0) shape[axis] = 1;
   }
@@ -179,11 +182,10 @@ absl::StatusOr<View> Product::Slice(const Operand& operand, const Box& chunk, in
   View staged = target;
   staged.strides[left_.axis] = staged.strides[right_.axis] = 0;
   staged.strides[operand.axis] = target.strides[own_axis];
-  staged.extra_stride = target.strides[depth_axis];
-  return staged;
+  return Matrices{staged, dtype_, target.strides[depth_axis]};
 }
 
-absl::Status Product::Multiply(const Box& chunk, const Matrices& target) const {
+absl::Status Multiplier::Multiply(const Box& chunk, const Matrices& target) const {
   Gemm gemm;
   gemm.a.dtype = gemm.b.dtype = dtype_;
   gemm.d.dtype = target.dtype;
@@ -192,9 +194,11 @@ absl::Status Product::Multiply(const Box& chunk, const Matrices& target) const {
     gemm.add_to_d = first > 0;
     DeviceMemory left_copy;
     DeviceMemory right_copy;
-    HP_ASSIGN_OR_RETURN(const View left, Slice(left_, chunk, first, gemm.k, left_copy));
-    HP_ASSIGN_OR_RETURN(const View right, Slice(right_, chunk, first, gemm.k, right_copy));
-    HP_RETURN_IF_ERROR(MultiplyBatches(launch_, chunk.shape, {left, right, target.view}, gemm));
+    HP_ASSIGN_OR_RETURN(const Matrices left, Slice(left_, chunk, first, gemm.k, left_copy));
+    HP_ASSIGN_OR_RETURN(const Matrices right, Slice(right_, chunk, first, gemm.k, right_copy));
+    HP_RETURN_IF_ERROR(MultiplyBatches(
+        launch_, chunk.shape,
+        {left.view, right.view, target.view, left.depth_stride, right.depth_stride}, gemm));
   }
   return absl::OkStatus();
 }

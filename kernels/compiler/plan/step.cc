@@ -1,0 +1,68 @@
+#include "kernels/compiler/plan/step.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "kernels/base/check.h"
+#include "kernels/compiler/compile_meter.h"
+
+namespace halfpipe {
+
+Extent Step::ExtentOf(int access, int64_t begin_row, int64_t end_row) const {
+  Extent whole{std::numeric_limits<int64_t>::max(), std::numeric_limits<int64_t>::min()};
+  for (const Box& box : BoxesOf(*this, begin_row, end_row)) {
+    const Extent part = Visit([&](const auto& own) { return own.ExtentOf(*this, access, box); });
+    whole = {std::min(whole.lowest, part.lowest), std::max(whole.highest, part.highest)};
+  }
+  return whole;
+}
+
+bool Step::NeedsWhole(int access) const {
+  return Visit([&](const auto& own) { return own.NeedsWhole(access); });
+}
+
+const ProductStep* Step::product() const {
+  return Visit([](const auto& own) { return own.product(); });
+}
+
+void Step::MergeAxes() {
+  LoopNest::MergeAxes();
+  Visit([&](const auto& own) { own.RestoreAxes(*this); });
+}
+
+double Step::flops() const {
+  double each = Visit([](const auto& own) { return own.FlopsPerElement(); });
+  for (const Instruction& instruction : tape) {
+    using enum Instruction::Kind;
+    const bool rounds = instruction.op == Op::kRoundToF16 || instruction.op == Op::kRoundToBf16;
+    if (instruction.kind == kReduce || instruction.kind == kLookup ||
+        (instruction.kind == kApply && !instruction.per_row && !rounds)) {
+      each += 1;
+    }
+  }
+  return each * static_cast<double>(elements());
+}
+
+int64_t Step::heap_bytes() const { return LoopNest::heap_bytes() + HeapBytes(fused); }
+
+void Step::Verify(std::span<const Buffer> buffers) const {
+  HP_DCHECK(!shape.empty() && elements() > 0 && row_rank <= std::ssize(shape));
+  for (int index = 0; index < std::ssize(tape); ++index) {
+    const Instruction& instruction = tape[index];
+    HP_DCHECK(std::ranges::max(instruction.operands) < index);
+    HP_DCHECK(instruction.kind != Instruction::Kind::kStore ||
+              accesses[instruction.argument].is_written);
+  }
+  for (int index = 0; index < std::ssize(accesses); ++index) {
+    const Access& access = accesses[index];
+    HP_DCHECK(access.layout.strides.size() == shape.size());
+    if (access.buffer == kNoBuffer) continue;
+    const Buffer& buffer = buffers[access.buffer];
+    HP_DCHECK(!access.is_written || buffer.role == Buffer::Role::kComputed);
+    const Extent extent = ExtentOf(index, 0, row_count());
+    HP_DCHECK(extent.lowest >= 0 && extent.highest < buffer.elements);
+  }
+  Visit([&](const auto& own) { own.Verify(*this); });
+}
+
+}  // namespace halfpipe

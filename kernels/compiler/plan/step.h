@@ -1,0 +1,48 @@
+// One kernel of a plan.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <utility>
+#include <variant>
+#include <vector>
+
+#include "absl/strings/string_view.h"
+#include "kernels/compiler/plan/loop_nest.h"
+#include "kernels/compiler/plan/steps/map.h"
+#include "kernels/compiler/plan/steps/product.h"
+#include "kernels/compiler/plan/steps/reduce.h"
+#include "kernels/compiler/plan/steps/step_kind.h"
+#include "kernels/compiler/plan/steps/top_k.h"
+
+namespace halfpipe {
+
+template <StepKind... Kinds>
+using AnyOfKinds = std::variant<Kinds...>;
+
+struct Step : LoopNest {
+  // Code reaches it only through Visit(). So a kind that is added here does not compile until it
+  // satisfies StepKind and each device has a MakeKernel() for it.
+  AnyOfKinds<MapStep, ReduceStep, ProductStep, TopKStep> kind;
+  // For `explain`: the functions and operations that were fused, in order.
+  std::vector<absl::string_view> fused;
+
+  template <typename Visitor>
+  decltype(auto) Visit(Visitor&& visitor) const {
+    return std::visit(std::forward<Visitor>(visitor), kind);
+  }
+
+  // These ask the kind; see StepKind.
+  Extent ExtentOf(int access, int64_t begin_row, int64_t end_row) const;
+  bool NeedsWhole(int access) const;
+  const ProductStep* product() const;
+  void MergeAxes();
+  double flops() const;
+
+  // The memory that it owns.
+  int64_t heap_bytes() const;
+  // Debug checks of the tape, of the kind, and that every access stays inside its buffer.
+  void Verify(std::span<const Buffer> buffers) const;
+};
+
+}  // namespace halfpipe

@@ -1,0 +1,40 @@
+// What the planner asks of every kind of step. Each kind is a struct in this folder, which holds
+// the parameters that only it has.
+#pragma once
+
+#include <concepts>
+#include <span>
+#include <string>
+
+#include "kernels/compiler/plan/box.h"
+#include "kernels/compiler/plan/buffer.h"
+#include "kernels/compiler/plan/loop_nest.h"
+
+namespace halfpipe {
+
+struct ProductStep;
+
+// No member has a default, since a wrong one would give wrong results. `access` is an index into
+// the nest's accesses.
+template <typename Kind>
+concept StepKind =
+    requires(const Kind kind, LoopNest nest, int access, Box box, std::span<const Buffer> buffers) {
+      // The lowest and highest element that the step touches through `access` to compute `box`. A
+      // band starts as soon as these have arrived, or been uploaded.
+      { kind.ExtentOf(nest, access, box) } -> std::same_as<Extent>;
+      // Whether every row reads all of that input, so that it cannot be passed along band by band.
+      { kind.NeedsWhole(access) } -> std::same_as<bool>;
+      // The matrix product that the step computes, or null.
+      { kind.product() } -> std::same_as<const ProductStep*>;
+      // After LoopNest::MergeAxes(): puts back any axis that the kind needs to have.
+      kind.RestoreAxes(nest);
+
+      // For `explain`: the start of its line, and its arithmetic beside the tape's.
+      { kind.Headline(nest, buffers) } -> std::same_as<std::string>;
+      { kind.FlopsPerElement() } -> std::same_as<double>;
+
+      // Debug checks of all that the devices' kernels rely on.
+      kind.Verify(nest);
+    };
+
+}  // namespace halfpipe

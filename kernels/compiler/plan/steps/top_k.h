@@ -1,0 +1,50 @@
+// The k highest scores of each row, and their positions. The tape computes the scores and hands
+// them over through kYield, so they are never stored.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+
+#include "kernels/base/check.h"
+#include "kernels/compiler/plan/box.h"
+#include "kernels/compiler/plan/steps/product.h"
+#include "kernels/compiler/plan/steps/reduce.h"
+
+namespace halfpipe {
+
+struct TopKStep {
+  int64_t k = 1;
+  // The accesses that it writes; the positions are i64. Along the last axis they step through the k
+  // ranks, best first, and not through the row.
+  int values = 0;
+  int positions = 0;
+  // If the scores are computed from a product, as in a search, the tape is that one's epilogue.
+  std::optional<ProductStep> source;
+
+  Extent ExtentOf(const LoopNest& nest, int access, Box box) const {
+    if (access == values || access == positions) box.shape.back() = k;
+    return source ? source->ExtentOf(nest, access, box) : box.ExtentIn(nest.accesses[access]);
+  }
+  bool NeedsWhole(int access) const { return source && source->NeedsWhole(access); }
+  const ProductStep* product() const { return source ? &*source : nullptr; }
+  void RestoreAxes(LoopNest& nest) const {
+    if (source) source->RestoreAxes(nest);
+  }
+
+  std::string Headline(const LoopNest& nest, std::span<const Buffer> buffers) const {
+    return source ? source->Headline(nest, buffers) : ReduceStep().Headline(nest, buffers);
+  }
+  double FlopsPerElement() const { return source ? source->FlopsPerElement() : 0; }
+
+  void Verify(const LoopNest& nest) const {
+    using enum Instruction::Kind;
+    HP_DCHECK(nest.row_rank == 1 && k >= 1 && k <= nest.row_length());
+    HP_DCHECK(nest.tape.back().kind == kYield && !nest.Has(kStore) && !nest.Has(kReduce));
+    HP_DCHECK(nest.Has(kReceive) == source.has_value());
+    if (source) source->Verify(nest);
+  }
+};
+
+}  // namespace halfpipe

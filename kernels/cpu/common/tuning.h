@@ -1,0 +1,17 @@
+// Overrides of the choices that lowering makes. Tests and benchmarks use them to run an algorithm
+// on shapes that would not pick it. None changes a bit of any result.
+#pragma once
+
+#include <optional>
+#include <string>
+
+namespace halfpipe::cpu {
+
+struct Tuning {
+  // The name of a Strategy, which then multiplies every product that it can.
+  std::string strategy;
+  // Whether to share each product's depth out among tiles.
+  std::optional<bool> split_depth;
+};
+
+}  // namespace halfpipe::cpu

@@ -1,0 +1,97 @@
+#include "kernels/cpu/matmul/chained_strategy.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "kernels/base/check.h"
+#include "kernels/base/status_macros.h"
+#include "kernels/cpu/common/scratch.h"
+#include "kernels/cpu/matmul/blocking.h"
+#include "kernels/cpu/tape/tape_program.h"
+#include "kernels/simd/lanes/lane_kernels.h"
+#include "kernels/simd/matmul/microkernel.h"
+
+namespace halfpipe::cpu {
+namespace {
+
+// Few columns leave vectors partly empty, or give too few sums to hide the latency of a
+// multiply-add. But a transposed result must be transposed back, which only some depth repays.
+bool RunsBetterTransposed(const Product& product) {
+  const int64_t lanes = simd::BestMicrokernels().lanes;
+  if (2 * product.columns <= lanes) return product.rows > product.columns;
+  const int64_t panel = PanelColumns();
+  return product.columns < panel && product.columns % (2 * lanes) != 0 && product.rows >= panel &&
+         product.depth >= 64;
+}
+
+}  // namespace
+
+std::string ChainedStrategy::name() const {
+  return absl::StrCat(base_name(), transposed_ ? ", transposed" : "");
+}
+
+Product ChainedStrategy::Oriented(const Product& product) const {
+  return transposed_ ? product.Transposed() : product;
+}
+
+Product ChainedStrategy::FirstChainOf(const Batch& shape) const {
+  return Oriented(shape.first).ChainAt(0);
+}
+
+bool ChainedStrategy::CanRun(const Batch& shape) const { return CanRunChain(FirstChainOf(shape)); }
+
+bool ChainedStrategy::IsFastFor(const Batch& shape) const {
+  return (!transposed_ || RunsBetterTransposed(shape.first)) && IsFastForChain(FirstChainOf(shape));
+}
+
+Tiling ChainedStrategy::TilingFor(const Batch& /*shape*/) const {
+  Tiling tiling = PanelTiling();
+  // Transposed, a tile's rows are the microkernel's columns.
+  if (transposed_) tiling.row_step = tiling.column_step;
+  return tiling;
+}
+
+bool ChainedStrategy::CanWriteTo(const Product& product, Strip output) const {
+  // Rows that are whole pages apart fall in the same cache sets, and evict each other.
+  constexpr int64_t kPageBytes = 4096;
+  return output.data != nullptr && !transposed_ && product.depth <= kChainDepth &&
+         product.columns % simd::BestMicrokernels().lanes == 0 && output.pitch % kPageBytes != 0;
+}
+
+// The result's rows are `pitch` floats apart, and are followed by as much free memory.
+absl::StatusOr<float*> ChainedStrategy::SumChains(const Product& product, int64_t pitch) const {
+  thread_local Scratch scratch;
+  const int64_t floats = product.rows * pitch;
+  HP_ASSIGN_OR_RETURN(float* total, scratch.Get<float>(2 * floats));
+  HP_RETURN_IF_ERROR(MultiplyChain(product.ChainAt(0), total, pitch));
+  for (int64_t start = kChainDepth; start < product.depth; start += kChainDepth) {
+    HP_RETURN_IF_ERROR(MultiplyChain(product.ChainAt(start), total + floats, pitch));
+    const simd::LaneKernel add = simd::FindOpKernel(Op::kAdd, simd::Form::kLanes, {});
+    add(total, total, total + floats, nullptr, floats);
+  }
+  return total;
+}
+
+absl::StatusOr<Strip> ChainedStrategy::Multiply(const Batch& batch, Strip output) const {
+  HP_DCHECK(batch.count == 1);
+  const Product& product = batch.first;
+  if (CanWriteTo(product, output)) {
+    HP_RETURN_IF_ERROR(MultiplyChain(product, reinterpret_cast<float*>(output.data),
+                                     output.pitch / int64_t{sizeof(float)}));
+    return output;
+  }
+  const Product computed = Oriented(product);
+  const int64_t pitch = RoundUp(computed.columns, simd::BestMicrokernels().lanes);
+  HP_ASSIGN_OR_RETURN(float* sums, SumChains(computed, pitch));
+  if (!transposed_ && (product.columns >= kNarrowRow || product.columns == pitch)) {
+    return StripOfFloats(sums, pitch);
+  }
+  float* dense = sums + computed.rows * pitch;
+  const simd::Matrix padded = simd::MatrixOfFloats(sums, pitch);
+  simd::Prefetcher none;
+  simd::WidenMatrix(transposed_ ? padded.Transposed() : padded, product.rows, product.columns,
+                    dense, product.columns, none);
+  return StripOfFloats(dense, product.columns);
+}
+
+}  // namespace halfpipe::cpu

@@ -1,0 +1,51 @@
+// The base of the strategies that take one product at a time. It cuts the depth into chains, adds
+// their sums, and transposes if need be, so a subclass multiplies just one chain.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "kernels/cpu/matmul/strategy.h"
+
+namespace halfpipe::cpu {
+
+class ChainedStrategy : public Strategy {
+ public:
+  explicit ChainedStrategy(Orientation orientation)
+      : transposed_(orientation == Orientation::kTransposed) {}
+
+  std::string name() const final;
+  bool CanRun(const Batch& shape) const final;
+  bool IsFastFor(const Batch& shape) const final;
+  Tiling TilingFor(const Batch& shape) const final;
+  absl::StatusOr<Strip> Multiply(const Batch& batch, Strip output) const final;
+
+ private:
+  // These see a chain as it is computed: at most kChainDepth deep, and transposed if need be.
+  virtual const char* base_name() const = 0;
+  virtual bool CanRunChain(const Product& chain) const = 0;
+  virtual bool IsFastForChain(const Product& chain) const = 0;
+  // Rows of `sums` are `pitch` floats apart, and have room for the columns in whole vectors.
+  virtual absl::Status MultiplyChain(const Product& chain, float* sums, int64_t pitch) const = 0;
+
+  Product Oriented(const Product& product) const;
+  Product FirstChainOf(const Batch& shape) const;
+  bool CanWriteTo(const Product& product, Strip output) const;
+  absl::StatusOr<float*> SumChains(const Product& product, int64_t pitch) const;
+
+  const bool transposed_;
+};
+
+// The one `T` of each orientation.
+template <typename T>
+const Strategy& InstanceOf(Orientation orientation) {
+  static const T as_given(Orientation::kAsGiven);
+  static const T transposed(Orientation::kTransposed);
+  return orientation == Orientation::kTransposed ? transposed : as_given;
+}
+
+// MultiplyChain() of Panels(), for the edges of a product that another strategy's kernel leaves.
+absl::Status MultiplyByPanels(const Product& chain, float* sums, int64_t pitch);
+
+}  // namespace halfpipe::cpu

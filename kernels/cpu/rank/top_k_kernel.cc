@@ -1,0 +1,73 @@
+// A top-k wraps the kernel that computes its scores, and offers each block of them to a Ranking
+// while it is still in cache.
+#include <memory>
+#include <string>
+
+#include "kernels/cpu/common/kernel.h"
+#include "kernels/cpu/rank/ranking.h"
+#include "kernels/cpu/tape/row_kernel.h"
+
+namespace halfpipe::cpu {
+namespace {
+
+// Pass 0 clears the ranking. The scoring kernel's passes follow, and then the ranking's closing
+// ones. A share's workspace holds the scoring kernel's part, and then the ranking's.
+class TopKKernel final : public Kernel {
+ public:
+  TopKKernel(const StepContext& context, const TopKStep& top_k)
+      : scoring_(top_k.source ? MakeKernel(context, *top_k.source) : MakeRowKernel(context)),
+        scoring_passes_(scoring_->needs().passes),
+        scoring_row_bytes_(RoundUp(scoring_->needs().workspace_row_bytes, alignof(Ranked))),
+        ranking_(MakeRanking(context, top_k)) {}
+
+  Needs needs() const override {
+    Needs needs = scoring_->needs();
+    needs.passes += 1 + ranking_->closing_passes();
+    needs.workspace_row_bytes = scoring_row_bytes_ + ranking_->workspace_row_bytes();
+    needs.seconds += ranking_->seconds();
+    return needs;
+  }
+
+  std::string algorithm() const override { return scoring_->algorithm(); }
+
+  int64_t footprint_bytes() const override {
+    return kBytes<TopKKernel> + scoring_->footprint_bytes() + kAllocationOverhead +
+           Ranking::kMostBytes;
+  }
+
+  int64_t TileCount(const Share& share, int pass) const override {
+    return IsScoring(pass) ? scoring_->TileCount(share, pass - 1)
+                           : ranking_->TileCount(share, RankingPass(pass));
+  }
+
+  absl::Status RunTile(const Share& share, int pass, int64_t tile) const override {
+    Share ranked = share;
+    ranked.workspace += share.rows() * scoring_row_bytes_;
+    if (!IsScoring(pass)) return ranking_->RunTile(ranked, RankingPass(pass), tile);
+
+    const auto offer = [&](const Rect& block, int /*result*/, Strip scores) {
+      ranking_->Offer(ranked, block, scores);
+    };
+    const ResultSink sink = offer;
+    Share scored = share;
+    scored.yields = &sink;
+    return scoring_->RunTile(scored, pass - 1, tile);
+  }
+
+ private:
+  bool IsScoring(int pass) const { return pass >= 1 && pass <= scoring_passes_; }
+  int RankingPass(int pass) const { return pass == 0 ? 0 : pass - scoring_passes_; }
+
+  const std::unique_ptr<Kernel> scoring_;
+  const int scoring_passes_;
+  const int64_t scoring_row_bytes_;
+  const std::unique_ptr<Ranking> ranking_;
+};
+
+}  // namespace
+
+std::unique_ptr<Kernel> MakeKernel(const StepContext& context, const TopKStep& top_k) {
+  return std::make_unique<TopKKernel>(context, top_k);
+}
+
+}  // namespace halfpipe::cpu

@@ -1,0 +1,27 @@
+// What a step that holds a product needs, whether it stores the sums or ranks them.
+#pragma once
+
+#include <span>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+#include "kernels/cuda/steps/multiplier.h"
+#include "kernels/cuda/steps/tape_step.h"
+
+namespace halfpipe::cuda {
+
+// Of the product together with its epilogue, `tape`.
+Work WorkOfProduct(const StepContext& context, const ProductStep& product, const StepTape& tape);
+
+// Calls `enqueue` with a Multiplier for one box of the step. If cuBLASLt has no algorithm for that,
+// it calls it again with a conservative one; no step reads what it writes, so it can start over.
+absl::Status WithMultiplier(const LaunchContext& launch, const StepContext& context,
+                            const ProductStep& product, const Shape& shape,
+                            std::span<const View> views,
+                            absl::FunctionRef<absl::Status(const Multiplier&)> enqueue);
+
+// One chunk's sums, in f32.
+absl::StatusOr<ScratchArray> SumsOf(const LaunchContext& launch, const Multiplier& multiplier,
+                                    const Box& chunk);
+
+}  // namespace halfpipe::cuda

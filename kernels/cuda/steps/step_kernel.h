@@ -1,0 +1,65 @@
+// A step of a plan, ready to be queued on any GPU.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "kernels/compiler/plan/plan.h"
+#include "kernels/cuda/steps/launch.h"
+
+namespace halfpipe::cuda {
+
+// What a step asks of a GPU. It sizes bands, and ranks the GPU against other devices.
+struct Work {
+  // The number of elements of a simple map that would take as long.
+  double map_elements = 0;
+  double tensor_core_flops = 0;
+  double other_flops = 0;
+  double memory_bytes = 0;
+
+  Work& operator+=(const Work& other) {
+    map_elements += other.map_elements;
+    tensor_core_flops += other.tensor_core_flops;
+    other_flops += other.other_flops;
+    memory_bytes += other.memory_bytes;
+    return *this;
+  }
+};
+
+// One step may take several launches. Immutable, and refers to its plan.
+class StepKernel {
+ public:
+  virtual ~StepKernel() = default;
+
+  // The kernels to compile before the job starts, beginning with that of the step's tape. Ones that
+  // are seldom needed may be left out, and are then compiled at their first launch.
+  virtual std::vector<const std::string*> sources() const = 0;
+  virtual Work work() const = 0;
+  // About the memory of this object.
+  virtual int64_t footprint_bytes() const = 0;
+
+  // Queues the step over one box of whole rows, of this `shape`. `views` has one for each of the
+  // step's accesses, with the box's first element at index 0.
+  virtual absl::Status Enqueue(const LaunchContext& launch, const Shape& shape,
+                               std::span<const View> views) const = 0;
+};
+
+// All that a kernel is made from, beside its kind's own parameters.
+struct StepContext {
+  const Plan& plan;
+  const LoopNest& nest;
+
+  DType TypeOf(int access) const { return plan.buffers[nest.accesses[access].buffer].dtype; }
+};
+
+// One for each kind of step, in this folder.
+std::unique_ptr<StepKernel> MakeKernel(const StepContext& context, const MapStep& map);
+std::unique_ptr<StepKernel> MakeKernel(const StepContext& context, const ReduceStep& reduce);
+std::unique_ptr<StepKernel> MakeKernel(const StepContext& context, const ProductStep& product);
+std::unique_ptr<StepKernel> MakeKernel(const StepContext& context, const TopKStep& top_k);
+
+}  // namespace halfpipe::cuda

@@ -1,0 +1,97 @@
+// Also the kernel of maps and reductions, which are nothing but their tape.
+#include "kernels/cuda/steps/tape_step.h"
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+#include "kernels/base/status_macros.h"
+
+namespace halfpipe::cuda {
+namespace {
+
+// The two accesses that follow the nest's own are the received values and the yielded ones.
+Tape ThroughMemory(const LoopNest& nest) {
+  using enum Instruction::Kind;
+  const int received = static_cast<int>(nest.accesses.size());
+  Tape tape = nest.tape;
+  for (Instruction& instruction : tape) {
+    if (instruction.kind == kReceive) {
+      instruction = {.kind = kLoad, .dtype = DType::kF32, .argument = received};
+    } else if (instruction.kind == kYield) {
+      instruction.kind = kStore;
+      instruction.dtype = LaneType(instruction.lane);
+      instruction.argument = received + 1;
+    }
+  }
+  return tape;
+}
+
+class TapeOnlyKernel final : public StepKernel {
+ public:
+  explicit TapeOnlyKernel(const StepContext& context) : tape_(context) {}
+
+  std::vector<const std::string*> sources() const override { return {&tape_.source()}; }
+  Work work() const override { return tape_.work(); }
+  int64_t footprint_bytes() const override { return kBytes<TapeOnlyKernel> + tape_.heap_bytes(); }
+
+  absl::Status Enqueue(const LaunchContext& launch, const Shape& shape,
+                       std::span<const View> views) const override {
+    return tape_.Launch(launch, {Shape(shape.size(), 0), shape}, views);
+  }
+
+ private:
+  const StepTape tape_;
+};
+
+}  // namespace
+
+StepTape::StepTape(const StepContext& context)
+    : context_(context),
+      kernel_(MakeTapeKernel(ThroughMemory(context.nest),
+                             static_cast<int>(context.nest.shape.size()), context.nest.row_rank)) {}
+
+Work StepTape::work(int64_t reads_per_element) const {
+  const auto elements = static_cast<double>(context_.nest.elements());
+  Work work{.map_elements = elements};
+  for (const Instruction& instruction : context_.nest.tape) {
+    const bool applies = instruction.kind == Instruction::Kind::kApply;
+    const int cost = applies ? InfoOf(instruction.op).cost : 1;
+    if (!instruction.per_row) work.other_flops += 2 * cost * elements;
+  }
+  const double most_read = elements * static_cast<double>(reads_per_element);
+  for (const Access& access : context_.nest.accesses) {
+    if (access.buffer == kNoBuffer) continue;
+    const Buffer& buffer = context_.plan.buffers[access.buffer];
+    work.memory_bytes += std::min(static_cast<double>(buffer.elements), most_read) *
+                         static_cast<double>(SizeOf(buffer.dtype));
+  }
+  return work;
+}
+
+absl::Status StepTape::Launch(const LaunchContext& launch, const Box& chunk,
+                              std::span<const View> views, const View& received,
+                              const View& yielded) const {
+  std::vector<View> all = ViewsFrom(views, chunk.start);
+  all.insert(all.end(), {received, yielded});
+  for (View& view : std::span(all).last(2)) view.strides.resize(chunk.shape.size());
+  return LaunchTape(launch, kernel_, chunk.shape, all, context_.nest.constants);
+}
+
+absl::StatusOr<ScratchArray> ScratchArray::Make(const LaunchContext& launch, DType dtype,
+                                                const Shape& shape) {
+  HP_ASSIGN_OR_RETURN(DeviceMemory memory,
+                      launch.stream.Scratch(ElementCount(shape) * SizeOf(dtype)));
+  View view = DenseView(memory.address(), dtype, shape);
+  return ScratchArray{std::move(memory), std::move(view)};
+}
+
+std::unique_ptr<StepKernel> MakeKernel(const StepContext& context, const MapStep& /*map*/) {
+  return std::make_unique<TapeOnlyKernel>(context);
+}
+
+std::unique_ptr<StepKernel> MakeKernel(const StepContext& context, const ReduceStep& /*reduce*/) {
+  return std::make_unique<TapeOnlyKernel>(context);
+}
+
+}  // namespace halfpipe::cuda

@@ -1,0 +1,42 @@
+// What any step needs to run its tape as a generated kernel.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "absl/status/status.h"
+#include "kernels/cuda/steps/step_kernel.h"
+
+namespace halfpipe::cuda {
+
+// A step's tape. Other kernels compute what it receives and take what it yields, so both pass
+// through memory, a chunk at a time: a kReceive becomes a load, and a kYield a store of lanes.
+class StepTape {
+ public:
+  explicit StepTape(const StepContext& context);
+
+  const std::string& source() const { return kernel_.source; }
+  int64_t heap_bytes() const { return kernel_.heap_bytes(); }
+  // `reads_per_element` bounds how much of each buffer one point of the index space reads.
+  Work work(int64_t reads_per_element = 1) const;
+
+  // `views` are as for StepKernel::Enqueue(), and `chunk` is part of that box. `received` and
+  // `yielded` cover just the chunk, and are ignored if the tape has no such instruction.
+  absl::Status Launch(const LaunchContext& launch, const Box& chunk, std::span<const View> views,
+                      const View& received = {}, const View& yielded = {}) const;
+
+ private:
+  const StepContext context_;
+  const TapeKernel kernel_;
+};
+
+// A dense array that lives until the work that is queued before its end has run.
+struct ScratchArray {
+  static absl::StatusOr<ScratchArray> Make(const LaunchContext& launch, DType dtype,
+                                           const Shape& shape);
+
+  DeviceMemory memory;
+  View view;
+};
+
+}  // namespace halfpipe::cuda
