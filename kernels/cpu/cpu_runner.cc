@@ -113,8 +113,8 @@ class CpuRunner final : public Runner {
     return {data, band.begin * (buffer.elements / stage_rows_)};
   }
 
-  // While many bands remain, each worker has its own. The last ones are cut finer, for all to
-  // share.
+  // While many bands remain, each worker runs a band of its own, in few tiles. The last bands are
+  // cut finer, so that all workers can help to finish them.
   Share ShareOf(const Band& band, const LoweredStage::Pass& pass) const {
     const Banding& banding = stage_->banding;
     const bool others_are_busy =
@@ -130,7 +130,8 @@ class CpuRunner final : public Runner {
 
   const LoweredStage* stage_ = nullptr;
   int64_t stage_rows_ = 0;
-  // Outputs that exist only as the pieces that each slot's band is writing.
+  // Streamed outputs that are never held whole. Each band writes its part into a tensor in
+  // `slots_`, which Fetch() hands over.
   std::vector<BufferId> streamed_;
   std::vector<std::map<BufferId, Tensor>> slots_;
   std::shared_ptr<std::byte> slot_memory_;

@@ -14,7 +14,7 @@ absl::StatusOr<std::unique_ptr<Runner>> MakeRunner(const Job& job,
                                                    std::shared_ptr<const LoweredPlan> lowered,
                                                    int threads);
 
-// The most that such a runner and its pieces hold at once.
+// The most memory that the job's runner and its unsent pieces hold at once.
 int64_t PeakBytes(const Job& job, const LoweredPlan& lowered);
 
 }  // namespace halfpipe::cpu

@@ -15,12 +15,12 @@ constexpr int64_t kCachedBandBytes = 512 << 10;
 constexpr int64_t kMostBandBytes = 16 << 20;
 constexpr int64_t kMostBytesInFlight = 128 << 20;
 
-// For one row of a stage.
+// What the kernels of a stage need, in terms of the stage's rows.
 struct RowNeeds {
   int64_t bytes = 0;
   int64_t workspace_bytes = 0;
   int64_t good_rows = 1;
-  // Bands should be a multiple of this many rows, so as to cut no matrix of a batch in two.
+  // Bands should be a multiple of this many rows, so that they split no matrix of a batch.
   int64_t row_multiple = 1;
 };
 
@@ -90,7 +90,7 @@ absl::StatusOr<double> LowerStage(const Plan& plan, const Stage& stage, int thre
 absl::StatusOr<LoweredPlan> Lower(const Plan& plan, int threads, const Tuning& tuning,
                                   CompileMeter& meter) {
   constexpr double kSecondsPerPass = 1e-6;
-  // A stage has three lists.
+  // Each LoweredStage owns three vectors.
   meter.Hold(std::ssize(plan.stages) * (kBytes<LoweredStage> + 3 * kAllocationOverhead));
   HP_RETURN_IF_ERROR(meter.Spend(0));
   LoweredPlan lowered{.stages = std::vector<LoweredStage>(plan.stages.size())};

@@ -13,14 +13,14 @@ namespace halfpipe::cpu {
 struct LoweredStage {
   struct Pass {
     const Kernel* kernel = nullptr;
-    int pass = 0;           // the kernel's own number for it
-    int64_t step_rows = 1;  // for each row of the stage
+    int pass = 0;           // counted within the kernel
+    int64_t step_rows = 1;  // rows of the step in one row of the stage
   };
 
   std::vector<std::unique_ptr<Kernel>> kernels;
   std::vector<Pass> passes;
   Banding banding;
-  // A slot holds a band's cells and then its workspace.
+  // The layout of a slot's memory, in bytes: the band's cells, and then the kernels' workspace.
   std::vector<int64_t> cell_offsets;
   int64_t workspace_offset = 0;
   int64_t slot_bytes = 0;
@@ -32,7 +32,7 @@ struct LoweredPlan {
   double one_thread_seconds = 0;
 };
 
-// The result refers to `plan`. Only the meter can fail it.
+// `plan` must outlive the result. It fails only if the meter does.
 absl::StatusOr<LoweredPlan> Lower(const Plan& plan, int threads, const Tuning& tuning,
                                   CompileMeter& meter);
 

@@ -17,7 +17,7 @@ constexpr double kTransferSeconds = 15e-6;
 // Fitted to NVRTC 13 on one server core.
 constexpr double kCompileSeconds = 0.1;
 constexpr double kCompileSecondsPerByte = 2e-4;
-// One core's copy into pinned memory is slower than the bus.
+// Bound by one core's copy into pinned memory, which is slower than the bus.
 constexpr double kTransferBytesPerSecond = 8e9;
 constexpr double kShareOfPeak = 0.7;
 // For a job that the GPU's memory cannot hold.

@@ -6,11 +6,11 @@
 
 namespace halfpipe::cuda {
 
-// Compiling, and uploading resident tensors, are paid once, so each is spread over this job and
-// those that went elsewhere for lack of it: a compile over its plan's jobs, and an upload over
-// those that wanted the tensor on this GPU since it last had a copy here.
+// Compiles and uploads of resident tensors are paid for once, so their time is amortized over this
+// job and those that were placed elsewhere: for a compile, the jobs of the same plan, and for an
+// upload, the jobs that needed the tensor since this GPU last had a copy.
 Device::Estimate EstimateOnGpu(const Gpu& gpu, const Device& device, const Job& job);
-// Counts such a job.
+// Counts a job that was placed elsewhere, for that amortization.
 void NotePassedOver(Gpu& gpu, const Device& device, const Job& job);
 
 }  // namespace halfpipe::cuda

@@ -12,7 +12,7 @@
 
 namespace halfpipe::cuda {
 
-// Starts the driver and, only if it has a GPU, loads the two large libraries.
+// Starts the driver and, only if it finds a GPU, loads NVRTC and cuBLASLt, which are large.
 absl::StatusOr<Driver> LoadSystemDriver();
 
 // The driver must be started. There is no self-check.

@@ -20,7 +20,8 @@ namespace {
 // How long a job waits for a kernel, or for another job's upload, before it gives its worker back.
 constexpr std::chrono::milliseconds kPatience(1);
 
-// A tensor of this call alone. Its elements go up in order, as bands come to need them.
+// An input that is uploaded for this job alone. Its elements are copied in order, as bands need
+// them.
 struct Upload {
   Tensor host;
   Mutex mutex;
@@ -107,7 +108,8 @@ class GpuRunner final : public Runner {
     return absl::OkStatus();
   }
 
-  // One kernel at a time, so that programs take turns and a cancelled one compiles no more.
+  // Requests one kernel at a time, so that programs share the compile threads fairly, and a
+  // cancelled one compiles no more.
   absl::StatusOr<Readiness> AwaitKernels() {
     for (; kernels_ready_ < lowered_->sources.size(); ++kernels_ready_) {
       if (loading_ == nullptr) loading_ = gpu_->StartLoading(lowered_->sources[kernels_ready_]);
@@ -121,7 +123,8 @@ class GpuRunner final : public Runner {
   }
 
   absl::StatusOr<Readiness> BringInputs() {
-    // Holding the copies that exist keeps them from being dropped to make room for the others.
+    // First take a reference to each copy that exists, so that none is evicted to make room for
+    // another input of this job.
     for (BufferId id = 0; id < std::ssize(job_.arguments); ++id) {
       if (whole_[id] == nullptr) HoldCopy(id);
     }
@@ -152,7 +155,7 @@ class GpuRunner final : public Runner {
     HP_UNREACHABLE();
   }
 
-  // Returns whether the argument has a copy here.
+  // Takes a reference to the argument's copy on this GPU. Returns false if there is none.
   bool HoldCopy(BufferId id) {
     const std::shared_ptr<Storage>& storage = job_.arguments[id].handle.storage();
     whole_[id] = std::static_pointer_cast<GpuCopy>(storage->CopyOn(&device_));
@@ -173,7 +176,7 @@ class GpuRunner final : public Runner {
     return AllocateWhole(id);
   }
 
-  // All of it goes up, since other tensors that share the storage may be longer than this one.
+  // Uploads the whole storage, since other tensors that share it may be longer than this one.
   absl::Status UploadStorage(BufferId id) {
     const std::shared_ptr<Storage>& storage = job_.arguments[id].handle.storage();
     HP_ASSIGN_OR_RETURN(DeviceMemory memory, gpu_->context().Allocate(storage->capacity_bytes()));
@@ -197,13 +200,14 @@ class GpuRunner final : public Runner {
     if (needed <= done) return absl::OkStatus();
     HP_RETURN_IF_ERROR(
         stream.Upload(whole_[id]->address() + done, upload.host.data() + done, needed - done));
-    // Bands on other streams rely on what is done.
+    // Bands on other streams trust `done_bytes`, so the copy must finish before that advances.
     if (layout_.banding.slots > 1) HP_RETURN_IF_ERROR(stream.Wait());
     upload.done_bytes = needed;
     return absl::OkStatus();
   }
 
-  // Where the buffer's element 0 is, or would be if the band's part had the rest around it.
+  // The address of the buffer's element 0. For a band-local buffer that is a virtual origin, chosen
+  // so that the offsets of the band's own elements fall in its slot.
   Word OriginOf(BufferId id, const Band& band) const {
     if (whole_[id] != nullptr) return whole_[id]->address();
     const Buffer& buffer = plan_.buffers[id];

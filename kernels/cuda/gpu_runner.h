@@ -8,7 +8,7 @@
 
 namespace halfpipe::cuda {
 
-// `device` is the name under which values keep their copies on `gpu`.
+// `device` is the key under which a Storage keeps its copy on `gpu`.
 std::unique_ptr<Runner> MakeRunner(std::shared_ptr<Gpu> gpu, const Device& device, const Job& job);
 
 }  // namespace halfpipe::cuda

@@ -8,7 +8,7 @@
 namespace halfpipe::cuda {
 namespace {
 
-// Of a std::set, without the element.
+// The overhead of one node of a std::set.
 constexpr int64_t kTreeNodeBytes = 32 + kAllocationOverhead;
 
 // The distinct sources of a plan.

@@ -28,7 +28,7 @@ struct LoweredPlan {
   mutable std::atomic<int64_t> times_passed_over = 0;
 };
 
-// Made once for each plan, and refers to it.
+// Made once for each plan, and kept in its memo. The plan must outlive the result.
 std::shared_ptr<const LoweredPlan> Lower(const Plan& plan);
 // The same, or null if the meter fails.
 std::shared_ptr<const LoweredPlan> Lower(const Plan& plan, CompileMeter& meter);

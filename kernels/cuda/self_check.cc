@@ -25,7 +25,8 @@ using Inputs = std::map<std::string, Tensor>;
 struct Check {
   absl::string_view what;
   absl::string_view program;
-  // Sums are of small integers, so their order can show only in the sign of a zero.
+  // Relative; nullopt demands the same sign of zero too. The sums are of small integers and so are
+  // exact, but their order may change the sign of a zero.
   std::optional<double> tolerance = 0;
 };
 

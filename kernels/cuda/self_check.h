@@ -1,4 +1,4 @@
-// Proves a GPU at start-up.
+// Checks a GPU's results against the CPU's at start-up.
 #pragma once
 
 #include <optional>

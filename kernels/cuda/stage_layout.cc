@@ -13,7 +13,8 @@ constexpr int64_t kAlignment = 256;
 
 int64_t RowsPerBand(const Stage& stage, double share_of_limit) {
   const auto most = static_cast<int64_t>(static_cast<double>(stage.rows) / share_of_limit);
-  // Bands are about equal, and start on whole tiles or at least on whole groups.
+  // Bands are about equal. Where they can, they start on a multiple of 256 rows, to give cuBLASLt
+  // whole tiles, or at least of kGroup, which keeps vector accesses aligned.
   const int64_t even = DivideUp(stage.rows, DivideUp(stage.rows, std::max<int64_t>(most, 1)));
   for (const int64_t unit : {256, kernel::kGroup}) {
     if (most >= unit) return std::min(RoundUp(even, unit), most / unit * unit);
@@ -28,7 +29,8 @@ StageLayout LayOutStage(const Job& job, int index, const LoweredStage& lowered,
   const Plan& plan = *job.plan;
   const Stage& stage = plan.stages[index];
 
-  // Only transfers that follow the rows can overlap with the work on other rows.
+  // Counts only the transfers that grow with the rows, since only those can overlap with the work
+  // of other bands.
   int64_t uploaded = 0;
   for (const BufferId id : stage.inputs) {
     if (!must_upload(id)) continue;

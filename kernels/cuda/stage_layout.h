@@ -18,7 +18,7 @@ struct StageLayout {
   // Within a slot: where each of the stage's cells starts, and each output that is not held whole.
   std::vector<int64_t> cell_offsets;
   std::map<BufferId, int64_t> output_offsets;
-  // What one band sends back.
+  // The bytes of streamed output that one band downloads.
   int64_t streamed_bytes = 0;
 };
 

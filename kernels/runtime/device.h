@@ -1,5 +1,5 @@
-// The seam between plans and the hardware that runs them. A device owns no thread: workers of the
-// scheduler call into it, one tile at a time, through an Execution.
+// The interface between plans and the hardware that runs them. A device owns no thread: the
+// scheduler's workers call into it, one tile at a time, through an Execution.
 #pragma once
 
 #include <cstdint>
@@ -17,12 +17,12 @@
 
 namespace halfpipe {
 
-// From a GPU to the host, roughly.
+// The rough bandwidth of a copy from a GPU to the host.
 inline constexpr double kDownloadBytesPerSecond = 10e9;
 
 enum class Delivery : uint8_t {
-  kStream,  // taken piece by piece while later rows compute, and never held whole if it can be
-  kKeep,    // whole, wherever the device leaves it
+  kStream,  // taken piece by piece while later rows compute; held whole only if necessary
+  kKeep,    // held whole, in the memory of whichever device computed it
 };
 
 // A plan with its tensors.
@@ -45,8 +45,8 @@ struct Job {
   bool Delivers(BufferId buffer, Delivery delivery) const;
 };
 
-// How a device cuts a stage. Up to `slots` bands are in flight, and each goes through `passes`
-// rounds of tiles.
+// How a device cuts a stage into bands of `rows` rows. Up to `slots` bands are in flight, and each
+// goes through `passes` passes. The tiles of one pass may run in parallel.
 struct Banding {
   int64_t rows = 1;
   int slots = 1;
@@ -64,31 +64,33 @@ struct Band {
   int64_t end = 0;
 };
 
-// One job on one device. Stages run one after another, and so do the passes of a band; all else may
-// run at once. After an error or a cancel, the runner is only destroyed, once its running methods
-// have returned. UNAVAILABLE means that the device is lost, and RESOURCE_EXHAUSTED that its memory
-// ran out.
+// One job on one device. Stages run one after another, and so do the passes of a band; all other
+// calls may be concurrent. After an error or a cancel no more calls start, and the runner is
+// destroyed once those in progress have returned. UNAVAILABLE means that the device is lost, and
+// RESOURCE_EXHAUSTED that its memory ran out.
 class Runner {
  public:
   enum class Readiness : uint8_t { kReady, kNotYet };
 
   virtual ~Runner() = default;
 
-  // Runs alone, before the first stage, until it returns kReady. It waits only briefly for what is
-  // being prepared elsewhere, such as a kernel or another job's upload, so that the worker can
-  // serve other jobs meanwhile.
+  // Called before the first stage, with no other call running, until it returns kReady. It waits
+  // only briefly for what is being prepared elsewhere, such as a kernel or another job's upload, so
+  // that the worker can serve other jobs meanwhile.
   virtual absl::StatusOr<Readiness> GetReady() { return Readiness::kReady; }
-  // Runs alone, before the stage's bands. Acquires the stage's memory and frees what is dead.
+  // Called before the stage's bands, with no other call running. Frees the buffers that are no
+  // longer live, and allocates the stage's memory.
   virtual absl::StatusOr<Banding> BeginStage(int stage) = 0;
   // Runs before the band's tiles, once the elements of arguments that it reads have arrived.
   virtual absl::Status BeginBand(const Band& band) = 0;
   // At least 1. Quick, and touches no memory of the band.
   virtual int64_t TileCount(const Band& band, int pass) const = 0;
-  // A bounded piece of work, complete on return. `worker` is below the device's parallelism, and
-  // no two calls into a GPU have the same one at once.
+  // Does a bounded piece of work, which is complete on return. `worker` is less than the device's
+  // parallelism, and concurrent calls into a GPU have different ones.
   virtual absl::Status RunTile(const Band& band, int pass, int64_t tile, int worker) = 0;
-  // Finished elements of a computed output as a flat host tensor that is never written again.
-  // Unless the job holds the buffer whole they are all of `band`'s, whose last pass just ended.
+  // Returns finished elements of a computed output, as a flat host tensor that is never written
+  // again. Unless the job holds the buffer whole, the range must be exactly the part of `band`,
+  // whose last pass has just ended.
   virtual absl::StatusOr<Tensor> Fetch(const Band& band, BufferId buffer, int64_t first,
                                        int64_t count, int worker) = 0;
   // A computed, non-empty output with Delivery::kKeep, after the last stage.
@@ -104,7 +106,7 @@ class Device {
     // How many workers it can use: cores, or streams.
     int parallelism = 1;
   };
-  // Of the device's own memory; zeros for the CPU, which has the host's.
+  // The device's own memory. The CPU has only the host's, and reports zeros.
   struct Memory {
     int64_t limit_bytes = 0;
     int64_t used_bytes = 0;
@@ -115,7 +117,7 @@ class Device {
     // The most host memory that the job takes beyond its arguments: scratch, kept outputs, and
     // pieces that wait to be taken.
     int64_t host_bytes = 0;
-    // On any one thread. Infinite if the job may have to wait for a GPU.
+    // The time if a single thread ran every tile. Infinite if the job may have to wait for a GPU.
     double one_thread_seconds = std::numeric_limits<double>::infinity();
   };
 
@@ -123,22 +125,22 @@ class Device {
 
   virtual const Description& description() const = 0;
   virtual Memory memory() const { return {}; }
-  // Not OK, for good, once the device is lost.
+  // An error once the device is lost, which is permanent.
   virtual absl::Status health() const { return absl::OkStatus(); }
 
-  // Derives from a new plan what running it takes, keeps that with the plan, and leaves `meter`
-  // holding its memory. Only the meter can fail it. A plan that has not been through this is
-  // lowered when it is first used, with no meter.
+  // Chooses the kernels for a new plan, keeps them in the plan's memo, and charges their memory to
+  // `meter`. It fails only if the meter does. A plan that skips this call is lowered at its first
+  // use, with no meter.
   virtual absl::Status Lower(const Plan& /*plan*/, CompileMeter& /*meter*/) const {
     return absl::OkStatus();
   }
 
-  // Reads only the plan, the deliveries and where the arguments are. A null handle stands
-  // for a host tensor. It changes nothing, so the same question gets the same answer.
+  // Reads only the plan, the deliveries and where the arguments are. A null handle stands for a
+  // host tensor. It has no side effects, so asking twice gives the same estimate.
   virtual Estimate EstimateJob(const Job& job) const = 0;
-  // The job was estimated here, and then placed on another device. One-time costs, such as a
-  // compile or the upload of a resident tensor, are spread over such jobs in later estimates.
-  // Otherwise a call that is repeated for ever would never be worth moving here.
+  // Notes that a job was estimated here, and then placed on another device. Later estimates
+  // amortize one-time costs, such as a compile or the upload of a resident tensor, over such jobs.
+  // Otherwise a call that repeats for ever would never be worth moving here.
   virtual void NotePassedOver(const Job& /*job*/) {}
   // For `explain`: the algorithm that was chosen for each step, in the plan's order. It is empty
   // where there was no choice.

@@ -1,4 +1,4 @@
-// Errors that every device words alike.
+// Errors whose text must be the same on every device.
 #pragma once
 
 #include <cstdint>

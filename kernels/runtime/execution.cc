@@ -97,13 +97,13 @@ class Execution::State {
     kRunning,    // in stage `stage_`
     kFinished,
   };
-  // The place of one band in flight.
+  // The state of one band in flight.
   struct Slot {
     bool in_use = false;
     Band band;
     Outbox::ParcelId parcel = 0;
     int pass = 0;
-    // The tiles of this pass. All three are zero while the band begins or ends.
+    // Counts of the tiles of this pass. All three are zero while BeginBand() or Fetch() runs.
     int64_t tiles = 0;
     int64_t started = 0;
     int64_t ended = 0;
@@ -115,7 +115,7 @@ class Execution::State {
     int64_t arrived = 0;
     int64_t needed = 0;  // by the next band
   };
-  // The events that are due. They are sent once the lock is released.
+  // The events that are due. Their callbacks run after the lock is released.
   struct News {
     bool runnable = false;
     bool piece_ready = false;
@@ -154,8 +154,8 @@ class Execution::State {
     return CanAdvance() || CanStartBand() || std::ranges::any_of(slots_, &Slot::has_tile);
   }
 
-  // A worker stays with its band, whose rows are in its cache, and helps with the oldest one only
-  // when it cannot start another.
+  // For cache locality, a worker prefers the band that it last started. Failing that it starts a
+  // new band, and only then helps with the oldest one that has tiles left.
   void DoWork(int worker) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     HP_DCHECK(worker >= 0 && worker < std::ssize(last_slot_));
     if (!status_.ok()) {
@@ -342,7 +342,7 @@ class Execution::State {
   const Job job_;
   const Plan& plan_;
   const Events events_;
-  // By the stage that completes them: computed buffers, and the outputs that stream each.
+  // By the stage that writes them last: the streamed buffers, each with the outputs that it backs.
   std::map<int, std::map<BufferId, std::vector<int>>> streamed_;
   // These two change only in Advance() and Close(), when no other call into the device is running.
   std::unique_ptr<Runner> runner_;
@@ -353,7 +353,8 @@ class Execution::State {
   Phase phase_ ABSL_GUARDED_BY(mutex_) = Phase::kPreparing;
   absl::Status status_ ABSL_GUARDED_BY(mutex_);
   int running_ ABSL_GUARDED_BY(mutex_) = 0;  // calls into the device
-  // A RunTile() has found no work, or a TakePiece() no piece, so an event is owed.
+  // RunTile() has found no work, or TakePiece() no piece, so the matching event must fire when
+  // there is some.
   bool starved_ ABSL_GUARDED_BY(mutex_) = false;
   bool reader_waits_ ABSL_GUARDED_BY(mutex_) = true;
   std::map<int, Arrival> arrivals_ ABSL_GUARDED_BY(mutex_);  // by argument

@@ -1,4 +1,4 @@
-// One job on its way through a device: which tiles may run, and which results may leave.
+// Drives one job through a device: decides which tiles may run, and which results may be sent.
 #pragma once
 
 #include <cstdint>
@@ -12,19 +12,19 @@
 
 namespace halfpipe {
 
-// Consecutive elements of a streamed output, of any length above zero.
+// One or more consecutive elements of a streamed output.
 struct Piece {
   int output = 0;
   int64_t offset = 0;
   Tensor elements;
 };
 
-// What came of asking a job, or any other task, for one tile of work.
+// The outcome of asking a job, or any other task, to run one tile.
 enum class TileResult : uint8_t {
   kRan,
   kWaitingForTiles,   // other workers' tiles must end first, which is soon
   kWaitingForCaller,  // for InputArrived(), TakePiece() or another job
-  kFinished,          // well or not; no tile is running, and the device's memory is released
+  kFinished,  // succeeded or failed; no tile is running, and the device's memory is released
 };
 
 // A job as its workers and its caller see it. Thread-safe; only RunTile() does real work.
@@ -40,27 +40,30 @@ class JobProgress {
 
   virtual ~JobProgress() = default;
 
-  // Does one bounded piece of work, if there is any. `worker` is as for Runner::RunTile().
-  // Every call from the end on returns kFinished, and someone must make one to learn of the end.
+  // Does one bounded piece of work, if there is any. `worker` is as for Runner::RunTile(). Once the
+  // job has ended, every call returns kFinished. No event reports the end, so someone must call
+  // this to learn of it.
   virtual TileResult RunTile(int worker) = 0;
-  // A quick hint for a worker that spins on kWaitingForTiles.
+  // Whether RunTile() would probably find work or the end. A lock-free hint for a worker that spins
+  // on kWaitingForTiles.
   virtual bool worth_a_turn() const = 0;
 
   // The first `elements` elements of an arriving argument are in place.
   virtual void InputArrived(int argument, int64_t elements) = 0;
   // Each output's pieces come in order. Some may remain after kFinished.
   virtual std::optional<Piece> TakePiece() = 0;
-  // Starts no more tiles. The first error stands, and a finished job keeps its status.
+  // Starts no more tiles. An earlier error takes precedence, and a finished job keeps its status.
   virtual void Cancel(const absl::Status& reason) = 0;
 
-  // These two hold from kFinished on. A job ends well only once all its arguments have arrived.
+  // These two are valid from kFinished on. A job succeeds only after all its arguments have
+  // arrived.
   virtual absl::Status status() const = 0;
   // An output with Delivery::kKeep, if status() is OK. It may share an argument's memory.
   virtual TensorHandle result(int output) const = 0;
 };
 
-// A band starts when its inputs have arrived and few enough pieces wait to be taken, so no worker
-// ever waits for the network.
+// A band starts only when its inputs have arrived and the reader has kept up with earlier pieces,
+// so no worker ever waits for the network.
 class Execution final : public JobProgress {
  public:
   // Cheap: the device prepares the job in the first tile. `device` outlives the execution.

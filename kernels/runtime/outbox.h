@@ -10,8 +10,9 @@
 
 namespace halfpipe {
 
-// Holds parcels of pieces, which may be filled in any order and leave in the order they were
-// opened. Not thread-safe.
+// A reorder buffer: bands finish in any order, but their pieces must be sent in row order. A band
+// opens a parcel when it starts, and fills it when it ends. Pieces leave in the order in which
+// their parcels were opened. Not thread-safe.
 class Outbox {
  public:
   using ParcelId = int64_t;
@@ -21,7 +22,7 @@ class Outbox {
   std::optional<Piece> Take();
 
   bool has_piece() const { return !parcels_.empty() && parcels_.front().filled; }
-  // Opened, and not yet taken whole.
+  // The parcels that are opened and not yet emptied. Execution bounds this count, for backpressure.
   int64_t open_parcels() const { return std::ssize(parcels_); }
 
  private:

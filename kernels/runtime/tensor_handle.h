@@ -1,4 +1,4 @@
-// A logical tensor: a type and a shape over a Storage, wherever that lies.
+// A logical tensor: a type and a shape over a Storage, on whichever device that is.
 #pragma once
 
 #include <memory>

@@ -13,7 +13,7 @@ int64_t preferred_streams_for_test = 0;
 
 }  // namespace
 
-// As timed on Zen 5 and Ice Lake. Each loses about a quarter with the other's number.
+// Measured on Zen 5 and Ice Lake. Each is about a quarter slower with the other's number.
 int64_t PreferredStreams() {
   if (preferred_streams_for_test > 0) return preferred_streams_for_test;
   return IsAmd() ? 1 : 16;
@@ -29,7 +29,8 @@ bool HasBf16Dot() {
 #endif
 }
 
-// Zen 5 issues it as often as a multiply-add. It has not been timed on Intel's cores.
+// Zen 5 issues the dot instruction at the same rate as a multiply-add. It has not been measured on
+// Intel cores.
 bool PairsAreQuicker() { return IsAmd() && HasBf16Dot(); }
 
 }  // namespace halfpipe::simd

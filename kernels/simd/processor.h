@@ -1,18 +1,19 @@
-// Where makes of CPU differ in what is quick. No answer changes the bits of any result.
+// Performance traits that differ between CPU vendors. None changes the bits of any result.
 #pragma once
 
 #include <cstdint>
 
 namespace halfpipe::simd {
 
-// How many long runs a core should pass through side by side, to get the most from memory.
+// How many sequential memory streams a core needs to reach its full bandwidth: one on AMD, and
+// about 16 on Intel.
 int64_t PreferredStreams();
-// Stands in for another make, until it is called with 0.
+// Overrides PreferredStreams(), to test another vendor's path. 0 restores it.
 void SetPreferredStreamsForTest(int64_t runs);
 
 // Whether the CPU has the dot instruction of AVX512-BF16.
 bool HasBf16Dot();
-// Whether it has that, and it is quicker than two multiply-adds.
+// Whether the CPU has that instruction, and it is faster than two multiply-adds.
 bool PairsAreQuicker();
 
 }  // namespace halfpipe::simd

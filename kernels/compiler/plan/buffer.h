@@ -32,10 +32,11 @@ struct Buffer {
   int64_t elements = 0;
   bool is_output = false;
 
-  // Of a binding or a literal: all that reads it, in running order.
+  // For a binding or a literal: every access that reads it, in execution order.
   std::vector<Read> reads;
 
-  // The rest describes computed buffers. An empty one belongs to no stage.
+  // The remaining members describe computed buffers. First the live range, as stage indices, which
+  // stay -1 for a buffer with no elements.
   int first_stage = -1;
   int last_write_stage = -1;
   int last_stage = -1;

@@ -9,7 +9,7 @@
 namespace halfpipe {
 namespace {
 
-// Each item once, in order, and not too many.
+// Joins the distinct items in order, and cuts a long list short with "...".
 std::string Listed(const std::vector<std::string>& items) {
   constexpr size_t kMaxItems = 16;
   std::vector<absl::string_view> shown;

@@ -13,7 +13,7 @@
 
 namespace halfpipe {
 
-// An axis of a buffer that is not one of the index space's.
+// An axis of a buffer that the index space lacks, such as a gathered axis or a product's K.
 struct BufferAxis {
   int64_t size = 1;
   int64_t stride = 0;  // in elements
@@ -21,7 +21,7 @@ struct BufferAxis {
 
 // Maps the index space to elements of a buffer.
 struct Access {
-  BufferId buffer = kNoBuffer;  // none for an iota
+  BufferId buffer = kNoBuffer;  // kNoBuffer for an iota, whose value is the offset itself
   Layout layout;
   bool is_written = false;
   // For a kGather: the axis of the table along which its index selects.
@@ -40,19 +40,19 @@ struct LoopNest {
   int64_t elements() const { return ElementCount(shape); }
   int64_t row_length() const;
   int64_t row_count() const { return elements() / row_length(); }
-  // The memory that it owns.
+  // The heap memory that the nest owns.
   int64_t heap_bytes() const;
 
-  // Returns its index.
+  // Returns the index of the new access.
   int AddAccess(Access access);
   // The positions in the tape of the instructions of one kind.
   std::vector<int> InstructionsOf(Instruction::Kind kind) const;
   bool Has(Instruction::Kind kind) const;
 
-  // These change the shape and every access alike, and so no result.
+  // The next two methods reshape the index space and every access alike, so results do not change.
   void InsertUnitAxis(size_t axis);
-  // Joins neighbouring axes that every access steps through with one stride, which makes the inner
-  // loops longer. A row's axes never join the others.
+  // Coalesces neighbouring axes that every access steps through with one stride, which makes the
+  // inner loops longer. The axes of a row are never merged with those outside it.
   void MergeAxes();
 };
 

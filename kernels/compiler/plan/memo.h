@@ -9,7 +9,8 @@
 
 namespace halfpipe {
 
-// Thread-safe. Each owner, named by its address, always stores the same type.
+// Thread-safe. Values are keyed by their owner's address, and an owner must always use the same
+// `T`.
 class Memo {
  public:
   // `make` returns a shared_ptr<const T> and runs outside the lock, so racing callers may each run

@@ -20,12 +20,14 @@ namespace halfpipe {
 struct Stage {
   std::vector<Step> steps;
   int64_t rows = 1;
-  // Scratch that a band needs for each of its rows. Buffers with disjoint lifetimes share a cell.
+  // A cell is the scratch in which a band keeps its part of a band-local buffer. This has the size
+  // of each cell, per row of the stage. Buffers with disjoint lifetimes share a cell, as values
+  // share a register.
   std::vector<int64_t> cell_row_bytes;
-  // The bindings and literals that it reads.
+  // The bindings and literals that the stage reads.
   std::vector<BufferId> inputs;
-  // Of the computed buffers that live in no cell: those that it is the first to write, and those
-  // that can be freed when it ends. Outputs are never freed.
+  // The computed buffers to allocate before the stage and to free after it. Buffers that live in a
+  // cell are in neither list, and outputs are never freed.
   std::vector<BufferId> allocated;
   std::vector<BufferId> released;
 
@@ -37,21 +39,21 @@ struct Plan {
   struct Output {
     std::string name;
     TensorType type;
-    // All of a buffer of any role. Outputs may share one.
+    // The output is this whole buffer, which may have any role. Several outputs may share one.
     BufferId buffer = kNoBuffer;
     bool is_cast = false;  // as in Graph::Output
   };
 
   std::vector<Binding> bindings;
   std::vector<Tensor> literals;
-  // The first ones are the bindings', in order.
+  // Buffer i holds binding i. Literals and computed buffers follow the bindings.
   std::vector<Buffer> buffers;
   // A stage starts when the one before it has ended.
   std::vector<Stage> stages;
   std::vector<Output> outputs;
-  // What devices have derived from this plan; it lives as long as the plan is cached.
+  // Each device's lowering of this plan, kept here so that it lives as long as the plan does.
   Memo memo;
-  // The memory of what they derived while the plan was being compiled.
+  // The memory of the lowerings that were made while the plan was being compiled.
   int64_t lowered_bytes = 0;
 
   // How many of the leading elements of a binding or literal must be in place before rows `begin`

@@ -21,8 +21,8 @@ template <StepKind... Kinds>
 using AnyOfKinds = std::variant<Kinds...>;
 
 struct Step : LoopNest {
-  // Code reaches it only through Visit(). So a kind that is added here does not compile until it
-  // satisfies StepKind and each device has a MakeKernel() for it.
+  // What the step does besides running its tape. Code reaches it only through Visit(), so a new
+  // kind does not compile until it satisfies StepKind and each device has a MakeKernel() for it.
   AnyOfKinds<MapStep, ReduceStep, ProductStep, TopKStep> kind;
   // For `explain`: the functions and operations that were fused, in order.
   std::vector<absl::string_view> fused;
@@ -32,14 +32,14 @@ struct Step : LoopNest {
     return std::visit(std::forward<Visitor>(visitor), kind);
   }
 
-  // These ask the kind; see StepKind.
+  // These forward to the step's kind; see StepKind.
   Extent ExtentOf(int access, int64_t begin_row, int64_t end_row) const;
   bool NeedsWhole(int access) const;
   const ProductStep* product() const;
   void MergeAxes();
   double flops() const;
 
-  // The memory that it owns.
+  // The heap memory that the step owns.
   int64_t heap_bytes() const;
   // Debug checks of the tape, of the kind, and that every access stays inside its buffer.
   void Verify(std::span<const Buffer> buffers) const;

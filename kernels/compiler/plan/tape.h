@@ -1,4 +1,5 @@
-// A linear program over lanes: the body of every fused kernel.
+// The tape: straight-line code in SSA form over f32 and i64 lanes, which is the body of every fused
+// kernel.
 #pragma once
 
 #include <array>
@@ -16,14 +17,14 @@ constexpr DType LaneType(Lane lane) { return lane == Lane::kInteger ? DType::kI6
 struct Instruction {
   enum class Kind : uint8_t {
     kConstant,  // LoopNest::constants[argument]
-    kIota,      // the position that LoopNest::accesses[argument] names, as an integer
+    kIota,      // the offset that LoopNest::accesses[argument] computes, as an integer
     kLoad,      // the element of `dtype` at LoopNest::accesses[argument]
-    kGather,    // a kLoad moved along Access::gathered by operand 0, an index that is checked
+    kGather,    // a kLoad at index operand 0 of Access::gathered; the index is bounds-checked
     kApply,     // `op`
     kLookup,    // RoundedTable(op, dtype) of operand 0
     kReduce,    // operand 0 combined over its row by `op`
     kStore,     // writes operand 0 as `dtype` at LoopNest::accesses[argument], rounding if need be
-    // These two connect the tape to the work that its kind of step does beside it.
+    // These two connect the tape to the rest of its step.
     kReceive,  // the f32 value that the step computed for this element, such as a product's sum
     kYield,    // hands operand 0 to the step, as a score for a top-k
   };
@@ -32,9 +33,10 @@ struct Instruction {
   Op op = Op::kAdd;
   DType dtype = DType::kF32;
   Lane lane = Lane::kFloat;  // of the result, or of what is stored
-  // One value for a whole row; a store then writes once a row. Set only in tapes with a kReduce.
+  // The value is the same along a whole row, so it is computed, or stored, once per row. Set only
+  // in tapes with a kReduce.
   bool per_row = false;
-  // Earlier instructions, or -1.
+  // The positions of earlier instructions, or -1 where unused.
   std::array<int, 3> operands = {-1, -1, -1};
   int argument = -1;
 

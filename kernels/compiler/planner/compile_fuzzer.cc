@@ -69,7 +69,8 @@ void Fuzz(absl::string_view text) {
   if (graph->nodes.size() <= kMostPlannedNodes) CheckPlan(*graph);
 }
 
-// Changing bytes seldom leaves a valid program. This changes a number, or wraps a name.
+// Byte mutations seldom leave a valid program, so this replaces a number, or wraps a name in an
+// operation.
 std::string MutateWord(std::string text, std::minstd_rand& random) {
   static const std::vector<std::string> numbers =
       absl::StrSplit("0 1 -1 2 3 7 48 0.5 2**20 2**31 2**40 2**62 None", ' ');

@@ -1,5 +1,7 @@
-// A stage grows until its rows turn heavy. It is then cut at a recent place that few bytes cross,
-// since those must be held whole; but not at all if the heavy rows are by far the lesser evil.
+// Steps that depend on each other across rows leave their stage with fewer and larger rows, and so
+// with larger bands. A stage grows until one row is heavy, needing more than this many bytes. It is
+// then cut before the recent step at which the fewest bytes are live, because buffers that cross a
+// cut must be held whole.
 #include "kernels/compiler/planner/cuts.h"
 
 #include <algorithm>
@@ -12,12 +14,14 @@ namespace halfpipe {
 namespace {
 
 constexpr int64_t kLightRowBytes = 1 << 20;
-// Several heavy rows are in flight at once, and they miss the cache.
+// The cut is skipped if it would hold more than this many times a row's bytes. A heavy row counts
+// for more than its size, because several are in flight at once and they miss the cache.
 constexpr double kHeavyRowPenalty = 16;
-// Keeps planning linear.
+// How far back to look for a cut. The bound keeps planning time linear.
 constexpr size_t kRecentSteps = 12;
 
-// The most equal shares of the step such that each stays within the same share of the buffer.
+// The largest n for which the step's rows and the buffer can both be cut into n equal parts, so
+// that part i of the step touches only part i of the buffer through `access`.
 int64_t LocalRows(const Step& step, const Access& access, const Buffer& buffer) {
   int64_t rows = 1;
   int64_t share = buffer.elements;
@@ -30,7 +34,7 @@ int64_t LocalRows(const Step& step, const Access& access, const Buffer& buffer) 
   return rows;
 }
 
-// Element i is the size of what is written before step i and used from it on.
+// Element i is the size of the computed buffers that are live across a cut before step i.
 absl::StatusOr<std::vector<double>> CrossingBytes(std::span<const Step> steps,
                                                   const std::vector<Buffer>& buffers,
                                                   CompileMeter& meter) {
@@ -80,7 +84,7 @@ absl::StatusOr<std::vector<size_t>> StageEnds(std::span<const Step> steps,
   const auto rows_of = [&](size_t begin, size_t end) {
     SharedRows shared(buffers);
     for (const Step& step : steps.subspan(begin, end - begin)) {
-      meter.Spend(NanosecondsToScan(step)).IgnoreError();  // until the next step's turn
+      meter.Spend(NanosecondsToScan(step)).IgnoreError();  // the main loop reports it
       shared.Add(step);
     }
     return shared;

@@ -10,7 +10,8 @@
 
 namespace halfpipe {
 
-// The rows that consecutive steps could run as one stage.
+// Works out, step by step, how many independent rows a sequence of steps would have as one stage.
+// Each row must read only the part of an intermediate buffer that the same row wrote.
 class SharedRows {
  public:
   explicit SharedRows(const std::vector<Buffer>& buffers) : buffers_(&buffers) {}
@@ -18,9 +19,9 @@ class SharedRows {
   void Add(const Step& step);
 
   int64_t rows() const { return rows_; }
-  // The most that any step writes for one of them.
+  // The largest share of one buffer that a row of the stage writes.
   int64_t row_bytes() const { return widest_ / rows_; }
-  // Whether a row is small, or no larger than one of the steps needs anyway.
+  // Whether row_bytes() is small, or no more than a single step needs for its own rows anyway.
   bool is_light() const;
   // For each buffer written: into how many equal parts all its stores divide it.
   const absl::flat_hash_map<BufferId, int64_t>& written_rows() const { return written_rows_; }
@@ -29,15 +30,17 @@ class SharedRows {
   const std::vector<Buffer>* buffers_;
   absl::flat_hash_map<BufferId, int64_t> written_rows_;
   int64_t rows_ = 0;
-  // The most that one step writes, in all and for one of its own rows.
+  // The size of the largest buffer that a step writes, and the most bytes that a step writes to a
+  // buffer for one of its own rows.
   int64_t widest_ = 0;
   int64_t widest_row_ = 0;
 };
 
-// What one pass over a step's accesses costs a CompileMeter.
+// The time to charge a CompileMeter for one pass over a step's accesses.
 inline int64_t NanosecondsToScan(const Step& step) { return 100 + 100 * std::ssize(step.accesses); }
 
-// For steps in running order: the index after each stage's last step.
+// Cuts steps, given in execution order, into stages. Returns the index after each stage's last
+// step.
 absl::StatusOr<std::vector<size_t>> StageEnds(std::span<const Step> steps,
                                               const std::vector<Buffer>& buffers,
                                               CompileMeter& meter);

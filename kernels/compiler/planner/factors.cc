@@ -8,7 +8,7 @@ namespace {
 
 // Looks through views and widening casts for the tensor that already holds an operand.
 std::pair<NodeId, Layout> SourceOf(const Nodes& nodes, NodeId id) {
-  // Enough for any real operand, and keeps planning linear for a chain built to be long.
+  // Deep enough for any real operand. The bound keeps planning linear on an adversarial chain.
   constexpr int kMaxDepth = 8;
   const Shape& shape = nodes[id].type.shape;
   Layout layout = DenseLayout(shape);
@@ -28,7 +28,8 @@ std::pair<NodeId, Layout> SourceOf(const Nodes& nodes, NodeId id) {
 
 constexpr int kNoAxis = -1;
 
-// The one axis of the group along which the product's `axis` changes.
+// The axis of the group along which the product's `axis` varies: kNoAxis if there is none, and
+// nullopt if there are several or strides cannot express it.
 std::optional<int> AxisFollowing(const Shape& product_shape, size_t axis, const Group& group,
                                  const Layout& layout) {
   Layout coordinate{.strides = Shape(product_shape.size(), 0)};
@@ -78,7 +79,8 @@ std::optional<FactorSources> FindFactors(const Nodes& nodes, const Node& product
   std::optional<Group::Factor> right = factor(product.operands[1], m, result.right);
   if (!left || !right) return std::nullopt;
 
-  // (a @ b).T is b.T @ a.T, bit for bit. A lone column stays one, so that its rows can stream.
+  // If the group reads the product transposed, it computes b.T @ a.T, which has the same bits. A
+  // single column is not turned into a single row, which could not be cut into bands.
   const bool transposed = *m_axis > *n_axis && (*n_axis != kNoAxis || group.has_top_k());
   result.product = {*std::move(left), *std::move(right), depth, transposed || *n_axis != kNoAxis};
   if (transposed) {

@@ -1,6 +1,10 @@
-// Nodes are visited from the outputs back, so a node's turn comes when all its users are placed.
-// It then joins one of their kernels or starts its own. A group reads only what younger groups
-// write, which rules out cycles.
+// Producer/consumer fusion. Nodes are visited from the outputs back, so all of a node's users are
+// already in a Group when the node is reached. The node is then rematerialized in each user if it
+// is cheap, or else computed inside the first user to run, or else given a new group that stores
+// it.
+//
+// Groups are numbered as they are created, so consumers come before producers. A group reads only
+// what groups with higher numbers write, which rules out cycles.
 #include "kernels/compiler/planner/fuse.h"
 
 #include <algorithm>
@@ -21,23 +25,25 @@ using Kind = Instruction::Kind;
 constexpr int64_t kNanosecondsPerDemand = 50;
 constexpr int64_t kNanosecondsPerUse = 500;
 
-// An open term.
+// A term that refers to a node and is still open; see Group::Term.
 struct Use {
   int group = 0;
   int term = 0;
 };
 
-// What the users of a node want of it.
+// What a node's users need from it: terms to define, and memory to fill. It is collected as the
+// users are visited, and met when the node itself is.
 struct Demand {
   std::vector<Use> uses;
-  // Where its elements must be written, by layouts over its shape.
+  // Where the node's elements must be written, as layouts over the node's shape.
   std::vector<Access> stores;
-  BufferId buffer = kNoBuffer;  // all of it in row-major order
-  // The youngest group that reads any of that memory.
+  BufferId buffer = kNoBuffer;  // the node's own buffer, dense and row-major
+  // The highest-numbered group that reads any of that memory. The writer's number must be higher.
   int reader = -1;
+  // For a kTopIndices: the buffer of the kTopValues that the same step must write, if any.
   BufferId top_values = kNoBuffer;
   bool is_output = false;
-  int64_t bytes = 0;  // charged for its lists
+  int64_t bytes = 0;  // charged to the meter for the two vectors
 };
 
 absl::string_view LabelOf(const Node& node) {
@@ -81,8 +87,8 @@ class Fuser {
   }
 
  private:
-  // Loops over a node's uses or parts, which may be many, end early if this is false. Run() then
-  // reports the meter's error.
+  // Charges the meter. Loops over a node's uses or parts, which may be long, stop early if this
+  // returns false, and Run() then reports the meter's error.
   bool Proceed(int64_t nanoseconds = kNanosecondsPerUse) { return meter_.Spend(nanoseconds).ok(); }
 
   absl::StatusOr<std::vector<Step>> TakeSteps() {
@@ -98,7 +104,7 @@ class Fuser {
     return steps;
   }
 
-  // `list` is one of the demand's.
+  // Appends to `list`, which is a member of `demand`, and charges for the memory.
   template <typename T>
   void AddTo(Demand& demand, std::vector<T>& list, T element) {
     const int64_t bytes = list.empty() ? kBytes<T> + kAllocationOverhead : kGrowingBytes<T>;
@@ -128,7 +134,8 @@ class Fuser {
     plan_.outputs.push_back({output.name, node.type, buffer, output.is_cast});
   }
 
-  // The node's own buffer. Asking for it is what has the node stored.
+  // Returns the node's own buffer, and notes that group `reader` reads it. The first call for a
+  // computed node adds the store that materializes it.
   BufferId BufferOf(NodeId id, int reader = -1) {
     const Node& node = nodes_[id];
     Demand& demand = demands_[id];
@@ -146,8 +153,9 @@ class Fuser {
     return demand.buffer;
   }
 
-  // Points `access` at a gather's table or a product's factor, both of which have one more axis,
-  // with `other_stride`. A constant one is stored as a single element, and all its strides are 0.
+  // Points `access` at a gather's table or a product's operand, which must be in memory.
+  // `other_stride` is the stride of the gathered axis or of K. A constant becomes a literal of one
+  // element, with all strides 0.
   void ReadFromMemory(NodeId id, int group, Access& access, int64_t& other_stride) {
     const Node& node = nodes_[id];
     if (node.kind != NodeKind::kConstant) {
@@ -167,6 +175,7 @@ class Fuser {
     other_stride = 0;
   }
 
+  // Returns the group's term for a node under `layout`. A new term becomes one of the node's uses.
   int Require(int group, NodeId id, const Layout& layout) {
     const auto [term, added] = groups_[group].TermFor(id, layout);
     if (added) AddTo(demands_[id], demands_[id].uses, {group, term});
@@ -182,7 +191,7 @@ class Fuser {
     return static_cast<int>(groups_.size()) - 1;
   }
 
-  // An open term for all of a node, in a group of its shape.
+  // Adds an open term that covers the whole node to a group of the node's shape.
   Use Root(NodeId id, int group) {
     const Shape& shape = nodes_[id].type.shape;
     const Layout layout = groups_[group].Squeeze(shape, DenseLayout(shape));
@@ -205,7 +214,8 @@ class Fuser {
       std::erase_if(demand.uses, [&](Use use) { return Proceed() && TryDefine(id, use); });
       if (demand.uses.empty() && demand.stores.empty()) return;
     }
-    // Stores pass down through concats and views, and must not pile up on the way.
+    // Stores are pushed down through concats and views. Beyond this many, the node is stored once
+    // and copied from there, so that a long chain does not accumulate them.
     constexpr size_t kMaxStores = 3;
     if (demand.stores.size() > kMaxStores) CopyToOtherStores(id);
     if (node.kind != NodeKind::kConcat && TryJoinUser(id)) return;
@@ -231,7 +241,7 @@ class Fuser {
     }
   }
 
-  // Leaves the node only its own buffer to write.
+  // Turns each store to another buffer into a copy step, so the node writes only its own buffer.
   void CopyToOtherStores(NodeId id) {
     const BufferId own = BufferOf(id);
     std::vector<Access>& stores = demands_[id].stores;
@@ -251,6 +261,7 @@ class Fuser {
     demands_[to].reader = std::max(demands_[to].reader, demands_[from].reader);
   }
 
+  // A concat has no kernel: each part is written straight into its slice of the destination.
   void StoreParts(NodeId id) {
     const int axis = nodes_[id].index;
     for (Access store : demands_[id].stores) {
@@ -265,7 +276,8 @@ class Fuser {
     }
   }
 
-  // Has a product or reduction write a permutation of its result directly.
+  // For a view that permutes the result of a product or reduction: pushes the view's stores down to
+  // its operand, which then writes in the permuted order and saves a copy.
   bool TryStoreOperand(NodeId id) {
     const NodeId operand = nodes_[id].operands[0];
     if (traits_[operand].anchor == kNoNode) return false;
@@ -311,7 +323,9 @@ class Fuser {
     return true;
   }
 
-  // Such a gather must keep its table's rows, or the table could not pass band by band.
+  // Whether the node gathers a few elements from the large result of a product or reduction. Fused
+  // into a reduction, such a gather would lose the rows that it shares with its table, and the
+  // table would have to be held whole instead of passing band by band.
   bool PicksFromLargeResult(const Node& node) const {
     if (node.kind != NodeKind::kGather || traits_[node.operands[0]].anchor == kNoNode) return false;
     return nodes_[node.operands[0]].type.elements() >=
@@ -331,6 +345,7 @@ class Fuser {
     return repeats >= 4 && !per_row && ElementCount(group.shape()) >= kLarge;
   }
 
+  // Makes the node the root of a group that stores it.
   void Compute(NodeId id) {
     const Shape& shape = nodes_[id].type.shape;
     const int sibling = demands_[id].is_output ? FindSibling(id) : -1;
@@ -340,10 +355,11 @@ class Fuser {
     for (const Access& store : demands_[id].stores) {
       group.AddStore(root.term, {store.buffer, group.Squeeze(shape, store.layout)});
     }
-    TryDefine(id, root);  // cannot fail: the group has room, and the node's own shape
+    TryDefine(id, root);  // cannot fail: the group has room, and has the node's shape
   }
 
-  // A recent group that can compute this output too, in the same pass over memory.
+  // Horizontal fusion: a recent group of the same shape that can compute this output in the same
+  // pass over memory, or -1.
   int FindSibling(NodeId id) const {
     constexpr int kRecentGroups = 8;
     const Node& node = nodes_[id];
@@ -382,7 +398,7 @@ class Fuser {
     group.SetTopK({term, node.type.shape.back(), {values, ranks}, {BufferOf(id), ranks}});
   }
 
-  // Has the use's group compute the node, if it can.
+  // Defines the use's term as the node's operation, if its group can compute that.
   bool TryDefine(NodeId id, Use use) {
     const Node& node = nodes_[id];
     const bool ends_soon = node.operands.empty() || (node.kind == NodeKind::kView &&
@@ -486,7 +502,7 @@ class Fuser {
   const Nodes& nodes_;
   Plan& plan_;
   CompileMeter& meter_;
-  MemoryCharge charge_;  // for what goes with the fuser
+  MemoryCharge charge_;  // for the memory that is freed with the fuser
   const std::vector<NodeTraits> traits_;
   std::vector<Demand> demands_;
   std::deque<Group> groups_;

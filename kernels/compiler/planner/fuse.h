@@ -1,4 +1,4 @@
-// Decides which nodes share a kernel.
+// Fusion: decides which nodes share a kernel.
 #pragma once
 
 #include <vector>
@@ -7,9 +7,9 @@
 
 namespace halfpipe {
 
-// Returns the steps of a simplified graph, in no useful order, and fills in the buffers and the
-// outputs of `plan`, which already has the graph's bindings and literals. `meter` is left holding
-// the memory of all these.
+// Returns the steps of a simplified graph, in no particular order, and fills in the buffers and the
+// outputs of `plan`, which already has the graph's bindings and literals. Their memory stays
+// charged to `meter`.
 absl::StatusOr<std::vector<Step>> Fuse(const Graph& graph, Plan& plan, CompileMeter& meter);
 
 }  // namespace halfpipe

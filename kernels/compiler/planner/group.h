@@ -1,4 +1,4 @@
-// A kernel while fusion is still adding to it.
+// A step under construction, while fusion is still adding nodes to it.
 #pragma once
 
 #include <optional>
@@ -9,21 +9,25 @@
 
 namespace halfpipe {
 
-// A group grows from its stores towards its loads. Its index space has no axis of size 1.
+// A group is an index space and an expression DAG of terms over it. It grows from its stores
+// towards its loads: defining a term adds open terms for its operands, and the fuser later defines
+// each of those as another operation or as a load. The index space has no axis of size 1.
 class Group {
  public:
-  // A node's elements as the group reads them. It starts open, and is then defined.
+  // A graph node as read through one layout, so a node that is read in two ways has two terms. A
+  // term is open until the fuser defines it by filling in the members after `layout`.
   struct Term {
     NodeId node = kNoNode;
-    Layout layout;  // from the index space into the node
-    // Operands are terms. A term with an `alias` is just that other term.
+    Layout layout;  // maps the index space to the node's elements
+    // The instruction's operands are indices of terms. A view or a retype emits no instruction, and
+    // sets `alias` to the term that it equals.
     Instruction instruction;
     int alias = -1;
     Access access;
     Scalar constant;
     absl::string_view label;
   };
-  // A product's operands over this group's index space.
+  // An operand of a product, over this group's index space.
   struct Factor {
     Access access;
     int64_t depth_stride = 0;
@@ -32,7 +36,7 @@ class Group {
     Factor left;
     Factor right;
     int64_t depth = 1;
-    bool has_columns = true;  // else N is 1, and is no axis of the index space
+    bool has_columns = true;  // if false, N is 1 and the index space has no axis for it
   };
   struct TopK {
     int scores = 0;  // a term
@@ -41,22 +45,25 @@ class Group {
     Access positions;
   };
 
-  // It counts its own memory with `meter`.
+  // The group charges its own memory to `meter`.
   Group(const Shape& source_shape, CompileMeter& meter);
 
   const Shape& shape() const { return shape_; }
   int row_rank() const { return row_rank_; }
   bool has_product() const { return product_.has_value(); }
   bool has_top_k() const { return top_k_.has_value(); }
-  // Bounds a kernel's registers, arguments and compile time.
+  // Whether more terms may be added. The limit bounds a kernel's registers, arguments and compile
+  // time.
   bool has_room() const;
   Term& term(int index) { return terms_[index]; }
 
-  // `layout`, given over the shape that the group was made for, over its index space.
+  // Converts a layout over `source_shape` to one over the group's index space, by dropping the unit
+  // axes.
   Layout Squeeze(const Shape& source_shape, const Layout& layout) const;
   // Returns the term for `node` under `layout`, and whether it is new.
   std::pair<int, bool> TermFor(NodeId node, const Layout& layout);
-  // Whether a store can write the `elements` of a node that `layout` reads, each just once.
+  // Whether `layout` visits each of a node's `elements` exactly once, so that the group can store
+  // the node. A value that is constant along a row counts as visited once per row.
   bool CanStore(const Layout& layout, int64_t elements) const;
   void AddStore(int term, Access access);
   void SetTopK(TopK top_k);
@@ -67,7 +74,7 @@ class Group {
   // Makes `row_shape` the last axes, adding them if they are not there yet.
   void StartReducing(const Layout& layout, const Shape& row_shape);
 
-  // Once every term is defined.
+  // Emits the tape. Every term must be defined.
   Step ToStep(const std::vector<Buffer>& buffers) const;
 
  private:
@@ -78,8 +85,8 @@ class Group {
 
   bool EndsWithRow(const Layout& layout, const Shape& row_shape) const;
   int WithoutAliases(int term) const;
-  // Appends a term's instruction, after those of its operands, and returns its place in the tape.
-  // `emitted` has that place for each term, or -1.
+  // Appends a term's instruction, after those of its operands, and returns its position in the
+  // tape. `emitted` holds that position for each term, or -1.
   int Emit(int index, std::vector<int>& emitted, Step& step) const;
   void EmitStore(const Store& store, DType dtype, std::vector<int>& emitted, Step& step) const;
 

@@ -9,8 +9,8 @@ namespace halfpipe {
 
 // Drops unused work, fuses the rest and groups it into stages, in time linear in the graph.
 Plan MakePlan(Graph graph);
-// The same, or the error of the meter's guard. `meter` holds the graph's memory, and is left
-// holding the plan's.
+// The same, but fails if the meter's guard stops the compile. On entry `meter` is charged with the
+// graph's memory, and on return with the plan's.
 absl::StatusOr<Plan> MakePlan(Graph graph, CompileMeter& meter);
 
 }  // namespace halfpipe

@@ -18,7 +18,8 @@
 namespace halfpipe {
 namespace {
 
-// All that a compile learned about the resident tensors, and so all that its plan depends on.
+// The lookups of resident tensors that a compile made, with their results. A cached plan is valid
+// for as long as they still give those results.
 struct Answers {
   std::vector<std::pair<std::string, std::optional<TensorType>>> types;
   std::vector<std::pair<std::string, bool>> prefixes;
@@ -48,13 +49,13 @@ class Recorder final : public ResidentTypes {
     return prefixes_.insert_or_assign(std::string(prefix), residents_.HasPrefix(prefix))
         .first->second;
   }
-  // Only an error asks this, and errors are not cached.
+  // Not recorded: only error messages list names, and errors are not cached.
   void ForEachName(absl::string_view prefix,
                    const std::function<bool(absl::string_view)>& visit) const override {
     residents_.ForEachName(prefix, visit);
   }
 
-  // Each is freed here as it is copied.
+  // Frees each record as it is copied, so that the two sets never exist in full at once.
   absl::StatusOr<Answers> TakeAnswers() {
     Answers answers;
     for (; !prefixes_.empty(); prefixes_.erase(prefixes_.begin())) {
@@ -73,13 +74,14 @@ class Recorder final : public ResidentTypes {
  private:
   static constexpr int64_t kNanosecondsPerAnswer = 500;
 
-  // For a node of a map, and then a place in Answers.
+  // Charges for a node of a map, and for the entry in Answers that it later becomes.
   void HoldAnswer(absl::string_view name) const {
     meter_.Hold(2 * (kBytes<decltype(types_)::value_type> + 2 * kAllocationOverhead) +
                 std::ssize(name));
   }
 
-  // Checking that tensor then checks the prefix too.
+  // Whether a tensor with this prefix was found. Checking that tensor then also proves that the
+  // prefix exists, so the prefix need not be recorded.
   bool HasTensorUnder(const std::string& prefix) const {
     for (auto asked = types_.lower_bound(prefix);
          asked != types_.end() && absl::StartsWith(asked->first, prefix); ++asked) {
@@ -179,7 +181,7 @@ absl::StatusOr<std::shared_ptr<const Plan>> PlanCache::GetOrCompile(absl::string
   HP_ASSIGN_OR_RETURN(Graph graph, Compile(text, inputs, recorder, meter));
   HP_ASSIGN_OR_RETURN(Answers answers, recorder.TakeAnswers());
   HP_ASSIGN_OR_RETURN(Plan made, MakePlan(std::move(graph), meter));
-  // What is lowered points into the plan, which must not move again.
+  // Lowerings point into the plan, so it must be at its final address first.
   const auto plan = std::make_shared<Plan>(std::move(made));
   if (state_->lower) {
     const int64_t before = meter.held_bytes();

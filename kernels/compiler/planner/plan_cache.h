@@ -28,7 +28,8 @@ class PlanCache {
   explicit PlanCache(int64_t capacity_bytes, Lowering lower = nullptr);
   ~PlanCache();
 
-  // A cached plan is used only if `residents` still answers all that its compile asked the same.
+  // A cached plan is used only if every lookup that its compile made in `residents` still gives the
+  // same result.
   absl::StatusOr<std::shared_ptr<const Plan>> GetOrCompile(absl::string_view text,
                                                            const InputTypes& inputs,
                                                            const ResidentTypes& residents,

@@ -14,7 +14,7 @@
 namespace halfpipe {
 namespace {
 
-// Bounds each look down the graph, so that planning stays linear for a chain built to be long.
+// Bounds each walk down the graph, so that planning stays linear on an adversarial chain.
 constexpr int kMaxDepth = 8;
 
 auto IdentityOf(const Node& node) {
@@ -152,7 +152,7 @@ class Simplifier {
       if (operand.type == node.type && operand.exact == node.exact) return node.operands[0];
     }
     if (node.kind == NodeKind::kApply && node.op == Op::kPow) {
-      // These are the very bits that kPow gives a square.
+      // x * x has exactly the bits of pow(x, 2).
       const Node& exponent = nodes_[node.operands[1]];
       if (exponent.kind == NodeKind::kConstant && exponent.constant.real == 2) {
         node.op = Op::kMultiply;
@@ -187,13 +187,14 @@ class Simplifier {
     return rounded_concats_[id] = Intern(std::move(node));
   }
 
+  // Rewrites op(view(x)) as view(op(x)), so that the operation can fuse into the epilogue of x.
   std::optional<NodeId> MoveBelowView(Node node, NodeId view_id) {
     const Node view = nodes_[view_id];
     const NodeId base = view.operands[0];
     const Shape shape = nodes_[base].type.shape;
     if (nodes_[base].kind == NodeKind::kView) return std::nullopt;
     if (IsRounding(node) && node.type.dtype == view.type.dtype) {
-      // Slices of one product then share one rounded copy of it.
+      // Round the whole base, so that all slices of one product share one rounded copy.
       node.operands = {base};
     } else {
       const std::optional<Layout> back = ThroughInverse(view, shape, DenseLayout(view.type.shape));
@@ -205,7 +206,7 @@ class Simplifier {
     return View(Intern(std::move(node)), view.type.shape, view.layout);
   }
 
-  // Whether a further view of `id` is certain to need no copy.
+  // Whether `id` can be viewed through `layout` with no risk of needing a copy.
   bool Follows(NodeId id, const Shape& shape, const Layout& layout) const {
     const Node& node = nodes_[id];
     if (node.kind == NodeKind::kView) {
@@ -216,7 +217,7 @@ class Simplifier {
 
   MemoryCharge& charge_;  // for all but the nodes
   Nodes nodes_;
-  std::vector<size_t> hashes_;  // kept, so that the table grows without a long pause
+  std::vector<size_t> hashes_;  // cached, so that rehashing `known_` causes no long pause
   std::vector<NodeId> anchors_;
   absl::flat_hash_map<NodeId, NodeId> rounded_concats_;
   absl::flat_hash_set<NodeId, Hash, Equal> known_;
@@ -277,7 +278,8 @@ absl::Status Simplify(Graph& graph, CompileMeter& meter) {
   Simplifier simplifier(graph.nodes.size(), charge);
   std::vector<NodeId> renamed;
   renamed.reserve(graph.nodes.size());
-  // The only element of a row is its top one, so a row of a top-k is never of length 1.
+  // A top-k over rows of length 1 folds to the row itself and index 0. Later passes rely on that,
+  // since they drop unit axes.
   const auto ranks_one = [&](const Node& node) {
     return node.kind == NodeKind::kTopIndices &&
            graph.nodes[node.operands[0]].type.shape.back() == 1;

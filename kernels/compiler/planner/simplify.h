@@ -9,11 +9,12 @@
 namespace halfpipe {
 
 // Merges equal nodes, collapses chains of views, turns empty nodes into constants, and moves
-// elementwise work on a reshaped product or reduction below the view, where it can fuse.
-// Only the meter can fail it, and the graph is then of no use.
+// elementwise work on a reshaped product or reduction to before the view, where it can fuse. It
+// fails only if the meter does, and the graph is then unusable.
 absl::Status Simplify(Graph& graph, CompileMeter& meter);
 
-// Empties `nodes`, whose memory `meter` holds. A large graph takes many milliseconds to free.
+// Empties `nodes` and releases their memory from `meter`. It is metered because a large graph takes
+// many milliseconds to free.
 absl::Status FreeNodes(Nodes& nodes, CompileMeter& meter);
 
 inline bool IsElementwise(const Node& node) {
@@ -27,12 +28,13 @@ inline bool IsInMemory(const Node& node) {
 
 inline constexpr NodeId kNoNode = -1;
 
-// The latest product or reduction that `node` could share a kernel with, or kNoNode. `anchors`
-// holds that for each of the `nodes` before it.
+// A node's anchor is the latest product or reduction that it reaches through elementwise operations
+// and views alone, and so could be the epilogue of. A product or reduction is its own anchor.
+// Returns kNoNode if there is none. `anchors` holds the anchors of all the `nodes` before this one.
 NodeId AnchorOf(const Node& node, const Nodes& nodes, const std::vector<NodeId>& anchors);
 
-// For a view that only permutes its operand: `onto`, a layout over the view's shape, as a layout
-// over the operand's shape.
+// Converts `onto`, a layout over the view's shape, to the same layout over the operand's shape.
+// Returns nullopt unless the view only permutes its operand and strides can express the result.
 std::optional<Layout> ThroughInverse(const Node& view, const Shape& operand_shape,
                                      const Layout& onto);
 

@@ -33,7 +33,7 @@ Plan StackPlan(const Plan& plan, const std::vector<bool>& shared, int64_t count)
         Prepend(access.layout.strides,
                 access.buffer == kNoBuffer ? 0 : call_strides[access.buffer]);
       }
-      step.MergeAxes();  // which makes the calls more rows of a product with shared weights
+      step.MergeAxes();  // with shared weights, the calls become more rows of one product
       steps.push_back(std::move(step));
     }
   }

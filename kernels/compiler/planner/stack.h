@@ -1,4 +1,4 @@
-// Several calls of one plan as one, so that they share each pass over their weights.
+// Coalesces several calls of one plan into one, so that they share each pass over the weights.
 #pragma once
 
 #include <cstdint>
@@ -8,8 +8,9 @@
 
 namespace halfpipe {
 
-// Runs `plan` for `count` calls. The bindings that are not `shared`, and all outputs, get a new
-// first axis of that size. Each output of `plan` must be computed.
+// Returns a plan that does the work of `plan` for `count` calls. The bindings that are not
+// `shared`, and all outputs, get a new first axis of that size. Each output of `plan` must be a
+// computed buffer.
 Plan StackPlan(const Plan& plan, const std::vector<bool>& shared, int64_t count);
 
 }  // namespace halfpipe

@@ -12,7 +12,9 @@
 namespace halfpipe {
 namespace {
 
-// The buffers that a step reads, with the one that is best passed band by band last.
+// The buffers that a step reads, in the order in which to compute them. The largest that can be
+// passed band by band comes last, so that its producer runs just before this step and can share its
+// stage.
 std::vector<BufferId> InputsInOrder(const Step& step, const Plan& plan) {
   std::vector<std::pair<int64_t, BufferId>> inputs;
   for (int index = 0; std::cmp_less(index, step.accesses.size()); ++index) {
@@ -27,10 +29,12 @@ std::vector<BufferId> InputsInOrder(const Step& step, const Plan& plan) {
   return buffers;
 }
 
-// Depth first from the outputs, so that a large value is used as soon as it is made.
+// A topological order, depth first from the outputs, so that a large value is consumed soon after
+// it is produced.
 absl::StatusOr<std::vector<int>> RunningOrder(const std::vector<Step>& steps, const Plan& plan,
                                               CompileMeter& meter) {
-  // Tasks are steps, then buffers, then the root.
+  // `needs` is the dependency graph. Its vertices are the steps, then the buffers, then a root that
+  // needs all outputs.
   const int step_count = static_cast<int>(steps.size());
   std::vector<std::vector<int>> needs(steps.size() + plan.buffers.size() + 1);
   for (int index = 0; index < step_count; ++index) {
@@ -69,7 +73,7 @@ void AppendMetered(std::vector<T>& list, T element, CompileMeter& meter) {
   list.push_back(element);
 }
 
-// Notes in each buffer that the plan's newest step uses it.
+// Updates the reads and the live range of each buffer that the last step added to the plan uses.
 void RecordAccessesOfLastStep(Plan& plan, CompileMeter& meter) {
   const int stage = static_cast<int>(plan.stages.size()) - 1;
   const int step = static_cast<int>(plan.stages[stage].steps.size()) - 1;
@@ -90,7 +94,7 @@ void RecordAccessesOfLastStep(Plan& plan, CompileMeter& meter) {
       if (buffer.first_stage < 0) buffer.first_stage = stage;
       buffer.last_write_stage = stage;
     }
-    HP_DCHECK(buffer.first_stage >= 0);  // or it is read before it is written
+    HP_DCHECK(buffer.first_stage >= 0);  // no buffer is read before it is written
   }
 }
 
@@ -118,6 +122,8 @@ absl::Status AddStage(std::span<Step> steps, Plan& plan, CompileMeter& meter) {
   return absl::OkStatus();
 }
 
+// Linear-scan allocation of the stage's band-local buffers to cells. A buffer takes the smallest
+// free cell that fits, or else grows the largest free one.
 absl::Status AssignCells(Stage& stage, std::vector<Buffer>& buffers, CompileMeter& meter) {
   const auto needs_cell = [&](BufferId id) {
     return id != kNoBuffer && buffers[id].band_local && !buffers[id].is_output;

@@ -7,8 +7,8 @@
 
 namespace halfpipe {
 
-// Fills in the stages of `plan`, and for its buffers who reads them, their lifetimes and their
-// cells. Only the meter can fail it.
+// Fills in the stages of `plan`, and the readers, live ranges and cells of its buffers. It fails
+// only if the meter does.
 absl::Status ArrangeStages(std::vector<Step> steps, Plan& plan, CompileMeter& meter);
 
 }  // namespace halfpipe

@@ -17,7 +17,8 @@ NodeTraits OfView(const Node& view, const Node& base, const NodeTraits& of_base,
 }
 
 NodeTraits OfOperation(const Node& node, const std::vector<NodeTraits>& all, NodeId anchor) {
-  // A gather's table may be far out of cache, so only an inflated one is repeated.
+  // A gather may miss the cache at every element. This cost keeps it from being rematerialized
+  // unless its result is inflated.
   constexpr int kGatherCost = 16;
   NodeTraits traits{.anchor = anchor, .cost = 1, .shallow = true};
   if (node.kind == NodeKind::kApply) traits.cost = InfoOf(node.op).cost;

@@ -10,18 +10,19 @@ namespace halfpipe {
 
 struct NodeTraits {
   NodeId anchor = kNoNode;  // see AnchorOf()
-  // The elementwise work, in additions, of computing one element with nothing stored on the way.
+  // The cost, in additions, of computing one element from scratch, with no intermediate stored.
   int cost = 0;
-  // Made from tensors in memory, generators and broadcasts alone.
+  // It is made by elementwise operations, views and gathers from tensors in memory, constants,
+  // iotas and broadcasts, so computing it again repeats no product or reduction.
   bool shallow = false;
-  // The most elements of any of those.
+  // The element count of the largest of those sources.
   int64_t source_elements = 0;
   // Shallow, large, and far larger than its sources, like a position bias for a long sequence.
   bool inflated = false;
 
-  // Cheaper to compute in each user than to store, like a causal mask.
+  // Cheaper to rematerialize in each user than to store, like a causal mask.
   bool worth_repeating() const { return inflated || (shallow && cost <= 12); }
-  // Dearer to compute again for each copy of a broadcast than to store.
+  // Under a broadcast, cheaper to store once than to compute again for each copy.
   bool worth_storing() const { return cost > 24; }
 };
 

@@ -8,7 +8,8 @@
 
 namespace halfpipe::cpu {
 
-// The size of each of the fewest near-equal parts of `total` that are at most about `most`.
+// The part size that cuts `total` into the fewest near-equal parts of at most about `most`, rounded
+// up to a multiple of `step`.
 constexpr int64_t EvenPart(int64_t total, int64_t most, int64_t step = 1) {
   return RoundUp(DivideUp(total, DivideUp(total, std::max(most, step))), step);
 }
@@ -20,7 +21,8 @@ struct Rect {
   int64_t columns = 0;
 };
 
-// A rectangle cut into cells, which are numbered row by row.
+// A rectangle cut into equal smaller ones, which are numbered row by row. Those at the far edges
+// may be smaller.
 struct Grid {
   Rect whole;
   int64_t cell_rows = 1;

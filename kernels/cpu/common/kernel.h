@@ -24,37 +24,38 @@ class BandMemory {
   ~BandMemory() = default;
 };
 
-// Takes a block of one of the values that a tape hands back instead of storing.
+// Receives a block of a value that a tape returns instead of storing. `result` is an index into
+// TapeProgram::results.
 using ResultSink = absl::FunctionRef<void(const Rect& block, int result, Strip lanes)>;
 
-// A band's share of a step.
+// The rows of one step that belong to one band.
 struct Share {
   int64_t begin = 0;  // rows of the step
   int64_t end = 0;
-  // It should be cut into enough tiles to keep this many workers busy.
+  // The kernel should cut the share into enough tiles to keep this many workers busy.
   int workers = 1;
   // These are set only while a tile runs. The workspace keeps its content through all the passes.
   const BandMemory* memory = nullptr;
   std::byte* workspace = nullptr;
-  // Gets what the tape yields. A kernel that wraps another sets it.
+  // Receives what the tape yields. Set by a kernel that wraps another, as top-k does.
   const ResultSink* yields = nullptr;
 
   int64_t rows() const { return end - begin; }
 };
 
-// A share goes through the kernel's passes in turn, and the tiles of one pass may run at once. How
-// a share is cut into tiles never changes a result. Immutable, and refers to its plan.
+// A share goes through the kernel's passes in order, and the tiles of one pass may run in parallel.
+// How a share is cut into tiles never changes a result. Immutable; the plan must outlive it.
 class Kernel {
  public:
   struct Needs {
     int passes = 1;
-    // For each row of a share.
+    // The workspace that each row of a share needs.
     int64_t workspace_row_bytes = 0;
     // Shares with fewer rows than this run slower.
     int64_t good_rows = 1;
     // Shares run best if they start and end at multiples of this many rows.
     int64_t row_multiple = 1;
-    // For the whole step on one core, roughly.
+    // A rough estimate for the whole step on one core.
     double seconds = 0;
   };
 
@@ -63,13 +64,13 @@ class Kernel {
   virtual Needs needs() const = 0;
   // For `explain`. Empty if there was nothing to choose.
   virtual std::string algorithm() const { return ""; }
-  // About the memory of the kernel itself.
+  // Roughly the memory of the kernel object, for the plan cache's budget.
   virtual int64_t footprint_bytes() const = 0;
   virtual int64_t TileCount(const Share& share, int pass) const = 0;
   virtual absl::Status RunTile(const Share& share, int pass, int64_t tile) const = 0;
 };
 
-// All that a kernel is made from, beside its kind's own parameters.
+// What every kernel is made from, besides the parameters of its kind of step.
 struct StepContext {
   const Plan& plan;
   const LoopNest& nest;

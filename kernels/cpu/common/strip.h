@@ -23,7 +23,8 @@ inline Strip StripOfFloats(float* rows, int64_t pitch) {
 struct Region {
   std::byte* data = nullptr;
   int64_t first = 0;
-  // If not, it is one band's part, which will soon be read and so should stay in cache.
+  // If false, this is one band's part, which the next step will soon read and so should stay in
+  // cache.
   bool is_whole = false;
 };
 

@@ -8,9 +8,9 @@
 namespace halfpipe::cpu {
 
 struct Tuning {
-  // The name of a Strategy, which then multiplies every product that it can.
+  // The name of a Strategy to use for every product that it can run.
   std::string strategy;
-  // Whether to share each product's depth out among tiles.
+  // Whether to split each product along K among tiles.
   std::optional<bool> split_depth;
 };
 

@@ -10,7 +10,7 @@
 namespace halfpipe::cpu {
 
 const CacheFloats& Caches() {
-  // The bounds also cover a system that does not know its caches, and says 0.
+  // The clamp also covers systems on which sysconf() does not know the size and returns 0.
   const auto floats = [](int cache, int64_t least_bytes, int64_t most_bytes) {
     return std::clamp<int64_t>(sysconf(cache), least_bytes, most_bytes) / int64_t{sizeof(float)};
   };

@@ -21,7 +21,7 @@ int64_t PanelColumns();
 // Tiles that are whole panels wide and whose sums fit L2. Each strategy starts from it.
 Tiling PanelTiling();
 
-// For packed operands. It is the calling thread's, until its next call.
+// Thread-local scratch for packed operands, valid until this thread's next call.
 absl::StatusOr<float*> PackingScratch(int64_t floats);
 
 }  // namespace halfpipe::cpu

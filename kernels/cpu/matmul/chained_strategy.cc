@@ -14,8 +14,9 @@
 namespace halfpipe::cpu {
 namespace {
 
-// Few columns leave vectors partly empty, or give too few sums to hide the latency of a
-// multiply-add. But a transposed result must be transposed back, which only some depth repays.
+// A product with few columns leaves vectors partly empty, or has too few accumulators to hide the
+// latency of a multiply-add. Computing its transpose avoids that, but the result must be transposed
+// back, which pays off only if K is large enough.
 bool RunsBetterTransposed(const Product& product) {
   const int64_t lanes = simd::BestMicrokernels().lanes;
   if (2 * product.columns <= lanes) return product.rows > product.columns;
@@ -58,7 +59,7 @@ bool ChainedStrategy::CanWriteTo(const Product& product, Strip output) const {
          product.columns % simd::BestMicrokernels().lanes == 0 && output.pitch % kPageBytes != 0;
 }
 
-// The result's rows are `pitch` floats apart, and are followed by as much free memory.
+// Returns the sums, in rows `pitch` floats apart. A free area of the same size follows them.
 absl::StatusOr<float*> ChainedStrategy::SumChains(const Product& product, int64_t pitch) const {
   thread_local Scratch scratch;
   const int64_t floats = product.rows * pitch;

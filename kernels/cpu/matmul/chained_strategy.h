@@ -1,5 +1,5 @@
-// The base of the strategies that take one product at a time. It cuts the depth into chains, adds
-// their sums, and transposes if need be, so a subclass multiplies just one chain.
+// The base of the strategies that take one product at a time. It cuts K into chains (see
+// kChainDepth), adds their sums and handles transposition, so a subclass only multiplies one chain.
 #pragma once
 
 #include <cstdint>
@@ -26,7 +26,8 @@ class ChainedStrategy : public Strategy {
   virtual const char* base_name() const = 0;
   virtual bool CanRunChain(const Product& chain) const = 0;
   virtual bool IsFastForChain(const Product& chain) const = 0;
-  // Rows of `sums` are `pitch` floats apart, and have room for the columns in whole vectors.
+  // Rows of `sums` are `pitch` floats apart, and have room for the columns rounded up to whole
+  // vectors.
   virtual absl::Status MultiplyChain(const Product& chain, float* sums, int64_t pitch) const = 0;
 
   Product Oriented(const Product& product) const;
@@ -37,7 +38,7 @@ class ChainedStrategy : public Strategy {
   const bool transposed_;
 };
 
-// The one `T` of each orientation.
+// The singleton `T` for each orientation.
 template <typename T>
 const Strategy& InstanceOf(Orientation orientation) {
   static const T as_given(Orientation::kAsGiven);
@@ -45,7 +46,8 @@ const Strategy& InstanceOf(Orientation orientation) {
   return orientation == Orientation::kTransposed ? transposed : as_given;
 }
 
-// MultiplyChain() of Panels(), for the edges of a product that another strategy's kernel leaves.
+// Multiplies one chain as Panels() does. Other strategies use it for the edges that their
+// microkernels cannot cover.
 absl::Status MultiplyByPanels(const Product& chain, float* sums, int64_t pitch);
 
 }  // namespace halfpipe::cpu

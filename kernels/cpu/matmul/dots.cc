@@ -1,5 +1,5 @@
-// Batches of products with so few sums that one product cannot fill a vector: dot products, or the
-// chains of one very deep product. Each lane of a vector sums for a different product.
+// Batches of products with too few results each to fill a vector: dot products, or the chains of
+// one product with a very large K. Each lane of a vector accumulates a different product.
 #include <algorithm>
 #include <string>
 
@@ -12,8 +12,8 @@
 namespace halfpipe::cpu {
 namespace {
 
-// Column i of `a` and of `b` are the two vectors of dot product i. `sums` has room for `count`
-// floats in whole vectors.
+// Column i of `a` and column i of `b` are the operands of dot product i. `sums` has room for
+// `count` floats, rounded up to whole vectors.
 absl::Status DotProducts(const simd::Matrix& a, const simd::Matrix& b, int64_t count, int64_t depth,
                          float* sums) {
   constexpr int64_t kPanelDepth = 128;
@@ -54,8 +54,8 @@ class DotsStrategy final : public Strategy {
     return product.rows * product.columns <= kMostSums && product.depth <= kChainDepth;
   }
 
-  // Each of a product's sums reads its operands again. So with several, it takes well-filled
-  // vectors, and operands too deep for a small batch.
+  // Each element of the result packs its operands again. With several elements, that pays off only
+  // if the batch fills the vectors well and K is too large for SmallBatch().
   bool IsFastFor(const Batch& shape) const override {
     const Product& product = shape.first;
     if (product.rows * product.columns == 1) return shape.count > 1;
@@ -73,7 +73,7 @@ class DotsStrategy final : public Strategy {
   }
 
   absl::StatusOr<Strip> Multiply(const Batch& batch, Strip output) const override {
-    // The last of a batch, or a partial chain, may come alone.
+    // The last product of a batch, or a partial chain, may come alone and would fill only one lane.
     if (batch.count == 1) return Panels(Orientation::kAsGiven).Multiply(batch, output);
     const auto& [a, b, rows, columns, depth] = batch.first;
     const int64_t each = rows * columns;

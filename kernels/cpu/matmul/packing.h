@@ -1,5 +1,6 @@
-// The two ways to pack the factors of a product into 32-bit words. Both give it the same bits.
-// PackA() and PackB() return false if the elements do not suit their way.
+// The two formats in which operands are packed into 32-bit words: widened to f32, or as pairs of
+// bf16. Both give the same result bits. PackA() and PackB() return false if the format cannot
+// guarantee that for these elements.
 #pragma once
 
 #include <algorithm>
@@ -24,7 +25,8 @@ struct Widened {
   }
   static bool PackB(const simd::Matrix& b, int64_t depth, int64_t columns, float* to, int64_t width,
                     simd::Prefetcher& ahead) {
-    // Stale values in the spare columns would do no harm, but subnormal ones would be slow.
+    // Zero the padding columns. Their results are discarded, but stale subnormals there would slow
+    // the multiply-adds.
     if (width > columns) std::fill_n(to, depth * width, 0.0F);
     simd::WidenMatrix(b, depth, columns, to, width, ahead);
     return true;

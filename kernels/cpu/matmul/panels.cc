@@ -1,6 +1,7 @@
-// The general strategy, in the manner of BLIS. A block of `a` is packed into L2, and `b` passes by
-// it one packed panel at a time, while the next panel is prefetched. Neither operand is ever packed
-// whole, so weights are held once, as they came, and are read from memory at their own size.
+// The general strategy, in the manner of BLIS. A block of `a` is packed into L2, and is multiplied
+// by one packed panel of `b` at a time, while the next panel is prefetched. Neither operand is ever
+// packed whole, so weights are stored once, as they were sent, and 16-bit ones are read from memory
+// as 16 bits.
 #include <algorithm>
 
 #include "kernels/base/status_macros.h"
@@ -31,11 +32,12 @@ Blocking BlockingFor(const Product& product, const Microkernels& micro, int64_t 
   const int64_t width = std::min(PanelColumns(), RoundUp(product.columns, micro.lanes));
   const bool has_few_rows = product.rows <= kFewRows;
   if (has_few_rows && product.b.column_stride == 1 && product.columns > width) {
-    // Memory is the limit, and it is quickest along a few rows of `b` at a time.
+    // This case is bound by memory bandwidth, which is highest when only a few rows of `b` are read
+    // at a time. So the panels are shallow.
     return {width, 2 * kDepthStep, 2 * kDepthStep};
   }
-  // A block of `a` takes a quarter of L2. A panel fills quickest within half of L1, but with many
-  // rows that counts for less than how often their sums are loaded and stored.
+  // A block of `a` takes a quarter of L2. Packing a panel is fastest if it fits half of L1. With
+  // many rows, though, deeper panels win, because the sums are loaded and stored less often.
   const int64_t block_depth = Caches().l2 / 4 / product.rows * depth_per_word;
   int64_t most_depth = Caches().l1 / 2 / width * depth_per_word;
   if (!has_few_rows) {
@@ -101,7 +103,8 @@ class ChainMultiplier {
             std::min(blocking_.panel_columns, product_.columns - column)};
   }
 
-  // Down the block of `a`, then across, then on to the next block. Past the end it has no rows.
+  // The next panel: along K within the current block of `a`, then across the columns, then on to
+  // the next block. The panel after the last has no rows.
   Rect After(const Rect& panel) const {
     const int64_t depth = panel.row + panel.rows;
     const int64_t column = panel.column + panel.columns;
@@ -143,7 +146,7 @@ class ChainMultiplier {
   const int64_t a_pitch_;
   const RowGroups groups_;
   float* packed_a_ = nullptr;
-  Prefetcher next_a_;  // gets the ticks that `b` leaves over
+  Prefetcher next_a_;  // for the next block of `a`; ticked once the next panel of `b` is prefetched
 };
 
 class PanelsStrategy final : public ChainedStrategy {
@@ -178,7 +181,8 @@ class PanelsOfPairsStrategy final : public ChainedStrategy {
   absl::Status MultiplyChain(const Product& chain, float* sums, int64_t pitch) const override {
     HP_ASSIGN_OR_RETURN(const bool done,
                         ChainMultiplier<Paired>(chain, simd::BestMicrokernels()).Run(sums, pitch));
-    // Only the data can tell whether the instruction would give other bits than f32 does.
+    // If packing met a value for which the dot instruction might differ from f32 multiply-adds, the
+    // chain starts again in f32.
     return done ? absl::OkStatus() : MultiplyByPanels(chain, sums, pitch);
   }
 };

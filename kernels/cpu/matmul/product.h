@@ -8,8 +8,9 @@
 
 namespace halfpipe::cpu {
 
-// Every strategy sums an element in the same order: a chain of this many multiply-adds along K, and
-// then the chains' sums one after another. So its bits depend on its own row and column alone.
+// "Depth" is K, and a chain is a span of this many consecutive multiply-adds along it. Every
+// strategy sums an element in the same order: along each chain, and then the chains' sums one after
+// another. So the element's bits depend only on its own row and column.
 inline constexpr int64_t kChainDepth = 4096;
 
 // a[rows, depth] @ b[depth, columns]
@@ -20,7 +21,7 @@ struct Product {
   int64_t columns = 0;
   int64_t depth = 0;
 
-  // The part of the depth that makes up the chain from `start` on.
+  // The product restricted to the chain that begins at depth `start`.
   Product ChainAt(int64_t start) const {
     return {a.From(0, start), b.From(start, 0), rows, columns,
             std::min(kChainDepth, depth - start)};

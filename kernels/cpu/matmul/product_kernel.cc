@@ -1,5 +1,5 @@
-// Multiplies tile by tile with one Strategy, and runs the tape on each tile's sums while they are
-// still in cache.
+// Multiplies tile by tile with one Strategy, and runs the tape, as the epilogue, on each tile's
+// sums while they are still in cache.
 #include <algorithm>
 #include <cstring>
 #include <memory>
@@ -33,8 +33,8 @@ Batch ShapeOf(const StepContext& context, const ProductStep& product) {
   return {shape.first, nest.shape[m - 1], left.layout.strides[m - 1], right.layout.strides[m - 1]};
 }
 
-// A small result has no other work to share among cores, and an extreme depth would make even the
-// smallest tile too long.
+// Split-K. A small result has too few tiles to occupy the cores, and with an extreme K even the
+// smallest tile would run too long.
 bool ShouldSplitDepth(const LoopNest& nest, int64_t depth) {
   return (nest.elements() <= 64 * 64 && depth >= 2 * kChainDepth) || depth > 16 * kChainDepth;
 }
@@ -93,7 +93,7 @@ class ProductKernel final : public Kernel {
   }
 
  private:
-  // Of one matrix.
+  // The size of one matrix of the batch.
   int64_t rows() const { return shape_.first.rows; }
   int64_t columns() const { return shape_.first.columns; }
   int64_t chains() const { return DivideUp(step_.depth, kChainDepth); }
@@ -153,7 +153,7 @@ class ProductKernel final : public Kernel {
     int64_t chain = part * tiling_.most_products;
     const int64_t end = std::min(chain + tiling_.most_products, chains());
     while (chain < end) {
-      // A last, partial chain goes alone.
+      // A partial last chain has another depth, so it cannot be in a batch with the full ones.
       const int64_t next = std::clamp(full_chains(), chain + 1, end);
       HP_ASSIGN_OR_RETURN(const Strip sums,
                           strategy_.Multiply(Batch::OfChains(product, chain, next), {}));
@@ -196,7 +196,8 @@ class ProductKernel final : public Kernel {
     return RunTape(program_, share, area, {&sums, 1});
   }
 
-  // The walk through which the tape stores the sums as they are, if it does nothing else.
+  // If the tape only stores the f32 sums in contiguous rows, returns that store's walk, and
+  // otherwise null. The strategy may then write the result directly.
   static const Walk* PlainStoreOf(const TapeProgram& program) {
     if (program.operations.size() != 1) return nullptr;
     const Operation& only = program.operations[0];

@@ -8,10 +8,12 @@ namespace {
 
 // Work is counted in multiply-adds.
 constexpr double kSecondsPerWork = 2e-11;
-// Less is not worth handing to another core, and more would keep other calls waiting.
+// A smaller tile is not worth handing to another core, and a larger one would keep other calls
+// waiting.
 constexpr double kLeastTileWork = 3e5;
 constexpr double kMostTileWork = 3e8;
-// Cores seldom run equally fast, so each gets several tiles if they stay this large and this wide.
+// Cores seldom run equally fast. To balance the load each gets several tiles, provided that those
+// keep at least this much work and this many columns.
 constexpr int kTilesPerWorker = 8;
 constexpr double kAmpleTileWork = 1e7;
 constexpr int64_t kAmpleColumns = 256;
@@ -29,6 +31,7 @@ double WorkOf(const ProductSize& size, int64_t rows) {
              (columns * depth * size.costs.per_operand_element + size.costs.per_product);
 }
 
+// How many items that cost `each` fit in `work`, and at least one.
 int64_t Fitting(double each, double work) {
   return std::max<int64_t>(static_cast<int64_t>(work / each), 1);
 }
@@ -73,7 +76,8 @@ ProductTiles::ProductTiles(const ProductSize& size, int64_t tile_depth, const Ti
 
   const int64_t first = GroupOf(begin_);
   const int64_t groups = GroupOf(end_ - 1) + 1 - first;
-  // Where the columns make several tiles, no worker should be left with a whole one more.
+  // If the columns are cut at all, make the tile count a multiple of the worker count, so that all
+  // workers finish together.
   int64_t parts = DivideUp(size.columns, RoundUp(most_columns, panel));
   if (parts > 1) parts = RoundUp(parts, share.workers / std::gcd<int64_t>(groups, share.workers));
   grid_ = {{first, groups, 0, size.columns}, 1, RoundUp(DivideUp(size.columns, parts), panel)};

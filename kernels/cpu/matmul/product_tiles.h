@@ -9,22 +9,22 @@
 
 namespace halfpipe::cpu {
 
-// Of one matrix of a batch.
+// The size and the costs of one matrix of a batch.
 struct ProductSize {
   int64_t rows = 1;
   int64_t columns = 1;
   int64_t depth = 1;
-  double tape_seconds = 0;  // for each sum
+  double tape_seconds = 0;  // the epilogue's time for each element
   Costs costs;
 };
 
-// For `rows` of the batch on one core, roughly.
+// A rough estimate for `rows` rows, counted across the batch, on one core.
 double SecondsToMultiply(const ProductSize& size, int64_t rows);
 
-// A tile's rows lie within one matrix, or are whole matrices but for the share's ends.
+// A tile's rows either lie within one matrix, or are whole matrices, clipped to the share.
 class ProductTiles {
  public:
-  // A tile goes through `tile_depth` of the depth.
+  // Each tile covers `tile_depth` of K, which is all of it unless K is split.
   ProductTiles(const ProductSize& size, int64_t tile_depth, const Tiling& tiling,
                const Share& share);
 
@@ -37,11 +37,12 @@ class ProductTiles {
 
   int64_t begin_;
   int64_t end_;
-  // Groups of rows start at `origin_`, and afresh after each `period_` rows.
+  // Rows are cut into groups of `group_rows_`, from `origin_` on. The cutting restarts after every
+  // `period_` rows, so that no group straddles a boundary between matrices.
   int64_t origin_ = 0;
   int64_t period_;
   int64_t group_rows_ = 1;
-  Grid grid_;  // its rows are groups
+  Grid grid_;  // one row of the grid for each group of rows
 };
 
 }  // namespace halfpipe::cpu

@@ -8,7 +8,8 @@
 
 namespace halfpipe::cpu {
 
-// Rows are dealt out evenly, so that no call is left with too few to hide latency.
+// Rows are divided evenly, so that no call has too few accumulators to hide the latency of a
+// multiply-add.
 class RowGroups {
  public:
   explicit RowGroups(int64_t rows)

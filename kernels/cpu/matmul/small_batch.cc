@@ -16,11 +16,12 @@ using simd::Matrix;
 using simd::Microkernels;
 using simd::Prefetcher;
 
-// The factors of one product share L1 with the sums of all.
+// Limits that let the packed operands of one product share L1 with the sums of the whole batch.
 constexpr int64_t kMostFactorFloats = 4096;
 constexpr int64_t kMostSums = 4096;
 
-// The elements from a matrix's first to its last. One that runs backwards counts as vast.
+// The number of elements from a matrix's first to its last, gaps included. A negative stride gives
+// a huge number, which rules out packing across lanes.
 int64_t SpanOf(const Matrix& matrix, int64_t rows, int64_t columns) {
   if (matrix.row_stride < 0 || matrix.column_stride < 0) return kMaxElements;
   return (rows - 1) * matrix.row_stride + (columns - 1) * matrix.column_stride + 1;
@@ -67,8 +68,8 @@ absl::StatusOr<Strip> OneByOne(const Batch& batch, const Microkernels& micro) {
   const auto& [a, b, rows, columns, depth] = batch.first;
   const int64_t width = RoundUp(columns, micro.lanes);
   const Microkernels::ByRows& kernels = micro.on_panel[width / micro.lanes - 1];
-  // Each row's spare lanes land on the next row. So rows are stored in order, which a microkernel
-  // does, and the last is followed by room for them.
+  // The microkernel stores whole vectors, so each row's padding overwrites the start of the next.
+  // That is safe because it stores rows in order. The last row needs room for its padding.
   const int64_t sum_floats = batch.count * rows * columns + width;
   HP_ASSIGN_OR_RETURN(float* panel, PackingScratch(depth * (width + rows) + sum_floats));
   float* packed_a = panel + depth * width;

@@ -17,7 +17,7 @@ struct Tiling {
   // A tile's f32 sums should stay in L2, beside the packed rows of `a`.
   int64_t most_rows = 264;
   int64_t most_elements = 0;
-  // Fewer rows would not repay packing `b`, even if the tile then takes long.
+  // With fewer rows, packing `b` would dominate. This minimum holds even if tiles then run long.
   int64_t least_rows = 16;
   // Tiles should be multiples of these, to fill the microkernel.
   int64_t row_step = 1;
@@ -26,8 +26,8 @@ struct Tiling {
   int64_t most_products = 1;
 };
 
-// What a strategy's work costs beside its multiply-adds, in multiply-adds. It sizes the tiles, and
-// is the scheduler's estimate.
+// A strategy's overheads, in units of one multiply-add. They size the tiles, and go into the
+// scheduler's estimate.
 struct Costs {
   double per_operand_element = 10;  // to fetch and widen it
   double per_sum = 16;              // to store it
@@ -47,9 +47,9 @@ class Strategy {
   virtual Tiling TilingFor(const Batch& shape) const = 0;
   virtual Costs costs() const { return {}; }
 
-  // Returns the sums as f32, with the products' rows following each other, and rows shorter than
-  // kNarrowRow end to end. They are in the calling thread's scratch, until its next call. If
-  // `output` is not null, the strategy may instead write them there and return that.
+  // Returns the sums as f32 rows, one product after another. Rows shorter than kNarrowRow have no
+  // padding between them. The sums are in thread-local scratch, valid until this thread's next
+  // call. If `output` is not null, the strategy may instead write them there and return `output`.
   virtual absl::StatusOr<Strip> Multiply(const Batch& batch, Strip output) const = 0;
 };
 
@@ -59,8 +59,9 @@ std::span<const Strategy* const> AllStrategies();
 // The first that is fast for `shape`, or the one named `forced` if that can run it.
 const Strategy& ChooseStrategy(const Batch& shape, const std::string& forced);
 
-// Each is defined in the file of its name. The last four can also compute the transposed product,
-// and transpose the result back, which fills the vectors when there are few columns.
+// The strategies are in dots.cc, small_batch.cc, streaming.cc and panels.cc. The last four can also
+// compute the transposed product and transpose the result back, which fills the vectors when there
+// are few columns.
 enum class Orientation : uint8_t { kAsGiven, kTransposed };
 const Strategy& Dots();
 const Strategy& SmallBatchAcrossLanes();

@@ -22,7 +22,7 @@ constexpr int64_t kStreams = Microkernels::kColumnsInPlace;
 absl::Status AlongRows(const Product& product, int64_t columns, const Microkernels::ByRows& kernels,
                        float* sums, int64_t pitch) {
   const RowGroups groups(product.rows);
-  // With more sums, loading and storing them less often is worth more streams.
+  // More rows mean more sums to load and store on each sweep. More streams make for fewer sweeps.
   const int64_t streams = kStreams * groups.size();
   const int64_t width = PanelColumns();
   const int64_t a_pitch = OddLinesOf(product.depth);
@@ -51,7 +51,7 @@ absl::Status AlongRows(const Product& product, int64_t columns, const Microkerne
   return absl::OkStatus();
 }
 
-// In the order that Microkernels::InPlace::down_columns asks for.
+// Packs `a` in the order that Microkernels::InPlace::down_columns expects.
 void PackSteps(const Product& product, int64_t step, float* to) {
   const int64_t steps = product.depth / step;
   const int64_t step_floats = product.rows * step;
@@ -66,9 +66,10 @@ void PackSteps(const Product& product, int64_t step, float* to) {
                     to + steps * step_floats, step, none);
 }
 
-// A CPU that wants many streams gets 16 long ones: each passes through its own 16th of the columns,
-// which lie end to end. The sums then come out interleaved, and are transposed back below. Other
-// CPUs, and the columns that are left over, take 16 neighbours at a time.
+// On a CPU that prefers many memory streams, the columns are cut into 16 contiguous ranges, and
+// each call of the microkernel takes one column from each, which makes 16 long sequential streams.
+// The sums then come out interleaved, and are transposed back below. On other CPUs, and for the
+// leftover columns, each call takes 16 adjacent columns.
 absl::Status DownColumns(const Product& product, Microkernels::Kernel kernel, int64_t step,
                          float* sums, int64_t pitch) {
   const int64_t share = simd::PreferredStreams() > 1 ? product.columns / kStreams : 0;
@@ -157,7 +158,8 @@ class StreamingColumnsStrategy final : public ChainedStrategy {
            chain.depth >= DepthStep(chain) && MostRows(chain) > 0;
   }
 
-  // A call of the kernel makes few sums, which may need transposing. Only some depth repays that.
+  // Each call of the microkernel makes few sums, which may need transposing. That overhead pays off
+  // only if K is large enough.
   bool IsFastForChain(const Product& chain) const override {
     return chain.rows <= MostRows(chain) && chain.depth >= 8 * chain.rows;
   }

@@ -47,7 +47,8 @@ absl::Status Ranking::Store(const Share& share, const Rect& ranks,
 }
 
 std::unique_ptr<Ranking> MakeRanking(const StepContext& context, const TopKStep& top_k) {
-  // Sorting twice this many takes about 10 ms, during which a call cannot be cancelled.
+  // The running ranking sorts up to 2k entries in one tile. At this k that takes about 10 ms,
+  // during which the call cannot be cancelled.
   constexpr int64_t kMostRunning = 1 << 16;
   return top_k.k <= kMostRunning ? MakeRunningRanking(context, top_k)
                                  : MakeSortingRanking(context, top_k);

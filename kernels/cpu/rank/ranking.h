@@ -1,4 +1,4 @@
-// The best of each row, for a top-k.
+// Selects the k best elements of each row, for a top-k.
 #pragma once
 
 #include <bit>
@@ -13,10 +13,10 @@
 
 namespace halfpipe::cpu {
 
-// An element of a row. The best sorts first.
+// An element of a row, encoded so that the best sorts first, and ties go to the lowest column.
 struct Ranked {
   int64_t key;    // ordered as the values are, with NaN on top and both zeros as 0
-  int64_t place;  // twice the column, plus one for -0
+  int64_t place;  // twice the column, plus 1 if the value is -0, so that its sign survives
 
   static Ranked Of(int64_t value, int64_t column) { return {value, 2 * column}; }
   static Ranked Of(float value, int64_t column) {
@@ -33,8 +33,9 @@ struct Ranked {
   }
 };
 
-// Its state lies at the start of a share's workspace. A kernel runs its pass 0, then offers each
-// element once, in any order and from any thread, and then runs its closing passes, from 1 on.
+// A ranking keeps its state at the start of the share's workspace. The caller runs pass 0 to
+// initialize that, then calls Offer() once for each element, in any order and from any thread, and
+// then runs passes 1 to closing_passes(), which sort and store the results.
 class Ranking {
  public:
   // A bound on the memory of a ranking itself, without its workspace.
@@ -48,7 +49,7 @@ class Ranking {
   virtual absl::Status RunTile(const Share& share, int pass, int64_t tile) const = 0;
   virtual void Offer(const Share& share, const Rect& block, Strip lanes) const = 0;
 
-  // For the whole step on one core, roughly.
+  // A rough estimate for the whole step on one core.
   double seconds() const;
 
  protected:
@@ -69,7 +70,8 @@ class Ranking {
     }
   }
 
-  // Writes some ranks of some rows. `sorted` gives a row's entries from its best on.
+  // Writes the values and positions of a rectangle of rows and ranks. `sorted` returns a row's
+  // entries, best first.
   absl::Status Store(const Share& share, const Rect& ranks,
                      absl::FunctionRef<const Ranked*(int64_t row)> sorted) const;
 
@@ -82,9 +84,9 @@ class Ranking {
   Walk indices_;
 };
 
-// Keeps only candidates for the best, but sorts a row's in one tile.
+// Keeps at most 2k candidates for each row, and sorts them within one tile.
 std::unique_ptr<Ranking> MakeRunningRanking(const StepContext& context, const TopKStep& top_k);
-// Keeps every element, and sorts them in many tiles.
+// For a very large k. Keeps every element, and merge-sorts each row over many tiles.
 std::unique_ptr<Ranking> MakeSortingRanking(const StepContext& context, const TopKStep& top_k);
 // Whichever suits the step.
 std::unique_ptr<Ranking> MakeRanking(const StepContext& context, const TopKStep& top_k);

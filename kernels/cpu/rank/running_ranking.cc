@@ -1,5 +1,6 @@
-// A row keeps a few candidates sorted. For a larger k it collects twice as many, and then keeps the
-// better half. The worst of those kept is a floor, which SIMD code skips below without a lock.
+// For a small k, each row keeps its k best so far by insertion sort. For a larger k it collects 2k
+// candidates, and then keeps the better half. The worst one kept is the floor: SIMD code skips the
+// scores below it without taking the row's lock.
 #include <algorithm>
 #include <atomic>
 #include <limits>
@@ -22,7 +23,7 @@ int64_t SkipBelow(const int64_t* lanes, int64_t count, int64_t floor) {
 
 int64_t SkipBelow(const float* lanes, int64_t count, int64_t floor) {
   if (floor == kLowestKey || count < 16) return 0;
-  // No number compares below a NaN, though all rank below it.
+  // No number compares below NaN, though all rank below it, so infinity stands in for that floor.
   const float bound = Ranked{floor, 0}.real();
   return simd::SkipBelow(lanes, count, std::isnan(bound) ? INFINITY : bound);
 }
@@ -107,7 +108,7 @@ class RunningRanking final : public Ranking {
     AddCandidates(row, lanes, first_column, i, count);
   }
 
-  // Takes lanes `i` to `count`.
+  // Adds those of lanes `i` to `count` that beat the floor.
   template <typename T>
   void AddCandidates(Row& row, const T* lanes, int64_t first_column, int64_t i, int64_t count) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(row.mutex) {

@@ -1,5 +1,5 @@
-// A merge sort in which each tile makes one piece of a pass's output. Passes alternate between two
-// copies of the row.
+// A parallel merge sort, in which each tile produces a fixed-size piece of a pass's output. Passes
+// alternate between two copies of the row.
 #include <algorithm>
 #include <bit>
 #include <span>
@@ -13,7 +13,7 @@ constexpr int64_t kPiece = 1 << 14;
 
 using Run = std::span<const Ranked>;
 
-// How many of the best `count` of both runs are in `a`.
+// How many of the first `count` entries of the merge of two sorted runs come from `a`.
 int64_t ShareOfFirst(Run a, Run b, int64_t count) {
   int64_t low = std::max<int64_t>(count - std::ssize(b), 0);
   for (int64_t high = std::min<int64_t>(count, std::ssize(a)); low < high;) {

@@ -15,7 +15,9 @@ namespace {
 
 using Kind = Instruction::Kind;
 
-// Combines `length` rows of lanes in the order that lane_kernels.h gives for the lanes of one row.
+// Reduces each column of `length` rows. It keeps an accumulator row for each vector lane of the
+// row-wise reduction in lane_kernels.h, and combines them in the same order, so the bits are the
+// same.
 class Reduction {
  public:
   static int64_t FloatsNeeded(int64_t length, int64_t width) {
@@ -34,7 +36,8 @@ class Reduction {
     std::fill(chains_, Chain(unrolled_ > 0 ? 4 * lanes_ : lanes_), is_sum_ ? 0 : extreme);
   }
 
-  // Takes lanes of row `index`, from `first` on. Each column's come in order.
+  // Accumulates `count` columns of row `index`, from column `first` on. Each column must get its
+  // rows in order.
   void Add(int64_t index, int64_t first, const float* lanes, int64_t count) const {
     int64_t chain = index % (index < unrolled_ ? 4 * lanes_ : lanes_);
     if (index >= length_ - length_ % lanes_) chain = lanes_ - (length_ - index);
@@ -66,12 +69,13 @@ class Reduction {
   bool is_sum_;
   int64_t length_;
   int64_t width_;
-  int64_t lanes_;     // of the vectors in which a ReduceKernel takes a row of this length
-  int64_t unrolled_;  // the elements that it takes four vectors at a time
+  int64_t lanes_;     // the vector width of the row-wise reduction for this length
+  int64_t unrolled_;  // the elements that its loop, unrolled four times, covers
   float* chains_;
 };
 
-// Columnwise, tiles are large, and what is the same for a whole row is computed for each element.
+// Only cheap tapes run columnwise, because tiles are large there, and per-row values are computed
+// again for each element.
 bool IsLight(const Tape& tape) {
   constexpr int kMostCost = 32;
   constexpr int kMostRowCost = 8;
@@ -105,7 +109,8 @@ bool MostlyCrossesRows(const LoopNest& nest) {
 }  // namespace
 
 bool RunsBetterColumnwise(const LoopNest& nest) {
-  // Matrices that stay in cache are transposed quicker than their chains are set up and joined.
+  // A matrix that fits the cache is faster to transpose block by block than the accumulators are to
+  // set up and combine.
   constexpr int64_t kLeastLength = 512;
   constexpr int64_t kLeastAcross = 128;
   constexpr int64_t kLeastElements = 1 << 19;
@@ -119,12 +124,12 @@ bool RunsBetterColumnwise(const LoopNest& nest) {
 
 LoopNest Transposed(const LoopNest& nest) {
   const size_t rank = nest.shape.size();
-  LoopNest turned = nest;
-  std::swap(turned.shape[rank - 2], turned.shape[rank - 1]);
-  for (Access& access : turned.accesses) {
+  LoopNest transposed = nest;
+  std::swap(transposed.shape[rank - 2], transposed.shape[rank - 1]);
+  for (Access& access : transposed.accesses) {
     std::swap(access.layout.strides[rank - 2], access.layout.strides[rank - 1]);
   }
-  return turned;
+  return transposed;
 }
 
 absl::Status RunColumnwise(const TapeProgram& program, const BandMemory& memory, const Rect& area,
@@ -139,13 +144,13 @@ absl::Status RunColumnwise(const TapeProgram& program, const BandMemory& memory,
     reductions.emplace_back(op, area.rows, area.columns, room);
     room += reduction_floats;
   }
-  std::vector<Strip> turned;
+  std::vector<Strip> transposed;
   for (const Strip& column : supplied) {
-    turned.push_back({reinterpret_cast<std::byte*>(room), 0});
+    transposed.push_back({reinterpret_cast<std::byte*>(room), 0});
     for (int64_t i = 0; i < area.columns; ++i) std::memcpy(room++, column.Row(i), sizeof(float));
   }
   HP_RETURN_IF_ERROR(
-      RunTape(program, memory, area, turned, [&](const Rect& block, int result, Strip lanes) {
+      RunTape(program, memory, area, transposed, [&](const Rect& block, int result, Strip lanes) {
         for (int64_t row = 0; row < block.rows; ++row) {
           reductions[result].Add(block.row + row - area.row, block.column - area.column,
                                  reinterpret_cast<const float*>(lanes.Row(row)), block.columns);

@@ -1,7 +1,8 @@
-// Reductions. A row that fits a block is reduced within it, in one pass. Longer rows, and those
-// that run columnwise, take sweeps: each recomputes the elements and reduces fixed segments of
-// them, on any core, and a second pass combines a row's segments in order. A reduction that needs
-// another's result, as a softmax's sum needs its maximum, waits for a later sweep.
+// Reductions. A row that fits one block of the tape is reduced within that block, in one pass.
+// Longer rows, and those that run columnwise, take sweeps of two passes: the first computes the
+// elements and reduces fixed segments of them, on any core, and the second combines each row's
+// partial results in order. A reduction that needs another's result, as a softmax's sum needs its
+// maximum, goes in a later sweep, which computes the elements again.
 #include <algorithm>
 #include <cstring>
 #include <optional>
@@ -23,9 +24,9 @@ using Kind = Instruction::Kind;
 // The longest row that fits a block.
 constexpr int64_t kLongestRow = 8192;
 constexpr int64_t kSegment = 1024;
-constexpr int64_t kLaneBytes = sizeof(int64_t);  // room for either kind
+constexpr int64_t kLaneBytes = sizeof(int64_t);  // room for an f32 or an i64
 
-// Groups the reductions by how many others they wait for in a row.
+// Groups the reductions by dependency depth: those of level n need results of level n - 1.
 std::vector<std::vector<int>> ReductionsByLevel(const Tape& tape) {
   std::vector<std::vector<int>> levels;
   std::vector<size_t> depths(tape.size(), 0);
@@ -41,7 +42,7 @@ std::vector<std::vector<int>> ReductionsByLevel(const Tape& tape) {
 }
 
 void Combine(Op op, const std::byte* partials, int64_t count, std::byte* total) {
-  if (count == 1) {  // a columnwise row, which is of floats
+  if (count == 1) {  // only a columnwise row has one segment, and it reduces floats
     std::memcpy(total, partials, sizeof(float));
     return;
   }
@@ -56,7 +57,8 @@ class LongRowKernel final : public Kernel {
   LongRowKernel(const Plan& plan, const LoopNest& nest)
       : nest_(nest),
         columnwise_(RunsBetterColumnwise(nest) ? std::optional(Transposed(nest)) : std::nullopt),
-        // A row that would fit a block keeps the bits that it would get there.
+        // A short row that runs columnwise is one segment, to get the same bits as it would
+        // row-wise.
         segment_(nest.row_length() > kLongestRow ? kSegment : nest.row_length()),
         segments_(DivideUp(nest.row_length(), segment_)) {
     Recipe recipe;
@@ -138,8 +140,8 @@ class LongRowKernel final : public Kernel {
     int64_t first_total = 0;
   };
 
-  // Each sweep has two passes, of which the second combines. A last pass, of no sweep, stores
-  // elements.
+  // Each sweep has two passes, of which the second combines partial results. If the tape has
+  // per-element stores, one more pass after the sweeps makes them.
   static bool Combines(int pass) { return pass % 2 == 1; }
   const Sweep* SweepOf(int pass) const {
     return pass / 2 < std::ssize(sweeps_) ? &sweeps_[pass / 2] : nullptr;
@@ -177,9 +179,9 @@ class LongRowKernel final : public Kernel {
     const int64_t across = columnwise_->shape.back();
     for (const int64_t end = area.row + area.rows; area.row < end; area.row += area.rows) {
       area.rows = std::min({end - area.row, across - area.row % across, kMostAcross});
-      const Rect turned{area.row / across * nest_.row_length() + area.column, area.columns,
-                        area.row % across, area.rows};
-      HP_RETURN_IF_ERROR(RunColumnwise(ProgramOf(pass), *share.memory, turned,
+      const Rect transposed{area.row / across * nest_.row_length() + area.column, area.columns,
+                            area.row % across, area.rows};
+      HP_RETURN_IF_ERROR(RunColumnwise(ProgramOf(pass), *share.memory, transposed,
                                        TotalsFrom(share, area.row, known), ops, save));
     }
     return absl::OkStatus();
@@ -195,7 +197,8 @@ class LongRowKernel final : public Kernel {
     if (Combines(pass))
       return {{share.begin, share.rows(), 0, 1}, DivideUp(kPartialsPerTile, segments_)};
     if (columnwise_) {
-      // Narrow tiles read memory in short runs, so rows are cut only for want of other tiles.
+      // A tile's rows are adjacent in memory, so fewer rows mean shorter contiguous reads. Rows are
+      // cut only if there are too few segments to occupy the workers, or to bound the tile.
       constexpr int64_t kMostElements = 1 << 21;
       const int64_t parts = DivideUp(share.workers, segments_);
       const int64_t rows = std::min(DivideUp(share.rows(), parts), kMostElements / segment_);

@@ -11,15 +11,19 @@
 namespace halfpipe::cpu {
 namespace {
 
-// Most of a small L1 cache, which the loads and stores pass through too.
+// The budget for a block's registers: most of a small L1 cache, leaving room for the data that is
+// loaded and stored.
 constexpr int64_t kCachedBytes = 24 << 10;
-// For blocks that take more rows than fit there, to use whole cache lines.
+// The budget when a block needs more rows than fit L1, so that a transposed access uses whole cache
+// lines.
 constexpr int64_t kMostBytes = 1 << 20;
 
-// Values of one class can follow each other in a register, even within one operation.
+// Values with the same spread and element size can reuse a register, even as the operand and the
+// result of one operation.
 using RegisterClass = std::pair<Spread, int64_t>;
 
-// Numbers the register locations so that few registers serve them all. Returns the class of each.
+// Linear-scan register allocation: sets each register location's index to a register number, and
+// reuses a register after its last read. Returns the class of each register.
 std::vector<RegisterClass> ShareRegisters(TapeProgram& program) {
   std::vector<const Operation*> last_reader(program.locations.size(), nullptr);
   for (const Operation& operation : program.operations) {
@@ -58,18 +62,20 @@ void SizeBlocks(int64_t block_columns, int64_t lane_bytes, TapeProgram& program)
   constexpr int64_t kLeastLanes = 512;
   constexpr int64_t kMostLanes = 8192;
   constexpr int64_t kMostRows = 1024;
-  // Several operations may still share their operands' cache lines.
+  // Leave room in L1 for operands that are read in place, since later operations may read them too.
   lane_bytes += program.operations.size() > 1 ? 4 : 1;
   const auto fitting = static_cast<int64_t>(std::bit_floor<uint64_t>(kCachedBytes / lane_bytes));
-  // Runs, and reads and streamed writes, overlap only in small doses. But cutting a row in unequal
-  // blocks costs more than that gains, and rows that are reduced gain more from sharing a block.
+  // Several memory streams, or reads and non-temporal stores, overlap only if the loop switches
+  // between them often, so blocks are kept small. That does not apply if `block_columns` is given:
+  // rows that are reduced gain more from sharing a block. Nor are blocks of a frame with rows made
+  // as small, since cutting a row into unequal blocks costs more than it gains.
   const bool non_temporal =
       std::ranges::count(program.operations, Operation::Kind::kNonTemporalStore, &Operation::kind) >
       0;
   const bool interleaves = (program.streams > 1 || non_temporal) && block_columns == 0;
-  const int64_t dose =
+  const int64_t small_block =
       program.streams > 1 && program.frame.outer_rank == 0 ? kLeastLanes : 2 * kLeastLanes;
-  const int64_t lanes = std::clamp(fitting, kLeastLanes, interleaves ? dose : kMostLanes);
+  const int64_t lanes = std::clamp(fitting, kLeastLanes, interleaves ? small_block : kMostLanes);
   if (block_columns == 0) block_columns = program.good_rows > 1 ? 64 : lanes;
   program.block_columns = std::min(block_columns, program.frame.columns);
   const int64_t rows = std::min(program.good_rows, kMostBytes / lane_bytes / program.block_columns);

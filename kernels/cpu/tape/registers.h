@@ -1,4 +1,5 @@
-// Sizes a tape program's blocks and lays its registers out in scratch.
+// Register allocation for a tape program. A register is an array in scratch memory that holds one
+// value for a whole block. Blocks are sized so that the registers fit L1.
 #pragma once
 
 #include <cstdint>

@@ -10,7 +10,7 @@
 namespace halfpipe::cpu {
 namespace {
 
-// A location within the current block.
+// A Location resolved to an address and a pitch for the current block.
 struct Place : Strip {
   Spread spread;
   int64_t element_bytes;
@@ -76,7 +76,8 @@ class Machine {
     return block;
   }
 
-  // Works out what all blocks of this size have in common.
+  // Works out what all blocks of this size have in common: pitches, and which operations need only
+  // one call.
   void Fit(const Rect& block) {
     fitted_ = block;
     for (size_t index = 0; index < program_.locations.size(); ++index) {
@@ -155,6 +156,7 @@ class Machine {
     }
   }
 
+  // Runs the operations that only move data.
   absl::Status Move(const Operation& operation, const Rect& extent) const {
     const Place& out = places_[operation.locations[0]];
     const Place& in = places_[operation.locations[1]];
@@ -173,7 +175,7 @@ class Machine {
     if (operation.kind == Operation::Kind::kTranspose) {
       const simd::Matrix from{walk.Address(region, walk.OffsetAt(extent.row, extent.column)),
                               walk.dtype, walk.rows.stride(), walk.columns.stride()};
-      // The hardware does not foresee where the next block lies.
+      // The hardware prefetcher does not predict the next block, whose lines are far apart.
       simd::Prefetcher ahead =
           from.From(0, extent.columns)
               .PrefetcherFor(extent.rows, extent.columns,
@@ -190,7 +192,7 @@ class Machine {
   std::byte* registers_ = nullptr;
   Place* places_ = nullptr;    // by location
   Region* regions_ = nullptr;  // by walk
-  // By operation: its elements if one call of its kernel covers them all, or else 0.
+  // By operation: the element count if one call of its loop covers the whole block, or else 0.
   int64_t* flat_counts_ = nullptr;
   Rect fitted_;
   bool needs_fence_ = false;
@@ -225,7 +227,8 @@ class Blocks {
   Rect block_;
 };
 
-// At most `streams` parts of whole blocks.
+// Cuts `area` into at most `streams` parts of whole blocks. Taking blocks from each in rotation
+// makes that many memory streams.
 Grid PartsOf(const Rect& area, int64_t streams, int64_t block_rows, int64_t block_columns) {
   const int64_t rows = RoundUp(DivideUp(area.rows, streams), block_rows);
   const int64_t across = streams / DivideUp(area.rows, rows);
@@ -278,7 +281,8 @@ Grid TilesOf(const TapeProgram& program, const Rect& area, int workers, int64_t 
   };
   const int64_t elements = std::clamp(DivideUp(area.rows * area.columns, workers),
                                       lasting(kShortestTile), lasting(kLongestTile));
-  // Whole cache lines are worth a longer tile, up to a point.
+  // A transposed access needs `good_rows` rows to use whole cache lines. That justifies a tile of
+  // up to 20 times the usual limit.
   const int64_t least_rows =
       std::min({program.good_rows, area.rows, DivideUp(lasting(20 * kLongestTile), column_step)});
   const int64_t columns = EvenPart(area.columns, elements / least_rows, column_step);

@@ -1,4 +1,5 @@
-// Runs a tape program block by block.
+// The interpreter of tape programs. It runs all operations on one block, and then moves to the
+// next, so intermediate values stay in L1.
 #pragma once
 
 #include <algorithm>
@@ -11,15 +12,15 @@
 
 namespace halfpipe::cpu {
 
-// `supplied` has the values that the recipe names, from the first row and column of `area` on.
-// `sink` gets the program's results, block by block.
+// `supplied` holds the values of Recipe::supplied, starting at the first row and column of `area`.
+// `sink` receives the program's results, block by block.
 absl::Status RunTape(const TapeProgram& program, const BandMemory& memory, const Rect& area,
                      std::span<const Strip> supplied, ResultSink sink);
-// The same, with the share's memory, and with its results going where the share's yields do.
+// The same, with the share's memory, and with `share.yields` as the sink.
 absl::Status RunTape(const TapeProgram& program, const Share& share, const Rect& area,
                      std::span<const Strip> supplied = {});
 
-// On one core, roughly.
+// A rough estimate for one core.
 double SecondsPerElement(const TapeProgram& program);
 
 // With this `column_step`, the tiles of one row share no cache line of a dense result.

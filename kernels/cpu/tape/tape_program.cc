@@ -1,5 +1,5 @@
-// Memory is used in place wherever a loop can read or write it, in 16 bits if a loop exists for
-// that, so `a + b` is one call with no register.
+// Operands and results stay in their buffers wherever a SIMD loop can read or write them there,
+// even as 16-bit floats if there is a loop for that. So `a + b` is one call and uses no register.
 #include "kernels/cpu/tape/tape_program.h"
 
 #include <algorithm>
@@ -23,7 +23,8 @@ constexpr int64_t kBeyondCachesBytes = 24 << 20;
 
 constexpr DType LaneTypeFor(DType dtype) { return LaneType(LaneOf(dtype)); }
 
-// The best form in which a loop can take elements of `dtype`. For kLanes they may need converting.
+// The best form in which a loop can take elements of `dtype`. With kLanes, they may first need
+// converting to f32 or i64.
 constexpr Form FormOf(DType dtype) {
   switch (dtype) {
     case DType::kF16:
@@ -93,14 +94,15 @@ class Compiler {
     }
   }
 
-  // Only the accesses of the tape count, and not others of the step, such as a product's factors.
+  // Whether rows are evenly spaced in every access of the tape. The step's other accesses, such as
+  // a product's operands, do not matter here.
   bool HasEvenRowsThroughout() const {
     return std::ranges::all_of(tape_, [&](const Instruction& instruction) {
       return !instruction.has_access() || program_.walks[instruction.argument].rows.is_even();
     });
   }
 
-  // Whether the access passes straight through a buffer of at least `bytes`.
+  // Whether the access is one sequential memory stream through a buffer of at least `bytes`.
   bool IsLongRun(const Walk& walk, int64_t bytes) const {
     if (walk.access->buffer == kNoBuffer) return false;
     const Buffer& buffer = plan_.buffers[walk.access->buffer];
@@ -110,15 +112,16 @@ class Compiler {
   }
 
   void ChooseStreams() {
-    const int64_t runs = std::ranges::count_if(
+    const int64_t long_streams = std::ranges::count_if(
         program_.walks, [&](const Walk& walk) { return IsLongRun(walk, kBeyondL2Bytes); });
-    if (runs == 0 || program_.good_rows > 1) return;
+    if (long_streams == 0 || program_.good_rows > 1) return;
     program_.streams = std::clamp<int64_t>(
-        std::bit_floor<uint64_t>(simd::PreferredStreams() / runs), 1, kMostStreams);
+        std::bit_floor<uint64_t>(simd::PreferredStreams() / long_streams), 1, kMostStreams);
   }
 
-  // Whether a store is to more memory than will still be in a cache when it is read. Lookups are
-  // bound by their own stores, and lose by a second pass.
+  // Whether a store should bypass the caches, because its buffer would be evicted before it is
+  // read. That takes an extra copy from a register, which slows tapes with table lookups, as those
+  // are already bound by their stores.
   bool IsNonTemporal(int access, Spread spread) const {
     return !looks_up_ && spread == Spread::kPerElement &&
            IsLongRun(program_.walks[access], kBeyondCachesBytes);
@@ -142,7 +145,8 @@ class Compiler {
     return operation.locations[0];
   }
 
-  // The value as lanes, and with at least `spread`.
+  // Returns a location that holds `value` as f32 or i64 lanes, broadcast to at least `spread`. It
+  // adds the conversion if that has not been made yet.
   int Lanes(int value, Spread spread = Spread::kUniform) {
     const Location held = location(value);
     spread = std::max(spread, held.spread);
@@ -171,7 +175,7 @@ class Compiler {
                                        : std::max(SpreadOf(access), Spread::kPerRow);
   }
 
-  // Whether loops can use the access's memory as it is.
+  // Whether SIMD loops can read or write the access's memory directly, with no copy in a register.
   bool IsInPlace(int access, Spread spread) const {
     const Walk& walk = program_.walks[access];
     const Frame& frame = program_.frame;
@@ -185,7 +189,8 @@ class Compiler {
     return AddLocation({Location::Kind::kMemory, spread, program_.walks[access].dtype, access});
   }
 
-  // Notes an access that runs down the rows rather than along them.
+  // If the access is transposed, that is, contiguous from row to row, asks for taller blocks and
+  // adds to the cost. Returns whether it can use a SIMD transpose.
   bool CrossesRows(int access) {
     const Walk& walk = program_.walks[access];
     if (!walk.columns.is_even() || walk.columns.stride() <= 1 || walk.rows.stride() != 1)
@@ -231,7 +236,7 @@ class Compiler {
       case Kind::kApply:
       case Kind::kLookup:
         return EmitKernel(index);
-      case Kind::kReceive:  // it is always supplied
+      case Kind::kReceive:  // always in Recipe::supplied, so never emitted
         break;
     }
     HP_UNREACHABLE();
@@ -269,7 +274,7 @@ class Compiler {
     program_.operations.push_back({kind, spread, {0, value}, access});
   }
 
-  // The access that instruction `index` may write its result through, or -1.
+  // The access of a store that instruction `index` can write its result to directly, or -1.
   int DirectStoreOf(int index, Spread spread) const {
     if (stores_[index] < 0) return -1;
     const Instruction& store = tape_[stores_[index]];
@@ -280,7 +285,8 @@ class Compiler {
                : -1;
   }
 
-  // From most wanted to always possible.
+  // How a loop takes its operands, from fastest to always available: as stored, widened to lanes,
+  // or widened and broadcast.
   enum class Operands : uint8_t { kAsHeld, kWidened, kSpreadOut };
 
   Form FormFor(int value, Spread spread, Operands operands) const {
@@ -344,7 +350,7 @@ class Compiler {
   TapeProgram program_;
   const bool narrow_;
   const bool looks_up_;
-  // By instruction: its location, how many need it, and a store of it.
+  // By instruction: the location of its value, its use count, and a store of it or -1.
   std::vector<int> values_;
   std::vector<int> uses_;
   std::vector<int> stores_;

@@ -1,4 +1,5 @@
-// A tape as calls of SIMD loops over blocks of rows and columns.
+// A tape compiled for the CPU: a list of operations, each of which is a SIMD loop over one block. A
+// block is a rectangle of the step's Frame, small enough for its values to stay in L1.
 #pragma once
 
 #include <array>
@@ -11,18 +12,20 @@
 
 namespace halfpipe::cpu {
 
-// How many values something has within a block.
+// How a value varies within a block: not at all, from row to row, or from element to element. A
+// value is computed only as often as it varies, and is broadcast where it is used.
 enum class Spread : uint8_t { kUniform, kPerRow, kPerElement };
 
-// Rows shorter than this are packed end to end, since a call for each would cost more.
+// Rows shorter than this are copied end to end and processed by one call, since a call for each row
+// would cost more than the copy.
 inline constexpr int64_t kNarrowRow = 32;
 
-// A place that holds one of a block's values.
+// Where an operand or a result of an operation lives while a block runs.
 struct Location {
   enum class Kind : uint8_t {
     kRegister,  // scratch at byte `index`
-    kMemory,    // where walk `index` points
-    kFixed,     // at `fixed`
+    kMemory,    // in a buffer, addressed by walk `index`
+    kFixed,     // at `fixed`: a constant or a lookup table
     kSupplied,  // the caller's strip number `index`
   };
 
@@ -33,18 +36,19 @@ struct Location {
   const void* fixed = nullptr;
 };
 
+// One loop over a block. kKernel is elementwise, kReduce reduces each row, and kSplat broadcasts.
 struct Operation {
   enum class Kind : uint8_t {
     kKernel,
     kReduce,
     kSplat,
-    // The rest go through `walk`.
+    // The rest use `walk`. See walk.h for the functions that implement them.
     kCollect,
-    kTranspose,  // collects floats whose rows are adjacent, as lanes
+    kTranspose,  // a kCollect of a transposed float matrix, by SIMD, which also widens to f32
     kGather,
     kOffsets,
     kScatter,
-    kNonTemporalStore,  // scatters contiguous rows around the caches
+    kNonTemporalStore,  // a kScatter of contiguous rows that bypasses the caches
   };
 
   Kind kind = Kind::kKernel;
@@ -56,44 +60,48 @@ struct Operation {
   simd::ReduceKernel reduce = nullptr;
 };
 
-// Which part of a tape to run. Both lists hold instructions.
+// Which part of a tape to compile, and how. Both lists hold positions in the tape.
 struct Recipe {
-  // Not computed, but passed in: a kReceive, or reductions over rows longer than a block.
+  // Values that the caller passes in: a kReceive, or the results of reductions from earlier passes.
   std::vector<int> supplied;
-  // Stores to make. Any other is a result for the caller: a kReduce, or a kYield.
+  // The instructions to compute, with all that they depend on. A root that is not a store, such as
+  // a kReduce or a kYield, is a result for the caller.
   std::vector<int> roots;
-  // A block has this many columns where there are enough, or any number if it is zero.
+  // The width of a block, unless the frame is narrower. With 0, the compiler chooses.
   int64_t block_columns = 0;
-  // Reductions run down the columns, and are the caller's work: one is given as a row with a pitch
-  // of 0, and as a root it yields its operand. Blocks then come row by row.
+  // The nest is transposed, so reductions run down its columns, and the caller performs them. A
+  // supplied reduction is one row with a pitch of 0, and a reduction that is a root yields its
+  // operand unreduced. Blocks then come in row order.
   bool columnwise = false;
-  // It runs on the sums of a product, which come one matrix at a time and are already in cache.
+  // The tape runs on the sums of a product, which come one matrix at a time and are already in
+  // cache.
   bool is_epilogue = false;
 };
 
 inline constexpr int64_t kMostStreams = 8;
 
-// Refers to its plan.
+// The plan must outlive it.
 struct TapeProgram {
   Frame frame;
   std::vector<Walk> walks;  // by access
   std::vector<Location> locations;
-  std::vector<int> moving_locations;  // whose place depends on the block's
+  std::vector<int> moving_locations;  // those whose address changes from block to block
   std::vector<Operation> operations;
   std::vector<int> results;  // locations
-  // Blocks are taken in turn from this many parts of a tile, to come near simd::PreferredStreams().
+  // Blocks are taken in rotation from this many parts of a tile, so that the number of memory
+  // streams comes near simd::PreferredStreams().
   int64_t streams = 1;
-  // Limits of a block.
+  // The most elements, rows and columns of a block.
   int64_t block_lanes = 0;
   int64_t block_rows = 0;
   int64_t block_columns = 0;
-  // Blocks with fewer rows than this waste cache lines.
+  // With a transposed access, blocks with fewer rows than this use only part of each cache line.
   int64_t good_rows = 1;
   int64_t register_bytes = 0;
-  // For one element, in additions.
+  // The work for one element, counted in additions.
   int64_t cost = 0;
 
-  // The memory that it owns.
+  // The heap memory that the program owns.
   int64_t heap_bytes() const;
 };
 

@@ -22,7 +22,7 @@ decltype(auto) VisitSize(int64_t bytes, Visitor visitor) {
   return visitor(uint64_t{});
 }
 
-// Strides are in bytes.
+// A two-dimensional strided array. Strides are in bytes.
 struct Patch {
   std::byte* data;
   int64_t row_stride;
@@ -44,7 +44,8 @@ void CopyPatch(Patch from, Patch to, int64_t rows, int64_t columns) {
     std::swap(from.row_stride, from.column_stride);
     std::swap(to.row_stride, to.column_stride);
   }
-  // A transposition goes by narrow strips, whose lines fit L1 even if they all fall in one set.
+  // A transposing copy goes 8 columns at a time, whose cache lines fit L1 even if they all map to
+  // one set.
   const auto crosses = [](const Patch& patch) {
     return std::abs(patch.column_stride) > std::max(std::abs(patch.row_stride), kCacheLineBytes);
   };
@@ -63,7 +64,8 @@ void CopyPatch(Patch from, Patch to, int64_t rows, int64_t columns) {
   }
 }
 
-// Visits the parts of a block that are evenly spaced both ways, with their places in the block.
+// Cuts a block into parts with one row stride and one column stride, and calls `visit` with each
+// part, relative to the block, and the offset of its first element.
 template <typename Visit>
 void ForEachEvenPart(const Walk& walk, const Rect& block, Visit visit) {
   for (Rect part; part.row < block.rows; part.row += part.rows) {

@@ -12,20 +12,22 @@
 
 namespace halfpipe::cpu {
 
-// An index space flattened to two dimensions, which is how tapes run.
+// An index space flattened to two dimensions, which is how tapes run: the leading axes number the
+// rows, and the others the columns. Rows are "even" in an access if one stride separates them all.
 struct Frame {
   // With `always_even_rows`, blocks never span two matrices of the last two axes, however small.
   explicit Frame(const LoopNest& nest, bool always_even_rows = false);
 
-  size_t outer_rank = 0;  // the axes that count rows
+  size_t outer_rank = 0;  // how many leading axes number the rows
   int64_t columns = 1;
-  // No block of rows crosses a multiple of this. If `even_rows`, that keeps the rows of a block
-  // evenly spaced in every access.
+  // No block crosses a multiple of this many rows. If `even_rows`, that keeps a block within the
+  // innermost row axis, so its rows are evenly spaced in every access.
   int64_t plane_rows = kMaxElements;
   bool even_rows = true;
 };
 
-// Some axes of an access as one flat index.
+// Maps a flat index over some axes of an access to an offset. Axes are merged where their strides
+// allow, and are "even" if a single stride remains.
 class Axes {
  public:
   Axes(const Shape& shape, const Shape& strides, size_t begin, size_t end);
@@ -78,9 +80,10 @@ struct Walk {
   Axes columns;
 };
 
-// These move a block's elements, unconverted, between a walk and a strip.
+// Strided copies of a block, with no conversion: from a buffer to dense rows, and back.
 void Collect(const Walk& walk, Region from, const Rect& block, Strip to);
 void Scatter(const Walk& walk, Strip from, const Rect& block, Region to);
+// Like Collect(), with each element displaced along Access::gathered by a bounds-checked index.
 // `indices` holds i64 lanes: one for each element, or else one for each row.
 absl::Status Gather(const Walk& walk, Region from, const Rect& block, Strip indices,
                     bool index_per_element, Strip to);

@@ -14,11 +14,13 @@ namespace {
 
 using Kind = Instruction::Kind;
 
-// Compile time grows with the width, and a tape that costs more is not bound by memory anyway.
+// A tape that costs more takes one element per thread. Compile time grows with the width, and such
+// a tape is not bound by memory anyway.
 constexpr int kMostWideCost = 128;
-// Bodies that cost this much come from CUDA's math library.
+// Operations that cost this much come from CUDA's math library, and are called instead of inlined.
 constexpr int kLeastCalledCost = 30;
-// This many loads start before any arithmetic, so that their waits overlap. More cost registers.
+// This many loads are hoisted above the arithmetic, so that their latencies overlap. More would
+// cost registers.
 constexpr int kEarlyLoads = 4;
 
 absl::string_view TypeName(DType dtype) {
@@ -39,7 +41,7 @@ absl::string_view TypeName(DType dtype) {
   HP_UNREACHABLE();
 }
 
-// As kernel/abi.h lists them.
+// The argument words of one instruction, as kernel/abi.h lists them.
 int WordCount(Kind kind, int rank) {
   switch (kind) {
     case Kind::kConstant:
@@ -61,7 +63,7 @@ int WordCount(Kind kind, int rank) {
   HP_UNREACHABLE();
 }
 
-// Of the code that is repeated for each lane.
+// The cost of the code that is inlined once for each lane. A call counts as 1.
 int InlinedCost(const Tape& tape) {
   int total = 0;
   for (const Instruction& instruction : tape) {
@@ -129,7 +131,8 @@ class Emitter {
   }
 
   void Rows() {
-    // A row's value may read a plain constant, which is then computed both ways.
+    // Marks the values to emit once per row. A constant that both per-row and per-element values
+    // read is emitted in both forms.
     std::vector<bool> of_row(size_);
     for (int i = size_ - 1; i >= 0; --i) {
       if (IsPerRow(i)) of_row[i] = true;
@@ -169,7 +172,7 @@ class Emitter {
     Line("if (team.StopsAfter(", pass, ")) return;");
   }
 
-  // What one pass does at one spot.
+  // Emits the body of a pass's loop, which handles one thread's group of elements.
   void Elements(int pass) {
     std::vector<bool> needed(size_);
     for (int i = size_ - 1; i >= 0; --i) {

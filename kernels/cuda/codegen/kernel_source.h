@@ -18,7 +18,7 @@ struct KernelHeader {
   const char* text;
 };
 
-// All that the sources include, built into the program.
+// The headers that the sources include. Their text is embedded in the binary, for NVRTC.
 std::span<const KernelHeader> KernelHeaders();
 
 // A tape with no kReceive and no kYield, as a kernel over `rank` axes.
@@ -32,7 +32,7 @@ struct TapeKernel {
   int passes = 1;
   std::string source;
 
-  // The memory that it owns.
+  // The heap memory that the kernel owns.
   int64_t heap_bytes() const;
 };
 

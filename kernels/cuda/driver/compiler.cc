@@ -49,7 +49,8 @@ OnceCache<Cubin>::Result RunNvrtc(const Driver& driver, const std::string& sourc
                                       static_cast<int>(names.size()), texts.data(), names.data())));
   const absl::Cleanup destroy = [&] { driver.nvrtcDestroyProgram(&program); };
 
-  // The last four are the numeric contract.
+  // The last four options keep IEEE results: no contraction into FMA, no flushing of subnormals,
+  // and correctly rounded division and square root.
   const std::string target = absl::StrCat("--gpu-architecture=sm_", architecture);
   const std::array options = {target.c_str(), "--std=c++17",     "--fmad=false",
                               "--ftz=false",  "--prec-div=true", "--prec-sqrt=true"};

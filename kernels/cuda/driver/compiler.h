@@ -17,7 +17,7 @@ struct Cubin {
   int64_t bytes() const { return static_cast<int64_t>(image.size()); }
 };
 
-// Shared by all GPUs. Thread-safe. An architecture is written as in sm_90: 90.
+// Shared by all GPUs. Thread-safe. `architecture` is the SM number, such as 90 for sm_90.
 class Compiler {
  public:
   Compiler(const Driver& driver, int64_t cache_bytes) : driver_(driver), cache_(cache_bytes) {}

@@ -18,7 +18,7 @@ void DeviceMemory::Release::operator()(void* block) const {
   context->used_bytes_ -= bytes;
 }
 
-// If the push fails, so does the call that needed it.
+// A failed push is not reported here, because the driver call that needs the context then fails.
 Context::Scope::Scope(const Context& context)
     : driver_(context.driver_),
       pushed_(driver_.cuCtxPushCurrent(context.context_) == CUDA_SUCCESS) {}
@@ -70,7 +70,7 @@ absl::Status Context::ReadProperties() {
                              read(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
   properties_.multiprocessors = read(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
   properties_.l2_bytes = read(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE);
-  // Clocks are in kilohertz, and memory moves on both edges.
+  // Clocks are in kilohertz, and memory transfers on both clock edges.
   properties_.cycles_per_second = 1e3 * read(CU_DEVICE_ATTRIBUTE_CLOCK_RATE);
   properties_.memory_bytes_per_second = 2e3 * read(CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE) *
                                         read(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH) / 8;
@@ -94,7 +94,7 @@ absl::Status Context::CreatePool(int ordinal) {
   size_t free_bytes = 0;
   size_t total_bytes = 0;
   HP_RETURN_IF_ERROR(Check(driver_.cuMemGetInfo(&free_bytes, &total_bytes), "reading its memory"));
-  // The rest is for loaded kernels, cuBLASLt and the pool's fragments.
+  // The last tenth is left for loaded kernels, cuBLASLt and fragmentation of the pool.
   properties_.memory_limit_bytes = static_cast<int64_t>(free_bytes / 10 * 9);
 
   CUmemPoolProps options = {};
@@ -102,7 +102,7 @@ absl::Status Context::CreatePool(int ordinal) {
   options.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
   options.location.id = ordinal;
   HP_RETURN_IF_ERROR(Check(driver_.cuMemPoolCreate(&pool_, &options), "creating a memory pool"));
-  // By default every wait would hand the pool's free memory back to the system.
+  // By default, every synchronization would return the pool's free memory to the system.
   cuuint64_t keep_all = std::numeric_limits<cuuint64_t>::max();
   HP_RETURN_IF_ERROR(
       Check(driver_.cuMemPoolSetAttribute(pool_, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &keep_all),

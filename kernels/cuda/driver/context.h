@@ -76,14 +76,17 @@ class Context {
   int64_t used_bytes() const { return used_bytes_; }
   absl::Status health() const;
 
-  // The status of a driver's call. One that poisons the context marks the GPU as lost.
+  // Converts the result of a driver call. A sticky error, which leaves the context unusable, marks
+  // the GPU as lost.
   absl::Status Check(CUresult result, absl::string_view action);
-  // For a wait. Any failure loses the GPU, since nobody knows what has run and what still may.
+  // The same for a synchronization. Any failure marks the GPU as lost, since it is then unknown
+  // which work has run and which still may.
   absl::Status CheckWait(CUresult result);
 
-  // Any stream may use the block at once. All work on it must have ended before it dies.
+  // Any stream may use the block immediately. All work on it must end before it is destroyed.
   absl::StatusOr<DeviceMemory> Allocate(int64_t bytes);
-  // For work on `stream` alone, which may still be queued when the block dies.
+  // A stream-ordered allocation, for work on `stream` alone. That work may still be queued when the
+  // block is destroyed.
   absl::StatusOr<DeviceMemory> AllocateOn(CUstream stream, int64_t bytes);
 
  private:
@@ -103,7 +106,7 @@ class Context {
   CUdevice device_ = 0;
   CUcontext context_ = nullptr;
   CUmemoryPool pool_ = nullptr;
-  // Carries nothing but allocations and frees, so waiting for it is quick.
+  // Carries only allocations and frees, so synchronizing it is quick.
   CUstream pool_stream_ = nullptr;
   std::atomic<int64_t> used_bytes_ = 0;
 

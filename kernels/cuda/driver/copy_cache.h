@@ -1,4 +1,5 @@
-// Remembers which tensors have a copy on one device, so that memory can be taken back.
+// Tracks the storages that have a copy on one device, so that copies can be evicted when memory
+// runs out.
 #pragma once
 
 #include <chrono>
@@ -23,10 +24,11 @@ class CopyCache {
 
   // Notes that a job went elsewhere, and would have had to upload `storage` to run here.
   void CountMiss(const std::shared_ptr<Storage>& storage);
-  // How many have since its last Touch().
+  // The misses of `storage` since its last Touch().
   int64_t Misses(const std::shared_ptr<Storage>& storage) const;
 
-  // One job at a time uploads a storage. Returns false if another still does after `patience`.
+  // Claims the right to upload a storage, which one job holds at a time. Returns false if another
+  // job still holds it after `patience`.
   bool BeginUpload(const Storage& storage, std::chrono::milliseconds patience);
   void EndUpload(const Storage& storage);
 

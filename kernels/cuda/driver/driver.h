@@ -8,7 +8,8 @@
 #include "absl/status/status.h"
 #include "absl/strings/string_view.h"
 
-// cuda.h renames some of these to their current versions, here and at each use alike.
+// cuda.h defines some of these names as macros for versioned symbols, such as cuMemGetInfo_v2. The
+// table's members and their uses are renamed alike.
 #define HP_CUDA_FUNCTIONS(X)   \
   X(cuInit)                    \
   X(cuDriverGetVersion)        \
@@ -70,7 +71,7 @@
   X(cublasLtMatmulAlgoGetHeuristic)       \
   X(cublasLtMatmul)
 
-// A function's name after that renaming.
+// A function's symbol, after the macros of cuda.h are expanded.
 #define HP_SYMBOL(name) HP_QUOTE(name)
 #define HP_QUOTE(text) #text
 

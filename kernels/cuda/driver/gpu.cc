@@ -28,8 +28,8 @@ absl::StatusOr<std::shared_ptr<Gpu>> Gpu::Open(const Driver& driver, int ordinal
                         return copies.DropOldest();
                       }));
   if (tuning.chunk_elements == 0) {
-    // Bounds the scratch, with enough tiles of a product to fill the multiprocessors. The operands
-    // pass through L2 as well, so a chunk need not stay there.
+    // Bounds the scratch, but leaves a chunk of a product large enough to occupy every
+    // multiprocessor. The operands pass through L2 as well, so a chunk may not stay there.
     const uint64_t floats = gpu->properties().l2_bytes / sizeof(float) * 2 / 3;
     gpu->tuning_.chunk_elements =
         std::clamp(static_cast<int64_t>(std::bit_floor(floats)), 2 * kMiB, 8 * kMiB);
@@ -37,7 +37,8 @@ absl::StatusOr<std::shared_ptr<Gpu>> Gpu::Open(const Driver& driver, int ordinal
 
   const Context::Scope scope(*gpu->context_);
   HP_RETURN_IF_ERROR(ToStatus(driver, driver.cublasLtCreate(&gpu->cublas_), "starting cuBLASLt"));
-  // Workers never hold the last one, so a download of a stored result always gets its turn.
+  // One stream more than there are workers, so that downloading a stored result never waits for a
+  // job's band.
   for (int i = 0; i < tuning.streams + 1; ++i) {
     HP_ASSIGN_OR_RETURN(auto stream, Stream::Create(*gpu->context_, tuning.staging_bytes));
     gpu->ReturnStream(std::move(stream));
@@ -72,7 +73,7 @@ absl::Status Gpu::WithStream(absl::FunctionRef<absl::Status(Stream&)> work) {
 
   const Context::Scope scope(*context_);
   absl::Status status = work(*stream);
-  // A loss explains any other failure, and casts doubt on a success.
+  // A lost GPU takes precedence: it explains any other failure, and makes a success unreliable.
   HP_RETURN_IF_ERROR(stream->Wait());
   HP_RETURN_IF_ERROR(context_->health());
   return status;
@@ -99,7 +100,8 @@ absl::StatusOr<Word> Gpu::Table(Op function, DType dtype, Stream& stream) {
     HP_ASSIGN_OR_RETURN(DeviceMemory memory, context_->Allocate(kBytes));
     const absl::Status queued =
         stream.Upload(memory.address(), RoundedTable(function, dtype), kBytes);
-    // Other streams will read it, or else it is about to be freed.
+    // Wait even after a failure. Other streams will read the table, or else it is about to be
+    // freed.
     HP_RETURN_IF_ERROR(stream.Wait());
     HP_RETURN_IF_ERROR(queued);
     return std::make_shared<const DeviceMemory>(std::move(memory));

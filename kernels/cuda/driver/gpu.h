@@ -21,7 +21,7 @@
 
 namespace halfpipe::cuda {
 
-// Thread-safe. Tensors that live here share it, so it may outlive its Device.
+// Thread-safe. Each GpuCopy shares ownership of it, so it may outlive its Device.
 class Gpu {
  public:
   static absl::StatusOr<std::shared_ptr<Gpu>> Open(const Driver& driver, int ordinal,
@@ -41,24 +41,25 @@ class Gpu {
   // Lends a stream to `work`, and then waits for all that it queued, even if it failed.
   absl::Status WithStream(absl::FunctionRef<absl::Status(Stream&)> work);
 
-  // Makes KernelFor(source) quick, in the background. Null if it already is.
+  // Compiles and loads the kernel in the background, so that KernelFor(source) will not block.
+  // Returns null if it is already loaded.
   std::shared_ptr<const KernelLoader::Request> StartLoading(const std::string& source);
   absl::StatusOr<std::shared_ptr<const Kernel>> KernelFor(const std::string& source);
   bool HasCompiled(const std::string& source) const;
-  // The address of RoundedTable(function, dtype), which `stream` uploads if it is the first to ask.
+  // The device address of RoundedTable(function, dtype). The first call uploads it on `stream`.
   absl::StatusOr<Word> Table(Op function, DType dtype, Stream& stream);
 
  private:
   Gpu(std::shared_ptr<Compiler> compiler, const Tuning& tuning);
 
-  // Waits until one is idle.
+  // Blocks until a stream is idle.
   std::unique_ptr<Stream> TakeStream();
   void ReturnStream(std::unique_ptr<Stream> stream);
 
   const std::shared_ptr<Compiler> compiler_;
   Tuning tuning_;
   CopyCache copies_;
-  // All below needs the context, and dies before it.
+  // The members after this one need the context, so they must be destroyed before it.
   std::unique_ptr<Context> context_;
   cublasLtHandle_t cublas_ = nullptr;
   OnceCache<Kernel> kernels_;
@@ -67,7 +68,7 @@ class Gpu {
   Mutex mutex_;
   CondVar stream_returned_;
   std::vector<std::unique_ptr<Stream>> idle_streams_ ABSL_GUARDED_BY(mutex_);
-  // Its threads use the members above.
+  // Declared last, because its threads use the members above and must stop first.
   KernelLoader loader_;
 };
 
@@ -85,7 +86,8 @@ class GpuCopy final : public DeviceCopy {
   const DeviceMemory memory_;
 };
 
-// Waits for the elements at `address`, on which no work may be queued.
+// Copies a tensor from `address` to the host, and waits for it. No work on that memory may still be
+// queued.
 absl::StatusOr<Tensor> DownloadTensor(Gpu& gpu, Word address, const TensorType& type);
 
 }  // namespace halfpipe::cuda

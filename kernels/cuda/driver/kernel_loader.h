@@ -1,4 +1,4 @@
-// Compiles and loads kernels on threads of its own, so that no worker is held for that long.
+// Compiles and loads kernels on background threads, so that a compile never blocks a worker.
 #pragma once
 
 #include <deque>
@@ -18,7 +18,8 @@ namespace halfpipe::cuda {
 // Thread-safe. Its destructor waits for the loads that have begun.
 class KernelLoader {
  public:
-  // Shared by all who want one source. It is dropped if they all let go before it begins.
+  // Shared by all callers that want the same source. The load is skipped if they all release the
+  // request before it begins.
   struct Request {
     std::promise<absl::Status> promise;
     const std::shared_future<absl::Status> done = promise.get_future().share();

@@ -46,13 +46,13 @@ class OnceCache {
     return result;
   }
 
-  // Never waits. Counts as a use.
+  // Whether the value is ready, which also marks it as recently used. Never waits for `make`.
   bool TouchIfMade(const std::string& key) {
     const MutexLock lock(mutex_);
     return made_.Find(key) != nullptr;
   }
 
-  // Also true while it is being made.
+  // Also true while the value is being made.
   bool Contains(const std::string& key) const {
     const MutexLock lock(mutex_);
     return made_.Contains(key) || being_made_.contains(key);

@@ -83,7 +83,7 @@ absl::Status Stream::Download(void* target, Word source, int64_t bytes) {
   const auto size_of = [&](int64_t piece) {
     return std::min(staging_bytes_, bytes - piece * staging_bytes_);
   };
-  // Each turn asks for one piece, and takes the one before it.
+  // Double buffering: each iteration queues the copy of one piece, and drains the piece before it.
   for (int64_t piece = 0; piece <= pieces; ++piece) {
     if (piece < pieces) {
       const Staging& staging = staging_[piece % 2];

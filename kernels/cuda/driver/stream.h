@@ -30,7 +30,7 @@ class Kernel {
       : context_(context), cubin_(std::move(cubin)) {}
 
   Context& context_;
-  // Loading is lazy, so the driver may come back to the image.
+  // Kept alive because modules load lazily, so the driver may read the image later.
   const std::shared_ptr<const Cubin> cubin_;
   CUmodule module_ = nullptr;
   CUfunction function_ = nullptr;
@@ -53,16 +53,16 @@ class Stream {
     return context_.AllocateOn(stream_, bytes);
   }
   absl::Status Clear(const DeviceMemory& memory);
-  // Has read `source` when it returns.
+  // Copies through pinned staging buffers, so `source` may be reused as soon as this returns.
   absl::Status Upload(Word target, const void* source, int64_t bytes);
-  // Waits for the bytes.
+  // Waits until the bytes have arrived.
   absl::Status Download(void* target, Word source, int64_t bytes);
   // Copies the kernel's one parameter. Blocks have kernel::kBlockThreads threads.
   absl::Status Launch(std::shared_ptr<const Kernel> kernel, int64_t blocks, void* parameter);
   absl::Status Wait();
 
  private:
-  // While the GPU copies one of these, the host fills or empties the other.
+  // A pinned buffer. While the GPU copies one of the two, the host fills or drains the other.
   struct Staging {
     void* pinned = nullptr;
     CUevent copied = nullptr;
@@ -80,7 +80,7 @@ class Stream {
   std::array<Staging, 2> staging_;
   size_t uploads_ = 0;
   DeviceMemory workspace_;
-  // A cache must not unload these before they have run.
+  // Keeps queued kernels loaded until they have run, even if the cache evicts them.
   std::vector<std::shared_ptr<const Kernel>> queued_;
 };
 

@@ -8,7 +8,7 @@ using Word = long long;
 
 inline constexpr int kBlockThreads = 256;
 inline constexpr int kWarpThreads = 32;
-// Neighbouring elements that one thread takes: 16 bytes of f16.
+// A group is this many neighbouring elements, which one thread handles together: 16 bytes of f16.
 inline constexpr int kGroup = 8;
 
 // The first gathered index that was found outside its table.
@@ -20,12 +20,12 @@ struct Fault {
 
 // How a launch spreads over threads. A map uses only `items` and `fault`.
 struct Header {
-  Word items = 0;  // groups of a map, or rows
+  Word items = 0;  // the number of groups in a map, or of rows in a reduction
   Word fault = 0;
   Word row_length = 0;
   Word team_size = 0;  // threads that share a row: a power of two
-  // A long row is cut into segments of one block each. Such rows take a launch for each pass over
-  // them, and blocks leave their partial results for the launches that follow.
+  // A long row is cut into segments, one for each thread block. Each pass over such rows is a
+  // separate launch, and blocks leave their results at `partials` for the launches that follow.
   Word segments = 0;
   Word segment_length = 0;
   Word pass = 0;
@@ -44,7 +44,7 @@ struct Arguments {
   Word words[kWords];
 };
 
-// A launch carries at most 4 KiB. Longer lists are read from device memory.
+// A kernel's parameters are limited to 4 KiB. Longer lists are read from device memory.
 inline constexpr int kMaxInlineWords = (4096 - sizeof(Header)) / sizeof(Word);
 struct SpilledArguments {
   Header header;
@@ -52,13 +52,14 @@ struct SpilledArguments {
 };
 
 // One element in a top-k. An integer is its own key. A float's key holds its bits in the low half,
-// and in the high half a number that sorts as it does.
+// and in the high half an integer with the same ordering.
 struct alignas(16) Candidate {
   Word key;
   Word position;
 };
 
-// Cuts each row of dense scores into runs of `team_size` groups, and sorts the best of each run.
+// Cuts each row of dense scores into spans of `team_size` groups. The best `kept` of each span
+// become one sorted run, as in a merge sort.
 struct SelectArguments {
   Word scores;
   Word integers;  // whether the scores are i64, not f32
@@ -80,7 +81,7 @@ struct RunList {
   Word length;
 };
 
-// Merges each run of `first` with its like in `second`, which may have one run fewer.
+// Merges run i of `first` with run i of `second`, which may have one run fewer.
 struct MergeArguments {
   RunList first;
   RunList second;

@@ -9,11 +9,12 @@ template <typename T, int kWidth>
 struct Lanes {
   T lane[kWidth];
 
-  // A single value serves every lane.
+  // With a width of 1, the value is broadcast to every lane.
   HP_DEVICE T operator[](int i) const { return lane[kWidth == 1 ? 0 : i]; }
 };
 
-// `count` elements along the last axis, from `index` on. Only a single element may be absent.
+// A thread's position in the index space: `count` elements along the last axis, from `index` on.
+// `count` can be 0 only if the width is 1.
 template <int kRank, int kWidth>
 struct Spot {
   Word index[kRank];
@@ -81,8 +82,9 @@ struct Bool {
 template <typename Type>
 inline constexpr Word kSize = sizeof(typename Type::Stored);
 
-// Elements as they lie in memory, in whole registers. A group's alignment lets it move 16 bytes at
-// a time. It is unpacked only where it is used, so that several loads can be in flight.
+// Elements as they lie in memory, packed into whole registers. The alignment allows vector loads
+// and stores of up to 16 bytes. Elements are unpacked only where they are used, so that several
+// loads can be in flight.
 template <typename Type, int kWidth>
 struct alignas(kSize<Type> == 1 ? 8 : 16) Packet {
   using Stored = typename Type::Stored;
@@ -92,7 +94,7 @@ struct alignas(kSize<Type> == 1 ? 8 : 16) Packet {
 
   Register registers[(kWidth + kPerRegister - 1) / kPerRegister];
 
-  // Into a place that is still zero.
+  // Element `i` must still be zero.
   HP_DEVICE void Put(int i, Stored bits) {
     registers[i / kPerRegister] |= Register{bits} << (i % kPerRegister * kBits);
   }
@@ -185,7 +187,8 @@ HP_DEVICE auto Gather(const Header& header, const Word* words, const Spot<kRank,
   const Word index_bytes = words[kRank + 1] * kSize<Type>;
   const Word limit = words[kRank + 2];
 
-  // Whole rows of a table, the usual case, move as packets.
+  // Usually all lanes have the same index, because whole rows are gathered. One vector load then
+  // serves them all.
   bool same_index = kWidth == kGroup;
   HP_UNROLL
   for (int i = 1; i < kWidth; ++i) same_index = same_index && indices[i] == indices[0];
@@ -230,7 +233,8 @@ HP_DEVICE_CALL auto Call(Scalars... scalars) {
   return kBody(scalars...);
 }
 
-// For long bodies, of which a copy for each lane would only slow the compiler.
+// Calls the operation instead of inlining it, for long ones. A copy for each lane would only slow
+// the compile.
 template <int kWidth, auto kBody, typename... Operands>
 HP_DEVICE auto ApplyByCall(const Operands&... operands) {
   Lanes<decltype(kBody(operands[0]...)), kWidth> result;
@@ -242,7 +246,7 @@ HP_DEVICE auto ApplyByCall(const Operands&... operands) {
 HP_DEVICE Word ThreadInGrid() { return BlockInGrid() * kBlockThreads + ThreadInBlock(); }
 HP_DEVICE Word ThreadCount() { return BlockCount() * kBlockThreads; }
 
-// Visits this thread's share of a map.
+// Visits this thread's groups of a map, in a grid-stride loop.
 template <int kRank, int kWidth>
 class MapWalk : public Spot<kRank, kWidth> {
  public:

@@ -19,7 +19,8 @@ HP_DEVICE Word BlockInGrid() { return blockIdx.x; }
 HP_DEVICE Word BlockCount() { return gridDim.x; }
 HP_DEVICE void SyncBlock() { __syncthreads(); }
 
-// The value of the thread whose number differs by the bits of `mask`. The whole warp must call it.
+// A butterfly shuffle: returns the value of the thread whose number is this one's XOR `mask`. The
+// whole warp must call it.
 template <typename T>
 HP_DEVICE T Exchange(T value, int mask) {
   return __shfl_xor_sync(0xffffffffU, value, mask);

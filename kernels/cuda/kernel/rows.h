@@ -1,4 +1,5 @@
-// Reductions along rows. The order in which a row's elements meet depends on its length alone.
+// Reductions along rows. The order in which a row's elements are combined depends only on its
+// length, so its result does not depend on the other rows.
 #pragma once
 
 #include "kernels/cuda/kernel/lanes.h"
@@ -36,7 +37,7 @@ struct IntMinimum : Reduction<Word, bodies::IntMinimum> {
 }  // namespace reductions
 
 // The threads that share a row, or one segment of a long row. Teams past the last row have no
-// elements, but stay for the barriers and exchanges of their block.
+// elements, but still take part in their block's barriers and warp shuffles.
 struct Team {
   HP_DEVICE explicit Team(const Header& launch)
       : header(launch),
@@ -69,8 +70,8 @@ struct Team {
   const Word segment;
 };
 
-// Visits this thread's share of a row. Members take groups in turn, and a walk of width 1 visits
-// the same elements in the same order as one of whole groups.
+// Visits this thread's share of a row. Groups are dealt round-robin to the team's members. A walk
+// of width 1 visits the same elements in the same order as one of whole groups.
 template <int kRank, int kRowRank, int kWidth>
 class RowWalk : public Spot<kRank, kWidth> {
   static_assert(kRowRank == 1 || kWidth == 1, "a group must lie along one axis");
@@ -97,7 +98,8 @@ class RowWalk : public Spot<kRank, kWidth> {
     return true;
   }
 
-  // Whether a block of the thread's own sum ends here.
+  // Whether the thread has just finished kSumBlock elements. It sums those apart and then adds them
+  // to its total, which limits rounding error.
   HP_DEVICE bool EndsBlock() const { return visited_ % kSumBlock == 0 && this->count == kWidth; }
 
  private:
@@ -115,7 +117,7 @@ class Reducer {
   using Lane = typename Reduction::Lane;
 
  public:
-  // Number `slot` of the tape's reductions, which is fed in `pass`.
+  // `slot` numbers this reduction among those of the tape, and `pass` is the pass that feeds it.
   HP_DEVICE Reducer(int pass, int slot) : pass_(pass), slot_(slot) {}
 
   template <int kRank, int kRowRank, int kWidth, typename Values>
@@ -130,8 +132,8 @@ class Reducer {
     }
   }
 
-  // The whole block calls this. The launch that feeds a split row gets only a segment's result,
-  // which it leaves for the later ones.
+  // Every thread of the block must call this. For a split row, the launch that feeds the reduction
+  // gets only its segment's result, and stores that. Later launches combine the stored results.
   HP_DEVICE Lanes<Lane, 1> Finish(const Team& team) const {
     Lane value = Reduction::Combine(total_, block_);
     if (!team.Runs(pass_)) {
@@ -168,7 +170,7 @@ class Reducer {
     for (int warp = 1; warp < team.size / kWarpThreads; ++warp) {
       value = Reduction::Combine(value, of_warp[first + warp]);
     }
-    // The next reduction writes the same array.
+    // The next reduction reuses the shared array, so all reads of it must finish first.
     SyncBlock();
     return value;
   }

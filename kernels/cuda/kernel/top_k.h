@@ -28,7 +28,8 @@ HP_DEVICE bool Precedes(const Candidate& a, const Candidate& b, bool integers) {
   return a_rank > b_rank || (a_rank == b_rank && a.position < b.position);
 }
 
-// Each round finds the best that is left in the team's registers.
+// Selection sort. Each round finds the best candidate that is left in the team's registers, with a
+// warp reduction.
 HP_DEVICE void SelectRuns(const SelectArguments& arguments) {
   const bool integers = arguments.integers != 0;
   const int team_size = static_cast<int>(arguments.team_size);
@@ -75,8 +76,9 @@ HP_DEVICE Candidate CandidateAt(const RunList& list, Word row, Word run, Word ra
   return Global<Candidate>(list.address + index * kCandidateBytes);
 }
 
-// A candidate's new rank is its old one plus the number that go before it in the other run. Only
-// paddings tie, and the first run's go first.
+// A parallel merge: a candidate's new rank is its old one plus the number of candidates that
+// precede it in the other run, found by binary search. Only padding can tie, and the first run's
+// then goes first.
 HP_DEVICE void MergeRuns(const MergeArguments& arguments) {
   const bool integers = arguments.integers != 0;
   const Word both = arguments.first.length + arguments.second.length;

@@ -25,7 +25,8 @@ cudaDataType TypeOf(DType dtype) {
   HP_UNREACHABLE();
 }
 
-// What every column of every batch is aligned to. Unless told, cuBLASLt assumes 256 bytes.
+// The alignment of every column of every matrix in the batch. Unless told, cuBLASLt assumes 256
+// bytes.
 uint32_t AlignmentOf(const Gemm::Matrix& matrix) {
   const auto strides = static_cast<uint64_t>(matrix.layout.leading | matrix.batch_stride);
   return uint32_t{1} << std::countr_zero(matrix.address | strides * SizeOf(matrix.dtype) | 256);

@@ -9,7 +9,7 @@
 
 namespace halfpipe::cuda {
 
-// cuBLASLt's kernels put batches and tiles on grid axes that end at 65,535.
+// cuBLASLt's kernels map batches and tiles to grid dimensions that are limited to 65,535.
 inline constexpr int64_t kMostGemmBatches = 65535;
 inline constexpr int64_t kLongestGemmSide = int64_t{1} << 20;
 
@@ -19,7 +19,7 @@ struct MatrixLayout {
   int64_t leading = 1;
 };
 
-// Nothing if cuBLASLt cannot address a matrix with these strides.
+// These return nullopt if cuBLASLt cannot address a matrix with these strides.
 std::optional<MatrixLayout> ColumnMajorLayout(int64_t rows, int64_t columns, int64_t row_stride,
                                               int64_t column_stride);
 std::optional<MatrixLayout> AnyLayout(int64_t rows, int64_t columns, int64_t row_stride,
@@ -45,7 +45,7 @@ struct Gemm {
   bool add_to_d = false;
 };
 
-// UNIMPLEMENTED if cuBLASLt has no algorithm that keeps the numeric contract.
+// UNIMPLEMENTED if cuBLASLt has no algorithm that sums in f32 and avoids TF32.
 absl::Status LaunchGemm(const LaunchContext& launch, const Gemm& gemm);
 
 }  // namespace halfpipe::cuda

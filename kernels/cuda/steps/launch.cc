@@ -13,9 +13,9 @@ namespace {
 
 using Kind = Instruction::Kind;
 
-// Each block of a later pass reads all of its row's partial results.
+// Bounded because each block of a later pass reads all of its row's partial results.
 constexpr int64_t kMostSegments = 1024;
-// With that, a grid stays below its limit of 2^31 blocks.
+// Together with kMostSegments, this keeps a grid below its limit of 2^31 blocks.
 constexpr int64_t kMostRowsPerLaunch = int64_t{1} << 20;
 
 // The words of a launch, as kernel/abi.h lists them.
@@ -61,7 +61,8 @@ absl::Status LaunchWithWords(const LaunchContext& launch, const TapeKernel& tape
   return launch.stream.Launch(std::move(loaded), blocks, &arguments);
 }
 
-// Depends on the length alone, and so do the bits of a sum.
+// Chooses the segments and the team size of a row. They depend only on its length, and so the order
+// of a sum does too.
 kernel::Header SpreadRow(int64_t length, const Tuning& tuning) {
   kernel::Header header;
   header.row_length = length;

@@ -17,7 +17,7 @@ namespace halfpipe::cuda {
 struct LaunchContext {
   Gpu& gpu;
   Stream& stream;
-  // A kernel::Fault, if anything gathers.
+  // The device address of a kernel::Fault, if the stage has a gather.
   Word fault = 0;
 };
 
@@ -39,11 +39,11 @@ View DenseView(Word origin, DType dtype, const Shape& shape);
 // Cuts an index space into boxes of at most `limit` along each axis, in row-major order.
 absl::Status ForEachChunk(const Shape& shape, const Shape& limit,
                           absl::FunctionRef<absl::Status(const Box&)> visit);
-// The limit of boxes that are whole in the axes from `end` on, and hold at most `count` of the
-// indices of the axes before it, or else one.
+// A `limit` for ForEachChunk() that leaves the axes from `end` on whole, and takes at most `count`
+// indices, but at least one, from the axes before.
 Shape LimitLeadingAxes(Shape shape, int end, int64_t count);
 
-// The blocks for a kernel whose threads stride over `items`.
+// The grid size for a kernel with a grid-stride loop over `items`.
 int64_t BlocksToCover(int64_t items);
 
 // The tape's arguments index `views` and `constants`.

@@ -43,7 +43,7 @@ void TryMerge(Shape& shape, Views& views, int outer, int inner, int64_t most) {
 absl::Status MultiplyBatches(const LaunchContext& launch, Shape shape, Views views, Gemm gemm) {
   const int m = static_cast<int>(shape.size()) - 2;
   const int n = m + 1;
-  // Batches that share their right operand are more rows.
+  // Batch axes that share their right operand fold into M, which makes one larger product.
   for (int axis = m - 1; axis >= 0 && shape[m] > 1; --axis) {
     TryMerge(shape, views, axis, m, kLongestGemmSide);
   }
@@ -128,7 +128,7 @@ bool Multiplier::CanWrite(const Matrices& target) const {
 }
 
 Shape Multiplier::ChunkLimit(int64_t elements) const {
-  // A staged operand is a few chunks' worth at most.
+  // Bounds a staged copy of an operand to about twice `chunk_elements`.
   const int64_t staged_lines =
       DivideUp(2 * launch_.gpu.tuning().chunk_elements, RoundUp(slice_depth_, kernel::kGroup));
   const auto side = [&](const Operand& operand, int64_t most) {
@@ -156,7 +156,8 @@ absl::StatusOr<Matrices> Multiplier::Slice(const Operand& operand, const Box& ch
   source.origin += first * depth_stride * source.element_bytes;
   if (!operand.staged) return Matrices{source, dtype_, depth_stride};
 
-  // The copy's last two axes are the operand's own and K, with the denser of them last.
+  // The copy's last two axes are M or N, and K. The one with the smaller stride goes last, so that
+  // the copy reads memory in order.
   const int64_t own_stride = source.strides[operand.axis];
   const bool depth_last = chunk.shape[operand.axis] == 1 ||
                           (depth > 1 && std::abs(depth_stride) <= std::abs(own_stride));

@@ -15,10 +15,12 @@ struct Matrices {
   int64_t depth_stride = 0;  // of an operand, along K
 };
 
-// The type in which cuBLASLt multiplies: it needs both operands alike, and sm_80 for bf16.
+// The type in which cuBLASLt multiplies. It needs both operands to have one type, and sm_80 for
+// bf16; otherwise they are widened to f32.
 DType MultipliedType(DType left, DType right, int architecture);
 
-// Queues the product over one box of a step, of this `shape`.
+// Queues the product for one box of a step. An operand whose type or strides cuBLASLt cannot take
+// is staged: copied to dense scratch, a chunk at a time.
 class Multiplier {
  public:
   // With `conservative`, both operands are copied into aligned f32, for which cuBLASLt has an
@@ -26,12 +28,12 @@ class Multiplier {
   Multiplier(const LaunchContext& launch, const Shape& shape, int64_t depth, Matrices left,
              Matrices right, bool conservative);
 
-  // Whether cuBLASLt can write the whole result there by itself.
+  // Whether cuBLASLt can write the result directly to `target`, with no epilogue kernel.
   bool CanWrite(const Matrices& target) const;
   // The largest chunk to multiply at once, if it may have `elements` elements.
   Shape ChunkLimit(int64_t elements) const;
-  // `target` has the chunk's first element at index 0. It is dense f32 or part of one that
-  // CanWrite().
+  // `target` has the chunk's first element at index 0. It is either dense f32, or part of a target
+  // that CanWrite() accepts.
   absl::Status Multiply(const Box& chunk, const Matrices& target) const;
 
  private:

@@ -66,7 +66,7 @@ class ProductKernel final : public StepKernel {
 }  // namespace
 
 Work WorkOfProduct(const StepContext& context, const ProductStep& product, const StepTape& tape) {
-  // On tensor cores, this many take as long as one element that goes through memory.
+  // On tensor cores, this many multiply-adds take as long as one element of a memory-bound map.
   constexpr double kMultiplyAddsPerElement = 2048;
   const double multiply_adds =
       static_cast<double>(context.nest.elements()) * static_cast<double>(product.depth);

@@ -10,11 +10,12 @@
 
 namespace halfpipe::cuda {
 
-// Of the product together with its epilogue, `tape`.
+// The work of the product together with its epilogue, `tape`.
 Work WorkOfProduct(const StepContext& context, const ProductStep& product, const StepTape& tape);
 
 // Calls `enqueue` with a Multiplier for one box of the step. If cuBLASLt has no algorithm for that,
-// it calls it again with a conservative one; no step reads what it writes, so it can start over.
+// it tries again with a conservative one. Starting over is safe, since no step reads what it
+// writes.
 absl::Status WithMultiplier(const LaunchContext& launch, const StepContext& context,
                             const ProductStep& product, const Shape& shape,
                             std::span<const View> views,

@@ -12,13 +12,15 @@ namespace {
 
 using kernel::Candidate;
 
-// Selecting takes a round for each rank, so a larger k is left to the merges.
+// Selection takes one round for each rank, so for a larger k each thread sorts only its own group,
+// and merges do the rest.
 constexpr int64_t kLargestSelectedK = 32;
 constexpr int64_t kCandidateBytes = sizeof(Candidate);
 
 }  // namespace
 
-// With a large k every score becomes a candidate of 16 bytes, in each of two generations.
+// With a large k, every score becomes a candidate of 16 bytes, in both the input and the output of
+// a merge.
 int64_t RunningTopK::ChunkElements(int64_t k, int64_t budget) {
   return k <= kLargestSelectedK ? budget : DivideUp(budget, 8);
 }

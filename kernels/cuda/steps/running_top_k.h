@@ -10,7 +10,8 @@ namespace halfpipe::cuda {
 
 class RunningTopK {
  public:
-  // How many scores a chunk may have, if the candidates are to take about as much as `budget` f32s.
+  // How many scores a chunk may have, if its candidates are to take about the memory of `budget`
+  // f32s.
   static int64_t ChunkElements(int64_t k, int64_t budget);
 
   RunningTopK(const LaunchContext& launch, int64_t rows, int64_t k, Lane lane)
@@ -19,7 +20,8 @@ class RunningTopK {
   // Takes the next columns of every row: dense scores, f32 or i64 as the lane says.
   absl::Status Add(Word scores, int64_t columns);
 
-  // Once there have been k columns: the result as views over `shape`, whose last axis is k.
+  // The result, as views over `shape`, whose last axis is k. At least k columns must have been
+  // added.
   View Values(const Shape& shape) const;
   View Positions(const Shape& shape) const;
 

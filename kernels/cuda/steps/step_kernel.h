@@ -30,7 +30,7 @@ struct Work {
   }
 };
 
-// One step may take several launches. Immutable, and refers to its plan.
+// One step may take several launches. Immutable; the plan must outlive it.
 class StepKernel {
  public:
   virtual ~StepKernel() = default;
@@ -39,7 +39,7 @@ class StepKernel {
   // are seldom needed may be left out, and are then compiled at their first launch.
   virtual std::vector<const std::string*> sources() const = 0;
   virtual Work work() const = 0;
-  // About the memory of this object.
+  // Roughly the memory of this object, for the plan cache's budget.
   virtual int64_t footprint_bytes() const = 0;
 
   // Queues the step over one box of whole rows, of this `shape`. `views` has one for each of the
@@ -48,7 +48,7 @@ class StepKernel {
                                std::span<const View> views) const = 0;
 };
 
-// All that a kernel is made from, beside its kind's own parameters.
+// What every kernel is made from, besides the parameters of its kind of step.
 struct StepContext {
   const Plan& plan;
   const LoopNest& nest;

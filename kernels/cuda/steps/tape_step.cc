@@ -1,4 +1,4 @@
-// Also the kernel of maps and reductions, which are nothing but their tape.
+// Besides StepTape, this file has the StepKernel of maps and reductions, which only run their tape.
 #include "kernels/cuda/steps/tape_step.h"
 
 #include <algorithm>
@@ -10,7 +10,8 @@
 namespace halfpipe::cuda {
 namespace {
 
-// The two accesses that follow the nest's own are the received values and the yielded ones.
+// Replaces kReceive with a load and kYield with a store, through two accesses that are numbered
+// after the nest's own.
 Tape ThroughMemory(const LoopNest& nest) {
   using enum Instruction::Kind;
   const int received = static_cast<int>(nest.accesses.size());

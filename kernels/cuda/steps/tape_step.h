@@ -30,7 +30,8 @@ class StepTape {
   const TapeKernel kernel_;
 };
 
-// A dense array that lives until the work that is queued before its end has run.
+// A dense array in a stream-ordered allocation: work that is queued before its destruction can
+// still use it.
 struct ScratchArray {
   static absl::StatusOr<ScratchArray> Make(const LaunchContext& launch, DType dtype,
                                            const Shape& shape);

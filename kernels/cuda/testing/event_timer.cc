@@ -13,7 +13,7 @@ namespace {
 struct Timer {
   Driver driver;
   ElapsedTime elapsed = nullptr;
-  // Null unless it has work that nobody has waited for.
+  // The stream being timed, or null if no work has been queued since the last synchronization.
   CUstream stream = nullptr;
   CUevent start = nullptr;
   CUevent end = nullptr;

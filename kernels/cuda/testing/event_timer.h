@@ -8,7 +8,8 @@ namespace halfpipe::cuda {
 
 using ElapsedTime = decltype(&::cuEventElapsedTime);
 
-// The loaded driver's. It is not in the table, since early drivers of CUDA 12 lack its symbol.
+// Finds cuEventElapsedTime() in the loaded driver. It is not in the Driver table, since early
+// drivers of CUDA 12 lack its symbol.
 absl::StatusOr<ElapsedTime> LoadElapsedTime();
 
 // `driver`, with an event before a stream's first kernel or product and another before its next

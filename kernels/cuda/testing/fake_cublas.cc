@@ -1,4 +1,4 @@
-// cuBLASLt's part of the table. Products are computed from the descriptors alone.
+// A fake cuBLASLt, which computes products on the host from the descriptors alone.
 #include <bit>
 #include <cstring>
 #include <limits>
@@ -35,7 +35,8 @@ struct Layout {
   }
 };
 
-// The defaults are cuBLASLt's. The chosen algorithm is a copy, and takes all that it allows.
+// The defaults are cuBLASLt's. The fake's "algorithm" is a copy of the preference, and is assumed
+// to use every liberty that the preference allows.
 struct Preference {
   uint64_t workspace_bytes = 0;
   uint32_t reduction_mask = CUBLASLT_REDUCTION_SCHEME_MASK;
@@ -229,7 +230,8 @@ void Store(void* data, cudaDataType type, int64_t index, float value) {
   }
 }
 
-// As [lines][depth], with only the bits of `mask`.
+// Returns one matrix of the batch as f32 [lines][depth], with each element's bits ANDed with
+// `mask`, which emulates TF32.
 std::vector<float> Unpack(const Factor& factor, int64_t batch, uint32_t mask) {
   std::vector<float> values;
   values.reserve(factor.lines() * factor.depth());
@@ -244,7 +246,7 @@ std::vector<float> Unpack(const Factor& factor, int64_t batch, uint32_t mask) {
   return values;
 }
 
-// The innermost loop would take most of a sanitized test's time.
+// Not instrumented, since this loop would otherwise take most of a sanitized test's time.
 __attribute__((no_sanitize("address", "undefined", "thread"))) float Dot(const float* a,
                                                                          const float* b,
                                                                          int64_t depth) {

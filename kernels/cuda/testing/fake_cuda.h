@@ -1,4 +1,4 @@
-// A CUDA for tests, which runs the emitted kernels on the host. No figure comes from it.
+// A fake CUDA for tests, which runs the generated kernels on the host. It says nothing about speed.
 //
 // Queued work runs only when somebody waits for it, fresh memory holds garbage, and whatever the
 // real libraries forbid or leave undefined fails the current test.
@@ -19,7 +19,7 @@ struct Faults {
   int gpu_count = kGpuCount;
   int driver_version = CUDA_VERSION;
   int64_t memory_bytes = int64_t{4} << 30;
-  // Of which another process takes this much.
+  // The part of `memory_bytes` that another process takes, unseen by cuMemGetInfo().
   int64_t stolen_bytes = 0;
   bool refuses_half_products = false;
   // The ordinal whose f32 products are made in TF32.
@@ -39,7 +39,7 @@ struct Counts {
   int64_t peak_bytes = 0;
 };
 
-// Also starts the counts again.
+// Also resets the counts.
 void SetFaults(const Faults& faults);
 Counts GetCounts();
 // As after an illegal access: every call fails until the context is released.

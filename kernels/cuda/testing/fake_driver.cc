@@ -1,4 +1,4 @@
-// The driver's part of the table.
+// A fake of the CUDA driver API.
 #include <dlfcn.h>
 
 #include <algorithm>
@@ -189,7 +189,7 @@ CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) {
     std::free(std::bit_cast<void*>(found->first));
     gpu.memory.erase(found);
   });
-  // Memory comes as late as it may, and goes as early.
+  // Allocations take effect as late as CUDA allows, and frees as early, to expose ordering bugs.
   return queue->queue.size() == 1 ? RunUntil(gpu, *queue, queue->completed + 1) : CUDA_SUCCESS;
 }
 

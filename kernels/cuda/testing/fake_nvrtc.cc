@@ -1,5 +1,5 @@
-// NVRTC's part of the table. The host's compiler makes a shared object of each kernel, which is
-// kept under the user's cache folder by a hash of all that went into it.
+// A fake NVRTC. The host's compiler builds each kernel as a shared object, which is cached in the
+// user's cache folder under a hash of all its inputs.
 #include <unistd.h>
 
 #include <atomic>
@@ -27,7 +27,8 @@ constexpr absl::string_view kCompile = HP_HOST_COMPILER
     " -std=c++17 -O0 -ffp-contract=off -fPIC -fvisibility=hidden -fno-exceptions -pipe"
     " -fno-asynchronous-unwind-tables"
 #ifdef __clang__
-    // Its precompiled headers otherwise name the draft folder in which they were made.
+    // Without this, Clang's precompiled headers refer to the temporary folder in which they were
+    // made.
     " -Xclang -fmodules-embed-all-files"
 #endif
     ;
@@ -56,7 +57,8 @@ std::string NameFor(const std::string& content) {
   return absl::StrCat(absl::Hex(std::hash<std::string>()(content)), "-", content.size());
 }
 
-// Others see the result only once it is whole.
+// A unique temporary name. The result is renamed into place, so that other processes never see it
+// half written.
 fs::path DraftOf(const fs::path& path) {
   static std::atomic<int> drafts = 0;
   return absl::StrCat(path.string(), ".", getpid(), ".", drafts++);

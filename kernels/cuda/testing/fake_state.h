@@ -15,7 +15,7 @@ namespace halfpipe::cuda::fake {
 
 struct Allocation {
   int64_t bytes = 0;
-  // Its stream has reached it, and not yet its release.
+  // True from when its stream executes the allocation until it executes the free.
   bool usable = false;
   bool release_queued = false;
 };
@@ -72,7 +72,7 @@ class Entry {
 
   explicit Entry(Kind kind = kFallible);
 
-  // What the call must return at once, if it is an error.
+  // If this is an error, the call must return it without doing anything.
   CUresult error() const { return error_; }
   FakeGpu& gpu() const { return *gpu_; }
   CUresult Enqueue(CUstream stream, std::function<void()> work) const;

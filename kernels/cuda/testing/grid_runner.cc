@@ -1,7 +1,7 @@
-// Sanitizers do not expect stacks to change under them, so this file is built without.
+// Sanitizers do not support switching stacks, so this file is built without them.
 //
 // Blocks run last to first, and each warp runs as far as it can before the next one starts. That
-// is the order in which a missing barrier or a reliance on launch order shows.
+// order exposes a missing barrier, or a reliance on the order of blocks.
 #include "kernels/cuda/testing/grid_runner.h"
 
 #include <sys/mman.h>
@@ -11,7 +11,8 @@
 
 #include "kernels/cuda/kernel/abi.h"
 
-// Other fibers run inside these functions, so a caller may assume nothing from their text.
+// Other fibers run during calls to these functions, so interprocedural analysis must not assume
+// that they leave any state unchanged.
 #if __has_cpp_attribute(gnu::noipa)
 #define HP_OPAQUE gnu::noipa
 #else
@@ -115,7 +116,7 @@ void CheckAccess(long long address, long long bytes, long long alignment) {
   if (grid.error != nullptr) JumpTo(grid.scheduler);
 }
 
-// Until all its threads are at a barrier or all are done.
+// Runs a warp until all its threads are at a barrier, or all are done.
 State RunWarp(int first) {
   Fiber* warp = grid.fibers + first;
   for (;;) {
@@ -153,7 +154,7 @@ const char* RunGrid(const kernel::HostKernel& kernel, const void* parameter, int
   grid.error = nullptr;
   grid.host = {0, blocks, blocks, SyncBlock, Exchange, CheckAccess};
   while (grid.host.block-- > 0 && grid.error == nullptr) RunBlock();
-  // Fibers that stopped halfway are given up, with their stacks.
+  // After an error, fibers that stopped halfway are abandoned, and their stacks leak.
   for (Fiber& fiber : grid.fibers) fiber.started = fiber.started && grid.error == nullptr;
   return grid.error;
 }

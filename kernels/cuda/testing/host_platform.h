@@ -9,7 +9,7 @@
 #define HP_DEVICE inline
 #define HP_DEVICE_CALL inline
 #define HP_PARAMETER const
-// Blocks run one after another.
+// A static can stand in for shared memory, because blocks run one after another.
 #define HP_SHARED static
 #define HP_UNROLL
 
@@ -43,7 +43,7 @@ inline float WidenF16(unsigned short bits) {
   return bits >> 15 != 0 ? -size : size;
 }
 
-// Like the GPU's conversions, these two give one NaN for all.
+// Like the GPU's conversions, these two turn every NaN into the canonical one.
 inline unsigned short NarrowF16(float value) {
   if (__builtin_isnan(value)) return 0x7fff;
   const unsigned bits = bodies::BitsOf(bodies::RoundToF16(value) * 0x1p-112F);

@@ -1,4 +1,5 @@
-// Tests that aim at the paths of the CUDA kernels. They run on the fake, and in the bundle on GPUs.
+// Tests that target the paths of the CUDA kernels. They run on the fake, and on real GPUs as part
+// of the GPU test bundle.
 #pragma once
 
 #include <functional>

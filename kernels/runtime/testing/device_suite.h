@@ -31,8 +31,8 @@ class DeviceSuite : public testing::TestWithParam<DeviceUnderTest> {
   DeviceSuite();
 
   Device& device() { return *device_; }
-  // Kept and streamed, the outputs are those of the plain interpreter, or within `tolerance` of
-  // each element.
+  // Expects the outputs, both kept and streamed, to equal those of the reference interpreter, to
+  // within `tolerance` for each element.
   void ExpectAsInterpreted(const std::string& text, const NamedTensors& inputs,
                            double tolerance = 0);
 

@@ -11,7 +11,7 @@ namespace {
 
 // Large enough that each program takes megabytes or many milliseconds.
 constexpr int kSize = 1000;
-// For one kernel's passing needs, and for tables that are built on first use.
+// Allows for one kernel's temporary allocations, and for tables that are built on first use.
 constexpr int64_t kSlackBytes = 128 << 10;
 
 TEST_P(GuardSuite, HearsOfMemoryBeforeItIsTaken) {

@@ -1,5 +1,5 @@
-// What a CompileGuard can rely on, from the first token to a device's lowering. The suite replaces
-// operator new, so it has a test program to itself.
+// Tests what a CompileGuard can rely on, from the first token to a device's lowering. The suite
+// replaces operator new, so it needs a test binary of its own.
 #pragma once
 
 #include <gtest/gtest.h>

@@ -17,11 +17,12 @@ namespace halfpipe::simd::HWY_NAMESPACE {
 
 // NOLINTBEGIN(modernize-avoid-c-arrays): as a template argument, a vector loses its alignment.
 
-// Shuffles are cheap only within a 16-byte piece of a vector, which holds this many elements.
+// Shuffles are cheap only within a 16-byte piece of a vector. This is the element count of one.
 template <typename T>
 inline constexpr int64_t kPiece = 16 / sizeof(T);
 
-// Transposes the square that each piece of `count` vectors forms, by repeated perfect shuffles.
+// Transposes the square matrices that the corresponding pieces of `kCount` vectors form, by
+// repeated perfect shuffles.
 template <class D, int64_t kCount>
 HWY_INLINE void TransposePieces(D d, hn::Vec<D> (&vectors)[kCount]) {
   HWY_UNROLL(3)
@@ -50,9 +51,9 @@ HWY_INLINE hn::Vec<D> LoadPieces(D d, const hn::TFromD<D>* first, int64_t stride
   }
 }
 
-// Both sides are multiples of a piece. Each column is read at one go, because columns are often a
-// power of two apart and then evict each other from L1. Squares are transposed on their way in, and
-// pieces change places on their way out.
+// Transposes a block through a small staging array. Both sides must be multiples of kPiece. Each
+// column is read in one go, because columns are often a power of two apart and then evict each
+// other from L1. Read() transposes each square of pieces, and Row() gathers the pieces of one row.
 template <typename T, int64_t kRows, int64_t kColumns>
 class ColumnBlock {
  public:

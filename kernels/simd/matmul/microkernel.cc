@@ -22,11 +22,11 @@ HWY_BEFORE_NAMESPACE();
 namespace halfpipe::simd::HWY_NAMESPACE {
 namespace {
 
-// With 6 rows, V vectors take 6 V sums, V registers for `b` and one for `a`: 15 of 16 registers for
-// two vectors, and 29 of 32 for four.
+// With 6 rows, a width of V vectors takes 6 * V accumulators, V registers for `b` and one for `a`:
+// 15 of 16 registers for two vectors, and 29 of 32 for four.
 constexpr int kMaxVectors = HWY_TARGET <= HWY_AVX3 || HWY_ARCH_ARM_A64 ? 4 : 2;
 
-// What a 32-bit word of a factor holds.
+// The multiply-add for each format of a packed 32-bit word: one f32, or a pair of bf16.
 
 struct Floats {
   static HWY_INLINE FloatVector MulAdd(FloatVector a, FloatVector b, FloatVector sum) {
@@ -69,7 +69,7 @@ HWY_INLINE void AddRow(const float* a, int64_t a_pitch, const T* row,
   AddOuterProduct<kRows, kVectors, Words>(a, a_pitch, b, sums);
 }
 
-// The three ways to go through the depth.
+// OnPanel, AlongRows and DownColumns are the loops over K, one for each layout of `b`.
 
 template <class Words>
 struct OnPanel {
@@ -217,7 +217,7 @@ constexpr Microkernels::ByRows ListByRows(std::integer_sequence<int, kRow...> /*
 
 template <typename T>
 constexpr Microkernels::InPlace ListInPlace() {
-  // Without real vectors, memory is never the limit.
+  // Without SIMD a product is never bound by memory, so reading `b` in place gains nothing.
 #if HWY_TARGET == HWY_SCALAR || HWY_TARGET == HWY_EMU128
   return {};
 #else

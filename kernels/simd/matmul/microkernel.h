@@ -23,10 +23,10 @@ struct MicroProduct {
   int64_t depth = 0;
   float* c = nullptr;
   int64_t c_pitch = 0;
-  bool starts_chain = false;  // from zero, not from `c`
+  bool starts_chain = false;  // if so, the sums start from zero instead of from `c`
 };
 
-// A microkernel gives its prefetcher a tick for this many steps in depth.
+// A microkernel calls Prefetcher::Tick() once in this many steps along K.
 inline constexpr int64_t kDepthPerTick = 8;
 
 struct Microkernels {
@@ -34,18 +34,18 @@ struct Microkernels {
   static constexpr int kMaxRows = 6;
   static constexpr int kVectorLimit = 4;
   static constexpr int kColumnsInPlace = 16;
-  // By the number of rows less one, and null where the sums would not fit the registers.
+  // Indexed by rows - 1. An entry is null if its accumulators would not fit the registers.
   using ByRows = std::array<Kernel, kMaxRows>;
-  // By the number of vectors less one.
+  // Indexed by vectors - 1.
   using ByVectors = std::array<ByRows, kVectorLimit>;
 
-  // These read `b` as it is stored.
+  // Microkernels that read `b` as it is stored, without packing.
   struct InPlace {
     // `b` has contiguous rows, `b_pitch` apart and `max_vectors` wide.
     ByRows along_rows = {};
-    // `b` has kColumnsInPlace contiguous columns, `b_pitch` apart. The depth goes in steps of a
-    // cache line of `b`, at least one, and a last partial step overlaps the one before it. `a`
-    // holds the rows of each step end to end.
+    // `b` has kColumnsInPlace contiguous columns, `b_pitch` apart. K advances by one cache line of
+    // `b` at a time, and must be at least that long; a partial last line is read overlapping the
+    // one before it. `a` is packed to match: for each such span of K, its rows end to end.
     ByRows down_columns = {};
   };
 

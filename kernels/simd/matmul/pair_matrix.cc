@@ -14,7 +14,7 @@
 namespace halfpipe::simd {
 namespace {
 
-// The bits of the least and the greatest size, beside zero, that a paired element may have.
+// The bits of the smallest and the largest nonzero magnitude that a paired element may have.
 constexpr uint16_t kLeastBits = (127 - 56) << 7;
 constexpr uint16_t kInfinityBits = 0x7f80;
 
@@ -54,8 +54,8 @@ struct Lines {
   int64_t stride;
 };
 
-// Reads lines as a matrix of words, and keeps watch on the range of their elements. With `kAlong`
-// the halves of a word are neighbours in one line, and otherwise they come from two.
+// Reads lines as a matrix of bf16 pairs, and tracks the range of the magnitudes. With `kAlong` the
+// halves of a word are neighbours in one line, and otherwise they come from two adjacent lines.
 template <bool kAlong>
 class Words {
  public:
@@ -84,7 +84,8 @@ class Words {
       words = _mm512_or_si512(_mm512_slli_epi32(_mm512_cvtepu16_epi32(upper), 16),
                               _mm512_cvtepu16_epi32(lower));
     }
-    // Doubling drops the sign, and taking 1 away then sends zero to the top.
+    // Doubling shifts out the sign. Subtracting 1 then wraps zero to the largest value, so that the
+    // minimum ignores it.
     const __m512i sizes = _mm512_add_epi16(words, words);
     least_ = _mm512_min_epu16(least_, _mm512_sub_epi16(sizes, _mm512_set1_epi16(1)));
     most_ = _mm512_max_epu16(most_, sizes);
@@ -119,7 +120,7 @@ template <bool kAlong>
 
 // NOLINTBEGIN(modernize-avoid-c-arrays): as a template argument, a vector loses its alignment.
 
-// Four perfect shuffles.
+// Transposes 16 by 16 words with four perfect shuffles.
 [[HP_AVX512, gnu::always_inline]] inline void Transpose(__m512i (&square)[kLanes]) {
   const __m512i lower = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
   const __m512i upper = _mm512_add_epi32(lower, _mm512_set1_epi32(kLanes / 2));

@@ -1,8 +1,9 @@
-// Copies a block of a bf16 matrix to rows of pairs, for the dot instruction of AVX512-BF16.
+// Packs a block of a bf16 matrix into rows of pairs, for the dot instruction of AVX512-BF16.
 //
-// That instruction is two f32 multiply-adds in a row, the upper half's first, except that it
-// flushes subnormals and may pass on another NaN. Neither can show if each factor is zero, or is
-// 2^-56 or more and no NaN: every product, and so every sum, is then a multiple of 2^-126.
+// That instruction equals two f32 multiply-adds in sequence, the upper half's first, except that it
+// flushes subnormals and may propagate a different NaN. Neither difference can show if each operand
+// is zero, or has a magnitude of at least 2^-56 and is not NaN: every product, and so every sum, is
+// then a multiple of 2^-126.
 #pragma once
 
 #include <cstdint>
@@ -18,10 +19,10 @@ inline bool CanPair(const Matrix& matrix) {
   return matrix.dtype == DType::kBf16 && (matrix.row_stride == 1 || matrix.column_stride == 1);
 }
 
-// Joins neighbouring columns or rows, the earlier in the upper half of a 32-bit word. An odd count
-// and the rest of each row's last vector are filled with zeros. Returns false, leaving `to`
-// undefined, if an element is outside the range above. `ahead` gets its ticks as in WidenMatrix(),
-// by words.
+// Joins neighbouring columns or rows, the earlier in the upper half of a 32-bit word. Zeros pad an
+// odd count, and the rest of each row's last vector. Returns false, leaving `to` undefined, if an
+// element is outside the range above. `ahead` is ticked as in WidenMatrix(), counting words instead
+// of elements.
 bool PairMatrix(const Matrix& from, int64_t rows, int64_t columns, Pairing pairing, float* to,
                 int64_t pitch, Prefetcher& ahead);
 

@@ -1,4 +1,4 @@
-// Prefetches memory a little at a time, from inside loops that are busy with something else.
+// Software prefetching, spread over the iterations of a loop that works on other data.
 #pragma once
 
 #include <algorithm>
@@ -11,11 +11,16 @@
 
 namespace halfpipe::simd {
 
-// A burst of prefetches would stall until they had all been issued, and so overlap with nothing.
+// A burst of prefetches would stall the core until all were issued, and so overlap with no work.
+// Instead, the owner describes the memory that it needs next and estimates how many times its loops
+// will call Tick(). Each tick then prefetches an equal share of the cache lines into L2. A
+// default-constructed Prefetcher does nothing.
 class Prefetcher {
  public:
   Prefetcher() = default;
-  // Covers `runs` runs of `run_bytes` that are `stride` bytes apart, within about `ticks` ticks.
+  // Covers `runs` contiguous ranges of `run_bytes` each, `stride` bytes apart, within about `ticks`
+  // ticks. It takes one range after another if the CPU prefers a single memory stream, and
+  // otherwise one line of each range in rotation.
   Prefetcher(const std::byte* start, int64_t runs, int64_t run_bytes, int64_t stride, int64_t ticks)
       : next_(start) {
     const bool is_aligned = (reinterpret_cast<intptr_t>(start) | stride) % kCacheLineBytes == 0;
@@ -45,7 +50,8 @@ class Prefetcher {
   }
 
  private:
-  // `sweeps` times, each `spacing` bytes after the last, takes `lines` lines `step` bytes apart.
+  // Sets the order: `sweeps` sweeps that start `spacing` bytes apart, each of `lines` cache lines
+  // that are `step` bytes apart.
   void Sweep(int64_t sweeps, int64_t spacing, int64_t lines, int64_t step) {
     sweeps_left_ = sweeps;
     lines_left_ = sweep_lines_ = lines;

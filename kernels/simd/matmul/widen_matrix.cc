@@ -36,7 +36,7 @@ struct Copy {
 template <typename T>
 void CopyElements(const Copy<T> copy) {
   const hn::CappedTag<float, 1> d1;
-  // The inner loop takes the shorter steps, unless it would have only a few.
+  // The inner loop runs along the smaller stride, unless it would have only a few iterations.
   constexpr int64_t kFew = 8;
   std::array steps = {std::array{copy.rows, copy.row_stride, copy.pitch},
                       std::array{copy.columns, copy.column_stride, int64_t{1}}};
@@ -55,7 +55,8 @@ void CopyElements(const Copy<T> copy) {
   }
 }
 
-// Here and below, a last partial step moves back to overlap the one before it.
+// Here and below, a partial last vector is moved back to overlap the one before it, which avoids a
+// scalar tail.
 template <typename T, int64_t kLanes = kVectorLanes>
 void CopyRows(const Copy<T> copy, Prefetcher& shared) {
   if (copy.columns < kLanes) {

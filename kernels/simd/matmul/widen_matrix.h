@@ -23,7 +23,8 @@ struct Matrix {
   }
   Matrix Transposed() const { return {data, dtype, column_stride, row_stride}; }
 
-  // For the first `rows` and `columns`. It does nothing unless one stride is 1.
+  // Prefetches the first `rows` and `columns` over `ticks` ticks. It does nothing unless one stride
+  // is 1.
   Prefetcher PrefetcherFor(int64_t rows, int64_t columns, int64_t ticks) const {
     const int64_t bytes = SizeOf(dtype);
     if (rows == 0 || columns == 0) return {};
@@ -37,7 +38,7 @@ inline Matrix MatrixOfFloats(const float* rows, int64_t pitch) {
   return {reinterpret_cast<const std::byte*>(rows), DType::kF32, pitch, 1};
 }
 
-// WidenMatrix() gives its prefetcher a tick for about this many elements.
+// WidenMatrix() calls Prefetcher::Tick() about once in this many elements.
 inline constexpr int64_t kElementsPerTick = 512;
 
 // Writes to[row * pitch + column], and nothing else. It is SIMD if either stride is 1.

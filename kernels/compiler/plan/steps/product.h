@@ -15,7 +15,7 @@ namespace halfpipe {
 
 struct ProductStep {
   struct Factor {
-    // It names the element at k = 0. The two factors may have different float types.
+    // Addresses the operand's element at k = 0. The two operands may have different float types.
     int access = 0;
     int64_t depth_stride = 0;  // along K, in elements
   };
@@ -34,7 +34,8 @@ struct ProductStep {
   bool NeedsWhole(int access) const { return access == right.access; }
   const ProductStep* product() const { return this; }
 
-  // An M of 1 is merged away, which would leave a batch axis in its place.
+  // MergeAxes() drops an M axis of size 1, and a batch axis would then be taken for M. This puts
+  // the M axis back.
   void RestoreAxes(LoopNest& nest) const {
     const size_t rank = nest.shape.size();
     if (rank == 1 || nest.accesses[right.access].layout.strides[rank - 2] != 0) {

@@ -22,14 +22,17 @@ concept StepKind =
       // The lowest and highest element that the step touches through `access` to compute `box`. A
       // band starts as soon as these have arrived, or been uploaded.
       { kind.ExtentOf(nest, access, box) } -> std::same_as<Extent>;
-      // Whether every row reads all of that input, so that it cannot be passed along band by band.
+      // Whether many rows read the same elements of that input, as they do a product's right
+      // operand. Its producer then cannot hand it over band by band.
       { kind.NeedsWhole(access) } -> std::same_as<bool>;
       // The matrix product that the step computes, or null.
       { kind.product() } -> std::same_as<const ProductStep*>;
-      // After LoopNest::MergeAxes(): puts back any axis that the kind needs to have.
+      // Called after LoopNest::MergeAxes(), to put back any unit axis that the kind's kernels
+      // expect.
       kind.RestoreAxes(nest);
 
-      // For `explain`: the start of its line, and its arithmetic beside the tape's.
+      // For `explain`: the start of the step's line, and the flops that the kind adds to the
+      // tape's.
       { kind.Headline(nest, buffers) } -> std::same_as<std::string>;
       { kind.FlopsPerElement() } -> std::same_as<double>;
 

@@ -16,11 +16,12 @@ namespace halfpipe {
 
 struct TopKStep {
   int64_t k = 1;
-  // The accesses that it writes; the positions are i64. Along the last axis they step through the k
-  // ranks, best first, and not through the row.
+  // The accesses through which the results are written; the positions are i64. Their last axis runs
+  // over the k ranks, best first, instead of over the row.
   int values = 0;
   int positions = 0;
-  // If the scores are computed from a product, as in a search, the tape is that one's epilogue.
+  // The product that the scores are computed from, if any, as in a similarity search. The tape is
+  // then its epilogue.
   std::optional<ProductStep> source;
 
   Extent ExtentOf(const LoopNest& nest, int access, Box box) const {
