@@ -73,7 +73,8 @@ ABSL_FLAG(std::string, load, "",
           "PREFIX=PATH,...: .npy, .npz or .safetensors files or checkpoint folders to make "
           "resident, read-only, before the server is ready. May be repeated.")
     .OnUpdate(KeepValue<FLAGS_load>);
-ABSL_FLAG(std::string, load_dtype, "", "f16 or bf16: converts loaded floats. Empty: as stored.");
+ABSL_FLAG(std::string, load_dtype, "",
+          "f16, bf16 or f32: converts loaded floats. Empty: as stored.");
 ABSL_FLAG(std::string, programs, "",
           "A folder of NAME.hp files, served by name and over the Open Inference Protocol. May be "
           "repeated.")

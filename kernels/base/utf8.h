@@ -28,4 +28,11 @@ inline size_t Utf8CharacterLength(absl::string_view text) {
   return code < kLeastOfLength[length] || code > 0x10ffff || surrogate ? 0 : length;
 }
 
+// At most `bytes` of `text`, without cutting a character in two.
+inline absl::string_view ClipUtf8(absl::string_view text, size_t bytes) {
+  if (text.size() <= bytes) return text;
+  while (bytes > 0 && (text[bytes] & 0xC0) == 0x80) --bytes;
+  return text.substr(0, bytes);
+}
+
 }  // namespace halfpipe

@@ -85,10 +85,10 @@ TEST_P(CpuProducts, GiveFewRowsTheBitsOfManyInEitherLayout) {
         {"w", RandomReals({dtype, turned ? Shape{columns, depth} : Shape{depth, columns}}, 2)}};
     const std::string times_w = turned ? " @ w.T)" : " @ w)";
     const Tensor all = Compute("f32(x" + times_w, inputs, 1);
-    for (const int64_t runs : {1, 16}) {
-      simd::SetPreferredStreamsForTest(runs);
+    for (const int64_t streams : {1, 16}) {
+      simd::SetPreferredStreamsForTest(streams);
       const Tensor few = Compute(absl::StrCat("f32(x[:", rows, "]", times_w), inputs, 1);
-      EXPECT_EQ(FirstDifference(few, all.Slice(0, {rows, columns})), "") << runs << " runs";
+      EXPECT_EQ(FirstDifference(few, all.Slice(0, {rows, columns})), "") << streams << " streams";
     }
   }
 }
@@ -137,8 +137,8 @@ TEST(Cpu, ComputesEveryElementOfAResultBeyondTheCaches) {
   constexpr int64_t kColumns = 3001;
   const Tensor x =
       Compute(absl::Substitute("f32(arange($0)[:, None] * $1 + arange($1))", kRows, kColumns));
-  for (const int64_t runs : {1, 16}) {
-    simd::SetPreferredStreamsForTest(runs);
+  for (const int64_t streams : {1, 16}) {
+    simd::SetPreferredStreamsForTest(streams);
     for (const char* expression : {"x + 1", "x + f32(arange(3001) >= 0)"}) {
       const NamedTensors outputs =
           RunProgram(*MakeCpuDevice(2), absl::StrCat("y = ", expression), {{"x", x}}).value();

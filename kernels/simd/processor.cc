@@ -19,7 +19,7 @@ int64_t PreferredStreams() {
   return IsAmd() ? 1 : 16;
 }
 
-void SetPreferredStreamsForTest(int64_t runs) { preferred_streams_for_test = runs; }
+void SetPreferredStreamsForTest(int64_t streams) { preferred_streams_for_test = streams; }
 
 bool HasBf16Dot() {
 #ifdef __x86_64__

@@ -9,7 +9,7 @@ namespace halfpipe::simd {
 // about 16 on Intel.
 int64_t PreferredStreams();
 // Overrides PreferredStreams(), to test another vendor's path. 0 restores it.
-void SetPreferredStreamsForTest(int64_t runs);
+void SetPreferredStreamsForTest(int64_t streams);
 
 // Whether the CPU has the dot instruction of AVX512-BF16.
 bool HasBf16Dot();

@@ -6,6 +6,7 @@
 #include "kernels/base/check.h"
 #include "kernels/base/mutex.h"
 #include "kernels/base/status_macros.h"
+#include "kernels/base/utf8.h"
 #include "kernels/compiler/syntax/fixed_limits.h"
 #include "server/rpc/inference_messages.h"
 #include "server/rpc/run.h"

@@ -12,6 +12,7 @@
 #include "absl/strings/str_format.h"
 #include "kernels/base/check.h"
 #include "kernels/base/status_macros.h"
+#include "kernels/base/utf8.h"
 #include "kernels/compiler/syntax/fixed_limits.h"
 #include "proto/rpc.h"
 #include "server/memory/byte_size.h"

@@ -7,6 +7,7 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "kernels/base/status_macros.h"
+#include "kernels/base/utf8.h"
 #include "kernels/tensor/content_name.h"
 
 namespace halfpipe {
@@ -62,12 +63,6 @@ absl::Status CheckResidentName(absl::string_view name) {
     return Invalid(name, "is under `sha256.`, which 64 lowercase hexadecimal digits must follow");
   }
   return absl::OkStatus();
-}
-
-absl::string_view ClipUtf8(absl::string_view text, size_t bytes) {
-  if (text.size() <= bytes) return text;
-  while (bytes > 0 && (text[bytes] & 0xC0) == 0x80) --bytes;
-  return text.substr(0, bytes);
 }
 
 std::string Quoted(absl::string_view text) {

@@ -16,8 +16,6 @@ absl::Status CheckInputName(absl::string_view name);
 // Any text without control characters; "sha256." must be followed by a digest.
 absl::Status CheckResidentName(absl::string_view name);
 
-// The longest prefix of `text` that has at most `bytes` bytes and splits no UTF-8 character.
-absl::string_view ClipUtf8(absl::string_view text, size_t bytes);
 // A caller's text as messages show it: in quotes, clipped, with control characters escaped.
 std::string Quoted(absl::string_view text);
 

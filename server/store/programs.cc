@@ -14,6 +14,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "kernels/base/status_macros.h"
+#include "kernels/base/utf8.h"
 #include "kernels/compiler/expand/declarations.h"
 #include "kernels/compiler/syntax/diagnostics.h"
 #include "server/store/names.h"

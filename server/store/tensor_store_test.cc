@@ -8,6 +8,7 @@
 #include <thread>
 
 #include "absl/strings/str_cat.h"
+#include "kernels/base/utf8.h"
 #include "server/memory/byte_size.h"
 #include "server/store/names.h"
 

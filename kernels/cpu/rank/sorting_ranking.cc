@@ -1,5 +1,5 @@
-// A parallel merge sort, in which each tile produces a fixed-size piece of a pass's output. Passes
-// alternate between two copies of the row.
+// A parallel merge sort, in which each tile produces a fixed-size segment of a pass's output.
+// Passes alternate between two copies of the row.
 #include <algorithm>
 #include <bit>
 #include <span>
@@ -9,7 +9,7 @@
 namespace halfpipe::cpu {
 namespace {
 
-constexpr int64_t kPiece = 1 << 14;
+constexpr int64_t kSegmentLength = 1 << 14;
 
 using Run = std::span<const Ranked>;
 
@@ -31,7 +31,8 @@ class SortingRanking final : public Ranking {
  public:
   SortingRanking(const StepContext& context, const TopKStep& top_k)
       : Ranking(context, top_k),
-        merges_(static_cast<int>(std::bit_width<uint64_t>(DivideUp(length(), kPiece) - 1))) {}
+        merges_(
+            static_cast<int>(std::bit_width<uint64_t>(DivideUp(length(), kSegmentLength) - 1))) {}
 
   int64_t workspace_row_bytes() const override { return 2 * length() * int64_t{sizeof(Ranked)}; }
   int closing_passes() const override { return merges_ + 2; }
@@ -42,15 +43,15 @@ class SortingRanking final : public Ranking {
 
   absl::Status RunTile(const Share& share, int pass, int64_t tile) const override {
     if (pass == 0) return absl::OkStatus();
-    const Rect piece = Cut(share, pass)[tile];
+    const Rect segment = Cut(share, pass)[tile];
     if (pass == closing_passes()) {
-      return Store(share, piece, [&](int64_t row) { return Entries(share, row, merges_); });
+      return Store(share, segment, [&](int64_t row) { return Entries(share, row, merges_); });
     }
     if (pass == 1) {
-      std::ranges::sort(std::span(Entries(share, piece.row, 0) + piece.column, piece.columns),
+      std::ranges::sort(std::span(Entries(share, segment.row, 0) + segment.column, segment.columns),
                         std::less());
     } else {
-      Merge(share, piece, pass - 2);
+      Merge(share, segment, pass - 2);
     }
     return absl::OkStatus();
   }
@@ -65,7 +66,9 @@ class SortingRanking final : public Ranking {
 
  private:
   Grid Cut(const Share& share, int pass) const {
-    return {{share.begin, share.rows(), 0, pass == closing_passes() ? k() : length()}, 1, kPiece};
+    return {{share.begin, share.rows(), 0, pass == closing_passes() ? k() : length()},
+            1,
+            kSegmentLength};
   }
 
   Ranked* Entries(const Share& share, int64_t row, int merges_done) const {
@@ -73,20 +76,20 @@ class SortingRanking final : public Ranking {
            (2 * (row - share.begin) + merges_done % 2) * length();
   }
 
-  void Merge(const Share& share, const Rect& piece, int merges_done) const {
-    const int64_t run = kPiece << merges_done;
-    const int64_t skipped = piece.column % (2 * run);
-    const int64_t start = piece.column - skipped;
-    const Run both(Entries(share, piece.row, merges_done) + start,
+  void Merge(const Share& share, const Rect& segment, int merges_done) const {
+    const int64_t run = kSegmentLength << merges_done;
+    const int64_t skipped = segment.column % (2 * run);
+    const int64_t start = segment.column - skipped;
+    const Run both(Entries(share, segment.row, merges_done) + start,
                    std::min(2 * run, length() - start));
     const Run a = both.first(std::min<int64_t>(run, std::ssize(both)));
     const Run b = both.subspan(a.size());
-    const int64_t end = skipped + piece.columns;
+    const int64_t end = skipped + segment.columns;
     const int64_t a_begin = ShareOfFirst(a, b, skipped);
     const int64_t a_end = ShareOfFirst(a, b, end);
     std::merge(a.begin() + a_begin, a.begin() + a_end, b.begin() + (skipped - a_begin),
                b.begin() + (end - a_end),
-               Entries(share, piece.row, merges_done + 1) + piece.column);
+               Entries(share, segment.row, merges_done + 1) + segment.column);
   }
 
   int merges_;

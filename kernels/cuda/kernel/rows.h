@@ -117,8 +117,9 @@ class Reducer {
   using Lane = typename Reduction::Lane;
 
  public:
-  // `slot` numbers this reduction among those of the tape, and `pass` is the pass that feeds it.
-  HP_DEVICE Reducer(int pass, int slot) : pass_(pass), slot_(slot) {}
+  // `number` identifies this reduction among those of the tape, and `pass` is the pass that feeds
+  // it.
+  HP_DEVICE Reducer(int pass, int number) : pass_(pass), number_(number) {}
 
   template <int kRank, int kRowRank, int kWidth, typename Values>
   HP_DEVICE void Feed(const RowWalk<kRank, kRowRank, kWidth>& at, const Values& values) {
@@ -149,7 +150,7 @@ class Reducer {
  private:
   HP_DEVICE Lane& Partial(const Team& team, Word segment) const {
     const Header& header = team.header;
-    const Word index = (slot_ * header.items + team.row) * header.segments + segment;
+    const Word index = (number_ * header.items + team.row) * header.segments + segment;
     return Global<Lane>(header.partials + index * Word{sizeof(Word)});
   }
 
@@ -176,7 +177,7 @@ class Reducer {
   }
 
   int pass_;
-  int slot_;
+  int number_;
   Lane block_ = Reduction::Identity();
   Lane total_ = Reduction::Identity();
 };

@@ -13,7 +13,7 @@ namespace halfpipe::cuda {
 namespace {
 
 // Chunks are cut at multiples of a tensor-core tile, which also keeps them aligned.
-constexpr int64_t kTile = 128;
+constexpr int64_t kTensorCoreSide = 128;
 // With this many rows, a chunk of a wide product is about square.
 constexpr int64_t kPreferredRows = 2048;
 
@@ -134,9 +134,10 @@ Shape Multiplier::ChunkLimit(int64_t elements) const {
   const auto side = [&](const Operand& operand, int64_t most) {
     most = std::clamp<int64_t>(most, 1, kLongestGemmSide);
     if (operand.staged) most = std::min(most, staged_lines);
-    return std::min(shape_[operand.axis], RoundDownIfAbove(most, kTile));
+    return std::min(shape_[operand.axis], RoundDownIfAbove(most, kTensorCoreSide));
   };
-  const int64_t least_rows = side(left_, std::min(kPreferredRows, DivideUp(elements, kTile)));
+  const int64_t least_rows =
+      side(left_, std::min(kPreferredRows, DivideUp(elements, kTensorCoreSide)));
   const int64_t columns = side(right_, elements / least_rows);
   const int64_t rows = side(left_, elements / columns);
   int64_t batches = elements / (rows * columns);

@@ -102,4 +102,8 @@ absl::StatusOr<ScratchArray> SumsOf(const LaunchContext& launch, const Multiplie
   return sums;
 }
 
+std::unique_ptr<StepKernel> MakeKernel(const StepContext& context, const ProductStep& product) {
+  return std::make_unique<ProductKernel>(context, product);
+}
+
 }  // namespace halfpipe::cuda

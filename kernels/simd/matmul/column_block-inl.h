@@ -17,14 +17,14 @@ namespace halfpipe::simd::HWY_NAMESPACE {
 
 // NOLINTBEGIN(modernize-avoid-c-arrays): as a template argument, a vector loses its alignment.
 
-// Shuffles are cheap only within a 16-byte piece of a vector. This is the element count of one.
+// Shuffles are cheap only within a 16-byte subvector of a vector. This is the element count of one.
 template <typename T>
-inline constexpr int64_t kPiece = 16 / sizeof(T);
+inline constexpr int64_t kSubvector = 16 / sizeof(T);
 
-// Transposes the square matrices that the corresponding pieces of `kCount` vectors form, by
+// Transposes the square matrices that the corresponding subvectors of `kCount` vectors form, by
 // repeated perfect shuffles.
 template <class D, int64_t kCount>
-HWY_INLINE void TransposePieces(D d, hn::Vec<D> (&vectors)[kCount]) {
+HWY_INLINE void TransposeSubvectors(D d, hn::Vec<D> (&vectors)[kCount]) {
   HWY_UNROLL(3)
   for (int64_t done = 1; done < kCount; done *= 2) {
     hn::Vec<D> mixed[kCount];
@@ -38,26 +38,27 @@ HWY_INLINE void TransposePieces(D d, hn::Vec<D> (&vectors)[kCount]) {
   }
 }
 
-// A vector of pieces that lie `stride` elements apart.
+// A vector of subvectors that lie `stride` elements apart.
 template <class D>
-HWY_INLINE hn::Vec<D> LoadPieces(D d, const hn::TFromD<D>* first, int64_t stride) {
-  constexpr int64_t kPieces = hn::MaxLanes(D()) / kPiece<hn::TFromD<D>>;
-  if constexpr (kPieces <= 1) {
+HWY_INLINE hn::Vec<D> LoadSubvectors(D d, const hn::TFromD<D>* first, int64_t stride) {
+  constexpr int64_t kSubvectors = hn::MaxLanes(D()) / kSubvector<hn::TFromD<D>>;
+  if constexpr (kSubvectors <= 1) {
     return hn::Load(d, first);
   } else {
     const hn::Half<D> dh;
-    return hn::Combine(d, LoadPieces(dh, first + kPieces / 2 * stride, stride),
-                       LoadPieces(dh, first, stride));
+    return hn::Combine(d, LoadSubvectors(dh, first + kSubvectors / 2 * stride, stride),
+                       LoadSubvectors(dh, first, stride));
   }
 }
 
-// Transposes a block through a small staging array. Both sides must be multiples of kPiece. Each
-// column is read in one go, because columns are often a power of two apart and then evict each
-// other from L1. Read() transposes each square of pieces, and Row() gathers the pieces of one row.
+// Transposes a block through a small staging array. Both sides must be multiples of kSubvector.
+// Each column is read in one go, because columns are often a power of two apart and then evict each
+// other from L1. Read() transposes each square of subvectors, and Row() gathers the subvectors of
+// one row.
 template <typename T, int64_t kRows, int64_t kColumns>
 class ColumnBlock {
  public:
-  static constexpr int64_t kSide = kPiece<T>;
+  static constexpr int64_t kSide = kSubvector<T>;
 
   HWY_INLINE void Read(const T* from, int64_t column_stride) {
     const hn::CappedTag<Bits, kRows> d;
@@ -69,7 +70,7 @@ class ColumnBlock {
         for (int64_t i = 0; i < kSide; ++i, next += column_stride) {
           square[i] = hn::LoadU(d, reinterpret_cast<const Bits*>(next));
         }
-        TransposePieces<decltype(d), kSide>(d, square);
+        TransposeSubvectors<decltype(d), kSide>(d, square);
         HWY_UNROLL(8)
         for (int64_t i = 0; i < kSide; ++i) {
           hn::Store(square[i], d, staged_ + (column + i) * kRows + row);
@@ -82,7 +83,7 @@ class ColumnBlock {
   template <class DF>
   HWY_INLINE hn::Vec<DF> Row(DF df, int64_t first, int64_t i, int64_t column) const {
     const Bits* start = staged_ + (column / kSide * kSide + i) * kRows + first + column % kSide;
-    const auto bits = LoadPieces(hn::Rebind<Bits, DF>(), start, kSide * kRows);
+    const auto bits = LoadSubvectors(hn::Rebind<Bits, DF>(), start, kSide * kRows);
     if constexpr (sizeof(T) == sizeof(float)) {
       return hn::BitCast(df, bits);
     } else {

@@ -82,7 +82,7 @@ void CopyRows(const Copy<T> copy, Prefetcher& shared) {
 template <typename T, int64_t kRows, int64_t kColumns>
 HWY_NOINLINE void TransposeBlock(const T* from, int64_t column_stride, float* to, int64_t pitch,
                                  Prefetcher& ahead) {
-  constexpr int64_t kSide = kPiece<T>;
+  constexpr int64_t kSide = kSubvector<T>;
   ColumnBlock<T, kRows, kColumns> block;
   block.Read(from, column_stride);
   const hn::CappedTag<float, kColumns> df;
@@ -101,12 +101,12 @@ HWY_NOINLINE void TransposeBlock(const T* from, int64_t column_stride, float* to
 }
 
 template <typename T, int64_t kRows = kVectorLanes * sizeof(float) / sizeof(T),
-          int64_t kColumns = std::max(kPiece<T>, kVectorLanes)>
+          int64_t kColumns = std::max(kSubvector<T>, kVectorLanes)>
 void CopyColumns(const Copy<T> copy, Prefetcher& ahead) {
-  if constexpr (kRows > kPiece<T>) {
+  if constexpr (kRows > kSubvector<T>) {
     if (copy.rows < kRows) return CopyColumns<T, kRows / 2, kColumns>(copy, ahead);
   }
-  if constexpr (kColumns > kPiece<T>) {
+  if constexpr (kColumns > kSubvector<T>) {
     if (copy.columns < kColumns) return CopyColumns<T, kRows, kColumns / 2>(copy, ahead);
   }
   if (copy.rows < kRows || copy.columns < kColumns) return CopyElements(copy);

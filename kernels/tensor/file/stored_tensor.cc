@@ -13,6 +13,7 @@
 #include "kernels/base/check.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/tensor/visit.h"
+#include "kernels/tensor/visit_float.h"
 
 namespace halfpipe {
 namespace {
@@ -80,19 +81,7 @@ int32_t Convert(const std::byte* __restrict in, std::byte* __restrict out, int32
 
 template <typename From>
 Converter FloatConverter(DType to) {
-  switch (to) {
-    case DType::kF16:
-      return Convert<From, Half>;
-    case DType::kBf16:
-      return Convert<From, BFloat16>;
-    case DType::kF32:
-      return Convert<From, float>;
-    case DType::kI32:
-    case DType::kI64:
-    case DType::kBool:
-      break;
-  }
-  HP_UNREACHABLE();
+  return VisitFloatType(to, []<typename To>(To) -> Converter { return Convert<From, To>; });
 }
 
 // Null if the stored bytes are already right.
