@@ -31,9 +31,15 @@ include(${CMAKE_CURRENT_LIST_DIR}/precompiled_headers.cmake)
 
 if(HALFPIPE_BUILD_TESTS)
   enable_testing()
+  # Each test leaves a JUnit report here, in which .ci/run looks for skips.
+  set(halfpipe_reports ${PROJECT_BINARY_DIR}/reports)
   find_package(GTest REQUIRED)
   # Optimizing assertions takes far longer than running them.
   set(halfpipe_test_options -O0)
+  if(HALFPIPE_SANITIZE MATCHES "undefined")
+    # So does checking every pointer in them, and AddressSanitizer catches a bad one anyway.
+    list(APPEND halfpipe_test_options -fno-sanitize=alignment,null,pointer-overflow,vptr)
+  endif()
   halfpipe_header_set(test HEADERS <gmock/gmock.h> <gtest/gtest.h> LINK GTest::gmock
                       OPTIONS ${halfpipe_test_options})
 endif()
@@ -80,6 +86,6 @@ function(halfpipe_test name)
   halfpipe_use_header_set(${name}_test test)
   target_link_libraries(${name}_test PRIVATE ${arg_DEPS} GTest::gmock GTest::gtest_main)
   set_target_properties(${name}_test PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/test)
-  add_test(NAME ${name} COMMAND ${name}_test)
+  add_test(NAME ${name} COMMAND ${name}_test --gtest_output=xml:${halfpipe_reports}/${name}.xml)
   set_tests_properties(${name} PROPERTIES TIMEOUT 900)
 endfunction()

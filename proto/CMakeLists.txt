@@ -36,6 +36,12 @@ function(halfpipe_generate name)
   halfpipe_library(${name} SOURCES ${stem}.h ${stem}.cc PUBLIC ${arg_PUBLIC} ${runtime})
   target_include_directories(halfpipe_${name} SYSTEM PUBLIC $<BUILD_INTERFACE:${out}>)
   set_source_files_properties(${stem}.cc PROPERTIES COMPILE_OPTIONS -w)
+  if(HALFPIPE_SANITIZE MATCHES "undefined" AND NOT HALFPIPE_SANITIZE MATCHES "fuzzer")
+    # Optimizing generated code, and checking it for undefined behaviour, takes minutes and would
+    # find only protoc's faults.
+    set_source_files_properties(${stem}.cc PROPERTIES COMPILE_OPTIONS "-w;-O0;-fno-sanitize=undefined"
+                                SKIP_PRECOMPILE_HEADERS ON)
+  endif()
 endfunction()
 
 # Messages, and their conversion to and from tensors. Needs no gRPC.
@@ -53,5 +59,7 @@ halfpipe_library(tls_files
   PRIVATE OpenSSL::SSL absl::strings)
 
 halfpipe_test(trailers SOURCES rpc_test.cc DEPS halfpipe_proto absl::cord)
+# gRPC adds -pthread, with which the tests' precompiled headers were not built.
+set_source_files_properties(rpc_test.cc PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
 halfpipe_test(tls_files SOURCES tls_files_test.cc DEPS halfpipe_tls_files)
 halfpipe_test(proto SOURCES convert_test.cc DEPS halfpipe_messages halfpipe_content_name)

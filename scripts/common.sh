@@ -79,10 +79,20 @@ use_conda_program() {
 
 use_grpcurl() { use_conda_program grpcurl grpcurl; }
 
-# configure PRESET: prepares build/PRESET, and shows CMake's output only if it fails.
+# Without a CUDA toolkit on this machine, installs the parts of one that the build and the tests use.
+use_cuda_toolkit() {
+  if [[ -n ${CUDAToolkit_ROOT:-} || -d /usr/local/cuda ]] || command -v nvcc >/dev/null; then return; fi
+  local platform=linux-64
+  [[ $(uname -m) == x86_64 ]] || platform=linux-$(uname -m)
+  CUDAToolkit_ROOT=$(conda_prefix cuda cuda-version=13.0 cuda-{cudart,driver,nvrtc}-dev \
+    cuda-nvcc-tools "cuda-crt-dev_$platform" libcublas-dev)
+  export CUDAToolkit_ROOT
+}
+
+# configure PRESET [CMAKE_OPTION...]: prepares build/PRESET, and shows CMake's output only if it fails.
 configure() {
   local output
-  output=$(cmake -S "$root" --preset "$1" 2>&1) || die "$output"
+  output=$(cmake -S "$root" --preset "$@" 2>&1) || die "$output"
 }
 
 # build PRESET [TARGET...]

@@ -14,6 +14,7 @@ endif()
 file(GLOB python_tests CONFIGURE_DEPENDS test_*.py)
 foreach(file IN LISTS python_tests)
   cmake_path(GET file STEM name)
-  add_test(NAME ${name} COMMAND python3 -m pytest --quiet -rs -p no:cacheprovider ${file})
+  add_test(NAME ${name} COMMAND python3 -m pytest --quiet -rs -p no:cacheprovider
+                                --junitxml=${halfpipe_reports}/${name}.xml ${file})
   set_tests_properties(${name} PROPERTIES ENVIRONMENT HALFPIPE_BIN=${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
 endforeach()

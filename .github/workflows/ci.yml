@@ -22,4 +22,4 @@ jobs:
       - run: >-
           docker run --rm --volume "$PWD:/src"
           --env GIT_CONFIG_COUNT=1 --env GIT_CONFIG_KEY_0=safe.directory --env GIT_CONFIG_VALUE_0=/src
-          debian:12 /src/.ci/run
+          --user root mambaorg/micromamba:debian12-slim /src/.ci/run

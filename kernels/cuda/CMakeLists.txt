@@ -6,6 +6,7 @@ option(HALFPIPE_CUDA "Build the CUDA device" ${CUDAToolkit_FOUND})
 
 if(NOT HALFPIPE_CUDA)
   halfpipe_library(cuda SOURCES without_toolkit.cc PUBLIC halfpipe_runtime)
+  halfpipe_test(cuda SOURCES without_toolkit_test.cc)
   return()
 endif()
 if(NOT CUDAToolkit_FOUND)
