@@ -58,8 +58,9 @@ class DotsStrategy final : public Strategy {
   // if the batch fills the vectors well and K is too large for SmallBatch().
   bool IsFastFor(const Batch& shape) const override {
     const Product& product = shape.first;
-    if (product.rows * product.columns == 1) return shape.count > 1;
-    return shape.count >= 8 && product.depth >= 256;
+    const int64_t sums = product.rows * product.columns;
+    if (sums == 1) return shape.count > 1;
+    return shape.count >= 4 * sums && product.depth >= 256;
   }
 
   Tiling TilingFor(const Batch& shape) const override {
