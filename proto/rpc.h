@@ -17,7 +17,7 @@ inline constexpr const char* kInstanceIdKey = "halfpipe-instance-id";
 // In a call's trailing metadata, the id that the server's log lines about it carry.
 inline constexpr const char* kRequestIdKey = "halfpipe-request-id";
 // In the trailing metadata of each call that the server ends as RESOURCE_EXHAUSTED: whether it
-// refused the call for the size of its messages, which RunStream would send in chunks.
+// had no room for one of the call's messages, which RunStream would send in chunks.
 inline constexpr const char* kTryStreamKey = "halfpipe-try-stream";
 inline constexpr const char* kTryStreamYes = "yes";
 inline constexpr const char* kTryStreamNo = "no";

@@ -186,6 +186,21 @@ def test_a_failure_names_its_cause_and_changes_nothing(server, folder, arguments
     assert server.names("bad.") == []
 
 
+@pytest.mark.parametrize("unread", ["a", "z"])
+def test_out_is_checked_first_when_a_stored_input_hides_a_resident_one(server, folder, unread):
+    server.run("ones([7])", store={"result": "hidden"})
+    result = server.cli(
+        "run",
+        "p = x + hidden; q = 2; return p, q",
+        *(f"{name}=x.npy" for name in ("x", "hidden", unread)),
+        f"--store=hidden=bad.hidden,{unread}=bad.unread",
+        "--out=one.npy",
+        check=False,
+    )
+    fails(result, ".safetensors")
+    assert server.names("bad.") == []
+
+
 def test_a_full_stdout_is_a_failure(server):
     with open("/dev/full", "w") as full:
         result = server.cli("run", "1", stdout=full, check=False)

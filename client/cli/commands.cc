@@ -100,22 +100,20 @@ absl::StatusOr<RunOptions> ReadRunOptions(const Invocation& call) {
   return options;
 }
 
-// Explain has no `store`, so it refuses an input that is sent only to be stored. This leaves out
-// each stored input in turn, and puts it back if the program then lacks it.
+// Explain has no `store`, so it refuses an input that is sent only to be stored. It names the first
+// such input, so leaving out a later one changes nothing, and leaving out the last one that remains
+// succeeds. An input whose absence makes any other difference is one that the program reads.
 absl::StatusOr<Explanation> ExplainRun(const Client& client, const Job& job,
                                        const RunOptions& options) {
   Inputs inputs = job.inputs;
   absl::StatusOr<Explanation> plan = client.Explain(job.program, inputs, {options.deadline});
-  for (const auto& [source, name] : options.store) {
+  for (auto stored = options.store.rbegin(); stored != options.store.rend(); ++stored) {
     if (!absl::IsInvalidArgument(plan.status())) break;
-    auto input = inputs.extract(source);
+    auto input = inputs.extract(stored->first);
     if (input.empty()) continue;
     absl::StatusOr<Explanation> without = client.Explain(job.program, inputs, {options.deadline});
-    if (absl::IsNotFound(without.status())) {
-      inputs.insert(std::move(input));
-    } else {
-      plan = std::move(without);
-    }
+    if (without.ok()) return without;
+    if (without.status() != plan.status()) inputs.insert(std::move(input));
   }
   return plan;
 }

@@ -46,7 +46,7 @@ class CpuRunner final : public Runner {
       }
     }
     slots_.assign(stage_->banding.slots, {});
-    HP_ASSIGN_OR_RETURN(slot_memory_, AllocateBytes(stage_->slot_bytes * stage_->banding.slots));
+    HP_ASSIGN_OR_RETURN(slot_memory_, AllocateBytes(stage_->slot.bytes() * stage_->banding.slots));
     return stage_->banding;
   }
 
@@ -100,7 +100,7 @@ class CpuRunner final : public Runner {
   }
 
   std::byte* SlotStart(const Band& band) const {
-    return slot_memory_.get() + band.slot * stage_->slot_bytes;
+    return slot_memory_.get() + band.slot * stage_->slot.bytes();
   }
 
   Region RegionOf(BufferId id, const Band& band) {
@@ -108,7 +108,7 @@ class CpuRunner final : public Runner {
     if (!buffer.band_local || whole_[id].data() != nullptr) {
       return {.data = whole_[id].mutable_data(), .is_whole = true};
     }
-    std::byte* data = buffer.cell >= 0 ? SlotStart(band) + stage_->cell_offsets[buffer.cell]
+    std::byte* data = buffer.cell >= 0 ? SlotStart(band) + stage_->slot.cell_offset(buffer.cell)
                                        : slots_[band.slot].at(id).mutable_data();
     return {data, band.begin * (buffer.elements / stage_rows_)};
   }
@@ -159,7 +159,7 @@ int64_t PeakBytes(const Job& job, const LoweredPlan& lowered) {
       const int64_t bytes = plan.buffers[id].bytes();
       held += job.HoldsWhole(id) ? bytes : bytes / rows * unsent_rows;
     }
-    peak = std::max(peak, held + stage.slot_bytes * stage.banding.slots);
+    peak = std::max(peak, held + stage.slot.bytes() * stage.banding.slots);
     for (const BufferId id : plan.stages[index].released) held -= plan.buffers[id].bytes();
   }
   return peak;

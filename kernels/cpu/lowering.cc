@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <numeric>
-#include <utility>
 
 #include "kernels/base/status_macros.h"
 #include "kernels/tensor/memory.h"
@@ -44,17 +43,21 @@ absl::StatusOr<double> LowerStage(const Plan& plan, const Stage& stage, int thre
   constexpr int64_t kNanosecondsPerInstruction = 500;
   meter.Hold(std::ssize(stage.cell_row_bytes) * kGrowingBytes<int64_t>);
   double seconds = 0;
-  RowNeeds row;
+  RowNeeds row{.bytes = std::reduce(stage.cell_row_bytes.begin(), stage.cell_row_bytes.end())};
+  for (const BufferId id : stage.allocated) row.bytes += plan.buffers[id].bytes() / stage.rows;
+  const int64_t most_band_rows =
+      std::clamp<int64_t>(kMostBandBytes / std::max<int64_t>(row.bytes, 1), 1, stage.rows);
   for (const Step& step : stage.steps) {
+    const int64_t step_rows = stage.RowsOf(step);
+    const StepContext context{plan, step, tuning, most_band_rows * step_rows};
     const Kernel& kernel = *lowered.kernels.emplace_back(
-        step.Visit([&](const auto& kind) { return MakeKernel({plan, step, tuning}, kind); }));
+        step.Visit([&](const auto& kind) { return MakeKernel(context, kind); }));
     const Kernel::Needs needs = kernel.needs();
     meter.Hold(kernel.footprint_bytes() + kAllocationOverhead +
                kGrowingBytes<std::unique_ptr<Kernel>> +
                needs.passes * kGrowingBytes<LoweredStage::Pass>);
     HP_RETURN_IF_ERROR(
         meter.Spend(needs.passes * std::ssize(step.tape) * kNanosecondsPerInstruction));
-    const int64_t step_rows = stage.RowsOf(step);
     for (int pass = 0; pass < needs.passes; ++pass)
       lowered.passes.push_back({&kernel, pass, step_rows});
     row.workspace_bytes = std::max(row.workspace_bytes, needs.workspace_row_bytes * step_rows);
@@ -69,19 +72,12 @@ absl::StatusOr<double> LowerStage(const Plan& plan, const Stage& stage, int thre
     const int64_t row_elements = stage.RowsOf(stage.steps.back());
     row.row_multiple = kCacheLineBytes / std::gcd(kCacheLineBytes, row_elements);
   }
-  row.bytes =
-      std::reduce(stage.cell_row_bytes.begin(), stage.cell_row_bytes.end(), row.workspace_bytes);
-  for (const BufferId id : stage.allocated) row.bytes += plan.buffers[id].bytes() / stage.rows;
+  row.bytes += row.workspace_bytes;
 
   lowered.banding = BandsFor(stage.rows, row, threads);
   lowered.banding.passes = static_cast<int>(lowered.passes.size());
-  const auto reserve = [&](int64_t row_bytes) {
-    const int64_t bytes = RoundUp(row_bytes * lowered.banding.rows, kCacheLineBytes);
-    return std::exchange(lowered.slot_bytes, lowered.slot_bytes + bytes);
-  };
-  for (const int64_t row_bytes : stage.cell_row_bytes)
-    lowered.cell_offsets.push_back(reserve(row_bytes));
-  lowered.workspace_offset = reserve(row.workspace_bytes);
+  lowered.slot = SlotLayout(stage, lowered.banding.rows, kCacheLineBytes);
+  lowered.workspace_offset = lowered.slot.Add(row.workspace_bytes);
   return seconds;
 }
 

@@ -7,6 +7,7 @@
 
 #include "kernels/cpu/common/kernel.h"
 #include "kernels/runtime/device.h"
+#include "kernels/runtime/slot_layout.h"
 
 namespace halfpipe::cpu {
 
@@ -21,9 +22,8 @@ struct LoweredStage {
   std::vector<Pass> passes;
   Banding banding;
   // The layout of a slot's memory, in bytes: the band's cells, and then the kernels' workspace.
-  std::vector<int64_t> cell_offsets;
+  SlotLayout slot;
   int64_t workspace_offset = 0;
-  int64_t slot_bytes = 0;
 };
 
 struct LoweredPlan {

@@ -152,16 +152,15 @@ TEST_P(Strategies, PairsKeepASubnormalThatCancellationLeaves) {
 
 TEST(Strategy, FollowsFromTheShapeAndTheLayout) {
   if (simd::BestMicrokernels().lanes < 8) GTEST_SKIP() << "this CPU has no vectors of 8 floats";
-  const InputTypes types = {{"w", {kF16, {4096, 1024}}},
-                            {"x", {kF16, {512, 1024}}},
-                            {"tiny", {kF16, {1000, 4, 4}}},
-                            {"small", {kF16, {1000, 16, 16}}},
-                            {"v", {kF16, {1 << 20}}}};
+  const InputTypes types = {{"w", {kF16, {4096, 1024}}},      {"x", {kF16, {512, 1024}}},
+                            {"tiny", {kF16, {1000, 4, 4}}},   {"small", {kF16, {1000, 16, 16}}},
+                            {"wide", {kF16, {128, 1 << 20}}}, {"v", {kF16, {1 << 20}}}};
   for (const auto& [expression, strategy] : std::map<std::string, std::string>{
            {"x @ w.T", "packed panels"},
            {"x[:2] @ w.T", "streaming columns"},
            {"topk(x[0] @ w.T, 5)[1]", "streaming columns"},
            {"x[:2, :512] @ x", "streaming rows"},
+           {"f32(x[:32, :128] @ wide)", "streaming rows"},  // in bands of four rows
            {"w @ x[0]", "streaming columns, transposed"},
            {"tiny @ tiny", "small batch across lanes"},
            {"small @ small", "small batch"},

@@ -98,7 +98,7 @@ class Estimator {
       (buffer.written_in_order ? by_bands : host_bytes_) += buffer.bytes();
     }
     host_bytes_ += std::min(by_bands, layout.streamed_bytes * layout.banding.unsent_bands());
-    peak_bytes_ = std::max(peak_bytes_, live_bytes_ + layout.slot_bytes * layout.banding.slots);
+    peak_bytes_ = std::max(peak_bytes_, live_bytes_ + layout.slot.bytes() * layout.banding.slots);
     for (const BufferId id : stage.released) live_bytes_ -= plan_.buffers[id].bytes();
   }
 

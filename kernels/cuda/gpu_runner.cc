@@ -64,7 +64,7 @@ class GpuRunner final : public Runner {
     };
     layout_ = LayOutStage(job_, stage, lowered_->stages[stage], gpu_->tuning(), must_upload);
     HP_ASSIGN_OR_RETURN(slots_,
-                        gpu_->context().Allocate(layout_.slot_bytes * layout_.banding.slots));
+                        gpu_->context().Allocate(layout_.slot.bytes() * layout_.banding.slots));
     return layout_.banding;
   }
 
@@ -213,8 +213,8 @@ class GpuRunner final : public Runner {
     const Buffer& buffer = plan_.buffers[id];
     const int64_t row_bytes = buffer.bytes() / plan_.stages[band.stage].rows;
     const int64_t offset =
-        buffer.cell >= 0 ? layout_.cell_offsets[buffer.cell] : layout_.output_offsets.at(id);
-    return slots_.address() + band.slot * layout_.slot_bytes + offset - band.begin * row_bytes;
+        buffer.cell >= 0 ? layout_.slot.cell_offset(buffer.cell) : layout_.output_offsets.at(id);
+    return slots_.address() + band.slot * layout_.slot.bytes() + offset - band.begin * row_bytes;
   }
 
   std::vector<View> ViewsOf(const Step& step, const Band& band, const Box& box) const {

@@ -43,7 +43,7 @@ absl::Status AddStage(const Plan& plan, const Stage& stage, Sources& sources, Lo
   result.kernels.reserve(stage.steps.size());
   for (const Step& step : stage.steps) {
     const StepKernel& kernel = *result.kernels.emplace_back(
-        step.Visit([&](const auto& kind) { return MakeKernel({plan, step}, kind); }));
+        step.Visit([&](const auto& kind) { return MakeKernel({plan.buffers, step}, kind); }));
     for (const std::string* source : kernel.sources()) sources.Add(*source);
     meter.Hold(kernel.footprint_bytes() + kAllocationOverhead);
     HP_RETURN_IF_ERROR(meter.Spend(std::ssize(step.tape) * kNanosecondsPerInstruction));

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <numeric>
-#include <utility>
 
 #include "kernels/cuda/kernel/abi.h"
 
@@ -57,16 +56,10 @@ StageLayout LayOutStage(const Job& job, int index, const LoweredStage& lowered,
       static_cast<int>(std::min<int64_t>(tuning.streams, DivideUp(stage.rows, rows)));
   layout.streamed_bytes = streamed / stage.rows * rows;
 
-  const auto reserve = [&](int64_t row_bytes) {
-    const int64_t bytes = RoundUp(row_bytes * rows, kAlignment);
-    return std::exchange(layout.slot_bytes, layout.slot_bytes + bytes);
-  };
-  for (const int64_t row_bytes : stage.cell_row_bytes) {
-    layout.cell_offsets.push_back(reserve(row_bytes));
-  }
+  layout.slot = SlotLayout(stage, rows, kAlignment);
   for (const BufferId id : stage.allocated) {
     if (job.HoldsWhole(id)) continue;
-    layout.output_offsets[id] = reserve(plan.buffers[id].bytes() / stage.rows);
+    layout.output_offsets[id] = layout.slot.Add(plan.buffers[id].bytes() / stage.rows);
   }
   return layout;
 }

@@ -3,20 +3,19 @@
 
 #include <cstdint>
 #include <map>
-#include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "kernels/cuda/driver/tuning.h"
 #include "kernels/cuda/lowering.h"
 #include "kernels/runtime/device.h"
+#include "kernels/runtime/slot_layout.h"
 
 namespace halfpipe::cuda {
 
 struct StageLayout {
   Banding banding;
-  int64_t slot_bytes = 0;
-  // Within a slot: where each of the stage's cells starts, and each output that is not held whole.
-  std::vector<int64_t> cell_offsets;
+  SlotLayout slot;
+  // Where in a slot each output that is not held whole starts.
   std::map<BufferId, int64_t> output_offsets;
   // The bytes of streamed output that one band downloads.
   int64_t streamed_bytes = 0;

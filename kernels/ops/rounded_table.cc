@@ -10,6 +10,7 @@
 #include "halfpipe/half.h"
 #include "kernels/base/check.h"
 #include "kernels/ops/definitions.h"
+#include "kernels/tensor/visit.h"
 
 namespace halfpipe {
 namespace {
@@ -47,18 +48,7 @@ const uint16_t* TableOf(Op function) {
 
 const uint16_t* RoundedTable(Op function, DType dtype) {
   HP_DCHECK(IsRoundedFunction(function));
-  switch (dtype) {
-    case DType::kF16:
-      return TableOf<Half>(function);
-    case DType::kBf16:
-      return TableOf<BFloat16>(function);
-    case DType::kF32:
-    case DType::kI32:
-    case DType::kI64:
-    case DType::kBool:
-      break;
-  }
-  HP_UNREACHABLE();
+  return VisitHalfType(dtype, [&]<typename T>(T) { return TableOf<T>(function); });
 }
 
 }  // namespace halfpipe

@@ -333,9 +333,12 @@ class Execution::State {
     }
     if (buffer.role == Buffer::Role::kComputed) return runner_->Keep(output);
     if (buffer.role == Buffer::Role::kBinding) {
-      return TensorHandle(output.type, job_.arguments[buffer.index].handle.storage());
+      const TensorHandle& argument = job_.arguments[buffer.index].handle;
+      if (argument.type() == output.type) return argument;
     }
-    return TensorHandle(plan_.literals[buffer.index].Slice(0, output.type.shape));
+    // A reshape counts in row-major order, whatever the layout of the argument's storage.
+    HP_ASSIGN_OR_RETURN(const Tensor input, InputOnHost(buffer));
+    return TensorHandle(input.Slice(0, output.type.shape));
   }
 
   Device& device_;

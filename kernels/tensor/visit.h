@@ -6,6 +6,7 @@
 
 #include "halfpipe/dtype.h"
 #include "halfpipe/half.h"
+#include "kernels/base/check.h"
 
 namespace halfpipe {
 
@@ -30,6 +31,29 @@ decltype(auto) VisitDType(DType dtype, Visitor visitor) {
       break;
   }
   return visitor(bool{});
+}
+
+// The same for a `dtype` that is f16 or bf16. Any other aborts.
+template <typename Visitor>
+decltype(auto) VisitHalfType(DType dtype, Visitor visitor) {
+  switch (dtype) {
+    case DType::kF16:
+      return visitor(Half{});
+    case DType::kBf16:
+      return visitor(BFloat16{});
+    case DType::kF32:
+    case DType::kI32:
+    case DType::kI64:
+    case DType::kBool:
+      break;
+  }
+  HP_UNREACHABLE();
+}
+
+// The same for one that may also be f32.
+template <typename Visitor>
+decltype(auto) VisitFloatType(DType dtype, Visitor visitor) {
+  return dtype == DType::kF32 ? visitor(float{}) : VisitHalfType(dtype, visitor);
 }
 
 // A new type must join this switch, and then the value just past the list is a type.

@@ -81,8 +81,8 @@ class Handler : public std::enable_shared_from_this<Handler> {
   virtual void OnHealthChanged() {}
   // Called once, however the call ends, and before the status is sent to the client.
   virtual void OnEnded(const absl::Status& /*status*/) {}
-  // Whether the call has passed admission, and so has its memory and its queue slot. Load shedding
-  // spares such a call where it can.
+  // Whether the call has passed admission, and so has its memory and its place in the queue. Load
+  // shedding spares such a call where it can.
   virtual bool admitted() const { return false; }
 
   // Runs `work` on a background thread, so that it does not block gRPC's threads. `bytes` is about

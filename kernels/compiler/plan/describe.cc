@@ -38,6 +38,10 @@ class Describer {
 
     std::vector<std::string> reads;
     std::vector<std::string> writes;
+    if (const ProductStep* product = step.product()) {
+      reads = {NameOf(step.accesses[product->left.access].buffer),
+               NameOf(step.accesses[product->right.access].buffer)};
+    }
     for (const Access& access : step.accesses) {
       const BufferId id = access.buffer;
       if (id == kNoBuffer) continue;

@@ -61,7 +61,7 @@ std::optional<FactorSources> FindFactors(const Nodes& nodes, const Node& product
   const int earlier = std::min(*m_axis, *n_axis);
   if (later != kNoAxis && later != last) return std::nullopt;
   if (earlier != kNoAxis && earlier != last - 1) return std::nullopt;
-  if (later == kNoAxis && group.has_top_k()) return std::nullopt;
+  if (later == kNoAxis && group.is<Group::TopK>()) return std::nullopt;
 
   const int64_t depth = nodes[product.operands[0]].type.shape.back();
   const auto factor = [&](NodeId operand, size_t depth_axis, NodeId& source) {
@@ -81,7 +81,7 @@ std::optional<FactorSources> FindFactors(const Nodes& nodes, const Node& product
 
   // If the group reads the product transposed, it computes b.T @ a.T, which has the same bits. A
   // single column is not turned into a single row, which could not be cut into bands.
-  const bool transposed = *m_axis > *n_axis && (*n_axis != kNoAxis || group.has_top_k());
+  const bool transposed = *m_axis > *n_axis && (*n_axis != kNoAxis || group.is<Group::TopK>());
   result.product = {*std::move(left), *std::move(right), depth, transposed || *n_axis != kNoAxis};
   if (transposed) {
     std::swap(result.product.left, result.product.right);

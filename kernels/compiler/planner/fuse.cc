@@ -12,6 +12,7 @@
 #include <span>
 #include <utility>
 
+#include "kernels/base/check.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/compiler/planner/factors.h"
 #include "kernels/compiler/planner/group.h"
@@ -355,7 +356,9 @@ class Fuser {
     for (const Access& store : demands_[id].stores) {
       group.AddStore(root.term, {store.buffer, group.Squeeze(shape, store.layout)});
     }
-    TryDefine(id, root);  // cannot fail: the group has room, and has the node's shape
+    // The group has room, and has the node's shape.
+    const bool defined = TryDefine(id, root);
+    HP_DCHECK(defined);
   }
 
   // Horizontal fusion: a recent group of the same shape that can compute this output in the same
@@ -369,7 +372,7 @@ class Fuser {
     for (int index = youngest; index > std::max(demands_[id].reader, youngest - kRecentGroups);
          --index) {
       const Group& group = groups_[index];
-      if (group.shape() == shape && group.has_room() && !group.has_top_k() &&
+      if (group.shape() == shape && group.has_room() && group.takes_stores() &&
           CanShareKernel(traits_[id].anchor, group_anchors_[index])) {
         return index;
       }
@@ -470,7 +473,7 @@ class Fuser {
 
   bool DefineProduct(const Node& node, int index, Group::Term& term) {
     Group& group = groups_[index];
-    if (group.has_product() || (group.row_rank() > 0 && !group.has_top_k())) return false;
+    if (!group.takes_product()) return false;
     std::optional<FactorSources> found = FindFactors(nodes_, node, group, term.layout);
     if (!found) return false;
     Group::Product& product = found->product;

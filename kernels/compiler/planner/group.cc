@@ -4,6 +4,8 @@
 #include <span>
 #include <utility>
 
+#include "kernels/base/check.h"
+
 namespace halfpipe {
 namespace {
 
@@ -81,7 +83,7 @@ std::pair<int, bool> Group::TermFor(NodeId node, const Layout& layout) {
 }
 
 bool Group::CanStore(const Layout& layout, int64_t elements) const {
-  if (has_top_k()) return false;
+  if (!takes_stores()) return false;
   Shape shape = shape_;
   Layout visited = layout;
   if (AllZero(std::span(layout.strides).last(row_rank_))) {
@@ -94,8 +96,18 @@ bool Group::CanStore(const Layout& layout, int64_t elements) const {
 void Group::AddStore(int term, Access access) { Append(stores_, {term, std::move(access)}); }
 
 void Group::SetTopK(TopK top_k) {
-  top_k_ = std::move(top_k);
+  HP_DCHECK(is<Map>() && stores_.empty());
+  kind_ = std::move(top_k);
   row_rank_ = 1;
+}
+
+void Group::SetProduct(Product product) {
+  HP_DCHECK(takes_product());
+  if (TopK* top_k = std::get_if<TopK>(&kind_)) {
+    top_k->source = std::move(product);
+  } else {
+    kind_ = std::move(product);
+  }
 }
 
 bool Group::EndsWithRow(const Layout& layout, const Shape& row_shape) const {
@@ -105,7 +117,7 @@ bool Group::EndsWithRow(const Layout& layout, const Shape& row_shape) const {
 }
 
 bool Group::CanReduce(const Layout& layout, const Shape& row_shape) const {
-  if (has_product() || has_top_k()) return false;
+  if (!is<Map>() && !is<Reduce>()) return false;
   // A stride of 0 outside the row would have the same row reduced again and again.
   const std::span strides(layout.strides);
   if (!EndsWithRow(layout, row_shape)) return row_rank_ == 0 && NoneZero(strides);
@@ -114,6 +126,7 @@ bool Group::CanReduce(const Layout& layout, const Shape& row_shape) const {
 }
 
 void Group::StartReducing(const Layout& layout, const Shape& row_shape) {
+  kind_ = Reduce();
   row_rank_ = static_cast<int>(row_shape.size());
   if (EndsWithRow(layout, row_shape)) return;
   shape_.insert(shape_.end(), row_shape.begin(), row_shape.end());
@@ -162,37 +175,45 @@ void Group::EmitStore(const Store& store, DType dtype, std::vector<int>& emitted
                        .argument = step.AddAccess(Written(store.access))});
 }
 
+MapStep Group::Finish(const Map& /*map*/, std::vector<int>& /*emitted*/, Step& step) const {
+  if (step.fused.empty()) step.fused.emplace_back("copy");
+  return {source_shape_};
+}
+
+ReduceStep Group::Finish(const Reduce& /*reduce*/, std::vector<int>& /*emitted*/,
+                         Step& step) const {
+  MarkPerRow(step);
+  return {};
+}
+
+ProductStep Group::Finish(const Product& product, std::vector<int>& /*emitted*/, Step& step) const {
+  const auto add = [&](const Factor& factor) {
+    return ProductStep::Factor{step.AddAccess(factor.access), factor.depth_stride};
+  };
+  const ProductStep finished{add(product.left), add(product.right), product.depth};
+  step.row_rank = 1;
+  if (!product.has_columns) step.InsertUnitAxis(step.shape.size());
+  return finished;
+}
+
+TopKStep Group::Finish(const TopK& top_k, std::vector<int>& emitted, Step& step) const {
+  const int scores = Emit(top_k.scores, emitted, step);
+  step.tape.push_back(
+      {.kind = Kind::kYield, .lane = step.tape[scores].lane, .operands = {scores, -1, -1}});
+  step.fused.emplace_back("topk");
+  TopKStep finished{top_k.k, step.AddAccess(Written(top_k.values)),
+                    step.AddAccess(Written(top_k.positions))};
+  if (top_k.source) finished.source = Finish(*top_k.source, emitted, step);
+  return finished;
+}
+
 Step Group::ToStep(const std::vector<Buffer>& buffers) const {
-  Step step{{.shape = shape_, .row_rank = product_ ? 1 : row_rank_}};
-  std::optional<ProductStep> product;
-  if (product_) {
-    const auto add = [&](const Factor& factor) {
-      return ProductStep::Factor{step.AddAccess(factor.access), factor.depth_stride};
-    };
-    product = {add(product_->left), add(product_->right), product_->depth};
-  }
+  Step step{{.shape = shape_, .row_rank = row_rank_}};
   std::vector<int> emitted(terms_.size(), -1);
   for (const Store& store : stores_) {
     EmitStore(store, buffers[store.access.buffer].dtype, emitted, step);
   }
-
-  if (top_k_) {
-    const int scores = Emit(top_k_->scores, emitted, step);
-    step.tape.push_back(
-        {.kind = Kind::kYield, .lane = step.tape[scores].lane, .operands = {scores, -1, -1}});
-    step.fused.emplace_back("topk");
-    step.kind = TopKStep{top_k_->k, step.AddAccess(Written(top_k_->values)),
-                         step.AddAccess(Written(top_k_->positions)), product};
-  } else if (product) {
-    step.kind = *product;
-  } else if (row_rank_ > 0) {
-    step.kind = ReduceStep();
-    MarkPerRow(step);
-  } else {
-    step.kind = MapStep{source_shape_};
-    if (step.fused.empty()) step.fused.emplace_back("copy");
-  }
-  if (product_ && !product_->has_columns) step.InsertUnitAxis(step.shape.size());
+  std::visit([&](const auto& kind) { step.kind = Finish(kind, emitted, step); }, kind_);
   step.MergeAxes();
   return step;
 }

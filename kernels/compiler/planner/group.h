@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <variant>
 #include <vector>
 
 #include "kernels/compiler/plan/plan.h"
@@ -32,6 +33,9 @@ class Group {
     Access access;
     int64_t depth_stride = 0;
   };
+  // The kinds of step that a group can become. It starts as a Map.
+  struct Map {};
+  struct Reduce {};
   struct Product {
     Factor left;
     Factor right;
@@ -43,6 +47,7 @@ class Group {
     int64_t k = 1;
     Access values;
     Access positions;
+    std::optional<Product> source;
   };
 
   // The group charges its own memory to `meter`.
@@ -50,8 +55,14 @@ class Group {
 
   const Shape& shape() const { return shape_; }
   int row_rank() const { return row_rank_; }
-  bool has_product() const { return product_.has_value(); }
-  bool has_top_k() const { return top_k_.has_value(); }
+  template <typename Kind>
+  bool is() const {
+    return std::holds_alternative<Kind>(kind_);
+  }
+  // These two, and CanReduce(), name the kinds that allow something. So a new kind fuses nothing
+  // but elementwise producers until it is listed.
+  bool takes_stores() const { return is<Map>() || is<Reduce>() || is<Product>(); }
+  bool takes_product() const { return is<Map>() || (is<TopK>() && !std::get<TopK>(kind_).source); }
   // Whether more terms may be added. The limit bounds a kernel's registers, arguments and compile
   // time.
   bool has_room() const;
@@ -67,7 +78,7 @@ class Group {
   bool CanStore(const Layout& layout, int64_t elements) const;
   void AddStore(int term, Access access);
   void SetTopK(TopK top_k);
-  void SetProduct(Product product) { product_ = std::move(product); }
+  void SetProduct(Product product);
 
   // Whether the group can reduce rows of `row_shape`, one for each element that `layout` reads.
   bool CanReduce(const Layout& layout, const Shape& row_shape) const;
@@ -89,6 +100,11 @@ class Group {
   // tape. `emitted` holds that position for each term, or -1.
   int Emit(int index, std::vector<int>& emitted, Step& step) const;
   void EmitStore(const Store& store, DType dtype, std::vector<int>& emitted, Step& step) const;
+  // For each kind: completes a step whose stores have been emitted, and returns its parameters.
+  MapStep Finish(const Map& map, std::vector<int>& emitted, Step& step) const;
+  ReduceStep Finish(const Reduce& reduce, std::vector<int>& emitted, Step& step) const;
+  ProductStep Finish(const Product& product, std::vector<int>& emitted, Step& step) const;
+  TopKStep Finish(const TopK& top_k, std::vector<int>& emitted, Step& step) const;
 
   template <typename T>
   void Append(std::vector<T>& vector, T element);
@@ -99,8 +115,7 @@ class Group {
   int row_rank_ = 0;
   std::vector<Term> terms_;
   std::vector<Store> stores_;  // none with a top-k
-  std::optional<Product> product_;
-  std::optional<TopK> top_k_;
+  std::variant<Map, Reduce, Product, TopK> kind_;
 };
 
 Shape WithoutUnitAxes(const Shape& shape);

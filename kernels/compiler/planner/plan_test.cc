@@ -79,8 +79,9 @@ TEST(Plan, ScratchDoesNotGrowWithDepth) {
 }
 
 TEST(Plan, DescribesWhatWasFused) {
-  EXPECT_THAT(DescribeKernels(PlanOf("y = gelu(x @ w.T + b)")),
-              ElementsAre(HasSubstr("matmul f16[512, 64] @ f16[64, 64]: add, gelu")));
+  EXPECT_THAT(
+      DescribeKernels(PlanOf("y = gelu(x @ w.T + b)")),
+      ElementsAre(HasSubstr("matmul f16[512, 64] @ f16[64, 64]: add, gelu, f16; reads x, w, b;")));
 }
 
 TEST(Plan, ATopKIsAKindOfItsOwn) {

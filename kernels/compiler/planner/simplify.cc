@@ -18,11 +18,13 @@ namespace {
 constexpr int kMaxDepth = 8;
 
 auto IdentityOf(const Node& node) {
+  // Naming every member makes a new one fail to compile here, and not merge unequal nodes.
+  const auto& [kind, type, exact, operands, op, index, constant, layout, index_stride, index_limit,
+               origin] = node;
   return std::tuple_cat(
-      std::tie(node.kind, node.type.dtype, node.type.shape, node.exact, node.operands, node.op,
-               node.index, node.constant.integer, node.layout.offset, node.layout.strides,
-               node.index_stride, node.index_limit),
-      std::make_tuple(std::bit_cast<uint32_t>(node.constant.real)));
+      std::tie(kind, type.dtype, type.shape, exact, operands, op, index, constant.integer,
+               layout.offset, layout.strides, index_stride, index_limit),
+      std::make_tuple(std::bit_cast<uint32_t>(constant.real)));
 }
 
 bool IsRounding(const Node& node) {

@@ -15,6 +15,7 @@
 #include "kernels/compiler/testing/fake_residents.h"
 #include "kernels/ops/evaluate.h"
 #include "kernels/ops/rounded_table.h"
+#include "kernels/tensor/visit.h"
 
 namespace halfpipe {
 namespace {
@@ -63,18 +64,7 @@ Scalar LookUpAs(const Node& node, Scalar x) {
 }
 
 Scalar LookUp(const Node& node, Scalar x) {
-  switch (node.type.dtype) {
-    case DType::kF16:
-      return LookUpAs<Half>(node, x);
-    case DType::kBf16:
-      return LookUpAs<BFloat16>(node, x);
-    case DType::kF32:
-    case DType::kI32:
-    case DType::kI64:
-    case DType::kBool:
-      break;
-  }
-  HP_UNREACHABLE();
+  return VisitHalfType(node.type.dtype, [&]<typename T>(T) { return LookUpAs<T>(node, x); });
 }
 
 bool RanksAbove(Scalar a, Scalar b) {

@@ -75,6 +75,8 @@ struct StepContext {
   const Plan& plan;
   const LoopNest& nest;
   const Tuning& tuning;
+  // A share has at most about this many rows, since a band's memory is bounded.
+  int64_t most_share_rows = 1;
 };
 
 // One for each kind of step, in tape/, reduce/, matmul/ and rank/.

@@ -67,9 +67,9 @@ class DotsStrategy final : public Strategy {
     constexpr int64_t kMultiplyAddsPerCall = 32 * kChainDepth;
     constexpr int64_t kMostProducts = 4096;
     Tiling tiling = PanelTiling();
-    tiling.most_products = std::min(kMultiplyAddsPerCall / shape.first.depth, kMostProducts);
-    // A whole number of the widest vectors.
-    tiling.most_products = RoundUp(tiling.most_products, 16);
+    tiling.least_products = simd::BestMicrokernels().lanes;
+    tiling.most_products = RoundUp(
+        std::min(kMultiplyAddsPerCall / shape.first.depth, kMostProducts), tiling.least_products);
     return tiling;
   }
 

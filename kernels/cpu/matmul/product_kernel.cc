@@ -48,7 +48,8 @@ class ProductKernel final : public Kernel {
         step_(product),
         shape_(ShapeOf(context, product)),
         splits_depth_(context.tuning.split_depth.value_or(ShouldSplitDepth(nest_, product.depth))),
-        strategy_(ChooseStrategy(ShapeForStrategy(), context.tuning.strategy)),
+        strategy_(
+            ChooseStrategy(ShapeForStrategy(), context.most_share_rows, context.tuning.strategy)),
         tiling_(strategy_.TilingFor(ShapeForStrategy())),
         program_(CompileTape(context.plan, nest_,
                              {.supplied = nest_.InstructionsOf(Instruction::Kind::kReceive),
@@ -115,7 +116,9 @@ class ProductKernel final : public Kernel {
   ProductTiles Cut(const Share& share) const {
     const int64_t tile_depth =
         splits_depth_ ? std::min(tiling_.most_products * kChainDepth, step_.depth) : step_.depth;
-    return {size(), tile_depth, tiling_, share};
+    Tiling tiling = tiling_;
+    if (splits_depth_) tiling.least_products = 1;  // the batch is then of chains, not of matrices
+    return {size(), tile_depth, tiling, share};
   }
 
   // `area` lies within one matrix.

@@ -72,7 +72,9 @@ ProductTiles::ProductTiles(const ProductSize& size, int64_t tile_depth, const Ti
       std::min({Fitting(column_work, most_work) + 1,
                 std::max(Fitting(column_work, good_work) + 1, kAmpleColumns),
                 tiling.most_elements / group_rows_});
-  if (group_rows_ == size.rows) period_ = group_rows_ *= Fitting(tile_work, good_work);
+  if (group_rows_ == size.rows) {
+    period_ = group_rows_ *= std::max(Fitting(tile_work, good_work), tiling.least_products);
+  }
 
   const int64_t first = GroupOf(begin_);
   const int64_t groups = GroupOf(end_ - 1) + 1 - first;

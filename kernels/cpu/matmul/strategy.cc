@@ -3,6 +3,7 @@
 #include <array>
 
 #include "kernels/base/check.h"
+#include "kernels/cpu/common/grid.h"
 
 namespace halfpipe::cpu {
 
@@ -22,12 +23,16 @@ std::span<const Strategy* const> AllStrategies() {
   return all;
 }
 
-const Strategy& ChooseStrategy(const Batch& shape, const std::string& forced) {
+const Strategy& ChooseStrategy(const Batch& shape, int64_t most_rows, const std::string& forced) {
   for (const Strategy* strategy : AllStrategies()) {
     if (!forced.empty() && strategy->name() == forced && strategy->CanRun(shape)) return *strategy;
   }
+  Batch in_band = shape;
+  if (shape.first.rows > most_rows) {
+    in_band.first.rows = EvenPart(shape.first.rows, most_rows);
+  }
   for (const Strategy* strategy : AllStrategies()) {
-    if (strategy->CanRun(shape) && strategy->IsFastFor(shape)) return *strategy;
+    if (strategy->CanRun(shape) && strategy->IsFastFor(in_band)) return *strategy;
   }
   HP_UNREACHABLE();
 }

@@ -24,6 +24,8 @@ struct Tiling {
   int64_t column_step = 1;
   // The largest batch that one Multiply() takes.
   int64_t most_products = 1;
+  // A tile should have at least this many, if they are needed to fill a vector.
+  int64_t least_products = 1;
 };
 
 // A strategy's overheads, in units of one multiply-add. They size the tiles, and go into the
@@ -57,7 +59,9 @@ class Strategy {
 std::span<const Strategy* const> AllStrategies();
 
 // The first that is fast for `shape`, or the one named `forced` if that can run it.
-const Strategy& ChooseStrategy(const Batch& shape, const std::string& forced);
+// A band holds at most `most_rows` rows, so a taller matrix is judged as the thin ones it is cut
+// into.
+const Strategy& ChooseStrategy(const Batch& shape, int64_t most_rows, const std::string& forced);
 
 // The strategies are in dots.cc, small_batch.cc, streaming.cc and panels.cc. The last four can also
 // compute the transposed product and transpose the result back, which fills the vectors when there

@@ -50,10 +50,10 @@ class StepKernel {
 
 // What every kernel is made from, besides the parameters of its kind of step.
 struct StepContext {
-  const Plan& plan;
+  std::span<const Buffer> buffers;  // the plan's
   const LoopNest& nest;
 
-  DType TypeOf(int access) const { return plan.buffers[nest.accesses[access].buffer].dtype; }
+  DType TypeOf(int access) const { return buffers[nest.accesses[access].buffer].dtype; }
 };
 
 // One for each kind of step, in this folder.

@@ -63,7 +63,7 @@ Work StepTape::work(int64_t reads_per_element) const {
   const double most_read = elements * static_cast<double>(reads_per_element);
   for (const Access& access : context_.nest.accesses) {
     if (access.buffer == kNoBuffer) continue;
-    const Buffer& buffer = context_.plan.buffers[access.buffer];
+    const Buffer& buffer = context_.buffers[access.buffer];
     work.memory_bytes += std::min(static_cast<double>(buffer.elements), most_read) *
                          static_cast<double>(SizeOf(buffer.dtype));
   }

@@ -117,37 +117,30 @@ HWY_INLINE To IsTrue(From x) {
   return static_cast<To>(x != 0 ? 1 : 0);
 }
 
-LaneKernel LoadKernel(DType dtype) {
+// The kernels between elements of one type and lanes.
+struct Conversions {
+  LaneKernel load = nullptr;
+  LaneKernel store = nullptr;
+};
+
+Conversions ConversionsOf(DType dtype) {
   switch (dtype) {
     case DType::kBool:
-      return Kernel<IsTrue<float, uint8_t>>;
+      return {Kernel<IsTrue<float, uint8_t>>, Kernel<IsTrue<uint8_t, float>>};
     case DType::kI32:
-      return Kernel<Cast<Integer, int32_t>>;
+      return {Kernel<Cast<Integer, int32_t>>, Kernel<Cast<int32_t, Integer>>};
     case DType::kI64:
-      return Kernel<Cast<Integer, Integer>>;
+      return {Kernel<Cast<Integer, Integer>>, Kernel<Cast<Integer, Integer>>};
     case DType::kF16:
     case DType::kBf16:
     case DType::kF32:
       break;
   }
-  return nullptr;
+  return {};
 }
 
-LaneKernel StoreKernel(DType dtype) {
-  switch (dtype) {
-    case DType::kBool:
-      return Kernel<IsTrue<uint8_t, float>>;
-    case DType::kI32:
-      return Kernel<Cast<int32_t, Integer>>;
-    case DType::kI64:
-      return Kernel<Cast<Integer, Integer>>;
-    case DType::kF16:
-    case DType::kBf16:
-    case DType::kF32:
-      break;
-  }
-  return nullptr;
-}
+LaneKernel LoadKernel(DType dtype) { return ConversionsOf(dtype).load; }
+LaneKernel StoreKernel(DType dtype) { return ConversionsOf(dtype).store; }
 
 template <auto kCombine>
 void ReduceRows(void* out, const void* lanes, int64_t rows, int64_t length) {

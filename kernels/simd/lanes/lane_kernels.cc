@@ -12,8 +12,8 @@
 #include "halfpipe/convert.h"
 #include "halfpipe/half.h"
 #include "hwy/targets.h"
-#include "kernels/base/check.h"
 #include "kernels/simd/lanes/families.h"
+#include "kernels/tensor/visit.h"
 
 namespace halfpipe::simd {
 namespace {
@@ -86,50 +86,19 @@ LaneKernel FindOpKernel(Op op, Form out, std::array<Form, 3> operands) {
 }
 
 LaneKernel FindLookupKernel(DType dtype, Form out, Form in) {
-  switch (dtype) {
-    case DType::kF16:
-      return LookupKernelOf<Half>(Form::kF16, out, in);
-    case DType::kBf16:
-      return LookupKernelOf<BFloat16>(Form::kBf16, out, in);
-    case DType::kF32:
-    case DType::kI32:
-    case DType::kI64:
-    case DType::kBool:
-      break;
-  }
-  HP_UNREACHABLE();
+  return VisitHalfType(dtype, [&]<typename T>(T) {
+    return LookupKernelOf<T>(std::is_same_v<T, Half> ? Form::kF16 : Form::kBf16, out, in);
+  });
 }
 
 LaneKernel FindLoadKernel(DType dtype) {
-  switch (dtype) {
-    case DType::kF16:
-      return ConvertKernel<float, Half>;
-    case DType::kBf16:
-      return ConvertKernel<float, BFloat16>;
-    case DType::kF32:
-      return ConvertKernel<float, float>;
-    case DType::kI32:
-    case DType::kI64:
-    case DType::kBool:
-      break;
-  }
-  return FindIntegerLoadKernel(dtype);
+  if (!IsFloat(dtype)) return FindIntegerLoadKernel(dtype);
+  return VisitFloatType(dtype, []<typename T>(T) -> LaneKernel { return ConvertKernel<float, T>; });
 }
 
 LaneKernel FindStoreKernel(DType dtype) {
-  switch (dtype) {
-    case DType::kF16:
-      return ConvertKernel<Half, float>;
-    case DType::kBf16:
-      return ConvertKernel<BFloat16, float>;
-    case DType::kF32:
-      return ConvertKernel<float, float>;
-    case DType::kI32:
-    case DType::kI64:
-    case DType::kBool:
-      break;
-  }
-  return FindIntegerStoreKernel(dtype);
+  if (!IsFloat(dtype)) return FindIntegerStoreKernel(dtype);
+  return VisitFloatType(dtype, []<typename T>(T) -> LaneKernel { return ConvertKernel<T, float>; });
 }
 
 ReduceKernel FindReduceKernel(Op op) {

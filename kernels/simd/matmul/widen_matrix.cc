@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "halfpipe/half.h"
-#include "kernels/tensor/visit_float.h"
+#include "kernels/tensor/visit.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/simd/matmul/widen_matrix.cc"

@@ -13,7 +13,6 @@
 #include "kernels/base/check.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/tensor/visit.h"
-#include "kernels/tensor/visit_float.h"
 
 namespace halfpipe {
 namespace {
