@@ -50,11 +50,11 @@ def for_clang(command: Command) -> Command:
     return {**command, "command": re.sub(gcc_only, "", command["command"])}
 
 
-def generate_headers(build: Path, commands: list[Command]) -> None:
-    """Builds what the sources' targets generate, and compiles nothing."""
-    names = {re.findall(r"CMakeFiles/([^/]+)\.dir/", c["command"])[-1] for c in commands}
-    targets = [f"cmake_object_order_depends_target_{name}" for name in sorted(names)]
-    subprocess.run(["ninja", "--quiet", "-C", build, *targets], check=True)
+def generate_headers(build: Path) -> None:
+    """Runs protoc and the other generators, and compiles nothing."""
+    listing = subprocess.check_output(["ninja", "-C", build, "-t", "targets", "all"], text=True)
+    headers = re.findall(r"^([^/].*\.(?:h|inc)): CUSTOM_COMMAND$", listing, re.MULTILINE)
+    subprocess.run(["ninja", "--quiet", "-C", build, *headers], check=True)
 
 
 def scan_includes(database: Path) -> dict[str, list[str]]:
@@ -152,7 +152,7 @@ def main() -> int:
     commands = [for_clang(known[source]) for source in sources if source in known]
     if not commands:
         return 0
-    generate_headers(build, commands)
+    generate_headers(build)
     args.cache.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as folder:
         passed = check_all(commands, build, args.cache, Path(folder, "compile_commands.json"))

@@ -172,15 +172,13 @@ def is_writing(process, folder):
 )
 def test_an_interrupted_output_leaves_one_whole_file(server, folder, number, name):
     size = 64 << 20
-    command = [BIN / "halfpipe", "run", f"f32(ones([{size // 4}]))", f"--out={name}"]
+    # The signal may be ignored here, as under nohup, and a child would inherit that.
+    command = ["env", "--default-signal", BIN / "halfpipe", "run", f"f32(ones([{size // 4}]))"]
+    command.append(f"--out={name}")
     # The signal may come too late, which must then leave the whole new file.
     for _ in range(20):
         (folder / name).write_bytes(b"old")
-        with subprocess.Popen(
-            command,
-            env=environment(server.address),
-            preexec_fn=lambda: signal.signal(number, signal.SIG_DFL),
-        ) as process:
+        with subprocess.Popen(command, env=environment(server.address)) as process:
             while process.poll() is None and not is_writing(process, folder.resolve()):
                 pass
             process.send_signal(number)
