@@ -2,10 +2,12 @@
 halfpipe_library(language
   SOURCES compile_meter.cc expand/compile.cc expand/declarations.cc expand/expander.cc
           expand/expander_names.cc expand/outer_names.cc expand/scopes.cc functions/builtins.cc
-          functions/elementwise.cc functions/indexing.cc functions/integers.cc functions/literal.cc
-          functions/operators.cc functions/reductions.cc functions/shapes.cc functions/value.cc
-          graph/graph_builder.cc graph/layout.cc syntax/constant.cc syntax/declaration.cc
-          syntax/diagnostics.cc syntax/expression_parser.cc syntax/lexer.cc syntax/parser.cc
+          functions/elementwise.cc functions/folding.cc functions/indexing.cc functions/integers.cc
+          functions/literal.cc functions/operators.cc functions/reductions.cc functions/shapes.cc
+          functions/value.cc graph/graph_builder.cc graph/layout.cc sizes/size_program.cc
+          sizes/size_trace.cc sizes/sym_int.cc sizes/sym_shape.cc syntax/constant.cc
+          syntax/declaration.cc syntax/diagnostics.cc syntax/expression_parser.cc syntax/lexer.cc
+          syntax/parser.cc
   PUBLIC halfpipe_ops halfpipe_tensor absl::flat_hash_map absl::flat_hash_set
   PRIVATE absl::cord absl::int128)
 

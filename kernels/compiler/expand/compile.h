@@ -11,6 +11,7 @@
 #include "halfpipe/dtype.h"
 #include "kernels/compiler/compile_meter.h"
 #include "kernels/compiler/graph/graph.h"
+#include "kernels/compiler/sizes/size_trace.h"
 
 namespace halfpipe {
 
@@ -29,6 +30,13 @@ class ResidentTypes {
                            const std::function<bool(absl::string_view)>& visit) const = 0;
 };
 
+// Which tensors a compile treats as changing in size, and where it records what follows from that.
+// The graph must not outlive the trace.
+struct VariableSizes {
+  SizeTrace* trace = nullptr;
+  std::function<bool(const Binding&)> includes;
+};
+
 // Fails with INVALID_ARGUMENT or NOT_FOUND and a message of at most 2 KiB that points at the
 // source. An input that the program does not name is no error here: it is not among the bindings.
 absl::StatusOr<Graph> Compile(absl::string_view text, const InputTypes& inputs,
@@ -36,7 +44,7 @@ absl::StatusOr<Graph> Compile(absl::string_view text, const InputTypes& inputs,
 // The same, but may also fail with the error of the meter's guard. The graph's memory stays charged
 // to the meter.
 absl::StatusOr<Graph> Compile(absl::string_view text, const InputTypes& inputs,
-                              const ResidentTypes& residents, CompileMeter& meter);
+                              const ResidentTypes& residents, CompileMeter& meter, const VariableSizes& variable = {});
 
 // The "line:column" that an error of Compile() points at, or "" for any other status. Unlike the
 // message it holds nothing of the program, so it is safe to log.

@@ -133,7 +133,7 @@ absl::Status Expander::Locate(const absl::Status& error) const {
       what = absl::StrCat("in ", name.substr(0, kNameBytes), "(), called");
     } else {
       const absl::string_view name = code_.names[code_.loops[opener.argument].variable];
-      what = absl::StrCat("with ", name.substr(0, kNameBytes), " = ", activation.value,
+      what = absl::StrCat("with ", name.substr(0, kNameBytes), " = ", activation.value.hint(),
                           " in the loop");
     }
     contexts.push_back({std::move(what), opener.position});
@@ -218,7 +218,7 @@ absl::Status Expander::CallBuiltin(const Builtin& builtin, const Code::Call& cal
   absl::StatusOr<Value> result = builtin.body(graph_, *arguments);
   graph_.set_origin("");
   if (!result.ok()) return InFunction(builtin.name, result.status());
-  if (result->constant() == nullptr) ++operations_;
+  if (!result->is_constant()) ++operations_;
   return Push(std::move(result));
 }
 
@@ -257,18 +257,20 @@ void Expander::Return() {
 
 absl::Status Expander::StartLoop(const Command& command) {
   const Code::Loop& loop = code_.loops[command.argument];
-  HP_ASSIGN_OR_RETURN(const Range range, ToRange(graph_, Pop(loop.bound_count)));
-  if (range.size() > kMaxLoopTurns - turns_) {
-    return Invalid("with this loop of ", range.size(), " turns the program passes the limit of ",
+  HP_ASSIGN_OR_RETURN(const SymRange bounds, ToRange(graph_, Pop(loop.bound_count)));
+  // The loop is unrolled, so its number of turns is fixed. Its values may still follow a size.
+  const int64_t turns = bounds.size().Specialize();
+  if (turns > kMaxLoopTurns - turns_) {
+    return Invalid("with this loop of ", turns, " turns the program passes the limit of ",
                    kMaxLoopTurns, " loop turns");
   }
-  turns_ += range.size();
-  if (range.size() == 0) {
+  turns_ += turns;
+  if (turns == 0) {
     next_ = loop.end;
     return absl::OkStatus();
   }
-  activations_.push_back({&command, next_, range.start, range.step, range.size()});
-  scopes_.Assign(loop.variable, Value(Constant(range.start)));
+  activations_.push_back({&command, next_, bounds.start, bounds.step, turns});
+  scopes_.Assign(loop.variable, Value::OfSize(bounds.start));
   return absl::OkStatus();
 }
 
@@ -279,7 +281,7 @@ void Expander::NextIteration() {
     return;
   }
   loop.value += loop.step;
-  scopes_.Assign(code_.loops[loop.opener->argument].variable, Value(Constant(loop.value)));
+  scopes_.Assign(code_.loops[loop.opener->argument].variable, Value::OfSize(loop.value));
   next_ = loop.resume;
 }
 

@@ -17,8 +17,8 @@ namespace halfpipe::language {
 class Expander {
  public:
   Expander(const Source& source, const Code& code, const InputTypes& inputs,
-           const ResidentTypes& residents, CompileMeter& meter)
-      : source_(source), code_(code), graph_(meter), outer_(inputs, residents, graph_) {}
+           const ResidentTypes& residents, const VariableSizes& variable, CompileMeter& meter)
+      : source_(source), code_(code), graph_(meter), outer_(inputs, residents, variable, graph_) {}
 
   absl::StatusOr<Graph> Run() &&;
 
@@ -28,7 +28,7 @@ class Expander {
     const Command* opener = nullptr;  // a kCall or a kLoop
     size_t resume = 0;                // the command after the opener
     // The rest is used by loops only.
-    int64_t value = 0;
+    SymInt value = 0;
     int64_t step = 0;
     int64_t turns_left = 0;
   };

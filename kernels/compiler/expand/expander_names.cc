@@ -53,15 +53,15 @@ absl::Status Expander::Subscript(const Command& command) {
     ChargeForLists({&index, 1});
     absl::StatusOr<Value> result = Index(graph_, base, index);
     // Picking one item of a list copies nothing, so it does not count towards the limits.
-    const bool picked = base.list() != nullptr && index.integer() != nullptr;
+    const bool picked = base.list() != nullptr && index.is_integer();
     return picked ? Push(std::move(result)) : PushResult(std::move(result));
   }
-  if (index.integer() != nullptr) {
+  if (index.is_integer()) {
     if (prefix->known) unknown_part_ = command.position;
-    return PushOuterName(absl::StrCat(prefix->name, ".", *index.integer()), command);
+    return PushOuterName(absl::StrCat(prefix->name, ".", index.integer().Specialize()), command);
   }
   if (!prefix->known) return UnknownName(prefix->name);
-  if (index.constant() != nullptr) return ToInteger(graph_, index, "a part of a name").status();
+  if (index.is_constant()) return ToInteger(graph_, index, "a part of a name").status();
   return WrongKind(graph_, base, "what is indexed", "a tensor");
 }
 
@@ -128,7 +128,7 @@ absl::Status Expander::Declare(const Code::Check& check) {
   const Declaration& declaration = check.declaration;
   const Value value = Pop();
   if (value.tensor() == nullptr) return WrongKind(graph_, value, "what is declared", "a tensor");
-  const TensorType& type = graph_.type(value.tensor()->node);
+  const SymType& type = graph_.type(value.tensor()->node);
   const auto mismatch = [&](const auto&... why) {
     return Invalid(Quote(declaration.name), " is ", type.ToString(), " but is declared ",
                    declaration.TypeToString().substr(0, 200), why...);
@@ -139,15 +139,15 @@ absl::Status Expander::Declare(const Code::Check& check) {
   steps_ += std::ssize(check.symbols) * scopes_.reach();
   auto symbol = check.symbols.begin();
   for (size_t axis = 0; axis < type.shape.size(); ++axis) {
-    const int64_t size = type.shape[axis];
+    const SymInt size = type.shape[axis];
     if (const auto* fixed = std::get_if<int64_t>(&declaration.sizes[axis])) {
       if (*fixed != size) return mismatch();
       continue;
     }
     const Value* bound = scopes_.FindVariable(*symbol).value;
     if (bound == nullptr) {
-      scopes_.Assign(*symbol, Value(Constant(size)));
-    } else if (bound->integer() == nullptr || *bound->integer() != size) {
+      scopes_.Assign(*symbol, Value::OfSize(size));
+    } else if (!bound->is_integer() || bound->integer() != size) {
       return mismatch(", where ", code_.names[*symbol].substr(0, 80), " is ",
                       Describe(graph_, *bound));
     }

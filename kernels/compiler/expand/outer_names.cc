@@ -67,9 +67,14 @@ void OuterNames::ForEachName(absl::string_view prefix,
   residents_.ForEachName(prefix, visit);
 }
 
+Value OuterNames::Bind(Binding binding) {
+  SizeTrace* trace = variable_.trace != nullptr && variable_.includes(binding) ? variable_.trace : nullptr;
+  return Value(TensorValue{.node = graph_.Bind(std::move(binding), trace), .named = true});
+}
+
 Value OuterNames::Resolve(const std::string& name) {
   if (const auto input = inputs_.find(name); input != inputs_.end()) {
-    return Value(TensorValue{graph_.Bind({name, /*resident=*/false, input->second}), true});
+    return Bind({name, /*resident=*/false, input->second});
   }
   // Inputs take precedence. Otherwise another client's resident `w` would turn `w[0]`, meant as the
   // input `w.0`, into a row of that tensor.
@@ -78,7 +83,7 @@ Value OuterNames::Resolve(const std::string& name) {
     if (spelling == name) return Value(Constant(value));
   }
   if (std::optional<TensorType> type = residents_.Find(name)) {
-    return Value(TensorValue{graph_.Bind({name, /*resident=*/true, *std::move(type)}), true});
+    return Bind({name, /*resident=*/true, *std::move(type)});
   }
   return Value(Prefix{name, /*known=*/residents_.HasPrefix(name + ".")});
 }

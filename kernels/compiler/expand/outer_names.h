@@ -16,8 +16,8 @@ namespace halfpipe::language {
 // Looks names up, and binds each tensor once. An unknown name gives a Prefix that is not `known`.
 class OuterNames {
  public:
-  OuterNames(const InputTypes& inputs, const ResidentTypes& residents, GraphBuilder& graph)
-      : inputs_(inputs), residents_(residents), graph_(graph), charge_(graph.meter()) {}
+  OuterNames(const InputTypes& inputs, const ResidentTypes& residents, const VariableSizes& variable, GraphBuilder& graph)
+      : inputs_(inputs), residents_(residents), variable_(variable), graph_(graph), charge_(graph.meter()) {}
 
   // `name` may be dotted.
   Value Find(absl::string_view name);
@@ -34,6 +34,7 @@ class OuterNames {
 
  private:
   Value Resolve(const std::string& name);
+  Value Bind(Binding binding);
   // Whether an input's or a resident tensor's name continues `name` with a dot.
   bool HasTensorUnder(absl::string_view name) const;
   // Visits the inputs and then the resident tensors under `prefix`, until `visit` returns false.
@@ -44,6 +45,7 @@ class OuterNames {
 
   const InputTypes& inputs_;
   const ResidentTypes& residents_;
+  const VariableSizes& variable_;
   GraphBuilder& graph_;
   MemoryCharge charge_;
   absl::flat_hash_map<std::string, Value> found_;

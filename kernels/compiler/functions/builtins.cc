@@ -12,6 +12,7 @@
 #include "kernels/compiler/functions/shapes.h"
 #include "kernels/compiler/syntax/diagnostics.h"
 #include "kernels/tensor/visit.h"
+#include "kernels/compiler/functions/folding.h"
 
 namespace halfpipe::language {
 namespace {
@@ -53,8 +54,8 @@ absl::StatusOr<Value> Clip(GraphBuilder& graph, Arguments arguments) {
     result = Value::Of(graph.Promote(result.tensor()->node, dtype));
   } else if (any_tensor) {
     const DType lane_type = IsHalf(dtype) ? DType::kF32 : dtype;
-    HP_ASSIGN_OR_RETURN(const Scalar lane, CastConstant(*result.constant(), lane_type));
-    result = Value::Of(graph.Fill({dtype, {}}, lane));
+    HP_ASSIGN_OR_RETURN(const SymInt lane, CastToLane(result, lane_type));
+    result = Value::Of(graph.FillWithBits({dtype, {}}, lane));
   }
   for (const auto& [op, bound] :
        {std::pair(Op::kMaximum, arguments[1]), std::pair(Op::kMinimum, arguments[2])}) {

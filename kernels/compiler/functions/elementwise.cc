@@ -11,11 +11,12 @@
 #include "kernels/compiler/functions/integers.h"
 #include "kernels/compiler/functions/literal.h"
 #include "kernels/compiler/syntax/diagnostics.h"
+#include "kernels/compiler/functions/folding.h"
 
 namespace halfpipe::language {
 namespace {
 
-bool IsConstant(const Value& value) { return value.constant() != nullptr; }
+bool IsConstant(const Value& value) { return value.is_constant(); }
 bool IsPredicate(Op op) { return InfoOf(op).is_predicate(); }
 bool IsLogical(Op op) { return !InfoOf(op).involves('f'); }
 
@@ -56,11 +57,11 @@ absl::Status CheckOperands(const GraphBuilder& graph, std::span<const Value> ope
   return absl::OkStatus();
 }
 
-absl::StatusOr<Shape> CommonShape(const GraphBuilder& graph, std::span<const Value> operands) {
-  Shape shape;
+absl::StatusOr<SymShape> CommonShape(const GraphBuilder& graph, std::span<const Value> operands) {
+  SymShape shape;
   for (const Value& operand : operands) {
     if (IsConstant(operand)) continue;
-    std::optional<Shape> wider = BroadcastShapes(shape, graph.shape(operand.tensor()->node));
+    std::optional<SymShape> wider = BroadcastShapes(shape, graph.shape(operand.tensor()->node));
     if (!wider) return Invalid("cannot broadcast ", DescribeAll(graph, operands));
     shape = *std::move(wider);
   }
@@ -92,19 +93,19 @@ absl::StatusOr<DType> WorkingType(const GraphBuilder& graph, Op op,
 
 // Promotes and broadcasts one operand to `type`. With `rounded`, as for a comparison, a 16-bit
 // tensor is first rounded to its own type, and a constant to the common one.
-absl::StatusOr<NodeId> Conform(GraphBuilder& graph, const Value& operand, const TensorType& type,
+absl::StatusOr<NodeId> Conform(GraphBuilder& graph, const Value& operand, const SymType& type,
                                bool rounded) {
-  if (const Constant* constant = operand.constant()) {
+  if (operand.is_constant()) {
     const DType lane_type = IsHalf(type.dtype) && !rounded ? DType::kF32 : type.dtype;
-    HP_ASSIGN_OR_RETURN(const Scalar lane, CastConstant(*constant, lane_type));
-    return graph.Fill(type, lane);
+    HP_ASSIGN_OR_RETURN(const SymInt lane, CastToLane(operand, lane_type));
+    return graph.FillWithBits(type, lane);
   }
   const NodeId node = rounded ? graph.Round(operand.tensor()->node) : operand.tensor()->node;
   return graph.Broadcast(graph.Promote(node, type.dtype), type.shape);
 }
 
 NodeId ApplyToIntegers(GraphBuilder& graph, Op op, std::vector<NodeId> nodes) {
-  const TensorType& type = graph.type(nodes[0]);
+  const SymType& type = graph.type(nodes[0]);
   if (const std::optional<Op> twin = IntegerTwin(op)) {
     return graph.Apply(*twin, IsPredicate(op) ? DType::kBool : type.dtype, std::move(nodes));
   }
@@ -132,17 +133,6 @@ constexpr bool AgreesOnIntegers(const OpInfo& info) {
 static_assert(std::ranges::all_of(kOps, AgreesOnIntegers),
               "a row of op.h lacks its integer definition or its integer twin");
 
-// Makes a folded constant a bool if `dtype` is bool, a float if any operand is one, and otherwise
-// turns a bool into an integer. It tests the operands because a wide integer makes `dtype` f32, and
-// yet arithmetic on integers alone must stay exact.
-Value AsType(const Constant& constant, DType dtype, std::span<const Value> operands) {
-  const auto is_real = [](const Value& operand) { return IsReal(*operand.constant()); };
-  if (dtype == DType::kBool) return Value(Constant(ToDouble(constant) != 0));
-  if (std::ranges::any_of(operands, is_real)) return Value(Constant(ToDouble(constant)));
-  const bool* truth = std::get_if<bool>(&constant);
-  return Value(truth == nullptr ? constant : Constant(int64_t{*truth}));
-}
-
 }  // namespace
 
 DType CommonType(const GraphBuilder& graph, std::span<const Value> operands) {
@@ -151,8 +141,8 @@ DType CommonType(const GraphBuilder& graph, std::span<const Value> operands) {
   bool any_real = false;
   for (const Value& operand : operands) {
     if (IsConstant(operand)) {
-      constants = JoinTypes(constants, DefaultType(*operand.constant()));
-      any_real |= IsReal(*operand.constant());
+      constants = JoinTypes(constants, DefaultType(operand.hint()));
+      any_real |= IsReal(operand.hint());
     } else {
       tensors = JoinTypes(tensors, graph.dtype(operand.tensor()->node));
     }
@@ -164,13 +154,14 @@ DType CommonType(const GraphBuilder& graph, std::span<const Value> operands) {
   return tensors_decide ? tensors : constants;
 }
 
-std::optional<Shape> BroadcastShapes(const Shape& a, const Shape& b) {
-  Shape result = a.size() >= b.size() ? a : b;
-  const Shape& shorter = a.size() >= b.size() ? b : a;
+std::optional<SymShape> BroadcastShapes(const SymShape& a, const SymShape& b) {
+  SymShape result = a.size() >= b.size() ? a : b;
+  const SymShape& shorter = a.size() >= b.size() ? b : a;
   for (size_t i = 0; i < shorter.size(); ++i) {
-    int64_t& size = result[result.size() - shorter.size() + i];
-    if (size == 1) size = shorter[i];
-    if (shorter[i] != size && shorter[i] != 1) return std::nullopt;
+    SymInt& size = result[result.size() - shorter.size() + i];
+    if (shorter[i] == size || shorter[i] == 1) continue;
+    if (size != 1) return std::nullopt;
+    size = shorter[i];
   }
   return result;
 }
@@ -180,21 +171,16 @@ absl::StatusOr<Value> Elementwise(GraphBuilder& graph, Op op, std::span<const Va
   HP_ASSIGN_OR_RETURN(const DType dtype, WorkingType(graph, op, operands));
   const DType result_type = IsPredicate(op) ? DType::kBool : dtype;
 
-  if (std::ranges::all_of(operands, IsConstant)) {
-    absl::InlinedVector<Constant, 3> constants;
-    for (const Value& operand : operands) constants.push_back(*operand.constant());
-    HP_ASSIGN_OR_RETURN(const Constant folded, Fold(op, {constants.data(), constants.size()}));
-    return AsType(folded, result_type, operands);
-  }
+  if (std::ranges::all_of(operands, IsConstant)) return FoldAs(result_type, op, operands);
 
-  HP_ASSIGN_OR_RETURN(Shape shape, CommonShape(graph, operands));
+  HP_ASSIGN_OR_RETURN(SymShape shape, CommonShape(graph, operands));
   if (ComparesIntegerWithFloat(graph, op, operands)) {
     HP_ASSIGN_OR_RETURN(const NodeId truth, CompareIntegerWithFloat(graph, op, operands, shape));
     return Value::Of(truth);
   }
   // Integers are compared as i64, so that a constant which does not fit i32 is no error.
   const bool widens = IsInteger(dtype) && IsPredicate(op);
-  const TensorType type{widens ? DType::kI64 : dtype, std::move(shape)};
+  const SymType type{widens ? DType::kI64 : dtype, std::move(shape)};
   const bool rounded = IsPredicate(op) && op != Op::kIsNan;
   std::vector<NodeId> nodes;
   for (const Value& operand : operands) {
@@ -212,12 +198,12 @@ absl::StatusOr<Value> Where(GraphBuilder& graph, const Value& condition, const V
   HP_RETURN_IF_ERROR(CheckOperands(graph, operands));
   const DType dtype = CommonType(graph, std::span(operands).subspan(1));
   if (std::ranges::all_of(operands, IsConstant)) {
-    return AsType(*(ToDouble(*condition.constant()) != 0 ? if_true : if_false).constant(), dtype,
-                  std::span(operands).subspan(1));
+    const Value& chosen = ToDouble(condition.Specialize()) != 0 ? if_true : if_false;
+    return ChooseAs(dtype, chosen, std::span(operands).subspan(1));
   }
 
-  HP_ASSIGN_OR_RETURN(Shape shape, CommonShape(graph, operands));
-  const TensorType type{dtype, std::move(shape)};
+  HP_ASSIGN_OR_RETURN(SymShape shape, CommonShape(graph, operands));
+  const SymType type{dtype, std::move(shape)};
   HP_ASSIGN_OR_RETURN(const NodeId truth, Cast(graph, condition, DType::kBool));
   std::vector<NodeId> nodes = {graph.Broadcast(truth, type.shape)};
   for (const Value& choice : std::span(operands).subspan(1)) {
@@ -229,15 +215,14 @@ absl::StatusOr<Value> Where(GraphBuilder& graph, const Value& condition, const V
 
 absl::StatusOr<NodeId> Cast(GraphBuilder& graph, const Value& value, DType dtype) {
   if (const TensorValue* tensor = value.tensor()) return graph.Cast(tensor->node, dtype);
-  if (const Constant* constant = value.constant()) {
-    HP_ASSIGN_OR_RETURN(const Scalar lane, CastConstant(*constant, dtype));
-    return graph.Fill({dtype, {}}, lane);
+  if (value.is_constant()) {
+    HP_ASSIGN_OR_RETURN(const SymInt lane, CastToLane(value, dtype));
+    return graph.FillWithBits({dtype, {}}, lane);
   }
   if (value.list() == nullptr) {
     return WrongKind(graph, value, "the operand", "a tensor, a number or a list of numbers");
   }
-  HP_ASSIGN_OR_RETURN(Tensor literal, MakeLiteral(graph, value, dtype));
-  return graph.Literal(std::move(literal));
+  return MakeLiteral(graph, value, dtype);
 }
 
 }  // namespace halfpipe::language

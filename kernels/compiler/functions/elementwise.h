@@ -14,7 +14,7 @@ namespace halfpipe::language {
 DType CommonType(const GraphBuilder& graph, std::span<const Value> operands);
 
 // NumPy's broadcasting; nothing if the shapes do not fit.
-std::optional<Shape> BroadcastShapes(const Shape& a, const Shape& b);
+std::optional<SymShape> BroadcastShapes(const SymShape& a, const SymShape& b);
 
 // Applies an operation with float lanes to tensors and constants of any type. Constants alone give
 // a constant.

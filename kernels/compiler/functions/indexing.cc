@@ -15,28 +15,28 @@ namespace {
 bool IsSlice(const Value& value) { return value.sequence() != nullptr && value.list() == nullptr; }
 
 // The positions that a slice picks from `size` items, by Python's rules.
-absl::StatusOr<Range> ResolveSlice(const GraphBuilder& graph, const Value& slice, int64_t size) {
+absl::StatusOr<SymRange> ResolveSlice(const GraphBuilder& graph, const Value& slice, SymInt size) {
   const std::span<const Value> parts = slice.sequence()->items();
   for (const Value& part : parts) {
     if (!part.is_none()) HP_RETURN_IF_ERROR(ToInteger(graph, part, "a slice's bound").status());
   }
-  const int64_t step = parts[2].is_none() ? 1 : *parts[2].integer();
+  const int64_t step = parts[2].is_none() ? 1 : parts[2].integer().Specialize();
   if (step == 0) return Invalid("a slice's step cannot be 0");
-  const int64_t lowest = step > 0 ? 0 : -1;
-  const int64_t highest = size + lowest;
-  const auto bound = [&](const Value& part, int64_t omitted) {
+  const SymInt lowest = step > 0 ? 0 : -1;
+  const SymInt highest = size + lowest;
+  const auto bound = [&](const Value& part, SymInt omitted) {
     if (part.is_none()) return omitted;
-    const int64_t written = *part.integer();
-    return std::clamp(written < 0 ? written + size : written, lowest, highest);
+    const SymInt written = part.integer();
+    return Min(Max(written < 0 ? written + size : written, lowest), highest);
   };
-  Range range{bound(parts[0], step > 0 ? lowest : highest),
-              bound(parts[1], step > 0 ? highest : lowest), step};
+  SymRange range{bound(parts[0], step > 0 ? lowest : highest),
+                 bound(parts[1], step > 0 ? highest : lowest), step};
   // With at most one item the step is unused. Reset it, because a huge one would overflow a stride.
   if (range.size() <= 1) range = {range.start, range.start + range.size(), 1};
   return range;
 }
 
-std::optional<int64_t> ResolvePosition(int64_t index, int64_t size) {
+std::optional<SymInt> ResolvePosition(SymInt index, SymInt size) {
   if (index < -size || index >= size) return std::nullopt;
   return index < 0 ? index + size : index;
 }
@@ -44,16 +44,16 @@ std::optional<int64_t> ResolvePosition(int64_t index, int64_t size) {
 absl::StatusOr<Value> IndexList(const GraphBuilder& graph, const Value& value, const Value& index) {
   const Sequence& list = *value.list();
   if (IsSlice(index)) {
-    HP_ASSIGN_OR_RETURN(const Range range, ResolveSlice(graph, index, std::ssize(list.items())));
+    HP_ASSIGN_OR_RETURN(const SymRange range, ResolveSlice(graph, index, std::ssize(list.items())));
     auto slice = std::make_shared<Sequence>(list.kind(), graph.meter());
-    HP_RETURN_IF_ERROR(slice->Extend(list.items(), range));
+    HP_RETURN_IF_ERROR(slice->Extend(list.items(), range.Specialize()));
     return Value(std::move(slice));
   }
-  HP_ASSIGN_OR_RETURN(const int64_t written, ToInteger(graph, index, "a list's index"));
+  HP_ASSIGN_OR_RETURN(const SymInt written, ToInteger(graph, index, "a list's index"));
   if (const auto position = ResolvePosition(written, std::ssize(list.items()))) {
-    return list.items()[*position];
+    return list.items()[position->Specialize()];
   }
-  return Invalid("index ", written, " is out of range for ", Describe(graph, value));
+  return Invalid("index ", written.hint(), " is out of range for ", Describe(graph, value));
 }
 
 absl::StatusOr<Value> GatherRows(GraphBuilder& graph, NodeId table, NodeId ids) {
@@ -67,15 +67,15 @@ absl::StatusOr<Value> GatherRows(GraphBuilder& graph, NodeId table, NodeId ids) 
         "shape");
   }
   if (!IsInteger(graph.dtype(ids))) return refuse("indices must be integers, as in i64(ids)");
-  const Shape& sizes = graph.shape(table);
+  const SymShape& sizes = graph.shape(table);
   if (sizes.empty()) return refuse("it has no axis");
 
-  Shape shape = graph.shape(ids);
+  SymShape shape = graph.shape(ids);
   shape.insert(shape.end(), sizes.begin() + 1, sizes.end());
   if (const absl::Status fits = CheckShape(shape); !fits.ok()) return refuse(fits.message());
-  Layout per_id = DenseLayout(graph.shape(ids));
+  SymLayout per_id = DenseLayout(graph.shape(ids));
   per_id.strides.resize(shape.size(), 0);
-  Layout within_row = DenseLayout({sizes.begin() + 1, sizes.end()});
+  SymLayout within_row = DenseLayout(SymShape(sizes.begin() + 1, sizes.end()));
   within_row.strides.insert(within_row.strides.begin(), graph.shape(ids).size(), 0);
   const NodeId indices = graph.View(ids, shape, std::move(per_id));
   return Value::Of(graph.Gather(table, 0, indices, std::move(within_row)));
@@ -98,7 +98,7 @@ absl::StatusOr<size_t> CountUnindexedAxes(const GraphBuilder& graph, NodeId x,
     }
     if (item.list() != nullptr) {
       const auto is_bool = [](const Value& entry) {
-        return entry.constant() != nullptr && DefaultType(*entry.constant()) == DType::kBool;
+        return entry.is_constant() && DefaultType(entry.hint()) == DType::kBool;
       };
       return Invalid("a list is no index; ",
                      std::ranges::any_of(item.list()->items(), is_bool)
@@ -107,7 +107,7 @@ absl::StatusOr<size_t> CountUnindexedAxes(const GraphBuilder& graph, NodeId x,
                      ", as in x[i64([0, 2])]");
     }
     if (item.is_none() || item.is_ellipsis()) continue;
-    if (item.integer() == nullptr && !IsSlice(item)) {
+    if (!item.is_integer() && !IsSlice(item)) {
       return WrongKind(graph, item, "an index", "an integer, a slice, None or '...'");
     }
     ++indexed;
@@ -123,33 +123,33 @@ absl::StatusOr<size_t> CountUnindexedAxes(const GraphBuilder& graph, NodeId x,
 
 absl::StatusOr<Value> SliceTensor(GraphBuilder& graph, NodeId x, std::span<const Value> items) {
   HP_ASSIGN_OR_RETURN(const size_t unindexed, CountUnindexedAxes(graph, x, items));
-  const Shape& sizes = graph.shape(x);
-  const Shape strides = DenseLayout(sizes).strides;
-  Shape shape;
-  Layout layout;
+  const SymShape& sizes = graph.shape(x);
+  const SymShape strides = DenseLayout(sizes).strides;
+  SymShape shape;
+  SymLayout layout;
   size_t axis = 0;
-  const auto take = [&](const Range& range) {
-    shape.push_back(range.size());
-    layout.offset += range.start * strides[axis];
-    layout.strides.push_back(range.step * strides[axis++]);
+  const auto take = [&](SymInt start, SymInt count, int64_t step) {
+    shape.push_back(count);
+    layout.offset += start * strides[axis];
+    layout.strides.push_back(step * strides[axis++]);
   };
   for (const Value& item : items) {
     if (item.is_none()) {
       shape.push_back(1);
       layout.strides.push_back(0);
     } else if (item.is_ellipsis()) {
-      for (size_t i = 0; i < unindexed; ++i) take({0, sizes[axis]});
+      for (size_t i = 0; i < unindexed; ++i) take(0, sizes[axis], 1);
     } else if (IsSlice(item)) {
-      HP_ASSIGN_OR_RETURN(const Range range, ResolveSlice(graph, item, sizes[axis]));
-      take(range);
-    } else if (const auto position = ResolvePosition(*item.integer(), sizes[axis])) {
+      HP_ASSIGN_OR_RETURN(const SymRange range, ResolveSlice(graph, item, sizes[axis]));
+      take(range.start, range.size(), range.step);
+    } else if (const auto position = ResolvePosition(item.integer(), sizes[axis])) {
       layout.offset += *position * strides[axis++];
     } else {
-      return Invalid("index ", *item.integer(), " is out of range for axis ", axis, " of ",
+      return Invalid("index ", item.integer().hint(), " is out of range for axis ", axis, " of ",
                      graph.type(x).ToString());
     }
   }
-  while (axis < sizes.size()) take({0, sizes[axis]});
+  while (axis < sizes.size()) take(0, sizes[axis], 1);
   HP_RETURN_IF_ERROR(CheckShape(shape));
   return Value::Of(graph.View(x, shape, std::move(layout)));
 }
@@ -193,10 +193,10 @@ bool IsTensorAttribute(absl::string_view name) {
 }
 
 absl::StatusOr<Value> TensorAttribute(GraphBuilder& graph, NodeId x, absl::string_view name) {
-  const Shape& shape = graph.shape(x);
+  const SymShape& shape = graph.shape(x);
   if (name == "shape") {
     std::vector<Value> sizes;
-    for (const int64_t size : shape) sizes.emplace_back(Constant(size));
+    for (const SymInt size : shape) sizes.push_back(Value::OfSize(size));
     return MakeSequence(Sequence::Kind::kTuple, sizes, graph.meter());
   }
   const size_t rank = shape.size();

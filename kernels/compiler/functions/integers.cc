@@ -5,6 +5,7 @@
 #include <optional>
 #include <utility>
 #include <vector>
+#include <bit>
 
 #include "kernels/base/check.h"
 #include "kernels/base/status_macros.h"
@@ -18,19 +19,18 @@ bool IsEquality(Op op) { return op == Op::kEqual || op == Op::kNotEqual; }
 bool IsIntegerBesideFloat(const GraphBuilder& graph, const Value& value, const Value& other) {
   if (value.tensor() == nullptr) return false;
   const DType dtype = graph.dtype(value.tensor()->node);
-  if (const Constant* constant = other.constant()) {
-    return !IsFloat(dtype) && IsFloat(DefaultType(*constant));
-  }
+  if (other.is_constant()) return !IsFloat(dtype) && IsFloat(DefaultType(other.hint()));
   return IsInteger(dtype) && IsFloat(graph.dtype(other.tensor()->node));
 }
 
-// An i64 that can replace `constant` in this comparison without changing the answer for any
-// integer. Nothing if the answer is the same for all integers.
-std::optional<int64_t> IntegerBound(Op op, const Constant& constant, bool integer_first) {
-  const double real = ToDouble(constant);
+// A SizeFormula: an i64 that can replace the double with these bits in a comparison, without
+// changing the answer for any integer. Nothing if the answer is the same for all integers.
+std::optional<int64_t> IntegerBound(int64_t bits, int64_t integer_first, int64_t /*c*/, int comparison) {
+  const auto op = static_cast<Op>(comparison);
+  const auto real = std::bit_cast<double>(bits);
   // n < 2.5 is n < 3 and 2.5 <= n is 3 <= n. The other two orderings round down.
-  const double whole = (op == Op::kLess) == integer_first ? std::ceil(real) : std::floor(real);
-  const bool fits = !IsWide(constant) && whole >= -0x1p63 && whole < 0x1p63;
+  const double whole = (op == Op::kLess) == (integer_first != 0) ? std::ceil(real) : std::floor(real);
+  const bool fits = whole >= -0x1p63 && whole < 0x1p63;
   if (!fits || (IsEquality(op) && whole != real)) return std::nullopt;
   return static_cast<int64_t>(whole);
 }
@@ -45,7 +45,7 @@ bool ComparesIntegerWithFloat(const GraphBuilder& graph, Op op, std::span<const 
 
 absl::StatusOr<NodeId> CompareIntegerWithFloat(GraphBuilder& graph, Op op,
                                                std::span<const Value> operands,
-                                               const Shape& shape) {
+                                               const SymShape& shape) {
   const bool integer_first = IsIntegerBesideFloat(graph, operands[0], operands[1]);
   const NodeId integers = graph.Broadcast(
       graph.Promote(operands[integer_first ? 0 : 1].tensor()->node, DType::kI64), shape);
@@ -61,11 +61,11 @@ absl::StatusOr<NodeId> CompareIntegerWithFloat(GraphBuilder& graph, Op op,
     const NodeId sign = graph.Apply(Op::kIntCompareToFloat, DType::kF32, {integers, floats});
     return compare(op, sign, graph.Fill({DType::kF32, shape}, {}));
   }
-  if (const std::optional<int64_t> bound = IntegerBound(op, *other.constant(), integer_first)) {
-    return compare(IntegerTwin(op).value_or(op), integers,
-                   graph.Fill({DType::kI64, shape}, {.integer = *bound}));
+  if (!IsWide(other.hint()) && IntegerBound(other.bits().hint(), integer_first, 0, static_cast<int>(op))) {
+    const SymInt bound = SymInt::Apply(IntegerBound, other.bits(), integer_first, 0, static_cast<int>(op));
+    return compare(IntegerTwin(op).value_or(op), integers, graph.FillWithBits({DType::kI64, shape}, bound));
   }
-  std::array constants = {Constant(int64_t{0}), *other.constant()};
+  std::array constants = {Constant(int64_t{0}), other.Specialize()};
   if (!integer_first) std::swap(constants[0], constants[1]);
   HP_ASSIGN_OR_RETURN(const Constant answer, Fold(op, constants));
   return graph.Fill({DType::kBool, shape}, {.real = static_cast<float>(ToDouble(answer))});

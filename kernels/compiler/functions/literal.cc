@@ -1,11 +1,14 @@
 #include "kernels/compiler/functions/literal.h"
 
 #include <span>
+#include <vector>
+#include <utility>
 
 #include "absl/functional/function_ref.h"
 #include "halfpipe/half.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/compiler/syntax/diagnostics.h"
+#include "kernels/compiler/functions/folding.h"
 
 namespace halfpipe::language {
 namespace {
@@ -13,7 +16,7 @@ namespace {
 // Visits the constants of `value`, which must have `shape`, in row-major order.
 absl::Status ForEachConstant(const GraphBuilder& graph, const Value& value,
                              std::span<const int64_t> shape,
-                             absl::FunctionRef<absl::Status(const Constant&)> visit) {
+                             absl::FunctionRef<absl::Status(const Value&)> visit) {
   constexpr int64_t kNanosecondsPerItem = 25;
   HP_RETURN_IF_ERROR(graph.meter().Spend(kNanosecondsPerItem));
   if (value.tensor() != nullptr) {
@@ -21,10 +24,10 @@ absl::Status ForEachConstant(const GraphBuilder& graph, const Value& value,
                    "; to stack tensors, write concat([a[None], b[None]])");
   }
   if (shape.empty()) {
-    if (value.constant() == nullptr) {
+    if (!value.is_constant()) {
       return WrongKind(graph, value, "an innermost item of the literal", "a number");
     }
-    return visit(*value.constant());
+    return visit(value);
   }
   const Sequence* list = value.list();
   if (list == nullptr || std::ssize(list->items()) != shape[0]) {
@@ -37,9 +40,22 @@ absl::Status ForEachConstant(const GraphBuilder& graph, const Value& value,
   return absl::OkStatus();
 }
 
+// Each item becomes a constant of its own, which may follow a size, as in i64([N - 1]).
+absl::StatusOr<NodeId> JoinConstants(GraphBuilder& graph, const Value& lists,
+                                     const TensorType& type) {
+  std::vector<NodeId> items;
+  const auto add = [&](const Value& constant) -> absl::Status {
+    HP_ASSIGN_OR_RETURN(const SymInt lane, CastToLane(constant, type.dtype));
+    items.push_back(graph.FillWithBits({type.dtype, {1}}, lane));
+    return absl::OkStatus();
+  };
+  HP_RETURN_IF_ERROR(ForEachConstant(graph, lists, {type.shape.data(), type.shape.size()}, add));
+  return graph.Reshape(graph.Concat(items, 0, {type.elements()}), SymType::Of(type).shape);
+}
+
 }  // namespace
 
-absl::StatusOr<Tensor> MakeLiteral(const GraphBuilder& graph, const Value& lists, DType dtype) {
+absl::StatusOr<NodeId> MakeLiteral(GraphBuilder& graph, const Value& lists, DType dtype) {
   Shape shape;
   for (const Sequence* list = lists.list(); list != nullptr;) {
     shape.push_back(std::ssize(list->items()));
@@ -49,20 +65,26 @@ absl::StatusOr<Tensor> MakeLiteral(const GraphBuilder& graph, const Value& lists
   // The shape came from each level's first list only. Check that all lists match it before
   // allocating, so that a small ragged literal cannot claim a huge tensor.
   const std::span<const int64_t> sizes(shape.data(), shape.size());
-  HP_RETURN_IF_ERROR(
-      ForEachConstant(graph, lists, sizes, [](const Constant&) { return absl::OkStatus(); }));
+  bool can_vary = false;
+  HP_RETURN_IF_ERROR(ForEachConstant(graph, lists, sizes, [&](const Value& constant) {
+    can_vary |= !IsWide(constant.hint()) && constant.bits().can_vary();
+    return absl::OkStatus();
+  }));
   const TensorType type{dtype, shape};
+  // Each joined item is a kernel, so a longer literal is compiled for its values instead.
+  constexpr int64_t kMostJoinedItems = 16;
+  if (can_vary && type.elements() <= kMostJoinedItems) return JoinConstants(graph, lists, type);
   graph.meter().Hold(type.bytes() + kLiteralOverheadBytes);
   HP_RETURN_IF_ERROR(graph.meter().Spend(0));
   HP_ASSIGN_OR_RETURN(Tensor tensor, Tensor::Allocate(type));
   int64_t index = 0;
-  const auto store = [&](const Constant& constant) -> absl::Status {
-    HP_ASSIGN_OR_RETURN(const Scalar lane, CastConstant(constant, dtype));
+  const auto store = [&](const Value& constant) -> absl::Status {
+    HP_ASSIGN_OR_RETURN(const Scalar lane, CastConstant(constant.Specialize(), dtype));
     StoreLane(lane, index++, tensor);
     return absl::OkStatus();
   };
   HP_RETURN_IF_ERROR(ForEachConstant(graph, lists, sizes, store));
-  return tensor;
+  return graph.Literal(std::move(tensor));
 }
 
 void StoreLane(Scalar lane, int64_t index, Tensor& tensor) {

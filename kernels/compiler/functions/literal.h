@@ -8,7 +8,7 @@
 namespace halfpipe::language {
 
 // Casts each constant in nested lists to `dtype`.
-absl::StatusOr<Tensor> MakeLiteral(const GraphBuilder& graph, const Value& lists, DType dtype);
+absl::StatusOr<NodeId> MakeLiteral(GraphBuilder& graph, const Value& lists, DType dtype);
 
 // Stores a lane that fits the tensor's type at a row-major index.
 void StoreLane(Scalar lane, int64_t index, Tensor& tensor);

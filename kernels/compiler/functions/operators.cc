@@ -10,14 +10,10 @@
 #include "kernels/base/status_macros.h"
 #include "kernels/compiler/functions/elementwise.h"
 #include "kernels/compiler/functions/integers.h"
+#include "kernels/compiler/functions/folding.h"
 
 namespace halfpipe::language {
 namespace {
-
-absl::StatusOr<Value> ToValue(const absl::StatusOr<Constant>& constant) {
-  if (!constant.ok()) return constant.status();
-  return Value(*constant);
-}
 
 absl::StatusOr<Value> Join(const Sequence& a, const Sequence& b, CompileMeter& meter) {
   auto joined = std::make_shared<Sequence>(a.kind(), meter);
@@ -27,13 +23,11 @@ absl::StatusOr<Value> Join(const Sequence& a, const Sequence& b, CompileMeter& m
 }
 
 absl::StatusOr<Value> RaiseToPower(GraphBuilder& graph, const Value& a, const Value& b) {
-  if (a.constant() != nullptr && b.constant() != nullptr) {
-    return ToValue(Power(*a.constant(), *b.constant()));
-  }
+  if (a.is_constant() && b.is_constant()) return FoldPower(a, b);
   const std::array operands = {a, b};
   if (IsFloat(CommonType(graph, operands))) return Elementwise(graph, Op::kPow, operands);
-  if (b.constant() != nullptr && !IsWide(*b.constant()) && ToDouble(*b.constant()) >= 0) {
-    HP_ASSIGN_OR_RETURN(const Scalar exponent, CastConstant(*b.constant(), DType::kI64));
+  if (b.is_constant() && !IsWide(b.hint()) && ToDouble(b.Specialize()) >= 0) {
+    HP_ASSIGN_OR_RETURN(const Scalar exponent, CastConstant(b.Specialize(), DType::kI64));
     return Value::Of(RaiseIntegers(graph, a.tensor()->node, exponent.integer));
   }
   return Invalid("cannot raise ", Describe(graph, a), " to ", Describe(graph, b),
@@ -49,8 +43,8 @@ std::string FaultInFactors(const GraphBuilder& graph, const Value& a, const Valu
   };
   if (!is_array(a) || !is_array(b))
     return "both must be tensors with at least one axis; scale with a * b";
-  const TensorType& left = graph.type(a.tensor()->node);
-  const TensorType& right = graph.type(b.tensor()->node);
+  const SymType& left = graph.type(a.tensor()->node);
+  const SymType& right = graph.type(b.tensor()->node);
   if (IsFloat(left.dtype) && IsFloat(right.dtype)) return "";
   if (IsFloat(left.dtype) || IsFloat(right.dtype)) {
     return absl::StrCat("both must be floats; cast with f32(", IsFloat(left.dtype) ? "b" : "a",
@@ -64,9 +58,9 @@ std::string FaultInFactors(const GraphBuilder& graph, const Value& a, const Valu
   return absl::StrCat("both must be floats; for integers, write ", sum);
 }
 
-Shape BatchOf(const Shape& matrices) { return {matrices.begin(), matrices.end() - 2}; }
+SymShape BatchOf(const SymShape& matrices) { return {matrices.begin(), matrices.end() - 2}; }
 
-Shape WithBatch(Shape batch, int64_t rows, int64_t columns) {
+SymShape WithBatch(SymShape batch, SymInt rows, SymInt columns) {
   batch.insert(batch.end(), {rows, columns});
   return batch;
 }
@@ -77,36 +71,36 @@ absl::StatusOr<Value> Matmul(GraphBuilder& graph, const Value& a, const Value& b
   };
   if (const std::string fault = FaultInFactors(graph, a, b); !fault.empty()) return refuse(fault);
   // A vector is one row on the left and one column on the right.
-  Shape left = graph.shape(a.tensor()->node);
-  Shape right = graph.shape(b.tensor()->node);
+  SymShape left = graph.shape(a.tensor()->node);
+  SymShape right = graph.shape(b.tensor()->node);
   const bool left_vector = left.size() == 1;
   const bool right_vector = right.size() == 1;
   if (left_vector) left.insert(left.begin(), 1);
   if (right_vector) right.push_back(1);
-  const int64_t rows = left[left.size() - 2];
-  const int64_t depth = left.back();
-  const int64_t columns = right.back();
+  const SymInt rows = left[left.size() - 2];
+  const SymInt depth = left.back();
+  const SymInt columns = right.back();
   if (depth != right[right.size() - 2]) {
     const char* transposed = right.size() == 2 ? "; is a .T missing?" : "; is a .mT missing?";
-    return refuse("the inner sizes are ", depth, " and ", right[right.size() - 2],
+    return refuse("the inner sizes are ", depth.hint(), " and ", right[right.size() - 2].hint(),
                   !right_vector && columns == depth ? transposed : "");
   }
-  const std::optional<Shape> batch = BroadcastShapes(BatchOf(left), BatchOf(right));
+  const std::optional<SymShape> batch = BroadcastShapes(BatchOf(left), BatchOf(right));
   if (!batch) return refuse("their batch axes do not broadcast");
 
   const std::array shapes = {WithBatch(*batch, rows, depth), WithBatch(*batch, depth, columns),
                              WithBatch(*batch, rows, columns)};
-  for (const Shape& shape : shapes) {
+  for (const SymShape& shape : shapes) {
     if (const absl::Status fits = CheckShape(shape); !fits.ok()) return refuse(fits.message());
   }
-  const auto operand = [&](const Value& value, const Shape& matrices, const Shape& batched) {
+  const auto operand = [&](const Value& value, const SymShape& matrices, const SymShape& batched) {
     return graph.Broadcast(graph.Reshape(graph.Round(value.tensor()->node), matrices), batched);
   };
   const NodeId left_node = operand(a, left, shapes[0]);
   const NodeId right_node = operand(b, right, shapes[1]);
   const NodeId product =
       graph.Product(left_node, right_node, {CommonType(graph, std::array{a, b}), shapes[2]});
-  Shape result = *batch;
+  SymShape result = *batch;
   if (!left_vector) result.push_back(rows);
   if (!right_vector) result.push_back(columns);
   return Value::Of(graph.Reshape(product, result));
@@ -128,7 +122,7 @@ absl::StatusOr<Value> ApplyBinary(GraphBuilder& graph, Operator op, const Value&
     return Join(*a.list(), *b.list(), graph.meter());
   }
   const auto repeats = [](const Value& list, const Value& count) {
-    return list.list() != nullptr && count.integer() != nullptr;
+    return list.list() != nullptr && count.is_integer();
   };
   if (op == Operator::kMultiply && (repeats(a, b) || repeats(b, a))) {
     return Invalid("'*' does not repeat a list; join lists with '+', as in [0] + [0]");
@@ -192,7 +186,7 @@ absl::StatusOr<Value> ApplyUpdate(GraphBuilder& graph, Operator op, const Value&
   }
   HP_ASSIGN_OR_RETURN(Value result, ApplyBinary(graph, op, a, b));
   if (a.tensor() == nullptr) return result;
-  const Shape& shape = graph.shape(a.tensor()->node);
+  const SymShape& shape = graph.shape(a.tensor()->node);
   if (shape.empty() || shape == graph.shape(result.tensor()->node)) return result;
   return Invalid("updating ", Describe(graph, a), " with ", Describe(graph, b),
                  " would change its shape to ", ToString(graph.shape(result.tensor()->node)),

@@ -30,18 +30,18 @@ class Rows {
     return Rows(graph, x, std::move(axes));
   }
 
-  const TensorType& source_type() const { return graph_->type(source_); }
+  const SymType& source_type() const { return graph_->type(source_); }
   // The result type of a float function of the tensor.
   DType float_type() const {
     return IsFloat(source_type().dtype) ? source_type().dtype : DType::kF32;
   }
-  int64_t length() const { return length_; }
+  SymInt length() const { return length_; }
   NodeId elements() const { return graph_->Permute(source_, order_); }
   NodeId floats() const { return graph_->Promote(elements(), DType::kF32); }
 
   NodeId Reduce(Op op, NodeId x) const {
     if (length_ == 0) {
-      TensorType per_row = graph_->type(x);
+      SymType per_row = graph_->type(x);
       std::fill_n(per_row.shape.rbegin(), axes_.size(), 1);
       return graph_->Fill(per_row, {});
     }
@@ -49,7 +49,8 @@ class Rows {
                           axes_.size());
   }
   NodeId DivideByLength(NodeId sum) const {
-    return Apply(Op::kDivide, sum, Like(sum, static_cast<float>(length_)));
+    const NodeId length = graph_->FillWithBits({DType::kI64, graph_->shape(sum)}, length_);
+    return Apply(Op::kDivide, sum, graph_->Promote(length, DType::kF32));
   }
   NodeId Mean(NodeId x) const { return DivideByLength(Reduce(Op::kAdd, x)); }
 
@@ -72,14 +73,14 @@ class Rows {
 
   // Reshapes a per-row value to the shape of the reduction's result.
   absl::StatusOr<Value> Reduced(NodeId per_row, const Value& keepdims) const {
-    if (keepdims.constant() == nullptr || DefaultType(*keepdims.constant()) == DType::kF32) {
+    if (!keepdims.is_constant() || DefaultType(keepdims.hint()) == DType::kF32) {
       return WrongKind(*graph_, keepdims, "keepdims", "True or False");
     }
-    Shape shape;
+    SymShape shape;
     for (int64_t axis = 0; axis < std::ssize(order_); ++axis) {
       if (!absl::c_linear_search(axes_, axis)) {
         shape.push_back(source_type().shape[axis]);
-      } else if (ToDouble(*keepdims.constant()) != 0) {
+      } else if (ToDouble(keepdims.Specialize()) != 0) {
         shape.push_back(1);
       }
     }
@@ -108,7 +109,7 @@ class Rows {
   NodeId source_;
   Shape axes_;
   Shape order_;
-  int64_t length_ = 1;
+  SymInt length_ = 1;
 };
 
 absl::Status NothingToChoose(const Rows& rows) {
@@ -141,7 +142,7 @@ NodeId RoundedSumOfIntegers(GraphBuilder& graph, const Rows& rows) {
 
 // Values that rank in the opposite order. Integers take -1 - x, since -x can overflow.
 NodeId Reversed(GraphBuilder& graph, NodeId x) {
-  const TensorType& type = graph.type(x);
+  const SymType& type = graph.type(x);
   switch (type.dtype) {
     case DType::kF16:
     case DType::kBf16:
@@ -169,7 +170,7 @@ NormInput ScaleForSquaring(GraphBuilder& graph, const Rows& rows, float epsilon)
   constexpr float kScale = 0x1p-80F;
   const NodeId x = rows.floats();
   if (rows.source_type().dtype == DType::kF16) {
-    Shape per_row = graph.shape(x);
+    SymShape per_row = graph.shape(x);
     per_row.back() = 1;
     return {x, graph.Fill({DType::kF32, per_row}, {.real = epsilon})};
   }
@@ -188,8 +189,8 @@ NormInput ScaleForSquaring(GraphBuilder& graph, const Rows& rows, float epsilon)
 absl::StatusOr<Value> Normalize(GraphBuilder& graph, const Value& value, const Value& weight,
                                 const Value& eps, bool centre) {
   HP_ASSIGN_OR_RETURN(const Rows rows, Rows::Along(graph, value, Value(Constant(int64_t{-1}))));
-  if (eps.constant() == nullptr) return WrongKind(graph, eps, "eps", "a constant");
-  auto [x, epsilon] = ScaleForSquaring(graph, rows, static_cast<float>(ToDouble(*eps.constant())));
+  if (!eps.is_constant()) return WrongKind(graph, eps, "eps", "a constant");
+  auto [x, epsilon] = ScaleForSquaring(graph, rows, static_cast<float>(ToDouble(eps.Specialize())));
   if (centre) {
     // The second pass takes out the rounding error of the first mean, which would otherwise swamp
     // a small variance.
@@ -244,11 +245,11 @@ absl::StatusOr<Value> Argmin(GraphBuilder& graph, Arguments arguments) {
 
 absl::StatusOr<Value> TopK(GraphBuilder& graph, Arguments arguments) {
   HP_ASSIGN_OR_RETURN(const NodeId x, ToTensor(graph, arguments[0], "x"));
-  HP_ASSIGN_OR_RETURN(const int64_t k, ToInteger(graph, arguments[1], "k"));
-  const TensorType& type = graph.type(x);
+  HP_ASSIGN_OR_RETURN(const SymInt k, ToInteger(graph, arguments[1], "k"));
+  const SymType& type = graph.type(x);
   if (type.shape.empty()) return Invalid(type.ToString(), " has no axis to rank");
   if (k < 0 || k > type.shape.back()) {
-    return Invalid("k is ", k, ", but must be from 0 to ", type.shape.back(), " for ",
+    return Invalid("k is ", k.hint(), ", but must be from 0 to ", type.shape.back().hint(), " for ",
                    type.ToString());
   }
   const NodeId indices = graph.TopIndices(x, k);

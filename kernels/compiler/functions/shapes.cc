@@ -20,13 +20,13 @@ absl::StatusOr<size_t> AxisOrFlatten(GraphBuilder& graph, const Value& axis, Nod
   return 0;
 }
 
-Shape WithSize(Shape shape, size_t axis, int64_t size) {
+SymShape WithSize(SymShape shape, size_t axis, SymInt size) {
   shape[axis] = size;
   return shape;
 }
 
 absl::StatusOr<Value> Filled(GraphBuilder& graph, const Value& sizes, float value) {
-  HP_ASSIGN_OR_RETURN(const Shape shape, ToIntegers(graph, sizes, "the shape"));
+  HP_ASSIGN_OR_RETURN(const SymShape shape, ToIntegers(graph, sizes, "the shape"));
   HP_RETURN_IF_ERROR(CheckShape(shape));
   return Value::Of(graph.Fill({DType::kF32, shape}, {.real = value}));
 }
@@ -35,24 +35,24 @@ absl::StatusOr<Value> Filled(GraphBuilder& graph, const Value& sizes, float valu
 
 absl::StatusOr<Value> Reshape(GraphBuilder& graph, Arguments arguments) {
   HP_ASSIGN_OR_RETURN(const NodeId x, ToTensor(graph, arguments[0], "x"));
-  HP_ASSIGN_OR_RETURN(const Shape written, ToIntegers(graph, arguments[1], "the shape"));
+  HP_ASSIGN_OR_RETURN(const SymShape written, ToIntegers(graph, arguments[1], "the shape"));
   const auto refuse = [&](const auto&... why) {
     return Invalid("cannot reshape ", graph.type(x).ToString(), " to ", ToString(written), ": ",
                    why...);
   };
   if (std::ranges::count(written, -1) > 1) return refuse("only one size may be -1");
-  Shape shape = written;
+  SymShape shape = written;
   auto* const open = std::ranges::find(shape, -1);
   if (open != shape.end()) *open = 1;
   if (const absl::Status fits = CheckShape(shape); !fits.ok()) return refuse(fits.message());
 
-  const int64_t elements = graph.type(x).elements();
-  const int64_t known = ElementCount(shape);
+  const SymInt elements = graph.type(x).elements();
+  const SymInt known = ElementCount(shape);
   if (open == shape.end()) {
-    if (known != elements) return refuse("it has ", elements, " elements, not ", known);
+    if (known != elements) return refuse("it has ", elements.hint(), " elements, not ", known.hint());
   } else {
     if (known == 0) return refuse("-1 could be any size beside a 0");
-    if (elements % known != 0) return refuse(elements, " elements are no multiple of ", known);
+    if (elements % known != 0) return refuse(elements.hint(), " elements are no multiple of ", known.hint());
     *open = elements / known;
   }
   return Value::Of(graph.Reshape(x, shape));
@@ -66,7 +66,7 @@ absl::StatusOr<Value> Transpose(GraphBuilder& graph, Arguments arguments) {
     HP_ASSIGN_OR_RETURN(order, ToAxes(graph, arguments[1], x));
   }
   if (order.size() != graph.shape(x).size()) {
-    return Invalid(ToString(order), " must list every axis of ", graph.type(x).ToString());
+    return Invalid(ToString({order.begin(), order.end()}), " must list every axis of ", graph.type(x).ToString());
   }
   return Value::Of(graph.Permute(x, order));
 }
@@ -83,7 +83,7 @@ absl::StatusOr<Value> Concat(GraphBuilder& graph, Arguments arguments) {
   const MemoryCharge charge(graph.meter(), std::ssize(list->items()) * kGrowingBytes<NodeId>);
   std::vector<NodeId> parts;
   size_t axis = 0;
-  int64_t length = 0;
+  SymInt length = 0;
   for (const Value& item : list->items()) {
     HP_RETURN_IF_ERROR(graph.meter().Spend(kNanosecondsPerPart));
     if (item.tensor() == nullptr) return WrongKind(graph, item, "each item", "a tensor");
@@ -91,8 +91,8 @@ absl::StatusOr<Value> Concat(GraphBuilder& graph, Arguments arguments) {
     if (parts.size() == 1 || arguments[1].is_none()) {
       HP_ASSIGN_OR_RETURN(axis, AxisOrFlatten(graph, arguments[1], part));
     }
-    const Shape& first = graph.shape(parts[0]);
-    const Shape& shape = graph.shape(part);
+    const SymShape& first = graph.shape(parts[0]);
+    const SymShape& shape = graph.shape(part);
     if (shape.size() != first.size() || WithSize(shape, axis, first[axis]) != first) {
       return Invalid("cannot join ", graph.type(parts[0]).ToString(), " and ",
                      graph.type(part).ToString(), " along axis ", axis,
@@ -100,7 +100,7 @@ absl::StatusOr<Value> Concat(GraphBuilder& graph, Arguments arguments) {
     }
     length += shape[axis];
   }
-  const Shape shape = WithSize(graph.shape(parts[0]), axis, length);
+  const SymShape shape = WithSize(graph.shape(parts[0]), axis, length);
   HP_RETURN_IF_ERROR(CheckShape(shape));
   const DType dtype = CommonType(graph, list->items());
   for (NodeId& part : parts) {
@@ -122,11 +122,11 @@ absl::StatusOr<Value> TakeAlongAxis(GraphBuilder& graph, Arguments arguments) {
   if (graph.shape(indices).size() != graph.shape(x).size()) {
     return refuse("they must have the same number of axes");
   }
-  const std::optional<Shape> shape =
+  const std::optional<SymShape> shape =
       BroadcastShapes(WithSize(graph.shape(x), axis, 1), graph.shape(indices));
   if (!shape) return refuse("their other axes do not broadcast");
   if (const absl::Status fits = CheckShape(*shape); !fits.ok()) return refuse(fits.message());
-  Layout layout = DenseLayout(graph.shape(x));
+  SymLayout layout = DenseLayout(graph.shape(x));
   layout.strides[axis] = 0;
   return Value::Of(graph.Gather(x, axis, graph.Broadcast(indices, *shape), std::move(layout)));
 }
@@ -137,16 +137,16 @@ absl::StatusOr<Value> Arange(GraphBuilder& graph, Arguments arguments) {
   if (bounds[1].is_none()) return Invalid("the argument 'stop' is missing");
   if (bounds[0].is_none()) bounds[0] = Value(Constant(int64_t{0}));
   if (bounds[2].is_none()) bounds.pop_back();
-  HP_ASSIGN_OR_RETURN(const Range range, ToRange(graph, bounds));
-  HP_RETURN_IF_ERROR(CheckShape({range.size()}));
+  HP_ASSIGN_OR_RETURN(const SymRange range, ToRange(graph, bounds));
+  HP_RETURN_IF_ERROR(CheckShape(SymShape{range.size()}));
 
   NodeId result = graph.Iota(range.size());
-  const auto combine = [&](Op op, int64_t operand) {
-    const NodeId constant = graph.Fill(graph.type(result), {.integer = operand});
+  const auto combine = [&](Op op, SymInt operand) {
+    const NodeId constant = graph.FillWithBits(graph.type(result), operand);
     result = graph.Apply(op, DType::kI64, {result, constant});
   };
   if (range.step != 1) combine(Op::kIntMultiply, range.step);
-  if (range.start != 0) combine(Op::kIntAdd, range.start);
+  if (range.start.can_vary() || range.start != 0) combine(Op::kIntAdd, range.start);
   return Value::Of(result);
 }
 

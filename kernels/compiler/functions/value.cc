@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <utility>
+#include <optional>
 
 #include "absl/algorithm/container.h"
 #include "absl/strings/cord.h"
@@ -10,6 +11,7 @@
 #include "kernels/base/status_macros.h"
 #include "kernels/compiler/syntax/diagnostics.h"
 #include "kernels/compiler/syntax/fixed_limits.h"
+#include "kernels/compiler/functions/folding.h"
 
 namespace halfpipe::language {
 namespace {
@@ -20,7 +22,8 @@ absl::Status TooManyItems() {
   return Invalid("a list may hold ", kMaxListItems, " items, nested ones included");
 }
 
-absl::StatusOr<size_t> CheckAxis(int64_t axis, const TensorType& type) {
+absl::StatusOr<size_t> CheckAxis(SymInt written, const SymType& type) {
+  const int64_t axis = written.Specialize();
   const auto rank = static_cast<int64_t>(type.shape.size());
   if (axis < -rank || axis >= rank) {
     return Invalid("axis ", axis, " is out of range for ", type.ToString(), ", which has ",
@@ -29,7 +32,21 @@ absl::StatusOr<size_t> CheckAxis(int64_t axis, const TensorType& type) {
   return static_cast<size_t>(axis < 0 ? axis + rank : axis);
 }
 
+// A SizeFormula.
+std::optional<int64_t> SizeOfRange(int64_t start, int64_t stop, int64_t step, int /*parameter*/) {
+  return Range{start, stop, step}.size();
+}
+
 }  // namespace
+
+SymInt SymRange::size() const { return SymInt::Apply(SizeOfRange, start, stop, step); }
+
+SymInt Value::bits() const { return {BitsOfConstant(hint()), std::get<Number>(held_).symbol}; }
+
+const Constant& Value::Specialize() const {
+  if (!IsWide(hint())) bits().Specialize();
+  return hint();
+}
 
 const Sequence* Value::list() const {
   const Sequence* found = sequence();
@@ -100,7 +117,7 @@ absl::StatusOr<Value> MakeSequence(Sequence::Kind kind, std::span<const Value> i
 
 std::string Describe(const GraphBuilder& graph, const Value& value) {
   if (const TensorValue* tensor = value.tensor()) return graph.type(tensor->node).ToString();
-  if (const Constant* constant = value.constant()) return ToString(*constant);
+  if (value.is_constant()) return ToString(value.hint());
   if (const Prefix* prefix = value.prefix()) return "the name prefix " + Quote(prefix->name);
   if (const Sequence* list = value.list()) {
     return absl::StrCat(list->kind() == Sequence::Kind::kList ? "a list of " : "a tuple of ",
@@ -110,8 +127,8 @@ std::string Describe(const GraphBuilder& graph, const Value& value) {
   return value.is_none() ? "None" : "'...'";
 }
 
-std::string ToString(const Shape& shape) {
-  return absl::StrCat("[", absl::StrJoin(shape, ", "), "]");
+std::string ToString(const SymShape& shape) {
+  return absl::StrCat("[", absl::StrJoin(HintOf(shape), ", "), "]");
 }
 
 absl::Status WrongKind(const GraphBuilder& graph, const Value& value, absl::string_view what,
@@ -127,7 +144,7 @@ absl::Status WrongKind(const GraphBuilder& graph, const Value& value, absl::stri
 
 absl::Status CheckTensorOrConstant(const GraphBuilder& graph, const Value& value,
                                    absl::string_view what) {
-  if (value.tensor() != nullptr || value.constant() != nullptr) return absl::OkStatus();
+  if (value.tensor() != nullptr || value.is_constant()) return absl::OkStatus();
   absl::Status error = WrongKind(graph, value, what, "a tensor or a number");
   const Sequence* list = value.list();
   if (list == nullptr) return error;
@@ -141,44 +158,44 @@ absl::Status CheckTensorOrConstant(const GraphBuilder& graph, const Value& value
 absl::StatusOr<NodeId> ToTensor(GraphBuilder& graph, const Value& value, absl::string_view what) {
   if (const TensorValue* tensor = value.tensor()) return tensor->node;
   HP_RETURN_IF_ERROR(CheckTensorOrConstant(graph, value, what));
-  const DType dtype = DefaultType(*value.constant());
-  HP_ASSIGN_OR_RETURN(const Scalar lane, CastConstant(*value.constant(), dtype));
-  return graph.Fill({dtype, {}}, lane);
+  const DType dtype = DefaultType(value.hint());
+  HP_ASSIGN_OR_RETURN(const SymInt lane, CastToLane(value, dtype));
+  return graph.FillWithBits({dtype, {}}, lane);
 }
 
-absl::StatusOr<int64_t> ToInteger(const GraphBuilder& graph, const Value& value,
+absl::StatusOr<SymInt> ToInteger(const GraphBuilder& graph, const Value& value,
                                   absl::string_view what) {
-  if (const int64_t* integer = value.integer()) return *integer;
+  if (value.is_integer()) return value.integer();
   return WrongKind(graph, value, what, "an integer constant");
 }
 
-absl::StatusOr<Shape> ToIntegers(const GraphBuilder& graph, const Value& value,
+absl::StatusOr<SymShape> ToIntegers(const GraphBuilder& graph, const Value& value,
                                  absl::string_view what) {
-  if (const int64_t* integer = value.integer()) return Shape{*integer};
+  if (value.is_integer()) return SymShape{value.integer()};
   const Sequence* list = value.list();
   if (list == nullptr) return WrongKind(graph, value, what, "an integer or a list of integers");
   if (list->items().size() > kMaxRank) {
     return Invalid(what, " has ", list->items().size(), " items; the highest rank is ", kMaxRank);
   }
-  Shape integers;
+  SymShape integers;
   for (const Value& item : list->items()) {
-    if (item.integer() == nullptr) {
+    if (!item.is_integer()) {
       return WrongKind(graph, item, absl::StrCat("each item of ", what), "an integer constant");
     }
-    integers.push_back(*item.integer());
+    integers.push_back(item.integer());
   }
   return integers;
 }
 
 absl::StatusOr<size_t> ToAxis(const GraphBuilder& graph, const Value& value, NodeId x) {
-  HP_ASSIGN_OR_RETURN(const int64_t axis, ToInteger(graph, value, "the axis"));
+  HP_ASSIGN_OR_RETURN(const SymInt axis, ToInteger(graph, value, "the axis"));
   return CheckAxis(axis, graph.type(x));
 }
 
 absl::StatusOr<Shape> ToAxes(const GraphBuilder& graph, const Value& value, NodeId x) {
-  HP_ASSIGN_OR_RETURN(const Shape written, ToIntegers(graph, value, "the axis argument"));
+  HP_ASSIGN_OR_RETURN(const SymShape written, ToIntegers(graph, value, "the axis argument"));
   Shape axes;
-  for (const int64_t each : written) {
+  for (const SymInt each : written) {
     HP_ASSIGN_OR_RETURN(const size_t axis, CheckAxis(each, graph.type(x)));
     if (absl::c_linear_search(axes, static_cast<int64_t>(axis))) {
       return Invalid(ToString(written), " repeats axis ", axis, " of ", graph.type(x).ToString());
@@ -188,13 +205,13 @@ absl::StatusOr<Shape> ToAxes(const GraphBuilder& graph, const Value& value, Node
   return axes;
 }
 
-absl::StatusOr<Range> ToRange(const GraphBuilder& graph, std::span<const Value> bounds) {
-  Shape given;
+absl::StatusOr<SymRange> ToRange(const GraphBuilder& graph, std::span<const Value> bounds) {
+  SymShape given;
   for (const Value& bound : bounds) {
     HP_ASSIGN_OR_RETURN(given.emplace_back(), ToInteger(graph, bound, "a range's bound or step"));
   }
-  if (given.size() == 1) return Range{0, given[0], 1};
-  const Range range{given[0], given[1], given.size() == 3 ? given[2] : 1};
+  if (given.size() == 1) return SymRange{0, given[0], 1};
+  const SymRange range{given[0], given[1], given.size() == 3 ? given[2].Specialize() : 1};
   if (range.step == 0) return Invalid("a range's step cannot be 0");
   return range;
 }

@@ -35,6 +35,24 @@ struct Prefix {
   bool known = false;
 };
 
+// A number that is known while compiling. If it is computed from symbolic sizes, `symbol` stands for
+// what Value::bits() returns.
+struct Number {
+  Constant hint;
+  const SizeSymbol* symbol = nullptr;
+};
+
+// Python's range, with symbolic bounds. The step is not zero.
+struct SymRange {
+  SymInt start = 0;
+  SymInt stop = 0;
+  int64_t step = 1;
+
+  // As Range::size().
+  SymInt size() const;
+  Range Specialize() const { return {start.Specialize(), stop.Specialize(), step}; }
+};
+
 class Sequence;
 
 // Cheap to copy. Copies of a list are one list, as in Python; all else is immutable.
@@ -42,19 +60,31 @@ class Value {
  public:
   Value() = default;
   explicit Value(Ellipsis ellipsis) : held_(ellipsis) {}
-  explicit Value(Constant constant) : held_(constant) {}
+  explicit Value(Constant constant) : held_(Number{constant}) {}
+  explicit Value(Number number) : held_(number) {}
   explicit Value(TensorValue tensor) : held_(tensor) {}
   explicit Value(Prefix prefix) : held_(std::make_shared<const Prefix>(std::move(prefix))) {}
   explicit Value(std::shared_ptr<Sequence> sequence) : held_(std::move(sequence)) {}
 
   static Value Of(NodeId node) { return Value(TensorValue{node}); }
+  static Value OfSize(SymInt size) { return Value(Number{size.hint(), size.symbol()}); }
 
   bool is_none() const { return std::holds_alternative<None>(held_); }
   bool is_ellipsis() const { return std::holds_alternative<Ellipsis>(held_); }
 
+  bool is_constant() const { return std::holds_alternative<Number>(held_); }
+  bool is_integer() const { return is_constant() && std::holds_alternative<int64_t>(hint()); }
+
+  // For a constant. Its hint has the same type at all sizes, but not the same value, so the rules
+  // of SymInt::hint() and SymInt::Specialize() apply.
+  const Constant& hint() const { return std::get<Number>(held_).hint; }
+  const Constant& Specialize() const;
+  // For a constant that is not wide: a bool as 0 or 1, an integer itself, or the bits of a double.
+  SymInt bits() const;
+  // For an integer constant.
+  SymInt integer() const { return bits(); }
+
   // Each is null if the value is something else.
-  const Constant* constant() const { return std::get_if<Constant>(&held_); }
-  const int64_t* integer() const { return std::get_if<int64_t>(constant()); }
   const TensorValue* tensor() const { return std::get_if<TensorValue>(&held_); }
   const Prefix* prefix() const { return Shared<const Prefix>(); }
   const Sequence* sequence() const { return Shared<Sequence>(); }
@@ -70,7 +100,7 @@ class Value {
     return pointer == nullptr ? nullptr : pointer->get();
   }
 
-  std::variant<None, Ellipsis, Constant, TensorValue, std::shared_ptr<const Prefix>,
+  std::variant<None, Ellipsis, Number, TensorValue, std::shared_ptr<const Prefix>,
                std::shared_ptr<Sequence>>
       held_;
 };
@@ -114,7 +144,7 @@ absl::StatusOr<Value> MakeSequence(Sequence::Kind kind, std::span<const Value> i
 
 // As in "f16[2, 3]", "1.5" and "a list of 3 items".
 std::string Describe(const GraphBuilder& graph, const Value& value);
-std::string ToString(const Shape& shape);
+std::string ToString(const SymShape& shape);
 
 // The error "`what` must be `expected`, not ...". For a name prefix it is NOT_FOUND instead, with
 // the prefix as a payload, so that OuterNames::WithExample() can suggest a tensor under it.
@@ -127,15 +157,15 @@ absl::Status CheckTensorOrConstant(const GraphBuilder& graph, const Value& value
                                    absl::string_view what);
 // A constant becomes a tensor of rank 0.
 absl::StatusOr<NodeId> ToTensor(GraphBuilder& graph, const Value& value, absl::string_view what);
-absl::StatusOr<int64_t> ToInteger(const GraphBuilder& graph, const Value& value,
+absl::StatusOr<SymInt> ToInteger(const GraphBuilder& graph, const Value& value,
                                   absl::string_view what);
 // One integer, or a list of at most kMaxRank.
-absl::StatusOr<Shape> ToIntegers(const GraphBuilder& graph, const Value& value,
+absl::StatusOr<SymShape> ToIntegers(const GraphBuilder& graph, const Value& value,
                                  absl::string_view what);
 // Axes of `x`, counted from the end if negative. A list has no repeats.
 absl::StatusOr<size_t> ToAxis(const GraphBuilder& graph, const Value& value, NodeId x);
 absl::StatusOr<Shape> ToAxes(const GraphBuilder& graph, const Value& value, NodeId x);
 // The one to three arguments of range() or arange().
-absl::StatusOr<Range> ToRange(const GraphBuilder& graph, std::span<const Value> bounds);
+absl::StatusOr<SymRange> ToRange(const GraphBuilder& graph, std::span<const Value> bounds);
 
 }  // namespace halfpipe::language

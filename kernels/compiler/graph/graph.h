@@ -6,6 +6,8 @@
 #include <deque>
 #include <string>
 #include <vector>
+#include <bit>
+#include <optional>
 
 #include "absl/strings/string_view.h"
 #include "halfpipe/tensor.h"
@@ -16,6 +18,15 @@
 namespace halfpipe {
 
 using NodeId = int32_t;
+
+// A lane's value as one integer: an i64 itself, or the bits of an f32.
+inline int64_t BitsOf(Scalar value, Lane lane) {
+  return lane == Lane::kInteger ? value.integer : std::bit_cast<uint32_t>(value.real);
+}
+inline Scalar ScalarOf(int64_t bits, Lane lane) {
+  if (lane == Lane::kInteger) return {.integer = bits};
+  return {.real = std::bit_cast<float>(static_cast<uint32_t>(bits))};
+}
 
 enum class NodeKind : uint8_t {
   kBinding,   // Graph::bindings[index]
@@ -52,7 +63,7 @@ enum class NodeKind : uint8_t {
 
 struct Node {
   NodeKind kind = NodeKind::kConstant;
-  TensorType type;
+  SymType type;
   // Whether every element is representable in `type.dtype`. Only f16 and bf16 values can be
   // inexact: they are carried in f32 until something rounds them.
   bool exact = true;
@@ -60,10 +71,10 @@ struct Node {
 
   Op op = Op::kAdd;
   int index = 0;
-  Scalar constant;
-  Layout layout;
-  int64_t index_stride = 0;
-  int64_t index_limit = 0;
+  SymInt constant;  // as BitsOf() gives it, since it may be computed from sizes
+  SymLayout layout;
+  SymInt index_stride;
+  SymInt index_limit;
 
   // The built-in function that expanded into this node, such as "softmax", if there is one. It
   // points to static text.
@@ -90,17 +101,27 @@ struct Binding {
 inline constexpr int64_t kLiteralOverheadBytes = 160;
 
 struct Graph {
+  // The start of an output that is taken from a resident tensor, and not computed.
+  struct Prefix {
+    int binding = 0;
+    SymInt elements;
+    SymType whole;  // the type of the output, prefix included
+  };
   struct Output {
     std::string name;
     NodeId node = 0;  // exact
     // Whether the value came straight from a cast, so that the program chose its type explicitly.
     bool is_cast = false;
+    // Set by SplitAppends(). `node` then has only the elements that follow the prefix.
+    std::optional<Prefix> prefix;
   };
 
   // Operands come before their users. Some nodes may be unused.
   Nodes nodes;
   // Each tensor that the program names, once, whether or not an output depends on it.
   std::vector<Binding> bindings;
+  // The bindings whose sizes are symbolic. Those sizes, in order, are the arguments of the trace.
+  std::vector<int> variable_bindings;
   std::vector<Tensor> literals;
   std::vector<Output> outputs;
 };

@@ -17,9 +17,21 @@ Op RoundingTo(DType dtype) {
   return *rounding;
 }
 
-bool Fits(Scalar value, DType dtype) {
-  return !IsHalf(dtype) || std::isnan(value.real) ||
-         Evaluate(RoundingTo(dtype), value).real == value.real;
+// A SizeFormula: whether the 16-bit type `dtype` can represent the f32 with these bits.
+std::optional<int64_t> HalfHolds(int64_t bits, int64_t /*b*/, int64_t /*c*/, int dtype) {
+  const Scalar value = ScalarOf(bits, Lane::kFloat);
+  return std::isnan(value.real) ||
+         Evaluate(RoundingTo(static_cast<DType>(dtype)), value).real == value.real;
+}
+
+bool Fits(SymInt bits, DType dtype) {
+  return !IsHalf(dtype) || SymInt::Apply(HalfHolds, bits, 0, 0, static_cast<int>(dtype)) != 0;
+}
+
+// A SizeFormula that applies the unary operation `op` to a lane's bits.
+std::optional<int64_t> ConvertBits(int64_t bits, int64_t /*b*/, int64_t /*c*/, int op) {
+  const OpInfo& info = InfoOf(static_cast<Op>(op));
+  return BitsOf(Evaluate(info.op, ScalarOf(bits, info.lane(0))), info.result_lane());
 }
 
 // Whether the result is representable in any type that the operands are.
@@ -41,37 +53,44 @@ bool GraphBuilder::AllExact(const std::vector<NodeId>& ids) const {
   return std::ranges::all_of(ids, [&](NodeId id) { return nodes_[id].exact; });
 }
 
-NodeId GraphBuilder::Bind(Binding binding) {
+NodeId GraphBuilder::Bind(Binding binding, SizeTrace* trace) {
   const auto index = static_cast<int>(graph_.bindings.size());
-  meter().Hold(kGrowingBytes<Binding> + std::ssize(binding.name) + kAllocationOverhead);
+  meter().Hold(kGrowingBytes<Binding> + kGrowingBytes<int> + std::ssize(binding.name) +
+               kAllocationOverhead);
+  SymType type = SymType::Of(binding.type);
+  if (trace != nullptr) {
+    graph_.variable_bindings.push_back(index);
+    for (SymInt& size : type.shape) size = trace->AddArgument(size.hint());
+  }
   graph_.bindings.push_back(std::move(binding));
-  return Add({.kind = NodeKind::kBinding, .type = graph_.bindings.back().type, .index = index});
+  return Add({.kind = NodeKind::kBinding, .type = std::move(type), .index = index});
 }
 
 NodeId GraphBuilder::Literal(Tensor tensor) {
   const auto index = static_cast<int>(graph_.literals.size());
   meter().Hold(kGrowingBytes<Tensor>);
   graph_.literals.push_back(std::move(tensor));
-  return Add({.kind = NodeKind::kLiteral, .type = graph_.literals.back().type(), .index = index});
+  return Add({.kind = NodeKind::kLiteral, .type = SymType::Of(graph_.literals.back().type()), .index = index});
 }
 
-NodeId GraphBuilder::Fill(const TensorType& type, Scalar value) {
-  return Add({.kind = NodeKind::kConstant,
-              .type = type,
-              .exact = Fits(value, type.dtype),
-              .constant = value});
+NodeId GraphBuilder::Fill(const SymType& type, Scalar value) {
+  return FillWithBits(type, BitsOf(value, LaneOf(type.dtype)));
 }
 
-NodeId GraphBuilder::Iota(int64_t count) {
+NodeId GraphBuilder::FillWithBits(const SymType& type, SymInt bits) {
+  return Add({.kind = NodeKind::kConstant, .type = type, .exact = Fits(bits, type.dtype), .constant = bits});
+}
+
+NodeId GraphBuilder::Iota(SymInt count) {
   return Add({.kind = NodeKind::kIota, .type = {DType::kI64, {count}}});
 }
 
-NodeId GraphBuilder::View(NodeId x, const Shape& shape, Layout layout) {
+NodeId GraphBuilder::View(NodeId x, const SymShape& shape, SymLayout layout) {
   HP_DCHECK(layout.strides.size() == shape.size());
   const Node& source = nodes_[x];
   if (shape == source.type.shape && IsDense(shape, layout)) return x;
-  const TensorType type{source.type.dtype, shape};
-  if (source.kind == NodeKind::kConstant) return Fill(type, source.constant);
+  const SymType type{source.type.dtype, shape};
+  if (source.kind == NodeKind::kConstant) return FillWithBits(type, source.constant);
   const bool empty = type.elements() == 0;
   if (empty) layout.offset = 0;
   for (size_t i = 0; i < shape.size(); ++i) {
@@ -84,24 +103,24 @@ NodeId GraphBuilder::View(NodeId x, const Shape& shape, Layout layout) {
               .layout = std::move(layout)});
 }
 
-NodeId GraphBuilder::Reshape(NodeId x, const Shape& shape) {
-  HP_DCHECK(ElementCount(shape) == type(x).elements());
+NodeId GraphBuilder::Reshape(NodeId x, const SymShape& shape) {
+  HP_DCHECK(ElementCount(HintOf(shape)) == HintOf(type(x)).elements());
   return View(x, shape, DenseLayout(shape));
 }
 
-NodeId GraphBuilder::Broadcast(NodeId x, const Shape& shape) {
+NodeId GraphBuilder::Broadcast(NodeId x, const SymShape& shape) {
   HP_DCHECK(shape.size() >= type(x).shape.size());
   if (shape == type(x).shape) return x;
-  Layout layout = DenseLayout(type(x).shape);
+  SymLayout layout = DenseLayout(type(x).shape);
   layout.strides.insert(layout.strides.begin(), shape.size() - layout.strides.size(), 0);
   return View(x, shape, std::move(layout));
 }
 
 NodeId GraphBuilder::Permute(NodeId x, const Shape& order) {
   HP_DCHECK(order.size() == shape(x).size());
-  const Layout dense = DenseLayout(shape(x));
-  Shape sizes;
-  Layout layout;
+  const SymLayout dense = DenseLayout(shape(x));
+  SymShape sizes;
+  SymLayout layout;
   for (const int64_t axis : order) {
     sizes.push_back(shape(x)[axis]);
     layout.strides.push_back(dense.strides[axis]);
@@ -109,11 +128,11 @@ NodeId GraphBuilder::Permute(NodeId x, const Shape& order) {
   return View(x, sizes, std::move(layout));
 }
 
-NodeId GraphBuilder::Gather(NodeId table, size_t axis, NodeId indices, Layout layout) {
+NodeId GraphBuilder::Gather(NodeId table, size_t axis, NodeId indices, SymLayout layout) {
   HP_DCHECK(axis < shape(table).size() && IsInteger(dtype(indices)));
   HP_DCHECK(layout.strides.size() == shape(indices).size());
-  const int64_t limit = shape(table)[axis];
-  int64_t stride = DenseLayout(shape(table)).strides[axis];
+  const SymInt limit = shape(table)[axis];
+  SymInt stride = DenseLayout(shape(table)).strides[axis];
   if (type(table).elements() == 0) {
     // Every index into an empty table is out of range, but a kernel may load before it reports
     // that. A dummy element gives it something to load.
@@ -130,7 +149,7 @@ NodeId GraphBuilder::Gather(NodeId table, size_t axis, NodeId indices, Layout la
               .index_limit = limit});
 }
 
-NodeId GraphBuilder::Concat(const std::vector<NodeId>& parts, size_t axis, const Shape& shape) {
+NodeId GraphBuilder::Concat(const std::vector<NodeId>& parts, size_t axis, const SymShape& shape) {
   HP_DCHECK(!parts.empty() && axis < shape.size());
   HP_DCHECK(
       std::ranges::all_of(parts, [&](NodeId part) { return dtype(part) == dtype(parts[0]); }));
@@ -151,7 +170,7 @@ NodeId GraphBuilder::Apply(Op op, DType dtype, std::vector<NodeId> operands) {
             LaneOf(dtype) == InfoOf(op).result_lane());
   for (int i = 0; i < std::ssize(operands); ++i) {
     HP_DCHECK(LaneOf(type(operands[i]).dtype) == InfoOf(op).lane(i));
-    HP_DCHECK(shape(operands[i]) == shape(operands[0]));
+    HP_DCHECK(HintOf(shape(operands[i])) == HintOf(shape(operands[0])));
   }
   const std::optional<Op> wrap =
       InfoOf(op).has(OpTrait::kMayOverflow) ? NarrowingOp(dtype) : std::nullopt;
@@ -167,7 +186,7 @@ NodeId GraphBuilder::Apply(Op op, DType dtype, std::vector<NodeId> operands) {
 // Converted constants stay constants, so `f16(ones(shape))` takes no work.
 NodeId GraphBuilder::Convert(Op op, DType dtype, NodeId x) {
   if (nodes_[x].kind != NodeKind::kConstant) return Apply(op, dtype, {x});
-  return Fill({dtype, shape(x)}, Evaluate(op, nodes_[x].constant));
+  return FillWithBits({dtype, shape(x)}, SymInt::Apply(ConvertBits, nodes_[x].constant, 0, 0, static_cast<int>(op)));
 }
 
 NodeId GraphBuilder::Promote(NodeId x, DType dtype) {
@@ -187,7 +206,7 @@ NodeId GraphBuilder::Promote(NodeId x, DType dtype) {
         HP_UNREACHABLE();  // Nothing promotes to bool.
     }
   }
-  if (source.kind == NodeKind::kConstant) return Fill({dtype, shape(x)}, source.constant);
+  if (source.kind == NodeKind::kConstant) return FillWithBits({dtype, shape(x)}, source.constant);
   return Add({.kind = NodeKind::kRetype,
               .type = {dtype, shape(x)},
               .exact = source.type.dtype == DType::kBool,
@@ -249,17 +268,17 @@ NodeId GraphBuilder::Cast(NodeId x, DType dtype) {
   return Promote(x, dtype);
 }
 
-NodeId GraphBuilder::Product(NodeId left, NodeId right, const TensorType& type) {
+NodeId GraphBuilder::Product(NodeId left, NodeId right, const SymType& type) {
   HP_DCHECK(shape(left).size() >= 2 && shape(right).size() == shape(left).size());
-  HP_DCHECK(shape(left).back() == shape(right).rbegin()[1]);
+  HP_DCHECK(shape(left).back().hint() == shape(right).rbegin()[1].hint());
   if (shape(left).back() == 0) return Fill(type, {});
   return Add({.kind = NodeKind::kProduct, .type = type, .exact = false, .operands = {left, right}});
 }
 
 NodeId GraphBuilder::Reduce(Op op, NodeId x, size_t axis_count) {
   HP_DCHECK(axis_count <= shape(x).size());
-  HP_DCHECK(ElementCount({shape(x).end() - axis_count, shape(x).end()}) > 0);
-  TensorType reduced = type(x);
+  HP_DCHECK(ElementCount(SymShape(shape(x).end() - axis_count, shape(x).end())).hint() > 0);
+  SymType reduced = type(x);
   std::fill_n(reduced.shape.rbegin(), axis_count, 1);
   if (reduced == type(x)) return x;
   return Add({.kind = NodeKind::kReduce,
@@ -270,9 +289,9 @@ NodeId GraphBuilder::Reduce(Op op, NodeId x, size_t axis_count) {
               .index = static_cast<int>(axis_count)});
 }
 
-NodeId GraphBuilder::TopIndices(NodeId x, int64_t k) {
-  HP_DCHECK(!shape(x).empty() && k >= 0 && k <= shape(x).back());
-  TensorType best{DType::kI64, shape(x)};
+NodeId GraphBuilder::TopIndices(NodeId x, SymInt k) {
+  HP_DCHECK(!shape(x).empty() && k.hint() >= 0 && k.hint() <= shape(x).back().hint());
+  SymType best{DType::kI64, shape(x)};
   best.shape.back() = k;
   return Add({.kind = NodeKind::kTopIndices, .type = std::move(best), .operands = {x}});
 }

@@ -8,6 +8,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/string_view.h"
 #include "kernels/compiler/graph/graph.h"
+#include "kernels/compiler/sizes/size_trace.h"
 
 namespace halfpipe::language {
 
@@ -22,9 +23,9 @@ class GraphBuilder {
   // fails, building continues until a caller next checks the meter.
   CompileMeter& meter() const { return charge_.meter(); }
 
-  const TensorType& type(NodeId id) const { return nodes_[id].type; }
+  const SymType& type(NodeId id) const { return nodes_[id].type; }
   DType dtype(NodeId id) const { return type(id).dtype; }
-  const Shape& shape(NodeId id) const { return type(id).shape; }
+  const SymShape& shape(NodeId id) const { return type(id).shape; }
   // The name of the tensor, for a node that Bind() returned.
   const std::string& BoundName(NodeId id) const { return graph_.bindings[nodes_[id].index].name; }
   // The size that limits apply to: the nodes, plus the operands of each concat, which has any
@@ -34,19 +35,22 @@ class GraphBuilder {
   // Sets Node::origin for the nodes added from now on.
   void set_origin(absl::string_view origin) { origin_ = origin; }
 
-  NodeId Bind(Binding binding);
+  // With a `trace`, the tensor's sizes become its next arguments.
+  NodeId Bind(Binding binding, SizeTrace* trace);
   NodeId Literal(Tensor tensor);
-  NodeId Fill(const TensorType& type, Scalar value);
-  NodeId Iota(int64_t count);
+  NodeId Fill(const SymType& type, Scalar value);
+  // `bits` is as in Node::constant.
+  NodeId FillWithBits(const SymType& type, SymInt bits);
+  NodeId Iota(SymInt count);
 
-  NodeId View(NodeId x, const Shape& shape, Layout layout);
-  NodeId Reshape(NodeId x, const Shape& shape);
-  NodeId Broadcast(NodeId x, const Shape& shape);
+  NodeId View(NodeId x, const SymShape& shape, SymLayout layout);
+  NodeId Reshape(NodeId x, const SymShape& shape);
+  NodeId Broadcast(NodeId x, const SymShape& shape);
   // Axis i of the result is axis `order[i]` of `x`.
   NodeId Permute(NodeId x, const Shape& order);
   // `indices` has the result's shape and picks along `axis` of the table; `layout` does the rest.
-  NodeId Gather(NodeId table, size_t axis, NodeId indices, Layout layout);
-  NodeId Concat(const std::vector<NodeId>& parts, size_t axis, const Shape& shape);
+  NodeId Gather(NodeId table, size_t axis, NodeId indices, SymLayout layout);
+  NodeId Concat(const std::vector<NodeId>& parts, size_t axis, const SymShape& shape);
 
   // The operands have one shape. Arithmetic with an i32 result wraps.
   NodeId Apply(Op op, DType dtype, std::vector<NodeId> operands);
@@ -57,11 +61,11 @@ class GraphBuilder {
   NodeId Round(NodeId x);
   NodeId Cast(NodeId x, DType dtype);
 
-  NodeId Product(NodeId left, NodeId right, const TensorType& type);
+  NodeId Product(NodeId left, NodeId right, const SymType& type);
   // Reduces the last `axis_count` axes, which must not be empty. Promote integers to i64 before a
   // sum.
   NodeId Reduce(Op op, NodeId x, size_t axis_count);
-  NodeId TopIndices(NodeId x, int64_t k);
+  NodeId TopIndices(NodeId x, SymInt k);
   NodeId TopValues(NodeId indices);
 
   void Output(absl::string_view name, NodeId x, bool is_cast);

@@ -9,7 +9,7 @@ namespace {
 using Operands = std::vector<const Node*>;
 
 bool StaysInside(const Node& node, const Node& source) {
-  const Shape& shape = node.type.shape;
+  const SymShape& shape = node.type.shape;
   if (node.layout.strides.size() != shape.size() || node.type.dtype != source.type.dtype) {
     return false;
   }
@@ -17,8 +17,8 @@ bool StaysInside(const Node& node, const Node& source) {
   for (size_t axis = 0; axis < shape.size(); ++axis) {
     if (shape[axis] == 1 && node.layout.strides[axis] != 0) return false;
   }
-  const Extent extent = ExtentOf(shape, node.layout);
-  const int64_t gathered = std::max<int64_t>(node.index_limit - 1, 0) * node.index_stride;
+  const auto extent = ExtentOf(shape, node.layout);
+  const SymInt gathered = Max(node.index_limit - 1, 0) * node.index_stride;
   return extent.lowest >= 0 && extent.highest + gathered < source.type.elements();
 }
 
@@ -26,7 +26,7 @@ bool IsValidApply(const Node& node, const Operands& operands) {
   const OpInfo& info = InfoOf(node.op);
   if (std::ssize(operands) != info.arity()) return false;
   for (int i = 0; i <= info.arity(); ++i) {
-    const TensorType& type = i < info.arity() ? operands[i]->type : node.type;
+    const SymType& type = i < info.arity() ? operands[i]->type : node.type;
     if (type.shape != node.type.shape || LaneOf(type.dtype) != info.lane(i)) return false;
     if (info.signature[i] == 'b' && type.dtype != DType::kBool) return false;
   }
@@ -34,9 +34,9 @@ bool IsValidApply(const Node& node, const Operands& operands) {
 }
 
 bool IsValidConcat(const Node& node, const Operands& operands) {
-  int64_t length = 0;
+  SymInt length = 0;
   for (const Node* part : operands) {
-    TensorType widened = part->type;
+    SymType widened = part->type;
     length += widened.shape[node.index];
     widened.shape[node.index] = node.type.shape[node.index];
     if (widened != node.type) return false;
@@ -47,17 +47,17 @@ bool IsValidConcat(const Node& node, const Operands& operands) {
 bool IsValidProduct(const Node& node, const Node& left, const Node& right) {
   const size_t rank = node.type.shape.size();
   if (rank < 2 || left.type.shape.empty() || left.type.shape.back() == 0) return false;
-  Shape left_shape = node.type.shape;
-  Shape right_shape = node.type.shape;
+  SymShape left_shape = node.type.shape;
+  SymShape right_shape = node.type.shape;
   left_shape[rank - 1] = right_shape[rank - 2] = left.type.shape.back();
   return left.exact && right.exact && IsFloat(left.type.dtype) && IsFloat(right.type.dtype) &&
          left.type.shape == left_shape && right.type.shape == right_shape;
 }
 
 bool IsValidReduce(const Node& node, const Node& source) {
-  Shape kept = source.type.shape;
+  SymShape kept = source.type.shape;
   if (node.index < 1 || node.index > std::ssize(kept)) return false;
-  if (ElementCount({kept.end() - node.index, kept.end()}) == 0) return false;
+  if (ElementCount(SymShape(kept.end() - node.index, kept.end())) == 0) return false;
   std::fill_n(kept.rbegin(), node.index, 1);
   return kept == node.type.shape && InfoOf(node.op).result_lane() == LaneOf(source.type.dtype);
 }
@@ -65,9 +65,9 @@ bool IsValidReduce(const Node& node, const Node& source) {
 bool IsValid(const Graph& graph, const Node& node, const Operands& operands) {
   switch (node.kind) {
     case NodeKind::kBinding:
-      return graph.bindings[node.index].type == node.type;
+      return graph.bindings[node.index].type == HintOf(node.type);
     case NodeKind::kLiteral:
-      return graph.literals[node.index].type() == node.type;
+      return graph.literals[node.index].type() == HintOf(node.type);
     case NodeKind::kConstant:
     case NodeKind::kIota:
       return operands.empty();

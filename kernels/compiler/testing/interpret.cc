@@ -49,10 +49,10 @@ bool Fits(Scalar lane, DType dtype) {
 
 // Where the layout of `node` sends its element `index`.
 int64_t Locate(const Node& node, int64_t index) {
-  int64_t position = node.layout.offset;
+  int64_t position = node.layout.offset.hint();
   for (size_t axis = node.type.shape.size(); axis-- > 0;) {
-    position += index % node.type.shape[axis] * node.layout.strides[axis];
-    index /= node.type.shape[axis];
+    position += index % node.type.shape[axis].hint() * node.layout.strides[axis].hint();
+    index /= node.type.shape[axis].hint();
   }
   return position;
 }
@@ -90,7 +90,7 @@ class Interpreter {
     }
     std::vector<Tensor> outputs;
     for (const Graph::Output& output : graph_.outputs) {
-      HP_ASSIGN_OR_RETURN(Tensor tensor, Tensor::Allocate(graph_.nodes[output.node].type));
+      HP_ASSIGN_OR_RETURN(Tensor tensor, Tensor::Allocate(HintOf(graph_.nodes[output.node].type)));
       for (int64_t i = 0; i < tensor.elements(); ++i) {
         language::StoreLane(values_[output.node][i], i, tensor);
       }
@@ -118,7 +118,7 @@ class Interpreter {
   }
 
   absl::Status Compute(const Node& node, Lanes& out) const {
-    out.resize(node.type.elements());
+    out.resize(node.type.elements().hint());
     if (out.empty()) return absl::OkStatus();
     if (node.kind == NodeKind::kGather) return Gather(node, out);
     if (node.kind == NodeKind::kConcat) {
@@ -156,11 +156,11 @@ class Interpreter {
         return Reduce(node, i);
       case NodeKind::kTopValues: {
         const Node& ranking = Operand(node, 0);
-        const int64_t row = i / node.type.shape.back();
-        return In(ranking, 0)[row * Operand(ranking, 0).type.shape.back() + lane(0).integer];
+        const int64_t row = i / node.type.shape.back().hint();
+        return In(ranking, 0)[row * Operand(ranking, 0).type.shape.back().hint() + lane(0).integer];
       }
       case NodeKind::kConstant:
-        return node.constant;
+        return ScalarOf(node.constant.hint(), LaneOf(node.type.dtype));
       case NodeKind::kGather:
       case NodeKind::kConcat:
       case NodeKind::kTopIndices:
@@ -170,9 +170,9 @@ class Interpreter {
   }
 
   Scalar Dot(const Node& node, int64_t i) const {
-    const int64_t rows = node.type.shape[node.type.shape.size() - 2];
-    const int64_t columns = node.type.shape.back();
-    const int64_t depth = Operand(node, 0).type.shape.back();
+    const int64_t rows = node.type.shape[node.type.shape.size() - 2].hint();
+    const int64_t columns = node.type.shape.back().hint();
+    const int64_t depth = Operand(node, 0).type.shape.back().hint();
     const Scalar* left = &In(node, 0)[i / columns * depth];
     const Scalar* right = &In(node, 1)[i / (rows * columns) * depth * columns + i % columns];
     double sum = 0;
@@ -181,7 +181,7 @@ class Interpreter {
   }
 
   Scalar Reduce(const Node& node, int64_t row) const {
-    const int64_t length = std::ssize(In(node, 0)) / node.type.elements();
+    const int64_t length = std::ssize(In(node, 0)) / node.type.elements().hint();
     const Scalar* first = &In(node, 0)[row * length];
     if (node.op == Op::kAdd) {
       const auto add = [](double sum, Scalar lane) { return sum + lane.real; };
@@ -194,19 +194,19 @@ class Interpreter {
   absl::Status Gather(const Node& node, Lanes& out) const {
     for (int64_t i = 0; i < std::ssize(out); ++i) {
       const int64_t index = In(node, 1)[i].integer;
-      if (index < -node.index_limit || index >= node.index_limit) {
+      if (index < -node.index_limit.hint() || index >= node.index_limit.hint()) {
         return absl::OutOfRangeError(
-            absl::StrCat("index ", index, " is outside a table of length ", node.index_limit));
+            absl::StrCat("index ", index, " is outside a table of length ", node.index_limit.hint()));
       }
-      const int64_t row = index < 0 ? index + node.index_limit : index;
-      out[i] = In(node, 0)[Locate(node, i) + row * node.index_stride];
+      const int64_t row = index < 0 ? index + node.index_limit.hint() : index;
+      out[i] = In(node, 0)[Locate(node, i) + row * node.index_stride.hint()];
     }
     return absl::OkStatus();
   }
 
   void Concat(const Node& node, Lanes& out) const {
-    const Shape& shape = node.type.shape;
-    const int64_t blocks = ElementCount({shape.begin(), shape.begin() + node.index});
+    const Shape shape = HintOf(node.type.shape);
+    const int64_t blocks = ElementCount(Shape(shape.begin(), shape.begin() + node.index));
     auto next = out.begin();
     for (int64_t block = 0; block < blocks; ++block) {
       for (const NodeId part : node.operands) {
@@ -217,8 +217,8 @@ class Interpreter {
   }
 
   void Rank(const Node& node, Lanes& out) const {
-    const int64_t k = node.type.shape.back();
-    std::vector<int64_t> order(Operand(node, 0).type.shape.back());
+    const int64_t k = node.type.shape.back().hint();
+    std::vector<int64_t> order(Operand(node, 0).type.shape.back().hint());
     for (int64_t row = 0; row < std::ssize(out) / k; ++row) {
       const Scalar* lanes = &In(node, 0)[row * order.size()];
       std::iota(order.begin(), order.end(), 0);
