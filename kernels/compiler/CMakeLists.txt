@@ -13,7 +13,7 @@ halfpipe_library(language
 
 # From a Graph to a Plan.
 halfpipe_library(plan
-  SOURCES plan/box.cc plan/describe.cc plan/loop_nest.cc plan/plan.cc plan/step.cc planner/cuts.cc
+  SOURCES plan/box.cc plan/describe.cc plan/loop_nest.cc plan/plan.cc plan/step.cc plan/steps/attention.cc plan/steps/product.cc planner/cuts.cc
           planner/factors.cc planner/fuse.cc planner/group.cc planner/make_plan.cc
           planner/plan_cache.cc planner/simplify.cc planner/stack.cc planner/stages.cc
           planner/traits.cc

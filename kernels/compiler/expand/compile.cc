@@ -10,7 +10,8 @@ namespace halfpipe {
 namespace {
 
 absl::StatusOr<Graph> ParseAndExpand(absl::string_view text, const InputTypes& inputs,
-                                     const ResidentTypes& residents, CompileMeter& meter, const VariableSizes& variable) {
+                                     const ResidentTypes& residents, CompileMeter& meter,
+                                     const VariableSizes& variable) {
   const language::Source source(text);
   MemoryCharge code_charge(meter);
   HP_ASSIGN_OR_RETURN(const language::Code code,
@@ -27,7 +28,8 @@ absl::StatusOr<Graph> Compile(absl::string_view text, const InputTypes& inputs,
 }
 
 absl::StatusOr<Graph> Compile(absl::string_view text, const InputTypes& inputs,
-                              const ResidentTypes& residents, CompileMeter& meter, const VariableSizes& variable) {
+                              const ResidentTypes& residents, CompileMeter& meter,
+                              const VariableSizes& variable) {
   absl::StatusOr<Graph> graph = ParseAndExpand(text, inputs, residents, meter, variable);
   // Return the guard's own error, which callers may have reworded as an error in the program.
   HP_RETURN_IF_ERROR(meter.status());

@@ -44,7 +44,8 @@ absl::StatusOr<Graph> Compile(absl::string_view text, const InputTypes& inputs,
 // The same, but may also fail with the error of the meter's guard. The graph's memory stays charged
 // to the meter.
 absl::StatusOr<Graph> Compile(absl::string_view text, const InputTypes& inputs,
-                              const ResidentTypes& residents, CompileMeter& meter, const VariableSizes& variable = {});
+                              const ResidentTypes& residents, CompileMeter& meter,
+                              const VariableSizes& variable = {});
 
 // The "line:column" that an error of Compile() points at, or "" for any other status. Unlike the
 // message it holds nothing of the program, so it is safe to log.

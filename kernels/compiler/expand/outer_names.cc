@@ -68,7 +68,8 @@ void OuterNames::ForEachName(absl::string_view prefix,
 }
 
 Value OuterNames::Bind(Binding binding) {
-  SizeTrace* trace = variable_.trace != nullptr && variable_.includes(binding) ? variable_.trace : nullptr;
+  SizeTrace* trace =
+      variable_.trace != nullptr && variable_.includes(binding) ? variable_.trace : nullptr;
   return Value(TensorValue{.node = graph_.Bind(std::move(binding), trace), .named = true});
 }
 

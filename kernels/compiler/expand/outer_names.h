@@ -16,8 +16,13 @@ namespace halfpipe::language {
 // Looks names up, and binds each tensor once. An unknown name gives a Prefix that is not `known`.
 class OuterNames {
  public:
-  OuterNames(const InputTypes& inputs, const ResidentTypes& residents, const VariableSizes& variable, GraphBuilder& graph)
-      : inputs_(inputs), residents_(residents), variable_(variable), graph_(graph), charge_(graph.meter()) {}
+  OuterNames(const InputTypes& inputs, const ResidentTypes& residents,
+             const VariableSizes& variable, GraphBuilder& graph)
+      : inputs_(inputs),
+        residents_(residents),
+        variable_(variable),
+        graph_(graph),
+        charge_(graph.meter()) {}
 
   // `name` may be dotted.
   Value Find(absl::string_view name);

@@ -8,11 +8,11 @@
 #include "absl/strings/str_join.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/compiler/functions/elementwise.h"
+#include "kernels/compiler/functions/folding.h"
 #include "kernels/compiler/functions/reductions.h"
 #include "kernels/compiler/functions/shapes.h"
 #include "kernels/compiler/syntax/diagnostics.h"
 #include "kernels/tensor/visit.h"
-#include "kernels/compiler/functions/folding.h"
 
 namespace halfpipe::language {
 namespace {

@@ -8,10 +8,10 @@
 #include "absl/strings/str_join.h"
 #include "kernels/base/check.h"
 #include "kernels/base/status_macros.h"
+#include "kernels/compiler/functions/folding.h"
 #include "kernels/compiler/functions/integers.h"
 #include "kernels/compiler/functions/literal.h"
 #include "kernels/compiler/syntax/diagnostics.h"
-#include "kernels/compiler/functions/folding.h"
 
 namespace halfpipe::language {
 namespace {

@@ -1,11 +1,11 @@
 #include "kernels/compiler/functions/integers.h"
 
 #include <array>
+#include <bit>
 #include <cmath>
 #include <optional>
 #include <utility>
 #include <vector>
-#include <bit>
 
 #include "kernels/base/check.h"
 #include "kernels/base/status_macros.h"
@@ -25,11 +25,13 @@ bool IsIntegerBesideFloat(const GraphBuilder& graph, const Value& value, const V
 
 // A SizeFormula: an i64 that can replace the double with these bits in a comparison, without
 // changing the answer for any integer. Nothing if the answer is the same for all integers.
-std::optional<int64_t> IntegerBound(int64_t bits, int64_t integer_first, int64_t /*c*/, int comparison) {
+std::optional<int64_t> IntegerBound(int64_t bits, int64_t integer_first, int64_t /*c*/,
+                                    int comparison) {
   const auto op = static_cast<Op>(comparison);
   const auto real = std::bit_cast<double>(bits);
   // n < 2.5 is n < 3 and 2.5 <= n is 3 <= n. The other two orderings round down.
-  const double whole = (op == Op::kLess) == (integer_first != 0) ? std::ceil(real) : std::floor(real);
+  const double whole =
+      (op == Op::kLess) == (integer_first != 0) ? std::ceil(real) : std::floor(real);
   const bool fits = whole >= -0x1p63 && whole < 0x1p63;
   if (!fits || (IsEquality(op) && whole != real)) return std::nullopt;
   return static_cast<int64_t>(whole);
@@ -61,9 +63,12 @@ absl::StatusOr<NodeId> CompareIntegerWithFloat(GraphBuilder& graph, Op op,
     const NodeId sign = graph.Apply(Op::kIntCompareToFloat, DType::kF32, {integers, floats});
     return compare(op, sign, graph.Fill({DType::kF32, shape}, {}));
   }
-  if (!IsWide(other.hint()) && IntegerBound(other.bits().hint(), integer_first, 0, static_cast<int>(op))) {
-    const SymInt bound = SymInt::Apply(IntegerBound, other.bits(), integer_first, 0, static_cast<int>(op));
-    return compare(IntegerTwin(op).value_or(op), integers, graph.FillWithBits({DType::kI64, shape}, bound));
+  if (!IsWide(other.hint()) &&
+      IntegerBound(other.bits().hint(), integer_first, 0, static_cast<int>(op))) {
+    const SymInt bound =
+        SymInt::Apply(IntegerBound, other.bits(), integer_first, 0, static_cast<int>(op));
+    return compare(IntegerTwin(op).value_or(op), integers,
+                   graph.FillWithBits({DType::kI64, shape}, bound));
   }
   std::array constants = {Constant(int64_t{0}), other.Specialize()};
   if (!integer_first) std::swap(constants[0], constants[1]);

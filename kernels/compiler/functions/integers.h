@@ -14,7 +14,8 @@ namespace halfpipe::language {
 bool ComparesIntegerWithFloat(const GraphBuilder& graph, Op op, std::span<const Value> operands);
 // Makes such a comparison, exactly. Both operands broadcast to `shape`.
 absl::StatusOr<NodeId> CompareIntegerWithFloat(GraphBuilder& graph, Op op,
-                                               std::span<const Value> operands, const SymShape& shape);
+                                               std::span<const Value> operands,
+                                               const SymShape& shape);
 
 // Raises an integer or bool tensor to a power of 0 or more. Overflow wraps.
 NodeId RaiseIntegers(GraphBuilder& graph, NodeId base, int64_t exponent);

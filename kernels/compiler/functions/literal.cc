@@ -1,14 +1,14 @@
 #include "kernels/compiler/functions/literal.h"
 
 #include <span>
-#include <vector>
 #include <utility>
+#include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "halfpipe/half.h"
 #include "kernels/base/status_macros.h"
-#include "kernels/compiler/syntax/diagnostics.h"
 #include "kernels/compiler/functions/folding.h"
+#include "kernels/compiler/syntax/diagnostics.h"
 
 namespace halfpipe::language {
 namespace {

@@ -9,8 +9,8 @@
 #include "kernels/base/check.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/compiler/functions/elementwise.h"
-#include "kernels/compiler/functions/integers.h"
 #include "kernels/compiler/functions/folding.h"
+#include "kernels/compiler/functions/integers.h"
 
 namespace halfpipe::language {
 namespace {

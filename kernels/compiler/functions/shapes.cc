@@ -49,10 +49,12 @@ absl::StatusOr<Value> Reshape(GraphBuilder& graph, Arguments arguments) {
   const SymInt elements = graph.type(x).elements();
   const SymInt known = ElementCount(shape);
   if (open == shape.end()) {
-    if (known != elements) return refuse("it has ", elements.hint(), " elements, not ", known.hint());
+    if (known != elements)
+      return refuse("it has ", elements.hint(), " elements, not ", known.hint());
   } else {
     if (known == 0) return refuse("-1 could be any size beside a 0");
-    if (elements % known != 0) return refuse(elements.hint(), " elements are no multiple of ", known.hint());
+    if (elements % known != 0)
+      return refuse(elements.hint(), " elements are no multiple of ", known.hint());
     *open = elements / known;
   }
   return Value::Of(graph.Reshape(x, shape));
@@ -66,7 +68,8 @@ absl::StatusOr<Value> Transpose(GraphBuilder& graph, Arguments arguments) {
     HP_ASSIGN_OR_RETURN(order, ToAxes(graph, arguments[1], x));
   }
   if (order.size() != graph.shape(x).size()) {
-    return Invalid(ToString({order.begin(), order.end()}), " must list every axis of ", graph.type(x).ToString());
+    return Invalid(ToString({order.begin(), order.end()}), " must list every axis of ",
+                   graph.type(x).ToString());
   }
   return Value::Of(graph.Permute(x, order));
 }

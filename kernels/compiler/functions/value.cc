@@ -1,17 +1,17 @@
 #include "kernels/compiler/functions/value.h"
 
 #include <algorithm>
-#include <utility>
 #include <optional>
+#include <utility>
 
 #include "absl/algorithm/container.h"
 #include "absl/strings/cord.h"
 #include "absl/strings/str_join.h"
 #include "kernels/base/check.h"
 #include "kernels/base/status_macros.h"
+#include "kernels/compiler/functions/folding.h"
 #include "kernels/compiler/syntax/diagnostics.h"
 #include "kernels/compiler/syntax/fixed_limits.h"
-#include "kernels/compiler/functions/folding.h"
 
 namespace halfpipe::language {
 namespace {
@@ -164,13 +164,13 @@ absl::StatusOr<NodeId> ToTensor(GraphBuilder& graph, const Value& value, absl::s
 }
 
 absl::StatusOr<SymInt> ToInteger(const GraphBuilder& graph, const Value& value,
-                                  absl::string_view what) {
+                                 absl::string_view what) {
   if (value.is_integer()) return value.integer();
   return WrongKind(graph, value, what, "an integer constant");
 }
 
 absl::StatusOr<SymShape> ToIntegers(const GraphBuilder& graph, const Value& value,
-                                 absl::string_view what) {
+                                    absl::string_view what) {
   if (value.is_integer()) return SymShape{value.integer()};
   const Sequence* list = value.list();
   if (list == nullptr) return WrongKind(graph, value, what, "an integer or a list of integers");

@@ -35,8 +35,8 @@ struct Prefix {
   bool known = false;
 };
 
-// A number that is known while compiling. If it is computed from symbolic sizes, `symbol` stands for
-// what Value::bits() returns.
+// A number that is known while compiling. If it is computed from symbolic sizes, `symbol` stands
+// for what Value::bits() returns.
 struct Number {
   Constant hint;
   const SizeSymbol* symbol = nullptr;
@@ -158,10 +158,10 @@ absl::Status CheckTensorOrConstant(const GraphBuilder& graph, const Value& value
 // A constant becomes a tensor of rank 0.
 absl::StatusOr<NodeId> ToTensor(GraphBuilder& graph, const Value& value, absl::string_view what);
 absl::StatusOr<SymInt> ToInteger(const GraphBuilder& graph, const Value& value,
-                                  absl::string_view what);
+                                 absl::string_view what);
 // One integer, or a list of at most kMaxRank.
 absl::StatusOr<SymShape> ToIntegers(const GraphBuilder& graph, const Value& value,
-                                 absl::string_view what);
+                                    absl::string_view what);
 // Axes of `x`, counted from the end if negative. A list has no repeats.
 absl::StatusOr<size_t> ToAxis(const GraphBuilder& graph, const Value& value, NodeId x);
 absl::StatusOr<Shape> ToAxes(const GraphBuilder& graph, const Value& value, NodeId x);

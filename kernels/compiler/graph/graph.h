@@ -2,12 +2,12 @@
 // language is explicit, so nothing downstream knows its rules.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 #include <deque>
+#include <optional>
 #include <string>
 #include <vector>
-#include <bit>
-#include <optional>
 
 #include "absl/strings/string_view.h"
 #include "halfpipe/tensor.h"
@@ -52,6 +52,11 @@ enum class NodeKind : uint8_t {
 
   // [batch..., M, K] by [batch..., K, N]: exact float operands with equal batch shapes.
   kProduct,
+  // The operands are exact floats: queries [batch..., S, D], keys [batch..., T, D] and values
+  // [batch..., T, E], with equal batch shapes, and D and T not 0. An optional fourth is a bool or
+  // float mask [batch..., S, T]. The result is [batch..., S, E]. `constant` has the f32 scale, and
+  // `index` is 1 for causal attention.
+  kAttention,
   // Combines the last `index` axes, which stay with size 1, by `op`: kAdd, kMaximum, kMinimum or
   // an integer twin. Those axes hold at least one element.
   kReduce,

@@ -70,7 +70,9 @@ NodeId GraphBuilder::Literal(Tensor tensor) {
   const auto index = static_cast<int>(graph_.literals.size());
   meter().Hold(kGrowingBytes<Tensor>);
   graph_.literals.push_back(std::move(tensor));
-  return Add({.kind = NodeKind::kLiteral, .type = SymType::Of(graph_.literals.back().type()), .index = index});
+  return Add({.kind = NodeKind::kLiteral,
+              .type = SymType::Of(graph_.literals.back().type()),
+              .index = index});
 }
 
 NodeId GraphBuilder::Fill(const SymType& type, Scalar value) {
@@ -78,7 +80,10 @@ NodeId GraphBuilder::Fill(const SymType& type, Scalar value) {
 }
 
 NodeId GraphBuilder::FillWithBits(const SymType& type, SymInt bits) {
-  return Add({.kind = NodeKind::kConstant, .type = type, .exact = Fits(bits, type.dtype), .constant = bits});
+  return Add({.kind = NodeKind::kConstant,
+              .type = type,
+              .exact = Fits(bits, type.dtype),
+              .constant = bits});
 }
 
 NodeId GraphBuilder::Iota(SymInt count) {
@@ -186,7 +191,8 @@ NodeId GraphBuilder::Apply(Op op, DType dtype, std::vector<NodeId> operands) {
 // Converted constants stay constants, so `f16(ones(shape))` takes no work.
 NodeId GraphBuilder::Convert(Op op, DType dtype, NodeId x) {
   if (nodes_[x].kind != NodeKind::kConstant) return Apply(op, dtype, {x});
-  return FillWithBits({dtype, shape(x)}, SymInt::Apply(ConvertBits, nodes_[x].constant, 0, 0, static_cast<int>(op)));
+  return FillWithBits({dtype, shape(x)},
+                      SymInt::Apply(ConvertBits, nodes_[x].constant, 0, 0, static_cast<int>(op)));
 }
 
 NodeId GraphBuilder::Promote(NodeId x, DType dtype) {

@@ -67,7 +67,7 @@ bool IsPermutation(const SymShape& shape, const SymLayout& layout, SymInt elemen
 // A step along an outer axis moves the inner index by a fixed amount along each inner axis, as
 // long as no inner index runs off its axis and carries into the next.
 std::optional<SymLayout> Compose(const SymShape& outer_shape, const SymLayout& outer,
-                              const SymShape& inner_shape, const SymLayout& inner) {
+                                 const SymShape& inner_shape, const SymLayout& inner) {
   SymLayout composed{0, SymShape(outer_shape.size(), 0)};
   if (ElementCount(outer_shape) == 0 || ElementCount(inner_shape) == 0) return composed;
 

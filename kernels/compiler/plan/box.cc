@@ -16,6 +16,18 @@ Extent Box::ExtentIn(const Access& access) const {
   return Extended(ExtentOf(shape, from_start), access.gathered);
 }
 
+std::optional<Box> Box::Within(const LoopNest& nest, const Window& window) const {
+  const size_t axis = nest.SeamAxis(window);
+  const int64_t first = OffsetIn(nest.accesses[window.position].layout);
+  const int64_t begin = std::max(first, window.begin);
+  const int64_t end = std::min(first + shape[axis], window.end);
+  if (begin >= end) return std::nullopt;
+  Box inside = *this;
+  inside.start[axis] += begin - first;
+  inside.shape[axis] = end - begin;
+  return inside;
+}
+
 std::vector<Box> BoxesOf(const LoopNest& nest, int64_t begin, int64_t end) {
   const size_t outer_rank = nest.shape.size() - nest.row_rank;
   std::vector<Box> boxes;

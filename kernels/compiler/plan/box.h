@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "halfpipe/dtype.h"
@@ -19,6 +20,8 @@ struct Box {
   // The lowest and highest element that the box can touch through `access`. For a gather, that
   // covers every valid index.
   Extent ExtentIn(const Access& access) const;
+  // The part of the box that is inside a window of `nest`, if there is any.
+  std::optional<Box> Within(const LoopNest& nest, const Window& window) const;
 };
 
 // Covers rows `begin` to `end`, in order, with at most two boxes for each axis.

@@ -39,8 +39,11 @@ class Describer {
     std::vector<std::string> reads;
     std::vector<std::string> writes;
     if (const ProductStep* product = step.product()) {
-      reads = {NameOf(step.accesses[product->left.access].buffer),
-               NameOf(step.accesses[product->right.access].buffer)};
+      for (const ProductStep::Factor* factor : {&product->left, &product->right}) {
+        for (const ProductStep::Part& part : *factor) {
+          reads.push_back(NameOf(step.accesses[part.access].buffer));
+        }
+      }
     }
     for (const Access& access : step.accesses) {
       const BufferId id = access.buffer;

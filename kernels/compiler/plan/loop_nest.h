@@ -4,8 +4,10 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "halfpipe/dtype.h"
 #include "kernels/compiler/graph/layout.h"
 #include "kernels/compiler/plan/buffer.h"
@@ -19,6 +21,16 @@ struct BufferAxis {
   int64_t stride = 0;  // in elements
 };
 
+// The slice of the index space in which one part of a concat is read.
+struct Window {
+  // An iota access that gives the coordinate along the concatenated axis. Its stride is 1 along one
+  // axis of the index space, the seam axis, and 0 along the others. All parts share it.
+  int position = 0;
+  // The part's range of that coordinate. The index space may reach only some of it, or none.
+  int64_t begin = 0;
+  int64_t end = 0;
+};
+
 // Maps the index space to elements of a buffer.
 struct Access {
   BufferId buffer = kNoBuffer;  // kNoBuffer for an iota, whose value is the offset itself
@@ -26,7 +38,12 @@ struct Access {
   bool is_written = false;
   // For a kGather: the axis of the table along which its index selects.
   BufferAxis gathered;
+  // Outside its window an access must not be read: there the layout points beyond the part.
+  std::optional<Window> window;
 };
+
+// Visits each number of a step that may depend on a tensor's size. See PlanTemplate.
+using SizeVisitor = absl::FunctionRef<void(int64_t&)>;
 
 struct LoopNest {
   // It has at least one axis, and is not empty.
@@ -48,6 +65,13 @@ struct LoopNest {
   // The positions in the tape of the instructions of one kind.
   std::vector<int> InstructionsOf(Instruction::Kind kind) const;
   bool Has(Instruction::Kind kind) const;
+  // The accesses whose windows have this `position`, in the order of their ranges.
+  std::vector<int> PartsAt(int position) const;
+  size_t SeamAxis(const Window& window) const;
+
+  void ForEachSize(SizeVisitor visit);
+  // Sets Instruction::per_row, in a tape that reduces.
+  void MarkPerRow();
 
   // The next two methods reshape the index space and every access alike, so results do not change.
   void InsertUnitAxis(size_t axis);

@@ -31,7 +31,8 @@ double Plan::flops() const {
 
 int64_t Plan::footprint_bytes() const {
   int64_t bytes = kBytes<Plan> + lowered_bytes + HeapBytes(bindings) + HeapBytes(literals) +
-                  HeapBytes(buffers) + HeapBytes(stages) + HeapBytes(outputs);
+                  HeapBytes(buffers) + HeapBytes(stages) + HeapBytes(outputs) +
+                  HeapBytes(own_steps);
   for (const Binding& binding : bindings) bytes += std::ssize(binding.name) + kAllocationOverhead;
   for (const Output& output : outputs) bytes += std::ssize(output.name) + kAllocationOverhead;
   for (const Tensor& literal : literals) bytes += literal.bytes() + kLiteralOverheadBytes;
@@ -39,8 +40,8 @@ int64_t Plan::footprint_bytes() const {
   for (const Stage& stage : stages) {
     bytes += HeapBytes(stage.steps) + HeapBytes(stage.cell_row_bytes) + HeapBytes(stage.inputs) +
              HeapBytes(stage.allocated) + HeapBytes(stage.released);
-    for (const Step& step : stage.steps) bytes += step.heap_bytes();
   }
+  for (const Step& step : own_steps) bytes += step.heap_bytes();
   return bytes;
 }
 

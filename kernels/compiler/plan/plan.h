@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -18,7 +20,7 @@ namespace halfpipe {
 // Steps that a band of rows passes through one after another, independently of other bands.
 // `rows` divides every step's row_count(): row r of the stage is the r-th equal share of each.
 struct Stage {
-  std::vector<Step> steps;
+  std::vector<std::reference_wrapper<const Step>> steps;  // of Plan::own_steps or of Plan::base
   int64_t rows = 1;
   // A cell is the scratch in which a band keeps its part of a band-local buffer. This has the size
   // of each cell, per row of the stage. Buffers with disjoint lifetimes share a cell, as values
@@ -39,9 +41,20 @@ struct Plan {
   struct Output {
     std::string name;
     TensorType type;
-    // The output is this whole buffer, which may have any role. Several outputs may share one.
+    // The output is this whole buffer, after any prefix. The buffer may have any role, and several
+    // outputs may share it.
     BufferId buffer = kNoBuffer;
     bool is_cast = false;  // as in Graph::Output
+    // An output that is stored may begin with the first `prefix_elements` of a resident binding,
+    // which no step copies. Whoever stores it joins the two. `buffer` may then be empty.
+    BufferId prefix = kNoBuffer;
+    int64_t prefix_elements = 0;
+
+    // The type of what `buffer` holds. After a prefix, it is flat.
+    TensorType buffer_type() const {
+      return prefix == kNoBuffer ? type
+                                 : TensorType{type.dtype, {type.elements() - prefix_elements}};
+    }
   };
 
   std::vector<Binding> bindings;
@@ -51,6 +64,10 @@ struct Plan {
   // A stage starts when the one before it has ended.
   std::vector<Stage> stages;
   std::vector<Output> outputs;
+  // A plan of the same program at other sizes, or null. The two have the same steps in the same
+  // order, and share those that the sizes do not change. Devices then share their kernels too.
+  std::shared_ptr<const Plan> base;
+  std::vector<Step> own_steps;
   // Each device's lowering of this plan, kept here so that it lives as long as the plan does.
   Memo memo;
   // The memory of the lowerings that were made while the plan was being compiled.
@@ -62,7 +79,7 @@ struct Plan {
 
   int kernel_count() const;
   double flops() const;
-  // About how much memory the plan takes, with `lowered_bytes`.
+  // About how much memory the plan takes, with `lowered_bytes` and without `base`.
   int64_t footprint_bytes() const;
 };
 

@@ -9,9 +9,12 @@
 namespace halfpipe {
 
 Extent Step::ExtentOf(int access, int64_t begin_row, int64_t end_row) const {
-  Extent whole{std::numeric_limits<int64_t>::max(), std::numeric_limits<int64_t>::min()};
-  for (const Box& box : BoxesOf(*this, begin_row, end_row)) {
-    const Extent part = Visit([&](const auto& own) { return own.ExtentOf(*this, access, box); });
+  const std::optional<Window>& window = accesses[access].window;
+  Extent whole{std::numeric_limits<int64_t>::max(), -1};
+  for (const Box& rows : BoxesOf(*this, begin_row, end_row)) {
+    const std::optional<Box> box = window ? rows.Within(*this, *window) : rows;
+    if (!box) continue;
+    const Extent part = Visit([&](const auto& own) { return own.ExtentOf(*this, access, *box); });
     whole = {std::min(whole.lowest, part.lowest), std::max(whole.highest, part.highest)};
   }
   return whole;
@@ -30,8 +33,13 @@ void Step::MergeAxes() {
   Visit([&](const auto& own) { own.RestoreAxes(*this); });
 }
 
+void Step::ForEachSize(SizeVisitor visit) {
+  LoopNest::ForEachSize(visit);
+  std::visit([&](auto& own) { own.ForEachSize(visit); }, kind);
+}
+
 double Step::flops() const {
-  double each = Visit([](const auto& own) { return own.FlopsPerElement(); });
+  double each = Visit([&](const auto& own) { return own.FlopsPerElement(*this); });
   for (const Instruction& instruction : tape) {
     using enum Instruction::Kind;
     const bool rounds = instruction.op == Op::kRoundToF16 || instruction.op == Op::kRoundToBf16;
@@ -43,7 +51,10 @@ double Step::flops() const {
   return each * static_cast<double>(elements());
 }
 
-int64_t Step::heap_bytes() const { return LoopNest::heap_bytes() + HeapBytes(fused); }
+int64_t Step::heap_bytes() const {
+  return LoopNest::heap_bytes() + HeapBytes(fused) +
+         Visit([](const auto& own) { return own.heap_bytes(); });
+}
 
 void Step::Verify(std::span<const Buffer> buffers) const {
   HP_DCHECK(!shape.empty() && elements() > 0 && row_rank <= std::ssize(shape));
@@ -56,6 +67,12 @@ void Step::Verify(std::span<const Buffer> buffers) const {
   for (int index = 0; index < std::ssize(accesses); ++index) {
     const Access& access = accesses[index];
     HP_DCHECK(access.layout.strides.size() == shape.size());
+    if (access.window) {
+      const Access& position = accesses[access.window->position];
+      HP_DCHECK(!access.is_written && position.buffer == kNoBuffer);
+      HP_DCHECK(std::ranges::count(position.layout.strides, 1) == 1 &&
+                std::ranges::count(position.layout.strides, 0) == std::ssize(shape) - 1);
+    }
     if (access.buffer == kNoBuffer) continue;
     const Buffer& buffer = buffers[access.buffer];
     HP_DCHECK(!access.is_written || buffer.role == Buffer::Role::kComputed);

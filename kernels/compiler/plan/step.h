@@ -9,6 +9,7 @@
 
 #include "absl/strings/string_view.h"
 #include "kernels/compiler/plan/loop_nest.h"
+#include "kernels/compiler/plan/steps/attention.h"
 #include "kernels/compiler/plan/steps/map.h"
 #include "kernels/compiler/plan/steps/product.h"
 #include "kernels/compiler/plan/steps/reduce.h"
@@ -23,7 +24,7 @@ using AnyOfKinds = std::variant<Kinds...>;
 struct Step : LoopNest {
   // What the step does besides running its tape. Code reaches it only through Visit(), so a new
   // kind does not compile until it satisfies StepKind and each device has a MakeKernel() for it.
-  AnyOfKinds<MapStep, ReduceStep, ProductStep, TopKStep> kind;
+  AnyOfKinds<MapStep, ReduceStep, ProductStep, TopKStep, AttentionStep> kind;
   // For `explain`: the functions and operations that were fused, in order.
   std::vector<absl::string_view> fused;
 
@@ -32,11 +33,13 @@ struct Step : LoopNest {
     return std::visit(std::forward<Visitor>(visitor), kind);
   }
 
-  // These forward to the step's kind; see StepKind.
+  // These forward to the step's kind; see StepKind. If the rows miss the access's window, the
+  // extent is empty: its highest element is -1.
   Extent ExtentOf(int access, int64_t begin_row, int64_t end_row) const;
   bool NeedsWhole(int access) const;
   const ProductStep* product() const;
   void MergeAxes();
+  void ForEachSize(SizeVisitor visit);
   double flops() const;
 
   // The heap memory that the step owns.

@@ -20,10 +20,13 @@ struct Instruction {
     kIota,      // the offset that LoopNest::accesses[argument] computes, as an integer
     kLoad,      // the element of `dtype` at LoopNest::accesses[argument]
     kGather,    // a kLoad at index operand 0 of Access::gathered; the index is bounds-checked
-    kApply,     // `op`
-    kLookup,    // RoundedTable(op, dtype) of operand 0
-    kReduce,    // operand 0 combined over its row by `op`
-    kStore,     // writes operand 0 as `dtype` at LoopNest::accesses[argument], rounding if need be
+    // An element of a concat, from whichever of LoopNest::PartsAt(argument) has it in its window.
+    // Each part has the type of its own buffer.
+    kLoadParts,
+    kApply,   // `op`
+    kLookup,  // RoundedTable(op, dtype) of operand 0
+    kReduce,  // operand 0 combined over its row by `op`
+    kStore,   // writes operand 0 as `dtype` at LoopNest::accesses[argument], rounding if need be
     // These two connect the tape to the rest of its step.
     kReceive,  // the f32 value that the step computed for this element, such as a product's sum
     kYield,    // hands operand 0 to the step, as a score for a top-k

@@ -1,4 +1,5 @@
-// Compiled plans by program text and operand types.
+// Compiled programs by text and operand types. One compile serves all the sizes that its guards
+// allow, so a call with new sizes only fills them in.
 #pragma once
 
 #include <cstdint>
@@ -9,16 +10,18 @@
 #include "absl/strings/string_view.h"
 #include "kernels/compiler/expand/compile.h"
 #include "kernels/compiler/plan/plan.h"
+#include "kernels/compiler/planner/storing.h"
 
 namespace halfpipe {
 
-// Bounded in bytes; the least recently used plan goes first. Thread-safe, and compiles outside
+// Bounded in bytes; the least recently used program goes first. Thread-safe, and compiles outside
 // its lock.
 class PlanCache {
  public:
   struct Stats {
-    int64_t hits = 0;
-    int64_t misses = 0;
+    int64_t hits = 0;     // the plan was ready
+    int64_t resized = 0;  // it was made from an earlier compile at other sizes
+    int64_t misses = 0;   // it was compiled
     int64_t bytes = 0;
   };
 
@@ -28,15 +31,16 @@ class PlanCache {
   explicit PlanCache(int64_t capacity_bytes, Lowering lower = nullptr);
   ~PlanCache();
 
-  // A cached plan is used only if every lookup that its compile made in `residents` still gives the
-  // same result.
+  // An earlier compile is used only if every lookup that it made in `residents` still gives the
+  // same result, sizes aside.
   absl::StatusOr<std::shared_ptr<const Plan>> GetOrCompile(absl::string_view text,
                                                            const InputTypes& inputs,
                                                            const ResidentTypes& residents,
-                                                           const CompileGuard& guard = nullptr);
-  // Null unless GetOrCompile() would return without compiling.
+                                                           const CompileGuard& guard = nullptr,
+                                                           const Storing& storing = {});
+  // Null unless the plan is ready, or can be resized in about a millisecond.
   std::shared_ptr<const Plan> Find(absl::string_view text, const InputTypes& inputs,
-                                   const ResidentTypes& residents);
+                                   const ResidentTypes& residents, const Storing& storing = {});
   Stats stats() const;
 
  private:

@@ -195,8 +195,8 @@ class Interpreter {
     for (int64_t i = 0; i < std::ssize(out); ++i) {
       const int64_t index = In(node, 1)[i].integer;
       if (index < -node.index_limit.hint() || index >= node.index_limit.hint()) {
-        return absl::OutOfRangeError(
-            absl::StrCat("index ", index, " is outside a table of length ", node.index_limit.hint()));
+        return absl::OutOfRangeError(absl::StrCat("index ", index, " is outside a table of length ",
+                                                  node.index_limit.hint()));
       }
       const int64_t row = index < 0 ? index + node.index_limit.hint() : index;
       out[i] = In(node, 0)[Locate(node, i) + row * node.index_stride.hint()];

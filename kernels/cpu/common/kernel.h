@@ -79,10 +79,11 @@ struct StepContext {
   int64_t most_share_rows = 1;
 };
 
-// One for each kind of step, in tape/, reduce/, matmul/ and rank/.
+// One for each kind of step, in tape/, reduce/, matmul/, rank/ and attention/.
 std::unique_ptr<Kernel> MakeKernel(const StepContext& context, const MapStep& map);
 std::unique_ptr<Kernel> MakeKernel(const StepContext& context, const ReduceStep& reduce);
 std::unique_ptr<Kernel> MakeKernel(const StepContext& context, const ProductStep& product);
 std::unique_ptr<Kernel> MakeKernel(const StepContext& context, const TopKStep& top_k);
+std::unique_ptr<Kernel> MakeKernel(const StepContext& context, const AttentionStep& attention);
 
 }  // namespace halfpipe::cpu

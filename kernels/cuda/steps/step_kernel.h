@@ -61,5 +61,6 @@ std::unique_ptr<StepKernel> MakeKernel(const StepContext& context, const MapStep
 std::unique_ptr<StepKernel> MakeKernel(const StepContext& context, const ReduceStep& reduce);
 std::unique_ptr<StepKernel> MakeKernel(const StepContext& context, const ProductStep& product);
 std::unique_ptr<StepKernel> MakeKernel(const StepContext& context, const TopKStep& top_k);
+std::unique_ptr<StepKernel> MakeKernel(const StepContext& context, const AttentionStep& attention);
 
 }  // namespace halfpipe::cuda

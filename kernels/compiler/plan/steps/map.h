@@ -1,6 +1,7 @@
 // Elementwise work: the tape runs once for each element, and is all that the step does.
 #pragma once
 
+#include <algorithm>
 #include <span>
 #include <string>
 
@@ -22,11 +23,13 @@ struct MapStep {
   bool NeedsWhole(int /*access*/) const { return false; }
   const ProductStep* product() const { return nullptr; }
   void RestoreAxes(LoopNest& /*nest*/) const {}
+  void ForEachSize(SizeVisitor visit) { std::ranges::for_each(source_shape, visit); }
+  int64_t heap_bytes() const { return 0; }
 
   std::string Headline(const LoopNest& /*nest*/, std::span<const Buffer> /*buffers*/) const {
     return absl::StrCat("map [", absl::StrJoin(source_shape, ", "), "]");
   }
-  double FlopsPerElement() const { return 0; }
+  double FlopsPerElement(const LoopNest& /*nest*/) const { return 0; }
 
   void Verify(const LoopNest& nest) const {
     using enum Instruction::Kind;

@@ -5,63 +5,44 @@
 #include <cstdint>
 #include <span>
 #include <string>
+#include <vector>
 
-#include "absl/strings/str_cat.h"
-#include "kernels/base/check.h"
 #include "kernels/compiler/plan/box.h"
 #include "kernels/compiler/plan/steps/step_kind.h"
 
 namespace halfpipe {
 
 struct ProductStep {
-  struct Factor {
-    // Addresses the operand's element at k = 0. The two operands may have different float types.
+  // The elements of an operand that are in one buffer. Each may have its own float type.
+  struct Part {
+    // Addresses the element at k = `depth_begin`.
     int access = 0;
     int64_t depth_stride = 0;  // along K, in elements
+    int64_t depth_begin = 0;
+    int64_t depth_end = 0;
   };
+  // An operand has one part unless it is a concat. The parts of a concat are in order, and divide
+  // either K, or an axis of the index space by the windows of their accesses.
+  using Factor = std::vector<Part>;
 
-  Factor left;        // its access has stride 0 along N
-  Factor right;       // its access has stride 0 along M
+  Factor left;        // its accesses have stride 0 along N
+  Factor right;       // its accesses have stride 0 along M
   int64_t depth = 1;  // K
 
-  Extent ExtentOf(const LoopNest& nest, int access, const Box& box) const {
-    const Extent extent = box.ExtentIn(nest.accesses[access]);
-    for (const Factor& factor : {left, right}) {
-      if (access == factor.access) return Extended(extent, {depth, factor.depth_stride});
-    }
-    return extent;
-  }
-  bool NeedsWhole(int access) const { return access == right.access; }
+  Extent ExtentOf(const LoopNest& nest, int access, const Box& box) const;
+  bool NeedsWhole(int access) const;
   const ProductStep* product() const { return this; }
-
   // MergeAxes() drops an M axis of size 1, and a batch axis would then be taken for M. This puts
   // the M axis back.
-  void RestoreAxes(LoopNest& nest) const {
-    const size_t rank = nest.shape.size();
-    if (rank == 1 || nest.accesses[right.access].layout.strides[rank - 2] != 0) {
-      nest.InsertUnitAxis(rank - 1);
-    }
-  }
+  void RestoreAxes(LoopNest& nest) const;
+  void ForEachSize(SizeVisitor visit);
+  int64_t heap_bytes() const;
 
-  std::string Headline(const LoopNest& nest, std::span<const Buffer> buffers) const {
-    const auto type_of = [&](const Factor& factor, size_t depth_axis) {
-      TensorType type{buffers[nest.accesses[factor.access].buffer].dtype, nest.shape};
-      type.shape[depth_axis] = depth;
-      return type.ToString();
-    };
-    const size_t rank = nest.shape.size();
-    return absl::StrCat("matmul ", type_of(left, rank - 1), " @ ", type_of(right, rank - 2));
+  std::string Headline(const LoopNest& nest, std::span<const Buffer> buffers) const;
+  double FlopsPerElement(const LoopNest& /*nest*/) const {
+    return 2.0 * static_cast<double>(depth);
   }
-  double FlopsPerElement() const { return 2.0 * static_cast<double>(depth); }
-
-  void Verify(const LoopNest& nest) const {
-    const size_t rank = nest.shape.size();
-    HP_DCHECK(rank >= 2 && nest.row_rank == 1 && depth >= 1);
-    HP_DCHECK(nest.accesses[left.access].layout.strides[rank - 1] == 0);
-    HP_DCHECK(nest.accesses[right.access].layout.strides[rank - 2] == 0);
-    HP_DCHECK(nest.InstructionsOf(Instruction::Kind::kReceive).size() == 1);
-    HP_DCHECK(!nest.Has(Instruction::Kind::kReduce));
-  }
+  void Verify(const LoopNest& nest) const;
 };
 
 }  // namespace halfpipe

@@ -19,11 +19,13 @@ struct ReduceStep {
   bool NeedsWhole(int /*access*/) const { return false; }
   const ProductStep* product() const { return nullptr; }
   void RestoreAxes(LoopNest& /*nest*/) const {}
+  void ForEachSize(SizeVisitor /*visit*/) {}
+  int64_t heap_bytes() const { return 0; }
 
   std::string Headline(const LoopNest& nest, std::span<const Buffer> /*buffers*/) const {
     return absl::StrCat("rows [", nest.row_count(), ", ", nest.row_length(), "]");
   }
-  double FlopsPerElement() const { return 0; }
+  double FlopsPerElement(const LoopNest& /*nest*/) const { return 0; }
 
   void Verify(const LoopNest& nest) const {
     using enum Instruction::Kind;

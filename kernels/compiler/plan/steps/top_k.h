@@ -33,11 +33,18 @@ struct TopKStep {
   void RestoreAxes(LoopNest& nest) const {
     if (source) source->RestoreAxes(nest);
   }
+  void ForEachSize(SizeVisitor visit) {
+    visit(k);
+    if (source) source->ForEachSize(visit);
+  }
+  int64_t heap_bytes() const { return source ? source->heap_bytes() : 0; }
 
   std::string Headline(const LoopNest& nest, std::span<const Buffer> buffers) const {
     return source ? source->Headline(nest, buffers) : ReduceStep().Headline(nest, buffers);
   }
-  double FlopsPerElement() const { return source ? source->FlopsPerElement() : 0; }
+  double FlopsPerElement(const LoopNest& nest) const {
+    return source ? source->FlopsPerElement(nest) : 0;
+  }
 
   void Verify(const LoopNest& nest) const {
     using enum Instruction::Kind;
