@@ -5,6 +5,8 @@ halfpipe_library(cpu
           rank/running_ranking.cc rank/sorting_ranking.cc rank/top_k_kernel.cc reduce/columnwise.cc
           reduce/reduce_kernel.cc tape/map_kernel.cc tape/registers.cc tape/row_kernel.cc
           tape/tape_machine.cc tape/tape_program.cc tape/walk.cc
+          attention/attention_kernel.cc attention/attention_tiles.cc attention/query_set.cc
+          attention/spans.cc
   PUBLIC halfpipe_runtime
   PRIVATE halfpipe_simd)
 set_source_files_properties(tape/walk.cc PROPERTIES COMPILE_OPTIONS -ftree-vectorize)

@@ -30,6 +30,7 @@ halfpipe_library(cuda
           gpu_device.cc gpu_runner.cc lowering.cc self_check.cc stage_layout.cc steps/gemm.cc
           steps/launch.cc steps/multiplier.cc steps/product_step.cc steps/running_top_k.cc
           steps/tape_step.cc steps/top_k_step.cc ${CMAKE_CURRENT_BINARY_DIR}/kernel_headers.cc
+          steps/attention_step.cc steps/softmax_tapes.cc
   PUBLIC halfpipe_runtime
   PRIVATE ${CMAKE_DL_LIBS})
 target_include_directories(halfpipe_cuda SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
