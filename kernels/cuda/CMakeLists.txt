@@ -61,7 +61,7 @@ set(suites $<TARGET_OBJECTS:halfpipe_device_suite> $<TARGET_OBJECTS:halfpipe_cud
 
 halfpipe_test(cuda
   SOURCES driver/once_cache_test.cc failures_test.cc gpu_device_test.cc testing/fake_cuda_test.cc
-          waiting_test.cc ${suites}
+          steps/attention_test.cc waiting_test.cc ${suites}
   DEPS halfpipe_cuda_suite halfpipe_cuda_testing halfpipe_cpu)
 halfpipe_test(cuda_guard
   SOURCES guard_test.cc $<TARGET_OBJECTS:halfpipe_guard_suite>

@@ -3,6 +3,7 @@
 // cutting the work changes a bit of the result.
 #include <algorithm>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "absl/strings/str_cat.h"
@@ -71,11 +72,8 @@ class AttentionKernel final : public Kernel {
       const int64_t sharing = std::min(end - area.row, sharing_rows_ - area.row % sharing_rows_);
       area.rows = EvenPart(sharing, tiles_.set_rows());
       HP_RETURN_IF_ERROR(queries.Load(area.row, area.rows));
-      if (tiles_.splits_keys()) {
-        SummarizeAndSave(share, area, queries);
-      } else {
-        HP_RETURN_IF_ERROR(SummarizeAndMerge(share, area, queries));
-      }
+      HP_RETURN_IF_ERROR(
+          Summarize(share, area, queries, /*ends_tile=*/area.row + area.rows == end));
     }
     return absl::OkStatus();
   }
@@ -100,21 +98,31 @@ class AttentionKernel final : public Kernel {
 
   // In the methods below, the columns of `area` are blocks of keys.
 
-  absl::Status SummarizeAndMerge(const Share& share, const Rect& area, QuerySet& queries) const {
+  absl::Status Summarize(const Share& share, const Rect& area, QuerySet& queries,
+                         bool ends_tile) const {
+    int64_t end = area.column + area.columns;
+    if (!tiles_.splits_keys()) end = std::min(end, std::max<int64_t>(queries.end_block(), 1));
+    const auto summarize = [&](int64_t block, simd::Summaries to) {
+      std::optional<RowAndBlock> next;
+      if (block + 1 < end) {
+        next = {area.row, block + 1};
+      } else if (!ends_tile) {
+        next = {area.row + area.rows, area.column};
+      }
+      queries.Summarize(block, to, next);
+    };
+    if (tiles_.splits_keys()) {
+      for (int64_t block = area.column; block < end; ++block) {
+        summarize(block, Saved(share, area.row, block));
+      }
+      return absl::OkStatus();
+    }
     const simd::Summaries totals = has_workspace() ? Saved(share, area.row, 0) : queries.totals();
-    int64_t block = area.column;
-    if (block == 0) queries.Summarize(block++, totals);
-    for (; block < std::min(area.column + area.columns, queries.end_block()); ++block) {
-      queries.Summarize(block, queries.parts());
-      simd::BestOnlineSoftmax().merge(totals, queries.parts(), area.rows);
+    for (int64_t block = area.column; block < end; ++block) {
+      summarize(block, block == 0 ? totals : queries.parts());
+      if (block > 0) simd::BestOnlineSoftmax().merge(totals, queries.parts(), area.rows);
     }
     return FinishIfLast(share, area, totals);
-  }
-
-  void SummarizeAndSave(const Share& share, const Rect& area, QuerySet& queries) const {
-    for (int64_t block = area.column; block < area.column + area.columns; ++block) {
-      queries.Summarize(block, Saved(share, area.row, block));
-    }
   }
 
   absl::Status MergeSaved(const Share& share, const Rect& area) const {

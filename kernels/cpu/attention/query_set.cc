@@ -92,13 +92,13 @@ void QuerySet::WidenQueries() {
   }
 }
 
-void QuerySet::Summarize(int64_t block, simd::Summaries to) {
+void QuerySet::Summarize(int64_t block, simd::Summaries to, std::optional<RowAndBlock> next) {
   const int64_t first_key = block * kBlockKeys;
   const int64_t keys = CountKeys(first_key);
   if (keys == 0) return softmax_.clear(to, rows_);
   MultiplyKeys(first_key, keys);
   Weigh(first_key, to);
-  MultiplyValues(first_key, keys, to);
+  MultiplyValues(first_key, keys, to, next);
 }
 
 int64_t QuerySet::CountKeys(int64_t first_key) {
@@ -126,8 +126,10 @@ void QuerySet::MultiplyKeys(int64_t first_key, int64_t keys) {
   const int64_t panel_keys = lanes * microkernels_.max_vectors;
   const int64_t panel_features = kKeyPanelFloats / panel_keys;
   const int64_t pitch = OddLinesOf(step_.depth);
+  const int64_t elements = keys * step_.depth;
   simd::Prefetcher ahead =
-      PrefetcherFor(operands_.values, first_key, operands_.width, keys * step_.depth);
+      PrefetcherFor(operands_.values, {first_row_, first_key / kBlockKeys}, operands_.width,
+                    elements / simd::kElementsPerTick + TicksToMultiply(elements));
   for (int64_t key = 0; key < keys; key += panel_keys) {
     const int64_t count = std::min(panel_keys, keys - key);
     const auto& multiply = microkernels_.on_panel[DivideUp(count, lanes) - 1];
@@ -166,41 +168,61 @@ void QuerySet::Weigh(int64_t first_key, simd::Summaries to) {
   }
 }
 
-void QuerySet::MultiplyValues(int64_t first_key, int64_t keys, simd::Summaries to) {
+void QuerySet::MultiplyValues(int64_t first_key, int64_t keys, simd::Summaries to,
+                              std::optional<RowAndBlock> next) {
   const int64_t lanes = microkernels_.lanes;
   const int64_t width = operands_.width;
-  const int64_t panel_features = std::min(lanes * microkernels_.max_vectors, RoundUp(width, lanes));
-  const int64_t panel_keys = kKeyPanelFloats / panel_features;
-  simd::Prefetcher ahead =
-      PrefetcherFor(operands_.keys, first_key + kBlockKeys, step_.depth, keys * width);
-  for (int64_t key = 0; key < keys; key += panel_keys) {
-    const int64_t end = std::min(key + panel_keys, keys);
-    for (int64_t feature = 0; feature < width; feature += panel_features) {
-      const int64_t features = std::min(panel_features, width - feature);
-      const int64_t vectors = DivideUp(features, lanes);
-      Pack(operands_.values, {first_key + key, end - key, feature, features}, /*transposed=*/false,
-           ahead);
-      const auto add = [&](int64_t row, int64_t rows, int64_t from, int64_t until) {
-        if (from >= until) return;
-        microkernels_.on_panel[vectors - 1][rows - 1]({.a = scores_ + row * kScorePitch + from,
-                                                       .a_pitch = kScorePitch,
-                                                       .b = panel_ + (from - key) * vectors * lanes,
-                                                       .depth = until - from,
-                                                       .c = to.From(row).values() + feature,
-                                                       .c_pitch = to.pitch(),
-                                                       .starts_chain = from == 0},
-                                                      ahead);
-      };
-      // Past the keys that a group has in common, each query goes on alone. With weights of 0
-      // instead, an infinite value that only its neighbour sees would make it NaN.
-      for (const Group& group : groups_) {
-        const int64_t common = std::clamp(group.least_keys, key, end);
-        add(group.row, group.rows, key, common);
-        if (common >= std::min(group.most_keys, end)) continue;
-        for (int64_t row = group.row; row < group.row + group.rows; ++row) {
-          add(row, 1, common, std::min(queries_[row].keys, end));
-        }
+  const int64_t widest = lanes * microkernels_.max_vectors;
+  const int64_t panel_keys = kKeyPanelFloats / std::min(widest, RoundUp(width, lanes));
+  simd::Prefetcher ahead;
+  if (next)
+    ahead = PrefetcherFor(operands_.keys, *next, step_.depth, TicksToMultiply(keys * width));
+  for (int64_t key = 0, count = 0; key < keys; key += count) {
+    const Spans::Run run = operands_.values.RunFrom(memory_, first_row_, first_key + key);
+    // A panel that would be read only once is not worth packing.
+    const simd::Microkernels::ByRows& in_place =
+        microkernels_.in_place(run.matrix.dtype).along_rows;
+    const bool is_in_place = groups_.size() == 1 && in_place[0] != nullptr &&
+                             run.matrix.column_stride == 1 && width % widest == 0;
+    count = std::min({panel_keys, keys - key, is_in_place ? run.length : panel_keys});
+    for (int64_t feature = 0; feature < width; feature += widest) {
+      const Rect part{key, count, feature, std::min(widest, width - feature)};
+      if (is_in_place) {
+        AddValues(in_place, run.matrix.From(0, feature), part, to, ahead);
+        continue;
       }
+      const int64_t vectors = DivideUp(part.columns, lanes);
+      Pack(operands_.values, {first_key + key, count, feature, part.columns}, /*transposed=*/false,
+           ahead);
+      AddValues(microkernels_.on_panel[vectors - 1], simd::MatrixOfFloats(panel_, vectors * lanes),
+                part, to, ahead);
+    }
+  }
+}
+
+void QuerySet::AddValues(const simd::Microkernels::ByRows& multiply, const simd::Matrix& values,
+                         const Rect& part, simd::Summaries to, simd::Prefetcher& ahead) {
+  const int64_t end = part.row + part.rows;
+  const auto add = [&](int64_t row, int64_t rows, int64_t from, int64_t until) {
+    if (from >= until) return;
+    multiply[rows - 1]({.a = scores_ + row * kScorePitch + from,
+                        .a_pitch = kScorePitch,
+                        .b = values.From(from - part.row, 0).data,
+                        .b_pitch = values.row_stride,
+                        .depth = until - from,
+                        .c = to.From(row).values() + part.column,
+                        .c_pitch = to.pitch(),
+                        .starts_chain = from == 0},
+                       ahead);
+  };
+  // Past the keys that a group has in common, each query goes on alone. With weights of 0 instead,
+  // an infinite value that only its neighbour sees would make it NaN.
+  for (const Group& group : groups_) {
+    const int64_t common = std::clamp(group.least_keys, part.row, end);
+    add(group.row, group.rows, part.row, common);
+    if (common >= std::min(group.most_keys, end)) continue;
+    for (int64_t row = group.row; row < group.row + group.rows; ++row) {
+      add(row, 1, common, std::min(queries_[row].keys, end));
     }
   }
 }
@@ -223,16 +245,26 @@ void QuerySet::Pack(const Spans& spans, const Rect& part, bool transposed,
   }
 }
 
-simd::Prefetcher QuerySet::PrefetcherFor(const Spans& spans, int64_t first_key, int64_t features,
-                                         int64_t elements) const {
-  if (first_key >= end_key_) return {};
-  const Spans::Run run = spans.RunFrom(memory_, first_row_, first_key);
-  const int64_t per_multiplying_tick =
-      microkernels_.lanes * microkernels_.max_vectors * simd::kDepthPerTick;
-  const int64_t ticks =
-      elements / simd::kElementsPerTick + std::ssize(groups_) * elements / per_multiplying_tick;
-  return run.matrix.PrefetcherFor(std::min({run.length, end_key_ - first_key, kBlockKeys}),
-                                  features, ticks);
+simd::Prefetcher QuerySet::PrefetcherFor(const Spans& spans, RowAndBlock place, int64_t features,
+                                         int64_t ticks) const {
+  const int64_t first_key = place.block * kBlockKeys;
+  const int64_t end_key = place.row == first_row_ ? end_key_ : step_.key_count;
+  if (first_key >= end_key) return {};
+  const Spans::Run run = spans.RunFrom(memory_, place.row, first_key);
+  const int64_t keys = std::min({run.length, end_key - first_key, kBlockKeys});
+  if (run.matrix.column_stride != 1 || run.matrix.row_stride != features) {
+    return run.matrix.PrefetcherFor(keys, features, ticks);
+  }
+  // The block is contiguous, so it can be read as any number of streams.
+  const int64_t streams = simd::PreferredStreams();
+  const int64_t bytes =
+      RoundUp(DivideUp(keys * features * SizeOf(run.matrix.dtype), streams), kCacheLineBytes);
+  return {run.matrix.data, streams, bytes, bytes, ticks};
+}
+
+int64_t QuerySet::TicksToMultiply(int64_t elements) const {
+  return std::ssize(groups_) * elements /
+         (microkernels_.lanes * microkernels_.max_vectors * simd::kDepthPerTick);
 }
 
 void QuerySet::WidenMask(const std::byte* mask, int64_t first_key) {

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 
 #include "absl/status/status.h"
@@ -22,6 +23,12 @@ struct AttentionOperands {
   int64_t width = 1;            // E
   Spans keys;
   Spans values;
+};
+
+// Names the keys and values of one block, as the query of one row reads them.
+struct RowAndBlock {
+  int64_t row = 0;
+  int64_t block = 0;
 };
 
 // Both products of a block widen one panel of keys or values at a time into L1, and pass all the
@@ -46,7 +53,8 @@ class QuerySet {
   simd::Summaries totals() const { return totals_; }
   simd::Summaries parts() const { return totals_.From(rows_); }
 
-  void Summarize(int64_t block, simd::Summaries to);
+  // Meanwhile it prefetches the keys of `next`.
+  void Summarize(int64_t block, simd::Summaries to, std::optional<RowAndBlock> next);
 
  private:
   struct Query {
@@ -71,13 +79,19 @@ class QuerySet {
   int64_t CountKeys(int64_t first_key);
   void MultiplyKeys(int64_t first_key, int64_t keys);
   void Weigh(int64_t first_key, simd::Summaries to);
-  void MultiplyValues(int64_t first_key, int64_t keys, simd::Summaries to);
+  void MultiplyValues(int64_t first_key, int64_t keys, simd::Summaries to,
+                      std::optional<RowAndBlock> next);
+  // `values` are this part of the block's positions and features.
+  void AddValues(const simd::Microkernels::ByRows& multiply, const simd::Matrix& values,
+                 const Rect& part, simd::Summaries to, simd::Prefetcher& ahead);
 
   // Widens a rectangle of positions and features into the panel, whose rows are whole vectors.
   void Pack(const Spans& spans, const Rect& part, bool transposed, simd::Prefetcher& ahead);
-  // Fetches a block's worth of `spans` during a product over `elements` of the other operand.
-  simd::Prefetcher PrefetcherFor(const Spans& spans, int64_t first_key, int64_t features,
-                                 int64_t elements) const;
+  simd::Prefetcher PrefetcherFor(const Spans& spans, RowAndBlock place, int64_t features,
+                                 int64_t ticks) const;
+  // How often the microkernels tick while all the queries pass by this many keys' or values'
+  // elements.
+  int64_t TicksToMultiply(int64_t elements) const;
   void WidenMask(const std::byte* mask, int64_t first_key);
 
   const AttentionOperands& operands_;
