@@ -20,6 +20,7 @@ LAYERS = (
     "kernels/simd/matmul/",
     "kernels/compiler/",
     "kernels/compiler/syntax/",
+    "kernels/compiler/sizes/",
     "kernels/compiler/graph/",
     "kernels/compiler/functions/",
     "kernels/compiler/expand/",

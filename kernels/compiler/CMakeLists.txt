@@ -1,7 +1,8 @@
 # From text to a Graph.
 halfpipe_library(language
   SOURCES compile_meter.cc expand/compile.cc expand/declarations.cc expand/expander.cc
-          expand/expander_names.cc expand/outer_names.cc expand/scopes.cc functions/builtins.cc
+          expand/expander_names.cc expand/outer_names.cc expand/scopes.cc
+          functions/attention.cc functions/builtins.cc
           functions/elementwise.cc functions/folding.cc functions/indexing.cc functions/integers.cc
           functions/literal.cc functions/operators.cc functions/reductions.cc functions/shapes.cc
           functions/value.cc graph/graph_builder.cc graph/layout.cc sizes/size_program.cc
@@ -13,10 +14,14 @@ halfpipe_library(language
 
 # From a Graph to a Plan.
 halfpipe_library(plan
-  SOURCES plan/box.cc plan/describe.cc plan/loop_nest.cc plan/plan.cc plan/step.cc plan/steps/attention.cc plan/steps/product.cc planner/cuts.cc
-          planner/factors.cc planner/fuse.cc planner/group.cc planner/make_plan.cc
-          planner/plan_cache.cc planner/simplify.cc planner/stack.cc planner/stages.cc
-          planner/traits.cc
+  SOURCES plan/box.cc plan/describe.cc plan/loop_nest.cc plan/plan.cc plan/step.cc
+          plan/steps/attention.cc plan/steps/product.cc planner/compiled_program.cc planner/cuts.cc
+          planner/fuse/define.cc planner/fuse/emit.cc planner/fuse/factors.cc planner/fuse/fuse.cc
+          planner/fuse/fusion_state.cc planner/fuse/group.cc planner/fuse/traits.cc
+          planner/make_plan.cc planner/plan_cache.cc planner/plan_template.cc
+          planner/simplify/appends.cc planner/simplify/gather_by_parts.cc planner/simplify/nodes.cc
+          planner/simplify/simplify.cc planner/simplify/sources.cc planner/stack.cc
+          planner/stages.cc planner/step_template.cc
   PUBLIC halfpipe_language
   PRIVATE absl::flat_hash_map absl::flat_hash_set absl::hash absl::strings)
 

@@ -40,9 +40,9 @@ class CpuDevice final : public Device {
   std::vector<std::string> Algorithms(const Plan& plan) const override {
     const std::shared_ptr<const cpu::LoweredPlan> lowered = Lowered(plan);
     std::vector<std::string> algorithms;
-    for (const cpu::LoweredStage& stage : lowered->stages) {
-      for (const auto& kernel : stage.kernels) algorithms.push_back(kernel->algorithm());
-    }
+    algorithms.reserve(lowered->steps.size());
+    for (const cpu::LoweredStep& step : lowered->steps)
+      algorithms.push_back(step.kernel->algorithm());
     return algorithms;
   }
 
@@ -54,8 +54,9 @@ class CpuDevice final : public Device {
   // Null if the meter fails.
   std::shared_ptr<const cpu::LoweredPlan> Lowered(const Plan& plan, CompileMeter& meter) const {
     return plan.memo.GetOrMake<cpu::LoweredPlan>(this, [&] {
+      const auto base = plan.base != nullptr ? Lowered(*plan.base, meter) : nullptr;
       absl::StatusOr<cpu::LoweredPlan> lowered =
-          cpu::Lower(plan, description_.parallelism, tuning_, meter);
+          cpu::Lower(plan, base.get(), description_.parallelism, tuning_, meter);
       return lowered.ok() ? std::make_shared<const cpu::LoweredPlan>(*std::move(lowered)) : nullptr;
     });
   }

@@ -36,11 +36,31 @@ Banding BandsFor(int64_t stage_rows, const RowNeeds& needs, int threads) {
           static_cast<int>(std::min<int64_t>({threads, DivideUp(stage_rows, rows), affordable}))};
 }
 
-// Returns the seconds that the stage takes on one core.
-absl::StatusOr<double> LowerStage(const Plan& plan, const Stage& stage, int threads,
-                                  const Tuning& tuning, LoweredStage& lowered,
-                                  CompileMeter& meter) {
+// Appends to `steps`, with a kernel of `base` if that fits.
+absl::Status LowerStep(const Step& step, const StepContext& context, const LoweredPlan* base,
+                       std::vector<LoweredStep>& steps, CompileMeter& meter) {
   constexpr int64_t kNanosecondsPerInstruction = 500;
+  constexpr int64_t kNanosecondsToShare = 50;
+  if (base != nullptr) {
+    const LoweredStep& same = base->steps[steps.size()];
+    if (same.step == &step && same.most_share_rows == context.most_share_rows) {
+      steps.push_back(same);
+      return meter.Spend(kNanosecondsToShare);
+    }
+  }
+  const std::shared_ptr<const Kernel> kernel =
+      step.Visit([&](const auto& kind) { return MakeKernel(context, kind); });
+  steps.push_back({&step, context.most_share_rows, kernel, kernel->needs()});
+  meter.Hold(kernel->footprint_bytes() + 3 * kAllocationOverhead);
+  return meter.Spend(steps.back().needs.passes * std::ssize(step.tape) *
+                     kNanosecondsPerInstruction);
+}
+
+// Returns the seconds that the stage takes on one core.
+absl::StatusOr<double> LowerStage(const Plan& plan, const Stage& stage, const LoweredPlan* base,
+                                  int threads, const Tuning& tuning,
+                                  std::vector<LoweredStep>& steps, LoweredStage& lowered,
+                                  CompileMeter& meter) {
   meter.Hold(std::ssize(stage.cell_row_bytes) * kGrowingBytes<int64_t>);
   double seconds = 0;
   RowNeeds row{.bytes = std::reduce(stage.cell_row_bytes.begin(), stage.cell_row_bytes.end())};
@@ -50,16 +70,12 @@ absl::StatusOr<double> LowerStage(const Plan& plan, const Stage& stage, int thre
   for (const Step& step : stage.steps) {
     const int64_t step_rows = stage.RowsOf(step);
     const StepContext context{plan, step, tuning, most_band_rows * step_rows};
-    const Kernel& kernel = *lowered.kernels.emplace_back(
-        step.Visit([&](const auto& kind) { return MakeKernel(context, kind); }));
-    const Kernel::Needs needs = kernel.needs();
-    meter.Hold(kernel.footprint_bytes() + kAllocationOverhead +
-               kGrowingBytes<std::unique_ptr<Kernel>> +
-               needs.passes * kGrowingBytes<LoweredStage::Pass>);
-    HP_RETURN_IF_ERROR(
-        meter.Spend(needs.passes * std::ssize(step.tape) * kNanosecondsPerInstruction));
-    for (int pass = 0; pass < needs.passes; ++pass)
-      lowered.passes.push_back({&kernel, pass, step_rows});
+    HP_RETURN_IF_ERROR(LowerStep(step, context, base, steps, meter));
+    const Kernel::Needs& needs = steps.back().needs;
+    meter.Hold(needs.passes * kGrowingBytes<LoweredStage::Pass>);
+    for (int pass = 0; pass < needs.passes; ++pass) {
+      lowered.passes.push_back({steps.back().kernel.get(), pass, step_rows});
+    }
     row.workspace_bytes = std::max(row.workspace_bytes, needs.workspace_row_bytes * step_rows);
     row.good_rows = std::max(row.good_rows, needs.good_rows / step_rows);
     row.row_multiple =
@@ -83,17 +99,19 @@ absl::StatusOr<double> LowerStage(const Plan& plan, const Stage& stage, int thre
 
 }  // namespace
 
-absl::StatusOr<LoweredPlan> Lower(const Plan& plan, int threads, const Tuning& tuning,
-                                  CompileMeter& meter) {
+absl::StatusOr<LoweredPlan> Lower(const Plan& plan, const LoweredPlan* base, int threads,
+                                  const Tuning& tuning, CompileMeter& meter) {
   constexpr double kSecondsPerPass = 1e-6;
-  // Each LoweredStage owns three vectors.
-  meter.Hold(std::ssize(plan.stages) * (kBytes<LoweredStage> + 3 * kAllocationOverhead));
+  // Each LoweredStage owns two vectors.
+  meter.Hold(std::ssize(plan.stages) * (kBytes<LoweredStage> + 2 * kAllocationOverhead) +
+             plan.kernel_count() * kBytes<LoweredStep>);
   HP_RETURN_IF_ERROR(meter.Spend(0));
   LoweredPlan lowered{.stages = std::vector<LoweredStage>(plan.stages.size())};
+  lowered.steps.reserve(plan.kernel_count());
   for (size_t index = 0; index < plan.stages.size(); ++index) {
     LoweredStage& stage = lowered.stages[index];
-    HP_ASSIGN_OR_RETURN(const double work,
-                        LowerStage(plan, plan.stages[index], threads, tuning, stage, meter));
+    HP_ASSIGN_OR_RETURN(const double work, LowerStage(plan, plan.stages[index], base, threads,
+                                                      tuning, lowered.steps, stage, meter));
     const double overhead = kSecondsPerPass * stage.banding.passes;
     lowered.seconds += work / threads + overhead;
     lowered.one_thread_seconds += work + overhead;

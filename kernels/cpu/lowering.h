@@ -18,7 +18,6 @@ struct LoweredStage {
     int64_t step_rows = 1;  // rows of the step in one row of the stage
   };
 
-  std::vector<std::unique_ptr<Kernel>> kernels;
   std::vector<Pass> passes;
   Banding banding;
   // The layout of a slot's memory, in bytes: the band's cells, and then the kernels' workspace.
@@ -26,14 +25,24 @@ struct LoweredStage {
   int64_t workspace_offset = 0;
 };
 
+struct LoweredStep {
+  // What the kernel was made from. A resized plan shares it if both are the same.
+  const Step* step = nullptr;
+  int64_t most_share_rows = 1;
+  std::shared_ptr<const Kernel> kernel;
+  Kernel::Needs needs;
+};
+
 struct LoweredPlan {
+  std::vector<LoweredStep> steps;  // in running order
   std::vector<LoweredStage> stages;
   double seconds = 0;
   double one_thread_seconds = 0;
 };
 
-// `plan` must outlive the result. It fails only if the meter does.
-absl::StatusOr<LoweredPlan> Lower(const Plan& plan, int threads, const Tuning& tuning,
-                                  CompileMeter& meter);
+// `base` is the lowering of Plan::base, or null. `plan` must outlive the result. It fails only if
+// the meter does.
+absl::StatusOr<LoweredPlan> Lower(const Plan& plan, const LoweredPlan* base, int threads,
+                                  const Tuning& tuning, CompileMeter& meter);
 
 }  // namespace halfpipe::cpu

@@ -56,7 +56,7 @@ class Estimator {
     }
     const double seconds = kJobSeconds + KernelSeconds(gpu_.properties(), plan_, lowered->work) +
                            transfer_seconds_ +
-                           compile_seconds_ / static_cast<double>(1 + lowered->times_passed_over);
+                           compile_seconds_ / static_cast<double>(1 + *lowered->times_passed_over);
     const bool fits = input_bytes_ + peak_bytes_ <= gpu_.properties().memory_limit_bytes;
     return {.seconds = fits ? seconds : kNeverSeconds, .host_bytes = host_bytes_};
   }
@@ -123,7 +123,7 @@ Device::Estimate EstimateOnGpu(const Gpu& gpu, const Device& device, const Job& 
 }
 
 void NotePassedOver(Gpu& gpu, const Device& device, const Job& job) {
-  ++Lower(*job.plan)->times_passed_over;
+  ++*Lower(*job.plan)->times_passed_over;
   for (BufferId id = 0; id < std::ssize(job.arguments); ++id) {
     const Job::Argument& argument = job.arguments[id];
     if (!argument.resident || !argument.handle || job.plan->buffers[id].reads.empty()) continue;

@@ -3,6 +3,7 @@
 #include <set>
 #include <utility>
 
+#include "absl/container/flat_hash_map.h"
 #include "kernels/base/status_macros.h"
 
 namespace halfpipe::cuda {
@@ -33,19 +34,37 @@ class Sources {
   std::set<std::string> sources_;
 };
 
-absl::Status AddStage(const Plan& plan, const Stage& stage, Sources& sources, LoweredPlan& lowered,
-                      CompileMeter& meter) {
+// The kernels of a base plan, by their steps.
+using SharedKernels = absl::flat_hash_map<const Step*, std::shared_ptr<const StepKernel>>;
+
+SharedKernels KernelsOf(const Plan& plan, const LoweredPlan& lowered) {
+  SharedKernels kernels(plan.own_steps.size());
+  for (size_t stage = 0; stage < plan.stages.size(); ++stage) {
+    for (size_t step = 0; step < plan.stages[stage].steps.size(); ++step) {
+      kernels.emplace(&plan.stages[stage].steps[step].get(), lowered.stages[stage].kernels[step]);
+    }
+  }
+  return kernels;
+}
+
+absl::Status AddStage(const Plan& plan, const Stage& stage, const SharedKernels& shared,
+                      Sources& sources, LoweredPlan& lowered, CompileMeter& meter) {
   constexpr int64_t kNanosecondsPerInstruction = 1500;
   meter.Hold(kGrowingBytes<LoweredStage> + kAllocationOverhead +
-             std::ssize(stage.steps) * kBytes<std::unique_ptr<StepKernel>>);
+             std::ssize(stage.steps) * kBytes<std::shared_ptr<StepKernel>>);
   HP_RETURN_IF_ERROR(meter.Spend(0));
   LoweredStage& result = lowered.stages.emplace_back();
   result.kernels.reserve(stage.steps.size());
   for (const Step& step : stage.steps) {
-    const StepKernel& kernel = *result.kernels.emplace_back(
-        step.Visit([&](const auto& kind) { return MakeKernel({plan.buffers, step}, kind); }));
+    if (const auto found = shared.find(&step); found != shared.end()) {
+      result.kernels.push_back(found->second);
+    } else {
+      result.kernels.push_back(
+          step.Visit([&](const auto& kind) { return MakeKernel({plan.buffers, step}, kind); }));
+      meter.Hold(result.kernels.back()->footprint_bytes() + 3 * kAllocationOverhead);
+    }
+    const StepKernel& kernel = *result.kernels.back();
     for (const std::string* source : kernel.sources()) sources.Add(*source);
-    meter.Hold(kernel.footprint_bytes() + kAllocationOverhead);
     HP_RETURN_IF_ERROR(meter.Spend(std::ssize(step.tape) * kNanosecondsPerInstruction));
     const Work work = kernel.work();
     lowered.work += work;
@@ -66,9 +85,13 @@ std::shared_ptr<const LoweredPlan> Lower(const Plan& plan, CompileMeter& meter) 
   static constexpr char kOwner = 0;
   return plan.memo.GetOrMake<LoweredPlan>(&kOwner, [&]() -> std::shared_ptr<LoweredPlan> {
     auto lowered = std::make_shared<LoweredPlan>();
+    const auto base = plan.base != nullptr ? Lower(*plan.base, meter) : nullptr;
+    const SharedKernels shared = base != nullptr ? KernelsOf(*plan.base, *base) : SharedKernels();
+    lowered->times_passed_over =
+        base != nullptr ? base->times_passed_over : std::make_shared<std::atomic<int64_t>>(0);
     Sources sources(meter);
     for (const Stage& stage : plan.stages) {
-      if (!AddStage(plan, stage, sources, *lowered, meter).ok()) return nullptr;
+      if (!AddStage(plan, stage, shared, sources, *lowered, meter).ok()) return nullptr;
     }
     lowered->sources = sources.Take();
     return lowered;

@@ -13,7 +13,7 @@
 namespace halfpipe::cuda {
 
 struct LoweredStage {
-  std::vector<std::unique_ptr<StepKernel>> kernels;  // by step
+  std::vector<std::shared_ptr<const StepKernel>> kernels;  // by step
   // Whether any step gathers, and so may find an index out of range.
   bool gathers = false;
   double map_elements = 0;  // as in Work
@@ -25,7 +25,8 @@ struct LoweredPlan {
   std::vector<std::string> sources;
   Work work;
   // How often a GPU has been passed over for a job of this plan; see Device::NotePassedOver().
-  mutable std::atomic<int64_t> times_passed_over = 0;
+  // Resized plans share the count of their base, as they do its sources.
+  std::shared_ptr<std::atomic<int64_t>> times_passed_over;
 };
 
 // Made once for each plan, and kept in its memo. The plan must outlive the result.

@@ -70,7 +70,7 @@ absl::StatusOr<Graph> CompileAt(int64_t sample, const NamedProgram& program,
 
 void MergeOutputs(const Graph& graph, std::vector<NamedProgram::Port>& outputs) {
   for (size_t i = 0; i < graph.outputs.size(); ++i) {
-    const TensorType& type = graph.nodes[graph.outputs[i].node].type;
+    const TensorType type = HintOf(graph.nodes[graph.outputs[i].node].type);
     if (i == outputs.size()) outputs.push_back({graph.outputs[i].name, type.dtype, type.shape});
     Shape& shape = outputs[i].shape;
     for (size_t axis = 0; axis < std::min(shape.size(), type.shape.size()); ++axis) {

@@ -7,6 +7,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_join.h"
 #include "kernels/base/status_macros.h"
+#include "kernels/compiler/functions/attention.h"
 #include "kernels/compiler/functions/elementwise.h"
 #include "kernels/compiler/functions/folding.h"
 #include "kernels/compiler/functions/reductions.h"
@@ -23,6 +24,7 @@ constexpr auto kAdvice = std::to_array<std::pair<absl::string_view, absl::string
     {"concatenate", "write concat([a, b])"},
     {"cat", "write concat([a, b])"},
     {"stack", "write concat([a[None], b[None]])"},
+    {"scaled_dot_product_attention", "write attention(q, k, v, mask, causal, scale)"},
     {"permute", "write transpose(x, axes)"},
     {"clamp", "write clip(x, low, high)"},
     {"mod", "write a % b"},
@@ -91,6 +93,7 @@ std::vector<Builtin> CompositeBuiltins() {
       {"log_softmax", {"x", "axis"}, {last}, LogSoftmax},
       {"layer_norm", {"x", "weight", "bias", "eps"}, {Value(Constant(1e-5))}, LayerNorm},
       {"rms_norm", {"x", "weight", "eps"}, {Value(Constant(1e-6))}, RmsNorm},
+      {"attention", {"q", "k", "v", "mask", "causal", "scale"}, {none, no, none}, Attention},
       {"topk", {"x", "k"}, {}, TopK},
       {"reshape", {"x", "shape"}, {}, Reshape},
       {"transpose", {"x", "axes"}, {none}, Transpose},

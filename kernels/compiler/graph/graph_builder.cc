@@ -281,6 +281,16 @@ NodeId GraphBuilder::Product(NodeId left, NodeId right, const SymType& type) {
   return Add({.kind = NodeKind::kProduct, .type = type, .exact = false, .operands = {left, right}});
 }
 
+NodeId GraphBuilder::Attention(std::vector<NodeId> operands, const SymType& type, float scale,
+                               bool causal) {
+  return Add({.kind = NodeKind::kAttention,
+              .type = type,
+              .exact = false,
+              .operands = std::move(operands),
+              .index = causal ? 1 : 0,
+              .constant = BitsOf({.real = scale}, Lane::kFloat)});
+}
+
 NodeId GraphBuilder::Reduce(Op op, NodeId x, size_t axis_count) {
   HP_DCHECK(axis_count <= shape(x).size());
   HP_DCHECK(ElementCount(SymShape(shape(x).end() - axis_count, shape(x).end())).hint() > 0);

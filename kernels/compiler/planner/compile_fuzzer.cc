@@ -46,7 +46,8 @@ void CheckPlan(const Graph& graph) {
   Require(plan.outputs.size() == graph.outputs.size(), "every output is planned");
   for (size_t i = 0; i < plan.outputs.size(); ++i) {
     const Plan::Output& output = plan.outputs[i];
-    Require(output.type == graph.nodes[graph.outputs[i].node].type, "an output keeps its type");
+    Require(output.type == HintOf(graph.nodes[graph.outputs[i].node].type),
+            "an output keeps its type");
     Require(plan.buffers[output.buffer].bytes() == output.type.bytes(), "an output is a buffer");
   }
   Require(std::ssize(DescribeKernels(plan)) == plan.kernel_count(), "each kernel is described");
@@ -78,7 +79,8 @@ std::string MutateWord(std::string text, std::minstd_rand& random) {
       "$.mT;$[::-1];$[None];$[0];$[1:];$[..., :2];$[ids];f16($);f32($);i32($);exp($);($ + $);"
       "($ > 1);($ @ $.mT);($ * ones([7, 1, 1]));($ + arange($.shape[-1]));sum($, 0);"
       "max($, -1, True);softmax($, 0);rms_norm($, 1);argmax($, -1);topk($, 2)[0];transpose($);"
-      "reshape($, [2, -1]);concat([$, $]);concat([-$, $], -1);take_along_axis($, i64($))",
+      "reshape($, [2, -1]);concat([$, $]);concat([-$, $], -1);take_along_axis($, i64($));"
+      "attention($, $, $);attention($[None], $[None], concat([$[:1], $[1:]])[None], causal=True)",
       ';');
   const auto in_word = [&](size_t i) { return absl::ascii_isalnum(text[i]) || text[i] == '_'; };
   size_t start = random() % (text.size() + 1);

@@ -27,6 +27,7 @@ int64_t LocalRows(const Step& step, const Access& access, const Buffer& buffer) 
   int64_t share = buffer.elements;
   for (size_t axis = 0; axis + step.row_rank < step.shape.size(); ++axis) {
     if (step.shape[axis] == 1) continue;
+    if (access.window && axis == step.SeamAxis(*access.window)) break;
     if (access.layout.strides[axis] * step.shape[axis] != share) break;
     rows *= step.shape[axis];
     share = access.layout.strides[axis];
@@ -35,14 +36,14 @@ int64_t LocalRows(const Step& step, const Access& access, const Buffer& buffer) 
 }
 
 // Element i is the size of the computed buffers that are live across a cut before step i.
-absl::StatusOr<std::vector<double>> CrossingBytes(std::span<const Step> steps,
+absl::StatusOr<std::vector<double>> CrossingBytes(StepSpan steps,
                                                   const std::vector<Buffer>& buffers,
                                                   CompileMeter& meter) {
   std::vector<double> changes(steps.size() + 1, 0);
   std::vector<size_t> counted_until(buffers.size(), 0);
   for (size_t after = 1; after <= steps.size(); ++after) {
     HP_RETURN_IF_ERROR(meter.Spend(NanosecondsToScan(steps[after - 1])));
-    for (const Access& access : steps[after - 1].accesses) {
+    for (const Access& access : steps[after - 1].get().accesses) {
       if (access.buffer == kNoBuffer || buffers[access.buffer].role != Buffer::Role::kComputed)
         continue;
       const size_t from = std::exchange(counted_until[access.buffer], after);
@@ -77,8 +78,7 @@ void SharedRows::Add(const Step& step) {
 
 bool SharedRows::is_light() const { return row_bytes() <= std::max(kLightRowBytes, widest_row_); }
 
-absl::StatusOr<std::vector<size_t>> StageEnds(std::span<const Step> steps,
-                                              const std::vector<Buffer>& buffers,
+absl::StatusOr<std::vector<size_t>> StageEnds(StepSpan steps, const std::vector<Buffer>& buffers,
                                               CompileMeter& meter) {
   HP_ASSIGN_OR_RETURN(const std::vector<double> crossing, CrossingBytes(steps, buffers, meter));
   const auto rows_of = [&](size_t begin, size_t end) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <span>
 #include <vector>
 
@@ -9,6 +10,8 @@
 #include "kernels/compiler/plan/plan.h"
 
 namespace halfpipe {
+
+using StepSpan = std::span<const std::reference_wrapper<const Step>>;
 
 // Works out, step by step, how many independent rows a sequence of steps would have as one stage.
 // Each row must read only the part of an intermediate buffer that the same row wrote.
@@ -41,8 +44,7 @@ inline int64_t NanosecondsToScan(const Step& step) { return 100 + 100 * std::ssi
 
 // Cuts steps, given in execution order, into stages. Returns the index after each stage's last
 // step.
-absl::StatusOr<std::vector<size_t>> StageEnds(std::span<const Step> steps,
-                                              const std::vector<Buffer>& buffers,
+absl::StatusOr<std::vector<size_t>> StageEnds(StepSpan steps, const std::vector<Buffer>& buffers,
                                               CompileMeter& meter);
 
 }  // namespace halfpipe

@@ -1,16 +1,13 @@
-// From a Graph to a Plan.
+// From a Graph with fixed sizes to a Plan, for callers that keep no cache.
 #pragma once
 
-#include "absl/status/statusor.h"
 #include "kernels/compiler/graph/graph.h"
 #include "kernels/compiler/plan/plan.h"
+#include "kernels/compiler/planner/storing.h"
+#include "kernels/compiler/planner/tactics.h"
 
 namespace halfpipe {
 
-// Drops unused work, fuses the rest and groups it into stages, in time linear in the graph.
-Plan MakePlan(Graph graph);
-// The same, but fails if the meter's guard stops the compile. On entry `meter` is charged with the
-// graph's memory, and on return with the plan's.
-absl::StatusOr<Plan> MakePlan(Graph graph, CompileMeter& meter);
+Plan MakePlan(Graph graph, const Tactics& tactics = {}, const Storing& storing = {});
 
 }  // namespace halfpipe

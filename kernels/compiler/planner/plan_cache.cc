@@ -2,152 +2,227 @@
 
 #include <algorithm>
 #include <atomic>
-#include <map>
+#include <limits>
 #include <optional>
+#include <set>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/hash/hash.h"
-#include "absl/strings/match.h"
 #include "kernels/base/lru_cache.h"
 #include "kernels/base/mutex.h"
 #include "kernels/base/status_macros.h"
-#include "kernels/compiler/planner/make_plan.h"
+#include "kernels/compiler/planner/compiled_program.h"
 
 namespace halfpipe {
 namespace {
 
-// The lookups of resident tensors that a compile made, with their results. A cached plan is valid
-// for as long as they still give those results.
-struct Answers {
-  std::vector<std::pair<std::string, std::optional<TensorType>>> types;
-  std::vector<std::pair<std::string, bool>> prefixes;
+constexpr size_t kMostCompilesPerProgram = 64;
+constexpr size_t kMostResizedPlansPerProgram = 64;
+// A growing tensor brings new sizes with every call, and their plans must not push other programs
+// out. So a program's resized plans get at most this fraction of the cache.
+constexpr int64_t kResizedFraction = 8;
+constexpr int64_t kMostNanosecondsToFind = 2'000'000;
 
-  bool HoldFor(const ResidentTypes& residents) const {
-    const auto same_type = [&](const auto& asked) {
-      return residents.Find(asked.first) == asked.second;
-    };
-    const auto same_prefix = [&](const auto& asked) {
-      return residents.HasPrefix(asked.first) == asked.second;
-    };
-    return std::ranges::all_of(types, same_type) && std::ranges::all_of(prefixes, same_prefix);
+// What a call asks for.
+struct Query {
+  absl::string_view text;
+  const InputTypes& inputs;
+  const ResidentTypes& residents;
+  const Storing& storing;
+
+  // It leaves out the inputs' sizes.
+  size_t Hash() const {
+    size_t hash = absl::HashOf(text, storing.outputs, storing.resident_inputs);
+    for (const auto& [name, type] : inputs) {
+      hash = absl::HashOf(hash, name, type.dtype, type.shape.size());
+    }
+    return hash;
   }
 };
 
-class Recorder final : public ResidentTypes {
- public:
-  Recorder(const ResidentTypes& residents, CompileMeter& meter)
-      : residents_(residents), meter_(meter) {}
-
-  std::optional<TensorType> Find(absl::string_view name) const override {
-    HoldAnswer(name);
-    return types_.insert_or_assign(std::string(name), residents_.Find(name)).first->second;
-  }
-  bool HasPrefix(absl::string_view prefix) const override {
-    HoldAnswer(prefix);
-    return prefixes_.insert_or_assign(std::string(prefix), residents_.HasPrefix(prefix))
-        .first->second;
-  }
-  // Not recorded: only error messages list names, and errors are not cached.
-  void ForEachName(absl::string_view prefix,
-                   const std::function<bool(absl::string_view)>& visit) const override {
-    residents_.ForEachName(prefix, visit);
-  }
-
-  // Frees each record as it is copied, so that the two sets never exist in full at once.
-  absl::StatusOr<Answers> TakeAnswers() {
-    Answers answers;
-    for (; !prefixes_.empty(); prefixes_.erase(prefixes_.begin())) {
-      HP_RETURN_IF_ERROR(meter_.Spend(kNanosecondsPerAnswer));
-      if (!HasTensorUnder(prefixes_.begin()->first))
-        answers.prefixes.emplace_back(*prefixes_.begin());
-    }
-    answers.types.reserve(types_.size());
-    for (; !types_.empty(); types_.erase(types_.begin())) {
-      HP_RETURN_IF_ERROR(meter_.Spend(kNanosecondsPerAnswer));
-      answers.types.emplace_back(*types_.begin());
-    }
-    return answers;
-  }
-
- private:
-  static constexpr int64_t kNanosecondsPerAnswer = 500;
-
-  // Charges for a node of a map, and for the entry in Answers that it later becomes.
-  void HoldAnswer(absl::string_view name) const {
-    meter_.Hold(2 * (kBytes<decltype(types_)::value_type> + 2 * kAllocationOverhead) +
-                std::ssize(name));
-  }
-
-  // Whether a tensor with this prefix was found. Checking that tensor then also proves that the
-  // prefix exists, so the prefix need not be recorded.
-  bool HasTensorUnder(const std::string& prefix) const {
-    for (auto asked = types_.lower_bound(prefix);
-         asked != types_.end() && absl::StartsWith(asked->first, prefix); ++asked) {
-      if (asked->second.has_value() || !meter_.Spend(kNanosecondsPerAnswer).ok()) return true;
-    }
-    return false;
-  }
-
-  const ResidentTypes& residents_;
-  CompileMeter& meter_;
-  mutable std::map<std::string, std::optional<TensorType>> types_;
-  mutable std::map<std::string, bool> prefixes_;
-};
-
-struct Entry {
+// What the calls of one entry have in common. Of `inputs`, only the names matter.
+struct Signature {
   std::string text;
   InputTypes inputs;
-  Answers answers;
+  Storing storing;
+
+  bool Matches(const Query& query) const {
+    const auto name = &InputTypes::value_type::first;
+    return text == query.text && storing == query.storing &&
+           std::ranges::equal(inputs, query.inputs, {}, name, name);
+  }
+
+  static int64_t BytesFor(const Query& query) {
+    constexpr int64_t kNodeBytes = kBytes<InputTypes::value_type> + 2 * kAllocationOverhead;
+    int64_t bytes = kBytes<Signature> + std::ssize(query.text);
+    for (const auto& [name, type] : query.inputs) bytes += kNodeBytes + std::ssize(name);
+    for (const auto* names : {&query.storing.outputs, &query.storing.resident_inputs}) {
+      for (const std::string& name : *names) bytes += kNodeBytes + std::ssize(name);
+    }
+    return bytes;
+  }
+};
+
+template <typename T>
+struct Sized {
+  std::shared_ptr<const T> value;
+  int64_t bytes = 0;
+};
+
+struct ResizedPlan {
+  const CompiledProgram* origin = nullptr;
+  std::vector<int64_t> sizes;
   std::shared_ptr<const Plan> plan;
 };
 
-size_t HashOf(absl::string_view text, const InputTypes& inputs) {
-  size_t hash = absl::HashOf(text);
-  for (const auto& [name, type] : inputs) hash = absl::HashOf(hash, name, type.dtype, type.shape);
-  return hash;
-}
+// All that is kept for one signature. It is replaced and never changed, so calls search it outside
+// the lock. Both lists have the newest first.
+struct Entry {
+  Sized<Signature> signature;
+  std::vector<Sized<CompiledProgram>> compiles;
+  std::vector<Sized<ResizedPlan>> resized;  // each from one of `compiles`
+};
 
-template <typename Pairs>
-size_t BytesOfPairs(const Pairs& pairs) {
-  size_t bytes = 0;
-  for (const auto& pair : pairs) bytes += sizeof(pair) + pair.first.size();
+// Cuts the list to `most_items` and `most_bytes`, and returns the bytes that remain.
+template <typename T>
+int64_t Truncate(std::vector<Sized<T>>& list, size_t most_items, int64_t most_bytes) {
+  int64_t bytes = 0;
+  size_t kept = 0;
+  for (; kept < std::min(list.size(), most_items) && list[kept].bytes <= most_bytes - bytes;
+       ++kept) {
+    bytes += list[kept].bytes;
+  }
+  list.resize(kept);
   return bytes;
-}
-
-int64_t BytesOf(const Entry& entry) {
-  return entry.plan->footprint_bytes() +
-         static_cast<int64_t>(sizeof(entry) + entry.text.size() + BytesOfPairs(entry.inputs) +
-                              BytesOfPairs(entry.answers.types) +
-                              BytesOfPairs(entry.answers.prefixes));
 }
 
 }  // namespace
 
-// Entries are found by hash alone, so that all comparing happens outside the lock. A newer entry
-// takes the place of one with the same hash.
+// Entries are found by hash alone. A newer one takes the place of one with the same hash.
 struct PlanCache::State {
+  using PlanOrNull = absl::StatusOr<std::shared_ptr<const Plan>>;
+
   State(int64_t capacity_bytes, Lowering lower)
       : capacity_bytes(capacity_bytes), lower(std::move(lower)), entries(capacity_bytes) {}
 
-  std::shared_ptr<const Entry> Touch(size_t hash) {
-    const MutexLock lock(mutex);
+  std::shared_ptr<const Entry> Touch(const Query& query, size_t hash) {
+    MutexLock lock(mutex);
     const std::shared_ptr<const Entry>* found = entries.Find(hash);
-    return found == nullptr ? nullptr : *found;
+    std::shared_ptr<const Entry> entry = found == nullptr ? nullptr : *found;
+    lock.Unlock();
+    return entry != nullptr && entry->signature.value->Matches(query) ? entry : nullptr;
   }
 
-  void Insert(size_t hash, const std::shared_ptr<const Entry>& entry) {
-    const int64_t bytes = BytesOf(*entry);
-    if (bytes > capacity_bytes) return;
-    std::vector<std::shared_ptr<const Entry>> evicted;  // destroyed once the lock is released
+  // Replaces the signature's entry with a copy that `change` has added to.
+  void Update(size_t hash, const Sized<Signature>& signature,
+              absl::FunctionRef<void(Entry&)> change) {
+    // These are destroyed once the lock is released.
+    std::vector<std::shared_ptr<const Entry>> evicted;
+    const auto entry = std::make_shared<Entry>(Entry{signature});
     const MutexLock lock(mutex);
+    const std::shared_ptr<const Entry>* old = entries.Find(hash);
+    if (old != nullptr && (*old)->signature.value == signature.value) *entry = **old;
+    change(*entry);
+
+    int64_t bytes = kBytes<Entry> + signature.bytes;
+    bytes += Truncate(entry->compiles, kMostCompilesPerProgram, capacity_bytes - bytes);
+    if (entry->compiles.empty()) return;
+    // A resized plan keeps its base alive, which would then no longer be counted.
+    std::erase_if(entry->resized, [&](const Sized<ResizedPlan>& plan) {
+      return std::ranges::none_of(entry->compiles, [&](const Sized<CompiledProgram>& compiled) {
+        return compiled.value.get() == plan.value->origin;
+      });
+    });
+    bytes += Truncate(entry->resized, kMostResizedPlansPerProgram,
+                      std::min(capacity_bytes / kResizedFraction, capacity_bytes - bytes));
     evicted = entries.Insert(hash, entry, bytes);
+  }
+
+  // Lowerings point into the plan, so it must be at its final address.
+  absl::Status Lower(Plan& plan, CompileMeter& meter) const {
+    if (!lower) return absl::OkStatus();
+    const int64_t before = meter.held_bytes();
+    HP_RETURN_IF_ERROR(lower(plan, meter));
+    plan.lowered_bytes = meter.held_bytes() - before;
+    return absl::OkStatus();
+  }
+
+  // The plan from an earlier compile. Null if none fits, or if it would take over `nanoseconds`.
+  PlanOrNull Reuse(const Query& query, size_t hash, const Entry& entry, int64_t nanoseconds,
+                   CompileMeter& meter) {
+    for (const Sized<CompiledProgram>& each : entry.compiles) {
+      const CompiledProgram& compiled = *each.value;
+      std::optional<std::vector<int64_t>> sizes = compiled.SizesOf(query.inputs, query.residents);
+      if (!sizes) continue;
+      const PlanTemplate& plans = compiled.plans();
+      std::shared_ptr<const Plan> ready = compiled.IsBase(*sizes) ? plans.base() : nullptr;
+      for (const Sized<ResizedPlan>& kept : entry.resized) {
+        if (kept.value->origin == &compiled && kept.value->sizes == *sizes)
+          ready = kept.value->plan;
+      }
+      if (ready != nullptr) {
+        if (!compiled.LookupsHold(query.residents)) continue;
+        ++hits;
+        return ready;
+      }
+      nanoseconds -= plans.NanosecondsToEvaluate();
+      if (nanoseconds < 0) break;
+      HP_RETURN_IF_ERROR(meter.Spend(plans.NanosecondsToEvaluate()));
+      const std::optional<std::vector<int64_t>> values = plans.Evaluate(*sizes);
+      if (!values || !compiled.LookupsHold(query.residents)) continue;
+      if (plans.NanosecondsToInstantiate(*values) > nanoseconds) break;
+      return Resize(hash, entry, compiled, *std::move(sizes), *values, meter);
+    }
+    return nullptr;
+  }
+
+  PlanOrNull Resize(size_t hash, const Entry& entry, const CompiledProgram& compiled,
+                    std::vector<int64_t> sizes, std::span<const int64_t> values,
+                    CompileMeter& meter) {
+    HP_ASSIGN_OR_RETURN(Plan made, compiled.plans().Instantiate(sizes, values, meter));
+    const auto plan = std::make_shared<Plan>(std::move(made));
+    HP_RETURN_IF_ERROR(Lower(*plan, meter));
+    ++resized;
+    const int64_t bytes = kBytes<ResizedPlan> + HeapBytes(sizes) + plan->footprint_bytes();
+    const Sized<ResizedPlan> added{
+        std::make_shared<ResizedPlan>(ResizedPlan{&compiled, std::move(sizes), plan}), bytes};
+    Update(hash, entry.signature,
+           [&](Entry& own) { own.resized.insert(own.resized.begin(), added); });
+    return plan;
+  }
+
+  PlanOrNull CompileAnew(const Query& query, size_t hash, const Entry* entry, CompileMeter& meter) {
+    ++misses;
+    std::set<std::string> changing;
+    if (entry != nullptr) changing = entry->compiles.front().value->Changing(query.residents);
+    HP_ASSIGN_OR_RETURN(CompiledProgram made,
+                        CompiledProgram::Make(query.text, query.inputs, query.residents, changing,
+                                              query.storing, meter));
+    const std::shared_ptr<Plan> plan = made.plans().base();
+    HP_RETURN_IF_ERROR(Lower(*plan, meter));
+    Sized<Signature> signature{nullptr, Signature::BytesFor(query)};
+    meter.Hold(signature.bytes);
+    HP_RETURN_IF_ERROR(meter.Spend(0));
+    // Looks again, since a call of other sizes may have added the entry in the meantime.
+    const std::shared_ptr<const Entry> current = Touch(query, hash);
+    signature.value = current != nullptr
+                          ? current->signature.value
+                          : std::make_shared<Signature>(
+                                Signature{std::string(query.text), query.inputs, query.storing});
+    const int64_t bytes = made.footprint_bytes();
+    const Sized<CompiledProgram> added{std::make_shared<CompiledProgram>(std::move(made)), bytes};
+    Update(hash, signature, [&](Entry& own) { own.compiles.insert(own.compiles.begin(), added); });
+    return plan;
   }
 
   const int64_t capacity_bytes;
   const Lowering lower;
   std::atomic<int64_t> hits = 0;
+  std::atomic<int64_t> resized = 0;
   std::atomic<int64_t> misses = 0;
 
   Mutex mutex;
@@ -160,50 +235,39 @@ PlanCache::PlanCache(int64_t capacity_bytes, Lowering lower)
 PlanCache::~PlanCache() = default;
 
 std::shared_ptr<const Plan> PlanCache::Find(absl::string_view text, const InputTypes& inputs,
-                                            const ResidentTypes& residents) {
-  const std::shared_ptr<const Entry> entry = state_->Touch(HashOf(text, inputs));
-  if (entry == nullptr || entry->text != text || entry->inputs != inputs ||
-      !entry->answers.HoldFor(residents)) {
-    return nullptr;
-  }
-  ++state_->hits;
-  return entry->plan;
+                                            const ResidentTypes& residents,
+                                            const Storing& storing) {
+  const Query query{text, inputs, residents, storing};
+  const size_t hash = query.Hash();
+  const std::shared_ptr<const Entry> entry = state_->Touch(query, hash);
+  if (entry == nullptr) return nullptr;
+  CompileMeter unguarded;
+  return state_->Reuse(query, hash, *entry, kMostNanosecondsToFind, unguarded).value_or(nullptr);
 }
 
 absl::StatusOr<std::shared_ptr<const Plan>> PlanCache::GetOrCompile(absl::string_view text,
                                                                     const InputTypes& inputs,
                                                                     const ResidentTypes& residents,
-                                                                    const CompileGuard& guard) {
-  if (std::shared_ptr<const Plan> cached = Find(text, inputs, residents)) return cached;
-  ++state_->misses;
+                                                                    const CompileGuard& guard,
+                                                                    const Storing& storing) {
+  const Query query{text, inputs, residents, storing};
+  const size_t hash = query.Hash();
+  const std::shared_ptr<const Entry> entry = state_->Touch(query, hash);
   CompileMeter meter(guard);
-  Recorder recorder(residents, meter);
-  HP_ASSIGN_OR_RETURN(Graph graph, Compile(text, inputs, recorder, meter));
-  HP_ASSIGN_OR_RETURN(Answers answers, recorder.TakeAnswers());
-  HP_ASSIGN_OR_RETURN(Plan made, MakePlan(std::move(graph), meter));
-  // Lowerings point into the plan, so it must be at its final address first.
-  const auto plan = std::make_shared<Plan>(std::move(made));
-  if (state_->lower) {
-    const int64_t before = meter.held_bytes();
-    HP_RETURN_IF_ERROR(state_->lower(*plan, meter));
-    plan->lowered_bytes = meter.held_bytes() - before;
+  if (entry != nullptr) {
+    State::PlanOrNull plan =
+        state_->Reuse(query, hash, *entry, std::numeric_limits<int64_t>::max(), meter);
+    if (!plan.ok() || *plan != nullptr) return plan;
   }
-  meter.Hold(kBytes<Entry> + std::ssize(text) + static_cast<int64_t>(BytesOfPairs(inputs)) +
-             2 * kAllocationOverhead * std::ssize(inputs));
-  HP_RETURN_IF_ERROR(meter.Spend(0));
-  const auto entry = std::make_shared<Entry>(Entry{
-      .text = std::string(text),
-      .inputs = inputs,
-      .answers = std::move(answers),
-      .plan = plan,
-  });
-  state_->Insert(HashOf(text, inputs), entry);
-  return entry->plan;
+  return state_->CompileAnew(query, hash, entry.get(), meter);
 }
 
 PlanCache::Stats PlanCache::stats() const {
   const MutexLock lock(state_->mutex);
-  return {.hits = state_->hits, .misses = state_->misses, .bytes = state_->entries.bytes()};
+  return {.hits = state_->hits,
+          .resized = state_->resized,
+          .misses = state_->misses,
+          .bytes = state_->entries.bytes()};
 }
 
 }  // namespace halfpipe

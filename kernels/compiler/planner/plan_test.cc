@@ -85,19 +85,19 @@ TEST(Plan, DescribesWhatWasFused) {
 }
 
 TEST(Plan, ATopKIsAKindOfItsOwn) {
-  const Step ranked = PlanOf("s, i = topk(x, 5); return s, i").stages.at(0).steps.at(0);
+  const Step ranked = PlanOf("s, i = topk(x, 5); return s, i").own_steps.at(0);
   EXPECT_EQ(std::get<TopKStep>(ranked.kind).k, 5);
   EXPECT_EQ(ranked.product(), nullptr);
   EXPECT_EQ(ranked.ExtentOf(std::get<TopKStep>(ranked.kind).values, 2, 4).highest, 4 * 5 - 1);
 
-  const Step search = PlanOf("y = argmax(row @ x.T, axis=1)").stages.at(0).steps.at(0);
+  const Step search = PlanOf("y = argmax(row @ x.T, axis=1)").own_steps.at(0);
   EXPECT_EQ(std::get<TopKStep>(search.kind).k, 1);
   EXPECT_EQ(search.product()->depth, 64);
 }
 
 TEST(Plan, LeavesOutARoundingOnlyIfAStoreRepeatsIt) {
   const auto roundings = [](const std::string& text) {
-    const Tape tape = PlanOf(text).stages.at(0).steps.at(0).tape;
+    const Tape tape = PlanOf(text).own_steps.at(0).tape;
     return std::ranges::count(tape, Op::kRoundToF16, &Instruction::op);
   };
   EXPECT_EQ(roundings("y = x + z"), 0);
@@ -150,7 +150,7 @@ TEST(Plan, StackedCallsAreRowsOfOneProduct) {
   shared.reserve(plan.bindings.size());
   for (const Binding& binding : plan.bindings) shared.push_back(binding.name != "row");
   const Plan stacked = StackPlan(plan, shared, 5);
-  EXPECT_THAT(stacked.stages.at(0).steps.at(0).shape, ElementsAre(5, 64));
+  EXPECT_THAT(stacked.own_steps.at(0).shape, ElementsAre(5, 64));
   EXPECT_THAT(stacked.outputs[0].type.shape, ElementsAre(5, 1, 64));
 }
 

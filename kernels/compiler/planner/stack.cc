@@ -1,5 +1,6 @@
 #include "kernels/compiler/planner/stack.h"
 
+#include <functional>
 #include <utility>
 
 #include "kernels/compiler/planner/stages.h"
@@ -25,7 +26,6 @@ Plan StackPlan(const Plan& plan, const std::vector<bool>& shared, int64_t count)
                                buffer.elements * (stacks ? count : 1), buffer.is_output});
   }
 
-  std::vector<Step> steps;
   for (const Stage& stage : plan.stages) {
     for (Step step : stage.steps) {
       Prepend(step.shape, count);
@@ -34,11 +34,13 @@ Plan StackPlan(const Plan& plan, const std::vector<bool>& shared, int64_t count)
                 access.buffer == kNoBuffer ? 0 : call_strides[access.buffer]);
       }
       step.MergeAxes();  // with shared weights, the calls become more rows of one product
-      steps.push_back(std::move(step));
+      stacked.own_steps.push_back(std::move(step));
     }
   }
   CompileMeter unguarded;
-  ArrangeStages(std::move(steps), stacked, unguarded).IgnoreError();
+  const std::vector<std::reference_wrapper<const Step>> steps(stacked.own_steps.begin(),
+                                                              stacked.own_steps.end());
+  ArrangeStages(steps, stacked, unguarded).IgnoreError();
   return stacked;
 }
 

@@ -10,7 +10,7 @@ namespace halfpipe {
 
 // Returns a plan that does the work of `plan` for `count` calls. The bindings that are not
 // `shared`, and all outputs, get a new first axis of that size. Each output of `plan` must be a
-// computed buffer.
+// computed buffer, with no prefix.
 Plan StackPlan(const Plan& plan, const std::vector<bool>& shared, int64_t count);
 
 }  // namespace halfpipe

@@ -12,6 +12,12 @@
 namespace halfpipe {
 namespace {
 
+// Each step and buffer has entries in a few temporary tables.
+int64_t TableBytes(int64_t steps, const Plan& plan) {
+  constexpr int64_t kBytesEach = 160;
+  return (steps + std::ssize(plan.buffers)) * kBytesEach;
+}
+
 // The buffers that a step reads, in the order in which to compute them. The largest that can be
 // passed band by band comes last, so that its producer runs just before this step and can share its
 // stage.
@@ -29,44 +35,6 @@ std::vector<BufferId> InputsInOrder(const Step& step, const Plan& plan) {
   return buffers;
 }
 
-// A topological order, depth first from the outputs, so that a large value is consumed soon after
-// it is produced.
-absl::StatusOr<std::vector<int>> RunningOrder(const std::vector<Step>& steps, const Plan& plan,
-                                              CompileMeter& meter) {
-  // `needs` is the dependency graph. Its vertices are the steps, then the buffers, then a root that
-  // needs all outputs.
-  const int step_count = static_cast<int>(steps.size());
-  std::vector<std::vector<int>> needs(steps.size() + plan.buffers.size() + 1);
-  for (int index = 0; index < step_count; ++index) {
-    const Step& step = steps[index];
-    HP_RETURN_IF_ERROR(meter.Spend(NanosecondsToScan(step)));
-    for (const BufferId input : InputsInOrder(step, plan))
-      needs[index].push_back(step_count + input);
-    for (const Access& access : step.accesses) {
-      if (access.is_written) needs[step_count + access.buffer].push_back(index);
-    }
-  }
-  for (const Plan::Output& output : plan.outputs)
-    needs.back().push_back(step_count + output.buffer);
-
-  std::vector<int> order;
-  std::vector<bool> seen(needs.size());
-  std::vector<std::pair<int, size_t>> stack = {{static_cast<int>(needs.size()) - 1, 0}};
-  while (!stack.empty()) {
-    constexpr int64_t kNanosecondsPerEdge = 50;
-    HP_RETURN_IF_ERROR(meter.Spend(kNanosecondsPerEdge));
-    auto& [task, next] = stack.back();
-    if (next == needs[task].size()) {
-      if (task < step_count) order.push_back(task);
-      stack.pop_back();
-    } else if (const int need = needs[task][next++]; !seen[need]) {
-      seen[need] = true;
-      stack.emplace_back(need, 0);
-    }
-  }
-  return order;
-}
-
 template <typename T>
 void AppendMetered(std::vector<T>& list, T element, CompileMeter& meter) {
   meter.Hold(list.empty() ? kBytes<T> + kAllocationOverhead : kGrowingBytes<T>);
@@ -77,7 +45,7 @@ void AppendMetered(std::vector<T>& list, T element, CompileMeter& meter) {
 void RecordAccessesOfLastStep(Plan& plan, CompileMeter& meter) {
   const int stage = static_cast<int>(plan.stages.size()) - 1;
   const int step = static_cast<int>(plan.stages[stage].steps.size()) - 1;
-  const std::vector<Access>& accesses = plan.stages[stage].steps[step].accesses;
+  const std::vector<Access>& accesses = plan.stages[stage].steps[step].get().accesses;
   for (int index = 0; index < std::ssize(accesses); ++index) {
     const BufferId id = accesses[index].buffer;
     if (id == kNoBuffer) continue;
@@ -98,18 +66,18 @@ void RecordAccessesOfLastStep(Plan& plan, CompileMeter& meter) {
   }
 }
 
-// Moves `steps` into a new stage.
-absl::Status AddStage(std::span<Step> steps, Plan& plan, CompileMeter& meter) {
+absl::Status AddStage(StepSpan steps, Plan& plan, CompileMeter& meter) {
   const int index = static_cast<int>(plan.stages.size());
   SharedRows shared(plan.buffers);
-  meter.Hold(kGrowingBytes<Stage> + kAllocationOverhead);
+  meter.Hold(kGrowingBytes<Stage> + std::ssize(steps) * kBytes<StepSpan::value_type> +
+             kAllocationOverhead);
   Stage& stage = plan.stages.emplace_back();
   stage.steps.reserve(steps.size());
-  for (Step& step : steps) {
+  for (const Step& step : steps) {
     HP_RETURN_IF_ERROR(meter.Spend(2 * NanosecondsToScan(step)));
     shared.Add(step);
     if (kDebugChecks) step.Verify(plan.buffers);
-    stage.steps.push_back(std::move(step));
+    stage.steps.emplace_back(step);
     RecordAccessesOfLastStep(plan, meter);
   }
   for (const auto& [id, rows] : shared.written_rows()) {
@@ -178,29 +146,54 @@ absl::Status ListLifetimes(Plan& plan, CompileMeter& meter) {
 
 }  // namespace
 
-absl::Status ArrangeStages(std::vector<Step> steps, Plan& plan, CompileMeter& meter) {
-  // Steps move from one vector to the next, so two exist at a time. Each step and buffer also has
-  // entries in a few tables, and so has each access.
-  constexpr int64_t kTableBytes = 160;
-  MemoryCharge charge(meter, std::ssize(steps) * (kBytes<Step> + kTableBytes) +
-                                 std::ssize(plan.buffers) * kTableBytes);
-  for (const Step& step : steps) {
+// A topological order, depth first from the outputs, so that a large value is consumed soon after
+// it is produced.
+absl::StatusOr<std::vector<int>> RunningOrder(const Plan& plan, CompileMeter& meter) {
+  const std::vector<Step>& steps = plan.own_steps;
+  MemoryCharge charge(meter, TableBytes(std::ssize(steps), plan));
+  HP_RETURN_IF_ERROR(meter.Spend(0));
+  // `needs` is the dependency graph. Its vertices are the steps, then the buffers, then a root that
+  // needs all outputs.
+  const int step_count = static_cast<int>(steps.size());
+  std::vector<std::vector<int>> needs(steps.size() + plan.buffers.size() + 1);
+  for (int index = 0; index < step_count; ++index) {
+    const Step& step = steps[index];
     charge.Add(std::ssize(step.accesses) * kGrowingBytes<int>);
     HP_RETURN_IF_ERROR(meter.Spend(NanosecondsToScan(step)));
+    for (const BufferId input : InputsInOrder(step, plan))
+      needs[index].push_back(step_count + input);
+    for (const Access& access : step.accesses) {
+      if (access.is_written) needs[step_count + access.buffer].push_back(index);
+    }
   }
-  HP_ASSIGN_OR_RETURN(const std::vector<int> order, RunningOrder(steps, plan, meter));
-  std::vector<Step> ordered;
-  ordered.reserve(order.size());
-  for (const int index : order) {
-    HP_RETURN_IF_ERROR(meter.Spend(NanosecondsToScan(steps[index])));
-    ordered.push_back(std::move(steps[index]));
-  }
-  steps = std::vector<Step>();
+  for (const Plan::Output& output : plan.outputs)
+    needs.back().push_back(step_count + output.buffer);
 
-  HP_ASSIGN_OR_RETURN(const std::vector<size_t> ends, StageEnds(ordered, plan.buffers, meter));
+  std::vector<int> order;
+  std::vector<bool> seen(needs.size());
+  std::vector<std::pair<int, size_t>> stack = {{static_cast<int>(needs.size()) - 1, 0}};
+  while (!stack.empty()) {
+    constexpr int64_t kNanosecondsPerEdge = 50;
+    HP_RETURN_IF_ERROR(meter.Spend(kNanosecondsPerEdge));
+    auto& [task, next] = stack.back();
+    if (next == needs[task].size()) {
+      if (task < step_count) order.push_back(task);
+      stack.pop_back();
+    } else if (const int need = needs[task][next++]; !seen[need]) {
+      seen[need] = true;
+      stack.emplace_back(need, 0);
+    }
+  }
+  return order;
+}
+
+absl::Status ArrangeStages(StepSpan steps, Plan& plan, CompileMeter& meter) {
+  const MemoryCharge charge(meter, TableBytes(std::ssize(steps), plan));
+  HP_RETURN_IF_ERROR(meter.Spend(0));
+  HP_ASSIGN_OR_RETURN(const std::vector<size_t> ends, StageEnds(steps, plan.buffers, meter));
   size_t begin = 0;
   for (const size_t end : ends) {
-    HP_RETURN_IF_ERROR(AddStage(std::span(ordered).subspan(begin, end - begin), plan, meter));
+    HP_RETURN_IF_ERROR(AddStage(steps.subspan(begin, end - begin), plan, meter));
     begin = end;
   }
   for (Buffer& buffer : plan.buffers) {

@@ -15,6 +15,8 @@ inline constexpr size_t kMaxParameters = 255;
 // Operators, calls and subscripts that work on tensors.
 inline constexpr int64_t kMaxOperations = 100'000;
 inline constexpr int64_t kMaxLoopTurns = 100'000;
+// The last axis of attention's queries, keys and values. It bounds a kernel's scratch.
+inline constexpr int64_t kMaxAttentionFeatures = 16'384;
 
 // These bound what the limits above do not: constant arithmetic in an exponential number of calls,
 // a list that doubles in a loop, and many operations that each become dozens of nodes.

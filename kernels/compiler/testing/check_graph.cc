@@ -54,6 +54,36 @@ bool IsValidProduct(const Node& node, const Node& left, const Node& right) {
          left.type.shape == left_shape && right.type.shape == right_shape;
 }
 
+bool IsValidAttention(const Node& node, const Operands& operands) {
+  const SymShape& shape = node.type.shape;
+  if (shape.size() < 2 || operands.size() < 3 || operands[1]->type.shape.size() < 2) return false;
+  const auto has_matrices = [&](const Node* operand, SymInt rows, SymInt columns) {
+    SymShape expected(shape.begin(), shape.end() - 2);
+    expected.insert(expected.end(), {rows, columns});
+    return operand->type.shape == expected && rows > 0 && columns > 0;
+  };
+  const auto is_exact_float = [](const Node* operand) {
+    return operand->exact && IsFloat(operand->type.dtype);
+  };
+  const SymInt queries = shape.rbegin()[1];
+  const SymInt keys = operands[1]->type.shape.rbegin()[1];
+  const SymInt depth = operands[1]->type.shape.back();
+  return std::all_of(operands.begin(), operands.begin() + 3, is_exact_float) &&
+         has_matrices(operands[0], queries, depth) && has_matrices(operands[1], keys, depth) &&
+         has_matrices(operands[2], keys, shape.back()) &&
+         (operands.size() == 3 ||
+          (has_matrices(operands[3], queries, keys) && !IsInteger(operands[3]->type.dtype)));
+}
+
+// A node may have more axes than a tensor, since attention splits its heads into two.
+bool HasValidSizes(SymShape shape) {
+  if (shape.size() == kMaxRank + 1) {
+    shape[1] *= shape[0];
+    shape.erase(shape.begin());
+  }
+  return CheckShape(shape).ok();
+}
+
 bool IsValidReduce(const Node& node, const Node& source) {
   SymShape kept = source.type.shape;
   if (node.index < 1 || node.index > std::ssize(kept)) return false;
@@ -87,6 +117,8 @@ bool IsValid(const Graph& graph, const Node& node, const Operands& operands) {
       return IsHalf(node.type.dtype) && operands[0]->exact && operands[0]->type == node.type;
     case NodeKind::kProduct:
       return IsValidProduct(node, *operands[0], *operands[1]);
+    case NodeKind::kAttention:
+      return IsValidAttention(node, operands);
     case NodeKind::kReduce:
       return IsValidReduce(node, *operands[0]);
     case NodeKind::kTopIndices:
@@ -106,7 +138,7 @@ absl::Status CheckGraph(const Graph& graph) {
     for (const NodeId operand : node.operands) {
       if (operand >= 0 && operand < id) operands.push_back(&graph.nodes[operand]);
     }
-    if (operands.size() != node.operands.size() || !CheckShape(node.type.shape).ok() ||
+    if (operands.size() != node.operands.size() || !HasValidSizes(node.type.shape) ||
         !(node.exact || IsHalf(node.type.dtype)) || !IsValid(graph, node, operands)) {
       return absl::InternalError(absl::StrCat("node ", id, " of kind ", static_cast<int>(node.kind),
                                               " and type ", node.type.ToString(), " is malformed"));

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <numeric>
 #include <optional>
 #include <utility>
@@ -125,6 +126,8 @@ class Interpreter {
       Concat(node, out);
     } else if (node.kind == NodeKind::kTopIndices) {
       Rank(node, out);
+    } else if (node.kind == NodeKind::kAttention) {
+      Attend(node, out);
     } else {
       for (int64_t i = 0; i < std::ssize(out); ++i) out[i] = Element(node, i);
     }
@@ -163,6 +166,7 @@ class Interpreter {
         return ScalarOf(node.constant.hint(), LaneOf(node.type.dtype));
       case NodeKind::kGather:
       case NodeKind::kConcat:
+      case NodeKind::kAttention:
       case NodeKind::kTopIndices:
         break;  // Compute() handles these a whole node at a time.
     }
@@ -212,6 +216,49 @@ class Interpreter {
       for (const NodeId part : node.operands) {
         const int64_t length = std::ssize(values_[part]) / blocks;
         next = std::copy_n(values_[part].begin() + block * length, length, next);
+      }
+    }
+  }
+
+  // One query's scaled scores, with -inf for each key that is hidden from it.
+  std::vector<double> Scores(const Node& node, int64_t row) const {
+    const int64_t queries = node.type.shape.rbegin()[1].hint();
+    const int64_t keys = Operand(node, 1).type.shape.rbegin()[1].hint();
+    const int64_t depth = Operand(node, 0).type.shape.back().hint();
+    const int64_t seen = node.index != 0 ? row % queries + 1 + keys - queries : keys;
+    const bool has_mask = node.operands.size() > 3;
+    const bool is_bias = has_mask && IsFloat(Operand(node, 3).type.dtype);
+    const Scalar* query = &In(node, 0)[row * depth];
+    std::vector<double> scores(keys, -std::numeric_limits<double>::infinity());
+    for (int64_t t = 0; t < seen; ++t) {
+      const float mask = has_mask ? In(node, 3)[row * keys + t].real : 1;
+      if (!is_bias && mask == 0) continue;
+      const Scalar* key = &In(node, 1)[(row / queries * keys + t) * depth];
+      double sum = 0;
+      for (int64_t d = 0; d < depth; ++d) sum += double{query[d].real} * key[d].real;
+      scores[t] = sum * ScalarOf(node.constant.hint(), Lane::kFloat).real + (is_bias ? mask : 0);
+    }
+    return scores;
+  }
+
+  // softmax(scores) @ values, where a query that sees no key gives zeros.
+  void Attend(const Node& node, Lanes& out) const {
+    const int64_t queries = node.type.shape.rbegin()[1].hint();
+    const int64_t width = node.type.shape.back().hint();
+    for (int64_t row = 0; row < std::ssize(out) / width; ++row) {
+      const std::vector<double> scores = Scores(node, row);
+      const double peak = std::max(std::ranges::max(scores), std::numeric_limits<double>::lowest());
+      const Scalar* values = &In(node, 2)[row / queries * std::ssize(scores) * width];
+      std::vector<double> sums(width);
+      double total = 0;
+      for (int64_t t = 0; t < std::ssize(scores); ++t) {
+        if (scores[t] == -std::numeric_limits<double>::infinity()) continue;
+        const double weight = std::exp(scores[t] - peak);
+        total += weight;
+        for (int64_t e = 0; e < width; ++e) sums[e] += weight * values[t * width + e].real;
+      }
+      for (int64_t e = 0; e < width; ++e) {
+        out[row * width + e].real = total == 0 ? 0 : static_cast<float>(sums[e] / total);
       }
     }
   }

@@ -21,7 +21,8 @@ namespace halfpipe {
 namespace {
 
 using absl::StrCat;
-using language::ToString;
+
+std::string ToString(const Shape& shape) { return StrCat("[", absl::StrJoin(shape, ", "), "]"); }
 
 constexpr double kAnything = std::numeric_limits<double>::infinity();
 // Whole numbers stay finite up to here when they are rounded to f16.
@@ -120,7 +121,7 @@ class Generator {
     }
     for (int attempt = 0; attempt < 2; ++attempt) {
       Term other = Any();
-      if (language::BroadcastShapes(x.type.shape, other.type.shape)) return other;
+      if (language::BroadcastShapes(SymType::Of(x.type).shape, SymType::Of(other.type).shape)) return other;
     }
     Shape shape = x.type.shape;
     if (!shape.empty() && OneIn(2)) shape.erase(shape.begin(), shape.begin() + AnyAxis(x));
@@ -359,7 +360,7 @@ class Generator {
     // Rounding to bf16 may take a whole number up by one part in 256.
     const double bound = term.bound < kLargestBound ? term.bound * 1.01 : kAnything;
     for (const Graph::Output& output : graph->outputs) {
-      types_[output.name] = graph->nodes[output.node].type;
+      types_[output.name] = HintOf(graph->nodes[output.node].type);
       variables_.push_back({output.name, bound, types_[output.name]});
     }
     program_.text += statement;

@@ -1,4 +1,4 @@
-#include "kernels/compiler/planner/traits.h"
+#include "kernels/compiler/planner/fuse/traits.h"
 
 #include <algorithm>
 
@@ -26,7 +26,7 @@ NodeTraits OfOperation(const Node& node, const std::vector<NodeTraits>& all, Nod
   for (const NodeId operand : node.operands) {
     traits.shallow = traits.shallow && all[operand].shallow;
     traits.cost += all[operand].cost;
-    traits.source_elements = std::max(traits.source_elements, all[operand].source_elements);
+    traits.source_elements = Max(traits.source_elements, all[operand].source_elements);
   }
   return traits;
 }
@@ -47,7 +47,7 @@ absl::StatusOr<std::vector<NodeTraits>> TraitsOf(const Nodes& nodes, MemoryCharg
   for (const Node& node : nodes) {
     HP_RETURN_IF_ERROR(charge.meter().Spend(kNanosecondsPerNode));
     const NodeId anchor = anchors.emplace_back(AnchorOf(node, nodes, anchors));
-    const int64_t elements = node.type.elements();
+    const SymInt elements = node.type.elements();
     NodeTraits traits{.anchor = anchor,
                       .shallow = node.operands.empty(),
                       .source_elements = IsInMemory(node) ? elements : 0};
@@ -58,7 +58,7 @@ absl::StatusOr<std::vector<NodeTraits>> TraitsOf(const Nodes& nodes, MemoryCharg
     }
     traits.cost = std::min(traits.cost, kMaxCost);
     traits.inflated =
-        traits.shallow && elements >= std::max(kLarge, kInflation * traits.source_elements);
+        traits.shallow && elements >= kLarge && elements >= kInflation * traits.source_elements;
     all.push_back(traits);
   }
   return all;

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "kernels/compiler/planner/simplify.h"
+#include "kernels/compiler/planner/simplify/nodes.h"
 
 namespace halfpipe {
 
@@ -16,7 +16,7 @@ struct NodeTraits {
   // iotas and broadcasts, so computing it again repeats no product or reduction.
   bool shallow = false;
   // The element count of the largest of those sources.
-  int64_t source_elements = 0;
+  SymInt source_elements = 0;
   // Shallow, large, and far larger than its sources, like a position bias for a long sequence.
   bool inflated = false;
 

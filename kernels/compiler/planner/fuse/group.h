@@ -2,11 +2,11 @@
 #pragma once
 
 #include <optional>
+#include <utility>
 #include <variant>
 #include <vector>
 
-#include "kernels/compiler/plan/plan.h"
-#include "kernels/compiler/planner/simplify.h"
+#include "kernels/compiler/planner/fuse/operand.h"
 
 namespace halfpipe {
 
@@ -19,49 +19,69 @@ class Group {
   // term is open until the fuser defines it by filling in the members after `layout`.
   struct Term {
     NodeId node = kNoNode;
-    Layout layout;  // maps the index space to the node's elements
+    SymLayout layout;  // maps the index space to the node's elements
     // The instruction's operands are indices of terms. A view or a retype emits no instruction, and
     // sets `alias` to the term that it equals.
     Instruction instruction;
     int alias = -1;
-    Access access;
-    Scalar constant;
+    SymAccess access;
+    Operand concat;   // for a kLoadParts
+    SymInt constant;  // as in Node
     absl::string_view label;
   };
-  // An operand of a product, over this group's index space.
-  struct Factor {
-    Access access;
-    int64_t depth_stride = 0;
+  struct Store {
+    int term = 0;
+    SymAccess access;
   };
   // The kinds of step that a group can become. It starts as a Map.
   struct Map {};
   struct Reduce {};
   struct Product {
-    Factor left;
-    Factor right;
-    int64_t depth = 1;
+    // Each has K as an extra axis.
+    Operand left;
+    Operand right;
+    SymInt depth = 1;
     bool has_columns = true;  // if false, N is 1 and the index space has no axis for it
   };
   struct TopK {
     int scores = 0;  // a term
-    int64_t k = 1;
-    Access values;
-    Access positions;
+    SymInt k = 1;
+    SymAccess values;
+    SymAccess positions;
     std::optional<Product> source;
   };
+  struct Attention {
+    // Each has two extra axes, for the position of a key and for a feature.
+    Operand query;
+    Operand keys;
+    Operand values;
+    std::optional<Operand> mask;
+    std::optional<SymLayout> last_key;  // as in AttentionStep
+    SymInt depth = 1;
+    SymInt key_count = 1;
+    float scale = 1;
+    bool has_columns = true;  // if false, E is 1 and the index space has no axis for it
+  };
+  using Kind = std::variant<Map, Reduce, Product, TopK, Attention>;
 
   // The group charges its own memory to `meter`.
-  Group(const Shape& source_shape, CompileMeter& meter);
+  Group(const SymShape& source_shape, CompileMeter& meter);
 
-  const Shape& shape() const { return shape_; }
+  const SymShape& shape() const { return shape_; }
   int row_rank() const { return row_rank_; }
-  template <typename Kind>
+  const SymShape& source_shape() const { return source_shape_; }
+  const Kind& kind() const { return kind_; }
+  const std::vector<Term>& terms() const { return terms_; }
+  const std::vector<Store>& stores() const { return stores_; }
+  template <typename T>
   bool is() const {
-    return std::holds_alternative<Kind>(kind_);
+    return std::holds_alternative<T>(kind_);
   }
   // These two, and CanReduce(), name the kinds that allow something. So a new kind fuses nothing
   // but elementwise producers until it is listed.
-  bool takes_stores() const { return is<Map>() || is<Reduce>() || is<Product>(); }
+  bool takes_stores() const {
+    return is<Map>() || is<Reduce>() || is<Product>() || is<Attention>();
+  }
   bool takes_product() const { return is<Map>() || (is<TopK>() && !std::get<TopK>(kind_).source); }
   // Whether more terms may be added. The limit bounds a kernel's registers, arguments and compile
   // time.
@@ -70,54 +90,40 @@ class Group {
 
   // Converts a layout over `source_shape` to one over the group's index space, by dropping the unit
   // axes.
-  Layout Squeeze(const Shape& source_shape, const Layout& layout) const;
+  SymLayout Squeeze(const SymShape& source_shape, const SymLayout& layout) const;
   // Returns the term for `node` under `layout`, and whether it is new.
-  std::pair<int, bool> TermFor(NodeId node, const Layout& layout);
+  std::pair<int, bool> TermFor(NodeId node, const SymLayout& layout);
   // Whether `layout` visits each of a node's `elements` exactly once, so that the group can store
   // the node. A value that is constant along a row counts as visited once per row.
-  bool CanStore(const Layout& layout, int64_t elements) const;
-  void AddStore(int term, Access access);
+  bool CanStore(const SymLayout& layout, SymInt elements) const;
+  void AddStore(int term, SymAccess access);
   void SetTopK(TopK top_k);
   void SetProduct(Product product);
+  void SetAttention(Attention attention);
+  // Counts an operand that a term or the kind holds against the group's room and memory.
+  void Account(const Operand& operand);
 
   // Whether the group can reduce rows of `row_shape`, one for each element that `layout` reads.
-  bool CanReduce(const Layout& layout, const Shape& row_shape) const;
+  bool CanReduce(const SymLayout& layout, const SymShape& row_shape) const;
   // Makes `row_shape` the last axes, adding them if they are not there yet.
-  void StartReducing(const Layout& layout, const Shape& row_shape);
-
-  // Emits the tape. Every term must be defined.
-  Step ToStep(const std::vector<Buffer>& buffers) const;
+  void StartReducing(const SymLayout& layout, const SymShape& row_shape);
 
  private:
-  struct Store {
-    int term = 0;
-    Access access;
-  };
-
-  bool EndsWithRow(const Layout& layout, const Shape& row_shape) const;
-  int WithoutAliases(int term) const;
-  // Appends a term's instruction, after those of its operands, and returns its position in the
-  // tape. `emitted` holds that position for each term, or -1.
-  int Emit(int index, std::vector<int>& emitted, Step& step) const;
-  void EmitStore(const Store& store, DType dtype, std::vector<int>& emitted, Step& step) const;
-  // For each kind: completes a step whose stores have been emitted, and returns its parameters.
-  MapStep Finish(const Map& map, std::vector<int>& emitted, Step& step) const;
-  ReduceStep Finish(const Reduce& reduce, std::vector<int>& emitted, Step& step) const;
-  ProductStep Finish(const Product& product, std::vector<int>& emitted, Step& step) const;
-  TopKStep Finish(const TopK& top_k, std::vector<int>& emitted, Step& step) const;
+  bool EndsWithRow(const SymLayout& layout, const SymShape& row_shape) const;
 
   template <typename T>
   void Append(std::vector<T>& vector, T element);
 
   MemoryCharge charge_;
-  Shape source_shape_;
-  Shape shape_;
+  SymShape source_shape_;
+  SymShape shape_;
   int row_rank_ = 0;
   std::vector<Term> terms_;
   std::vector<Store> stores_;  // none with a top-k
-  std::variant<Map, Reduce, Product, TopK> kind_;
+  size_t extra_parts_ = 0;
+  Kind kind_;
 };
 
-Shape WithoutUnitAxes(const Shape& shape);
+SymShape WithoutUnitAxes(const SymShape& shape);
 
 }  // namespace halfpipe

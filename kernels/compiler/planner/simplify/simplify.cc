@@ -1,8 +1,7 @@
-#include "kernels/compiler/planner/simplify.h"
+#include "kernels/compiler/planner/simplify/simplify.h"
 
 #include <algorithm>
-#include <bit>
-#include <numeric>
+#include <optional>
 #include <tuple>
 #include <utility>
 
@@ -10,21 +9,26 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/hash/hash.h"
 #include "kernels/base/status_macros.h"
+#include "kernels/compiler/planner/simplify/appends.h"
+#include "kernels/compiler/planner/simplify/gather_by_parts.h"
+#include "kernels/compiler/planner/simplify/nodes.h"
 
 namespace halfpipe {
 namespace {
-
-// Bounds each walk down the graph, so that planning stays linear on an adversarial chain.
-constexpr int kMaxDepth = 8;
 
 auto IdentityOf(const Node& node) {
   // Naming every member makes a new one fail to compile here, and not merge unequal nodes.
   const auto& [kind, type, exact, operands, op, index, constant, layout, index_stride, index_limit,
                origin] = node;
-  return std::tuple_cat(
-      std::tie(kind, type.dtype, type.shape, exact, operands, op, index, constant.integer,
-               layout.offset, layout.strides, index_stride, index_limit),
-      std::make_tuple(std::bit_cast<uint32_t>(constant.real)));
+  return std::tie(kind, type.dtype, exact, operands, op, index, type.shape, constant, layout,
+                  index_stride, index_limit);
+}
+
+size_t HashOfHints(const Node& node) {
+  return absl::HashOf(node.kind, node.type.dtype, node.exact, node.operands, node.op, node.index,
+                      HintOf(node.type.shape), node.constant.hint(), node.layout.offset.hint(),
+                      HintOf(node.layout.strides), node.index_stride.hint(),
+                      node.index_limit.hint());
 }
 
 bool IsRounding(const Node& node) {
@@ -36,13 +40,14 @@ int64_t NanosecondsFor(const Node& node) { return 600 + 20 * std::ssize(node.ope
 
 class Simplifier {
  public:
-  Simplifier(size_t expected_nodes, MemoryCharge& charge)
-      : charge_(charge), known_(0, Hash{&hashes_}, Equal{&nodes_}) {
+  Simplifier(size_t expected_nodes, const Tactics& tactics, MemoryCharge& charge)
+      : tactics_(tactics), charge_(charge), known_(0, Hash{&hashes_}, Equal{&hashes_, &nodes_}) {
     known_.reserve(expected_nodes);
   }
 
   // The operands of `node` are already simplified.
   NodeId Add(Node node) {
+    charge_.meter().Spend(NanosecondsFor(node)).IgnoreError();  // Simplify() reports it
     if (node.type.elements() == 0) return Constant(node.type, {});
     switch (node.kind) {
       case NodeKind::kRetype:
@@ -67,6 +72,7 @@ class Simplifier {
       case NodeKind::kConstant:
       case NodeKind::kIota:
       case NodeKind::kProduct:
+      case NodeKind::kAttention:
       case NodeKind::kTopIndices:
       case NodeKind::kTopValues:
         break;
@@ -74,10 +80,11 @@ class Simplifier {
     return Intern(std::move(node));
   }
 
-  NodeId Constant(TensorType type, Scalar value, bool exact = true) {
-    return Intern({.type = std::move(type), .exact = exact, .constant = value});
+  NodeId Constant(SymType type, SymInt bits, bool exact = true) {
+    return Intern({.type = std::move(type), .exact = exact, .constant = bits});
   }
 
+  const Nodes& nodes() const { return nodes_; }
   Nodes TakeNodes() { return std::move(nodes_); }
 
  private:
@@ -86,14 +93,16 @@ class Simplifier {
     size_t operator()(NodeId id) const { return (*hashes)[id]; }
   };
   struct Equal {
+    const std::vector<size_t>* hashes;
     const Nodes* nodes;
+    // The hashes go first, so that comparing unrelated nodes leaves no guard.
     bool operator()(NodeId a, NodeId b) const {
-      return IdentityOf((*nodes)[a]) == IdentityOf((*nodes)[b]);
+      return (*hashes)[a] == (*hashes)[b] && IdentityOf((*nodes)[a]) == IdentityOf((*nodes)[b]);
     }
   };
 
   NodeId Intern(Node node) {
-    hashes_.push_back(absl::HashOf(IdentityOf(node)));
+    hashes_.push_back(HashOfHints(node));
     nodes_.push_back(std::move(node));
     const auto [found, added] = known_.insert(static_cast<NodeId>(nodes_.size()) - 1);
     if (added) {
@@ -113,20 +122,20 @@ class Simplifier {
   }
 
   // Moves `operand` and `layout` down through views for as long as strides can express it.
-  void SkipViews(NodeId& operand, const Shape& shape, Layout& layout) const {
-    for (int depth = 0; depth < kMaxDepth && nodes_[operand].kind == NodeKind::kView; ++depth) {
+  void SkipViews(NodeId& operand, const SymShape& shape, SymLayout& layout) const {
+    for (int depth = 0; depth < kMaxWalkDepth && nodes_[operand].kind == NodeKind::kView; ++depth) {
       const Node& view = nodes_[operand];
-      std::optional<Layout> composed = Compose(shape, layout, view.type.shape, view.layout);
+      std::optional<SymLayout> composed = Compose(shape, layout, view.type.shape, view.layout);
       if (!composed) return;
       layout = *std::move(composed);
       operand = view.operands[0];
     }
   }
 
-  NodeId View(NodeId operand, const Shape& shape, Layout layout) {
+  NodeId View(NodeId operand, const SymShape& shape, SymLayout layout) {
     SkipViews(operand, shape, layout);
     const Node& base = nodes_[operand];
-    TensorType type{base.type.dtype, shape};
+    SymType type{base.type.dtype, shape};
     if (base.kind == NodeKind::kConstant) return Constant(type, base.constant, base.exact);
     if (shape == base.type.shape && IsDense(shape, layout)) return operand;
     return Intern({.kind = NodeKind::kView,
@@ -138,12 +147,16 @@ class Simplifier {
 
   NodeId AddGather(Node node) {
     if (node.index_limit > 0) {
-      Shape shape = node.type.shape;
+      SymShape shape = node.type.shape;
       shape.push_back(node.index_limit);
       node.layout.strides.push_back(node.index_limit == 1 ? 0 : node.index_stride);
       SkipViews(node.operands[0], shape, node.layout);
       node.index_stride = node.layout.strides.back();
       node.layout.strides.pop_back();
+      const auto add = [this](Node added) { return Add(std::move(added)); };
+      if (const std::optional<NodeId> split = GatherByParts(nodes_, node, tactics_, add)) {
+        return *split;
+      }
     }
     return Intern(std::move(node));
   }
@@ -156,14 +169,15 @@ class Simplifier {
     if (node.kind == NodeKind::kApply && node.op == Op::kPow) {
       // x * x has exactly the bits of pow(x, 2).
       const Node& exponent = nodes_[node.operands[1]];
-      if (exponent.kind == NodeKind::kConstant && exponent.constant.real == 2) {
+      if (exponent.kind == NodeKind::kConstant &&
+          exponent.constant == BitsOf({.real = 2}, Lane::kFloat)) {
         node.op = Op::kMultiply;
         node.operands[1] = node.operands[0];
       }
     }
     if (IsRounding(node) && nodes_[node.operands[0]].kind == NodeKind::kConcat &&
         nodes_[node.operands[0]].type.dtype == node.type.dtype) {
-      return RoundParts(node.operands[0], node, kMaxDepth);
+      return RoundParts(node.operands[0], node, kMaxWalkDepth);
     }
     for (const NodeId operand : node.operands) {
       if (nodes_[operand].kind != NodeKind::kView) continue;
@@ -180,7 +194,8 @@ class Simplifier {
     if (node.kind != NodeKind::kConcat || depth == 0) {
       rounding.type = node.type;
       rounding.operands = {id};
-      return Intern(std::move(rounding));
+      return node.kind == NodeKind::kConcat ? Intern(std::move(rounding))
+                                            : AddElementwise(std::move(rounding));
     }
     if (const auto found = rounded_concats_.find(id); found != rounded_concats_.end())
       return found->second;
@@ -193,13 +208,14 @@ class Simplifier {
   std::optional<NodeId> MoveBelowView(Node node, NodeId view_id) {
     const Node view = nodes_[view_id];
     const NodeId base = view.operands[0];
-    const Shape shape = nodes_[base].type.shape;
+    const SymShape shape = nodes_[base].type.shape;
     if (nodes_[base].kind == NodeKind::kView) return std::nullopt;
     if (IsRounding(node) && node.type.dtype == view.type.dtype) {
       // Round the whole base, so that all slices of one product share one rounded copy.
       node.operands = {base};
     } else {
-      const std::optional<Layout> back = ThroughInverse(view, shape, DenseLayout(view.type.shape));
+      const std::optional<SymLayout> back =
+          ThroughInverse(view, shape, DenseLayout(view.type.shape));
       const auto follows = [&](NodeId id) { return id == view_id || Follows(id, shape, *back); };
       if (!back || !std::ranges::all_of(node.operands, follows)) return std::nullopt;
       for (NodeId& id : node.operands) id = id == view_id ? base : View(id, shape, *back);
@@ -209,7 +225,7 @@ class Simplifier {
   }
 
   // Whether `id` can be viewed through `layout` with no risk of needing a copy.
-  bool Follows(NodeId id, const Shape& shape, const Layout& layout) const {
+  bool Follows(NodeId id, const SymShape& shape, const SymLayout& layout) const {
     const Node& node = nodes_[id];
     if (node.kind == NodeKind::kView) {
       return Compose(shape, layout, node.type.shape, node.layout).has_value();
@@ -217,6 +233,7 @@ class Simplifier {
     return node.operands.empty();
   }
 
+  const Tactics& tactics_;
   MemoryCharge& charge_;  // for all but the nodes
   Nodes nodes_;
   std::vector<size_t> hashes_;  // cached, so that rehashing `known_` causes no long pause
@@ -227,43 +244,6 @@ class Simplifier {
 
 }  // namespace
 
-NodeId AnchorOf(const Node& node, const Nodes& nodes, const std::vector<NodeId>& anchors) {
-  if (node.kind == NodeKind::kProduct || node.kind == NodeKind::kReduce) {
-    return static_cast<NodeId>(anchors.size());
-  }
-  if (node.kind == NodeKind::kView) {
-    const NodeId anchor = anchors[node.operands[0]];
-    const bool repeats = node.type.elements() > nodes[node.operands[0]].type.elements();
-    const bool is_product = anchor != kNoNode && nodes[anchor].kind == NodeKind::kProduct;
-    return repeats && is_product ? kNoNode : anchor;
-  }
-  NodeId latest = kNoNode;
-  if (IsElementwise(node)) {
-    for (const NodeId operand : node.operands) latest = std::max(latest, anchors[operand]);
-  }
-  return latest;
-}
-
-std::optional<Layout> ThroughInverse(const Node& view, const Shape& operand_shape,
-                                     const Layout& onto) {
-  const Shape& shape = view.type.shape;
-  if (!IsPermutation(shape, view.layout, ElementCount(operand_shape))) return std::nullopt;
-  // With its axes sorted by stride and none reversed, the view is in the operand's order.
-  Shape axes(shape.size());
-  std::iota(axes.begin(), axes.end(), 0);
-  std::ranges::sort(axes, std::greater(),
-                    [&](int64_t axis) { return std::abs(view.layout.strides[axis]); });
-  Shape sorted_shape;
-  Layout sorted{.offset = onto.offset};
-  for (const int64_t axis : axes) {
-    const bool reversed = view.layout.strides[axis] < 0;
-    if (reversed) sorted.offset += (shape[axis] - 1) * onto.strides[axis];
-    sorted_shape.push_back(shape[axis]);
-    sorted.strides.push_back(reversed ? -onto.strides[axis] : onto.strides[axis]);
-  }
-  return Compose(operand_shape, DenseLayout(operand_shape), sorted_shape, sorted);
-}
-
 absl::Status FreeNodes(Nodes& nodes, CompileMeter& meter) {
   constexpr int64_t kNanosecondsPerNode = 100;
   for (; !nodes.empty(); nodes.pop_back()) {
@@ -273,11 +253,12 @@ absl::Status FreeNodes(Nodes& nodes, CompileMeter& meter) {
   return absl::OkStatus();
 }
 
-absl::Status Simplify(Graph& graph, CompileMeter& meter) {
+absl::Status Simplify(Graph& graph, const Storing& storing, const Tactics& tactics,
+                      CompileMeter& meter) {
   // For the table of known nodes, and for their new ids.
   MemoryCharge charge(meter, std::ssize(graph.nodes) * 2 * kGrowingBytes<NodeId>);
   HP_RETURN_IF_ERROR(meter.Spend(0));
-  Simplifier simplifier(graph.nodes.size(), charge);
+  Simplifier simplifier(graph.nodes.size(), tactics, charge);
   std::vector<NodeId> renamed;
   renamed.reserve(graph.nodes.size());
   // A top-k over rows of length 1 folds to the row itself and index 0. Later passes rely on that,
@@ -287,7 +268,7 @@ absl::Status Simplify(Graph& graph, CompileMeter& meter) {
            graph.nodes[node.operands[0]].type.shape.back() == 1;
   };
   for (const Node& original : graph.nodes) {
-    HP_RETURN_IF_ERROR(meter.Spend(NanosecondsFor(original)));
+    HP_RETURN_IF_ERROR(meter.Spend(0));
     if (ranks_one(original)) {
       renamed.push_back(simplifier.Constant(original.type, {}));
       continue;
@@ -300,7 +281,18 @@ absl::Status Simplify(Graph& graph, CompileMeter& meter) {
     for (NodeId& operand : node.operands) operand = renamed[operand];
     renamed.push_back(simplifier.Add(std::move(node)));
   }
-  for (Graph::Output& output : graph.outputs) output.node = renamed[output.node];
+  for (Graph::Output& output : graph.outputs) {
+    output.node = renamed[output.node];
+    if (!storing.outputs.contains(output.name)) continue;
+    HP_RETURN_IF_ERROR(meter.Spend(0));
+    const auto is_resident = [&](int index) {
+      const Binding& binding = graph.bindings[index];
+      return binding.resident || storing.resident_inputs.contains(binding.name);
+    };
+    SplitAppend(
+        simplifier.nodes(), is_resident, [&](Node node) { return simplifier.Add(std::move(node)); },
+        output);
+  }
   HP_RETURN_IF_ERROR(FreeNodes(graph.nodes, meter));
   graph.nodes = simplifier.TakeNodes();
   return absl::OkStatus();

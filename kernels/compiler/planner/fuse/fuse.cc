@@ -1,0 +1,303 @@
+// Producer/consumer fusion. Nodes are visited from the outputs back, so all of a node's users are
+// already in a Group when the node is reached. The node is then rematerialized in each user if it
+// is cheap, or else computed inside the first user to run, or else given a new group that stores
+// it.
+//
+// Groups are numbered as they are created, so consumers come before producers. A group reads only
+// what groups with higher numbers write, which rules out cycles.
+#include "kernels/compiler/planner/fuse/fuse.h"
+
+#include <algorithm>
+#include <span>
+#include <utility>
+
+#include "kernels/base/check.h"
+#include "kernels/base/status_macros.h"
+#include "kernels/compiler/planner/fuse/define.h"
+#include "kernels/compiler/planner/fuse/fusion_state.h"
+#include "kernels/compiler/planner/fuse/traits.h"
+
+namespace halfpipe {
+namespace {
+
+class Fuser {
+ public:
+  Fuser(const Nodes& nodes, std::vector<NodeTraits> traits, const Tactics& tactics, Plan& plan,
+        CompileMeter& meter)
+      : nodes_(nodes),
+        traits_(std::move(traits)),
+        tactics_(tactics),
+        plan_(plan),
+        meter_(meter),
+        charge_(meter),
+        state_(nodes, plan, meter) {}
+
+  absl::StatusOr<std::vector<StepTemplate>> Run(std::span<const Graph::Output> outputs) {
+    for (const Graph::Output& output : outputs) {
+      HP_RETURN_IF_ERROR(meter_.Spend(kNanosecondsPerUse));
+      AddOutput(output);
+    }
+    for (auto id = static_cast<NodeId>(nodes_.size()); id-- > 0;) {
+      HP_RETURN_IF_ERROR(meter_.Spend(kNanosecondsPerUse));
+      Visit(id);
+      state_.Forget(id);
+    }
+    return state_.TakeSteps();
+  }
+
+ private:
+  void AddOutput(const Graph::Output& output) {
+    const Node& node = nodes_[output.node];
+    const NodeId id = IsReshape(node, nodes_) ? node.operands[0] : output.node;
+    const BufferId buffer = state_.BufferOf(id);
+    plan_.buffers[buffer].is_output = true;
+    state_.demand(id).is_output = true;
+    meter_.Hold(kGrowingBytes<Plan::Output> + std::ssize(output.name) + kAllocationOverhead);
+    const SymType& type = output.prefix ? output.prefix->whole : node.type;
+    Plan::Output& added = plan_.outputs.emplace_back(Plan::Output{
+        output.name, {type.dtype, WithPlaceholders(type.shape)}, buffer, output.is_cast});
+    if (!output.prefix) return;
+    added.prefix = output.prefix->binding;
+    added.prefix_elements = output.prefix->elements.ValueOrPlaceholder();
+  }
+
+  int AddGroup(const SymShape& shape) {
+    charge_.Add(kGrowingBytes<NodeId>);
+    group_anchors_.push_back(kNoNode);
+    return state_.AddGroup(shape);
+  }
+
+  // Adds an open term that covers the whole node to a group of the node's shape.
+  Use Root(NodeId id, int index) {
+    const SymShape& shape = nodes_[id].type.shape;
+    Group& group = state_.group(index);
+    return {index, group.TermFor(id, group.Squeeze(shape, DenseLayout(shape))).first};
+  }
+
+  bool TryDefine(NodeId id, Use use) { return halfpipe::TryDefine(state_, id, use, tactics_); }
+
+  void Visit(NodeId id) {
+    const Node& node = nodes_[id];
+    Demand& demand = state_.demand(id);
+    if (demand.uses.empty() && demand.stores.empty() && demand.top_values == kNoBuffer) return;
+    if (IsInMemory(node) || node.kind == NodeKind::kTopValues ||
+        node.kind == NodeKind::kTopIndices) {
+      CopyToOtherStores(id);
+      LoadAllUses(id);
+      if (node.kind == NodeKind::kTopValues)
+        state_.demand(node.operands[0]).top_values = demand.buffer;
+      if (node.kind == NodeKind::kTopIndices) AddTopK(id);
+      return;
+    }
+    if (node.operands.empty() || node.kind == NodeKind::kView || traits_[id].worth_repeating() ||
+        (demand.stores.empty() && IsWorthLoading(nodes_, id, tactics_))) {
+      std::erase_if(demand.uses, [&](Use use) { return state_.Proceed() && TryDefine(id, use); });
+      if (demand.uses.empty() && demand.stores.empty()) return;
+    }
+    // Stores are pushed down through concats and views. Beyond this many, the node is stored once
+    // and copied from there, so that a long chain does not accumulate them.
+    constexpr size_t kMaxStores = 3;
+    if (demand.stores.size() > kMaxStores) CopyToOtherStores(id);
+    if (node.kind != NodeKind::kConcat && TryJoinUser(id)) return;
+    LoadAllUses(id);
+    if (node.kind == NodeKind::kConcat) {
+      StoreParts(id);
+    } else if (node.kind != NodeKind::kView || !TryStoreOperand(id)) {
+      Compute(id);
+    }
+  }
+
+  void Load(NodeId id, Use use) {
+    const BufferId buffer = state_.BufferOf(id, use.group);
+    const DType dtype = state_.TypeOf(buffer);
+    Group::Term& term = state_.TermOf(use);
+    term.instruction = {.kind = Instruction::Kind::kLoad, .dtype = dtype, .lane = LaneOf(dtype)};
+    term.access = {buffer, term.layout};
+  }
+
+  void LoadAllUses(NodeId id) {
+    for (const Use use : std::exchange(state_.demand(id).uses, {})) {
+      if (state_.Proceed()) Load(id, use);
+    }
+  }
+
+  // Turns each store to another buffer into a copy step, so the node writes only its own buffer.
+  void CopyToOtherStores(NodeId id) {
+    const BufferId own = state_.BufferOf(id);
+    std::vector<SymAccess>& stores = state_.demand(id).stores;
+    const SymShape& shape = nodes_[id].type.shape;
+    for (const SymAccess& store : stores) {
+      if (store.buffer == own || !state_.Proceed(4 * kNanosecondsPerUse)) continue;
+      const Use root = Root(id, AddGroup(shape));
+      Load(id, root);
+      Group& group = state_.group(root.group);
+      group.AddStore(root.term, {store.buffer, group.Squeeze(shape, store.layout)});
+    }
+    std::erase_if(stores, [&](const SymAccess& store) { return store.buffer != own; });
+  }
+
+  void PassStore(NodeId from, NodeId to, SymAccess store) {
+    state_.AddStore(to, std::move(store));
+    state_.demand(to).reader = std::max(state_.demand(to).reader, state_.demand(from).reader);
+  }
+
+  // A concat that is stored has no kernel: each part is written straight into its slice of the
+  // destination.
+  void StoreParts(NodeId id) {
+    const int axis = nodes_[id].index;
+    for (SymAccess store : state_.demand(id).stores) {
+      for (const NodeId part : nodes_[id].operands) {
+        if (!state_.Proceed()) return;
+        const SymInt size = nodes_[part].type.shape[axis];
+        SymAccess share = store;
+        if (size == 1) share.layout.strides[axis] = 0;
+        PassStore(id, part, std::move(share));
+        store.layout.offset += size * store.layout.strides[axis];
+      }
+    }
+  }
+
+  // For a view that permutes the result of a product or reduction: pushes the view's stores down to
+  // its operand, which then writes in the permuted order and saves a copy.
+  bool TryStoreOperand(NodeId id) {
+    const NodeId operand = nodes_[id].operands[0];
+    if (traits_[operand].anchor == kNoNode) return false;
+    std::vector<SymAccess> stores = state_.demand(id).stores;
+    for (SymAccess& store : stores) {
+      std::optional<SymLayout> layout =
+          ThroughInverse(nodes_[id], nodes_[operand].type.shape, store.layout);
+      if (!layout) return false;
+      store.layout = *std::move(layout);
+    }
+    for (SymAccess& store : stores) PassStore(id, operand, std::move(store));
+    return true;
+  }
+
+  // Computes the node in the first of its users to run, which also stores it for the others.
+  bool TryJoinUser(NodeId id) {
+    Demand& demand = state_.demand(id);
+    if (demand.uses.empty()) return false;
+    const Use host = std::ranges::max(demand.uses, {}, &Use::group);
+    if (demand.reader >= host.group ||
+        std::ranges::count(demand.uses, host.group, &Use::group) > 1) {
+      return false;
+    }
+    Group& group = state_.group(host.group);
+    if (group.row_rank() > 0 && PicksFromLargeResult(nodes_[id])) return false;
+    const SymType& type = nodes_[id].type;
+    const auto seen = [&](const SymLayout& layout) {
+      return Compose(group.shape(), state_.TermOf(host).layout, type.shape, layout);
+    };
+    if (demand.uses.size() > 1 || !demand.stores.empty()) {
+      const auto is_seen = [&](const SymAccess& store) { return seen(store.layout).has_value(); };
+      if (!group.CanStore(state_.TermOf(host).layout, type.elements())) return false;
+      if (!std::ranges::all_of(demand.stores, is_seen)) return false;
+    } else if (traits_[id].worth_storing() && Repeats(host)) {
+      return false;
+    }
+    if (!TryDefine(id, host)) return false;
+    std::erase_if(demand.uses, [&](Use use) { return use.group == host.group; });
+    LoadAllUses(id);
+    for (const SymAccess& store : demand.stores) {
+      group.AddStore(host.term, {store.buffer, seen(store.layout).value_or(SymLayout())});
+    }
+    return true;
+  }
+
+  // Whether the node gathers a few elements from the large result of a product or reduction. Fused
+  // into a reduction, such a gather would lose the rows that it shares with its table, and the
+  // table would have to be held whole instead of passing band by band.
+  bool PicksFromLargeResult(const Node& node) const {
+    if (node.kind != NodeKind::kGather || traits_[node.operands[0]].anchor == kNoNode) return false;
+    return nodes_[node.operands[0]].type.elements() >= Max(1 << 20, 16 * node.type.elements());
+  }
+
+  // Whether a large group would compute each element of the term many times.
+  bool Repeats(Use use) {
+    constexpr int64_t kLarge = 1 << 14;
+    const Group& group = state_.group(use.group);
+    const SymShape& strides = state_.TermOf(use).layout.strides;
+    SymInt repeats = 1;
+    for (size_t axis = 0; axis < strides.size(); ++axis) {
+      if (strides[axis] == 0) repeats *= group.shape()[axis];
+    }
+    const SymInt elements = ElementCount(group.shape());
+    return repeats >= 4 && !group.CanStore(state_.TermOf(use).layout, elements / repeats) &&
+           elements >= kLarge;
+  }
+
+  // Makes the node the root of a group that stores it.
+  void Compute(NodeId id) {
+    const SymShape& shape = nodes_[id].type.shape;
+    const int sibling = state_.demand(id).is_output ? FindSibling(id) : -1;
+    const Use root = Root(id, sibling >= 0 ? sibling : AddGroup(shape));
+    group_anchors_[root.group] = std::max(group_anchors_[root.group], traits_[id].anchor);
+    Group& group = state_.group(root.group);
+    for (const SymAccess& store : state_.demand(id).stores) {
+      group.AddStore(root.term, {store.buffer, group.Squeeze(shape, store.layout)});
+    }
+    // The group has room, and has the node's shape.
+    const bool defined = TryDefine(id, root);
+    HP_DCHECK(defined);
+  }
+
+  // Horizontal fusion: a recent group of the same shape that can compute this output in the same
+  // pass over memory, or -1.
+  int FindSibling(NodeId id) {
+    constexpr int kRecentGroups = 8;
+    const Node& node = nodes_[id];
+    if (IsReceived(node) || node.kind == NodeKind::kReduce) return -1;
+    const SymShape shape = WithoutUnitAxes(node.type.shape);
+    const int youngest = state_.group_count() - 1;
+    for (int index = youngest; index > std::max(state_.demand(id).reader, youngest - kRecentGroups);
+         --index) {
+      const Group& group = state_.group(index);
+      if (group.shape() == shape && group.has_room() && group.takes_stores() &&
+          CanShareKernel(traits_[id].anchor, group_anchors_[index])) {
+        return index;
+      }
+    }
+    return -1;
+  }
+
+  bool CanShareKernel(NodeId a, NodeId b) const {
+    return a == b || a == kNoNode || b == kNoNode ||
+           (nodes_[a].kind == NodeKind::kReduce && nodes_[b].kind == NodeKind::kReduce);
+  }
+
+  void AddTopK(NodeId id) {
+    const Node& node = nodes_[id];
+    const SymType& type = nodes_[node.operands[0]].type;
+    BufferId values = state_.demand(id).top_values;
+    if (values == kNoBuffer) {
+      values = state_.AddBuffer(Buffer::Role::kComputed, 0, LaneType(LaneOf(type.dtype)),
+                                node.type.elements());
+    }
+    const int index = AddGroup(type.shape);
+    Group& group = state_.group(index);
+    const SymLayout ranks = group.Squeeze(type.shape, DenseLayout(node.type.shape));
+    const int term =
+        state_.Require(index, node.operands[0], group.Squeeze(type.shape, DenseLayout(type.shape)));
+    group.SetTopK({term, node.type.shape.back(), {values, ranks}, {state_.BufferOf(id), ranks}});
+  }
+
+  const Nodes& nodes_;
+  const std::vector<NodeTraits> traits_;
+  const Tactics& tactics_;
+  Plan& plan_;
+  CompileMeter& meter_;
+  MemoryCharge charge_;  // for the memory that is freed with the fuser
+  FusionState state_;
+  std::vector<NodeId> group_anchors_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::vector<StepTemplate>> Fuse(const Graph& graph, const Tactics& tactics,
+                                               Plan& plan, CompileMeter& meter) {
+  MemoryCharge traits_charge(meter);
+  HP_ASSIGN_OR_RETURN(std::vector<NodeTraits> traits, TraitsOf(graph.nodes, traits_charge));
+  return Fuser(graph.nodes, std::move(traits), tactics, plan, meter).Run(graph.outputs);
+}
+
+}  // namespace halfpipe

@@ -1,0 +1,51 @@
+#include "kernels/compiler/planner/simplify/nodes.h"
+
+#include <algorithm>
+#include <functional>
+#include <numeric>
+
+namespace halfpipe {
+
+bool IsReshape(const Node& node, const Nodes& nodes) {
+  return node.kind == NodeKind::kView && IsDense(node.type.shape, node.layout) &&
+         nodes[node.operands[0]].type.elements() == node.type.elements();
+}
+
+NodeId AnchorOf(const Node& node, const Nodes& nodes, const std::vector<NodeId>& anchors) {
+  if (IsReceived(node) || node.kind == NodeKind::kReduce) {
+    return static_cast<NodeId>(anchors.size());
+  }
+  if (node.kind == NodeKind::kView) {
+    const NodeId anchor = anchors[node.operands[0]];
+    const bool repeats_sums = anchor != kNoNode && IsReceived(nodes[anchor]) &&
+                              node.type.elements() > nodes[node.operands[0]].type.elements();
+    return repeats_sums ? kNoNode : anchor;
+  }
+  NodeId latest = kNoNode;
+  if (IsElementwise(node)) {
+    for (const NodeId operand : node.operands) latest = std::max(latest, anchors[operand]);
+  }
+  return latest;
+}
+
+std::optional<SymLayout> ThroughInverse(const Node& view, const SymShape& operand_shape,
+                                        const SymLayout& onto) {
+  const SymShape& shape = view.type.shape;
+  if (!IsPermutation(shape, view.layout, ElementCount(operand_shape))) return std::nullopt;
+  // With its axes sorted by stride and none reversed, the view is in the operand's order.
+  Shape axes(shape.size());
+  std::iota(axes.begin(), axes.end(), 0);
+  std::ranges::sort(axes, std::greater<>(),
+                    [&](int64_t axis) { return Abs(view.layout.strides[axis]); });
+  SymShape sorted_shape;
+  SymLayout sorted{.offset = onto.offset};
+  for (const int64_t axis : axes) {
+    const bool reversed = view.layout.strides[axis] < 0;
+    if (reversed) sorted.offset += (shape[axis] - 1) * onto.strides[axis];
+    sorted_shape.push_back(shape[axis]);
+    sorted.strides.push_back(reversed ? -onto.strides[axis] : onto.strides[axis]);
+  }
+  return Compose(operand_shape, DenseLayout(operand_shape), sorted_shape, sorted);
+}
+
+}  // namespace halfpipe

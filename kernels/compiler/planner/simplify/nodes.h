@@ -1,0 +1,48 @@
+// Questions about a graph's nodes that both simplification and fusion ask.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "kernels/compiler/graph/graph.h"
+
+namespace halfpipe {
+
+inline constexpr NodeId kNoNode = -1;
+
+// Bounds each walk down the graph, so that planning stays linear on an adversarial chain.
+inline constexpr int kMaxWalkDepth = 8;
+
+// Simplifies a node whose operands are already simplified, and adds it to the graph. References to
+// other nodes stay valid.
+using AddNode = absl::FunctionRef<NodeId(Node)>;
+
+inline bool IsElementwise(const Node& node) {
+  return node.kind == NodeKind::kRetype || node.kind == NodeKind::kApply ||
+         node.kind == NodeKind::kLookup;
+}
+
+inline bool IsInMemory(const Node& node) {
+  return node.kind == NodeKind::kBinding || node.kind == NodeKind::kLiteral;
+}
+
+// Whether a kernel computes the node's elements from operands in memory, and hands them to a tape.
+inline bool IsReceived(const Node& node) {
+  return node.kind == NodeKind::kProduct || node.kind == NodeKind::kAttention;
+}
+
+// Whether the node is a view of all of its operand's elements, in their order.
+bool IsReshape(const Node& node, const Nodes& nodes);
+
+// A node's anchor is the latest product, attention or reduction that it reaches through elementwise
+// operations and views alone, and so could be the epilogue of. Each of those is its own anchor.
+// Returns kNoNode if there is none. `anchors` holds the anchors of all the `nodes` before this one.
+NodeId AnchorOf(const Node& node, const Nodes& nodes, const std::vector<NodeId>& anchors);
+
+// Converts `onto`, a layout over the view's shape, to the same layout over the operand's shape.
+// Returns nullopt unless the view only permutes its operand and strides can express the result.
+std::optional<SymLayout> ThroughInverse(const Node& view, const SymShape& operand_shape,
+                                        const SymLayout& onto);
+
+}  // namespace halfpipe

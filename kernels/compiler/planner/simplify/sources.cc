@@ -1,0 +1,99 @@
+#include "kernels/compiler/planner/simplify/sources.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace halfpipe {
+namespace {
+
+// Each part is an argument of a kernel, and a branch in it.
+constexpr size_t kMaxParts = 32;
+
+// Whether loading the operand gives the node's own lanes. A bool is left out, so that the type of a
+// buffer always tells a bool from a number.
+bool IsWideningCast(const Node& node, const Nodes& nodes) {
+  return node.kind == NodeKind::kRetype && nodes[node.operands[0]].type.dtype != DType::kBool;
+}
+
+// Appends the parts of a concat, with nested concats along the same axis opened up. Returns false
+// if there are too many.
+bool FlattenConcat(const Nodes& nodes, const Node& concat, int depth, std::vector<NodeId>& parts) {
+  for (const NodeId part : concat.operands) {
+    const Node& inner = nodes[IsWideningCast(nodes[part], nodes) ? nodes[part].operands[0] : part];
+    if (inner.kind == NodeKind::kConcat && inner.index == concat.index && depth > 0) {
+      if (!FlattenConcat(nodes, inner, depth - 1, parts)) return false;
+    } else {
+      if (parts.size() == kMaxParts) return false;
+      parts.push_back(part);
+    }
+  }
+  return true;
+}
+
+}  // namespace
+
+Source SourceOf(const Nodes& nodes, NodeId id) {
+  const SymShape& shape = nodes[id].type.shape;
+  SymLayout layout = DenseLayout(shape);
+  for (int depth = 0; depth < kMaxWalkDepth; ++depth) {
+    const Node& node = nodes[id];
+    if (node.kind == NodeKind::kView) {
+      std::optional<SymLayout> composed = Compose(shape, layout, node.type.shape, node.layout);
+      if (!composed) break;
+      layout = *std::move(composed);
+    } else if (!IsWideningCast(node, nodes)) {
+      break;
+    }
+    id = node.operands[0];
+  }
+  return {id, layout};
+}
+
+std::optional<Parts> PartsOf(const Nodes& nodes, const SymShape& shape, const Source& concat) {
+  const Node& node = nodes[concat.node];
+  std::vector<NodeId> ids;
+  if (!FlattenConcat(nodes, node, kMaxWalkDepth, ids)) return std::nullopt;
+  const SymShape& whole = node.type.shape;
+  const std::optional<SymLayout> position =
+      Compose(shape, concat.layout, whole, CoordinateLayout(whole, node.index));
+  if (!position) return std::nullopt;
+
+  Parts result;
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    if (position->strides[axis] == 0) continue;
+    if (result.seam_axis || position->strides[axis] != 1) return std::nullopt;
+    result.seam_axis = axis;
+  }
+  const SymInt length = result.seam_axis ? shape[*result.seam_axis] : 1;
+  SymInt next = 0;
+  for (const NodeId id : ids) {
+    const SymInt start = std::exchange(next, next + nodes[id].type.shape[node.index]);
+    const SymInt begin = Max(start - position->offset, 0);
+    const SymInt end = Min(next - position->offset, length);
+    if (begin >= end) continue;
+    // Extends the part's layout over the whole concat, as if the part began at index 0.
+    Source part = SourceOf(nodes, id);
+    part.layout.offset -= start * part.layout.strides[node.index];
+    std::optional<SymLayout> seen = Compose(shape, concat.layout, whole, part.layout);
+    if (!seen) return std::nullopt;
+    result.parts.push_back({{part.node, *std::move(seen)}, begin, end});
+  }
+  if (result.parts.size() == 1) result.seam_axis.reset();
+  return result;
+}
+
+bool IsWorthLoading(const Nodes& nodes, NodeId id, const Tactics& tactics) {
+  std::vector<NodeId> parts;
+  if (nodes[id].kind != NodeKind::kConcat ||
+      !FlattenConcat(nodes, nodes[id], kMaxWalkDepth, parts)) {
+    return false;
+  }
+  SymInt bytes = 0;
+  for (const NodeId part : parts) {
+    if (!IsInMemory(nodes[SourceOf(nodes, part).node])) continue;
+    bytes += nodes[part].type.elements() * SizeOf(nodes[part].type.dtype);
+  }
+  return bytes >= tactics.least_loaded_concat_bytes;
+}
+
+}  // namespace halfpipe

@@ -1,0 +1,15 @@
+// The planner's thresholds that tests move, to reach a path with small tensors. None changes a
+// result.
+#pragma once
+
+#include <cstdint>
+
+namespace halfpipe {
+
+struct Tactics {
+  // A concat is read part by part if its parts that are already in memory hold this much. A smaller
+  // one is cheaper to copy, after which its users take their fastest paths.
+  int64_t least_loaded_concat_bytes = 256 << 10;
+};
+
+}  // namespace halfpipe
