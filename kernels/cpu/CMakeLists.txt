@@ -1,9 +1,10 @@
 halfpipe_library(cpu
   SOURCES cpu_device.cc cpu_runner.cc lowering.cc matmul/blocking.cc matmul/chained_strategy.cc
-          matmul/dots.cc matmul/panels.cc matmul/product_kernel.cc matmul/product_tiles.cc
+          matmul/dots.cc matmul/operand.cc
+          matmul/panels.cc matmul/product_kernel.cc matmul/product_tiles.cc
           matmul/small_batch.cc matmul/strategy.cc matmul/streaming.cc rank/ranking.cc
           rank/running_ranking.cc rank/sorting_ranking.cc rank/top_k_kernel.cc reduce/columnwise.cc
-          reduce/reduce_kernel.cc tape/map_kernel.cc tape/registers.cc tape/row_kernel.cc
+          reduce/reduce_kernel.cc tape/concat.cc tape/map_kernel.cc tape/registers.cc tape/row_kernel.cc
           tape/tape_machine.cc tape/tape_program.cc tape/walk.cc
   PUBLIC halfpipe_runtime
   PRIVATE halfpipe_simd)

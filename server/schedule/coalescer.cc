@@ -326,8 +326,11 @@ bool Coalescer::Suits(const Job& job, const Device::Estimate& estimate) {
     for (const Step& step : stage.steps) {
       const ProductStep* product = step.product();
       if (product == nullptr || step.row_count() > kFewRows) continue;
-      const Buffer& right = plan.buffers[step.accesses[product->right.access].buffer];
-      if (right.role != Buffer::Role::kBinding || !job.arguments[right.index].resident) continue;
+      const auto is_resident = [&](const ProductStep::Part& part) {
+        const Buffer& buffer = plan.buffers[step.accesses[part.access].buffer];
+        return buffer.role == Buffer::Role::kBinding && job.arguments[buffer.index].resident;
+      };
+      if (!std::ranges::all_of(product->right, is_resident)) continue;
       weights += static_cast<double>(step.row_length()) * static_cast<double>(product->depth);
       shared_flops += step.flops();
     }

@@ -59,31 +59,46 @@ bool ChainedStrategy::CanWriteTo(const Product& product, Strip output) const {
          product.columns % simd::BestMicrokernels().lanes == 0 && output.pitch % kPageBytes != 0;
 }
 
-// Returns the sums, in rows `pitch` floats apart. A free area of the same size follows them.
-absl::StatusOr<float*> ChainedStrategy::SumChains(const Product& product, int64_t pitch) const {
+// Returns the sums as they are computed, in rows `pitch` floats apart. A free area of the same size
+// follows them.
+absl::StatusOr<float*> ChainedStrategy::SumChains(std::span<const Product> pieces,
+                                                  int64_t pitch) const {
   thread_local Scratch scratch;
-  const int64_t floats = product.rows * pitch;
+  const int64_t floats = Oriented(pieces.front()).rows * pitch;
   HP_ASSIGN_OR_RETURN(float* total, scratch.Get<float>(2 * floats));
-  HP_RETURN_IF_ERROR(MultiplyChain(product.ChainAt(0), total, pitch));
-  for (int64_t start = kChainDepth; start < product.depth; start += kChainDepth) {
-    HP_RETURN_IF_ERROR(MultiplyChain(product.ChainAt(start), total + floats, pitch));
-    const simd::LaneKernel add = simd::FindOpKernel(Op::kAdd, simd::Form::kLanes, {});
-    add(total, total, total + floats, nullptr, floats);
+  int64_t done = 0;  // of K
+  for (const Product& piece : pieces) {
+    for (int64_t first = 0; first < piece.depth;) {
+      Product chain = Oriented(piece).ChainAt(first);
+      chain.depth = std::min(chain.depth, kChainDepth - done % kChainDepth);
+      float* sums = done < kChainDepth ? total : total + floats;
+      const auto start = done % kChainDepth == 0 ? ChainStart::kFromZero : ChainStart::kFromSums;
+      HP_RETURN_IF_ERROR(pieces.size() == 1 || CanRunChain(chain)
+                             ? MultiplyChain(chain, sums, pitch, start)
+                             : MultiplyByPanels(chain, sums, pitch, start));
+      first += chain.depth;
+      done += chain.depth;
+      const bool is_last = &piece == &pieces.back() && first == piece.depth;
+      if (sums == total || (done % kChainDepth != 0 && !is_last)) continue;
+      simd::FindOpKernel(Op::kAdd, simd::Form::kLanes, {})(total, total, sums, nullptr, floats);
+    }
   }
   return total;
 }
 
 absl::StatusOr<Strip> ChainedStrategy::Multiply(const Batch& batch, Strip output) const {
   HP_DCHECK(batch.count == 1);
-  const Product& product = batch.first;
-  if (CanWriteTo(product, output)) {
-    HP_RETURN_IF_ERROR(MultiplyChain(product, reinterpret_cast<float*>(output.data),
-                                     output.pitch / int64_t{sizeof(float)}));
-    return output;
-  }
+  if (!CanWriteTo(batch.first, output)) return MultiplyPieces({&batch.first, 1});
+  HP_RETURN_IF_ERROR(MultiplyChain(batch.first, reinterpret_cast<float*>(output.data),
+                                   output.pitch / int64_t{sizeof(float)}, ChainStart::kFromZero));
+  return output;
+}
+
+absl::StatusOr<Strip> ChainedStrategy::MultiplyPieces(std::span<const Product> pieces) const {
+  const Product& product = pieces.front();
   const Product computed = Oriented(product);
   const int64_t pitch = RoundUp(computed.columns, simd::BestMicrokernels().lanes);
-  HP_ASSIGN_OR_RETURN(float* sums, SumChains(computed, pitch));
+  HP_ASSIGN_OR_RETURN(float* sums, SumChains(pieces, pitch));
   if (!transposed_ && (product.columns >= kNarrowRow || product.columns == pitch)) {
     return StripOfFloats(sums, pitch);
   }

@@ -3,12 +3,16 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <string>
 
 #include "absl/status/statusor.h"
 #include "kernels/cpu/matmul/strategy.h"
 
 namespace halfpipe::cpu {
+
+// Whether sums start from zero, or carry on with a chain that earlier pieces of K began.
+enum class ChainStart : uint8_t { kFromZero, kFromSums };
 
 class ChainedStrategy : public Strategy {
  public:
@@ -20,6 +24,7 @@ class ChainedStrategy : public Strategy {
   bool IsFastFor(const Batch& shape) const final;
   Tiling TilingFor(const Batch& shape) const final;
   absl::StatusOr<Strip> Multiply(const Batch& batch, Strip output) const final;
+  absl::StatusOr<Strip> MultiplyPieces(std::span<const Product> pieces) const final;
 
  private:
   // These see a chain as it is computed: at most kChainDepth deep, and transposed if need be.
@@ -28,12 +33,13 @@ class ChainedStrategy : public Strategy {
   virtual bool IsFastForChain(const Product& chain) const = 0;
   // Rows of `sums` are `pitch` floats apart, and have room for the columns rounded up to whole
   // vectors.
-  virtual absl::Status MultiplyChain(const Product& chain, float* sums, int64_t pitch) const = 0;
+  virtual absl::Status MultiplyChain(const Product& chain, float* sums, int64_t pitch,
+                                     ChainStart start) const = 0;
 
   Product Oriented(const Product& product) const;
   Product FirstChainOf(const Batch& shape) const;
   bool CanWriteTo(const Product& product, Strip output) const;
-  absl::StatusOr<float*> SumChains(const Product& product, int64_t pitch) const;
+  absl::StatusOr<float*> SumChains(std::span<const Product> pieces, int64_t pitch) const;
 
   const bool transposed_;
 };
@@ -48,6 +54,7 @@ const Strategy& InstanceOf(Orientation orientation) {
 
 // Multiplies one chain as Panels() does. Other strategies use it for the edges that their
 // microkernels cannot cover.
-absl::Status MultiplyByPanels(const Product& chain, float* sums, int64_t pitch);
+absl::Status MultiplyByPanels(const Product& chain, float* sums, int64_t pitch,
+                              ChainStart start = ChainStart::kFromZero);
 
 }  // namespace halfpipe::cpu

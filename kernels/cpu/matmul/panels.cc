@@ -60,7 +60,7 @@ class ChainMultiplier {
         groups_(product.rows) {}
 
   // Returns false, with the sums unfinished, on meeting elements that the packing cannot hold.
-  absl::StatusOr<bool> Run(float* sums, int64_t pitch) {
+  absl::StatusOr<bool> Run(float* sums, int64_t pitch, ChainStart start) {
     const int64_t a_floats = product_.rows * a_pitch_;
     const int64_t b_floats = blocking_.panel_columns * WordsOf(blocking_.panel_depth);
     HP_ASSIGN_OR_RETURN(packed_a_, PackingScratch(a_floats + b_floats));
@@ -80,13 +80,14 @@ class ChainMultiplier {
                           packed_b, vectors * micro_.lanes, ahead)) {
         return false;
       }
-      const simd::MicroProduct whole{.a = packed_a_ + WordsOf(depth_in_block),
-                                     .a_pitch = a_pitch_,
-                                     .b = packed_b,
-                                     .depth = words,
-                                     .c = sums + panel.column,
-                                     .c_pitch = pitch,
-                                     .starts_chain = panel.row == 0};
+      const simd::MicroProduct whole{
+          .a = packed_a_ + WordsOf(depth_in_block),
+          .a_pitch = a_pitch_,
+          .b = packed_b,
+          .depth = words,
+          .c = sums + panel.column,
+          .c_pitch = pitch,
+          .starts_chain = panel.row == 0 && start == ChainStart::kFromZero};
       groups_.ForEach(whole, [&](const simd::MicroProduct& part, int64_t rows) {
         kernels[vectors - 1][rows - 1](part, ahead.done() ? next_a_ : ahead);
       });
@@ -158,8 +159,9 @@ class PanelsStrategy final : public ChainedStrategy {
   bool CanRunChain(const Product& /*chain*/) const override { return true; }
   bool IsFastForChain(const Product& /*chain*/) const override { return true; }
 
-  absl::Status MultiplyChain(const Product& chain, float* sums, int64_t pitch) const override {
-    return MultiplyByPanels(chain, sums, pitch);
+  absl::Status MultiplyChain(const Product& chain, float* sums, int64_t pitch,
+                             ChainStart start) const override {
+    return MultiplyByPanels(chain, sums, pitch, start);
   }
 };
 
@@ -178,9 +180,13 @@ class PanelsOfPairsStrategy final : public ChainedStrategy {
     return simd::BestMicrokernels().pairs_are_faster;
   }
 
-  absl::Status MultiplyChain(const Product& chain, float* sums, int64_t pitch) const override {
-    HP_ASSIGN_OR_RETURN(const bool done,
-                        ChainMultiplier<Paired>(chain, simd::BestMicrokernels()).Run(sums, pitch));
+  absl::Status MultiplyChain(const Product& chain, float* sums, int64_t pitch,
+                             ChainStart start) const override {
+    // Sums that earlier pieces left could not be restored for the fallback below.
+    if (start == ChainStart::kFromSums) return MultiplyByPanels(chain, sums, pitch, start);
+    HP_ASSIGN_OR_RETURN(
+        const bool done,
+        ChainMultiplier<Paired>(chain, simd::BestMicrokernels()).Run(sums, pitch, start));
     // If packing met a value for which the dot instruction might differ from f32 multiply-adds, the
     // chain starts again in f32.
     return done ? absl::OkStatus() : MultiplyByPanels(chain, sums, pitch);
@@ -189,8 +195,8 @@ class PanelsOfPairsStrategy final : public ChainedStrategy {
 
 }  // namespace
 
-absl::Status MultiplyByPanels(const Product& chain, float* sums, int64_t pitch) {
-  return ChainMultiplier<Widened>(chain, simd::BestMicrokernels()).Run(sums, pitch).status();
+absl::Status MultiplyByPanels(const Product& chain, float* sums, int64_t pitch, ChainStart start) {
+  return ChainMultiplier<Widened>(chain, simd::BestMicrokernels()).Run(sums, pitch, start).status();
 }
 
 const Strategy& Panels(Orientation orientation) { return InstanceOf<PanelsStrategy>(orientation); }

@@ -1,13 +1,17 @@
 // Multiplies tile by tile with one Strategy, and runs the tape, as the epilogue, on each tile's
-// sums while they are still in cache.
+// sums while they are still in cache. If an operand is a concat, a tile is cut further at the
+// seams.
 #include <algorithm>
 #include <cstring>
 #include <memory>
 #include <string>
 
+#include "absl/container/inlined_vector.h"
 #include "absl/strings/str_cat.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/cpu/common/kernel.h"
+#include "kernels/cpu/common/scratch.h"
+#include "kernels/cpu/matmul/operand.h"
 #include "kernels/cpu/matmul/product_tiles.h"
 #include "kernels/cpu/matmul/strategy.h"
 #include "kernels/cpu/tape/tape_machine.h"
@@ -15,22 +19,25 @@
 namespace halfpipe::cpu {
 namespace {
 
-// The step's matrices along its innermost batch axis, with no data.
-Batch ShapeOf(const StepContext& context, const ProductStep& product) {
-  const LoopNest& nest = context.nest;
-  const size_t n = nest.shape.size() - 1;
-  const size_t m = n - 1;
-  const Access& left = nest.accesses[product.left.access];
-  const Access& right = nest.accesses[product.right.access];
-  Batch shape{{.a = {nullptr, context.plan.buffers[left.buffer].dtype, left.layout.strides[m],
-                     product.left.depth_stride},
-               .b = {nullptr, context.plan.buffers[right.buffer].dtype, product.right.depth_stride,
-                     right.layout.strides[n]},
-               .rows = nest.shape[m],
-               .columns = nest.shape[n],
-               .depth = product.depth}};
-  if (m == 0) return shape;
-  return {shape.first, nest.shape[m - 1], left.layout.strides[m - 1], right.layout.strides[m - 1]};
+// The products of `count` consecutive matrices of two blocks, as far as the nearer seam along K.
+Batch BatchOf(const Operand::Block& left, const Operand::Block& right, const Rect& area,
+              int64_t count) {
+  return {{left.matrix, right.matrix.Transposed(), area.rows, area.columns,
+           std::min(left.depth, right.depth)},
+          count,
+          left.batch_stride,
+          right.batch_stride};
+}
+
+// The step's matrices along its innermost batch axis, with no data. A concat is taken to be laid
+// out like its largest part.
+Batch ShapeOf(const LoopNest& nest, const Operand& left, const Operand& right, int64_t depth) {
+  const size_t m = nest.shape.size() - 2;
+  Batch shape = BatchOf(left.LargestPart(), right.LargestPart(),
+                        {.rows = nest.shape[m], .columns = nest.shape[m + 1]},
+                        m == 0 ? 1 : nest.shape[m - 1]);
+  shape.first.depth = depth;
+  return shape;
 }
 
 // Split-K. A small result has too few tiles to occupy the cores, and with an extreme K even the
@@ -46,15 +53,17 @@ class ProductKernel final : public Kernel {
   ProductKernel(const StepContext& context, const ProductStep& product)
       : nest_(context.nest),
         step_(product),
-        shape_(ShapeOf(context, product)),
-        splits_depth_(context.tuning.split_depth.value_or(ShouldSplitDepth(nest_, product.depth))),
-        strategy_(
-            ChooseStrategy(ShapeForStrategy(), context.most_share_rows, context.tuning.strategy)),
-        tiling_(strategy_.TilingFor(ShapeForStrategy())),
         program_(CompileTape(context.plan, nest_,
                              {.supplied = nest_.InstructionsOf(Instruction::Kind::kReceive),
                               .roots = OutputsOf(nest_),
                               .is_epilogue = true})),
+        left_(nest_, program_.walks, product.left, Operand::Side::kLeft),
+        right_(nest_, program_.walks, product.right, Operand::Side::kRight),
+        shape_(ShapeOf(nest_, left_, right_, product.depth)),
+        splits_depth_(context.tuning.split_depth.value_or(ShouldSplitDepth(nest_, product.depth))),
+        strategy_(
+            ChooseStrategy(ShapeForStrategy(), context.most_share_rows, context.tuning.strategy)),
+        tiling_(strategy_.TilingFor(ShapeForStrategy())),
         plain_store_(PlainStoreOf(program_)) {}
 
   Needs needs() const override {
@@ -81,14 +90,23 @@ class ProductKernel final : public Kernel {
     const int64_t end = whole.row + whole.rows;
     for (Rect area = whole; area.row < end; area.row += area.rows) {
       area.rows = std::min(end - area.row, rows() - area.row % rows());
-      const Product product = ProductAt(share, area);
-      if (splits_depth_) {
-        HP_RETURN_IF_ERROR(MultiplyChains(share, area, product, tile % depth_parts()));
+      const Operand::Block left = left_.At(*share.memory, area);
+      Operand::Block right = right_.At(*share.memory, area);
+      const int64_t count = std::min({BatchSizeAt(area, end), left.products, right.products});
+      if (count > 1) {
+        HP_ASSIGN_OR_RETURN(const Batch batch, Joined(share, area, count, left, right));
+        area.rows *= count;
+        HP_RETURN_IF_ERROR(Multiply(share, area, batch));
         continue;
       }
-      const int64_t count = area.rows == rows() ? BatchSizeAt(area.row, end) : 1;
-      area.rows *= count;
-      HP_RETURN_IF_ERROR(Multiply(share, area, {product, count, shape_.a_stride, shape_.b_stride}));
+      area.rows = std::min(area.rows, left.lines);
+      const int64_t end_column = area.column + area.columns;
+      for (Rect part = area; part.column < end_column; part.column += part.columns) {
+        if (part.column > area.column) right = right_.At(*share.memory, part);
+        part.columns = std::min(end_column - part.column, right.lines);
+        HP_RETURN_IF_ERROR(splits_depth_ ? MultiplyChains(share, part, tile % depth_parts())
+                                         : Multiply(share, part, BatchOf(left, right, part, 1)));
+      }
     }
     return absl::OkStatus();
   }
@@ -121,45 +139,95 @@ class ProductKernel final : public Kernel {
     return {size(), tile_depth, tiling, share};
   }
 
-  // `area` lies within one matrix.
-  Product ProductAt(const Share& share, const Rect& area) const {
-    const auto address = [&](const ProductStep::Factor& factor) {
-      const Walk& walk = program_.walks[factor.access];
-      return walk.Address(share.memory->RegionOf(walk.access->buffer),
-                          walk.OffsetAt(area.row, area.column));
-    };
-    Product product = shape_.first;
-    product.a.data = address(step_.left);
-    product.b.data = address(step_.right);
-    product.rows = area.rows;
-    product.columns = area.columns;
-    return product;
+  // From depth `k` to the next seam. `area` lies within one matrix, and crosses no other seam.
+  Product ProductAt(const Share& share, const Rect& area, int64_t k) const {
+    return BatchOf(left_.At(*share.memory, area, k), right_.At(*share.memory, area, k), area, 1)
+        .first;
   }
 
-  // How many whole matrices from `row` on, and before row `end`, go to the strategy at once.
-  int64_t BatchSizeAt(int64_t row, int64_t end) const {
-    const int64_t left_in_axis = shape_.count - row / rows() % shape_.count;
-    return std::min({tiling_.most_products, left_in_axis, (end - row) / rows()});
+  // How many whole matrices, from that of `area` on and before row `end`, go to the strategy at
+  // once.
+  int64_t BatchSizeAt(const Rect& area, int64_t end) const {
+    constexpr int64_t kMostJoinedFloats = 1 << 18;
+    if (splits_depth_ || area.rows < rows() || tiling_.most_products == 1) return 1;
+    const int64_t left_in_axis = shape_.count - area.row / rows() % shape_.count;
+    const int64_t count =
+        std::min({tiling_.most_products, left_in_axis, (end - area.row) / rows()});
+    if (!left_.has_inner_seams() && !right_.has_inner_seams()) return count;
+    return std::min(count, kMostJoinedFloats / ((area.rows + area.columns) * step_.depth));
   }
 
-  absl::Status Multiply(const Share& share, const Rect& area, const Batch& batch) const {
-    Strip output;
-    if (plain_store_ != nullptr && batch.count == 1) {
-      output = plain_store_->StripAt(share.memory->RegionOf(plain_store_->access->buffer), area);
+  // Only small matrices come in batches. Cutting each at its seams would take longer than
+  // multiplying it, so their parts are joined in scratch instead.
+  absl::StatusOr<Batch> Joined(const Share& share, const Rect& area, int64_t count,
+                               Operand::Block left, Operand::Block right) const {
+    if (left_.has_inner_seams() || right_.has_inner_seams()) {
+      thread_local Scratch scratch;
+      const int64_t line_floats = count * step_.depth;
+      HP_ASSIGN_OR_RETURN(float* room,
+                          scratch.Get<float>((area.rows + area.columns) * line_floats));
+      if (left_.has_inner_seams()) left = left_.Join(*share.memory, area, count, room);
+      room += area.rows * line_floats;
+      if (right_.has_inner_seams()) right = right_.Join(*share.memory, area, count, room);
     }
-    HP_ASSIGN_OR_RETURN(const Strip sums, strategy_.Multiply(batch, output));
-    return sums.data == output.data ? absl::OkStatus() : RunEpilogue(share, area, sums);
+    return BatchOf(left, right, area, count);
   }
 
-  absl::Status MultiplyChains(const Share& share, const Rect& area, const Product& product,
-                              int64_t part) const {
+  // The strategy was chosen for the largest part of a concat. Another part that it cannot run goes
+  // to the general one, which takes one product at a time, so this may shorten the batch.
+  const Strategy& StrategyFor(Batch& batch) const {
+    if ((!left_.has_seams() && !right_.has_seams()) || strategy_.CanRun(batch)) return strategy_;
+    batch.count = 1;
+    return Panels(Orientation::kAsGiven);
+  }
+
+  // The sums from depth `begin`, where a chain starts, to `end`.
+  absl::StatusOr<Strip> MultiplyAcrossSeams(const Share& share, const Rect& area, int64_t begin,
+                                            int64_t end) const {
+    absl::InlinedVector<Product, 4> pieces;
+    for (int64_t k = begin; k < end; k += pieces.back().depth) {
+      Product& piece = pieces.emplace_back(ProductAt(share, area, k));
+      piece.depth = std::min(piece.depth, end - k);
+    }
+    return strategy_.MultiplyPieces(pieces);
+  }
+
+  // `area` has the rows of the whole batch.
+  absl::Status Multiply(const Share& share, Rect area, const Batch& batch) const {
+    if (batch.first.depth < step_.depth) {
+      HP_ASSIGN_OR_RETURN(const Strip sums, MultiplyAcrossSeams(share, area, 0, step_.depth));
+      return RunEpilogue(share, area, sums);
+    }
+    for (int64_t done = 0; done < batch.count; area.row += area.rows) {
+      Batch next{batch[done], batch.count - done, batch.a_stride, batch.b_stride};
+      const Strategy& strategy = StrategyFor(next);
+      done += next.count;
+      area.rows = next.count * batch.first.rows;
+      Strip output;
+      if (plain_store_ != nullptr && next.count == 1) {
+        output = plain_store_->StripAt(share.memory->RegionOf(plain_store_->access->buffer), area);
+      }
+      HP_ASSIGN_OR_RETURN(const Strip sums, strategy.Multiply(next, output));
+      if (sums.data != output.data) HP_RETURN_IF_ERROR(RunEpilogue(share, area, sums));
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status MultiplyChains(const Share& share, const Rect& area, int64_t part) const {
     int64_t chain = part * tiling_.most_products;
     const int64_t end = std::min(chain + tiling_.most_products, chains());
     while (chain < end) {
-      // A partial last chain has another depth, so it cannot be in a batch with the full ones.
-      const int64_t next = std::clamp(full_chains(), chain + 1, end);
-      HP_ASSIGN_OR_RETURN(const Strip sums,
-                          strategy_.Multiply(Batch::OfChains(product, chain, next), {}));
+      const int64_t begin_k = chain * kChainDepth;
+      const int64_t end_k = std::min(begin_k + kChainDepth, step_.depth);
+      const Product rest = ProductAt(share, area, begin_k);
+      // Only full chains can be in a batch: neither a partial last one, nor one that a seam cuts.
+      Batch batch =
+          Batch::OfChains(rest, 0, std::clamp<int64_t>(rest.depth / kChainDepth, 1, end - chain));
+      const Strategy& strategy = StrategyFor(batch);
+      HP_ASSIGN_OR_RETURN(const Strip sums, begin_k + rest.depth < end_k
+                                                ? MultiplyAcrossSeams(share, area, begin_k, end_k)
+                                                : strategy.Multiply(batch, {}));
+      const int64_t next = chain + batch.count;
       for (int64_t from = 0; chain < next; ++chain) {
         const Strip saved = ChainSums(share, area, chain);
         for (int64_t row = 0; row < area.rows; ++row) {
@@ -212,11 +280,13 @@ class ProductKernel final : public Kernel {
 
   const LoopNest& nest_;
   const ProductStep& step_;
+  const TapeProgram program_;
+  const Operand left_;
+  const Operand right_;
   const Batch shape_;
   const bool splits_depth_;
   const Strategy& strategy_;
   const Tiling tiling_;
-  const TapeProgram program_;
   const Walk* const plain_store_;
 };
 

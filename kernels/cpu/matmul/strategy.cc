@@ -7,6 +7,10 @@
 
 namespace halfpipe::cpu {
 
+absl::StatusOr<Strip> Strategy::MultiplyPieces(std::span<const Product> pieces) const {
+  return Panels(Orientation::kAsGiven).MultiplyPieces(pieces);
+}
+
 std::span<const Strategy* const> AllStrategies() {
   using enum Orientation;
   static const std::array all = {&Dots(),

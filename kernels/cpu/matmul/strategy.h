@@ -53,6 +53,9 @@ class Strategy {
   // padding between them. The sums are in thread-local scratch, valid until this thread's next
   // call. If `output` is not null, the strategy may instead write them there and return `output`.
   virtual absl::StatusOr<Strip> Multiply(const Batch& batch, Strip output) const = 0;
+  // The same for one product whose K is cut into `pieces` anywhere, as a concat's is. They may have
+  // any types and strides. The sums have the bits that the uncut product would give.
+  virtual absl::StatusOr<Strip> MultiplyPieces(std::span<const Product> pieces) const;
 };
 
 // In order of preference. The last can run anything.

@@ -2,6 +2,7 @@
 // streamed through once, 16 rows or columns at a time, and widened in registers.
 #include <algorithm>
 
+#include "kernels/base/check.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/cpu/common/scratch.h"
 #include "kernels/cpu/matmul/blocking.h"
@@ -20,7 +21,7 @@ constexpr int64_t kStreams = Microkernels::kColumnsInPlace;
 
 // Computes the first `columns`, which are whole panels. Each memory stream is a row of `b`.
 absl::Status AlongRows(const Product& product, int64_t columns, const Microkernels::ByRows& kernels,
-                       float* sums, int64_t pitch) {
+                       float* sums, int64_t pitch, ChainStart from) {
   const RowGroups groups(product.rows);
   // More rows mean more sums to load and store on each sweep. More streams make for fewer sweeps.
   const int64_t streams = kStreams * groups.size();
@@ -35,7 +36,7 @@ absl::Status AlongRows(const Product& product, int64_t columns, const Microkerne
                              .b_pitch = product.b.row_stride,
                              .depth = std::min(streams, product.depth - start),
                              .c_pitch = pitch,
-                             .starts_chain = start == 0};
+                             .starts_chain = start == 0 && from == ChainStart::kFromZero};
     const int64_t ticks = columns / width * groups.size() * streams / simd::kDepthPerTick;
     const int64_t next = start + whole.depth;
     Prefetcher ahead = product.b.From(next, 0).PrefetcherFor(
@@ -70,9 +71,15 @@ void PackSteps(const Product& product, int64_t step, float* to) {
 // each call of the microkernel takes one column from each, which makes 16 long sequential streams.
 // The sums then come out interleaved, and are transposed back below. On other CPUs, and for the
 // leftover columns, each call takes 16 adjacent columns.
+//
+// The last call may compute some columns again. That would add to them twice with kFromSums, which
+// therefore needs a multiple of 16 columns.
 absl::Status DownColumns(const Product& product, Microkernels::Kernel kernel, int64_t step,
-                         float* sums, int64_t pitch) {
-  const int64_t share = simd::PreferredStreams() > 1 ? product.columns / kStreams : 0;
+                         float* sums, int64_t pitch, ChainStart start) {
+  const bool starts_chain = start == ChainStart::kFromZero;
+  HP_DCHECK(starts_chain || product.columns % kStreams == 0);
+  const int64_t share =
+      starts_chain && simd::PreferredStreams() > 1 ? product.columns / kStreams : 0;
   const int64_t a_floats = product.rows * RoundUp(product.depth, step);
   const int64_t interleaved_pitch = OddLinesOf(share * kStreams);
   HP_ASSIGN_OR_RETURN(float* a, PackingScratch(a_floats + product.rows * interleaved_pitch));
@@ -83,8 +90,7 @@ absl::Status DownColumns(const Product& product, Microkernels::Kernel kernel, in
                             int64_t c_pitch) {
     Prefetcher ahead =
         later.PrefetcherFor(product.depth, kStreams, product.depth / simd::kDepthPerTick);
-    kernel({a, 0, b.data, b.column_stride, product.depth, c, c_pitch, /*starts_chain=*/true},
-           ahead);
+    kernel({a, 0, b.data, b.column_stride, product.depth, c, c_pitch, starts_chain}, ahead);
   };
   for (int64_t column = 0; column < share; ++column) {
     constexpr int64_t kStepsAhead = 8;
@@ -128,11 +134,13 @@ class StreamingRowsStrategy final : public ChainedStrategy {
     return chain.rows <= 2 * Microkernels::kMaxRows;
   }
 
-  absl::Status MultiplyChain(const Product& chain, float* sums, int64_t pitch) const override {
+  absl::Status MultiplyChain(const Product& chain, float* sums, int64_t pitch,
+                             ChainStart start) const override {
     const int64_t whole = chain.columns / PanelColumns() * PanelColumns();
-    if (whole > 0) HP_RETURN_IF_ERROR(AlongRows(chain, whole, KernelsFor(chain), sums, pitch));
+    if (whole > 0)
+      HP_RETURN_IF_ERROR(AlongRows(chain, whole, KernelsFor(chain), sums, pitch, start));
     if (whole == chain.columns) return absl::OkStatus();
-    return MultiplyByPanels(chain.ColumnsFrom(whole), sums + whole, pitch);
+    return MultiplyByPanels(chain.ColumnsFrom(whole), sums + whole, pitch, start);
   }
 };
 
@@ -164,17 +172,20 @@ class StreamingColumnsStrategy final : public ChainedStrategy {
     return chain.rows <= MostRows(chain) && chain.depth >= 8 * chain.rows;
   }
 
-  absl::Status MultiplyChain(const Product& chain, float* sums, int64_t pitch) const override {
+  absl::Status MultiplyChain(const Product& chain, float* sums, int64_t pitch,
+                             ChainStart start) const override {
     // The last tile may be too narrow for the kernel, and the last chain too short.
-    if (!CanRunChain(chain)) return MultiplyByPanels(chain, sums, pitch);
+    if (!CanRunChain(chain)) return MultiplyByPanels(chain, sums, pitch, start);
     Product part = chain;
+    if (start == ChainStart::kFromSums) part.columns -= chain.columns % kStreams;
     for (int64_t row = 0; row < chain.rows; row += part.rows) {
       part.a = chain.a.From(row, 0);
       part.rows = std::min(MostRows(chain), chain.rows - row);
       HP_RETURN_IF_ERROR(DownColumns(part, KernelsFor(chain)[part.rows - 1], DepthStep(chain),
-                                     sums + row * pitch, pitch));
+                                     sums + row * pitch, pitch, start));
     }
-    return absl::OkStatus();
+    if (part.columns == chain.columns) return absl::OkStatus();
+    return MultiplyByPanels(chain.ColumnsFrom(part.columns), sums + part.columns, pitch, start);
   }
 };
 

@@ -4,6 +4,7 @@
 #include "kernels/base/check.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/cpu/common/scratch.h"
+#include "kernels/cpu/tape/concat.h"
 #include "kernels/simd/matmul/widen_matrix.h"
 #include "kernels/simd/non_temporal.h"
 
@@ -59,6 +60,8 @@ class Machine {
         Reduce(operation, block);
       } else if (operation.kind == Operation::Kind::kNonTemporalStore) {
         StoreNonTemporal(operation, block);
+      } else if (operation.kind == Operation::Kind::kCollectParts) {
+        CollectParts(operation, ExtentOf(operation, block));
       } else {
         HP_RETURN_IF_ERROR(Move(operation, ExtentOf(operation, block)));
       }
@@ -154,6 +157,18 @@ class Machine {
     for (int64_t row = 0; row < block.rows; ++row) {
       simd::NonTemporalCopy(out.Row(row), in.Row(row), bytes);
     }
+  }
+
+  // Where a part's memory already looks as the register would, later operations read it there.
+  void CollectParts(const Operation& operation, const Rect& extent) {
+    const ConcatReader concat{program_.walks, regions_, operation.walk,
+                              program_.concats[operation.concat]};
+    const Location& location = program_.locations[operation.locations[0]];
+    Place& out = places_[operation.locations[0]];
+    out.data = concat.DenseAddress(extent, location.dtype);
+    if (out.data != nullptr) return;
+    out.data = registers_ + location.index;
+    concat.Collect(extent, location.dtype, out);
   }
 
   // Runs the operations that only move data.

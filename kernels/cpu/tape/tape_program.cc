@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <bit>
 #include <map>
+#include <optional>
+#include <set>
 #include <utility>
 
 #include "kernels/base/check.h"
@@ -112,8 +114,14 @@ class Compiler {
   }
 
   void ChooseStreams() {
-    const int64_t long_streams = std::ranges::count_if(
-        program_.walks, [&](const Walk& walk) { return IsLongRun(walk, kBeyondL2Bytes); });
+    // A concat's parts are read one after another, so together they are one stream.
+    std::set<int> streams;
+    for (int access = 0; access < std::ssize(program_.walks); ++access) {
+      if (!IsLongRun(program_.walks[access], kBeyondL2Bytes)) continue;
+      const std::optional<Window>& window = nest_.accesses[access].window;
+      streams.insert(window ? window->position : access);
+    }
+    const int64_t long_streams = std::ssize(streams);
     if (long_streams == 0 || program_.good_rows > 1) return;
     program_.streams = std::clamp<int64_t>(
         std::bit_floor<uint64_t>(simd::PreferredStreams() / long_streams), 1, kMostStreams);
@@ -216,6 +224,8 @@ class Compiler {
         return Add({Operation::Kind::kOffsets, SpreadOf(access), {}, access}, DType::kI64);
       case Kind::kLoad:
         return EmitLoad(access);
+      case Kind::kLoadParts:
+        return EmitLoadParts(access);
       case Kind::kGather: {
         const Spread spread = std::max(SpreadOf(access), location(operand).spread);
         return Add({Operation::Kind::kGather, spread, {0, Lanes(operand)}, access},
@@ -250,6 +260,25 @@ class Compiler {
       return Add({Operation::Kind::kTranspose, spread, {}, access}, DType::kF32);
     }
     return Add({Operation::Kind::kCollect, spread, {}, access}, dtype);
+  }
+
+  // The register keeps the parts' type if they all have one, so that later loops can widen it in
+  // registers. Otherwise, or if a part can use a SIMD transpose, it holds lanes.
+  int EmitLoadParts(int position) {
+    const std::vector<int>& parts = program_.concats.emplace_back(nest_.PartsAt(position));
+    Spread spread = SpreadOf(position);
+    DType dtype = program_.walks[parts.front()].dtype;
+    bool transposes = false;
+    for (const int part : parts) {
+      spread = std::max(spread, SpreadOf(part));
+      transposes = transposes || CrossesRows(part);
+      if (program_.walks[part].dtype != dtype) dtype = LaneTypeFor(dtype);
+    }
+    return Add({.kind = Operation::Kind::kCollectParts,
+                .spread = spread,
+                .walk = position,
+                .concat = static_cast<int>(program_.concats.size()) - 1},
+               transposes && IsFloat(dtype) ? DType::kF32 : dtype);
   }
 
   void EmitStore(int value, int access) {
@@ -361,7 +390,8 @@ class Compiler {
 
 int64_t TapeProgram::heap_bytes() const {
   int64_t bytes = HeapBytes(walks) + HeapBytes(locations) + HeapBytes(moving_locations) +
-                  HeapBytes(operations) + HeapBytes(results);
+                  HeapBytes(operations) + HeapBytes(results) + HeapBytes(concats);
+  for (const std::vector<int>& parts : concats) bytes += HeapBytes(parts);
   for (const Walk& walk : walks) bytes += walk.rows.heap_bytes() + walk.columns.heap_bytes();
   return bytes;
 }

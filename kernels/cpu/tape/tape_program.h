@@ -44,7 +44,8 @@ struct Operation {
     kSplat,
     // The rest use `walk`. See walk.h for the functions that implement them.
     kCollect,
-    kTranspose,  // a kCollect of a transposed float matrix, by SIMD, which also widens to f32
+    kTranspose,     // a kCollect of a transposed float matrix, by SIMD, which also widens to f32
+    kCollectParts,  // a kCollect of a concat, whose position is `walk`; see concat.h
     kGather,
     kOffsets,
     kScatter,
@@ -58,6 +59,7 @@ struct Operation {
   int walk = 0;
   simd::LaneKernel kernel = nullptr;
   simd::ReduceKernel reduce = nullptr;
+  int concat = 0;  // an index into TapeProgram::concats
 };
 
 // Which part of a tape to compile, and how. Both lists hold positions in the tape.
@@ -83,7 +85,8 @@ inline constexpr int64_t kMostStreams = 8;
 // The plan must outlive it.
 struct TapeProgram {
   Frame frame;
-  std::vector<Walk> walks;  // by access
+  std::vector<Walk> walks;                // by access
+  std::vector<std::vector<int>> concats;  // the walks of each one's parts
   std::vector<Location> locations;
   std::vector<int> moving_locations;  // those whose address changes from block to block
   std::vector<Operation> operations;

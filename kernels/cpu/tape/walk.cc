@@ -7,6 +7,7 @@
 
 #include "kernels/base/check.h"
 #include "kernels/runtime/errors.h"
+#include "kernels/simd/matmul/widen_matrix.h"
 #include "kernels/tensor/memory.h"
 
 namespace halfpipe::cpu {
@@ -64,20 +65,6 @@ void CopyPatch(Patch from, Patch to, int64_t rows, int64_t columns) {
   }
 }
 
-// Cuts a block into parts with one row stride and one column stride, and calls `visit` with each
-// part, relative to the block, and the offset of its first element.
-template <typename Visit>
-void ForEachEvenPart(const Walk& walk, const Rect& block, Visit visit) {
-  for (Rect part; part.row < block.rows; part.row += part.rows) {
-    part.rows = std::min(walk.rows.RunFrom(block.row + part.row), block.rows - part.row);
-    for (part.column = 0; part.column < block.columns; part.column += part.columns) {
-      const int64_t column = block.column + part.column;
-      part.columns = std::min(walk.columns.RunFrom(column), block.columns - part.column);
-      visit(part, walk.OffsetAt(block.row + part.row, column));
-    }
-  }
-}
-
 void Move(const Walk& walk, Region region, const Rect& block, Strip strip, bool to_strip) {
   VisitSize(SizeOf(walk.dtype), [&]<typename T>(T) {
     constexpr int64_t kBytes = sizeof(T);
@@ -88,6 +75,32 @@ void Move(const Walk& walk, Region region, const Rect& block, Strip strip, bool 
       CopyPatch<kBytes>(to_strip ? walked : dense, to_strip ? dense : walked, part.rows,
                         part.columns);
     });
+  });
+}
+
+// Collects elements of type `Stored`, and converts each to a lane.
+template <typename Stored, typename Convert>
+void CollectConverted(const Walk& walk, Region from, const Rect& block, Strip to, Convert convert) {
+  const int64_t step = walk.columns.stride();
+  ForEachEvenPart(walk, block, [&](const Rect& part, int64_t offset) {
+    for (int64_t row = 0; row < part.rows; ++row, offset += walk.rows.stride()) {
+      const auto* elements = reinterpret_cast<const Stored*>(walk.Address(from, offset));
+      auto* lanes = reinterpret_cast<decltype(convert(Stored()))*>(to.Row(part.row + row));
+      for (int64_t column = 0; column < part.columns; ++column) {
+        lanes[part.column + column] = convert(elements[column * step]);
+      }
+    }
+  });
+}
+
+void CollectFloats(const Walk& walk, Region from, const Rect& block, Strip to) {
+  simd::Prefetcher none;
+  ForEachEvenPart(walk, block, [&](const Rect& part, int64_t offset) {
+    const simd::Matrix matrix{walk.Address(from, offset), walk.dtype, walk.rows.stride(),
+                              walk.columns.stride()};
+    simd::WidenMatrix(matrix, part.rows, part.columns,
+                      reinterpret_cast<float*>(to.Row(part.row)) + part.column,
+                      to.pitch / kBytes<float>, none);
   });
 }
 
@@ -142,6 +155,22 @@ Walk::Walk(const Plan& plan, const LoopNest& nest, const Frame& frame, int index
 
 void Collect(const Walk& walk, Region from, const Rect& block, Strip to) {
   Move(walk, from, block, to, /*to_strip=*/true);
+}
+
+void CollectLanes(const Walk& walk, Region from, const Rect& block, Strip to) {
+  switch (walk.dtype) {
+    case DType::kF16:
+    case DType::kBf16:
+    case DType::kF32:
+      return CollectFloats(walk, from, block, to);
+    case DType::kI32:
+      return CollectConverted<int32_t>(walk, from, block, to, [](int32_t x) { return int64_t{x}; });
+    case DType::kI64:
+      return Collect(walk, from, block, to);
+    case DType::kBool:
+      return CollectConverted<uint8_t>(walk, from, block, to,
+                                       [](uint8_t byte) { return byte != 0 ? 1.0F : 0.0F; });
+  }
 }
 
 void Scatter(const Walk& walk, Strip from, const Rect& block, Region to) {

@@ -1,6 +1,7 @@
 // A step's index space as rows and columns, and how an access moves through memory along each.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
@@ -69,6 +70,10 @@ struct Walk {
   std::byte* Address(Region region, int64_t offset) const {
     return region.data + (offset - region.first) * SizeOf(dtype);
   }
+  // Whether one row stride and one column stride reach all of the block.
+  bool IsEvenOver(const Rect& block) const {
+    return rows.RunFrom(block.row) >= block.rows && columns.RunFrom(block.column) >= block.columns;
+  }
   // For a block whose rows are evenly spaced.
   Strip StripAt(Region region, const Rect& block) const {
     return {Address(region, OffsetAt(block.row, block.column)), rows.stride() * SizeOf(dtype)};
@@ -80,9 +85,25 @@ struct Walk {
   Axes columns;
 };
 
+// Cuts a block into parts with one row stride and one column stride, and calls `visit` with each
+// part, relative to the block, and the offset of its first element.
+template <typename Visit>
+void ForEachEvenPart(const Walk& walk, const Rect& block, Visit visit) {
+  for (Rect part; part.row < block.rows; part.row += part.rows) {
+    part.rows = std::min(walk.rows.RunFrom(block.row + part.row), block.rows - part.row);
+    for (part.column = 0; part.column < block.columns; part.column += part.columns) {
+      const int64_t column = block.column + part.column;
+      part.columns = std::min(walk.columns.RunFrom(column), block.columns - part.column);
+      visit(part, walk.OffsetAt(block.row + part.row, column));
+    }
+  }
+}
+
 // Strided copies of a block, with no conversion: from a buffer to dense rows, and back.
 void Collect(const Walk& walk, Region from, const Rect& block, Strip to);
 void Scatter(const Walk& walk, Strip from, const Rect& block, Region to);
+// Like Collect(), with each element converted to an f32 or i64 lane.
+void CollectLanes(const Walk& walk, Region from, const Rect& block, Strip to);
 // Like Collect(), with each element displaced along Access::gathered by a bounds-checked index.
 // `indices` holds i64 lanes: one for each element, or else one for each row.
 absl::Status Gather(const Walk& walk, Region from, const Rect& block, Strip indices,

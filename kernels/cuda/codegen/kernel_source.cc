@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "kernels/base/check.h"
 #include "kernels/compiler/compile_meter.h"
 #include "kernels/cuda/kernel/abi.h"
@@ -42,8 +43,9 @@ absl::string_view TypeName(DType dtype) {
 }
 
 // The argument words of one instruction, as kernel/abi.h lists them.
-int WordCount(Kind kind, int rank) {
-  switch (kind) {
+int WordCount(const TapeKernel& kernel, const Instruction& instruction) {
+  const int rank = kernel.rank;
+  switch (instruction.kind) {
     case Kind::kConstant:
     case Kind::kLookup:
       return 1;
@@ -53,6 +55,8 @@ int WordCount(Kind kind, int rank) {
       return 1 + rank;
     case Kind::kGather:
       return 3 + rank;
+    case Kind::kLoadParts:
+      return 1 + rank + static_cast<int>(kernel.ConcatOf(instruction).parts.size()) * (3 + rank);
     case Kind::kApply:
     case Kind::kReduce:
       return 0;
@@ -90,7 +94,7 @@ class Emitter {
     words_ = kernel.rank;
     for (const Instruction& instruction : tape_) {
       first_word_.push_back(words_);
-      words_ += WordCount(instruction.kind, kernel.rank);
+      words_ += WordCount(kernel, instruction);
       int pass = 0;
       for (const int operand : instruction.operands) {
         if (operand >= 0) pass = std::max(pass, pass_[operand]);
@@ -227,6 +231,14 @@ class Emitter {
         return absl::StrCat("Iota(", place, ")");
       case Kind::kLoad:
         return absl::StrCat("Load<", type, ">(", place, ")");
+      case Kind::kLoadParts: {
+        const auto name = [](std::string* out, DType dtype) {
+          absl::StrAppend(out, TypeName(dtype));
+        };
+        return absl::StrCat("LoadParts<",
+                            absl::StrJoin(kernel_.ConcatOf(instruction).types, ", ", name), ">(",
+                            place, ")");
+      }
       case Kind::kGather:
         return absl::StrCat("Gather<", type, ">(header, ", place, ", ", operands, ")");
       case Kind::kApply:
@@ -257,12 +269,21 @@ class Emitter {
 
 }  // namespace
 
-int64_t TapeKernel::heap_bytes() const {
-  return HeapBytes(tape) + static_cast<int64_t>(source.capacity()) + kAllocationOverhead;
+const Concat& TapeKernel::ConcatOf(const Instruction& load_parts) const {
+  const auto found = std::ranges::find(concats, load_parts.argument, &Concat::position);
+  HP_DCHECK(found != concats.end());
+  return *found;
 }
 
-TapeKernel MakeTapeKernel(Tape tape, int rank, int row_rank) {
+int64_t TapeKernel::heap_bytes() const {
+  int64_t bytes = HeapBytes(tape) + HeapBytes(concats);
+  for (const Concat& concat : concats) bytes += HeapBytes(concat.types) + HeapBytes(concat.parts);
+  return bytes + static_cast<int64_t>(source.capacity()) + kAllocationOverhead;
+}
+
+TapeKernel MakeTapeKernel(Tape tape, int rank, int row_rank, std::vector<Concat> concats) {
   TapeKernel kernel;
+  kernel.concats = std::move(concats);
   kernel.rank = rank;
   if (std::ranges::find(tape, Kind::kReduce, &Instruction::kind) != tape.end()) {
     kernel.row_rank = row_rank;

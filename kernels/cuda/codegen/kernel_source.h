@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "kernels/compiler/plan/tape.h"
 
@@ -21,9 +22,22 @@ struct KernelHeader {
 // The headers that the sources include. Their text is embedded in the binary, for NVRTC.
 std::span<const KernelHeader> KernelHeaders();
 
+// What a kLoadParts reads. The windows depend on sizes, and so come with the views of each launch.
+struct Concat {
+  struct Part {
+    int access = 0;
+    int type = 0;  // an index into `types`
+  };
+
+  int position = 0;          // the instruction's argument
+  std::vector<DType> types;  // distinct
+  std::vector<Part> parts;   // in the order of their windows
+};
+
 // A tape with no kReceive and no kYield, as a kernel over `rank` axes.
 struct TapeKernel {
   Tape tape;
+  std::vector<Concat> concats;
   int rank = 1;
   int row_rank = 0;  // 0 if nothing is reduced
   int width = 1;     // elements that a thread takes at once
@@ -32,12 +46,13 @@ struct TapeKernel {
   int passes = 1;
   std::string source;
 
+  const Concat& ConcatOf(const Instruction& load_parts) const;
   // The heap memory that the kernel owns.
   int64_t heap_bytes() const;
 };
 
 // `row_rank` matters only if the tape has a kReduce.
-TapeKernel MakeTapeKernel(Tape tape, int rank, int row_rank);
+TapeKernel MakeTapeKernel(Tape tape, int rank, int row_rank, std::vector<Concat> concats = {});
 
 // Copies access 0 to access 1.
 TapeKernel MakeCopyKernel(DType from, DType to, int rank);

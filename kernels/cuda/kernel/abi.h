@@ -37,6 +37,9 @@ struct Header {
 //   iota          the first position, a stride for each axis
 //   load, store   the first element's address, a stride for each axis
 //   gather        as a load, then the stride and the length of the gathered axis
+//   concat        as an iota, for the coordinate along the concatenated axis. Then, for each part
+//   in
+//                 order, the end of its window, the number of its type, and the words of a load.
 //   lookup        the table's address
 template <int kWords>
 struct Arguments {

@@ -149,6 +149,47 @@ HP_DEVICE auto Load(const Word* words, const Spot<kRank, kWidth>& at) {
   return Read<Type, kWidth>(words[0] + at.Offset(words + 1) * kSize<Type>, words[kRank], at.count);
 }
 
+// Sets lanes `begin` to `end` from one part of a concat, which has the type numbered `type`.
+// Nothing outside those lanes is read.
+template <typename Type, typename... Others, int kRank, int kWidth>
+HP_DEVICE void LoadPart(Word type, const Word* words, const Spot<kRank, kWidth>& at, int begin,
+                        int end, Lanes<typename Type::Lane, kWidth>& result) {
+  if constexpr (sizeof...(Others) > 0) {
+    if (type > 0) return LoadPart<Others...>(type - 1, words, at, begin, end, result);
+  }
+  const Word address = words[0] + at.Offset(words + 1) * kSize<Type>;
+  const Word stride = words[kRank];
+  if (begin == 0 && Packet<Type, kWidth>::LiesAt(address, stride, end)) {
+    const auto packet = Global<Packet<Type, kWidth>>(address);
+    HP_UNROLL
+    for (int i = 0; i < kWidth; ++i) result.lane[i] = packet[i];
+    return;
+  }
+  HP_UNROLL
+  for (int i = 0; i < kWidth; ++i) {
+    if (i < begin || i >= end) continue;
+    result.lane[i] = Type::Widen(Global<typename Type::Stored>(address + i * stride * kSize<Type>));
+  }
+}
+
+// The template's arguments are the distinct types of the parts. The parts themselves are found by a
+// loop, so the code does not grow with their number.
+template <typename Type, typename... Others, int kRank, int kWidth>
+HP_DEVICE auto LoadParts(const Word* words, const Spot<kRank, kWidth>& at) {
+  const Word first = words[0] + at.Offset(words + 1);
+  const bool may_cross_seams = words[kRank] != 0;
+  Lanes<typename Type::Lane, kWidth> result = {};
+  const Word* part = words + 1 + kRank;
+  for (int begin = 0; begin < at.count; part += 3 + kRank) {
+    const Word to_seam = part[0] - first;
+    if (to_seam <= begin) continue;
+    const int end = may_cross_seams && to_seam < at.count ? static_cast<int>(to_seam) : at.count;
+    LoadPart<Type, Others...>(part[1], part + 2, at, begin, end, result);
+    begin = end;
+  }
+  return result;
+}
+
 template <typename Type, int kRank, int kWidth, typename Values>
 HP_DEVICE void Store(const Word* words, const Spot<kRank, kWidth>& at, const Values& values) {
   Word address = words[0] + at.Offset(words + 1) * kSize<Type>;

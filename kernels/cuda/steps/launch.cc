@@ -19,11 +19,15 @@ constexpr int64_t kMostSegments = 1024;
 constexpr int64_t kMostRowsPerLaunch = int64_t{1} << 20;
 
 // The words of a launch, as kernel/abi.h lists them.
-absl::StatusOr<std::vector<Word>> PackWords(const LaunchContext& launch, const Tape& tape,
+absl::StatusOr<std::vector<Word>> PackWords(const LaunchContext& launch, const TapeKernel& tape,
                                             const Shape& shape, std::span<const View> views,
                                             std::span<const Scalar> constants) {
   std::vector<Word> words(shape.begin(), shape.end());
-  for (const Instruction& instruction : tape) {
+  const auto add_view = [&](const View& view) {
+    words.push_back(view.origin);
+    words.insert(words.end(), view.strides.begin(), view.strides.end());
+  };
+  for (const Instruction& instruction : tape.tape) {
     const Kind kind = instruction.kind;
     if (kind == Kind::kConstant) {
       const Scalar constant = constants[instruction.argument];
@@ -35,10 +39,15 @@ absl::StatusOr<std::vector<Word>> PackWords(const LaunchContext& launch, const T
       words.push_back(table);
     } else if (instruction.has_access()) {
       const View& view = views[instruction.argument];
-      words.push_back(view.origin);
-      words.insert(words.end(), view.strides.begin(), view.strides.end());
-      if (kind == Kind::kGather)
+      add_view(view);
+      if (kind == Kind::kGather) {
         words.insert(words.end(), {view.gathered.stride, view.gathered.size});
+      } else if (kind == Kind::kLoadParts) {
+        for (const Concat::Part& part : tape.ConcatOf(instruction).parts) {
+          words.insert(words.end(), {views[part.access].window_end, part.type});
+          add_view(views[part.access]);
+        }
+      }
     }
   }
   return words;
@@ -149,15 +158,15 @@ int64_t BlocksToCover(int64_t items) {
 absl::Status LaunchTape(const LaunchContext& launch, const TapeKernel& tape, const Shape& shape,
                         std::span<const View> views, std::span<const Scalar> constants) {
   if (tape.row_rank == 0) {
-    HP_ASSIGN_OR_RETURN(const auto words, PackWords(launch, tape.tape, shape, views, constants));
+    HP_ASSIGN_OR_RETURN(const auto words, PackWords(launch, tape, shape, views, constants));
     const int64_t groups = ElementCount(shape) / shape.back() * DivideUp(shape.back(), tape.width);
     return LaunchWithWords(launch, tape, BlocksToCover(groups),
                            {.items = groups, .fault = launch.fault}, words);
   }
   const Shape limit = LimitLeadingAxes(shape, tape.rank - tape.row_rank, kMostRowsPerLaunch);
   return ForEachChunk(shape, limit, [&](const Box& box) -> absl::Status {
-    HP_ASSIGN_OR_RETURN(const auto words, PackWords(launch, tape.tape, box.shape,
-                                                    ViewsFrom(views, box.start), constants));
+    HP_ASSIGN_OR_RETURN(const auto words,
+                        PackWords(launch, tape, box.shape, ViewsFrom(views, box.start), constants));
     return LaunchRows(launch, tape, box.shape, words);
   });
 }

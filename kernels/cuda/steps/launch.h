@@ -28,6 +28,8 @@ struct View {
   int64_t element_bytes = 1;
   Shape strides;
   BufferAxis gathered;
+  // For a part of a concat that a tape loads: Window::end.
+  int64_t window_end = 0;
 
   // The view whose index 0 is this one's `start`.
   View From(const Shape& start) const;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdlib>
+#include <optional>
 #include <span>
 #include <utility>
 
@@ -87,6 +88,51 @@ bool HasBatchStrideBelow(const View& view, const Shape& shape, int64_t least) {
   return false;
 }
 
+std::optional<Box> Intersection(Box a, const Box& b) {
+  for (size_t axis = 0; axis < a.shape.size(); ++axis) {
+    const int64_t end = std::min(a.start[axis] + a.shape[axis], b.start[axis] + b.shape[axis]);
+    a.start[axis] = std::max(a.start[axis], b.start[axis]);
+    a.shape[axis] = end - a.start[axis];
+    if (a.shape[axis] <= 0) return std::nullopt;
+  }
+  return a;
+}
+
+// `index` as seen from `origin`.
+Shape RelativeTo(const Shape& origin, Shape index) {
+  for (size_t axis = 0; axis < index.size(); ++axis) index[axis] -= origin[axis];
+  return index;
+}
+
+// The part with index 0 at `start`, from depth `k` on.
+Matrices MatricesFrom(const OperandPart& part, const Shape& start, int64_t k) {
+  Matrices matrices = part.matrices;
+  matrices.view = matrices.view.From(start);
+  matrices.view.origin +=
+      (k - part.depth_begin) * matrices.depth_stride * matrices.view.element_bytes;
+  return matrices;
+}
+
+// The largest chunk of `shape` that has at most about `elements` elements, and needs at most so
+// many rows of the left operand and columns of the right one, counted across the batch.
+Shape LimitChunk(const Shape& shape, int64_t elements, int64_t left_lines, int64_t right_lines) {
+  const int m = static_cast<int>(shape.size()) - 2;
+  const int n = m + 1;
+  const auto side = [&](int axis, int64_t most) {
+    most = std::clamp<int64_t>(most, 1, kLongestGemmSide);
+    most = std::min(most, axis == m ? left_lines : right_lines);
+    return std::min(shape[axis], RoundDownIfAbove(most, kTensorCoreSide));
+  };
+  const int64_t least_rows = side(m, std::min(kPreferredRows, DivideUp(elements, kTensorCoreSide)));
+  const int64_t columns = side(n, elements / least_rows);
+  const int64_t rows = side(m, elements / columns);
+  Shape limit = LimitLeadingAxes(
+      shape, m, std::min({elements / (rows * columns), left_lines / rows, right_lines / columns}));
+  limit[m] = rows;
+  limit[n] = columns;
+  return limit;
+}
+
 }  // namespace
 
 DType MultipliedType(DType left, DType right, int architecture) {
@@ -94,64 +140,86 @@ DType MultipliedType(DType left, DType right, int architecture) {
   return left;
 }
 
-Multiplier::Multiplier(const LaunchContext& launch, const Shape& shape, int64_t depth,
-                       Matrices left, Matrices right, bool conservative)
+// Its methods are those of Multiplier, with indices that count from the start of box().
+class Multiplier::Piece {
+ public:
+  Piece(const LaunchContext& launch, const Box& box, int64_t depth, Matrices left, Matrices right,
+        bool adds, bool conservative);
+
+  const Box& box() const { return box_; }
+  bool CanWrite(const Matrices& target) const;
+  Shape ChunkLimit(int64_t elements) const;
+  absl::Status Multiply(const Box& chunk, const Matrices& target) const;
+
+ private:
+  struct Operand {
+    Matrices matrices;
+    int axis = 0;  // M or N
+    bool staged = false;
+  };
+
+  bool NeedsStaging(const Operand& operand) const;
+  // The operand for one chunk and one slice of K, in `copy` if it is staged.
+  absl::StatusOr<Matrices> Slice(const Operand& operand, const Box& chunk, int64_t first,
+                                 int64_t depth, DeviceMemory& copy) const;
+
+  const LaunchContext& launch_;
+  const Box box_;
+  const int64_t depth_;
+  const int64_t slice_depth_;
+  // Whether the target already holds the sums over earlier parts of K.
+  const bool adds_;
+  const bool conservative_;
+  const DType dtype_;
+  Operand left_;
+  Operand right_;
+};
+
+Multiplier::Piece::Piece(const LaunchContext& launch, const Box& box, int64_t depth, Matrices left,
+                         Matrices right, bool adds, bool conservative)
     : launch_(launch),
-      shape_(shape),
+      box_(box),
       depth_(depth),
       slice_depth_(std::min(depth_, launch.gpu.tuning().slice_depth)),
+      adds_(adds),
       conservative_(conservative),
       dtype_(conservative
                  ? DType::kF32
                  : MultipliedType(left.dtype, right.dtype, launch.gpu.properties().architecture)),
-      left_{std::move(left), static_cast<int>(shape.size()) - 2},
-      right_{std::move(right), static_cast<int>(shape.size()) - 1} {
+      left_{std::move(left), static_cast<int>(box.shape.size()) - 2},
+      right_{std::move(right), static_cast<int>(box.shape.size()) - 1} {
   left_.staged = NeedsStaging(left_);
   right_.staged = NeedsStaging(right_);
 }
 
-bool Multiplier::NeedsStaging(const Operand& operand) const {
+bool Multiplier::Piece::NeedsStaging(const Operand& operand) const {
   const View& view = operand.matrices.view;
   return conservative_ || operand.matrices.dtype != dtype_ ||
-         HasBatchStrideBelow(view, shape_, 0) ||
-         !AnyLayout(std::min(shape_[operand.axis], kLongestGemmSide), slice_depth_,
+         HasBatchStrideBelow(view, box_.shape, 0) ||
+         !AnyLayout(std::min(box_.shape[operand.axis], kLongestGemmSide), slice_depth_,
                     view.strides[operand.axis], operand.matrices.depth_stride);
 }
 
-bool Multiplier::CanWrite(const Matrices& target) const {
+bool Multiplier::Piece::CanWrite(const Matrices& target) const {
   const bool rounds_once =
-      target.dtype == DType::kF32 || (target.dtype == dtype_ && depth_ == slice_depth_);
+      target.dtype == DType::kF32 || (target.dtype == dtype_ && depth_ == slice_depth_ && !adds_);
   const Shape& strides = target.view.strides;
-  return !conservative_ && rounds_once && !HasBatchStrideBelow(target.view, shape_, 1) &&
-         ColumnMajorLayout(shape_[right_.axis], shape_[left_.axis], strides[right_.axis],
+  return !conservative_ && rounds_once && !HasBatchStrideBelow(target.view, box_.shape, 1) &&
+         ColumnMajorLayout(box_.shape[right_.axis], box_.shape[left_.axis], strides[right_.axis],
                            strides[left_.axis]);
 }
 
-Shape Multiplier::ChunkLimit(int64_t elements) const {
+Shape Multiplier::Piece::ChunkLimit(int64_t elements) const {
   // Bounds a staged copy of an operand to about twice `chunk_elements`.
   const int64_t staged_lines =
       DivideUp(2 * launch_.gpu.tuning().chunk_elements, RoundUp(slice_depth_, kernel::kGroup));
-  const auto side = [&](const Operand& operand, int64_t most) {
-    most = std::clamp<int64_t>(most, 1, kLongestGemmSide);
-    if (operand.staged) most = std::min(most, staged_lines);
-    return std::min(shape_[operand.axis], RoundDownIfAbove(most, kTensorCoreSide));
-  };
-  const int64_t least_rows =
-      side(left_, std::min(kPreferredRows, DivideUp(elements, kTensorCoreSide)));
-  const int64_t columns = side(right_, elements / least_rows);
-  const int64_t rows = side(left_, elements / columns);
-  int64_t batches = elements / (rows * columns);
-  if (left_.staged) batches = std::min(batches, staged_lines / rows);
-  if (right_.staged) batches = std::min(batches, staged_lines / columns);
-
-  Shape limit = LimitLeadingAxes(shape_, left_.axis, batches);
-  limit[left_.axis] = rows;
-  limit[right_.axis] = columns;
-  return limit;
+  return LimitChunk(box_.shape, elements, left_.staged ? staged_lines : kMaxElements,
+                    right_.staged ? staged_lines : kMaxElements);
 }
 
-absl::StatusOr<Matrices> Multiplier::Slice(const Operand& operand, const Box& chunk, int64_t first,
-                                           int64_t depth, DeviceMemory& copy) const {
+absl::StatusOr<Matrices> Multiplier::Piece::Slice(const Operand& operand, const Box& chunk,
+                                                  int64_t first, int64_t depth,
+                                                  DeviceMemory& copy) const {
   const int64_t depth_stride = operand.matrices.depth_stride;
   View source = operand.matrices.view.From(chunk.start);
   source.origin += first * depth_stride * source.element_bytes;
@@ -187,13 +255,13 @@ absl::StatusOr<Matrices> Multiplier::Slice(const Operand& operand, const Box& ch
   return Matrices{staged, dtype_, target.strides[depth_axis]};
 }
 
-absl::Status Multiplier::Multiply(const Box& chunk, const Matrices& target) const {
+absl::Status Multiplier::Piece::Multiply(const Box& chunk, const Matrices& target) const {
   Gemm gemm;
   gemm.a.dtype = gemm.b.dtype = dtype_;
   gemm.d.dtype = target.dtype;
   for (int64_t first = 0; first < depth_; first += slice_depth_) {
     gemm.k = std::min(slice_depth_, depth_ - first);
-    gemm.add_to_d = first > 0;
+    gemm.add_to_d = adds_ || first > 0;
     DeviceMemory left_copy;
     DeviceMemory right_copy;
     HP_ASSIGN_OR_RETURN(const Matrices left, Slice(left_, chunk, first, gemm.k, left_copy));
@@ -201,6 +269,56 @@ absl::Status Multiplier::Multiply(const Box& chunk, const Matrices& target) cons
     HP_RETURN_IF_ERROR(MultiplyBatches(
         launch_, chunk.shape,
         {left.view, right.view, target.view, left.depth_stride, right.depth_stride}, gemm));
+  }
+  return absl::OkStatus();
+}
+
+Multiplier::Multiplier(const LaunchContext& launch, const Shape& shape, int64_t depth,
+                       Matrices left, Matrices right, bool conservative)
+    : shape_(shape) {
+  pieces_.emplace_back(launch, Box{Shape(shape.size(), 0), shape}, depth, std::move(left),
+                       std::move(right), /*adds=*/false, conservative);
+}
+
+Multiplier::Multiplier(const LaunchContext& launch, const Shape& shape,
+                       std::span<const OperandPart> left, std::span<const OperandPart> right,
+                       bool conservative)
+    : shape_(shape) {
+  for (const OperandPart& a : left) {
+    for (const OperandPart& b : right) {
+      const int64_t begin = std::max(a.depth_begin, b.depth_begin);
+      const int64_t end = std::min(a.depth_end, b.depth_end);
+      const std::optional<Box> box = Intersection(a.box, b.box);
+      if (!box || begin >= end) continue;
+      pieces_.emplace_back(launch, *box, end - begin, MatricesFrom(a, box->start, begin),
+                           MatricesFrom(b, box->start, begin), /*adds=*/begin > 0, conservative);
+    }
+  }
+}
+
+Multiplier::Multiplier(const Multiplier&) = default;
+Multiplier::~Multiplier() = default;
+
+bool Multiplier::CanWrite(const Matrices& target) const {
+  return std::ranges::all_of(pieces_, [&](const Piece& piece) { return piece.CanWrite(target); });
+}
+
+Shape Multiplier::ChunkLimit(int64_t elements) const {
+  if (pieces_.size() == 1) return pieces_.front().ChunkLimit(elements);
+  return LimitChunk(shape_, elements, kMaxElements, kMaxElements);
+}
+
+absl::Status Multiplier::Multiply(const Box& chunk, const Matrices& target) const {
+  if (pieces_.size() == 1) return pieces_.front().Multiply(chunk, target);
+  for (const Piece& piece : pieces_) {
+    const std::optional<Box> shared = Intersection(chunk, piece.box());
+    if (!shared) continue;
+    // Each piece bounds its own staged copies, so that one odd part does not shrink every chunk.
+    HP_RETURN_IF_ERROR(ForEachChunk(shared->shape, piece.ChunkLimit(kMaxElements), [&](Box box) {
+      for (size_t axis = 0; axis < box.start.size(); ++axis) box.start[axis] += shared->start[axis];
+      return piece.Multiply({RelativeTo(piece.box().start, box.start), box.shape},
+                            {target.view.From(RelativeTo(chunk.start, box.start)), target.dtype});
+    }));
   }
   return absl::OkStatus();
 }

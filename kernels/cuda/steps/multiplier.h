@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "kernels/cuda/steps/launch.h"
@@ -19,6 +21,16 @@ struct Matrices {
 // bf16; otherwise they are widened to f32.
 DType MultipliedType(DType left, DType right, int architecture);
 
+// The elements of an operand that are in one buffer: those that a part of the result needs, for a
+// range of K.
+struct OperandPart {
+  // Has the whole box's first element at index 0, and starts at depth `depth_begin`.
+  Matrices matrices;
+  Box box;
+  int64_t depth_begin = 0;
+  int64_t depth_end = 0;
+};
+
 // Queues the product for one box of a step. An operand whose type or strides cuBLASLt cannot take
 // is staged: copied to dense scratch, a chunk at a time.
 class Multiplier {
@@ -27,6 +39,11 @@ class Multiplier {
   // algorithm on every GPU.
   Multiplier(const LaunchContext& launch, const Shape& shape, int64_t depth, Matrices left,
              Matrices right, bool conservative);
+  // For concats. Each list covers the box and K once, and is in the order of K.
+  Multiplier(const LaunchContext& launch, const Shape& shape, std::span<const OperandPart> left,
+             std::span<const OperandPart> right, bool conservative);
+  Multiplier(const Multiplier&);
+  ~Multiplier();
 
   // Whether cuBLASLt can write the result directly to `target`, with no epilogue kernel.
   bool CanWrite(const Matrices& target) const;
@@ -37,25 +54,11 @@ class Multiplier {
   absl::Status Multiply(const Box& chunk, const Matrices& target) const;
 
  private:
-  struct Operand {
-    Matrices matrices;
-    int axis = 0;  // M or N
-    bool staged = false;
-  };
+  // The product of one part of each operand, where the two meet.
+  class Piece;
 
-  bool NeedsStaging(const Operand& operand) const;
-  // The operand for one chunk and one slice of K, in `copy` if it is staged.
-  absl::StatusOr<Matrices> Slice(const Operand& operand, const Box& chunk, int64_t first,
-                                 int64_t depth, DeviceMemory& copy) const;
-
-  const LaunchContext& launch_;
   const Shape shape_;
-  const int64_t depth_;
-  const int64_t slice_depth_;
-  const bool conservative_;
-  const DType dtype_;
-  Operand left_;
-  Operand right_;
+  std::vector<Piece> pieces_;
 };
 
 }  // namespace halfpipe::cuda

@@ -2,6 +2,7 @@
 // no epilogue, cuBLASLt writes the result itself.
 #include "kernels/cuda/steps/product_step.h"
 
+#include <algorithm>
 #include <optional>
 #include <vector>
 
@@ -16,6 +17,27 @@ std::optional<int> PlainStore(const Tape& tape) {
   const bool is_plain =
       tape.size() == 2 && tape.front().kind == Instruction::Kind::kReceive && IsFloat(store.dtype);
   return is_plain ? std::optional(store.argument) : std::nullopt;
+}
+
+// The parts of an operand that a box of this `shape` reads.
+std::vector<OperandPart> PartsOf(const StepContext& context, const ProductStep::Factor& factor,
+                                 const Shape& shape, std::span<const View> views) {
+  std::vector<OperandPart> parts;
+  for (const ProductStep::Part& part : factor) {
+    Box box{Shape(shape.size(), 0), shape};
+    if (const std::optional<Window>& window = context.nest.accesses[part.access].window) {
+      const size_t axis = context.nest.SeamAxis(*window);
+      const int64_t first = views[window->position].origin;
+      box.start[axis] = std::max<int64_t>(window->begin - first, 0);
+      box.shape[axis] = std::min(window->end - first, shape[axis]) - box.start[axis];
+      if (box.shape[axis] <= 0) continue;
+    }
+    parts.push_back({{views[part.access], context.TypeOf(part.access), part.depth_stride},
+                     box,
+                     part.depth_begin,
+                     part.depth_end});
+  }
+  return parts;
 }
 
 class ProductKernel final : public StepKernel {
@@ -70,8 +92,12 @@ Work WorkOfProduct(const StepContext& context, const ProductStep& product, const
   constexpr double kMultiplyAddsPerElement = 2048;
   const double multiply_adds =
       static_cast<double>(context.nest.elements()) * static_cast<double>(product.depth);
-  const DType left = context.TypeOf(product.left.access);
-  const bool on_tensor_cores = IsHalf(left) && left == context.TypeOf(product.right.access);
+  const DType dtype = context.TypeOf(product.left.front().access);
+  const auto is_alike = [&](const ProductStep::Part& part) {
+    return context.TypeOf(part.access) == dtype;
+  };
+  const bool on_tensor_cores = IsHalf(dtype) && std::ranges::all_of(product.left, is_alike) &&
+                               std::ranges::all_of(product.right, is_alike);
   Work work = tape.work(product.depth);
   work.map_elements += multiply_adds / kMultiplyAddsPerElement;
   (on_tensor_cores ? work.tensor_core_flops : work.other_flops) += 2 * multiply_adds;
@@ -82,13 +108,11 @@ absl::Status WithMultiplier(const LaunchContext& launch, const StepContext& cont
                             const ProductStep& product, const Shape& shape,
                             std::span<const View> views,
                             absl::FunctionRef<absl::Status(const Multiplier&)> enqueue) {
-  const auto operand = [&](const ProductStep::Factor& factor) {
-    return Matrices{views[factor.access], context.TypeOf(factor.access), factor.depth_stride};
-  };
+  const std::vector<OperandPart> left = PartsOf(context, product.left, shape, views);
+  const std::vector<OperandPart> right = PartsOf(context, product.right, shape, views);
   absl::Status status;
   for (const bool conservative : {false, true}) {
-    status = enqueue(Multiplier(launch, shape, product.depth, operand(product.left),
-                                operand(product.right), conservative));
+    status = enqueue(Multiplier(launch, shape, left, right, conservative));
     if (!absl::IsUnimplemented(status)) return status;
   }
   // To a gRPC client, UNIMPLEMENTED would say that the method does not exist.

@@ -2,6 +2,7 @@
 #include "kernels/cuda/steps/tape_step.h"
 
 #include <algorithm>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -28,6 +29,20 @@ Tape ThroughMemory(const LoopNest& nest) {
   return tape;
 }
 
+std::vector<Concat> ConcatsOf(const StepContext& context) {
+  std::vector<Concat> concats;
+  for (const int index : context.nest.InstructionsOf(Instruction::Kind::kLoadParts)) {
+    Concat& concat = concats.emplace_back();
+    concat.position = context.nest.tape[index].argument;
+    for (const int access : context.nest.PartsAt(concat.position)) {
+      const auto type = std::ranges::find(concat.types, context.TypeOf(access));
+      concat.parts.push_back({access, static_cast<int>(type - concat.types.begin())});
+      if (type == concat.types.end()) concat.types.push_back(context.TypeOf(access));
+    }
+  }
+  return concats;
+}
+
 class TapeOnlyKernel final : public StepKernel {
  public:
   explicit TapeOnlyKernel(const StepContext& context) : tape_(context) {}
@@ -50,7 +65,8 @@ class TapeOnlyKernel final : public StepKernel {
 StepTape::StepTape(const StepContext& context)
     : context_(context),
       kernel_(MakeTapeKernel(ThroughMemory(context.nest),
-                             static_cast<int>(context.nest.shape.size()), context.nest.row_rank)) {}
+                             static_cast<int>(context.nest.shape.size()), context.nest.row_rank,
+                             ConcatsOf(context))) {}
 
 Work StepTape::work(int64_t reads_per_element) const {
   const auto elements = static_cast<double>(context_.nest.elements());
@@ -74,6 +90,10 @@ absl::Status StepTape::Launch(const LaunchContext& launch, const Box& chunk,
                               std::span<const View> views, const View& received,
                               const View& yielded) const {
   std::vector<View> all = ViewsFrom(views, chunk.start);
+  for (size_t index = 0; index < context_.nest.accesses.size(); ++index) {
+    const std::optional<Window>& window = context_.nest.accesses[index].window;
+    if (window) all[index].window_end = window->end;
+  }
   all.insert(all.end(), {received, yielded});
   for (View& view : std::span(all).last(2)) view.strides.resize(chunk.shape.size());
   return LaunchTape(launch, kernel_, chunk.shape, all, context_.nest.constants);
