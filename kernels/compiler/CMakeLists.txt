@@ -37,5 +37,5 @@ halfpipe_test(language
           expand/language_test.cc expand/updates_test.cc testing/examples.cc
   DEPS halfpipe_language_testing absl::str_format)
 halfpipe_test(plan
-  SOURCES planner/plan_cache_test.cc planner/plan_test.cc
+  SOURCES planner/plan_cache_test.cc planner/plan_test.cc planner/state_test.cc
   DEPS halfpipe_plan halfpipe_language_testing)

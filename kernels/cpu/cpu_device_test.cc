@@ -205,7 +205,8 @@ TEST(Cpu, ALongTapeMakesForSmallTiles) {
         MakeJob(absl::Substitute(pattern, "for i in range(200):\n  e = asinh(e) + 1"), inputs)
             .value();
     CompileMeter meter;
-    const cpu::LoweredPlan lowered = cpu::Lower(*job.plan, /*threads=*/1, {}, meter).value();
+    const cpu::LoweredPlan lowered =
+        cpu::Lower(*job.plan, /*base=*/nullptr, /*threads=*/1, {}, meter).value();
     for (size_t stage = 0; stage < lowered.stages.size(); ++stage) {
       for (const auto& [kernel, pass, step_rows] : lowered.stages[stage].passes) {
         const int64_t tiles =
@@ -219,7 +220,7 @@ TEST(Cpu, ALongTapeMakesForSmallTiles) {
 TEST(Cpu, ManyThreadsDoNotMakeAJobBriefForOne) {
   const Job job = MakeJob("y = x + 1", {{"x", RandomReals({kF32, {700000}}, 1)}}).value();
   CompileMeter meter;
-  const double alone = cpu::Lower(*job.plan, /*threads=*/1, {}, meter)->seconds;
+  const double alone = cpu::Lower(*job.plan, /*base=*/nullptr, /*threads=*/1, {}, meter)->seconds;
   const Device::Estimate shared = MakeCpuDevice(64)->EstimateJob(job);
   EXPECT_LT(shared.seconds, alone / 8);
   EXPECT_DOUBLE_EQ(shared.one_thread_seconds, alone);

@@ -7,7 +7,9 @@ if(HALFPIPE_BUILD_TESTS)
   halfpipe_library(runtime_testing
     SOURCES testing/jobs.cc
     PUBLIC halfpipe_runtime halfpipe_language_testing GTest::gmock)
-  halfpipe_suite(device_suite SOURCES testing/device_suite.cc PUBLIC halfpipe_runtime_testing)
+  halfpipe_suite(device_suite
+    SOURCES testing/device_suite.cc testing/gather_suite.cc testing/resize_suite.cc
+    PUBLIC halfpipe_runtime_testing)
   halfpipe_suite(guard_suite
     SOURCES testing/guard_suite.cc testing/heap_counter.cc testing/long_compiles.cc
     PUBLIC halfpipe_runtime GTest::gtest)

@@ -61,6 +61,58 @@ TEST_F(PlanCacheTest, OnlyResidentsThatTheProgramAskedAboutMatter) {
   EXPECT_EQ(CodeOf("net.0.w"), absl::StatusCode::kNotFound);
 }
 
+TEST_F(PlanCacheTest, ANewSizeNeedsNoCompile) {
+  const auto first = Get("a = net.0.w * 2; b = sum(x) / x.shape[0]; return a, b");
+  for (int64_t size = 5; size < 500; ++size) {
+    inputs_["x"].shape = {size};
+    const auto plan =
+        cache_.Find("a = net.0.w * 2; b = sum(x) / x.shape[0]; return a, b", inputs_, residents_);
+    ASSERT_NE(plan, nullptr);
+    ASSERT_EQ(plan->base, first);
+    ASSERT_EQ(plan->own_steps.size(), 1) << "the step for `a` is shared";
+    ASSERT_EQ(plan->own_steps[0].elements(), size);
+  }
+  EXPECT_EQ(cache_.stats().misses, 1);
+  EXPECT_LE(cache_.stats().bytes, 1 << 18);
+}
+
+TEST_F(PlanCacheTest, ASizeThatTheCompileReliedOnIsGuarded) {
+  const char* text = "y = 0\nfor i in range(x.shape[0]): y = y + x[i]\ny = y + x[3]";
+  Get(text);
+  inputs_["x"].shape = {6};
+  EXPECT_EQ(Get(text)->flops(), 7);
+  inputs_["x"].shape = {3};
+  EXPECT_EQ(CodeOf(text), absl::StatusCode::kInvalidArgument);
+  EXPECT_EQ(cache_.stats().resized, 0);
+}
+
+TEST_F(PlanCacheTest, ASizeThatWouldOverflowIsRefusedAsInACompile) {
+  const char* text = "x[:, None] * x";
+  Get(text);
+  inputs_["x"].shape = {int64_t{1} << 33};
+  EXPECT_EQ(CodeOf(text), absl::StatusCode::kInvalidArgument);
+}
+
+TEST_F(PlanCacheTest, AResidentThatIsSeenToGrowBecomesSymbolic) {
+  for (int i = 0; i < 20; ++i) residents_.types[absl::StrCat("net.", i, ".w")] = {DType::kF16, {4}};
+  for (int64_t size = 30; size < 40; ++size) {
+    residents_.types["net.19.w"].shape = {size};
+    const auto plan = Get("y = x\nfor i in range(19): y += net[i].w\ny = sum(y) + net.19.w");
+    EXPECT_EQ(plan->outputs[0].type.elements(), size);
+  }
+  EXPECT_EQ(cache_.stats().misses, 2);
+}
+
+TEST_F(PlanCacheTest, WhatIsStoredIsPartOfTheKey) {
+  const char* text = "y = concat([net.0.w, x])";
+  EXPECT_EQ(Get(text)->outputs[0].prefix, kNoBuffer);
+  for (const int64_t size : {4, 9, 12}) {
+    residents_.types["net.0.w"].shape = {size};
+    const auto plan = cache_.GetOrCompile(text, inputs_, residents_, nullptr, {.outputs = {"y"}});
+    EXPECT_EQ(plan.value()->outputs[0].prefix_elements, size);
+  }
+}
+
 TEST_F(PlanCacheTest, APrefixThatBecomesATensorChangesTheMeaning) {
   Get("net[0].w");
   residents_.types["net"] = {DType::kF16, {3}};

@@ -121,7 +121,8 @@ class Generator {
     }
     for (int attempt = 0; attempt < 2; ++attempt) {
       Term other = Any();
-      if (language::BroadcastShapes(SymType::Of(x.type).shape, SymType::Of(other.type).shape)) return other;
+      if (language::BroadcastShapes(SymType::Of(x.type).shape, SymType::Of(other.type).shape))
+        return other;
     }
     Shape shape = x.type.shape;
     if (!shape.empty() && OneIn(2)) shape.erase(shape.begin(), shape.begin() + AnyAxis(x));

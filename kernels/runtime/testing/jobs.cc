@@ -22,10 +22,15 @@ Tensor Drawn(const TensorType& type, uint64_t seed, Draw draw) {
 
 }  // namespace
 
-absl::StatusOr<Job> MakeJob(absl::string_view text, const NamedTensors& inputs, Delivery delivery) {
+absl::StatusOr<Job> MakeJob(absl::string_view text, const NamedTensors& inputs, Delivery delivery,
+                            const Tactics& tactics) {
   HP_ASSIGN_OR_RETURN(Graph graph, Compile(text, {}, FakeResidents(TypesOf(inputs))));
-  Job job{.plan = std::make_shared<Plan>(MakePlan(std::move(graph)))};
-  for (const Tensor& tensor : BindTensors(job.plan->bindings, {}, inputs)) {
+  return MakeJob(std::make_shared<Plan>(MakePlan(std::move(graph), tactics)), inputs, delivery);
+}
+
+Job MakeJob(std::shared_ptr<const Plan> plan, const NamedTensors& inputs, Delivery delivery) {
+  Job job{.plan = std::move(plan)};
+  for (const Tensor& tensor : BindTensors(job.plan->bindings, inputs, inputs)) {
     job.arguments.push_back({.handle = TensorHandle(tensor)});
   }
   job.deliveries.assign(job.plan->outputs.size(), delivery);
@@ -33,8 +38,13 @@ absl::StatusOr<Job> MakeJob(absl::string_view text, const NamedTensors& inputs, 
 }
 
 absl::StatusOr<NamedTensors> RunProgram(Device& device, absl::string_view text,
-                                        const NamedTensors& inputs, Delivery delivery) {
-  HP_ASSIGN_OR_RETURN(const Job job, MakeJob(text, inputs, delivery));
+                                        const NamedTensors& inputs, Delivery delivery,
+                                        const Tactics& tactics) {
+  HP_ASSIGN_OR_RETURN(const Job job, MakeJob(text, inputs, delivery, tactics));
+  return RunJob(device, job);
+}
+
+absl::StatusOr<NamedTensors> RunJob(Device& device, const Job& job) {
   HP_ASSIGN_OR_RETURN(const std::vector<Tensor> outputs,
                       RunToEnd(device, job, device.description().parallelism));
   NamedTensors named;

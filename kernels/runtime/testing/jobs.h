@@ -2,21 +2,29 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
+#include "kernels/compiler/planner/tactics.h"
 #include "kernels/compiler/testing/interpret.h"
 #include "kernels/runtime/device.h"
 
 namespace halfpipe {
 
 absl::StatusOr<Job> MakeJob(absl::string_view text, const NamedTensors& inputs,
-                            Delivery delivery = Delivery::kKeep);
+                            Delivery delivery = Delivery::kKeep, const Tactics& tactics = {});
 
-// Runs on as many threads as the device can use.
+// `inputs` has a tensor for each binding of the plan.
+Job MakeJob(std::shared_ptr<const Plan> plan, const NamedTensors& inputs,
+            Delivery delivery = Delivery::kKeep);
+
+// Both run on as many threads as the device can use.
+absl::StatusOr<NamedTensors> RunJob(Device& device, const Job& job);
 absl::StatusOr<NamedTensors> RunProgram(Device& device, absl::string_view text,
                                         const NamedTensors& inputs = {},
-                                        Delivery delivery = Delivery::kKeep);
+                                        Delivery delivery = Delivery::kKeep,
+                                        const Tactics& tactics = {});
 
 // Whole numbers from -`most` to `most`, whose sums are exact in any order.
 Tensor RandomIntegers(const TensorType& type, uint64_t seed, int most = 3);
