@@ -21,6 +21,7 @@ LAYERS = (
     "kernels/simd/attention/",
     "kernels/compiler/",
     "kernels/compiler/syntax/",
+    "kernels/compiler/sizes/",
     "kernels/compiler/graph/",
     "kernels/compiler/functions/",
     "kernels/compiler/expand/",
