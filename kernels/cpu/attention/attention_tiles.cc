@@ -53,14 +53,14 @@ AttentionTiles::AttentionTiles(const AttentionSize& size)
 
 double AttentionTiles::seconds() const {
   return static_cast<double>(size_.rows) *
-         (size_.mean_visible_keys * SecondsPerKey() + SecondsToFinishRow());
+         (size_.mean_visible_keys * SecondsPerKey() + SecondsPerRow());
 }
 
 Grid AttentionTiles::ForSummarizing(const Share& share, int64_t round) const {
   const Rect area = AreaOf(share, round);
   const double keys =
       std::min(size_.mean_visible_keys, static_cast<double>(area.columns * kBlockKeys));
-  const double row_seconds = keys * SecondsPerKey() + SecondsToFinishRow();
+  const double row_seconds = keys * SecondsPerKey() + SecondsPerRow();
   const double of_worker = row_seconds * static_cast<double>(area.rows) / share.workers;
   const double tile_seconds = std::clamp(of_worker / (share.workers > 1 ? kBalancingTiles : 1),
                                          kLeastTileSeconds, kAmpleTileSeconds);
@@ -84,7 +84,7 @@ Grid AttentionTiles::ForMerging(const Share& share, int64_t round) const {
   constexpr double kSecondsPerMergedFloat = 1.5e-10;
   const Rect area = AreaOf(share, round);
   const auto floats = static_cast<double>(area.columns * simd::Summaries::PitchFor(size_.width));
-  const double row_seconds = floats * kSecondsPerMergedFloat + SecondsToFinishRow();
+  const double row_seconds = floats * kSecondsPerMergedFloat + SecondsPerRow();
   const double tile_seconds =
       std::clamp(row_seconds * static_cast<double>(area.rows) / share.workers, kLeastTileSeconds,
                  kAmpleTileSeconds);
@@ -98,9 +98,11 @@ double AttentionTiles::SecondsPerKey() const {
           kFeaturesPerWeight);
 }
 
-double AttentionTiles::SecondsToFinishRow() const {
+double AttentionTiles::SecondsPerRow() const {
   constexpr double kSecondsPerRow = 40e-9;
-  return kSecondsPerRow + static_cast<double>(size_.width) * size_.tape_seconds;
+  constexpr double kSecondsPerSet = 400e-9;
+  return kSecondsPerRow + kSecondsPerSet / static_cast<double>(set_rows_) +
+         static_cast<double>(size_.width) * size_.tape_seconds;
 }
 
 Rect AttentionTiles::AreaOf(const Share& share, int64_t round) const {

@@ -42,8 +42,9 @@ class AttentionTiles {
   Grid ForMerging(const Share& share, int64_t round) const;
 
  private:
+  // A row costs the first for each key that it sees, and the second once.
   double SecondsPerKey() const;
-  double SecondsToFinishRow() const;
+  double SecondsPerRow() const;
   Rect AreaOf(const Share& share, int64_t round) const;
   // Cuts `area` into tiles of at most about `rows` rows and `blocks` blocks.
   Grid Cut(Rect area, int64_t rows, int64_t blocks) const;

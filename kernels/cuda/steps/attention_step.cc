@@ -197,14 +197,15 @@ class AttentionKernel final : public StepKernel {
                          {keys.ViewIn(views, keys.span().position_stride),
                           context_.TypeOf(keys.span().access), keys.span().feature_stride}));
 
-    View mask;
+    const View unused{.strides = Shape(shape.size(), 0)};
+    View mask = unused;
     if (step_.mask) {
       mask = views[step_.mask->access];
       mask.origin += first * step_.mask->position_stride * mask.element_bytes;
       mask.strides.back() = step_.mask->position_stride;
     }
-    const View position{.origin = first, .strides = WithColumns(Shape(shape.size(), 0), 1)};
-    const View last_key = step_.last_key ? views[*step_.last_key] : View();
+    const View position{.origin = first, .strides = WithColumns(unused.strides, 1)};
+    const View last_key = step_.last_key ? views[*step_.last_key] : unused;
     // The weights stay f32: values that are stored in 16 bits may be f32 in the program.
     HP_ASSIGN_OR_RETURN(ScratchArray weights, ScratchArray::Make(launch, DType::kF32, scores));
     HP_ASSIGN_OR_RETURN(KeySummary summary, KeySummary::WithoutValues(launch, shape));

@@ -51,9 +51,11 @@ TEST_F(GpuAttentionTest, HoldsNoMatrixOfScoresAndSkipsHiddenChunks) {
   constexpr int64_t kTokens = 256;
   const auto gpu = fake::OpenGpu(0, {.chunk_elements = 2048});
   const NamedTensors inputs = AttentionInputs(kTokens, kTokens);
+  // Most of the peak is the streams' workspace.
+  const fake::Counts small = RunAndCheck(*gpu, kCausal, AttentionInputs(2, 2));
   const fake::Counts full = RunAndCheck(*gpu, "y = f32(attention(q, k, v))", inputs);
   const fake::Counts causal = RunAndCheck(*gpu, kCausal, inputs);
-  EXPECT_LT(full.peak_bytes, kTokens * kTokens * SizeOf(DType::kF32) / 2);
+  EXPECT_LT(full.peak_bytes - small.peak_bytes, kTokens * kTokens * SizeOf(DType::kF32) / 2);
   EXPECT_LT(causal.products, full.products * 2 / 3);
 }
 
