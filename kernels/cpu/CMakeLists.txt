@@ -14,7 +14,7 @@ set_source_files_properties(tape/walk.cc PROPERTIES COMPILE_OPTIONS -ftree-vecto
 
 halfpipe_test(cpu
   SOURCES cpu_device_test.cc strategy_test.cc $<TARGET_OBJECTS:halfpipe_device_suite>
-          attention/attention_test.cc
+          attention_test.cc
   DEPS halfpipe_cpu halfpipe_runtime_testing halfpipe_simd)
 halfpipe_test(cpu_guard
   SOURCES guard_test.cc $<TARGET_OBJECTS:halfpipe_guard_suite>

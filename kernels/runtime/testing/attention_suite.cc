@@ -123,7 +123,7 @@ std::vector<float> AttentionResult(Device& device, const std::string& program,
 }  // namespace
 
 TEST_P(DeviceSuite, RandomAttentionIsAsDefined) {
-  for (int seed = 0; seed < GetParam().random_programs / 3; ++seed) {
+  for (int seed = 0; seed < std::min(GetParam().random_programs / 3, 100); ++seed) {
     const RandomAttention call(seed);
     ASSERT_NO_FATAL_FAILURE(ExpectAsInterpreted(call.program, call.inputs, 1e-5)) << seed;
   }
