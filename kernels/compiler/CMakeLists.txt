@@ -33,7 +33,8 @@ if(HALFPIPE_BUILD_TESTS)
 endif()
 
 halfpipe_test(language
-  SOURCES expand/compile_test.cc expand/errors_test.cc expand/hints_test.cc expand/integers_test.cc
+  SOURCES expand/attention_test.cc expand/compile_test.cc expand/errors_test.cc expand/hints_test.cc
+          expand/integers_test.cc
           expand/language_test.cc expand/updates_test.cc testing/examples.cc
   DEPS halfpipe_language_testing absl::str_format)
 halfpipe_test(plan
