@@ -93,7 +93,6 @@ std::vector<Builtin> CompositeBuiltins() {
       {"log_softmax", {"x", "axis"}, {last}, LogSoftmax},
       {"layer_norm", {"x", "weight", "bias", "eps"}, {Value(Constant(1e-5))}, LayerNorm},
       {"rms_norm", {"x", "weight", "eps"}, {Value(Constant(1e-6))}, RmsNorm},
-      {"attention", {"q", "k", "v", "mask", "causal", "scale"}, {none, no, none}, Attention},
       {"topk", {"x", "k"}, {}, TopK},
       {"reshape", {"x", "shape"}, {}, Reshape},
       {"transpose", {"x", "axes"}, {none}, Transpose},
@@ -121,6 +120,10 @@ std::vector<Builtin> MakeBuiltins() {
     return Where(graph, arguments[0], arguments[1], arguments[2]);
   };
   builtins.push_back({"where", {"condition", "a", "b"}, {}, where});
+  builtins.push_back({"attention",
+                      {"q", "k", "v", "mask", "causal", "scale"},
+                      {Value(), Value(Constant(false)), Value()},
+                      Attention});
   for (const DType dtype : kAllDTypes) {
     const auto cast = [dtype](GraphBuilder& graph, Arguments arguments) -> absl::StatusOr<Value> {
       HP_ASSIGN_OR_RETURN(const NodeId node, Cast(graph, arguments[0], dtype));

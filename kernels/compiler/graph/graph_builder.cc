@@ -93,7 +93,7 @@ NodeId GraphBuilder::Iota(SymInt count) {
 NodeId GraphBuilder::View(NodeId x, const SymShape& shape, SymLayout layout) {
   HP_DCHECK(layout.strides.size() == shape.size());
   const Node& source = nodes_[x];
-  if (shape == source.type.shape && IsDense(shape, layout)) return x;
+  if (IsDense(shape, layout) && shape == source.type.shape) return x;
   const SymType type{source.type.dtype, shape};
   if (source.kind == NodeKind::kConstant) return FillWithBits(type, source.constant);
   const bool empty = type.elements() == 0;

@@ -29,23 +29,22 @@ double Plan::flops() const {
   return total;
 }
 
-int64_t Plan::tables_bytes() const {
-  int64_t bytes =
-      HeapBytes(bindings) + HeapBytes(literals) + HeapBytes(buffers) + HeapBytes(outputs);
+int64_t Plan::outline_bytes() const {
+  int64_t bytes = kBytes<Plan> + HeapBytes(stages) + HeapBytes(bindings) + HeapBytes(literals) +
+                  HeapBytes(buffers) + HeapBytes(outputs);
   for (const Binding& binding : bindings) bytes += std::ssize(binding.name) + kAllocationOverhead;
   for (const Output& output : outputs) bytes += std::ssize(output.name) + kAllocationOverhead;
   for (const Tensor& literal : literals) bytes += literal.bytes() + kLiteralOverheadBytes;
-  return bytes;
-}
-
-int64_t Plan::footprint_bytes() const {
-  int64_t bytes =
-      kBytes<Plan> + lowered_bytes + tables_bytes() + HeapBytes(stages) + HeapBytes(own_steps);
   for (const Buffer& buffer : buffers) bytes += HeapBytes(buffer.reads);
   for (const Stage& stage : stages) {
     bytes += HeapBytes(stage.steps) + HeapBytes(stage.cell_row_bytes) + HeapBytes(stage.inputs) +
              HeapBytes(stage.allocated) + HeapBytes(stage.released);
   }
+  return bytes;
+}
+
+int64_t Plan::footprint_bytes() const {
+  int64_t bytes = outline_bytes() + lowered_bytes + HeapBytes(own_steps);
   for (const Step& step : own_steps) bytes += step.heap_bytes();
   return bytes;
 }

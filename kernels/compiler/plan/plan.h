@@ -79,8 +79,8 @@ struct Plan {
 
   int kernel_count() const;
   double flops() const;
-  // The memory of the bindings, literals, buffers and outputs.
-  int64_t tables_bytes() const;
+  // The memory that the plan takes besides its steps and lowerings.
+  int64_t outline_bytes() const;
   // About how much memory the plan takes, with `lowered_bytes` and without `base`.
   int64_t footprint_bytes() const;
 };

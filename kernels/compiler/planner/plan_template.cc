@@ -4,6 +4,7 @@
 #include <functional>
 #include <utility>
 
+#include "kernels/base/check.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/compiler/planner/fuse/fuse.h"
 #include "kernels/compiler/planner/simplify/simplify.h"
@@ -103,19 +104,15 @@ absl::StatusOr<Plan> PlanTemplate::Instantiate(std::span<const int64_t> sizes,
   const auto differs = [&](const VariableStep& step) { return Differs(step, values); };
   const int64_t new_steps = std::ranges::count_if(variable_steps_, differs);
   const int step_count = base_->kernel_count();
-  meter.Hold(base_->tables_bytes() + new_steps * kBytes<Step>);
+  meter.Hold(base_->outline_bytes() + new_steps * kBytes<Step>);
   const MemoryCharge charge(meter, step_count * kBytes<StepList::value_type>);
   HP_RETURN_IF_ERROR(meter.Spend(0));
 
   Plan plan{.bindings = base_->bindings,
             .literals = base_->literals,
+            .buffers = base_->buffers,
             .outputs = base_->outputs,
             .base = base_};
-  plan.buffers.reserve(base_->buffers.size());
-  for (const Buffer& buffer : base_->buffers) {
-    plan.buffers.push_back(
-        {buffer.role, buffer.index, buffer.dtype, buffer.elements, buffer.is_output});
-  }
   for (const int index : variable_bindings_) {
     TensorType& type = plan.bindings[index].type;
     std::ranges::copy(sizes.first(type.shape.size()), type.shape.begin());
@@ -129,15 +126,35 @@ absl::StatusOr<Plan> PlanTemplate::Instantiate(std::span<const int64_t> sizes,
   for (const Stage& stage : base_->stages) {
     steps.insert(steps.end(), stage.steps.begin(), stage.steps.end());
   }
+  // A cache that gains a row changes no temporary, and so no stage.
+  bool same_stages =
+      std::ranges::equal(plan.buffers, base_->buffers, [](const Buffer& a, const Buffer& b) {
+        return a.role != Buffer::Role::kComputed || a.elements == b.elements;
+      });
   plan.own_steps.reserve(new_steps);
   for (const VariableStep& step : variable_steps_) {
     if (!differs(step)) continue;
     meter.Hold(step.pattern.heap_bytes());
     HP_RETURN_IF_ERROR(meter.Spend(2 * NanosecondsToScan(step.pattern.step)));
-    steps[step.position] =
-        plan.own_steps.emplace_back(StepTemplate(step.pattern).Instantiate(values));
+    const Step& made = plan.own_steps.emplace_back(StepTemplate(step.pattern).Instantiate(values));
+    same_stages = same_stages && StagesAlike(made, steps[step.position], plan.buffers);
+    steps[step.position] = made;
   }
-  HP_RETURN_IF_ERROR(ArrangeStages(steps, plan, meter));
+  if (!same_stages) {
+    for (Buffer& buffer : plan.buffers) {
+      buffer = {buffer.role, buffer.index, buffer.dtype, buffer.elements, buffer.is_output};
+    }
+    HP_RETURN_IF_ERROR(ArrangeStages(steps, plan, meter));
+    return plan;
+  }
+  plan.stages = base_->stages;
+  auto next = steps.begin();
+  for (Stage& stage : plan.stages) {
+    for (std::reference_wrapper<const Step>& step : stage.steps) step = *next++;
+  }
+  if (kDebugChecks) {
+    for (const Step& step : steps) step.Verify(plan.buffers);
+  }
   return plan;
 }
 

@@ -17,8 +17,8 @@
 namespace halfpipe {
 
 // It has the plan at the compile's own sizes, and what is needed to derive others from that. Only
-// the steps whose sizes differ are made anew, and fusion is not repeated. Stages are cut again,
-// since memory use depends on them.
+// the steps whose sizes differ are made anew, and fusion is not repeated. Stages are cut again
+// if a temporary changes its size, since memory use depends on them.
 class PlanTemplate {
  public:
   // Drops unused work, fuses the rest and groups it into stages, in time linear in the graph. It

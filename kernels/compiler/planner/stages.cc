@@ -96,7 +96,7 @@ absl::Status AssignCells(Stage& stage, std::vector<Buffer>& buffers, CompileMete
   const auto needs_cell = [&](BufferId id) {
     return id != kNoBuffer && buffers[id].band_local && !buffers[id].is_output;
   };
-  std::map<BufferId, const Step*> last_user;
+  absl::flat_hash_map<BufferId, const Step*> last_user;
   for (const Step& step : stage.steps) {
     HP_RETURN_IF_ERROR(meter.Spend(NanosecondsToScan(step)));
     for (const Access& access : step.accesses) {
@@ -185,6 +185,17 @@ absl::StatusOr<std::vector<int>> RunningOrder(const Plan& plan, CompileMeter& me
     }
   }
   return order;
+}
+
+bool StagesAlike(const Step& a, const Step& b, const std::vector<Buffer>& buffers) {
+  const auto alike = [&](const Access& in_a, const Access& in_b) {
+    if (in_a.buffer == kNoBuffer || buffers[in_a.buffer].role != Buffer::Role::kComputed)
+      return true;
+    return in_a.layout.strides == in_b.layout.strides &&
+           (!in_a.window || a.SeamAxis(*in_a.window) == b.SeamAxis(*in_b.window));
+  };
+  return a.shape == b.shape && a.row_rank == b.row_rank &&
+         std::ranges::equal(a.accesses, b.accesses, alike);
 }
 
 absl::Status ArrangeStages(StepSpan steps, Plan& plan, CompileMeter& meter) {

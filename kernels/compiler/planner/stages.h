@@ -9,7 +9,7 @@
 
 namespace halfpipe {
 
-// Both functions fail only if the meter does.
+// The first two functions fail only if the meter does.
 
 // The indices of the plan's own steps, in the order in which to run them.
 absl::StatusOr<std::vector<int>> RunningOrder(const Plan& plan, CompileMeter& meter);
@@ -17,5 +17,9 @@ absl::StatusOr<std::vector<int>> RunningOrder(const Plan& plan, CompileMeter& me
 // Fills in the stages of `plan`, and the readers, live ranges and cells of its buffers. `steps` are
 // in running order.
 absl::Status ArrangeStages(StepSpan steps, Plan& plan, CompileMeter& meter);
+
+// Whether ArrangeStages() treats two versions of a step alike, as it does if they differ only in
+// how they read bindings and literals.
+bool StagesAlike(const Step& a, const Step& b, const std::vector<Buffer>& buffers);
 
 }  // namespace halfpipe

@@ -77,6 +77,7 @@ TEST_P(DeviceSuite, ArithmeticOnSizesIsRightAtEverySize) {
            "y = reshape(x, [-1])[N:] + f16(N * 0.5) + (N > 9) + max(x) + N % 4",
            "a = mean(f32(x), axis=0); s, i = topk(x.T, 1 + N // 3); return a, s, i",
            "y = reshape(x[:N // 2 * 2], [2, -1, 6]).mT @ ones([N // 2, 3]) + x[i64([0, -1])][0, 0]",
+           "a = x[-1] * N; b = sum(concat([x, a[None]]), axis=0); y = (a @ b) * x[N // 2]",
            "y = where(arange(N)[:, None] >= arange(N), f32(x @ x.T), -N)",
        }) {
     PlanCache cache(1 << 24);

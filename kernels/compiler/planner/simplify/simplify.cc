@@ -137,7 +137,7 @@ class Simplifier {
     const Node& base = nodes_[operand];
     SymType type{base.type.dtype, shape};
     if (base.kind == NodeKind::kConstant) return Constant(type, base.constant, base.exact);
-    if (shape == base.type.shape && IsDense(shape, layout)) return operand;
+    if (IsDense(shape, layout) && shape == base.type.shape) return operand;
     return Intern({.kind = NodeKind::kView,
                    .type = std::move(type),
                    .exact = base.exact,
