@@ -242,12 +242,12 @@ struct OpInfo {
 
 inline constexpr std::array kOps = [] {
   using enum OpTrait;
-  const auto row = [](Op op, const char* id, std::string_view names, const char* signature,
-                      int cost, OpTrait traits, std::string_view integer = "kNone") {
+  const auto row = [](Op op, const char* id, const char* names, const char* signature, int cost,
+                      OpTrait traits, std::string_view integer = "kNone") {
     size_t length = 0;
-    while (length < names.size() && names[length] != ' ') ++length;
-    const absl::string_view name(names.data(), length);
-    const absl::string_view alias = length < names.size() ? names.data() + length + 1 : "";
+    while (names[length] != '\0' && names[length] != ' ') ++length;
+    const absl::string_view name(names, length);
+    const absl::string_view alias = names[length] == ' ' ? names + length + 1 : "";
     return OpInfo{op, id, name, alias, signature, cost, traits, integer != "kNone"};
   };
 #define HP_ROUNDED_ROW(Id, names, signature, cost, traits, real) \

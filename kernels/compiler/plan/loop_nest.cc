@@ -4,28 +4,12 @@
 #include <span>
 #include <utility>
 
-#include "kernels/compiler/compile_meter.h"
-
 namespace halfpipe {
-namespace {
-
-void EraseAxis(LoopNest& nest, size_t axis) {
-  nest.shape.erase(nest.shape.begin() + axis);
-  for (Access& access : nest.accesses) {
-    access.layout.strides.erase(access.layout.strides.begin() + axis);
-  }
-}
-
-}  // namespace
 
 int64_t LoopNest::row_length() const {
   int64_t length = 1;
   for (size_t axis = shape.size() - row_rank; axis < shape.size(); ++axis) length *= shape[axis];
   return length;
-}
-
-int64_t LoopNest::heap_bytes() const {
-  return HeapBytes(tape) + HeapBytes(accesses) + HeapBytes(constants);
 }
 
 int LoopNest::AddAccess(Access access) {
@@ -59,19 +43,6 @@ size_t LoopNest::SeamAxis(const Window& window) const {
   return std::ranges::find(strides, 1) - strides.begin();
 }
 
-void LoopNest::ForEachSize(SizeVisitor visit) {
-  std::ranges::for_each(shape, visit);
-  for (Access& access : accesses) {
-    visit(access.layout.offset);
-    std::ranges::for_each(access.layout.strides, visit);
-    visit(access.gathered.size);
-    visit(access.gathered.stride);
-    if (!access.window) continue;
-    visit(access.window->begin);
-    visit(access.window->end);
-  }
-}
-
 void LoopNest::MarkPerRow() {
   if (!Has(Instruction::Kind::kReduce)) return;
   const auto stays_put = [&](int access) {
@@ -93,27 +64,6 @@ void LoopNest::InsertUnitAxis(size_t axis) {
   for (Access& access : accesses) {
     access.layout.strides.insert(access.layout.strides.begin() + axis, 0);
   }
-}
-
-void LoopNest::MergeAxes() {
-  const size_t first_row_axis = shape.size() - row_rank;
-  for (size_t axis = shape.size(); axis-- > 0;) {
-    if (axis < first_row_axis && shape[axis] == 1) {
-      EraseAxis(*this, axis);
-      continue;
-    }
-    const size_t inner = axis + 1;
-    const bool starts_row = axis < first_row_axis && inner + row_rank == shape.size();
-    if (inner == shape.size() || starts_row) continue;
-    const auto has_one_stride = [&](const Access& access) {
-      return access.layout.strides[axis] == access.layout.strides[inner] * shape[inner];
-    };
-    if (!std::ranges::all_of(accesses, has_one_stride)) continue;
-    shape[inner] *= shape[axis];
-    EraseAxis(*this, axis);
-    if (axis >= first_row_axis) --row_rank;
-  }
-  if (shape.empty()) InsertUnitAxis(0);
 }
 
 }  // namespace halfpipe

@@ -57,8 +57,6 @@ struct LoopNest {
   int64_t elements() const { return ElementCount(shape); }
   int64_t row_length() const;
   int64_t row_count() const { return elements() / row_length(); }
-  // The heap memory that the nest owns.
-  int64_t heap_bytes() const;
 
   // Returns the index of the new access.
   int AddAccess(Access access);
@@ -69,15 +67,11 @@ struct LoopNest {
   std::vector<int> PartsAt(int position) const;
   size_t SeamAxis(const Window& window) const;
 
-  void ForEachSize(SizeVisitor visit);
   // Sets Instruction::per_row, in a tape that reduces.
   void MarkPerRow();
 
-  // The next two methods reshape the index space and every access alike, so results do not change.
+  // It reshapes the index space and every access alike, so results do not change.
   void InsertUnitAxis(size_t axis);
-  // Coalesces neighbouring axes that every access steps through with one stride, which makes the
-  // inner loops longer. The axes of a row are never merged with those outside it.
-  void MergeAxes();
 };
 
 }  // namespace halfpipe

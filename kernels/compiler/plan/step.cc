@@ -7,6 +7,16 @@
 #include "kernels/compiler/compile_meter.h"
 
 namespace halfpipe {
+namespace {
+
+void EraseAxis(LoopNest& nest, size_t axis) {
+  nest.shape.erase(nest.shape.begin() + axis);
+  for (Access& access : nest.accesses) {
+    access.layout.strides.erase(access.layout.strides.begin() + axis);
+  }
+}
+
+}  // namespace
 
 Extent Step::ExtentOf(int access, int64_t begin_row, int64_t end_row) const {
   const std::optional<Window>& window = accesses[access].window;
@@ -29,12 +39,38 @@ const ProductStep* Step::product() const {
 }
 
 void Step::MergeAxes() {
-  LoopNest::MergeAxes();
+  const size_t first_row_axis = shape.size() - row_rank;
+  for (size_t axis = shape.size(); axis-- > 0;) {
+    if (axis < first_row_axis && shape[axis] == 1) {
+      EraseAxis(*this, axis);
+      continue;
+    }
+    const size_t inner = axis + 1;
+    const bool starts_row = axis < first_row_axis && inner + row_rank == shape.size();
+    if (inner == shape.size() || starts_row) continue;
+    const auto has_one_stride = [&](const Access& access) {
+      return access.layout.strides[axis] == access.layout.strides[inner] * shape[inner];
+    };
+    if (!std::ranges::all_of(accesses, has_one_stride)) continue;
+    shape[inner] *= shape[axis];
+    EraseAxis(*this, axis);
+    if (axis >= first_row_axis) --row_rank;
+  }
+  if (shape.empty()) InsertUnitAxis(0);
   Visit([&](const auto& own) { own.RestoreAxes(*this); });
 }
 
 void Step::ForEachSize(SizeVisitor visit) {
-  LoopNest::ForEachSize(visit);
+  std::ranges::for_each(shape, visit);
+  for (Access& access : accesses) {
+    visit(access.layout.offset);
+    std::ranges::for_each(access.layout.strides, visit);
+    visit(access.gathered.size);
+    visit(access.gathered.stride);
+    if (!access.window) continue;
+    visit(access.window->begin);
+    visit(access.window->end);
+  }
   std::visit([&](auto& own) { own.ForEachSize(visit); }, kind);
 }
 
@@ -52,7 +88,7 @@ double Step::flops() const {
 }
 
 int64_t Step::heap_bytes() const {
-  return LoopNest::heap_bytes() + HeapBytes(fused) +
+  return HeapBytes(tape) + HeapBytes(accesses) + HeapBytes(constants) + HeapBytes(fused) +
          Visit([](const auto& own) { return own.heap_bytes(); });
 }
 

@@ -38,9 +38,12 @@ struct Step : LoopNest {
   Extent ExtentOf(int access, int64_t begin_row, int64_t end_row) const;
   bool NeedsWhole(int access) const;
   const ProductStep* product() const;
+  double flops() const;
+
+  // Coalesces neighbouring axes that every access steps through with one stride, which makes the
+  // inner loops longer. The axes of a row are never merged with those outside it.
   void MergeAxes();
   void ForEachSize(SizeVisitor visit);
-  double flops() const;
 
   // The heap memory that the step owns.
   int64_t heap_bytes() const;

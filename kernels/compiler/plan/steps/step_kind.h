@@ -27,7 +27,7 @@ concept StepKind = requires(const Kind kind, Kind pattern, LoopNest nest, int ac
   { kind.NeedsWhole(access) } -> std::same_as<bool>;
   // The matrix product that the step computes, or null.
   { kind.product() } -> std::same_as<const ProductStep*>;
-  // Called after LoopNest::MergeAxes(), to put back any unit axis that the kind's kernels
+  // Called after Step::MergeAxes(), to put back any unit axis that the kind's kernels
   // expect.
   kind.RestoreAxes(nest);
   // Visits each of the kind's own sizes and strides.
