@@ -13,7 +13,7 @@ halfpipe_library(cpu
 set_source_files_properties(tape/walk.cc PROPERTIES COMPILE_OPTIONS -ftree-vectorize)
 
 halfpipe_test(cpu
-  SOURCES cpu_device_test.cc strategy_test.cc $<TARGET_OBJECTS:halfpipe_device_suite>
+  SOURCES concat_test.cc cpu_device_test.cc strategy_test.cc $<TARGET_OBJECTS:halfpipe_device_suite>
   DEPS halfpipe_cpu halfpipe_runtime_testing halfpipe_simd)
 halfpipe_test(cpu_guard
   SOURCES guard_test.cc $<TARGET_OBJECTS:halfpipe_guard_suite>

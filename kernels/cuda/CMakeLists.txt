@@ -60,8 +60,8 @@ halfpipe_suite(cuda_suite
 set(suites $<TARGET_OBJECTS:halfpipe_device_suite> $<TARGET_OBJECTS:halfpipe_cuda_suite>)
 
 halfpipe_test(cuda
-  SOURCES driver/once_cache_test.cc failures_test.cc gpu_device_test.cc testing/fake_cuda_test.cc
-          waiting_test.cc ${suites}
+  SOURCES concat_test.cc driver/once_cache_test.cc failures_test.cc gpu_device_test.cc
+          testing/fake_cuda_test.cc waiting_test.cc ${suites}
   DEPS halfpipe_cuda_suite halfpipe_cuda_testing halfpipe_cpu)
 halfpipe_test(cuda_guard
   SOURCES guard_test.cc $<TARGET_OBJECTS:halfpipe_guard_suite>

@@ -145,6 +145,22 @@ TEST_P(NvrtcTest, CompilesEveryAccessOfEveryType) {
   ExpectCompiles(MakeTapeKernel(builder.tape(), 2, 0).source);
 }
 
+TEST_P(NvrtcTest, CompilesConcatsOfEveryType) {
+  using enum DType;
+  for (const std::vector<DType>& types :
+       {std::vector{kF16, kBf16, kF32}, std::vector{kI32, kI64}, std::vector{kBool}}) {
+    const Lane lane = LaneOf(types[0]);
+    const Tape tape = {{.kind = Kind::kLoadParts, .lane = lane, .argument = 0},
+                       {.kind = Kind::kStore,
+                        .dtype = types[0],
+                        .lane = lane,
+                        .operands = {0, -1, -1},
+                        .argument = 1}};
+    const Concat concat = {.types = types, .parts = std::vector<Concat::Part>(32)};
+    ExpectCompiles(MakeTapeKernel(tape, 2, 0, {concat}).source);
+  }
+}
+
 TEST_P(NvrtcTest, CompilesEveryReductionAndTopK) {
   TapeBuilder builder(0);
   for (const Op op : kReductions) builder.Store(builder.Reduce(op));

@@ -5,7 +5,7 @@ halfpipe_library(runtime
 
 if(HALFPIPE_BUILD_TESTS)
   halfpipe_library(runtime_testing
-    SOURCES testing/jobs.cc
+    SOURCES testing/concat_cases.cc testing/jobs.cc
     PUBLIC halfpipe_runtime halfpipe_language_testing GTest::gmock)
   halfpipe_suite(device_suite
     SOURCES testing/device_suite.cc testing/gather_suite.cc testing/resize_suite.cc
