@@ -1,65 +1,154 @@
-"""Greedy text generation with distilgpt2. The KV cache stays on the server."""
+"""A chat with SmolLM2. The KV cache stays on the server, and each token appends a row to it."""
 
-import itertools
+import contextlib
+import json
 import sys
 import time
 import uuid
 from collections.abc import Iterator
+from typing import Any
 
+import grpc
 import numpy as np
 from service import EXAMPLES, Connection, argument_parser, model_folder, serve
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
-STEP = (EXAMPLES / "distilgpt2.hp").read_text()
-END_OF_TEXT = 50256
-MAX_POSITIONS = 1024
+STEP = (EXAMPLES / "llama.hp").read_text()
+SYSTEM = "You are a helpful AI assistant named SmolLM, trained by Hugging Face"
+# The marks around each message, in the ChatML format.
+START, END = "<|im_start|>", "<|im_end|>"
 
 
-def generate(connection: Connection, ids: list[int]) -> Iterator[int]:
-    """Each step reads one cache and stores the next under a new name, so it is safe to repeat.
+class Model:
+    """Predicts the next token of one sequence, which may only grow.
 
-    The ttl removes the last cache, also if this process dies.
+    Each step renews the cache's ttl, so the server frees it even if this process dies.
     """
-    session = f"generate.run{uuid.uuid4().hex}"
-    past: np.ndarray | str = np.zeros((6, 2, 12, 0, 64), np.float32)
-    for step in itertools.count():
-        present = f"{session}.{step}"
-        inputs = {"ids": np.array(ids, np.int64), "past": past}
-        outputs = connection.run(STEP, inputs, store={"present": present}, ttl={"seconds": 60})
-        if isinstance(past, str):
-            connection.delete(past)
-        past, ids = present, [int(outputs["token"])]
-        if ids[0] == END_OF_TEXT:
-            return
-        yield ids[0]
+
+    def __init__(self, connection: Connection, config: dict[str, Any], ttl: int) -> None:
+        self._connection, self._ttl = connection, ttl
+        self.name = f"generate.run{uuid.uuid4().hex}"
+        rope_base = config.get("rope_parameters", config)["rope_theta"]
+        # On the line of the first comment, so that errors keep their line numbers.
+        self._program = f"rope_base = {rope_base}; eps = {config['rms_norm_eps']}  {STEP}"
+        features = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+        row = (config["num_hidden_layers"], 2, config["num_key_value_heads"], features)
+        self._empty_cache = np.zeros((0, *row), np.float16)
+        self._cached = 0  # tokens
+
+    def next_token(self, ids: list[int]) -> int:
+        try:
+            return self._step(ids)
+        except grpc.RpcError as error:
+            if error.code() != grpc.StatusCode.NOT_FOUND or not self._cached:
+                raise
+        self._cached = 0  # The cache has expired, so compute it again.
+        return self._step(ids)
+
+    def _step(self, ids: list[int]) -> int:
+        past: np.ndarray | str = self.name if self._cached else self._empty_cache
+        outputs = self._connection.run(
+            self._program,
+            {"ids": np.array(ids[self._cached :], np.int64), "past": past},
+            store={"present": self.name},
+            ttl={"seconds": self._ttl},
+        )
+        self._cached = len(ids)
+        return int(outputs["token"])
+
+
+class Chat:
+    def __init__(self, model: Model, tokenizer: Tokenizer, system: str, positions: int) -> None:
+        self._model, self._tokenizer, self._positions = model, tokenizer, positions
+        self._start, self._end = tokenizer.token_to_id(START), tokenizer.token_to_id(END)
+        tokenizer.encode_special_tokens = True  # A mark that the user types is just text.
+        self._ids: list[int] = []
+        self._open("system", system)
+        self._close()
+
+    def answer(self, prompt: str, most_tokens: int) -> None:
+        """Prints the reply as it comes, and then the rate."""
+        self._open("user", prompt)
+        self._close()
+        self._open("assistant", "")
+        room = self._positions - len(self._ids)
+        if room <= 0:
+            sys.exit(f"The chat is longer than the model's {self._positions} tokens.")
+
+        text, times = DecodeStream(skip_special_tokens=True), [time.monotonic()]
+        for _ in range(min(most_tokens, room)):
+            token = self._model.next_token(self._ids)
+            times.append(time.monotonic())
+            if token == self._end:
+                break
+            self._ids.append(token)
+            print(text.step(self._tokenizer, token) or "", end="", flush=True)
+        self._close()
+        print(flush=True)
+        print(rate(times), file=sys.stderr)
+
+    def _open(self, role: str, text: str) -> None:
+        self._ids += [self._start, *self._encode(f"{role}\n{text}")]
+
+    def _close(self) -> None:
+        self._ids += [self._end, *self._encode("\n")]
+
+    def _encode(self, text: str) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
+
+
+def rate(times: list[float]) -> str:
+    """From the time of the request and that of each token. The first waits for the prompt."""
+    start, first, *later = times
+    summary = f"First token after {first - start:.2f} s"
+    if not later:
+        return summary
+    return f"{summary}, then {len(later)} at {len(later) / (later[-1] - first):.1f} tokens/s"
+
+
+def typed_prompts() -> Iterator[str]:
+    interactive = sys.stdin.isatty()
+    if interactive:
+        print("Type a message. Ctrl-D ends the chat.", file=sys.stderr)
+    with contextlib.suppress(EOFError):
+        while True:
+            if prompt := input("\n> " if interactive else "").strip():
+                yield prompt
 
 
 def main() -> None:
-    parser = argument_parser(__doc__, "distilbert/distilgpt2")
-    parser.add_argument("prompt", nargs="?", default="The history of the city begins with")
-    parser.add_argument("--tokens", type=int, default=40, help="the most tokens to add")
-    parser.add_argument("--dtype", choices=["f32", "f16", "bf16"], default="f32")
+    parser = argument_parser(__doc__, "HuggingFaceTB/SmolLM2-135M-Instruct")
+    add = parser.add_argument
+    add("prompts", nargs="*", help="one for each turn; by default the lines of standard input")
+    add("--tokens", type=int, default=256, help="the most tokens of one reply")
+    add("--system", default=SYSTEM, help="the system prompt")
+    add("--ttl", type=int, default=600, help="the seconds for which an idle chat keeps its cache")
     options = parser.parse_args()
+    if options.tokens < 1 or options.ttl < 1:
+        parser.error("--tokens and --ttl must be at least 1")
 
     folder = model_folder(options.model)
+    config = json.loads((folder / "config.json").read_text())
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    prompt = tokenizer.encode(options.prompt).ids or [END_OF_TEXT]
-    if not 0 <= options.tokens <= MAX_POSITIONS - len(prompt):
-        parser.error(f"the prompt and --tokens must come to at most {MAX_POSITIONS} tokens")
-    narrowing = [] if options.dtype == "f32" else [f"--load_dtype={options.dtype}"]
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if (
+        config.get("model_type") != "llama"
+        or not config.get("tie_word_embeddings")
+        or rope.get("rope_type", rope.get("type", "default")) != "default"
+        or tokenizer.token_to_id(START) is None
+    ):
+        parser.error("--model must be a Llama with tied embeddings, unscaled RoPE and ChatML")
 
     with (
-        serve(options.server, f"--load=gpt2={folder}", *narrowing) as address,
+        serve(options.server, f"--load=lm={folder}", "--load_dtype=f16") as address,
         Connection(address) as connection,
+        contextlib.suppress(KeyboardInterrupt),
     ):
-        print(options.prompt, end="", flush=True)
-        start, count, text = time.monotonic(), 0, DecodeStream(skip_special_tokens=True)
-        for token in itertools.islice(generate(connection, prompt), options.tokens):
-            print(text.step(tokenizer, token) or "", end="", flush=True)
-            count += 1
-        print()
-        print(f"{count} tokens in {time.monotonic() - start:.2f} s", file=sys.stderr)
+        model = Model(connection, config, options.ttl)
+        chat = Chat(model, tokenizer, options.system, config["max_position_embeddings"])
+        for prompt in options.prompts or typed_prompts():
+            chat.answer(prompt, options.tokens)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Semantic search: embeds lines of text, keeps them resident, and finds those nearest a query."""
+"""Semantic search: finds the lines nearest a query, in a resident corpus that can grow."""
 
 import ast
 import sys
@@ -15,7 +15,9 @@ from tokenizers import Tokenizer
 EMBED = (EXAMPLES / "minilm.hp").read_text()
 BATCH = 64
 MAX_TOKENS = 256
+EMPTY_CORPUS = np.zeros((0, 384), np.float16)
 QUERIES = ["remove a folder with everything in it", "is this year 366 days long?"]
+ADDED = ["A leap year has one more day, the 29th of February.", "rm -r deletes a whole directory."]
 
 
 def python_summaries() -> Iterator[str]:
@@ -29,24 +31,39 @@ def python_summaries() -> Iterator[str]:
 
 
 class Index:
-    """Lines of text, with their embeddings resident for an hour at most."""
+    """Lines of text, whose embeddings stay resident for an hour after the last is added."""
 
-    def __init__(self, connection: Connection, tokenizer: Tokenizer, lines: list[str]) -> None:
+    def __init__(self, connection: Connection, tokenizer: Tokenizer) -> None:
         self._connection, self._tokenizer = connection, tokenizer
         self.name = f"search.run{uuid.uuid4().hex}"
+        self._lines: list[str] = []
+
+    def add(self, lines: list[str]) -> None:
+        """Each call embeds a batch and appends it, which costs the same however large the corpus.
+
+        A search that runs meanwhile sees the corpus as it was when that search began.
+        """
+        start, known = time.monotonic(), set(self._lines)
         # Neighbours of like length need little padding.
-        self._lines = sorted(lines, key=len)
-        parts: list[str] = []
-        for start in range(0, len(lines), BATCH):
-            parts.append(f"{self.name}.{len(parts)}")
-            tokens = self._tokenize(self._lines[start : start + BATCH])
-            connection.run(EMBED, tokens, store={"embedding": parts[-1]}, ttl={"seconds": 3600})
-        join = f"corpus = f16(concat([{', '.join(parts)}]))"
-        connection.run(join, {}, store={"corpus": self.name}, ttl={"seconds": 3600})
-        connection.delete(*parts)
+        new = sorted((x for x in dict.fromkeys(lines) if x.strip() and x not in known), key=len)
+        for first in range(0, len(new), BATCH):
+            batch = new[first : first + BATCH]
+            corpus: np.ndarray | str = self.name if self._lines else EMPTY_CORPUS
+            self._connection.run(
+                f"{EMBED}grown = concat([corpus, f16(embedding)])",
+                {**self._tokenize(batch), "corpus": corpus},
+                store={"grown": self.name},
+                ttl={"seconds": 3600},
+            )
+            self._lines += batch
+        seconds = time.monotonic() - start
+        print(
+            f"Added {len(new)} lines in {seconds:.2f} s: {len(self._lines)} in all", file=sys.stderr
+        )
 
     def search(self, query: str, count: int) -> list[tuple[float, str]]:
         """One call embeds the query, scores every line and keeps the best."""
+        count = min(count, len(self._lines))
         program = f"{EMBED}scores, rows = topk(embedding[0] @ corpus.T, {count})"
         best = self._connection.run(program, {**self._tokenize([query]), "corpus": self.name})
         return [(s, self._lines[row]) for s, row in zip(best["scores"], best["rows"], strict=True)]
@@ -61,13 +78,17 @@ class Index:
 
 def main() -> None:
     parser = argument_parser(__doc__, "sentence-transformers/all-MiniLM-L6-v2")
-    parser.add_argument("queries", nargs="*", default=QUERIES)
-    parser.add_argument("--lines", type=Path, help="a text file; by default Python's docstrings")
-    parser.add_argument("--top", type=int, default=5, help="how many lines to show")
+    add = parser.add_argument
+    add("queries", nargs="*")
+    add("--lines", type=Path, help="a text file; by default Python's docstrings")
+    add("--add", action="append", metavar="LINE", help="then add this line, and search again")
+    add("--top", type=int, default=5, help="how many lines to show")
     options = parser.parse_args()
+    is_demo = not options.queries and not options.lines
+    added = options.add or (ADDED if is_demo else [])
 
-    given = options.lines.read_text("utf-8").splitlines() if options.lines else python_summaries()
-    lines = [line for line in dict.fromkeys(given) if line.strip()]
+    text = options.lines.read_text("utf-8").splitlines() if options.lines else python_summaries()
+    lines = [line for line in text if line.strip()]
     if not lines:
         parser.error("there is no line to search")
     folder = model_folder(options.model)
@@ -79,13 +100,13 @@ def main() -> None:
         serve(options.server, f"--load=minilm={folder}", "--load_dtype=f16") as address,
         Connection(address) as connection,
     ):
-        start = time.monotonic()
-        index = Index(connection, tokenizer, lines)
-        print(f"Embedded {len(lines)} lines in {time.monotonic() - start:.1f} s", file=sys.stderr)
-        for query in options.queries:
-            print(query)
-            for score, line in index.search(query, min(options.top, len(lines))):
-                print(f"  {score:.4f}  {line}")
+        index = Index(connection, tokenizer)
+        for documents in filter(None, (lines, added)):
+            index.add(documents)
+            for query in options.queries or QUERIES:
+                print(query)
+                for score, line in index.search(query, options.top):
+                    print(f"  {score:.4f}  {line}")
         connection.delete(index.name)
 
 

@@ -12,8 +12,11 @@ import sys
 
 import numpy as np
 import pytest
-from harness import BIN, ROOT, TIMEOUT
+from harness import BIN, ROOT, TIMEOUT, eventually
 from safetensors.numpy import load_file
+
+ENVIRONMENT = {**os.environ, "HALFPIPE_BIN": str(BIN)}
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 real_weights = pytest.mark.skipif(
     os.environ.get("HALFPIPE_TEST_MODELS") != "1", reason="HALFPIPE_TEST_MODELS=1 is not set"
@@ -21,9 +24,8 @@ real_weights = pytest.mark.skipif(
 
 
 def output_of(*command, status=0):
-    environment = {**os.environ, "HALFPIPE_BIN": str(BIN)}
     result = subprocess.run(
-        command, capture_output=True, text=True, timeout=5 * TIMEOUT, env=environment
+        command, capture_output=True, text=True, timeout=5 * TIMEOUT, env=ENVIRONMENT
     )
     assert result.returncode == status, result.stdout + result.stderr
     return result.stderr if status else result.stdout
@@ -40,7 +42,7 @@ def percent_in(text):
 def model_folder(name):
     from huggingface_hub import snapshot_download
 
-    files = ["config.json", "model.safetensors", "tokenizer.json"]
+    files = ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
     return snapshot_download(name, allow_patterns=files)
 
 
@@ -80,10 +82,14 @@ def test_search_ranks_as_transformers_does(tmp_path):
     query = "a boat departing in winter"
     (tmp_path / "lines.txt").write_text("\n\n".join(lines))
     folder = model_folder("sentence-transformers/all-MiniLM-L6-v2")
-    output = example(
-        "search", query, f"--lines={tmp_path}/lines.txt", "--top=99", "--model", folder
+    added = ["A ship set sail in December.", "Soup is served at noon."]
+    flags = [f"--lines={tmp_path}/lines.txt", "--top=99", f"--model={folder}"]
+    output = example("search", query, *flags, *(f"--add={line}" for line in [*added, lines[0]]))
+    before, ranked = (
+        re.findall(r"^  (\S+)  (.*)$", text, re.MULTILINE) for text in output.split(query)[1:]
     )
-    ranked = re.findall(r"^  (\S+)  (.*)$", output, re.MULTILINE)
+    assert before == [(score, line) for score, line in ranked if line not in added]
+    lines += added
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     batch = tokenizer([query, *lines], padding=True, return_tensors="pt")
@@ -99,25 +105,46 @@ def test_search_ranks_as_transformers_does(tmp_path):
 
 
 @real_weights
-def test_generation_matches_transformers_and_keeps_one_cache(start_server):
+def test_a_chat_matches_transformers_and_outlives_its_cache(start_server):
+    import torch
     import transformers
 
-    prompt = "The study, published in the journal Nature,"
-    folder = model_folder("distilbert/distilgpt2")
-    server = start_server(f"--load=gpt2={folder}")
-    output = example("generate", prompt, f"--server={server.address}")
-    assert [name.rsplit(".")[-1] for name in server.names("generate.")] == ["39"]
-
+    torch.set_num_threads(1)  # On a busy machine, its threads wait for each other at every step.
+    # The first reply ends by itself, and --tokens cuts the second, which needs the first turn.
+    prompts = ["What is the capital of France?", "Describe it.", "Which river runs through it?"]
+    folder = model_folder(CHAT_MODEL)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    batch = tokenizer(prompt, return_tensors="pt")
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
-    (want,) = model.generate(**batch, max_new_tokens=40, do_sample=False)
-    assert len(want) == batch.input_ids.shape[1] + 40
-    assert len(set(want.tolist())) > 25, "a text that repeats itself would prove little"
-    assert output == tokenizer.decode(want, clean_up_tokenization_spaces=False) + "\n"
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder).float()
+    messages, ended = [], []
+    for prompt in prompts:
+        messages.append({"role": "user", "content": prompt})
+        batch = tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, return_dict=True, return_tensors="pt"
+        )
+        (ids,) = model.generate(**batch, max_new_tokens=16, do_sample=False)
+        reply = tokenizer.decode(ids[batch.input_ids.shape[1] :], skip_special_tokens=True)
+        messages.append({"role": "assistant", "content": reply})
+        ended.append(bool(ids[-1] == tokenizer.eos_token_id))
+    want = [message["content"] + "\n" for message in messages[1::2]]
+    assert ended[:2] == [True, False] and "Paris" in want[1]
+
+    server = start_server(f"--load=lm={folder}", "--load_dtype=f16")
+    flags = [f"--server={server.address}", f"--model={folder}", "--tokens=16"]
+    assert example("generate", *prompts, *flags) == "".join(want)
+    (kept,) = server.names("generate.")
+
+    command = [sys.executable, ROOT / "examples/generate.py", *flags, "--ttl=1"]
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen(command, text=True, env=ENVIRONMENT, **pipes) as chat:
+        print(prompts[0], file=chat.stdin, flush=True)
+        assert chat.stdout.readline() == want[0]
+        eventually(lambda: server.names("generate.") == [kept])
+        output, rates = chat.communicate("\n".join(prompts[1:]), timeout=5 * TIMEOUT)
+    assert (chat.returncode, output) == (0, "".join(want[1:])), rates
+    assert len(re.findall(r"then \d+ at [\d.]+ tokens/s", rates)) == 3
 
 
 @real_weights
 def test_a_server_without_the_model_says_so(server):
-    message = example("generate", f"--server={server.address}", status=1)
-    assert "NOT_FOUND" in message and "gpt2" in message and "Traceback" not in message
+    message = example("generate", "Hello", f"--server={server.address}", status=1)
+    assert "NOT_FOUND" in message and "lm.model" in message and "Traceback" not in message
