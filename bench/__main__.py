@@ -17,10 +17,11 @@ PARTS = {
     "shapes": "200 random products beside the same peers",
     "hardware": "against the machine's FMA peak and memory bandwidth; scaling",
     "wire": "small calls and streams against bare gRPC",
+    "sizes": "a call at a length not seen before, over a repeated one",
     "service": "fairness, overload, memory and the loss of a replica",
     "soak": "64 clients with mixed calls, cancels and deadlines",
 }
-GROUPS = {"speed": ["peers", "shapes", "hardware", "wire"], "service": ["service", "soak"]}
+GROUPS = {"speed": ["peers", "shapes", "hardware", "wire", "sizes"], "service": ["service", "soak"]}
 PAGE = ROOT / "docs/performance.md"
 
 
@@ -29,7 +30,7 @@ def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="bench/run",
         description=__doc__,
-        epilog=f"parts:\n{parts}\n\n`speed` is the first four, and `service` takes `soak` along.",
+        epilog=f"parts:\n{parts}\n\n`speed` is the first five, and `service` takes `soak` along.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 import numpy as np
+import torch
 
-from bench.libraries import torch
 from bench.measure import ROOT
 
 PROGRAM = (ROOT / "examples/minilm.hp").read_text()
@@ -18,7 +18,7 @@ def random_minilm(folder: str) -> tuple[Callable[[np.ndarray], torch.Tensor], tu
     config = transformers.BertConfig(
         hidden_size=384, num_hidden_layers=6, num_attention_heads=12, intermediate_size=1536
     )
-    model = transformers.BertModel(config, add_pooling_layer=False).eval()
+    model = transformers.BertModel(config, add_pooling_layer=False).eval().requires_grad_(False)
     model.save_pretrained(folder)
 
     def embed(ids: np.ndarray) -> torch.Tensor:

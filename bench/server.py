@@ -22,11 +22,17 @@ Arrays = Mapping[str, np.ndarray]
 TIMEOUT = 300
 
 
-def request(program: str, inputs: Arrays | None = None, **options: Any) -> Any:
-    tensors = {
-        name: pb.Tensor(dtype=dtype_name(array), shape=array.shape, data=array.tobytes())
-        for name, array in (inputs or {}).items()
-    }
+def pack(value: np.ndarray | str) -> Any:
+    """An array, or the name of a resident tensor."""
+    if isinstance(value, str):
+        return pb.Tensor(resident=value)
+    return pb.Tensor(dtype=dtype_name(value), shape=value.shape, data=value.tobytes())
+
+
+def request(
+    program: str, inputs: Mapping[str, np.ndarray | str] | None = None, **options: Any
+) -> Any:
+    tensors = {name: pack(value) for name, value in (inputs or {}).items()}
     return pb.RunRequest(program=program, inputs=tensors, **options)
 
 
