@@ -264,7 +264,7 @@ class Coalescer::Member final : public JobProgress, public std::enable_shared_fr
     for (int output = 0; output < std::ssize(job_.deliveries); ++output) {
       HP_ASSIGN_OR_RETURN(const Tensor own, Unstack(execution.result(output),
                                                     job_.plan->outputs[output].type, index));
-      results_.push_back(TensorHandle(own));
+      results_.emplace_back(own);
       switch (job_.deliveries[output]) {
         case Delivery::kStream:
           pieces.push_back({output, 0, own.Slice(0, {own.elements()})});

@@ -54,13 +54,7 @@ std::optional<Group::Product> FindFactors(const Nodes& nodes, const Node& produc
     source.layout = *std::move(seen);
     source.layout.strides.push_back(depth_stride);
     std::optional<Parts> parts;
-    // Many tiny matrices are multiplied across the batch, which needs them evenly spaced.
-    constexpr int64_t kTinyFraction = 256;
-    const SymInt matrix_elements = depth * shape[depth_axis == n ? m : n];
-    if (IsWorthLoading(nodes, source.node, tactics) &&
-        matrix_elements >= tactics.least_loaded_concat_bytes / kTinyFraction) {
-      parts = PartsOf(nodes, with_depth, source);
-    }
+    if (IsWorthLoading(nodes, source.node, tactics)) parts = PartsOf(nodes, with_depth, source);
     return Operand{parts.value_or(Parts::Whole(source))};
   };
   std::optional<Operand> left = factor(product.operands[0], n);
