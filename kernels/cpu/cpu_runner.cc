@@ -78,7 +78,7 @@ class CpuRunner final : public Runner {
   }
 
   absl::StatusOr<TensorHandle> Keep(const Plan::Output& output) override {
-    return TensorHandle(whole_[output.buffer].Slice(0, output.type.shape));
+    return TensorHandle(whole_[output.buffer].Slice(0, output.buffer_type().shape));
   }
 
  private:

@@ -76,9 +76,10 @@ class Estimator {
     const Job::Argument* argument = ArgumentOf(id);
     const Storage* storage = argument == nullptr ? nullptr : argument->handle.storage().get();
     const bool stays = storage != nullptr && argument->resident;
-    const int64_t bytes = stays ? storage->capacity_bytes() : plan_.buffers[id].bytes();
-    input_bytes_ += bytes;
-    if (storage != nullptr && storage->CopyOn(&device_) != nullptr) return;
+    input_bytes_ += plan_.buffers[id].bytes();
+    const int64_t bytes = plan_.buffers[id].bytes() -
+                          (storage == nullptr ? 0 : storage->ReplicaOn(&device_).current_bytes);
+    if (bytes <= 0) return;
     const int64_t jobs = 1 + (stays ? gpu_.copies().Misses(argument->handle.storage()) : 0);
     transfer_seconds_ += TransferSeconds(bytes) / static_cast<double>(jobs);
     if (storage != nullptr && !storage->on_host()) transfer_seconds_ += TransferSeconds(bytes);
@@ -128,7 +129,9 @@ void NotePassedOver(Gpu& gpu, const Device& device, const Job& job) {
     const Job::Argument& argument = job.arguments[id];
     if (!argument.resident || !argument.handle || job.plan->buffers[id].reads.empty()) continue;
     const std::shared_ptr<Storage>& storage = argument.handle.storage();
-    if (storage->CopyOn(&device) == nullptr) gpu.copies().CountMiss(storage);
+    if (storage->ReplicaOn(&device).current_bytes < job.plan->buffers[id].bytes()) {
+      gpu.copies().CountMiss(storage);
+    }
   }
 }
 

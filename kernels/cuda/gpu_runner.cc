@@ -42,6 +42,7 @@ class GpuRunner final : public Runner {
         plan_(*job.plan),
         lowered_(Lower(plan_)),
         whole_(plan_.buffers.size()),
+        lagging_(job.arguments.size()),
         uploads_(plan_.buffers.size()) {}
 
   absl::StatusOr<Readiness> GetReady() override {
@@ -96,9 +97,10 @@ class GpuRunner final : public Runner {
 
   absl::StatusOr<TensorHandle> Keep(const Plan::Output& output) override {
     HP_RETURN_IF_ERROR(gpu_->context().health());
-    auto storage = std::make_shared<Storage>(&device_, whole_[output.buffer], output.type.bytes());
+    const TensorType type = output.buffer_type();
+    auto storage = std::make_shared<Storage>(&device_, whole_[output.buffer], type.bytes());
     gpu_->copies().Touch(storage, &device_);
-    return TensorHandle(output.type, std::move(storage));
+    return TensorHandle(type, std::move(storage));
   }
 
  private:
@@ -138,9 +140,10 @@ class GpuRunner final : public Runner {
         Storage& storage = *job_.arguments[id].handle.storage();
         if (!gpu_->copies().BeginUpload(storage, kPatience)) return Readiness::kNotYet;
         const absl::Cleanup end = [&] { gpu_->copies().EndUpload(storage); };
-        if (!HoldCopy(id)) HP_RETURN_IF_ERROR(UploadStorage(id));
+        if (!HoldCopy(id)) HP_RETURN_IF_ERROR(CatchUp(id));
       }
     }
+    lagging_.clear();
     return Readiness::kReady;
   }
 
@@ -155,12 +158,15 @@ class GpuRunner final : public Runner {
     HP_UNREACHABLE();
   }
 
-  // Takes a reference to the argument's copy on this GPU. Returns false if there is none.
+  // Takes a reference to the argument's copy on this GPU. Returns whether that has all its rows.
   bool HoldCopy(BufferId id) {
     const std::shared_ptr<Storage>& storage = job_.arguments[id].handle.storage();
-    whole_[id] = std::static_pointer_cast<GpuCopy>(storage->CopyOn(&device_));
-    if (whole_[id] != nullptr) gpu_->copies().Touch(storage, &device_);
-    return whole_[id] != nullptr;
+    const Storage::Replica replica = storage->ReplicaOn(&device_);
+    lagging_[id] = std::static_pointer_cast<GpuCopy>(replica.copy);
+    if (replica.copy == nullptr || replica.current_bytes < plan_.buffers[id].bytes()) return false;
+    whole_[id] = std::move(lagging_[id]);
+    gpu_->copies().Touch(storage, &device_);
+    return true;
   }
 
   // Makes room for an input of this job alone.
@@ -176,18 +182,49 @@ class GpuRunner final : public Runner {
     return AllocateWhole(id);
   }
 
-  // Uploads the whole storage, since other tensors that share it may be longer than this one.
-  absl::Status UploadStorage(BufferId id) {
+  // Uploads the rows that the argument's copy lacks. It reads no further than the argument's end,
+  // where an append may be writing.
+  absl::Status CatchUp(BufferId id) {
     const std::shared_ptr<Storage>& storage = job_.arguments[id].handle.storage();
-    HP_ASSIGN_OR_RETURN(DeviceMemory memory, gpu_->context().Allocate(storage->capacity_bytes()));
+    const int64_t bytes = plan_.buffers[id].bytes();
     HP_ASSIGN_OR_RETURN(const std::shared_ptr<std::byte> host, storage->HostBytes());
+    lagging_[id] = nullptr;
+    Storage::Replica old = storage->ReplicaOn(&device_);
+    HP_ASSIGN_OR_RETURN(const std::shared_ptr<GpuCopy> copy, CopyWithRoom(*storage, bytes, old));
+    const int64_t kept = old.current_bytes;
     HP_RETURN_IF_ERROR(gpu_->WithStream([&](Stream& stream) {
-      return stream.Upload(memory.address(), host.get(), storage->capacity_bytes());
+      if (kept > 0 && copy != old.copy) {
+        const Word source = static_cast<const GpuCopy&>(*old.copy).address();
+        HP_RETURN_IF_ERROR(stream.Copy(copy->address(), source, kept));
+      }
+      return stream.Upload(copy->address() + kept, host.get() + kept, bytes - kept);
     }));
-    whole_[id] = std::make_shared<GpuCopy>(gpu_, std::move(memory));
-    storage->AddCopy(&device_, whole_[id]);
+    whole_[id] = copy;
+    storage->SetReplica(&device_, {copy, bytes});
     gpu_->copies().Touch(storage, &device_);
     return absl::OkStatus();
+  }
+
+  // The copy in `old` if it can hold `bytes`, or else a new one. If the two do not fit together,
+  // this gives up `old`.
+  absl::StatusOr<std::shared_ptr<GpuCopy>> CopyWithRoom(Storage& storage, int64_t bytes,
+                                                        Storage::Replica& old) {
+    const auto allocate = [&](int64_t size) -> absl::StatusOr<std::shared_ptr<GpuCopy>> {
+      HP_ASSIGN_OR_RETURN(DeviceMemory memory, gpu_->context().Allocate(size));
+      return std::make_shared<GpuCopy>(gpu_, std::move(memory));
+    };
+    if (old.copy == nullptr) return allocate(bytes);
+    if (static_cast<const GpuCopy&>(*old.copy).bytes() >= bytes) {
+      return std::static_pointer_cast<GpuCopy>(old.copy);
+    }
+    // A tensor that has grown will grow again. Spare room keeps the copying in proportion.
+    const int64_t roomy_bytes = bytes + bytes / 4;
+    auto copy = allocate(roomy_bytes);
+    if (!absl::IsResourceExhausted(copy.status())) return copy;
+    old = {};
+    storage.DropCopy(&device_);
+    copy = allocate(roomy_bytes);
+    return absl::IsResourceExhausted(copy.status()) ? allocate(bytes) : copy;
   }
 
   absl::Status UploadFor(const Band& band, BufferId id, Stream& stream) {
@@ -252,6 +289,7 @@ class GpuRunner final : public Runner {
   std::shared_ptr<const KernelLoader::Request> loading_;
   // By buffer.
   std::vector<std::shared_ptr<GpuCopy>> whole_;
+  std::vector<std::shared_ptr<GpuCopy>> lagging_;  // lack the last rows, until GetReady() is done
   std::vector<std::unique_ptr<Upload>> uploads_;
   // Of the current stage.
   StageLayout layout_;

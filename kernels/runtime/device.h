@@ -93,7 +93,7 @@ class Runner {
   // whose last pass has just ended.
   virtual absl::StatusOr<Tensor> Fetch(const Band& band, BufferId buffer, int64_t first,
                                        int64_t count, int worker) = 0;
-  // A computed, non-empty output with Delivery::kKeep, after the last stage.
+  // The computed, non-empty buffer of an output with Delivery::kKeep, after the last stage.
   virtual absl::StatusOr<TensorHandle> Keep(const Plan::Output& output) = 0;
 };
 

@@ -328,17 +328,18 @@ class Execution::State {
   absl::StatusOr<TensorHandle> Keep(const Plan::Output& output) const {
     const Buffer& buffer = plan_.buffers[output.buffer];
     if (buffer.elements == 0) {
-      HP_ASSIGN_OR_RETURN(Tensor empty, Tensor::Allocate(output.type));
+      HP_ASSIGN_OR_RETURN(Tensor empty, Tensor::Allocate(output.buffer_type()));
       return TensorHandle(std::move(empty));
     }
-    if (buffer.role == Buffer::Role::kComputed) return runner_->Keep(output);
-    if (buffer.role == Buffer::Role::kBinding) {
-      const TensorHandle& argument = job_.arguments[buffer.index].handle;
-      if (argument.type() == output.type) return argument;
+    switch (buffer.role) {
+      case Buffer::Role::kComputed:
+        return runner_->Keep(output);
+      case Buffer::Role::kBinding:
+        return job_.arguments[buffer.index].handle.Prefix(output.buffer_type());
+      case Buffer::Role::kLiteral:
+        return TensorHandle(plan_.literals[buffer.index].Slice(0, output.buffer_type().shape));
     }
-    // A reshape counts in row-major order, whatever the layout of the argument's storage.
-    HP_ASSIGN_OR_RETURN(const Tensor input, InputOnHost(buffer));
-    return TensorHandle(input.Slice(0, output.type.shape));
+    HP_UNREACHABLE();
   }
 
   Device& device_;

@@ -58,7 +58,8 @@ class JobProgress {
   // These two are valid from kFinished on. A job succeeds only after all its arguments have
   // arrived.
   virtual absl::Status status() const = 0;
-  // An output with Delivery::kKeep, if status() is OK. It may share an argument's memory.
+  // An output with Delivery::kKeep, if status() is OK. It may share an argument's memory. Of an
+  // output with a prefix, it is the rest.
   virtual TensorHandle result(int output) const = 0;
 };
 

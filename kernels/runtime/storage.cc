@@ -1,5 +1,6 @@
 #include "kernels/runtime/storage.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "kernels/base/check.h"
@@ -12,16 +13,19 @@ Storage::Storage(std::shared_ptr<std::byte> host, int64_t capacity_bytes, Storag
     : capacity_bytes_(capacity_bytes), layout_(layout), on_host_(true), host_(std::move(host)) {}
 
 Storage::Storage(const Device* device, std::shared_ptr<DeviceCopy> copy, int64_t capacity_bytes)
-    : capacity_bytes_(capacity_bytes), on_host_(false), copies_{{device, std::move(copy)}} {}
+    : capacity_bytes_(capacity_bytes),
+      on_host_(false),
+      copies_{{device, {std::move(copy), capacity_bytes}}} {}
 
 absl::StatusOr<std::shared_ptr<std::byte>> Storage::HostBytes() {
   MutexLock lock(mutex_);
   if (on_host_) return host_;
-  HP_DCHECK(!copies_.empty());
-  const std::shared_ptr<DeviceCopy> copy = copies_.begin()->second;
+  // Another device's copy is made from the host's, so this is the only one.
+  HP_DCHECK(copies_.size() == 1);
+  const auto [copy, bytes] = copies_.begin()->second;
   lock.Unlock();
-  HP_ASSIGN_OR_RETURN(std::shared_ptr<std::byte> downloaded, AllocateBytes(capacity_bytes_));
-  HP_RETURN_IF_ERROR(copy->Download(downloaded.get(), capacity_bytes_));
+  HP_ASSIGN_OR_RETURN(std::shared_ptr<std::byte> downloaded, AllocateBytes(bytes));
+  HP_RETURN_IF_ERROR(copy->Download(downloaded.get(), bytes));
   lock.Lock();
   // Another thread may have downloaded them meanwhile.
   if (!std::exchange(on_host_, true)) host_ = std::move(downloaded);
@@ -33,15 +37,44 @@ bool Storage::on_host() const {
   return on_host_;
 }
 
-std::shared_ptr<DeviceCopy> Storage::CopyOn(const Device* device) const {
+bool Storage::Grow(int64_t capacity_bytes) {
   const MutexLock lock(mutex_);
-  const auto found = copies_.find(device);
-  return found == copies_.end() ? nullptr : found->second;
+  HP_DCHECK(on_host_ && capacity_bytes >= capacity_bytes_);
+  if (!ResizeInPlace(host_, capacity_bytes)) return false;
+  capacity_bytes_ = capacity_bytes;
+  return true;
 }
 
-void Storage::AddCopy(const Device* device, std::shared_ptr<DeviceCopy> copy) {
+std::shared_ptr<std::byte> Storage::MoveTo(std::shared_ptr<std::byte> host,
+                                           int64_t capacity_bytes) {
   const MutexLock lock(mutex_);
-  copies_[device].swap(copy);  // so that an older copy is freed outside the lock
+  HP_DCHECK(on_host_ && capacity_bytes >= capacity_bytes_);
+  capacity_bytes_ = capacity_bytes;
+  return std::exchange(host_, std::move(host));
+}
+
+bool Storage::Truncate(int64_t capacity_bytes) {
+  MutexLock lock(mutex_);
+  HP_DCHECK(on_host_ && capacity_bytes <= capacity_bytes_);
+  capacity_bytes_ = capacity_bytes;
+  for (auto& [device, replica] : copies_) {
+    replica.current_bytes = std::min(replica.current_bytes, capacity_bytes);
+  }
+  const std::shared_ptr<std::byte> host = host_;
+  lock.Unlock();  // returning many pages is slow
+  return ResizeInPlace(host, capacity_bytes);
+}
+
+Storage::Replica Storage::ReplicaOn(const Device* device) const {
+  const MutexLock lock(mutex_);
+  const auto found = copies_.find(device);
+  return found == copies_.end() ? Replica{} : found->second;
+}
+
+void Storage::SetReplica(const Device* device, Replica replica) {
+  const MutexLock lock(mutex_);
+  HP_DCHECK(replica.current_bytes <= capacity_bytes_);
+  std::swap(copies_[device], replica);  // so that an older copy is freed outside the lock
 }
 
 bool Storage::DropCopy(const Device* device) {
@@ -50,7 +83,7 @@ bool Storage::DropCopy(const Device* device) {
   const auto found = copies_.find(device);
   if (found == copies_.end()) return true;
   if (!on_host_ && copies_.size() == 1) return false;
-  dropped = std::move(found->second);
+  dropped = std::move(found->second.copy);
   copies_.erase(found);
   return true;
 }

@@ -2,6 +2,7 @@
 // It knows no shape. A TensorHandle gives it one.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <map>
@@ -14,7 +15,7 @@ namespace halfpipe {
 
 class Device;
 
-// All the bytes of a Storage, in some device's memory.
+// The leading bytes of a Storage, in some device's memory.
 class DeviceCopy {
  public:
   virtual ~DeviceCopy() = default;
@@ -29,10 +30,16 @@ enum class StorageLayout : uint8_t {
   kRowMajor,
 };
 
-// The bytes never change once a job can read them, so copies never go stale. At least one place,
-// the host or a device, always holds them. Thread-safe.
+// A byte never changes while a job can read it, but the storage may grow and shrink at its end. It
+// does so on the host, and a device's copy catches up when a job needs the new bytes. At least one
+// place, the host or a device, always holds all of them. Thread-safe.
 class Storage {
  public:
+  struct Replica {
+    std::shared_ptr<DeviceCopy> copy;  // null if there is none
+    int64_t current_bytes = 0;         // how many of its leading bytes equal the storage's
+  };
+
   // Adopts host memory.
   Storage(std::shared_ptr<std::byte> host, int64_t capacity_bytes,
           StorageLayout layout = StorageLayout::kRowMajor);
@@ -47,20 +54,32 @@ class Storage {
   absl::StatusOr<std::shared_ptr<std::byte>> HostBytes();
   bool on_host() const;
 
+  // The next three are for the storage's one owner, which calls them one at a time, once the bytes
+  // are on the host. Readers go on meanwhile.
+  //
+  // Adds uninitialized bytes at the end, for the owner to fill. False if there is no room.
+  bool Grow(int64_t capacity_bytes);
+  // Grows by changing to other memory, which starts with the same bytes. Returns the old memory,
+  // which readers may still hold.
+  std::shared_ptr<std::byte> MoveTo(std::shared_ptr<std::byte> host, int64_t capacity_bytes);
+  // Drops bytes that nobody reads any more. Returns whether their memory was freed.
+  bool Truncate(int64_t capacity_bytes);
+
+  Replica ReplicaOn(const Device* device) const;
   // Null if `device` holds no copy.
-  std::shared_ptr<DeviceCopy> CopyOn(const Device* device) const;
-  void AddCopy(const Device* device, std::shared_ptr<DeviceCopy> copy);
+  std::shared_ptr<DeviceCopy> CopyOn(const Device* device) const { return ReplicaOn(device).copy; }
+  void SetReplica(const Device* device, Replica replica);
   // Forgets the copy on `device` unless it is the only one. Returns whether it is gone.
   bool DropCopy(const Device* device);
 
  private:
-  const int64_t capacity_bytes_;
+  std::atomic<int64_t> capacity_bytes_;
   const StorageLayout layout_ = StorageLayout::kRowMajor;
   mutable Mutex mutex_;
   // An empty tensor may be on the host and yet have no memory.
   bool on_host_ ABSL_GUARDED_BY(mutex_);
   std::shared_ptr<std::byte> host_ ABSL_GUARDED_BY(mutex_);
-  std::map<const Device*, std::shared_ptr<DeviceCopy>> copies_ ABSL_GUARDED_BY(mutex_);
+  std::map<const Device*, Replica> copies_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace halfpipe

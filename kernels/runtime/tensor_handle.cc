@@ -24,4 +24,13 @@ absl::StatusOr<Tensor> TensorHandle::Host() const {
   HP_UNREACHABLE();
 }
 
+TensorHandle TensorHandle::Prefix(TensorType type) const {
+  HP_DCHECK(type.dtype == type_.dtype && type.elements() <= type_.elements());
+  switch (storage_->layout()) {
+    case StorageLayout::kRowMajor:
+      return {std::move(type), storage_};
+  }
+  HP_UNREACHABLE();
+}
+
 }  // namespace halfpipe

@@ -26,6 +26,9 @@ class TensorHandle {
   // The elements on the host, in row-major order. It may block, to download them.
   absl::StatusOr<Tensor> Host() const;
 
+  // The leading elements in row-major order, as many as `type` holds, over the same storage.
+  TensorHandle Prefix(TensorType type) const;
+
   // Whether both are the same tensor, and not merely equal ones.
   friend bool operator==(const TensorHandle&, const TensorHandle&) = default;
 

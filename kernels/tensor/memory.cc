@@ -1,13 +1,16 @@
 #include "kernels/tensor/memory.h"
 
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <bit>
 #include <chrono>
 #include <list>
 #include <new>
+#include <utility>
 
 #include "absl/base/config.h"
 #include "absl/strings/str_cat.h"
@@ -49,34 +52,100 @@ size_t SizeClass(size_t bytes) {
   return AlignUp(bytes, std::clamp(std::bit_floor(bytes) / 8, page_bytes, kHugePageBytes));
 }
 
+// How much address space a block maps.
+struct Span {
+  size_t reach = 0;  // the size that the block can grow to
+  // The part beyond the block's size is inaccessible. So the system does not count it as committed,
+  // and backs no byte of it with a huge page.
+  bool reserved = false;
+};
+
+// Rations the address space that blocks reserve, and the mappings that this takes: Linux allows a
+// process 65,530 by default, and a reservation keeps neighbouring ones from merging.
+class AddressSpace {
+ public:
+  void SetCeiling(int64_t bytes) {
+    // The stack lies at the top of the address space, of which this takes a quarter.
+    most_bytes_ = std::bit_floor(reinterpret_cast<uintptr_t>(__builtin_frame_address(0))) / 2;
+    rlimit limit{};
+    const bool is_unlimited = getrlimit(RLIMIT_AS, &limit) == 0 && limit.rlim_cur == RLIM_INFINITY;
+    ceiling_ = is_unlimited ? AlignUp(std::max<int64_t>(bytes, 0), kHugePageBytes) : 0;
+  }
+
+  // The reach to reserve for a block, or 0.
+  size_t ReachFor(size_t bytes) const {
+    constexpr size_t kGrowth = 64;
+    constexpr int kMostBlocks = 8192;
+    const size_t ceiling = ceiling_;
+    // Outgrowing a reservation takes a copy, and memory for both copies. So a block either can
+    // reach the ceiling, or must move while it is still far below it. Few are of the first kind.
+    const bool is_large = bytes >= ceiling / kGrowth;
+    const size_t reach = is_large ? ceiling : SizeClass(std::min(kGrowth * bytes, ceiling / 32));
+    const bool fits = bytes_ + reach <= most_bytes_ && (is_large || blocks_ < kMostBlocks);
+    return fits && reach > bytes ? reach : 0;
+  }
+
+  void Add(size_t reach) {
+    bytes_ += reach;
+    ++blocks_;
+  }
+  void Remove(size_t reach) {
+    bytes_ -= reach;
+    --blocks_;
+  }
+
+ private:
+  std::atomic<size_t> ceiling_ = 0;
+  std::atomic<size_t> most_bytes_ = 0;
+  std::atomic<size_t> bytes_ = 0;
+  std::atomic<int> blocks_ = 0;
+};
+
+constinit AddressSpace address_space;
+
 // Owns one anonymous mapping.
 class Block {
  public:
   // data() is null if the system refuses.
-  explicit Block(size_t bytes) : bytes_(bytes) {
-    const size_t slack = bytes >= kHugePageBytes ? kHugePageBytes : 0;
-    void* mapping =
-        mmap(nullptr, bytes + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  Block(size_t bytes, Span span) : span_(span) {
+    const size_t slack = span.reach >= kHugePageBytes ? kHugePageBytes : 0;
+    void* mapping = mmap(nullptr, span.reach + slack, span.reserved ? PROT_NONE : kReadWrite,
+                         MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (mapping == MAP_FAILED) return;
     data_ = static_cast<std::byte*>(mapping);
-    if (slack == 0) return;
-    const auto address = reinterpret_cast<uintptr_t>(mapping);
-    const size_t before = AlignUp(address, kHugePageBytes) - address;
-    if (before > 0) munmap(mapping, before);
-    data_ += before;
-    munmap(data_ + bytes, slack - before);
-    madvise(data_, bytes, MADV_HUGEPAGE);
+    if (slack > 0) {
+      const auto address = reinterpret_cast<uintptr_t>(mapping);
+      const size_t before = AlignUp(address, kHugePageBytes) - address;
+      if (before > 0) munmap(mapping, before);
+      data_ += before;
+      munmap(data_ + span.reach, slack - before);
+      const size_t huge_bytes = span.reserved ? span.reach : bytes;
+      if (huge_bytes >= kHugePageBytes) madvise(data_, huge_bytes, MADV_HUGEPAGE);
+    }
+    if (span.reserved) address_space.Add(span.reach);
+    if (!Resize(bytes)) Unmap();
   }
   Block(const Block&) = delete;
   Block& operator=(const Block&) = delete;
-  ~Block() {
-    if (data_ == nullptr) return;
-    Permit(data_, bytes_);
-    munmap(data_, bytes_);
-  }
+  ~Block() { Unmap(); }
 
   std::byte* data() const { return data_; }
   size_t bytes() const { return bytes_; }
+  size_t reach() const { return span_.reach; }
+
+  // `bytes` is a whole number of pages.
+  bool Resize(size_t bytes) {
+    if (bytes > span_.reach) return false;
+    if (bytes > bytes_ && span_.reserved) {
+      if (mprotect(data_ + bytes_, bytes - bytes_, kReadWrite) != 0) return false;
+    } else if (bytes < bytes_) {
+      if (madvise(data_ + bytes, bytes_ - bytes, MADV_DONTNEED) != 0) return false;
+      Permit(data_ + bytes, bytes_ - bytes);
+      if (span_.reserved) mprotect(data_ + bytes, bytes_ - bytes, PROT_NONE);
+    }
+    bytes_ = bytes;
+    return true;
+  }
 
   void MarkIdle() { idle_since_ = Clock::now(); }
   double SecondsIdle() const {
@@ -84,9 +153,19 @@ class Block {
   }
 
  private:
+  static constexpr int kReadWrite = PROT_READ | PROT_WRITE;
+
+  void Unmap() {
+    if (data_ == nullptr) return;
+    Permit(data_, bytes_);
+    munmap(std::exchange(data_, nullptr), span_.reach);
+    if (span_.reserved) address_space.Remove(span_.reach);
+  }
+
+  const Span span_;
   Clock::time_point idle_since_;
   std::byte* data_ = nullptr;
-  size_t bytes_;
+  size_t bytes_ = 0;
 };
 
 // Blocks are spliced from list to list, so freeing one never has to allocate.
@@ -96,12 +175,14 @@ using Blocks = std::list<Block>;
 // munmap of those blocks runs after the lock is released.
 class IdleBlocks {
  public:
-  // The most recently freed block of this size, which is the likeliest to be in cache, or none.
-  Blocks Take(size_t bytes) {
+  // The most recently freed block of this size and at least this reach, which is the likeliest to
+  // be in cache, or none.
+  Blocks Take(size_t bytes, size_t reach) {
     Blocks taken;
     const MutexLock lock(mutex_);
-    const auto found = std::find_if(newest_first_.begin(), newest_first_.end(),
-                                    [&](const Block& block) { return block.bytes() == bytes; });
+    const auto found = std::ranges::find_if(newest_first_, [&](const Block& block) {
+      return block.bytes() == bytes && block.reach() >= reach;
+    });
     if (found != newest_first_.end()) {
       taken.splice(taken.end(), newest_first_, found);
       bytes_ -= bytes;
@@ -161,36 +242,48 @@ IdleBlocks& Idle() {
   return *idle;
 }
 
-// Returns a block to the idle list when the last shared_ptr into it is gone.
+// The deleter of the shared_ptrs into a block, which returns it to the idle list.
 struct Lease {
-  ~Lease() {
-    if (one_block.empty() || one_block.front().data() == nullptr) return;
+  void operator()(std::byte* /*data*/) {
     Forbid(one_block.front().data(), one_block.front().bytes());
-    Idle().Keep(std::move(one_block));
+    // Smaller ones exist only to grow, and would lengthen every search of the list.
+    if (one_block.front().bytes() >= kMinMappedBytes) Idle().Keep(std::move(one_block));
+    one_block.clear();
+    token.reset();
   }
 
   Blocks one_block;
+  size_t used_bytes = 0;
+  std::shared_ptr<const void> token;
 };
 
-std::shared_ptr<std::byte> AllocateMapped(size_t bytes) {
+// An idle block or a new one, or none if the system refuses.
+Blocks TakeOrMap(size_t bytes, Span span) {
+  Blocks one_block = Idle().Take(bytes, span.reach);
+  if (!one_block.empty()) return one_block;
+  // No idle block fits, so release the stale ones. Otherwise a workload whose sizes keep changing
+  // would pile up blocks that it never reuses.
+  Idle().Expire(kSecondsIdleBeforeReplacing);
+  if (one_block.emplace_back(bytes, span).data() == nullptr) one_block.clear();
+  return one_block;
+}
+
+std::shared_ptr<std::byte> AllocateMapped(size_t bytes, bool growable) {
   const size_t size_class = SizeClass(bytes + kRedZoneBytes);
-  const auto lease = std::make_shared<Lease>();
-  lease->one_block = Idle().Take(size_class);
-  if (lease->one_block.empty()) {
-    // No idle block fits, so release the stale ones. Otherwise a workload whose sizes keep changing
-    // would pile up blocks that it never reuses.
-    Idle().Expire(kSecondsIdleBeforeReplacing);
-    lease->one_block.emplace_back(size_class);
-  }
-  std::byte* data = lease->one_block.front().data();
-  if (data == nullptr) return nullptr;
+  const bool reserves = growable || size_class >= kHugePageBytes;
+  const size_t reach = reserves ? address_space.ReachFor(size_class) : 0;
+  Blocks one_block = reach > 0 ? TakeOrMap(size_class, {reach, /*reserved=*/true}) : Blocks();
+  if (one_block.empty())
+    one_block = TakeOrMap(size_class, {growable ? 2 * size_class : size_class});
+  if (one_block.empty()) return nullptr;
+  std::byte* data = one_block.front().data();
   Forbid(data + bytes, size_class - bytes);
   Permit(data, bytes);
-  return {lease, data};
+  return {data, Lease{std::move(one_block), bytes}};
 }
 
 std::shared_ptr<std::byte> TryAllocate(size_t bytes) {
-  if (bytes >= kMinMappedBytes) return AllocateMapped(bytes);
+  if (bytes >= kMinMappedBytes) return AllocateMapped(bytes, /*growable=*/false);
   return {static_cast<std::byte*>(::operator new(bytes, kAlignment, std::nothrow)),
           [](std::byte* data) { ::operator delete(data, kAlignment); }};
 }
@@ -205,6 +298,32 @@ absl::StatusOr<std::shared_ptr<std::byte>> AllocateBytes(int64_t bytes) {
   if (std::shared_ptr<std::byte> data = TryAllocate(bytes)) return data;
   return absl::ResourceExhaustedError(
       absl::StrCat("the system refused to allocate ", bytes, " bytes of memory"));
+}
+
+absl::StatusOr<std::shared_ptr<std::byte>> AllocateGrowableBytes(int64_t bytes) {
+  if (bytes > 0) {
+    if (std::shared_ptr<std::byte> data = AllocateMapped(bytes, /*growable=*/true)) return data;
+  }
+  return AllocateBytes(bytes);
+}
+
+void AllowGrowthUpTo(int64_t limit_bytes) { address_space.SetCeiling(limit_bytes); }
+
+bool ResizeInPlace(const std::shared_ptr<std::byte>& data, int64_t bytes) {
+  Lease* const lease = std::get_deleter<Lease>(data);
+  if (lease == nullptr || bytes <= 0) return false;
+  Block& block = lease->one_block.front();
+  if (block.data() != data.get()) return false;
+  const size_t used = std::min<size_t>(lease->used_bytes, bytes);
+  if (!block.Resize(SizeClass(bytes + kRedZoneBytes))) return false;
+  Permit(block.data() + used, bytes - used);
+  Forbid(block.data() + bytes, block.bytes() - bytes);
+  lease->used_bytes = bytes;
+  return true;
+}
+
+void AttachToBlock(const std::shared_ptr<std::byte>& data, std::shared_ptr<const void> token) {
+  if (Lease* const lease = std::get_deleter<Lease>(data)) lease->token = std::move(token);
 }
 
 void LimitIdleMemory(int64_t bytes) { Idle().SetLimit(std::max<int64_t>(bytes, 0)); }

@@ -1,5 +1,6 @@
 // Host memory for tensors and scratch. Large blocks lie on huge pages and are kept for reuse,
-// since faulting in a fresh block costs more than most kernels. Thread-safe.
+// since faulting in a fresh block costs more than most kernels. They can also grow without moving,
+// into address space that is reserved behind them. Thread-safe.
 #pragma once
 
 #include <cstddef>
@@ -14,6 +15,23 @@ inline constexpr int64_t kCacheLineBytes = 64;
 
 // Uninitialized and aligned to a cache line. RESOURCE_EXHAUSTED if the system refuses.
 absl::StatusOr<std::shared_ptr<std::byte>> AllocateBytes(int64_t bytes);
+
+// The same, for memory that is expected to grow: it has room to do so, whatever its size.
+absl::StatusOr<std::shared_ptr<std::byte>> AllocateGrowableBytes(int64_t bytes);
+
+// From now on, blocks of 2 MiB or more and growable ones reserve address space to grow into, which
+// takes no memory. One that is larger than a sixteenth of `limit_bytes` can grow to that limit,
+// unless the process is short of address space.
+void AllowGrowthUpTo(int64_t limit_bytes);
+
+// Changes the size of the allocation that starts at `data`, while other threads may read the bytes
+// that remain. Shrinking returns the pages to the system. False, with nothing changed, if there is
+// no room or the memory is not such a block. One thread at a time may resize an allocation.
+bool ResizeInPlace(const std::shared_ptr<std::byte>& data, int64_t bytes);
+
+// Keeps `token` alive until the block that `data` points into is freed. Memory that is not a block
+// drops it at once. It counts as a resize for thread safety.
+void AttachToBlock(const std::shared_ptr<std::byte>& data, std::shared_ptr<const void> token);
 
 // Caps the freed memory that is kept for reuse, and returns any excess to the system at once.
 void LimitIdleMemory(int64_t bytes);

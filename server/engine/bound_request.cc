@@ -2,11 +2,14 @@
 
 #include <algorithm>
 #include <set>
+#include <tuple>
 #include <utility>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "kernels/base/check.h"
 #include "kernels/base/status_macros.h"
+#include "kernels/tensor/content_name.h"
 #include "server/memory/byte_size.h"
 #include "server/store/names.h"
 
@@ -116,24 +119,47 @@ absl::StatusOr<InputTypes> TypesOfInputs(const Request& request, const Snapshot&
   return types;
 }
 
-absl::StatusOr<std::shared_ptr<BoundRequest>> BoundRequest::Bind(const Request& request,
+Storing StoringOf(const Request& request) {
+  Storing storing;
+  for (const auto& [source, name] : request.store) {
+    // A content name is checked against the whole tensor, before it is stored.
+    if (!absl::StartsWith(name, kContentNamePrefix)) storing.outputs.insert(source);
+  }
+  if (storing.outputs.empty()) return storing;
+  for (const auto& [name, input] : request.inputs) {
+    if (std::holds_alternative<ResidentName>(input)) storing.resident_inputs.insert(name);
+  }
+  return storing;
+}
+
+absl::StatusOr<std::shared_ptr<BoundRequest>> BoundRequest::Bind(ChargedRequest charged,
                                                                  std::shared_ptr<const Plan> plan,
-                                                                 const Snapshot& snapshot,
-                                                                 Reservation charge) {
+                                                                 const Snapshot& snapshot) {
   auto bound = std::make_shared<BoundRequest>();
-  bound->charge_ = std::move(charge);
+  bound->charges_->call = std::move(charged.charge);
+  bound->request_ = std::move(charged.request);
   bound->job_.plan = std::move(plan);
-  bound->ttl_ = request.ttl.value_or(absl::InfiniteDuration());
-  HP_RETURN_IF_ERROR(bound->BindInputs(request, snapshot));
+  HP_RETURN_IF_ERROR(bound->BindInputs(snapshot));
   HP_RETURN_IF_ERROR(bound->BindArguments(snapshot));
-  HP_RETURN_IF_ERROR(bound->BindStores(request));
+  HP_RETURN_IF_ERROR(bound->BindStores());
   HP_RETURN_IF_ERROR(bound->BindUpdates());
-  HP_RETURN_IF_ERROR(bound->CheckInputsUsed(request));
+  HP_RETURN_IF_ERROR(bound->CheckInputsUsed());
   return bound;
 }
 
-absl::Status BoundRequest::BindInputs(const Request& request, const Snapshot& snapshot) {
-  for (const auto& [name, input] : request.inputs) {
+ChargedRequest BoundRequest::Unbind(MemoryBudget& budget) {
+  for (const auto& [name, operand] : inputs_) {
+    HP_DCHECK(operand.complete());
+    if (operand.arrives_later) request_.inputs.at(name) = *operand.handle.Host();
+  }
+  ChargedRequest charged{std::move(charges_->call), std::move(request_)};
+  // It grows only by inputs whose charge went to a store that failed, and which are still here.
+  budget.Resize(charged.charge, RequestBytes(charged.request));
+  return charged;
+}
+
+absl::Status BoundRequest::BindInputs(const Snapshot& snapshot) {
+  for (const auto& [name, input] : request_.inputs) {
     Operand& operand = inputs_[name];
     if (const auto* reference = std::get_if<ResidentName>(&input)) {
       HP_RETURN_IF_ERROR(SetResident(operand, snapshot.Lookup(reference->name)));
@@ -157,21 +183,26 @@ absl::Status BoundRequest::BindArguments(const Snapshot& snapshot) {
   return absl::OkStatus();
 }
 
-absl::Status BoundRequest::BindStores(const Request& request) {
+absl::Status BoundRequest::BindStores() {
   std::set<absl::string_view> stored_outputs;
   for (int index = 0; const Plan::Output& output : job_.plan->outputs) {
-    const auto store = request.store.find(output.name);
-    if (store == request.store.end()) {
+    const auto store = request_.store.find(output.name);
+    if (store == request_.store.end()) {
+      HP_DCHECK(output.prefix == kNoBuffer);
       returned_.push_back(index);
-      job_.deliveries.push_back(request.delivery);
+      job_.deliveries.push_back(request_.delivery);
+      if (const Operand* alias = OperandIn(output.buffer); alias != nullptr && alias->resident) {
+        charges_->returned.push_back(alias->resident_charge);
+      }
     } else {
-      stores_.push_back({store->second, index});
+      stores_.push_back({.name = store->second, .output = index});
+      if (output.prefix != kNoBuffer) stores_.back().prefix = OperandIn(output.prefix);
       stored_outputs.insert(output.name);
       job_.deliveries.push_back(Delivery::kKeep);
     }
     ++index;
   }
-  for (const auto& [source, name] : request.store) {
+  for (const auto& [source, name] : request_.store) {
     if (stored_outputs.contains(source)) continue;
     const auto input = inputs_.find(source);
     if (input == inputs_.end()) {
@@ -210,6 +241,24 @@ bool BoundRequest::is_update() const {
   return std::ranges::any_of(stores_, [](const Store& store) { return store.replaced != nullptr; });
 }
 
+std::vector<std::string> BoundRequest::StoredNames() const {
+  std::vector<std::string> names;
+  names.reserve(stores_.size());
+  for (const Store& store : stores_) names.push_back(store.name);
+  return names;
+}
+
+bool BoundRequest::waits_for_client() const {
+  return request_.delivery == Delivery::kStream ||
+         std::ranges::any_of(inputs_, [](const auto& input) { return input.second.arrives_later; });
+}
+
+bool BoundRequest::streams_elements() const {
+  return std::ranges::any_of(returned_, [&](int output) {
+    return !keeps(output) && job_.plan->outputs[output].type.elements() > 0;
+  });
+}
+
 bool BoundRequest::keeps(int output) const {
   switch (job_.deliveries[output]) {
     case Delivery::kKeep:
@@ -224,9 +273,9 @@ const TensorType& BoundRequest::TypeOf(const Store& store) const {
   return store.input != nullptr ? store.input->type : job_.plan->outputs[store.output].type;
 }
 
-absl::Status BoundRequest::CheckInputsUsed(const Request& request) const {
+absl::Status BoundRequest::CheckInputsUsed() const {
   for (const auto& [name, operand] : inputs_) {
-    if (operand.argument < 0 && !request.store.contains(name)) {
+    if (operand.argument < 0 && !request_.store.contains(name)) {
       return Invalid("the input ", Quoted(name), " is named by neither the program nor `store`");
     }
   }
@@ -236,6 +285,17 @@ absl::Status BoundRequest::CheckInputsUsed(const Request& request) const {
 const BoundRequest::Operand& BoundRequest::Argument(int index) const {
   const Binding& binding = job_.plan->bindings[index];
   return (binding.resident ? residents_ : inputs_).at(binding.name);
+}
+
+const BoundRequest::Operand* BoundRequest::OperandIn(BufferId buffer) const {
+  const Buffer& found = job_.plan->buffers[buffer];
+  return IsJobArgument(found) ? &Argument(found.index) : nullptr;
+}
+
+const void* BoundRequest::MemoryOf(int output) const {
+  const BufferId buffer = job_.plan->outputs[output].buffer;
+  if (const Operand* operand = OperandIn(buffer)) return operand;
+  return &job_.plan->buffers[buffer];
 }
 
 int64_t BoundRequest::BytesNeeded(const Device::Estimate& estimate, bool on_host) const {
@@ -251,7 +311,7 @@ int64_t BoundRequest::BytesNeeded(const Device::Estimate& estimate, bool on_host
     const Plan::Output& output = plan.outputs[i];
     if (keeps(i) && !IsJobArgument(plan.buffers[output.buffer]) &&
         counted.insert(output.buffer).second) {
-      add(bytes, output.type.bytes());
+      add(bytes, output.buffer_type().bytes());
     }
   }
   // The CPU's estimate includes the kept outputs. For a GPU they are added to its estimate, because
@@ -260,15 +320,20 @@ int64_t BoundRequest::BytesNeeded(const Device::Estimate& estimate, bool on_host
   for (const auto& [name, operand] : inputs_) {
     if (operand.arrives_later) add(bytes, operand.type.bytes());
   }
-  for (const Store& store : stores_)
+  for (const Store& store : stores_) {
     add(bytes, ResidentTensor::OverheadBytes(store.name, TypeOf(store)));
+    // Appended rows are held twice for a moment: as computed, and after the old ones.
+    if (store.prefix != nullptr && plan.outputs[store.output].prefix_elements > 0) {
+      add(bytes, plan.outputs[store.output].buffer_type().bytes());
+    }
+  }
   return bytes;
 }
 
 absl::Status BoundRequest::Reserve(MemoryBudget& budget, int64_t bytes) {
   if (bytes <= reserved_bytes_) return absl::OkStatus();
   HP_ASSIGN_OR_RETURN(Reservation more, budget.Reserve(bytes - reserved_bytes_, "the call"));
-  charge_.Join(std::move(more));
+  charges_->call.Join(std::move(more));
   reserved_bytes_ = bytes;
   return absl::OkStatus();
 }
@@ -280,9 +345,15 @@ absl::StatusOr<std::map<std::string, Tensor>> BoundRequest::Allocate() {
     HP_ASSIGN_OR_RETURN(Tensor tensor, Tensor::Allocate(operand.type));
     operand.handle = TensorHandle(tensor);
     if (operand.argument >= 0) job_.arguments[operand.argument].handle = operand.handle;
-    if (!operand.complete()) room.emplace(name, std::move(tensor));
+    if (!operand.complete()) room.emplace(name, KeepingCharged(std::move(tensor)));
   }
   return room;
+}
+
+Tensor BoundRequest::KeepingCharged(Tensor tensor) const {
+  const auto both = std::make_shared<std::pair<std::shared_ptr<const Charges>, Tensor>>(
+      charges_, std::move(tensor));
+  return {both->second.type(), std::shared_ptr<std::byte>(both, both->second.mutable_data())};
 }
 
 absl::Status BoundRequest::FindLostTensor() const {
@@ -298,31 +369,76 @@ absl::Status BoundRequest::FindLostTensor() const {
   return absl::OkStatus();
 }
 
-absl::Status BoundRequest::Commit(const std::vector<TensorHandle>& results, TensorStore& store) {
+absl::Status BoundRequest::CheckInputsArrived() const {
   for (const auto& [name, operand] : inputs_) {
     if (!operand.complete()) return Invalid("the input ", Quoted(name), " has not all arrived");
   }
-  if (stores_.empty()) return absl::OkStatus();
-  HP_DCHECK(results.size() == job_.plan->outputs.size());
+  return absl::OkStatus();
+}
 
-  // Stored tensors that alias the same operand or buffer share one charge.
-  std::map<const void*, std::shared_ptr<const Reservation>> charges;
-  std::vector<TensorStore::Write> writes;
+absl::Status BoundRequest::CheckCurrent(TensorStore& store) const {
   for (const Store& each : stores_) {
-    const Plan& plan = *job_.plan;
-    const Buffer* buffer = each.input ? nullptr : &plan.buffers[plan.outputs[each.output].buffer];
-    const bool is_alias = buffer != nullptr && IsJobArgument(*buffer);
-    const Operand* operand = is_alias ? &Argument(buffer->index) : each.input;
-    TensorHandle handle = each.input ? each.input->handle : results[each.output];
-    auto& charge = operand != nullptr ? charges[operand] : charges[buffer];
-    if (operand != nullptr && operand->resident) charge = operand->resident_charge;
-    if (!charge) charge = std::make_shared<Reservation>(charge_.Split(handle.type().bytes()));
-    writes.push_back({each.name,
-                      {charge, std::move(handle)},
-                      charge_.Split(ResidentTensor::OverheadBytes(each.name, TypeOf(each)))});
-    if (each.replaced != nullptr) writes.back().expected_version = each.replaced->version();
+    if (each.replaced == nullptr) continue;
+    HP_RETURN_IF_ERROR(store.CheckVersion(each.name, each.replaced->version()));
   }
-  return store.Commit(std::move(writes), ttl_);
+  return absl::OkStatus();
+}
+
+ChargedTensor BoundRequest::TakeWhole(const Store& store, TensorHandle handle) {
+  const BufferId buffer = store.input ? kNoBuffer : job_.plan->outputs[store.output].buffer;
+  const Operand* operand = store.input ? store.input : OperandIn(buffer);
+  if (operand != nullptr && operand->resident) return {operand->resident_charge, operand->handle};
+  Reservation charge = charges_->call.Split(handle.type().bytes());
+  // A literal's memory is the plan's.
+  if (operand == nullptr && job_.plan->buffers[buffer].role == Buffer::Role::kLiteral) {
+    return ChargedTensor::Borrow(std::move(handle), std::move(charge));
+  }
+  return ChargedTensor::Adopt(std::move(handle), std::move(charge));
+}
+
+absl::StatusOr<PendingWrites::Source> BoundRequest::Join(const Store& store,
+                                                         const TensorHandle& tail,
+                                                         MemoryBudget& budget) {
+  HP_DCHECK(store.prefix->resident != nullptr);
+  const ChargedTensor base{store.prefix->resident_charge, store.prefix->handle};
+  if (tail.type().elements() == 0) return base.Prefix(TypeOf(store));
+  HP_ASSIGN_OR_RETURN(Tensor rows, tail.Host());
+  return Append::Begin(base, std::move(rows), TypeOf(store),
+                       charges_->call.Split(tail.type().bytes()), budget);
+}
+
+absl::StatusOr<PendingWrites> BoundRequest::MakeWrites(std::vector<TensorHandle> results,
+                                                       MemoryBudget& budget) {
+  HP_DCHECK(results.size() == job_.plan->outputs.size());
+  std::set<const void*> returned;
+  for (const int output : returned_) returned.insert(MemoryOf(output));
+
+  // Stored tensors with the same prefix and the same memory after it share one source.
+  std::map<std::tuple<const Operand*, int64_t, const void*>, size_t> sources;
+  PendingWrites writes;
+  for (const Store& each : stores_) {
+    const int64_t prefix_elements =
+        each.prefix ? job_.plan->outputs[each.output].prefix_elements : 0;
+    const Operand* prefix = prefix_elements > 0 ? each.prefix : nullptr;
+    const void* memory = each.input ? each.input : MemoryOf(each.output);
+    const auto [source, is_new] = sources.try_emplace({prefix, prefix_elements, memory});
+    if (is_new && prefix != nullptr) {
+      HP_ASSIGN_OR_RETURN(PendingWrites::Source joined, Join(each, results[each.output], budget));
+      source->second = writes.AddSource(std::move(joined));
+    } else if (is_new) {
+      ChargedTensor whole =
+          TakeWhole(each, each.input ? each.input->handle : std::move(results[each.output]));
+      // A later call could otherwise shorten the tensor while the reply is still being sent.
+      if (returned.contains(memory)) charges_->returned.push_back(whole.charge);
+      source->second = writes.AddSource(std::move(whole));
+    }
+    TensorStore::Write write{
+        .name = each.name,
+        .overhead = charges_->call.Split(ResidentTensor::OverheadBytes(each.name, TypeOf(each)))};
+    if (each.replaced != nullptr) write.expected_version = each.replaced->version();
+    writes.AddWrite(std::move(write), source->second, TypeOf(each));
+  }
+  return writes;
 }
 
 }  // namespace halfpipe

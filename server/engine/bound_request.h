@@ -11,7 +11,9 @@
 
 #include "absl/status/statusor.h"
 #include "kernels/compiler/expand/compile.h"
+#include "kernels/compiler/planner/storing.h"
 #include "kernels/runtime/device.h"
+#include "server/engine/pending_writes.h"
 #include "server/engine/request.h"
 #include "server/memory/memory_budget.h"
 #include "server/store/tensor_store.h"
@@ -29,6 +31,7 @@ absl::StatusOr<ChargedRequest> Charge(Request request, const TensorStore& store,
 // Whether TypesOfInputs() would find every resident tensor.
 bool HasResidentInputs(const Request& request, const Snapshot& snapshot);
 absl::StatusOr<InputTypes> TypesOfInputs(const Request& request, const Snapshot& snapshot);
+Storing StoringOf(const Request& request);
 
 // Not thread-safe: its owner calls one non-const method at a time.
 class BoundRequest {
@@ -39,7 +42,7 @@ class BoundRequest {
     TensorHandle handle;  // null until Allocate() if it arrives later
     // Both are null unless it is resident.
     std::shared_ptr<const ResidentTensor> resident;
-    std::shared_ptr<const Reservation> resident_charge;
+    std::shared_ptr<const TensorCharge> resident_charge;
     bool arrives_later = false;
     int argument = -1;  // its index in Job::arguments, or -1 if the program does not read it
     // How many elements have arrived. Any thread may read and write it.
@@ -52,22 +55,33 @@ class BoundRequest {
     std::string name;
     int output = -1;
     const Operand* input = nullptr;
+    // The resident tensor that the output begins with, if the job computes only the rest.
+    const Operand* prefix = nullptr;
     // The resident tensor that has this name now, if the call reads it.
     const ResidentTensor* replaced = nullptr;
   };
 
-  // `plan` must be for `request` and `snapshot`. `charge` is the request's.
-  static absl::StatusOr<std::shared_ptr<BoundRequest>> Bind(const Request& request,
+  // `plan` must be for the request and `snapshot`.
+  static absl::StatusOr<std::shared_ptr<BoundRequest>> Bind(ChargedRequest charged,
                                                             std::shared_ptr<const Plan> plan,
-                                                            const Snapshot& snapshot,
-                                                            Reservation charge);
+                                                            const Snapshot& snapshot);
+  // Gives the request back, to be bound again, with the inputs that were streamed in now part of
+  // it. They must all have arrived. Nothing else may be called afterwards.
+  ChargedRequest Unbind(MemoryBudget& budget);
 
+  const Request& request() const { return request_; }
   const Job& job() const { return job_; }
   const std::vector<Store>& stores() const { return stores_; }
   // Whether it replaces a tensor that it reads, so that running it twice is not the same as once.
   bool is_update() const;
-  // Whether the stored tensors have no ttl, and so must survive the loss of a GPU.
-  bool stores_permanently() const { return ttl_ == absl::InfiniteDuration(); }
+  std::vector<std::string> StoredNames() const;
+  absl::Duration ttl() const { return request_.ttl.value_or(absl::InfiniteDuration()); }
+  // Whether a copy on a GPU is not enough. A tensor with no ttl must survive the loss of the GPU,
+  // and versions are joined on the host.
+  bool NeedsOnHost(const Store& store) const { return !request_.ttl || store.prefix != nullptr; }
+  // Whether the job may have to wait for the client to send or to read, and whether to read.
+  bool waits_for_client() const;
+  bool streams_elements() const;
   const TensorType& TypeOf(const Store& store) const;
   // Whether the job holds this output of the plan whole, rather than streaming it.
   bool keeps(int output) const;
@@ -82,28 +96,49 @@ class BoundRequest {
   // Allocates the inputs that arrive later, and returns the non-empty ones by name.
   absl::StatusOr<std::map<std::string, Tensor>> Allocate();
 
+  // Returns `tensor` with the call's reservation attached, and the charge of any resident tensor
+  // that the call returns. So whatever memory it lies in stays charged while it is in use.
+  Tensor KeepingCharged(Tensor tensor) const;
+
   // DATA_LOSS that names a resident argument whose only copy is lost, or else OK.
   absl::Status FindLostTensor() const;
-  // Stores all the tensors or none, and moves their part of the reservation to the store.
-  // `results` has a handle for each output that the job keeps.
-  absl::Status Commit(const std::vector<TensorHandle>& results, TensorStore& store);
+  absl::Status CheckInputsArrived() const;
+  // ABORTED if a tensor that the call read and would replace has changed.
+  absl::Status CheckCurrent(TensorStore& store) const;
+  // Moves the stored tensors' part of the reservation to them. `results` has a handle for each
+  // output that the job keeps. An append that must copy its prefix reserves more from `budget`.
+  absl::StatusOr<PendingWrites> MakeWrites(std::vector<TensorHandle> results, MemoryBudget& budget);
 
  private:
-  absl::Status BindInputs(const Request& request, const Snapshot& snapshot);
-  absl::Status BindArguments(const Snapshot& snapshot);
-  absl::Status BindStores(const Request& request);
-  absl::Status BindUpdates();
-  absl::Status CheckInputsUsed(const Request& request) const;
-  const Operand& Argument(int index) const;
+  // What must outlive the tensors that are handed to the adapter.
+  struct Charges {
+    Reservation call;
+    std::vector<std::shared_ptr<const TensorCharge>> returned;
+  };
 
-  Reservation charge_;
+  absl::Status BindInputs(const Snapshot& snapshot);
+  absl::Status BindArguments(const Snapshot& snapshot);
+  absl::Status BindStores();
+  absl::Status BindUpdates();
+  absl::Status CheckInputsUsed() const;
+  const Operand& Argument(int index) const;
+  // Null unless the buffer is a binding.
+  const Operand* OperandIn(BufferId buffer) const;
+  // The operand, or else the buffer, that holds an output's elements after any prefix.
+  const void* MemoryOf(int output) const;
+  // Moves the part of the reservation that is for a tensor to it, unless it is resident.
+  ChargedTensor TakeWhole(const Store& store, TensorHandle handle);
+  absl::StatusOr<PendingWrites::Source> Join(const Store& store, const TensorHandle& tail,
+                                             MemoryBudget& budget);
+
+  const std::shared_ptr<Charges> charges_ = std::make_shared<Charges>();
+  Request request_;
   int64_t reserved_bytes_ = 0;  // on top of the request's
   Job job_;
   std::map<std::string, Operand> inputs_;
   std::map<std::string, Operand> residents_;
   std::vector<Store> stores_;
   std::vector<int> returned_;
-  absl::Duration ttl_;
 };
 
 }  // namespace halfpipe

@@ -15,14 +15,6 @@
 namespace halfpipe {
 namespace {
 
-// Returns `tensor` with a reference to `bound` attached, so that the call's memory stays charged
-// for as long as the tensor is in use.
-Tensor KeepingCharged(Tensor tensor, std::shared_ptr<const BoundRequest> bound) {
-  const auto both = std::make_shared<std::pair<std::shared_ptr<const BoundRequest>, Tensor>>(
-      std::move(bound), std::move(tensor));
-  return {both->second.type(), std::shared_ptr<std::byte>(both, both->second.mutable_data())};
-}
-
 Call::Effect EffectOf(const BoundRequest& bound) {
   if (bound.stores().empty()) return Call::Effect::kNone;
   return bound.is_update() ? Call::Effect::kUpdate : Call::Effect::kStore;
@@ -47,7 +39,8 @@ std::vector<ContentCheck::Claim> ContentClaims(const BoundRequest& bound,
 bool Call::CanFollow(Phase from, Phase to) {
   switch (to) {
     case Phase::kPlanning:
-      return false;
+    case Phase::kStored:
+      return from == Phase::kCommitting;
     case Phase::kAdmitted:
       return from == Phase::kPlanning || from == Phase::kRunning;
     case Phase::kRunning:
@@ -58,6 +51,8 @@ bool Call::CanFollow(Phase from, Phase to) {
       return from == Phase::kRunning || from == Phase::kStreaming;
     case Phase::kComputed:
       return from == Phase::kVerifying;
+    case Phase::kCommitting:
+      return from == Phase::kComputed;
     case Phase::kEnded:
       return from != Phase::kEnded;
   }
@@ -79,13 +74,19 @@ void Call::Start(Request request, std::shared_ptr<Observer> observer) {
 absl::Status Call::Begin(Request request) {
   HP_ASSIGN_OR_RETURN(ChargedRequest charged,
                       Charge(std::move(request), engine_.store_, engine_.budget_));
+  return FindPlan(std::move(charged));
+}
+
+absl::Status Call::FindPlan(ChargedRequest charged) {
   std::optional<Snapshot> snapshot = engine_.store_.snapshot();
   if (HasResidentInputs(charged.request, *snapshot)) {
     HP_ASSIGN_OR_RETURN(const InputTypes types, TypesOfInputs(charged.request, *snapshot));
-    if (auto plan = engine_.plans_.Find(charged.request.program, types, *snapshot)) {
-      return Admit(charged.request, std::move(plan), snapshot, std::move(charged.charge));
+    if (auto plan = engine_.plans_.Find(charged.request.program, types, *snapshot,
+                                        StoringOf(charged.request))) {
+      return Bind(std::move(charged), std::move(plan), snapshot);
     }
   }
+  snapshot.reset();
   const std::shared_ptr<Call> self = shared_from_this();
   engine_.compiles_.Submit(
       {.caller = caller_,
@@ -107,50 +108,69 @@ absl::Status Call::Compile(ChargedRequest& waiting, const CompileQueue::Checkpoi
   HP_ASSIGN_OR_RETURN(Reservation more,
                       engine_.budget_.Reserve(plan->footprint_bytes(), "the program's plan"));
   waiting.charge.Join(std::move(more));
-  return Admit(waiting.request, std::move(plan), snapshot, std::move(waiting.charge));
+  return Bind(std::move(waiting), std::move(plan), snapshot);
 }
 
-absl::Status Call::Admit(const Request& request, std::shared_ptr<const Plan> plan,
-                         std::optional<Snapshot>& snapshot, Reservation charge) {
-  HP_ASSIGN_OR_RETURN(auto bound, BoundRequest::Bind(request, plan, *snapshot, std::move(charge)));
+absl::Status Call::Bind(ChargedRequest charged, std::shared_ptr<const Plan> plan,
+                        std::optional<Snapshot>& snapshot) {
+  HP_ASSIGN_OR_RETURN(auto bound,
+                      BoundRequest::Bind(std::move(charged), std::move(plan), *snapshot));
   snapshot.reset();  // it pins every resident tensor
+  if (place_ || !bound->is_update() || bound->waits_for_client()) return Admit(std::move(bound));
 
+  place_.emplace(engine_.writers_, bound->StoredNames());
+  const bool has_turn = place_->has_turn();
+  if (has_turn && bound->CheckCurrent(engine_.store_).ok()) return Admit(std::move(bound));
+  // Another writer came first, so the plan and the versions are out of date, or soon will be.
+  const auto waiting = std::make_shared<ChargedRequest>(bound->Unbind(engine_.budget_));
+  bound = nullptr;
+  if (has_turn) return FindPlan(std::move(*waiting));
+  return AwaitTurn(/*admitted=*/false, [this, waiting] { return FindPlan(std::move(*waiting)); });
+}
+
+absl::Status Call::Admit(std::shared_ptr<BoundRequest> bound) {
+  const Plan& plan = *bound->job().plan;
   std::vector<Output> outputs;
   double download_bytes = 0;  // if it runs on a GPU
   for (const int index : bound->returned()) {
-    const Plan::Output& output = plan->outputs[index];
+    const Plan::Output& output = plan.outputs[index];
     outputs.push_back({index, output.name, output.type});
     if (bound->keeps(index)) download_bytes += static_cast<double>(output.type.bytes());
   }
   for (const BoundRequest::Store& store : bound->stores()) {
-    if (bound->stores_permanently() && store.input == nullptr) {
-      download_bytes += static_cast<double>(bound->TypeOf(store).bytes());
+    if (bound->NeedsOnHost(store) && store.input == nullptr) {
+      download_bytes += static_cast<double>(plan.outputs[store.output].buffer_type().bytes());
     }
   }
-  HP_RETURN_IF_ERROR(observer_->OnPlanned(outputs, EffectOf(*bound)));
+  const bool is_rerun = !conflict_.ok();
+  // A stream's client has been told the types already.
+  if (is_rerun && bound->request().delivery == Delivery::kStream && outputs != outputs_) {
+    return conflict_;
+  }
+  outputs_ = std::move(outputs);
+  HP_RETURN_IF_ERROR(observer_->OnPlanned(outputs_, EffectOf(*bound)));
 
   Dispatcher& dispatcher = engine_.dispatcher_;
-  HP_ASSIGN_OR_RETURN(const Dispatcher::Placement placement,
-                      dispatcher.Place(bound->job(), download_bytes, request.device, caller_));
+  HP_ASSIGN_OR_RETURN(
+      const Dispatcher::Placement placement,
+      dispatcher.Place(bound->job(), download_bytes, bound->request().device, caller_));
   const bool on_host = placement.device_queue == &dispatcher.cpu();
   HP_RETURN_IF_ERROR(
       bound->Reserve(engine_.budget_, bound->BytesNeeded(placement.estimate, on_host)));
   HP_ASSIGN_OR_RETURN(auto room, bound->Allocate());
-  for (auto& [name, tensor] : room) tensor = KeepingCharged(std::move(tensor), bound);
   BoundRequest& admitted = *bound;
   {
     const MutexLock lock(mutex_);
     Enter(Phase::kAdmitted);
     bound_ = std::move(bound);
-    stats_.kernel_count = plan->kernel_count();
+    stats_.kernel_count = plan.kernel_count();
   }
-  observer_->OnAdmitted(std::exchange(room, {}));
+  if (!is_rerun) observer_->OnAdmitted(std::exchange(room, {}));
   launch_time_ = Now();
-  return Launch(admitted, placement, /*is_retry=*/false);
+  return Launch(admitted, placement);
 }
 
-absl::Status Call::Launch(BoundRequest& bound, const Dispatcher::Placement& placement,
-                          bool is_retry) {
+absl::Status Call::Launch(BoundRequest& bound, const Dispatcher::Placement& placement) {
   device_queue_ = placement.device_queue;
   const auto task = std::make_shared<JobTask>(
       device_queue_->device, device_queue_->pool, placement.coalescer, bound.job(),
@@ -172,7 +192,7 @@ absl::Status Call::Launch(BoundRequest& bound, const Dispatcher::Placement& plac
   const Ticket ticket{.client = caller_.client,
                       .seconds = placement.estimate.seconds,
                       .deadline = caller_.deadline,
-                      .admitted = is_retry};
+                      .admitted = std::exchange(is_admitted_, true)};
   // A coalesced job may run other calls' rows too, so its estimate cannot show that it is brief.
   if (placement.coalescer != nullptr) return device_queue_->pool.Submit(task, ticket);
   return device_queue_->pool.RunOrSubmit(task, ticket, placement.estimate.one_thread_seconds);
@@ -181,7 +201,7 @@ absl::Status Call::Launch(BoundRequest& bound, const Dispatcher::Placement& plac
 absl::Status Call::AfterJob(BoundRequest& bound, JobTask& job) {
   {
     const MutexLock lock(mutex_);
-    stats_.queue_seconds = job.start_time() - launch_time_;
+    stats_.queue_seconds = waited_seconds_ + job.start_time() - launch_time_;
     stats_.compute_seconds = Now() - job.start_time();
   }
   absl::StatusOr<Results> results = Collect(bound, job.execution());
@@ -207,10 +227,12 @@ absl::StatusOr<Call::Results> Call::Collect(const BoundRequest& bound,
     if (!results.kept[index]) continue;
     HP_ASSIGN_OR_RETURN(results.returned.emplace_back(), results.kept[index].Host());
   }
-  // Only a tensor with a ttl may have its only copy on a GPU. Host() downloads the others.
+  // Host() downloads them here, on the device's worker, since Commit() must not block.
   for (const BoundRequest::Store& store : bound.stores()) {
+    if (!bound.NeedsOnHost(store)) continue;
     const TensorHandle& handle = store.input ? store.input->handle : results.kept[store.output];
-    if (bound.stores_permanently()) HP_RETURN_IF_ERROR(handle.Host().status());
+    HP_RETURN_IF_ERROR(handle.Host().status());
+    if (store.prefix != nullptr) HP_RETURN_IF_ERROR(store.prefix->handle.Host().status());
   }
   return results;
 }
@@ -237,7 +259,7 @@ absl::Status Call::FallBack(BoundRequest& bound, const absl::Status& failure) {
   Dispatcher::DeviceQueue& cpu = engine_.dispatcher_.cpu();
   const Device::Estimate estimate = cpu.device.EstimateJob(bound.job());
   HP_RETURN_IF_ERROR(bound.Reserve(engine_.budget_, bound.BytesNeeded(estimate, /*on_host=*/true)));
-  return Launch(bound, {&cpu, estimate}, /*is_retry=*/true);
+  return Launch(bound, {&cpu, estimate});
 }
 
 absl::Status Call::Verify(const BoundRequest& bound, Results results) {
@@ -274,16 +296,18 @@ void Call::ReportIfError(absl::Status status) {
 
 void Call::Report(absl::Status status) {
   const std::shared_ptr<Observer> observer = std::move(observer_);
-  HP_DCHECK(observer != nullptr);  // a call reports once
+  HP_DCHECK(observer != nullptr);  // a call reports once for each Start() or Commit()
   mutex_.Lock();
   status_.Update(status);
   status = status_;
-  if (status.ok()) {
+  const bool commits = phase_ == Phase::kCommitting || phase_ == Phase::kStored;
+  if (status.ok() && !commits) {
     Enter(Phase::kComputed);
     mutex_.Unlock();
   } else {
     End();
   }
+  if (commits) return observer->OnCommitted(status);
   observer->OnComputed(status);
 }
 
@@ -292,9 +316,12 @@ void Call::End() {
   {
     // Locals die in reverse order, so the tensors are freed before `bound` releases their charge.
     const auto bound = std::move(bound_);
-    const auto rest = std::make_tuple(std::move(job_), std::move(task_), std::move(results_));
+    const auto rest =
+        std::make_tuple(std::move(job_), std::move(task_), std::move(results_), std::move(writes_));
     mutex_.Unlock();
   }
+  // Last, so that the next writer finds no longer version of this call's in its way.
+  place_.reset();
   --engine_.active_calls_;
 }
 
@@ -323,35 +350,20 @@ std::optional<Piece> Call::TakePiece() {
   // If the job was abandoned meanwhile, drop its piece: the retry starts from the first one again.
   if (!piece || job_ != job) return std::nullopt;
   if (phase_ == Phase::kRunning) Enter(Phase::kStreaming);
-  piece->elements = KeepingCharged(std::move(piece->elements), bound_);
+  piece->elements = bound_->KeepingCharged(std::move(piece->elements));
   return piece;
 }
 
 absl::StatusOr<std::vector<Tensor>> Call::TakeOutputs() {
   const MutexLock lock(mutex_);
   HP_RETURN_IF_ERROR(status_);
-  for (Tensor& output : results_.returned) output = KeepingCharged(std::move(output), bound_);
+  for (Tensor& output : results_.returned) output = bound_->KeepingCharged(std::move(output));
   return std::move(results_.returned);
-}
-
-absl::Status Call::Commit() {
-  mutex_.Lock();
-  if (phase_ != Phase::kComputed) {
-    absl::Status status = phase_ == Phase::kEnded
-                              ? status_
-                              : absl::InternalError("a call was committed before it was computed");
-    mutex_.Unlock();
-    return status;
-  }
-  status_ = bound_->Commit(results_.kept, engine_.store_);
-  absl::Status status = status_;
-  End();
-  return status;
 }
 
 void Call::Cancel(const absl::Status& reason) {
   mutex_.Lock();
-  if (phase_ == Phase::kEnded) return mutex_.Unlock();
+  if (phase_ == Phase::kStored || phase_ == Phase::kEnded) return mutex_.Unlock();
   status_.Update(reason);
   if (phase_ == Phase::kComputed) return End();
   const std::shared_ptr<Task> task = task_;

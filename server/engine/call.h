@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -13,6 +14,7 @@
 #include "kernels/runtime/execution.h"
 #include "server/engine/bound_request.h"
 #include "server/engine/engine.h"
+#include "server/engine/pending_writes.h"
 #include "server/engine/request.h"
 #include "server/schedule/tasks.h"
 
@@ -22,6 +24,10 @@ namespace halfpipe {
 // streamed in, takes the outputs, and ends with Commit() or Cancel(). Nothing is stored before
 // Commit(), so a reply that cannot be encoded leaves the store unchanged. Thread-safe, and no
 // method blocks.
+//
+// Calls that replace a tensor that they read take turns. One that needs nothing more from its
+// client waits before it runs. Any other runs at once, waits in Commit(), and runs again if the
+// tensor has changed by then; so does any call that a plain store or a delete has overtaken.
 class Call : public std::enable_shared_from_this<Call> {
  public:
   // An output that is not stored.
@@ -29,6 +35,8 @@ class Call : public std::enable_shared_from_this<Call> {
     int index = 0;  // as in Piece::output
     std::string name;
     TensorType type;
+
+    friend bool operator==(const Output&, const Output&) = default;
   };
   // What committing the call will do to the resident tensors.
   enum class Effect : uint8_t {
@@ -43,7 +51,7 @@ class Call : public std::enable_shared_from_this<Call> {
     double compute_seconds = 0;
   };
   // The methods are called in this order, with no lock held, on any thread including the one in
-  // Start(). An error skips to OnComputed(), which is called exactly once.
+  // Start(). An error skips to OnComputed(), which is called exactly once for each run.
   class Observer {
    public:
     virtual ~Observer() = default;
@@ -56,6 +64,11 @@ class Call : public std::enable_shared_from_this<Call> {
     virtual void OnPieceReady() {}
     // If `status` is OK, pieces may remain to be taken. If not, the call has ended.
     virtual void OnComputed(const absl::Status& status) = 0;
+    // One of these two follows each Commit(). After the first, the call has ended.
+    virtual void OnCommitted(const absl::Status& status) = 0;
+    // The outputs are void, and the call runs again from OnPlanned() on, but with no OnAdmitted().
+    // With Delivery::kStream it does so only if the outputs have no elements and keep their types.
+    virtual void OnRerun() {}
   };
 
   Call(Engine& engine, const Caller& caller) : engine_(engine), caller_(caller) {}
@@ -68,26 +81,30 @@ class Call : public std::enable_shared_from_this<Call> {
   std::optional<Piece> TakePiece();
   // With Delivery::kKeep, after OnComputed(): the outputs in the order of OnPlanned().
   absl::StatusOr<std::vector<Tensor>> TakeOutputs();
-  // After OnComputed(): stores all that the request asked for, or nothing, and ends the call.
-  absl::Status Commit();
-  // At any time. Work stops within a tile, and nothing is stored unless Commit() came first.
+  // After OnComputed(), and once every piece is taken: stores all that the request asked for, or
+  // nothing, and tells `observer`.
+  void Commit(std::shared_ptr<Observer> observer);
+  // At any time. Work stops within a tile, and nothing more is stored.
   void Cancel(const absl::Status& reason);
 
   Stats stats() const;
 
  private:
-  // A call goes through these in order, with three exceptions: it may skip kStreaming, it returns
-  // from kRunning to kAdmitted to retry a GPU's job on the CPU, and an error leads from any phase
-  // to kEnded. Before kComputed, Cancel() only records its reason and stops the current task; the
-  // phase changes when that task or the next one reports the error.
+  // A call goes through these in order, with these exceptions: it may skip kStreaming and kStored,
+  // it returns from kRunning to kAdmitted to retry a GPU's job on the CPU, it returns from
+  // kCommitting to kPlanning to run again, and an error leads from any phase to kEnded. Outside
+  // kComputed, Cancel() only records its reason and stops the current task; the phase changes when
+  // that task or the next one reports the error.
   enum class Phase : uint8_t {
-    kPlanning,   // not started, or finding or compiling its plan
-    kAdmitted,   // its memory is reserved and `bound_` is set, but it has no job
-    kRunning,    // `job_` is set, and is queued or running on a device
-    kStreaming,  // the same, but the adapter has taken a piece, so the job cannot be retried
-    kVerifying,  // `results_` is set, and any content names to be stored are being checked
-    kComputed,   // it waits for Commit() or Cancel()
-    kEnded,      // it holds no memory, and `status_` is final
+    kPlanning,    // not started, finding or compiling its plan, or waiting for its turn
+    kAdmitted,    // its memory is reserved and `bound_` is set, but it has no job
+    kRunning,     // `job_` is set, and is queued or running on a device
+    kStreaming,   // the same, but the adapter has taken a piece, so the job cannot be retried
+    kVerifying,   // `results_` is set, and any content names to be stored are being checked
+    kComputed,    // it waits for Commit() or Cancel()
+    kCommitting,  // waiting for its turn, or copying appended rows
+    kStored,      // it can no longer fail
+    kEnded,       // it holds no memory, and `status_` is final
   };
   struct Results {
     std::vector<TensorHandle> kept;  // one for each output of the plan; null if it was streamed
@@ -99,15 +116,24 @@ class Call : public std::enable_shared_from_this<Call> {
 
   // The call's continuations. One runs at a time, and passes control to the next, directly or
   // through a task, until one calls Report(). One that returns an error has not passed control on.
-  // `bound` is `*bound_`, which lives at least until Report(), so they need no lock to use it.
+  // `bound` is `*bound_`, which lives until Report() or Rerun(), so they need no lock to use it.
   absl::Status Begin(Request request);
+  absl::Status FindPlan(ChargedRequest charged);
   absl::Status Compile(ChargedRequest& waiting, const CompileQueue::Checkpoint& checkpoint);
-  absl::Status Admit(const Request& request, std::shared_ptr<const Plan> plan,
-                     std::optional<Snapshot>& snapshot, Reservation charge);
-  absl::Status Launch(BoundRequest& bound, const Dispatcher::Placement& placement, bool is_retry);
+  absl::Status Bind(ChargedRequest charged, std::shared_ptr<const Plan> plan,
+                    std::optional<Snapshot>& snapshot);
+  absl::Status Admit(std::shared_ptr<BoundRequest> bound);
+  absl::Status Launch(BoundRequest& bound, const Dispatcher::Placement& placement);
   absl::Status AfterJob(BoundRequest& bound, JobTask& job);
   absl::Status FallBack(BoundRequest& bound, const absl::Status& failure);
   absl::Status Verify(const BoundRequest& bound, Results results);
+  // `next` goes on once `place_` has its turn.
+  absl::Status AwaitTurn(bool admitted, std::function<absl::Status()> next);
+  absl::Status BeginCommit(BoundRequest& bound);
+  absl::Status PrepareWrites(BoundRequest& bound);
+  absl::Status Store(BoundRequest& bound);
+  absl::Status Rerun(BoundRequest& bound, absl::Status conflict);
+  // Calls OnComputed(), or OnCommitted() if the call was committing.
   void Report(absl::Status status);
 
   void ReportIfError(absl::Status status);
@@ -122,18 +148,25 @@ class Call : public std::enable_shared_from_this<Call> {
   Engine& engine_;
   const Caller caller_;
 
-  // Only Start() and then the current continuation use these, so they need no lock.
+  // Only Start(), Commit(), the current continuation and End() use these, one after another, so
+  // they need no lock.
   std::shared_ptr<Observer> observer_;
   bool insists_on_device_ = false;
   Dispatcher::DeviceQueue* device_queue_ = nullptr;
   double launch_time_ = 0;
+  double waited_seconds_ = 0;  // for its turn
+  bool is_admitted_ = false;   // a queue has accepted it, so no other refuses it
+  std::optional<WriteQueue::Place> place_;
+  PendingWrites writes_;
+  std::vector<Output> outputs_;
+  absl::Status conflict_;  // the ABORTED that made it run again, if it did
 
   mutable Mutex mutex_;
   Phase phase_ ABSL_GUARDED_BY(mutex_) = Phase::kPlanning;
   absl::Status status_ ABSL_GUARDED_BY(mutex_);  // the first error, or the reason for Cancel()
   std::shared_ptr<BoundRequest> bound_ ABSL_GUARDED_BY(mutex_);
   std::shared_ptr<JobTask> job_ ABSL_GUARDED_BY(mutex_);
-  // The latest task, which is a compile, the job or a content check, and the pool that runs it.
+  // The latest task, such as a compile, the job or a wait, and the pool that runs it.
   std::shared_ptr<Task> task_ ABSL_GUARDED_BY(mutex_);
   WorkerPool* task_pool_ ABSL_GUARDED_BY(mutex_) = nullptr;
   Results results_ ABSL_GUARDED_BY(mutex_);

@@ -17,7 +17,7 @@
 namespace halfpipe {
 namespace {
 
-int64_t PlanCacheBytes(int64_t memory_limit) { return std::min(memory_limit / 16, 16 * kMiB); }
+int64_t PlanCacheBytes(int64_t memory_limit) { return std::min(memory_limit / 16, 64 * kMiB); }
 
 // Sizes the pools for compiling and RunAside(). Such work cannot be preempted, so even one core
 // gets two threads, and short work can overtake long work.
@@ -60,14 +60,15 @@ absl::StatusOr<std::shared_ptr<const Plan>> Engine::PlanFor(
   // Large compiles leave this much of the budget to small ones.
   const int64_t small_bytes = std::min(budget_.limit_bytes() / 32, 8 * kMiB);
   Reservation charge;
-  return plans_.GetOrCompile(request.program, types, snapshot, [&](int64_t bytes) {
+  const auto guard = [&](int64_t bytes) {
     if (bytes <= charge.bytes()) return wanted();
     // Reserve the total afresh rather than the increase, so that a refusal names the whole amount.
     charge = {};
     const int64_t overdraft = bytes > small_bytes ? -small_bytes : 0;
     HP_ASSIGN_OR_RETURN(charge, budget_.Reserve(bytes, "compiling the program", overdraft));
     return wanted();
-  });
+  };
+  return plans_.GetOrCompile(request.program, types, snapshot, guard, StoringOf(request));
 }
 
 void Engine::Explain(const Caller& caller, Request request, std::function<absl::Status()> wanted,
@@ -92,7 +93,7 @@ absl::StatusOr<Explanation> Engine::ExplainNow(const Request& request,
   HP_RETURN_IF_ERROR(wanted());
   const Snapshot snapshot = store_.snapshot();
   HP_ASSIGN_OR_RETURN(auto plan, PlanFor(request, snapshot, wanted));
-  HP_ASSIGN_OR_RETURN(const auto bound, BoundRequest::Bind(request, plan, snapshot, {}));
+  HP_ASSIGN_OR_RETURN(const auto bound, BoundRequest::Bind({{}, request}, plan, snapshot));
   const Device::Estimate estimate = devices_.front()->EstimateJob(bound->job());
   std::vector<std::string> kernels = DescribeKernels(*plan, devices_.front()->Algorithms(*plan));
   return Explanation{std::move(plan), std::move(kernels),

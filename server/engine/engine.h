@@ -20,6 +20,7 @@
 #include "server/schedule/tasks.h"
 #include "server/schedule/worker_pool.h"
 #include "server/store/tensor_store.h"
+#include "server/store/write_queue.h"
 
 namespace halfpipe {
 
@@ -53,6 +54,8 @@ class Engine {
   Dispatcher& dispatcher() { return dispatcher_; }
   // Calls that have started and not yet been committed or failed.
   int active_calls() const { return active_calls_; }
+  // How often a call has run again because a tensor that it would replace had changed.
+  int64_t reruns() const { return reruns_; }
   // A device's memory limit and use. For the CPU they are the budget's.
   Device::Memory MemoryOf(const Device& device) const;
 
@@ -85,8 +88,10 @@ class Engine {
   const Options options_;
   MemoryBudget budget_;
   TensorStore store_;
+  WriteQueue writers_;
   PlanCache plans_;
   std::atomic<int> active_calls_ = 0;
+  std::atomic<int64_t> reruns_ = 0;
   std::set<const Device*> reported_lost_;
   double last_return_time_ = Now();
   Dispatcher dispatcher_;

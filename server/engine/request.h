@@ -18,6 +18,7 @@ struct ResidentName {
 };
 
 // A tensor sent with the request, the type of one that is streamed in later, or a resident tensor.
+// A tensor that is sent and stored belongs to the store from then on, which may resize its memory.
 using Input = std::variant<Tensor, TensorType, ResidentName>;
 
 struct Request {

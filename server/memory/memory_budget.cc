@@ -38,7 +38,10 @@ void Reservation::Join(Reservation other) {
   bytes_ += std::exchange(other.bytes_, 0);
 }
 
-MemoryBudget::MemoryBudget(int64_t limit_bytes) : limit_(limit_bytes) { FitIdleMemory(); }
+MemoryBudget::MemoryBudget(int64_t limit_bytes) : limit_(limit_bytes) {
+  AllowGrowthUpTo(limit_);
+  FitIdleMemory();
+}
 
 void MemoryBudget::SetReclaimer(Reclaimer reclaimer) {
   const MutexLock lock(reclaim_mutex_);

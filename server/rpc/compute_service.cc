@@ -27,6 +27,7 @@ class RunReply final : public ReplyFormat {
   absl::StatusOr<int64_t> Prepare(const std::vector<Call::Output>& outputs,
                                   Call::Effect effect) override {
     effect_ = effect;
+    names_.clear();
     int64_t bytes = kOutputFramingBytes;
     int64_t shared_bytes = 0;
     for (const Call::Output& output : outputs) {

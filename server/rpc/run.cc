@@ -37,22 +37,36 @@ class WholeRun final : public Call::Observer, public std::enable_shared_from_thi
                      [self = shared_from_this()](const absl::Status& go) { self->Conclude(go); });
   }
 
- private:
-  void Conclude(const absl::Status& status) {
-    absl::StatusOr<Outgoing> reply = EncodeAndCommit(status);
-    if (reply.ok()) {
-      reply->charge() = std::make_shared<Reservation>(charge_.Split(reply->own_bytes()));
-    }
+  void OnCommitted(const absl::Status& status) override {
+    if (!status.ok()) return Fail(status);
+    Outgoing reply = std::exchange(reply_, {});
+    reply.charge() = std::make_shared<Reservation>(charge_.Split(reply.own_bytes()));
     charge_ = {};
     done_(std::move(reply));
   }
 
-  absl::StatusOr<Outgoing> EncodeAndCommit(const absl::Status& status) {
-    HP_RETURN_IF_ERROR(status);
+  void OnRerun() override {
+    reply_ = {};
+    charge_ = {};
+  }
+
+ private:
+  void Conclude(absl::Status status) {
+    if (status.ok()) status = Encode();
+    if (!status.ok()) return Fail(status);
+    call_->Commit(shared_from_this());
+  }
+
+  absl::Status Encode() {
     HP_ASSIGN_OR_RETURN(std::vector<Tensor> outputs, call_->TakeOutputs());
-    HP_ASSIGN_OR_RETURN(Outgoing reply, format_->Encode(std::move(outputs), call_->stats()));
-    HP_RETURN_IF_ERROR(call_->Commit());
-    return reply;
+    HP_ASSIGN_OR_RETURN(reply_, format_->Encode(std::move(outputs), call_->stats()));
+    return absl::OkStatus();
+  }
+
+  void Fail(const absl::Status& status) {
+    reply_ = {};
+    charge_ = {};
+    done_(status);
   }
 
   Engine& engine_;
@@ -61,6 +75,7 @@ class WholeRun final : public Call::Observer, public std::enable_shared_from_thi
   const std::unique_ptr<ReplyFormat> format_;
   const Run::Done done_;
   Reservation charge_;
+  Outgoing reply_;  // while the call is being committed
 };
 
 }  // namespace

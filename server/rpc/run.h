@@ -19,7 +19,8 @@ class ReplyFormat {
   virtual ~ReplyFormat() = default;
 
   // Called before anything is computed, so that a reply that could not be sent is refused early.
-  // Returns how many bytes Encode() will allocate, as Outgoing::own_bytes() counts them.
+  // Returns how many bytes Encode() will allocate, as Outgoing::own_bytes() counts them. If a call
+  // that stores runs again, both are called again.
   virtual absl::StatusOr<int64_t> Prepare(const std::vector<Call::Output>& outputs,
                                           Call::Effect effect) = 0;
   // `tensors` are in the order of Prepare(). After an error nothing is stored.

@@ -50,6 +50,8 @@ absl::Status RunStreamHandler::Start(Incoming message) {
 
 absl::Status RunStreamHandler::OnPlanned(const std::vector<Call::Output>& outputs,
                                          Call::Effect effect) {
+  // The call is running again, with the header that was sent.
+  if (intake_ == Intake::kClosed) return absl::OkStatus();
   v1::RunStreamResponse reply;
   v1::OutputHeader& header = *reply.mutable_header();
   for (const Call::Output& output : outputs) {
@@ -148,7 +150,7 @@ void RunStreamHandler::WriteNext() {
     const bool is_over = computed_ && intake_ == Intake::kClosed;
     piece_ = run_.call().TakePiece();
     if (piece_) break;
-    if (is_over) return Conclude();
+    if (is_over) return run_.call().Commit({shared_from_this(), this});
     const MutexLock lock(mutex_);
     HP_DCHECK(writer_ != Writer::kIdle);
     writer_ = writer_ == Writer::kWoken ? Writer::kActive : Writer::kIdle;
@@ -202,10 +204,15 @@ absl::Status RunStreamHandler::WriteValues(v1::RunStreamResponse& reply, const T
   return absl::OkStatus();
 }
 
-void RunStreamHandler::Conclude() {
-  if (absl::Status status = run_.call().Commit(); !status.ok()) {
-    return exchange().Finish(std::move(status));
-  }
+void RunStreamHandler::OnRerun() {
+  // The writer called Commit(), and did not go idle. OnComputed() will wake it to do so again.
+  computed_ = false;
+  const MutexLock lock(mutex_);
+  writer_ = Writer::kIdle;
+}
+
+void RunStreamHandler::OnCommitted(const absl::Status& status) {
+  if (!status.ok()) return exchange().Finish(status);
   v1::RunStreamResponse reply;
   EncodeStats(run_.call().stats(), *reply.mutable_stats());
   exchange().Reply(Outgoing(reply));

@@ -53,6 +53,8 @@ class RunStreamHandler final : public Handler, public Call::Observer {
   void OnAdmitted(const std::map<std::string, Tensor>& room) override;
   void OnPieceReady() override { WakeWriter(); }
   void OnComputed(const absl::Status& status) override;
+  void OnCommitted(const absl::Status& status) override;
+  void OnRerun() override;
 
   absl::Status Start(Incoming message);
   absl::Status AddChunk(Incoming message, Uploads& uploads);
@@ -64,7 +66,6 @@ class RunStreamHandler final : public Handler, public Call::Observer {
   void WriteNext();
   void WriteChunk();
   absl::Status WriteValues(v1::RunStreamResponse& reply, const Tensor& elements);
-  void Conclude();
 
   Run run_;
   std::atomic<Intake> intake_ = Intake::kAwaitingStart;

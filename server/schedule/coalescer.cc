@@ -332,8 +332,9 @@ bool Coalescer::Suits(const Job& job, const Device::Estimate& estimate) {
       shared_flops += step.flops();
     }
   }
+  // A stacked plan has no way to say that each call's output begins with the same prefix.
   const auto is_computed = [&](const Plan::Output& output) {
-    return plan.buffers[output.buffer].first_stage >= 0;
+    return output.prefix == kNoBuffer && plan.buffers[output.buffer].first_stage >= 0;
   };
   return weights >= kLeastWeights && 2 * shared_flops >= plan.flops() &&
          ExtraBytes(job) <= kMostBytes && std::ranges::all_of(plan.outputs, is_computed) &&

@@ -41,8 +41,7 @@ absl::StatusOr<LoadReport> Load(const LoadSource& source, std::optional<DType> f
     report.bytes += loaded.tensor.bytes();
     TensorStore::Write write{
         file.is_checkpoint ? absl::StrCat(source.prefix, ".", loaded.name) : source.prefix,
-        {std::make_shared<Reservation>(std::move(charges[loaded.name])),
-         TensorHandle(std::move(loaded.tensor))}};
+        ChargedTensor::Adopt(TensorHandle(loaded.tensor), std::move(charges[loaded.name]))};
     const int64_t overhead_bytes =
         ResidentTensor::OverheadBytes(write.name, write.tensor.handle.type());
     HP_ASSIGN_OR_RETURN(write.overhead, budget.Reserve(overhead_bytes, source.path));

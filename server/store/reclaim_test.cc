@@ -26,9 +26,7 @@ class ReclaimTest : public testing::Test {
     HP_ASSIGN_OR_RETURN(Tensor tensor, Tensor::Allocate(type));
     std::ranges::fill(tensor.mutable_view<int32_t>(), value);
     std::vector<TensorStore::Write> writes;
-    writes.push_back(
-        {name,
-         {std::make_shared<Reservation>(charge.Split(bytes)), TensorHandle(std::move(tensor))}});
+    writes.push_back({name, ChargedTensor::Adopt(TensorHandle(tensor), charge.Split(bytes))});
     writes.back().overhead = std::move(charge);
     return store_.Commit(std::move(writes), ttl);
   }

@@ -14,12 +14,9 @@
 namespace halfpipe {
 namespace {
 
-// Tensors up to this size are copied into a slab. A larger one covers enough whole pages for malloc
-// to return most of it to the system when it is freed.
-constexpr int64_t kMostPackedBytes = 32 * kKiB;
 // An entry's objects in its slab, with their padding, and its nodes in the store's indexes.
 constexpr int64_t kBookkeepingBytes = kKiB;
-static_assert(sizeof(ResidentTensor) + sizeof(Storage) + sizeof(Reservation) +
+static_assert(sizeof(ResidentTensor) + sizeof(Storage) + sizeof(TensorCharge) +
                   4 * kCacheLineBytes <=
               kBookkeepingBytes);
 
@@ -59,7 +56,7 @@ absl::StatusOr<std::shared_ptr<const ResidentTensor>> ResidentTensor::Make(SlabH
   const SlabAllocator<std::byte> allocator(slab);
   label.name = slab->BeginEntry(label.name);
   if (type.bytes() <= kMostPackedBytes) {
-    tensor.charge = std::allocate_shared<Reservation>(allocator, overhead.Split(type.bytes()));
+    tensor.charge = std::allocate_shared<TensorCharge>(allocator, overhead.Split(type.bytes()));
     if (tensor.handle.storage()->on_host())
       tensor.handle = CopyIntoSlab(*tensor.handle.Host(), slab);
   }
@@ -114,13 +111,13 @@ ChargedTensor ResidentTensor::Read() const {
 bool ResidentTensor::has_reader() const {
   const auto& evictable = std::get<Evictable>(contents_);
   const MutexLock lock(evictable.mutex);
-  return evictable.tensor.charge.use_count() > 1;
+  return evictable.tensor.is_shared();
 }
 
 ChargedTensor ResidentTensor::Evict() const {
   const auto& evictable = std::get<Evictable>(contents_);
   const MutexLock lock(evictable.mutex);
-  if (evictable.tensor.charge.use_count() > 1) return {};
+  if (evictable.tensor.is_shared()) return {};
   return std::exchange(evictable.tensor, {});
 }
 

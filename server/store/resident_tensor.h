@@ -11,18 +11,11 @@
 #include "absl/strings/string_view.h"
 #include "absl/time/time.h"
 #include "kernels/base/mutex.h"
-#include "kernels/runtime/tensor_handle.h"
 #include "server/memory/memory_budget.h"
+#include "server/store/charged_tensor.h"
 #include "server/store/slab.h"
 
 namespace halfpipe {
-
-// A tensor and the reservation for its elements. Tensors that share their elements share one
-// reservation, which is released when the last name or call drops it.
-struct ChargedTensor {
-  std::shared_ptr<const Reservation> charge;
-  TensorHandle handle;
-};
 
 // The tensor stored under a name, until it is replaced. The entry lies in a slab, and so do the
 // elements of a small tensor. A pointer to it keeps the elements alive, unless it is evictable.
@@ -67,8 +60,8 @@ class ResidentTensor {
   bool is_evictable() const { return std::holds_alternative<Evictable>(contents_); }
   // Orders evictable tensors by their last Read().
   uint64_t last_use() const { return last_use_; }
-  // These two are for evictable tensors only. A reader is a call or another name that holds the
-  // elements.
+  // These two are for evictable tensors only. A reader is a call or another name that holds any of
+  // the elements.
   bool has_reader() const;
   // Takes the elements away, from old snapshots too. The result is null if there is a reader.
   ChargedTensor Evict() const;

@@ -125,16 +125,24 @@ absl::Status TensorStore::CheckWritable(absl::string_view name) const {
   return CheckNotReadOnly(name);
 }
 
+absl::Status TensorStore::CheckVersionLocked(absl::string_view name, uint64_t version) const {
+  const std::shared_ptr<const ResidentTensor> current = tree_.Find(name);
+  if (current != nullptr && current->version() == version) return absl::OkStatus();
+  return absl::AbortedError(absl::StrCat(
+      "the tensor ", Quoted(name),
+      " was replaced or deleted after this call read it; nothing was stored, so run it again"));
+}
+
+absl::Status TensorStore::CheckVersion(absl::string_view name, uint64_t version) {
+  const Transaction transaction(*this);
+  return CheckVersionLocked(name, version);
+}
+
 absl::Status TensorStore::Commit(std::vector<Write> writes, absl::Duration ttl) {
   Transaction transaction(*this);
   for (const Write& write : writes) {
     if (!write.expected_version) continue;
-    const std::shared_ptr<const ResidentTensor> current = tree_.Find(write.name);
-    if (current == nullptr || current->version() != write.expected_version) {
-      return absl::AbortedError(absl::StrCat(
-          "the tensor ", Quoted(write.name),
-          " was replaced or deleted after this call read it; nothing was stored, so run it again"));
-    }
+    HP_RETURN_IF_ERROR(CheckVersionLocked(write.name, *write.expected_version));
   }
   const absl::Duration expiry = clock_() + ttl;
   std::vector<std::shared_ptr<const ResidentTensor>> entries;

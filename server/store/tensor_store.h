@@ -52,6 +52,8 @@ class TensorStore {
 
   // Whether a call may store under `name`. The caller must verify a content name itself.
   absl::Status CheckWritable(absl::string_view name) const;
+  // ABORTED unless `name` holds this version.
+  absl::Status CheckVersion(absl::string_view name, uint64_t version);
   // Makes all the writes or none. Their names must be distinct and writable. ABORTED if a name no
   // longer holds its expected version.
   absl::Status Commit(std::vector<Write> writes, absl::Duration ttl = absl::InfiniteDuration());
@@ -71,6 +73,8 @@ class TensorStore {
   bool Reclaim(int64_t shortfall);
   bool Evict(int64_t shortfall);
 
+  absl::Status CheckVersionLocked(absl::string_view name, uint64_t version) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Changes no name yet, so that a failure leaves the store as it was.
   absl::StatusOr<std::shared_ptr<const ResidentTensor>> MakeEntry(Write& write,
                                                                   absl::Duration expiry)

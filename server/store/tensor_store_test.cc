@@ -44,10 +44,9 @@ class TensorStoreTest : public testing::Test {
                            const std::shared_ptr<const ResidentTensor>& expected = nullptr) {
     Reservation overhead = *budget_.Reserve(ResidentTensor::OverheadBytes(name, kType), "");
     return {std::move(name),
-            {std::make_shared<Reservation>(*budget_.Reserve(4, "")),
-             TensorHandle(*Tensor::FromValues(kType, {&number, 1}))},
-            std::move(overhead),
-            expected ? std::optional(expected->version()) : std::nullopt};
+            ChargedTensor::Adopt(TensorHandle(*Tensor::FromValues(kType, {&number, 1})),
+                                 *budget_.Reserve(4, "")),
+            std::move(overhead), expected ? std::optional(expected->version()) : std::nullopt};
   }
 
   template <typename... Writes>

@@ -62,9 +62,13 @@ class EngineState final : public prometheus::Collectable {
     gauge("halfpipe_resident_tensors", "Names that hold a tensor.", engine_.store().size());
     counter("halfpipe_evictions_total", "Cached tensors that made room for something else.",
             engine_.store().evictions());
+    counter("halfpipe_reruns_total", "Times that a run was repeated after another call's store.",
+            engine_.reruns());
     const PlanCache::Stats plans = engine_.plans().stats();
     gauge("halfpipe_plan_cache_bytes", "Memory of the cached plans.", plans.bytes);
     counter("halfpipe_plan_cache_hits_total", "Programs whose plan was cached.", plans.hits);
+    counter("halfpipe_plan_cache_resizes_total", "Plans made from a compile at other sizes.",
+            plans.resized);
     counter("halfpipe_plan_cache_misses_total", "Programs that were compiled.", plans.misses);
     return now.Collect();
   }

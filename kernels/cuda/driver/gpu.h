@@ -79,6 +79,7 @@ class GpuCopy final : public DeviceCopy {
       : gpu_(std::move(gpu)), memory_(std::move(memory)) {}
 
   Word address() const { return memory_.address(); }
+  int64_t bytes() const { return memory_.bytes(); }
   absl::Status Download(std::byte* to, int64_t bytes) const override;
 
  private:

@@ -78,6 +78,11 @@ absl::Status Stream::Upload(Word target, const void* source, int64_t bytes) {
   return absl::OkStatus();
 }
 
+absl::Status Stream::Copy(Word target, Word source, int64_t bytes) {
+  return context_.Check(driver_.cuMemcpyDtoDAsync(target, source, bytes, stream_),
+                        "copying a tensor");
+}
+
 absl::Status Stream::Download(void* target, Word source, int64_t bytes) {
   const int64_t pieces = DivideUp(bytes, staging_bytes_);
   const auto size_of = [&](int64_t piece) {

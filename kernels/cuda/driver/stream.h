@@ -55,6 +55,8 @@ class Stream {
   absl::Status Clear(const DeviceMemory& memory);
   // Copies through pinned staging buffers, so `source` may be reused as soon as this returns.
   absl::Status Upload(Word target, const void* source, int64_t bytes);
+  // Within the GPU's memory.
+  absl::Status Copy(Word target, Word source, int64_t bytes);
   // Waits until the bytes have arrived.
   absl::Status Download(void* target, Word source, int64_t bytes);
   // Copies the kernel's one parameter. Blocks have kernel::kBlockThreads threads.

@@ -88,8 +88,8 @@ class FakeGpu final : public Device {
       HP_ASSIGN_OR_RETURN(const TensorHandle kept, cpu_->Keep(output));
       HP_ASSIGN_OR_RETURN(Tensor elements, kept.Host());
       auto copy = std::make_shared<Copy>(gpu_, std::move(elements));
-      return TensorHandle(output.type,
-                          std::make_shared<Storage>(&gpu_, std::move(copy), output.type.bytes()));
+      return TensorHandle(kept.type(),
+                          std::make_shared<Storage>(&gpu_, std::move(copy), kept.type().bytes()));
     }
 
    private:

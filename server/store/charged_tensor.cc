@@ -1,0 +1,166 @@
+#include "server/store/charged_tensor.h"
+
+#include <algorithm>
+#include <set>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "kernels/base/check.h"
+#include "kernels/base/mutex.h"
+#include "kernels/base/status_macros.h"
+#include "kernels/tensor/memory.h"
+
+namespace halfpipe {
+
+// The owner of a storage, which fits it and its charge to the versions that exist. Thread-safe.
+class SharedRows {
+ public:
+  // It starts with one version, the whole storage.
+  SharedRows(std::shared_ptr<Storage> storage, Reservation charge)
+      : charge_(std::move(charge)),
+        storage_(std::move(storage)),
+        lengths_{storage_->capacity_bytes()} {}
+
+  void AddShorter(int64_t bytes) {
+    const MutexLock lock(mutex_);
+    HP_DCHECK(bytes <= *lengths_.rbegin());
+    lengths_.insert(bytes);
+  }
+
+  // Adds a version of `bytes` unless one is longer than `prefix_bytes`. Nobody can extend the new
+  // one until its maker shares it, so only that maker may then call Grow() and MoveTo().
+  bool TryAddLonger(int64_t prefix_bytes, int64_t bytes) {
+    const MutexLock lock(mutex_);
+    if (*lengths_.rbegin() > prefix_bytes) return false;
+    lengths_.insert(bytes);
+    return true;
+  }
+
+  // Takes what the new bytes cost from `paid`.
+  bool Grow(int64_t bytes, Reservation& paid) {
+    const MutexLock lock(mutex_);
+    if (!storage_->Grow(bytes)) return false;
+    charge_.Join(paid.Split(std::max<int64_t>(bytes - charge_.bytes(), 0)));
+    return true;
+  }
+
+  // All the versions move, so they go on sharing their rows and their copies on devices.
+  void MoveTo(std::shared_ptr<std::byte> host, int64_t bytes, Reservation charge) {
+    std::shared_ptr<std::byte> old;  // freed outside the lock
+    const MutexLock lock(mutex_);
+    old = storage_->MoveTo(std::move(host), bytes);
+    // Running jobs may still read the old memory, which stays charged until they end.
+    AttachToBlock(old, std::make_shared<Reservation>(std::exchange(charge_, std::move(charge))));
+  }
+
+  void Remove(int64_t bytes) {
+    const MutexLock lock(mutex_);
+    lengths_.erase(lengths_.find(bytes));
+    if (lengths_.empty()) return;
+    const int64_t longest = *lengths_.rbegin();
+    if (longest < storage_->capacity_bytes() && storage_->Truncate(longest)) {
+      charge_.Split(std::max<int64_t>(charge_.bytes() - longest, 0));
+    }
+  }
+
+  bool has_several_versions() const {
+    const MutexLock lock(mutex_);
+    return lengths_.size() > 1;
+  }
+
+ private:
+  mutable Mutex mutex_;
+  Reservation charge_ ABSL_GUARDED_BY(mutex_);  // released after the storage is freed
+  const std::shared_ptr<Storage> storage_;
+  std::multiset<int64_t> lengths_ ABSL_GUARDED_BY(mutex_);  // in bytes, one for each version
+};
+
+TensorCharge::~TensorCharge() {
+  if (rows_ != nullptr) rows_->Remove(bytes_);
+}
+
+ChargedTensor ChargedTensor::Adopt(TensorHandle handle, Reservation charge) {
+  const int64_t bytes = handle.type().bytes();
+  HP_DCHECK(bytes == handle.storage()->capacity_bytes());
+  if (bytes <= kMostPackedBytes) return Borrow(std::move(handle), std::move(charge));
+  auto rows = std::make_shared<SharedRows>(handle.storage(), std::move(charge));
+  return {std::make_shared<TensorCharge>(std::move(rows), bytes), std::move(handle)};
+}
+
+ChargedTensor ChargedTensor::Borrow(TensorHandle handle, Reservation charge) {
+  return {std::make_shared<TensorCharge>(std::move(charge)), std::move(handle)};
+}
+
+ChargedTensor ChargedTensor::Prefix(TensorType type) const {
+  const int64_t bytes = type.bytes();
+  ChargedTensor prefix{charge, handle.Prefix(std::move(type))};
+  if (charge->rows() != nullptr && bytes < handle.type().bytes()) {
+    HP_DCHECK(handle.storage()->on_host());
+    charge->rows()->AddShorter(bytes);
+    prefix.charge = std::make_shared<TensorCharge>(charge->rows(), bytes);
+  }
+  return prefix;
+}
+
+bool ChargedTensor::is_shared() const {
+  // In this order, because another holder of this version may make a new one and then let go.
+  return charge.use_count() > 1 ||
+         (charge != nullptr && charge->rows() != nullptr && charge->rows()->has_several_versions());
+}
+
+absl::StatusOr<Append> Append::Begin(const ChargedTensor& base, Tensor tail, TensorType type,
+                                     Reservation paid, MemoryBudget& budget) {
+  Append append;
+  append.type_ = std::move(type);
+  append.tail_ = std::move(tail);
+  append.base_ = base;
+  const int64_t bytes = append.type_.bytes();
+  const int64_t prefix_bytes = append.prefix_bytes();
+  HP_DCHECK(append.tail_.bytes() > 0 && prefix_bytes <= base.handle.type().bytes());
+
+  const std::shared_ptr<SharedRows>& rows = base.charge->rows();
+  if (rows != nullptr && rows->TryAddLonger(prefix_bytes, bytes)) {
+    append.claim_ = std::make_shared<TensorCharge>(rows, bytes);
+  }
+  // After the claim, since an earlier append may move the rows.
+  HP_ASSIGN_OR_RETURN(const Tensor old, base.handle.Host());
+  append.source_ = old.shared_data();
+  if (append.claim_ != nullptr && rows->Grow(bytes, paid)) {
+    append.target_ = append.source_;
+    append.done_bytes_ = prefix_bytes;
+    return append;
+  }
+
+  const std::string what = absl::StrCat("copying ", base.handle.type().ToString(), " to extend it");
+  HP_ASSIGN_OR_RETURN(append.target_charge_, budget.Reserve(prefix_bytes, what));
+  append.target_charge_.Join(std::move(paid));
+  HP_ASSIGN_OR_RETURN(append.target_, bytes <= kMostPackedBytes ? AllocateBytes(bytes)
+                                                                : AllocateGrowableBytes(bytes));
+  return append;
+}
+
+int64_t Append::CopySome(int64_t most_bytes) {
+  const int64_t begin = done_bytes_;
+  const int64_t end = begin + std::min(most_bytes, bytes_left());
+  const int64_t middle = std::clamp(prefix_bytes(), begin, end);
+  if (begin < middle) std::copy_n(source_.get() + begin, middle - begin, target_.get() + begin);
+  if (middle < end) {
+    std::copy_n(tail_.data() + (middle - prefix_bytes()), end - middle, target_.get() + middle);
+  }
+  done_bytes_ = end;
+  return end - begin;
+}
+
+ChargedTensor Append::Finish() && {
+  HP_DCHECK(bytes_left() == 0);
+  if (claim_ == nullptr) {
+    return ChargedTensor::Adopt(TensorHandle(Tensor(type_, std::move(target_))),
+                                std::move(target_charge_));
+  }
+  if (target_ != source_) {
+    claim_->rows()->MoveTo(std::move(target_), type_.bytes(), std::move(target_charge_));
+  }
+  return {std::move(claim_), TensorHandle(type_, base_.handle.storage())};
+}
+
+}  // namespace halfpipe
