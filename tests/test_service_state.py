@@ -1,10 +1,15 @@
 """Resident tensors: updates that must happen once, and memory that must come back."""
 
+import concurrent.futures
+import contextlib
+import itertools
+import threading
+
 import grpc
 import numpy as np
 import psutil
 import pytest
-from harness import TIMEOUT, pb, pb_grpc, refused, request
+from harness import TIMEOUT, eventually, pb, pb_grpc, refused, request
 
 MIB = 1 << 20
 UPDATE = "n = count + 1\ny = ones([{}]) > 0\nreturn n, y"
@@ -98,3 +103,60 @@ def test_repeated_flags_add_up(start_server, tmp_path):
     server = start_server(*flags)
     for name in ("of_a", "of_b"):
         assert server.run("", program_name=name)["result"].tolist() == [2, 4]
+
+
+def append(server, rows, by_stream=False):
+    call = server.stream if by_stream else server.call
+    call("concat([corpus, rows])", {"rows": rows}, store={"result": "corpus"})
+
+
+def test_a_tensor_grows_from_nothing_until_memory_is_full(start_server):
+    server, count = start_server("--memory_limit=64MiB", "--device=cpu"), 0
+    server.put("corpus", np.zeros((0, 1024), np.int32))
+    with refused("RESOURCE_EXHAUSTED", "--memory_limit"):
+        while True:
+            append(server, np.full((64, 1024), count, np.int32))
+            count += 1
+    assert count * MIB / 4 > 60 * MIB
+    assert server.run("corpus[63::64, -1]")["result"].tolist() == list(range(count))
+    server.call("corpus[:256]", store={"result": "corpus"})
+    eventually(lambda: server.used_bytes() < 2 * MIB)
+
+
+def test_racing_runs_and_streams_all_append(server):
+    server.put("corpus", np.full((2000, 512), -1, np.int32))
+
+    def add(index):
+        append(server, np.full((1 + index % 3 * 100, 512), index, np.int32), index % 2)
+
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        list(pool.map(add, range(120)))
+    added = server.run("corpus[2000:, 511]")["result"].tolist()
+    runs = sorted((index, len(list(rows))) for index, rows in itertools.groupby(added))
+    assert runs == [(index, 1 + index % 3 * 100) for index in range(120)]
+
+
+def test_racing_updates_each_get_their_own_reply(server, counter):
+    def draw(_):
+        return int(server.run("n = count + 1\ny = n * 1\nreturn n, y", store={"n": "count"})["y"])
+
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        assert sorted(pool.map(draw, range(200))) == list(range(1, 201))
+
+
+@pytest.mark.parametrize("returned, count", [("", 11), (", y", 10)])
+def test_an_open_stream_blocks_no_writer(server, counter, returned, count):
+    may_close = threading.Event()
+
+    def messages():
+        program = f"n = count + 1\ny = n * 2\nreturn n{returned}"
+        yield pb.RunStreamRequest(start=request(program, store={"n": "count"}))
+        may_close.wait(TIMEOUT)
+
+    replies = server.stub.RunStream(messages(), timeout=TIMEOUT)
+    assert next(replies).HasField("header")
+    server.call("count + 10", store={"result": "count"})
+    may_close.set()
+    with refused("ABORTED", "'count'") if returned else contextlib.nullcontext():
+        list(replies)
+    assert counter() == count

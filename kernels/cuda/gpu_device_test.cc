@@ -1,6 +1,9 @@
 // The suites on two fake GPUs, and what the device moves, compiles and holds.
 #include "kernels/cuda/gpu_device.h"
 
+#include <algorithm>
+#include <bit>
+#include <cstring>
 #include <memory>
 
 #include "gmock/gmock.h"
@@ -8,13 +11,33 @@
 #include "kernels/cuda/lowering.h"
 #include "kernels/cuda/testing/event_timer.h"
 #include "kernels/cuda/testing/fake_gpus.h"
+#include "kernels/cuda/testing/fake_state.h"
 #include "kernels/cuda/testing/kernel_suite.h"
 #include "kernels/cuda/testing/programs.h"
 #include "kernels/runtime/run.h"
 #include "kernels/runtime/testing/device_suite.h"
+#include "kernels/tensor/memory.h"
 
 namespace halfpipe::cuda {
 namespace {
+
+CUresult FakeCopyOnGpu(CUdeviceptr target, CUdeviceptr source, size_t bytes, CUstream stream) {
+  const fake::Entry entry;
+  if (entry.error() != CUDA_SUCCESS) return entry.error();
+  return entry.Enqueue(stream, [=, &gpu = entry.gpu()] {
+    const auto size = static_cast<int64_t>(bytes);
+    ASSERT_TRUE(gpu.Holds(target, size) && gpu.Holds(source, size)) << "a copy outside its memory";
+    std::memcpy(std::bit_cast<void*>(target), std::bit_cast<void*>(source), bytes);
+  });
+}
+
+// A fake GPU on which a tensor's copy can grow.
+std::unique_ptr<Device> OpenCopyingGpu(int ordinal, const Tuning& tuning = {}) {
+  Driver driver = fake::FakeDriver();
+  driver.cuMemcpyDtoDAsync = FakeCopyOnGpu;
+  const auto compiler = std::make_shared<Compiler>(driver, tuning.kernel_cache_bytes);
+  return OpenGpuDevice(driver, ordinal, compiler, tuning).value();
+}
 
 // The suite's tensors make several bands, on several streams.
 constexpr Tuning kSmallTuning = {.staging_bytes = 6000,
@@ -25,8 +48,8 @@ constexpr Tuning kSmallTuning = {.staging_bytes = 6000,
 
 INSTANTIATE_TEST_SUITE_P(
     Fake, DeviceSuite,
-    ::testing::Values(DeviceUnderTest{"sm_90", [] { return fake::OpenGpu(0, kSmallTuning); }, 30},
-                      DeviceUnderTest{"sm_75", [] { return fake::OpenGpu(1, kSmallTuning); }, 30}),
+    ::testing::Values(DeviceUnderTest{"sm_90", [] { return OpenCopyingGpu(0, kSmallTuning); }, 30},
+                      DeviceUnderTest{"sm_75", [] { return OpenCopyingGpu(1, kSmallTuning); }, 30}),
     ::testing::PrintToStringParamName());
 
 INSTANTIATE_TEST_SUITE_P(
@@ -64,6 +87,82 @@ TEST_F(GpuDeviceTest, AResidentTensorGoesUpOnceAndItsCopyDiesWithIt) {
     EXPECT_EQ(gpu_->memory().used_bytes, idle + 50 * 64 * 2);
   }
   EXPECT_EQ(gpu_->memory().used_bytes, idle);
+}
+
+// A vector that changes at its end, as the server's store changes it, and a GPU that reads it.
+class GrowingCopyTest : public ::testing::Test {
+ protected:
+  static constexpr int64_t kRow = 1024;
+  static constexpr int64_t kRowBytes = kRow * sizeof(int32_t);
+
+  void SetUp() override { fake::SetFaults({}); }
+  void TearDown() override { fake::SetFaults({}); }
+
+  void Append(int64_t rows) {
+    const int64_t old_bytes = storage_->capacity_bytes();
+    const int64_t bytes = old_bytes + rows * kRowBytes;
+    if (!storage_->Grow(bytes)) {
+      const std::shared_ptr<std::byte> larger = AllocateGrowableBytes(bytes).value();
+      std::copy_n(storage_->HostBytes()->get(), old_bytes, larger.get());
+      storage_->MoveTo(larger, bytes);
+    }
+    std::memset(storage_->HostBytes()->get() + old_bytes, ++mark_, bytes - old_bytes);
+  }
+
+  TensorHandle FirstRows(int64_t rows) const { return {{kI32, {rows, kRow}}, storage_}; }
+
+  // Checks what the GPU reads, and returns how many rows it uploaded for that.
+  int64_t Read(Device& gpu, int64_t rows) const {
+    const int64_t before = fake::GetCounts().uploaded_bytes;
+    constexpr absl::string_view kProgram = "max(t[:, ::100], axis=1)";
+    const Tensor got = RunToEnd(gpu, JobFor(kProgram, {}, {{"t", FirstRows(rows)}})).value().at(0);
+    const NamedTensors host = {{"t", FirstRows(rows).Host().value()}};
+    EXPECT_EQ(FirstDifference(got, InterpretProgram(kProgram, host)->at("result")), "");
+    return (fake::GetCounts().uploaded_bytes - before) / kRowBytes;
+  }
+
+  const std::shared_ptr<Storage> storage_ = std::make_shared<Storage>(nullptr, 0);
+  int mark_ = 0;
+};
+
+TEST_F(GrowingCopyTest, OnlyNewRowsAreUploaded) {
+  const auto gpu = OpenCopyingGpu(1);
+  const int64_t idle = gpu->memory().used_bytes;
+  Append(8);
+  EXPECT_EQ(Read(*gpu, 8), 8);
+  int moves = 0;
+  for (int64_t rows = 10; rows <= 80; rows += 2) {
+    const std::shared_ptr<DeviceCopy> before = storage_->CopyOn(gpu.get());
+    Append(2);
+    EXPECT_EQ(Read(*gpu, rows), 2);
+    EXPECT_EQ(Read(*gpu, rows - 3), 0);
+    moves += storage_->CopyOn(gpu.get()) != before ? 1 : 0;
+  }
+  EXPECT_LT(moves, 10);
+  EXPECT_LE(gpu->memory().used_bytes - idle, 100 * kRowBytes);
+}
+
+TEST_F(GrowingCopyTest, RowsThatReplaceDroppedOnesAreUploaded) {
+  const auto gpu = OpenCopyingGpu(1);
+  Append(20);
+  EXPECT_EQ(Read(*gpu, 20), 20);
+  storage_->Truncate(15 * kRowBytes);
+  Append(4);
+  EXPECT_EQ(Read(*gpu, 19), 4);
+}
+
+TEST_F(GrowingCopyTest, ACopyThatFillsTheGpuStillGrows) {
+  const int64_t idle = OpenCopyingGpu(1)->memory().used_bytes;
+  fake::SetFaults({.memory_bytes = (idle + 110 * kRowBytes) / 9 * 10});
+  const auto gpu = OpenCopyingGpu(1);
+  Append(80);
+  EXPECT_EQ(Read(*gpu, 80), 80);
+  Append(1);
+  EXPECT_EQ(Read(*gpu, 81), 81);
+  Append(1);
+  EXPECT_EQ(Read(*gpu, 82), 1);
+  Append(23);
+  EXPECT_EQ(Read(*gpu, 105), 105);
 }
 
 TEST_F(GpuDeviceTest, AStoredResultStaysUntilAnotherDeviceNeedsIt) {

@@ -9,11 +9,8 @@
 #include <thread>
 
 #include "absl/strings/str_cat.h"
-#include "kernels/base/mutex.h"
-#include "kernels/base/status_macros.h"
-#include "kernels/cpu/cpu_device.h"
 #include "kernels/tensor/content_name.h"
-#include "server/engine/testing/fake_gpu.h"
+#include "server/engine/testing/engine_test.h"
 #include "server/memory/byte_size.h"
 
 namespace halfpipe {
@@ -36,116 +33,8 @@ std::vector<float> Floats(const Tensor& tensor) {
   return {tensor.view<float>().begin(), tensor.view<float>().end()};
 }
 
-// Plays the adapter's part in one call.
-class Client final : public Call::Observer {
- public:
-  Client(Engine& engine, const Caller& caller) : call(std::make_shared<Call>(engine, caller)) {}
-
-  absl::Status AwaitComputed() {
-    const MutexLock lock(mutex_);
-    while (!status_) changed_.Wait(mutex_);
-    return *status_;
-  }
-
-  // Empty if the call fails first.
-  std::map<std::string, Tensor> AwaitRoom() {
-    const MutexLock lock(mutex_);
-    while (room_.empty() && !status_) changed_.Wait(mutex_);
-    return std::exchange(room_, {});
-  }
-
-  // None once the call has failed or has no more.
-  std::optional<Piece> AwaitPiece() {
-    while (true) {
-      MutexLock lock(mutex_);
-      while (!status_ && !std::exchange(has_piece_, false)) changed_.Wait(mutex_);
-      const bool is_over = status_.has_value();
-      lock.Unlock();
-      std::optional<Piece> piece = call->TakePiece();
-      if (piece) OnPieceReady();  // more may follow without another event
-      if (piece || is_over) return piece;
-    }
-  }
-
-  absl::StatusOr<std::vector<Tensor>> AwaitOutputs() {
-    HP_RETURN_IF_ERROR(AwaitComputed());
-    HP_ASSIGN_OR_RETURN(std::vector<Tensor> outputs, call->TakeOutputs());
-    HP_RETURN_IF_ERROR(call->Commit());
-    return outputs;
-  }
-
-  const std::shared_ptr<Call> call;
-  std::atomic<Call::Effect> effect = Call::Effect::kNone;
-
- private:
-  absl::Status OnPlanned(const std::vector<Call::Output>& /*outputs*/,
-                         Call::Effect planned) override {
-    effect = planned;
-    return absl::OkStatus();
-  }
-  void OnAdmitted(const std::map<std::string, Tensor>& room) override {
-    const MutexLock lock(mutex_);
-    room_ = room;
-    changed_.NotifyAll();
-  }
-  void OnPieceReady() override {
-    const MutexLock lock(mutex_);
-    has_piece_ = true;
-    changed_.NotifyAll();
-  }
-  void OnComputed(const absl::Status& status) override {
-    const MutexLock lock(mutex_);
-    EXPECT_FALSE(status_.has_value()) << "a call ended twice";
-    status_ = status;
-    changed_.NotifyAll();
-  }
-
-  Mutex mutex_;
-  CondVar changed_;
-  std::map<std::string, Tensor> room_ ABSL_GUARDED_BY(mutex_);
-  bool has_piece_ ABSL_GUARDED_BY(mutex_) = false;
-  std::optional<absl::Status> status_ ABSL_GUARDED_BY(mutex_);
-};
-
-class CallTest : public testing::Test {
+class CallTest : public EngineTest {
  protected:
-  void StartEngine(int gpu_count = 0, bool gpu_only = false) {
-    std::vector<std::unique_ptr<Device>> devices;
-    devices.push_back(MakeCpuDevice(3));
-    for (int index = 0; index < gpu_count; ++index) {
-      auto gpu = std::make_unique<FakeGpu>(index);
-      gpus_.push_back(gpu.get());
-      devices.push_back(std::move(gpu));
-    }
-    engine_.emplace(std::move(devices),
-                    Engine::Options{.memory_limit = 256 * kMiB,
-                                    .dispatch = {.gpu_only = gpu_only},
-                                    .on_fallback = [this](auto&&...) { ++fallbacks_; },
-                                    .on_device_lost = [this](auto&&) { ++losses_; }});
-  }
-
-  // Every test also shows that all memory comes back.
-  void TearDown() override {
-    engine_->WaitUntilIdle();
-    std::vector<std::string> names;
-    engine_->store().snapshot().ForEachName("", [&](absl::string_view name) {
-      names.emplace_back(name);
-      return true;
-    });
-    ASSERT_TRUE(engine_->store().Erase({names.begin(), names.end()}).ok());
-    EXPECT_EQ(engine_->budget().used_bytes(), 0);
-  }
-
-  std::shared_ptr<Client> Start(Request request, const Caller& caller = {}) {
-    auto client = std::make_shared<Client>(*engine_, caller);
-    client->call->Start(std::move(request), client);
-    return client;
-  }
-
-  absl::Status StatusOf(Request request) {
-    return Start(std::move(request))->AwaitOutputs().status();
-  }
-
   std::vector<float> ValuesOf(Request request) {
     const auto outputs = Start(std::move(request))->AwaitOutputs();
     EXPECT_TRUE(outputs.ok()) << outputs.status();
@@ -176,11 +65,6 @@ class CallTest : public testing::Test {
     }
     return count;
   }
-
-  std::vector<FakeGpu*> gpus_;
-  std::atomic<int> fallbacks_ = 0;
-  int losses_ = 0;
-  std::optional<Engine> engine_;
 };
 
 TEST_F(CallTest, StoresOnlyAtCommit) {
@@ -189,7 +73,7 @@ TEST_F(CallTest, StoresOnlyAtCommit) {
   const auto cancelled = Start(request);
   ASSERT_TRUE(cancelled->AwaitComputed().ok());
   cancelled->call->Cancel(absl::CancelledError());
-  EXPECT_TRUE(absl::IsCancelled(cancelled->call->Commit()));
+  EXPECT_TRUE(absl::IsCancelled(cancelled->Commit()));
   EXPECT_TRUE(absl::IsNotFound(StatusOf({"w"})));
   EXPECT_TRUE(StatusOf(request).ok());
   EXPECT_THAT(ValuesOf({"w * 2"}), ElementsAre(4, 4));
@@ -203,17 +87,6 @@ TEST_F(CallTest, TwoNamesForOneTensorCostOneCopy) {
   engine_->WaitUntilIdle();
   EXPECT_EQ(engine_->budget().used_bytes(),
             4 * kMiB + ResidentTensor::OverheadBytes("b", {DType::kF32, {2, kMiB / 2}}));
-}
-
-TEST_F(CallTest, TheSecondOfTwoUpdatesIsAborted) {
-  StartEngine();
-  ASSERT_TRUE(StatusOf({"f32([1])", {}, {{"result", "w"}}}).ok());
-  const Request update{"w + 1", {}, {{"result", "w"}}};
-  const auto slow = Start(update);
-  ASSERT_TRUE(slow->AwaitComputed().ok());
-  EXPECT_TRUE(StatusOf(update).ok());
-  EXPECT_TRUE(absl::IsAborted(slow->call->Commit()));
-  EXPECT_THAT(ValuesOf({"w"}), ElementsAre(2));
 }
 
 TEST_F(CallTest, AnUpdateChangesATypeOnlyByACast) {
@@ -275,7 +148,7 @@ TEST_F(CallTest, TheFirstRowsLeaveBeforeTheLastArrive) {
   client->call->InputArrived("x", kCount);
   while (const auto piece = client->AwaitPiece()) count += piece->elements.elements();
   EXPECT_EQ(count, kCount);
-  EXPECT_TRUE(client->call->Commit().ok());
+  EXPECT_TRUE(client->Commit().ok());
 }
 
 TEST_F(CallTest, StalledReadersHoldUpNobody) {
@@ -373,7 +246,7 @@ TEST_F(CallTest, AGpuOutOfMemoryLeavesTheCallToTheCpu) {
   Request request{.program = kManyBands, .delivery = Delivery::kStream};
   const auto client = Start(request);
   EXPECT_EQ(CountPieces(*client), 4096 * 2048);
-  EXPECT_TRUE(client->call->Commit().ok());
+  EXPECT_TRUE(client->Commit().ok());
   EXPECT_EQ(client->call->stats().device, "cpu");
   request.device = "cuda";
   EXPECT_TRUE(absl::IsResourceExhausted(StatusOf(request)));
