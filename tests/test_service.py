@@ -394,5 +394,6 @@ def test_metrics_count_calls_and_hold_no_callers_text(start_server):
     assert metrics['halfpipe_memory_limit_bytes{device="cpu"}'] == 1024 * MIB
     assert 2 * MIB < metrics['halfpipe_memory_used_bytes{device="cpu"}'] < 3 * MIB
     assert metrics["halfpipe_plan_cache_hits_total"] == 2
+    assert metrics["halfpipe_plan_cache_resizes_total"] == metrics["halfpipe_reruns_total"] == 0
     for way in ("received", "sent"):
         assert 6 * MIB < metrics[f"halfpipe_{way}_bytes_total"] < 7 * MIB

@@ -160,3 +160,30 @@ def test_an_open_stream_blocks_no_writer(server, counter, returned, count):
     with refused("ABORTED", "'count'") if returned else contextlib.nullcontext():
         list(replies)
     assert counter() == count
+
+
+def test_waiting_for_a_turn_ends_with_the_deadline_or_the_drain(start_server):
+    server = start_server("--drain_time=100ms", "--device=cpu")
+    server.put("count", np.float32(0))
+
+    def update(program, timeout=TIMEOUT):
+        return server.stub.Run.future(request(program, store={"result": "count"}), timeout=timeout)
+
+    def start_endless():
+        call = update("count + sum(f32(arange(2**20))[:, None] * f32(arange(2**19)) + count)")
+        eventually(lambda: server.info().active_runs == 1)
+        eventually(lambda: update("count", timeout=0.3).code().name == "DEADLINE_EXCEEDED")
+        eventually(lambda: server.info().active_runs == 1)
+        return call
+
+    endless, waiting = start_endless(), update("count + 1")
+    endless.cancel()
+    assert waiting.code().name == "OK"
+    assert server.get("count") == 1
+
+    endless, waiting = start_endless(), update("count + 1")
+    eventually(lambda: server.info().active_runs == 2)
+    server.process.terminate()
+    assert server.process.wait(TIMEOUT) == 0
+    assert endless.code().name == "UNAVAILABLE"
+    assert waiting.code().name in ("UNAVAILABLE", "OK")
