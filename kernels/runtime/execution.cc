@@ -328,8 +328,8 @@ class Execution::State {
   absl::StatusOr<TensorHandle> Keep(const Plan::Output& output) const {
     const Buffer& buffer = plan_.buffers[output.buffer];
     if (buffer.elements == 0) {
-      HP_ASSIGN_OR_RETURN(Tensor empty, Tensor::Allocate(output.buffer_type()));
-      return TensorHandle(std::move(empty));
+      HP_ASSIGN_OR_RETURN(const Tensor empty, Tensor::Allocate(output.buffer_type()));
+      return TensorHandle(empty);
     }
     switch (buffer.role) {
       case Buffer::Role::kComputed:

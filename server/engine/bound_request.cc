@@ -407,7 +407,7 @@ absl::StatusOr<PendingWrites::Source> BoundRequest::Join(const Store& store,
                        charges_->call.Split(tail.type().bytes()), budget);
 }
 
-absl::StatusOr<PendingWrites> BoundRequest::MakeWrites(std::vector<TensorHandle> results,
+absl::StatusOr<PendingWrites> BoundRequest::MakeWrites(const std::vector<TensorHandle>& results,
                                                        MemoryBudget& budget) {
   HP_DCHECK(results.size() == job_.plan->outputs.size());
   std::set<const void*> returned;
@@ -426,8 +426,7 @@ absl::StatusOr<PendingWrites> BoundRequest::MakeWrites(std::vector<TensorHandle>
       HP_ASSIGN_OR_RETURN(PendingWrites::Source joined, Join(each, results[each.output], budget));
       source->second = writes.AddSource(std::move(joined));
     } else if (is_new) {
-      ChargedTensor whole =
-          TakeWhole(each, each.input ? each.input->handle : std::move(results[each.output]));
+      ChargedTensor whole = TakeWhole(each, each.input ? each.input->handle : results[each.output]);
       // A later call could otherwise shorten the tensor while the reply is still being sent.
       if (returned.contains(memory)) charges_->returned.push_back(whole.charge);
       source->second = writes.AddSource(std::move(whole));

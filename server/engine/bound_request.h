@@ -107,7 +107,8 @@ class BoundRequest {
   absl::Status CheckCurrent(TensorStore& store) const;
   // Moves the stored tensors' part of the reservation to them. `results` has a handle for each
   // output that the job keeps. An append that must copy its prefix reserves more from `budget`.
-  absl::StatusOr<PendingWrites> MakeWrites(std::vector<TensorHandle> results, MemoryBudget& budget);
+  absl::StatusOr<PendingWrites> MakeWrites(const std::vector<TensorHandle>& results,
+                                           MemoryBudget& budget);
 
  private:
   // What must outlive the tensors that are handed to the adapter.

@@ -97,7 +97,7 @@ absl::Status Call::PrepareWrites(BoundRequest& bound) {
   MutexLock lock(mutex_);
   std::vector<TensorHandle> kept = std::exchange(results_.kept, {});
   lock.Unlock();
-  HP_ASSIGN_OR_RETURN(writes_, bound.MakeWrites(std::move(kept), engine_.budget_));
+  HP_ASSIGN_OR_RETURN(writes_, bound.MakeWrites(std::exchange(kept, {}), engine_.budget_));
   if (writes_.bytes_left() <= CopyTask::kTileBytes) {
     writes_.CopySome(CopyTask::kTileBytes);
     return Store(bound);

@@ -442,6 +442,7 @@ TEST_F(StatePropertyTest, AnyHistoryOnSeveralThreadsAgreesWithTheModel) {
   writers.reserve(4);
   {
     std::vector<std::jthread> threads;
+    threads.reserve(writers.capacity());
     for (int index = 0; index < 4; ++index) {
       threads.emplace_back([this, &writer = writers.emplace_back(index)] { Work(writer); });
     }
