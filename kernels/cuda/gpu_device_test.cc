@@ -2,8 +2,6 @@
 #include "kernels/cuda/gpu_device.h"
 
 #include <algorithm>
-#include <bit>
-#include <cstring>
 #include <memory>
 
 #include "gmock/gmock.h"
@@ -21,24 +19,6 @@
 namespace halfpipe::cuda {
 namespace {
 
-CUresult FakeCopyOnGpu(CUdeviceptr target, CUdeviceptr source, size_t bytes, CUstream stream) {
-  const fake::Entry entry;
-  if (entry.error() != CUDA_SUCCESS) return entry.error();
-  return entry.Enqueue(stream, [=, &gpu = entry.gpu()] {
-    const auto size = static_cast<int64_t>(bytes);
-    ASSERT_TRUE(gpu.Holds(target, size) && gpu.Holds(source, size)) << "a copy outside its memory";
-    std::memcpy(std::bit_cast<void*>(target), std::bit_cast<void*>(source), bytes);
-  });
-}
-
-// A fake GPU on which a tensor's copy can grow.
-std::unique_ptr<Device> OpenCopyingGpu(int ordinal, const Tuning& tuning = {}) {
-  Driver driver = fake::FakeDriver();
-  driver.cuMemcpyDtoDAsync = FakeCopyOnGpu;
-  const auto compiler = std::make_shared<Compiler>(driver, tuning.kernel_cache_bytes);
-  return OpenGpuDevice(driver, ordinal, compiler, tuning).value();
-}
-
 // The suite's tensors make several bands, on several streams.
 constexpr Tuning kSmallTuning = {.staging_bytes = 6000,
                                  .band_transfer_bytes = 16 << 10,
@@ -48,8 +28,8 @@ constexpr Tuning kSmallTuning = {.staging_bytes = 6000,
 
 INSTANTIATE_TEST_SUITE_P(
     Fake, DeviceSuite,
-    ::testing::Values(DeviceUnderTest{"sm_90", [] { return OpenCopyingGpu(0, kSmallTuning); }, 30},
-                      DeviceUnderTest{"sm_75", [] { return OpenCopyingGpu(1, kSmallTuning); }, 30}),
+    ::testing::Values(DeviceUnderTest{"sm_90", [] { return fake::OpenGpu(0, kSmallTuning); }, 30},
+                      DeviceUnderTest{"sm_75", [] { return fake::OpenGpu(1, kSmallTuning); }, 30}),
     ::testing::PrintToStringParamName());
 
 INSTANTIATE_TEST_SUITE_P(
@@ -126,7 +106,7 @@ class GrowingCopyTest : public ::testing::Test {
 };
 
 TEST_F(GrowingCopyTest, OnlyNewRowsAreUploaded) {
-  const auto gpu = OpenCopyingGpu(1);
+  const auto gpu = fake::OpenGpu(1);
   const int64_t idle = gpu->memory().used_bytes;
   Append(8);
   EXPECT_EQ(Read(*gpu, 8), 8);
@@ -143,7 +123,7 @@ TEST_F(GrowingCopyTest, OnlyNewRowsAreUploaded) {
 }
 
 TEST_F(GrowingCopyTest, RowsThatReplaceDroppedOnesAreUploaded) {
-  const auto gpu = OpenCopyingGpu(1);
+  const auto gpu = fake::OpenGpu(1);
   Append(20);
   EXPECT_EQ(Read(*gpu, 20), 20);
   storage_->Truncate(15 * kRowBytes);
@@ -152,9 +132,9 @@ TEST_F(GrowingCopyTest, RowsThatReplaceDroppedOnesAreUploaded) {
 }
 
 TEST_F(GrowingCopyTest, ACopyThatFillsTheGpuStillGrows) {
-  const int64_t idle = OpenCopyingGpu(1)->memory().used_bytes;
+  const int64_t idle = fake::OpenGpu(1)->memory().used_bytes;
   fake::SetFaults({.memory_bytes = (idle + 110 * kRowBytes) / 9 * 10});
-  const auto gpu = OpenCopyingGpu(1);
+  const auto gpu = fake::OpenGpu(1);
   Append(80);
   EXPECT_EQ(Read(*gpu, 80), 80);
   Append(1);

@@ -45,7 +45,6 @@ constexpr std::array kFatalErrors = {4,   46,  214, 220, 226, 700, 702, 709, 710
 absl::Status LoadCuda(Driver& driver, const char* library_name) {
   Library library(library_name);
   HP_CUDA_FUNCTIONS(HP_BIND)
-  HP_BIND(cuMemcpyDtoDAsync)
   return library.status();
 }
 

@@ -32,6 +32,7 @@
   X(cuMemFreeHost)             \
   X(cuMemcpyHtoDAsync)         \
   X(cuMemcpyDtoHAsync)         \
+  X(cuMemcpyDtoDAsync)         \
   X(cuMemsetD8Async)           \
   X(cuStreamCreate)            \
   X(cuStreamSynchronize)       \
@@ -82,7 +83,6 @@ inline constexpr const char* kDriverLibrary = "libcuda.so.1";
 struct Driver {
 #define HP_DRIVER_MEMBER(name) decltype(&::name) name = nullptr;  // NOLINT(bugprone-macro-*)
   HP_CUDA_FUNCTIONS(HP_DRIVER_MEMBER)
-  HP_DRIVER_MEMBER(cuMemcpyDtoDAsync)
   HP_NVRTC_FUNCTIONS(HP_DRIVER_MEMBER)
   HP_CUBLAS_FUNCTIONS(HP_DRIVER_MEMBER)
 #undef HP_DRIVER_MEMBER

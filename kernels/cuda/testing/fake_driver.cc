@@ -233,6 +233,16 @@ CUresult cuMemcpyDtoHAsync(void* target, CUdeviceptr source, size_t bytes, CUstr
   });
 }
 
+CUresult cuMemcpyDtoDAsync(CUdeviceptr target, CUdeviceptr source, size_t bytes, CUstream stream) {
+  HP_ENTER();
+  return entry.Enqueue(stream, [=, &gpu = entry.gpu()] {
+    const auto size = static_cast<int64_t>(bytes);
+    if (!gpu.Holds(target, size) || !gpu.Holds(source, size))
+      return Crash(gpu, "no memory to copy");
+    std::memcpy(std::bit_cast<void*>(target), std::bit_cast<void*>(source), bytes);
+  });
+}
+
 CUresult cuMemsetD8Async(CUdeviceptr target, unsigned char value, size_t bytes, CUstream stream) {
   HP_ENTER();
   return entry.Enqueue(stream, [=, &gpu = entry.gpu()] {
