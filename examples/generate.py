@@ -1,6 +1,7 @@
 """A chat with SmolLM2. The KV cache stays on the server, and each token appends a row to it."""
 
 import contextlib
+import io
 import json
 import sys
 import time
@@ -95,6 +96,7 @@ class Chat:
         self._ids += [self._end, *self._encode("\n")]
 
     def _encode(self, text: str) -> list[int]:
+        text = text.encode(errors="replace").decode()  # Bytes that were not UTF-8 become '?'.
         return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
 
 
@@ -108,6 +110,8 @@ def rate(times: list[float]) -> str:
 
 
 def typed_prompts() -> Iterator[str]:
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape")
     interactive = sys.stdin.isatty()
     if interactive:
         print("Type a message. Ctrl-D ends the chat.", file=sys.stderr)

@@ -19,7 +19,8 @@ halfpipe_library(plan
           planner/fuse/define.cc planner/fuse/emit.cc planner/fuse/factors.cc planner/fuse/fuse.cc
           planner/fuse/fusion_state.cc planner/fuse/group.cc planner/fuse/traits.cc
           planner/make_plan.cc planner/plan_cache.cc planner/plan_template.cc
-          planner/simplify/appends.cc planner/simplify/gather_by_parts.cc planner/simplify/nodes.cc
+          planner/simplify/appends.cc planner/simplify/attend_by_parts.cc
+          planner/simplify/gather_by_parts.cc planner/simplify/nodes.cc
           planner/simplify/simplify.cc planner/simplify/sources.cc planner/stack.cc
           planner/stages.cc planner/step_template.cc
   PUBLIC halfpipe_language

@@ -10,7 +10,10 @@
 namespace halfpipe {
 
 Storage::Storage(std::shared_ptr<std::byte> host, int64_t capacity_bytes, StorageLayout layout)
-    : capacity_bytes_(capacity_bytes), layout_(layout), on_host_(true), host_(std::move(host)) {}
+    : capacity_bytes_(capacity_bytes),
+      layout_(layout),
+      on_host_(true),
+      host_(Attachable(std::move(host))) {}
 
 Storage::Storage(const Device* device, std::shared_ptr<DeviceCopy> copy, int64_t capacity_bytes)
     : capacity_bytes_(capacity_bytes),
@@ -28,7 +31,7 @@ absl::StatusOr<std::shared_ptr<std::byte>> Storage::HostBytes() {
   HP_RETURN_IF_ERROR(copy->Download(downloaded.get(), bytes));
   lock.Lock();
   // Another thread may have downloaded them meanwhile.
-  if (!std::exchange(on_host_, true)) host_ = std::move(downloaded);
+  if (!std::exchange(on_host_, true)) host_ = Attachable(std::move(downloaded));
   return host_;
 }
 
@@ -50,7 +53,7 @@ std::shared_ptr<std::byte> Storage::MoveTo(std::shared_ptr<std::byte> host,
   const MutexLock lock(mutex_);
   HP_DCHECK(on_host_ && capacity_bytes >= capacity_bytes_);
   capacity_bytes_ = capacity_bytes;
-  return std::exchange(host_, std::move(host));
+  return std::exchange(host_, Attachable(std::move(host)));
 }
 
 bool Storage::Truncate(int64_t capacity_bytes) {

@@ -60,7 +60,7 @@ class Storage {
   // Adds uninitialized bytes at the end, for the owner to fill. False if there is no room.
   bool Grow(int64_t capacity_bytes);
   // Grows by changing to other memory, which starts with the same bytes. Returns the old memory,
-  // which readers may still hold.
+  // which readers may still hold, in a form that AttachTo() takes.
   std::shared_ptr<std::byte> MoveTo(std::shared_ptr<std::byte> host, int64_t capacity_bytes);
   // Drops bytes that nobody reads any more. Returns whether their memory was freed.
   bool Truncate(int64_t capacity_bytes);

@@ -257,6 +257,17 @@ struct Lease {
   std::shared_ptr<const void> token;
 };
 
+// The deleter that Attachable() gives to any other memory.
+struct Sublease {
+  void operator()(std::byte* /*data*/) {
+    memory.reset();
+    token.reset();
+  }
+
+  std::shared_ptr<std::byte> memory;
+  std::shared_ptr<const void> token;
+};
+
 // An idle block or a new one, or none if the system refuses.
 Blocks TakeOrMap(size_t bytes, Span span) {
   Blocks one_block = Idle().Take(bytes, span.reach);
@@ -322,8 +333,15 @@ bool ResizeInPlace(const std::shared_ptr<std::byte>& data, int64_t bytes) {
   return true;
 }
 
-void AttachToBlock(const std::shared_ptr<std::byte>& data, std::shared_ptr<const void> token) {
-  if (Lease* const lease = std::get_deleter<Lease>(data)) lease->token = std::move(token);
+std::shared_ptr<std::byte> Attachable(std::shared_ptr<std::byte> data) {
+  if (std::get_deleter<Lease>(data) != nullptr) return data;
+  std::byte* const address = data.get();
+  return {address, Sublease{std::move(data)}};
+}
+
+void AttachTo(const std::shared_ptr<std::byte>& data, std::shared_ptr<const void> token) {
+  Lease* const lease = std::get_deleter<Lease>(data);
+  (lease != nullptr ? lease->token : std::get_deleter<Sublease>(data)->token) = std::move(token);
 }
 
 void LimitIdleMemory(int64_t bytes) { Idle().SetLimit(std::max<int64_t>(bytes, 0)); }

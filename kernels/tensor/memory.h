@@ -29,9 +29,12 @@ void AllowGrowthUpTo(int64_t limit_bytes);
 // no room or the memory is not such a block. One thread at a time may resize an allocation.
 bool ResizeInPlace(const std::shared_ptr<std::byte>& data, int64_t bytes);
 
-// Keeps `token` alive until the block that `data` points into is freed. Memory that is not a block
-// drops it at once. It counts as a resize for thread safety.
-void AttachToBlock(const std::shared_ptr<std::byte>& data, std::shared_ptr<const void> token);
+// Returns `data` as a pointer that AttachTo() takes, wherever the memory came from.
+std::shared_ptr<std::byte> Attachable(std::shared_ptr<std::byte> data);
+
+// Keeps `token` alive for as long as any copy of `data` is. It counts as a resize for thread
+// safety.
+void AttachTo(const std::shared_ptr<std::byte>& data, std::shared_ptr<const void> token);
 
 // Caps the freed memory that is kept for reuse, and returns any excess to the system at once.
 void LimitIdleMemory(int64_t bytes);

@@ -98,12 +98,12 @@ absl::Status Call::FindPlan(ChargedRequest charged) {
 }
 
 absl::Status Call::Compile(ChargedRequest& waiting, const CompileQueue::Checkpoint& checkpoint) {
-  std::optional<Snapshot> snapshot = engine_.store_.snapshot();
   const auto wanted = [&] {
     const MutexLock lock(mutex_);
     return status_.ok() ? checkpoint() : status_;
   };
-  HP_ASSIGN_OR_RETURN(auto plan, engine_.PlanFor(waiting.request, *snapshot, wanted));
+  HP_ASSIGN_OR_RETURN(Engine::Planned planned, engine_.PlanFor(waiting.request, wanted));
+  auto& [plan, snapshot] = planned;
   // The call pays for a new plan, because the cache may evict it or never keep it.
   HP_ASSIGN_OR_RETURN(Reservation more,
                       engine_.budget_.Reserve(plan->footprint_bytes(), "the program's plan"));
@@ -297,6 +297,12 @@ void Call::ReportIfError(absl::Status status) {
 void Call::Report(absl::Status status) {
   const std::shared_ptr<Observer> observer = std::move(observer_);
   HP_DCHECK(observer != nullptr);  // a call reports once for each Start() or Commit()
+  if (!conflict_.ok() && (absl::IsInvalidArgument(status) || absl::IsNotFound(status))) {
+    status =
+        absl::Status(status.code(), absl::StrCat(status.message(),
+                                                 "\nThis was a second run: another call replaced "
+                                                 "or deleted a tensor that the first had read."));
+  }
   mutex_.Lock();
   status_.Update(status);
   status = status_;

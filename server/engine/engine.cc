@@ -13,6 +13,7 @@
 #include "server/engine/bound_request.h"
 #include "server/memory/byte_size.h"
 #include "server/memory/host_limits.h"
+#include "server/store/live_types.h"
 
 namespace halfpipe {
 namespace {
@@ -54,13 +55,15 @@ void Engine::RunAside(const Caller& caller, int64_t bytes, bool admitted,
   }
 }
 
-absl::StatusOr<std::shared_ptr<const Plan>> Engine::PlanFor(
-    const Request& request, const Snapshot& snapshot, const std::function<absl::Status()>& wanted) {
-  HP_ASSIGN_OR_RETURN(const InputTypes types, TypesOfInputs(request, snapshot));
+absl::StatusOr<Engine::Planned> Engine::PlanFor(const Request& request,
+                                                const std::function<absl::Status()>& wanted) {
+  HP_ASSIGN_OR_RETURN(const InputTypes types, TypesOfInputs(request, store_.snapshot()));
+  const LiveTypes live(store_);
   // Large compiles leave this much of the budget to small ones.
   const int64_t small_bytes = std::min(budget_.limit_bytes() / 32, 8 * kMiB);
   Reservation charge;
   const auto guard = [&](int64_t bytes) {
+    bytes += live.bytes();
     if (bytes <= charge.bytes()) return wanted();
     // Reserve the total afresh rather than the increase, so that a refusal names the whole amount.
     charge = {};
@@ -68,7 +71,19 @@ absl::StatusOr<std::shared_ptr<const Plan>> Engine::PlanFor(
     HP_ASSIGN_OR_RETURN(charge, budget_.Reserve(bytes, "compiling the program", overdraft));
     return wanted();
   };
-  return plans_.GetOrCompile(request.program, types, snapshot, guard, StoringOf(request));
+  const Storing storing = StoringOf(request);
+  auto plan = plans_.GetOrCompile(request.program, types, live, guard, storing);
+  const bool may_depend_on_types =
+      plan.ok() || absl::IsInvalidArgument(plan.status()) || absl::IsNotFound(plan.status());
+  if (!may_depend_on_types) return plan.status();
+  Snapshot snapshot = store_.snapshot();
+  HP_ASSIGN_OR_RETURN(const InputTypes current, TypesOfInputs(request, snapshot));
+  if (current != types || !live.AgreeWith(snapshot)) {
+    // A tensor changed meanwhile. Mostly it has only grown, and the plan is just resized.
+    plan = plans_.GetOrCompile(request.program, current, snapshot, guard, storing);
+  }
+  HP_RETURN_IF_ERROR(plan.status());
+  return Planned{*std::move(plan), std::move(snapshot)};
 }
 
 void Engine::Explain(const Caller& caller, Request request, std::function<absl::Status()> wanted,
@@ -91,9 +106,10 @@ void Engine::Explain(const Caller& caller, Request request, std::function<absl::
 absl::StatusOr<Explanation> Engine::ExplainNow(const Request& request,
                                                const std::function<absl::Status()>& wanted) {
   HP_RETURN_IF_ERROR(wanted());
-  const Snapshot snapshot = store_.snapshot();
-  HP_ASSIGN_OR_RETURN(auto plan, PlanFor(request, snapshot, wanted));
-  HP_ASSIGN_OR_RETURN(const auto bound, BoundRequest::Bind({{}, request}, plan, snapshot));
+  HP_ASSIGN_OR_RETURN(Planned planned, PlanFor(request, wanted));
+  auto& [plan, snapshot] = planned;
+  HP_ASSIGN_OR_RETURN(const auto bound, BoundRequest::Bind({{}, request}, plan, *snapshot));
+  snapshot.reset();
   const Device::Estimate estimate = devices_.front()->EstimateJob(bound->job());
   std::vector<std::string> kernels = DescribeKernels(*plan, devices_.front()->Algorithms(*plan));
   return Explanation{std::move(plan), std::move(kernels),

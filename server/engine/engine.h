@@ -75,10 +75,13 @@ class Engine {
 
  private:
   friend class Call;
+  struct Planned {
+    std::shared_ptr<const Plan> plan;
+    std::optional<Snapshot> snapshot;  // that the plan is right for
+  };
   // The cached plan, or one compiled within the budget for as long as `wanted` returns OK.
-  absl::StatusOr<std::shared_ptr<const Plan>> PlanFor(const Request& request,
-                                                      const Snapshot& snapshot,
-                                                      const std::function<absl::Status()>& wanted);
+  absl::StatusOr<Planned> PlanFor(const Request& request,
+                                  const std::function<absl::Status()>& wanted);
   absl::StatusOr<Explanation> ExplainNow(const Request& request,
                                          const std::function<absl::Status()>& wanted);
 

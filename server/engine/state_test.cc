@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <future>
 #include <map>
 #include <numeric>
 #include <random>
@@ -234,7 +235,35 @@ TEST_F(StateTest, AnUpdateOfADeletedTensorFindsItMissing) {
   const auto update = Start(Appending("t", {2}, "t"));
   ASSERT_TRUE(update->AwaitComputed().ok());
   ASSERT_TRUE(engine_->store().Erase({"t"}).ok());
-  EXPECT_TRUE(absl::IsNotFound(update->Commit()));
+  const absl::Status status = update->Commit();
+  EXPECT_TRUE(absl::IsNotFound(status));
+  EXPECT_THAT(status.ToString(), HasSubstr("another call replaced or deleted"));
+}
+
+TEST_F(StateTest, ACompilePinsNoTensorAndSeesOneMoment) {
+  StartEngine();
+  ASSERT_TRUE(StatusOf(Putting("t", Counting(0, 2048))).ok());
+  const std::byte* const address = AddressOf("t");
+  // The compile asks whether it is wanted as it goes, and by the twentieth time it has read `t`.
+  int asked = 0;
+  const auto meddle = [&] {
+    if (++asked != 20) return absl::OkStatus();
+    HP_RETURN_IF_ERROR(StatusOf({"t[:-3]", {}, {{"result", "t"}}}));
+    return StatusOf(Appending("t", {7}, "t"));
+  };
+  // Both are compiled first, since the only thread for compiles may be the one that meddles.
+  ASSERT_TRUE(StatusOf({"t[:-3]", {}, {{"result", "t"}}}).ok());
+  ASSERT_TRUE(StatusOf(Appending("t", {1, 2, 3}, "t")).ok());
+  ASSERT_TRUE(StatusOf(Appending("t", {4}, "t")).ok());
+  std::promise<absl::StatusOr<Explanation>> explained;
+  engine_->Explain(
+      {}, {"y = t\nfor i in range(2000): y = y + i\ny"}, meddle,
+      [&](absl::StatusOr<Explanation> result) { explained.set_value(std::move(result)); });
+  const absl::StatusOr<Explanation> explanation = explained.get_future().get();
+  ASSERT_TRUE(explanation.ok()) << explanation.status();
+  ASSERT_GT(asked, 20);
+  EXPECT_EQ(explanation->plan->outputs[0].type.shape[0], 2047);
+  EXPECT_EQ(AddressOf("t"), address);
 }
 
 TEST_F(StateTest, AStreamHoldsNoTurnUntilItCommits) {

@@ -50,7 +50,7 @@ class SharedRows {
     const MutexLock lock(mutex_);
     old = storage_->MoveTo(std::move(host), bytes);
     // Running jobs may still read the old memory, which stays charged until they end.
-    AttachToBlock(old, std::make_shared<Reservation>(std::exchange(charge_, std::move(charge))));
+    AttachTo(old, std::make_shared<Reservation>(std::exchange(charge_, std::move(charge))));
   }
 
   void Remove(int64_t bytes) {

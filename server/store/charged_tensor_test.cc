@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 
 #include <cstring>
+#include <memory>
 #include <string>
 #include <utility>
 #include <vector>
@@ -122,6 +123,18 @@ TEST_F(ChargedTensorTest, RowsThatMoveStayChargedWhileTheyAreRead) {
   EXPECT_EQ(ChargedRows(), 4);
   reading = {};
   EXPECT_EQ(ChargedRows(), 3);
+}
+
+TEST_F(ChargedTensorTest, AMessagesMemoryStaysChargedAfterItsRowsMove) {
+  auto message = std::make_shared<std::string>(kRowBytes, 'a');
+  const Tensor sent(Rows(1), {message, reinterpret_cast<std::byte*>(message->data())});
+  const ChargedTensor base =
+      ChargedTensor::Adopt(TensorHandle(sent), *budget_.Reserve(kRowBytes, ""));
+  Tensor reading = *base.handle.Host();
+  const ChargedTensor longer = Extend(base, "b");
+  EXPECT_EQ(ChargedRows(), 3);
+  reading = {};
+  EXPECT_EQ(ChargedRows(), 2);
 }
 
 TEST_F(ChargedTensorTest, ATensorGrowsToTheWholeBudgetButItsForkDoesNotFit) {

@@ -9,6 +9,7 @@
 
 #include "kernels/base/status_macros.h"
 #include "kernels/compiler/functions/elementwise.h"
+#include "kernels/compiler/functions/folding.h"
 #include "kernels/compiler/syntax/diagnostics.h"
 #include "kernels/compiler/syntax/fixed_limits.h"
 
@@ -59,22 +60,30 @@ absl::StatusOr<AttentionSizes> SizesOfAttention(const SymShape& q, const SymShap
                    sizes.heads.hint(), " of q");
   }
   if (Max(sizes.depth, sizes.width) > kMaxAttentionFeatures) {
-    return Invalid("a head may have ", kMaxAttentionFeatures, " features");
+    return Invalid("a head may have at most ", kMaxAttentionFeatures, " features");
   }
   const SymInt features = Max(sizes.depth, sizes.width);
   for (const auto& [rows, columns] :
        {std::pair(sizes.queries, features), std::pair(sizes.keys, features),
         std::pair(sizes.queries, sizes.keys)}) {
-    HP_RETURN_IF_ERROR(CheckShape(sizes.With({sizes.heads, rows, columns})));
+    if (CheckShape(sizes.With({sizes.heads, rows, columns})).ok()) continue;
+    return Invalid("all heads together may have at most 2^40 scores, and as many features");
   }
   return sizes;
 }
 
-absl::StatusOr<float> ScaleOf(const GraphBuilder& graph, const Value& scale, SymInt depth) {
-  if (scale.is_none())
-    return static_cast<float>(1 / std::sqrt(static_cast<double>(Max(depth, 1).Specialize())));
+// A SizeFormula.
+std::optional<int64_t> InverseRootOf(int64_t depth, int64_t /*b*/, int64_t /*c*/,
+                                     int /*parameter*/) {
+  return BitsOf({.real = static_cast<float>(1 / std::sqrt(static_cast<double>(depth)))},
+                Lane::kFloat);
+}
+
+// The bits of an f32.
+absl::StatusOr<SymInt> ScaleOf(const GraphBuilder& graph, const Value& scale, SymInt depth) {
+  if (scale.is_none()) return SymInt::Apply(InverseRootOf, Max(depth, 1));
   if (!scale.is_constant()) return WrongKind(graph, scale, "scale", "a constant");
-  return static_cast<float>(ToDouble(scale.Specialize()));
+  return CastToLane(scale, DType::kF32);
 }
 
 // The mask, broadcast to the scores' `shape`.
@@ -113,7 +122,7 @@ absl::StatusOr<Value> Attention(GraphBuilder& graph, Arguments arguments) {
   if (!causal.is_constant() || DefaultType(causal.hint()) == DType::kF32) {
     return WrongKind(graph, causal, "causal", "True or False");
   }
-  HP_ASSIGN_OR_RETURN(const float scale, ScaleOf(graph, arguments[5], sizes->depth));
+  HP_ASSIGN_OR_RETURN(const SymInt scale, ScaleOf(graph, arguments[5], sizes->depth));
   const auto& [batch, heads, groups, queries, keys, depth, width] = *sizes;
   if (!mask.is_none()) {
     HP_ASSIGN_OR_RETURN(operands.emplace_back(),

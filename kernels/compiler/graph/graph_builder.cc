@@ -281,14 +281,14 @@ NodeId GraphBuilder::Product(NodeId left, NodeId right, const SymType& type) {
   return Add({.kind = NodeKind::kProduct, .type = type, .exact = false, .operands = {left, right}});
 }
 
-NodeId GraphBuilder::Attention(std::vector<NodeId> operands, const SymType& type, float scale,
+NodeId GraphBuilder::Attention(std::vector<NodeId> operands, const SymType& type, SymInt scale_bits,
                                bool causal) {
   return Add({.kind = NodeKind::kAttention,
               .type = type,
               .exact = false,
               .operands = std::move(operands),
               .index = causal ? 1 : 0,
-              .constant = BitsOf({.real = scale}, Lane::kFloat)});
+              .constant = scale_bits});
 }
 
 NodeId GraphBuilder::Reduce(Op op, NodeId x, size_t axis_count) {

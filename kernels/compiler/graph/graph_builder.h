@@ -63,7 +63,8 @@ class GraphBuilder {
 
   NodeId Product(NodeId left, NodeId right, const SymType& type);
   // `operands` are as for NodeKind::kAttention.
-  NodeId Attention(std::vector<NodeId> operands, const SymType& type, float scale, bool causal);
+  NodeId Attention(std::vector<NodeId> operands, const SymType& type, SymInt scale_bits,
+                   bool causal);
   // Reduces the last `axis_count` axes, which must not be empty. Promote integers to i64 before a
   // sum.
   NodeId Reduce(Op op, NodeId x, size_t axis_count);

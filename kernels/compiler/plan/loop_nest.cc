@@ -4,6 +4,8 @@
 #include <span>
 #include <utility>
 
+#include "kernels/compiler/compile_meter.h"
+
 namespace halfpipe {
 
 int64_t LoopNest::row_length() const {
@@ -64,6 +66,10 @@ void LoopNest::InsertUnitAxis(size_t axis) {
   for (Access& access : accesses) {
     access.layout.strides.insert(access.layout.strides.begin() + axis, 0);
   }
+}
+
+int64_t HeapBytes(const LoopNest& nest) {
+  return HeapBytes(nest.tape) + HeapBytes(nest.accesses) + HeapBytes(nest.constants);
 }
 
 }  // namespace halfpipe

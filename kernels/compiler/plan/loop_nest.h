@@ -74,4 +74,6 @@ struct LoopNest {
   void InsertUnitAxis(size_t axis);
 };
 
+int64_t HeapBytes(const LoopNest& nest);
+
 }  // namespace halfpipe

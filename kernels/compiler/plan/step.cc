@@ -88,7 +88,7 @@ double Step::flops() const {
 }
 
 int64_t Step::heap_bytes() const {
-  return HeapBytes(tape) + HeapBytes(accesses) + HeapBytes(constants) + HeapBytes(fused) +
+  return HeapBytes(*this) + HeapBytes(fused) +
          Visit([](const auto& own) { return own.heap_bytes(); });
 }
 

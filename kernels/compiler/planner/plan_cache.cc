@@ -26,6 +26,7 @@ constexpr size_t kMostResizedPlansPerProgram = 64;
 // out. So a program's resized plans get at most this fraction of the cache.
 constexpr int64_t kResizedFraction = 8;
 constexpr int64_t kMostNanosecondsToFind = 2'000'000;
+constexpr int64_t kMostBytesToFind = 2 << 20;
 
 // What a call asks for.
 struct Query {
@@ -241,8 +242,11 @@ std::shared_ptr<const Plan> PlanCache::Find(absl::string_view text, const InputT
   const size_t hash = query.Hash();
   const std::shared_ptr<const Entry> entry = state_->Touch(query, hash);
   if (entry == nullptr) return nullptr;
-  CompileMeter unguarded;
-  return state_->Reuse(query, hash, *entry, kMostNanosecondsToFind, unguarded).value_or(nullptr);
+  // No budget covers this, and the time is only an estimate: a lowering may grow with the sizes.
+  CompileMeter meter([](int64_t bytes) {
+    return bytes <= kMostBytesToFind ? absl::OkStatus() : absl::ResourceExhaustedError("");
+  });
+  return state_->Reuse(query, hash, *entry, kMostNanosecondsToFind, meter).value_or(nullptr);
 }
 
 absl::StatusOr<std::shared_ptr<const Plan>> PlanCache::GetOrCompile(absl::string_view text,

@@ -38,7 +38,7 @@ class PlanCache {
                                                            const ResidentTypes& residents,
                                                            const CompileGuard& guard = nullptr,
                                                            const Storing& storing = {});
-  // Null unless the plan is ready, or can be resized in about a millisecond.
+  // Null unless the plan is ready, or resizing it takes little time and memory.
   std::shared_ptr<const Plan> Find(absl::string_view text, const InputTypes& inputs,
                                    const ResidentTypes& residents, const Storing& storing = {});
   Stats stats() const;

@@ -76,6 +76,30 @@ TEST_F(PlanCacheTest, ANewSizeNeedsNoCompile) {
   EXPECT_LE(cache_.stats().bytes, 1 << 18);
 }
 
+TEST_F(PlanCacheTest, AResizeThatTakesMuchMemoryNeedsAGuard) {
+  PlanCache cache(1 << 20, [](const Plan& plan, CompileMeter& meter) {
+    meter.Hold(plan.outputs[0].type.bytes());
+    return meter.Spend(0);
+  });
+  ASSERT_TRUE(cache.GetOrCompile("-x", inputs_, residents_).ok());
+  inputs_["x"].shape = {1 << 30};
+  EXPECT_EQ(cache.Find("-x", inputs_, residents_), nullptr);
+  const auto guard = [](int64_t bytes) {
+    return bytes < 1 << 30 ? absl::OkStatus() : absl::AbortedError("no");
+  };
+  EXPECT_EQ(cache.GetOrCompile("-x", inputs_, residents_, guard).status(),
+            absl::AbortedError("no"));
+}
+
+TEST_F(PlanCacheTest, AttentionsScaleMayFollowTheSizes) {
+  for (int64_t size = 5; size < 9; ++size) {
+    inputs_["x"].shape = {1, size, 4};
+    const auto plan = Get("attention(x, x, x, scale=x.shape[1] / 8)");
+    EXPECT_EQ(std::get<AttentionStep>(plan->own_steps.at(0).kind).scale(), size / 8.0);
+  }
+  EXPECT_EQ(cache_.stats().misses, 1);
+}
+
 TEST_F(PlanCacheTest, ASizeThatTheCompileReliedOnIsGuarded) {
   const char* text = "y = 0\nfor i in range(x.shape[0]): y = y + x[i]\ny = y + x[3]";
   Get(text);

@@ -71,10 +71,13 @@ TEST(State, OnlyTheLeadingRowsOfAResidentAreAPrefix) {
 }
 
 TEST(State, ALargeConcatIsReadInPlace) {
-  for (const char* use : {"z = sum(c * 2, axis=0)", "z = argmax(rows @ c.T, axis=1)",
-                          "z = argmax(c @ rows[0])", "z = c.T @ c", "z = c[ids]", "z = c[-1] + 1",
-                          "z = max(concat([c, -rows]))", "z = f32(c).T @ ones([c.shape[0], 2])",
-                          "z = attention(rows[None], c[None], c[None], causal=True)"}) {
+  for (const char* use :
+       {"z = sum(c * 2, axis=0)", "z = argmax(rows @ c.T, axis=1)", "z = argmax(c @ rows[0])",
+        "z = c.T @ c", "z = c[ids]", "z = c[-1] + 1", "z = max(concat([c, -rows]))",
+        "z = f32(c).T @ ones([c.shape[0], 2])",
+        "z = argmax(rows @ f16(concat([t, f32(rows) / 3])).T, axis=1)",
+        "k = concat([cache, t[None]]); z = attention(reshape(rows, [2, 5, 32]), k[..., :32], k)",
+        "z = attention(rows[None], c[None], c[None], causal=True)"}) {
     const Plan plan = PlanWithState(std::string("c = concat([t, rows * 2])\n") + use);
     EXPECT_LE(LargestComputed(plan), kRows + 5) << use;
   }

@@ -28,8 +28,8 @@ class SymInt {
   SymInt(int64_t value = 0) : hint_(value) {}  // NOLINT(google-explicit-constructor)
   SymInt(int64_t hint, const SizeSymbol* symbol) : hint_(hint), symbol_(symbol) {}
 
-  // The value in this compile. It adds no guard, so nothing that reaches a plan may depend on it.
-  // It is for error messages, hashes and debug checks.
+  // The value in this compile. It adds no guard, so nothing that reaches a plan may depend on it,
+  // unless the symbol is recorded with it. It is for error messages, hashes and debug checks.
   int64_t hint() const { return hint_; }
   // Null for a constant.
   const SizeSymbol* symbol() const { return symbol_; }

@@ -164,7 +164,7 @@ void QuerySet::Weigh(int64_t first_key, simd::Summaries to) {
       continue;
     }
     if (query.mask != widened) WidenMask(widened = query.mask, first_key);
-    weigh(scores_ + row * kScorePitch, query.keys, step_.scale, mask_row_, to.From(row));
+    weigh(scores_ + row * kScorePitch, query.keys, step_.scale(), mask_row_, to.From(row));
   }
 }
 

@@ -98,10 +98,7 @@ class LongRowKernel final : public Kernel {
     int64_t bytes = kBytes<LongRowKernel> + HeapBytes(sweeps_);
     for (const Sweep& sweep : sweeps_)
       bytes += sweep.program.heap_bytes() + HeapBytes(sweep.reductions);
-    if (columnwise_) {
-      bytes += HeapBytes(columnwise_->tape) + HeapBytes(columnwise_->accesses) +
-               HeapBytes(columnwise_->constants);
-    }
+    if (columnwise_) bytes += HeapBytes(*columnwise_);
     if (row_stores_) bytes += row_stores_->heap_bytes();
     if (element_stores_) bytes += element_stores_->heap_bytes();
     return bytes;

@@ -212,7 +212,7 @@ class AttentionKernel final : public StepKernel {
     HP_RETURN_IF_ERROR(LaunchTape(launch, softmax_.weigh, scores,
                                   std::array{dots.view, mask, position, last_key, weights.view,
                                              summary.highest.view, summary.weight.view},
-                                  SoftmaxTapes::ConstantsToWeigh(step_.scale)));
+                                  SoftmaxTapes::ConstantsToWeigh(step_.scale())));
 
     weights.view.strides.back() = 0;
     HP_ASSIGN_OR_RETURN(

@@ -131,6 +131,22 @@ TEST_P(DeviceSuite, RandomAttentionIsAsDefined) {
 
 // In the tests below there are 600 keys, so that a special one may be in any of several blocks.
 
+TEST_P(DeviceSuite, AttendsToKeysThatAreJoinedAlongHeadsOrBatches) {
+  const NamedTensors inputs = {{"q", RandomReals({kF32, {3, 6, 4, 5}}, 1)},
+                               {"t", RandomReals({kF32, {3, 3, 7, 5}}, 2)},
+                               {"bias", RandomReals({kF32, {3, 6, 1, 7}}, 3)}};
+  const std::string text =
+      "k = concat([t[:, 2:], -t[:, :2]], axis=1); v = concat([t[1:], t[:1] * 2])\n"
+      "y = attention(q, k, v, mask=bias, causal=True)";
+  const Tensor want = InterpretProgram(text, inputs).value().at("y");
+  const Tensor got =
+      RunProgram(device(), text, inputs, Delivery::kKeep, {.least_loaded_concat_bytes = 0})
+          .value()
+          .at("y");
+  for (int64_t i = 0; i < want.elements(); ++i)
+    ASSERT_NEAR(got.ValueAt(i), want.ValueAt(i), 1e-5) << i;
+}
+
 TEST_P(DeviceSuite, AttentionSurvivesHugeScores) {
   const NamedTensors inputs = {{"k", RandomReals({kF32, {1, 600, 1}}, 1)},
                                {"v", RandomReals({kF32, {1, 600, 1}}, 2)}};

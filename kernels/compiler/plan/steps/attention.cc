@@ -41,6 +41,7 @@ void AttentionStep::ForEachSize(SizeVisitor visit) {
   visit(query_stride);
   visit(depth);
   visit(key_count);
+  visit(scale_bits);
   if (mask) visit(mask->position_stride);
   for (std::vector<Span>* spans : {&keys, &values}) {
     for (Span& span : *spans) {

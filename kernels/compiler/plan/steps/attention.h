@@ -5,6 +5,7 @@
 // axes where the keys' and values' accesses have stride 0.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -40,7 +41,7 @@ struct AttentionStep {
   // concat along T, and the two lists need not be cut at the same positions.
   std::vector<Span> keys;
   std::vector<Span> values;
-  float scale = 1;
+  int64_t scale_bits = 0;  // of an f32, which may be computed from sizes
   std::optional<Mask> mask;
   // For causal attention: an iota access that gives the position of the last key that a query sees.
   // It is below T, and negative for a query that sees none.
@@ -58,6 +59,7 @@ struct AttentionStep {
   double FlopsPerElement(const LoopNest& nest) const;
   void Verify(const LoopNest& nest) const;
 
+  float scale() const { return std::bit_cast<float>(static_cast<uint32_t>(scale_bits)); }
   // How many keys a query sees on average, as far as causality goes.
   double MeanVisibleKeys(const LoopNest& nest) const;
 };

@@ -184,7 +184,7 @@ class StepEmitter {
                            .key_count = attention.key_count.ValueOrPlaceholder(),
                            .keys = spans(attention.keys),
                            .values = spans(attention.values),
-                           .scale = attention.scale};
+                           .scale_bits = attention.scale_bits.ValueOrPlaceholder()};
     if (attention.mask) {
       finished.mask = {AddParts(*attention.mask), ExtraStride(attention.mask->parts[0], 0)};
     }

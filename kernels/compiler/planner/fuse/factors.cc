@@ -107,7 +107,7 @@ std::optional<Group::Attention> FindAttentionOperands(const Nodes& nodes, const 
                           .values = operand(2, Axes::kKeysByFeatures),
                           .depth = keys[columns],
                           .key_count = keys[rows],
-                          .scale = ScalarOf(attention.constant.Specialize(), Lane::kFloat).real,
+                          .scale_bits = attention.constant,
                           .has_columns = shape[columns] != 1};
   if (attention.operands.size() > 3) result.mask = operand(3, Axes::kQueriesByKeys);
   // A single query is the last one, which sees every key.

@@ -59,7 +59,7 @@ class Group {
     std::optional<SymLayout> last_key;  // as in AttentionStep
     SymInt depth = 1;
     SymInt key_count = 1;
-    float scale = 1;
+    SymInt scale_bits;
     bool has_columns = true;  // if false, E is 1 and the index space has no axis for it
   };
   using Kind = std::variant<Map, Reduce, Product, TopK, Attention>;

@@ -15,14 +15,14 @@ bool IsAppend(const Node& node) {
                      [](SymInt size) { return size == 1; });
 }
 
-// The binding whose leading elements the node is, at most widened, or null.
+// The binding whose leading elements the node is, or null.
 const Node* LeadingBinding(const Nodes& nodes, NodeId id) {
   for (int depth = 0; depth < kMaxWalkDepth; ++depth) {
     const Node& node = nodes[id];
     if (node.kind == NodeKind::kBinding) return &node;
     const bool is_leading_slice =
         node.kind == NodeKind::kView && IsDense(node.type.shape, node.layout);
-    if (node.kind != NodeKind::kRetype && !is_leading_slice) break;
+    if (!is_leading_slice) break;
     id = node.operands[0];
   }
   return nullptr;
@@ -36,12 +36,6 @@ void SplitAppend(const Nodes& nodes, absl::FunctionRef<bool(int binding)> is_res
   NodeId head = IsReshape(nodes[output.node], nodes) ? nodes[output.node].operands[0] : output.node;
   if (nodes[head].kind == NodeKind::kBinding) return;  // It is stored as it is, with no copy.
 
-  // In `f16(concat([t, new]))` with a wider `new`, the cast gives an f16 `t` back unchanged.
-  const Node* narrowing = nullptr;
-  if (nodes[head].kind == NodeKind::kApply && nodes[head].op == NarrowingOp(whole.dtype)) {
-    narrowing = &nodes[head];
-    head = narrowing->operands[0];
-  }
   std::vector<NodeId> tail;  // last part first
   const int axis = nodes[head].index;
   for (int depth = 0; depth < kMaxWalkDepth && nodes[head].index == axis && IsAppend(nodes[head]);
@@ -51,7 +45,7 @@ void SplitAppend(const Nodes& nodes, absl::FunctionRef<bool(int binding)> is_res
     head = parts.front();
   }
   const Node* binding = LeadingBinding(nodes, head);
-  if (binding == nullptr || binding->type.dtype != whole.dtype || !is_resident(binding->index)) {
+  if (binding == nullptr || !is_resident(binding->index)) {
     return;
   }
   output.prefix = {binding->index, nodes[head].type.elements(), whole};
@@ -65,14 +59,7 @@ void SplitAppend(const Nodes& nodes, absl::FunctionRef<bool(int binding)> is_res
               .operands = {tail.rbegin(), tail.rend()},
               .index = axis};
   joined.type.shape[axis] = 0;
-  for (NodeId& part : joined.operands) {
-    joined.type.shape[axis] += nodes[part].type.shape[axis];
-    if (narrowing == nullptr) continue;
-    Node narrowed = *narrowing;
-    narrowed.type.shape = nodes[part].type.shape;
-    narrowed.operands = {part};
-    part = add(std::move(narrowed));
-  }
+  for (const NodeId part : tail) joined.type.shape[axis] += nodes[part].type.shape[axis];
   output.node = add(std::move(joined));
 }
 

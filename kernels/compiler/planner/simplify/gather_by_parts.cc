@@ -49,13 +49,9 @@ class GatherSplitter {
                 .exact = gather_.exact,
                 .index = static_cast<int>(axis)};
     for (const Parts::Part& part : parts) {
-      SymShape shape = shape_;
-      shape[axis] = part.end - part.begin;
-      SymLayout slice = DenseLayout(shape_);
-      slice.offset = part.begin * slice.strides[axis];
-      joined.operands.push_back(GatherFrom({part.source.node, part.FromBegin(axis)},
-                                           View(gather_.operands[1], shape, slice),
-                                           gather_.index_limit));
+      const NodeId indices = add_(SliceOf(nodes_, gather_.operands[1], axis, part.begin, part.end));
+      joined.operands.push_back(
+          GatherFrom({part.source.node, part.FromBegin(axis)}, indices, gather_.index_limit));
     }
     return add_(std::move(joined));
   }

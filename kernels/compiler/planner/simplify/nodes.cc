@@ -11,6 +11,18 @@ bool IsReshape(const Node& node, const Nodes& nodes) {
          nodes[node.operands[0]].type.elements() == node.type.elements();
 }
 
+Node SliceOf(const Nodes& nodes, NodeId id, size_t axis, SymInt begin, SymInt end) {
+  Node view{.kind = NodeKind::kView,
+            .type = nodes[id].type,
+            .exact = nodes[id].exact,
+            .operands = {id},
+            .layout = DenseLayout(nodes[id].type.shape)};
+  view.type.shape[axis] = end - begin;
+  view.layout.offset = begin * view.layout.strides[axis];
+  if (end - begin == 1) view.layout.strides[axis] = 0;
+  return view;
+}
+
 NodeId AnchorOf(const Node& node, const Nodes& nodes, const std::vector<NodeId>& anchors) {
   if (IsReceived(node) || node.kind == NodeKind::kReduce) {
     return static_cast<NodeId>(anchors.size());

@@ -35,6 +35,9 @@ inline bool IsReceived(const Node& node) {
 // Whether the node is a view of all of its operand's elements, in their order.
 bool IsReshape(const Node& node, const Nodes& nodes);
 
+// A view of the indices from `begin` to `end` along one axis of a node. The range is not empty.
+Node SliceOf(const Nodes& nodes, NodeId id, size_t axis, SymInt begin, SymInt end);
+
 // A node's anchor is the latest product, attention or reduction that it reaches through elementwise
 // operations and views alone, and so could be the epilogue of. Each of those is its own anchor.
 // Returns kNoNode if there is none. `anchors` holds the anchors of all the `nodes` before this one.

@@ -10,6 +10,7 @@
 #include "absl/hash/hash.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/compiler/planner/simplify/appends.h"
+#include "kernels/compiler/planner/simplify/attend_by_parts.h"
 #include "kernels/compiler/planner/simplify/gather_by_parts.h"
 #include "kernels/compiler/planner/simplify/nodes.h"
 
@@ -67,12 +68,17 @@ class Simplifier {
           return Retype(node.operands[0], node);
         }
         break;
+      case NodeKind::kAttention: {
+        const auto add = [this](Node added) { return Add(std::move(added)); };
+        if (const std::optional<NodeId> split = AttendByParts(nodes_, node, tactics_, add))
+          return *split;
+        break;
+      }
       case NodeKind::kBinding:
       case NodeKind::kLiteral:
       case NodeKind::kConstant:
       case NodeKind::kIota:
       case NodeKind::kProduct:
-      case NodeKind::kAttention:
       case NodeKind::kTopIndices:
       case NodeKind::kTopValues:
         break;
@@ -175,9 +181,12 @@ class Simplifier {
         node.operands[1] = node.operands[0];
       }
     }
-    if (IsRounding(node) && nodes_[node.operands[0]].kind == NodeKind::kConcat &&
-        nodes_[node.operands[0]].type.dtype == node.type.dtype) {
-      return RoundParts(node.operands[0], node, kMaxWalkDepth);
+    if (node.kind == NodeKind::kApply && node.op == NarrowingOp(node.type.dtype)) {
+      if (const std::optional<NodeId> same = WidenedFrom(node.operands[0], node.type.dtype))
+        return *same;
+      if (ShouldNarrowParts(node.operands[0], node.type.dtype)) {
+        return NarrowParts(node.operands[0], node, kMaxWalkDepth);
+      }
     }
     for (const NodeId operand : node.operands) {
       if (nodes_[operand].kind != NodeKind::kView) continue;
@@ -187,21 +196,42 @@ class Simplifier {
     return Intern(std::move(node));
   }
 
-  // Rounds a concat part by part, so that appending to a 16-bit cache does not widen all of it.
-  NodeId RoundParts(NodeId id, Node rounding, int depth) {
-    if (nodes_[id].exact || !charge_.meter().Spend(NanosecondsFor(nodes_[id])).ok()) return id;
-    Node node = nodes_[id];
-    if (node.kind != NodeKind::kConcat || depth == 0) {
-      rounding.type = node.type;
-      rounding.operands = {id};
-      return node.kind == NodeKind::kConcat ? Intern(std::move(rounding))
-                                            : AddElementwise(std::move(rounding));
+  // The exact value of `dtype` that the node is, or is a widening cast of.
+  std::optional<NodeId> WidenedFrom(NodeId id, DType dtype) const {
+    if (nodes_[id].kind == NodeKind::kRetype && nodes_[id].type.dtype != dtype)
+      id = nodes_[id].operands[0];
+    return nodes_[id].exact && nodes_[id].type.dtype == dtype ? std::optional(id) : std::nullopt;
+  }
+
+  // Whether the node is a concat that has `dtype`, or that starts or ends with a part that had it.
+  // Narrowing leaves such a part as it is, so a 16-bit cache with a wider new row is never widened.
+  bool ShouldNarrowParts(NodeId id, DType dtype) const {
+    for (int depth = 0; depth < kMaxWalkDepth && nodes_[id].kind == NodeKind::kConcat; ++depth) {
+      const std::vector<NodeId>& parts = nodes_[id].operands;
+      if (nodes_[id].type.dtype == dtype || WidenedFrom(parts.front(), dtype) ||
+          WidenedFrom(parts.back(), dtype)) {
+        return true;
+      }
+      id = parts.front();
     }
-    if (const auto found = rounded_concats_.find(id); found != rounded_concats_.end())
+    return false;
+  }
+
+  NodeId NarrowParts(NodeId id, Node narrowing, int depth) {
+    const DType dtype = narrowing.type.dtype;
+    narrowing.type.shape = nodes_[id].type.shape;
+    narrowing.operands = {id};
+    if (const std::optional<NodeId> same = WidenedFrom(id, dtype)) return *same;
+    if (nodes_[id].kind != NodeKind::kConcat) return AddElementwise(std::move(narrowing));
+    if (const auto found = narrowed_.find({id, dtype}); found != narrowed_.end())
       return found->second;
-    for (NodeId& part : node.operands) part = RoundParts(part, rounding, depth - 1);
+    if (depth == 0 || !charge_.meter().Spend(NanosecondsFor(nodes_[id])).ok())
+      return Intern(std::move(narrowing));
+    Node node = nodes_[id];
+    for (NodeId& part : node.operands) part = NarrowParts(part, narrowing, depth - 1);
+    node.type.dtype = dtype;
     node.exact = true;
-    return rounded_concats_[id] = Intern(std::move(node));
+    return narrowed_[{id, dtype}] = Intern(std::move(node));
   }
 
   // Rewrites op(view(x)) as view(op(x)), so that the operation can fuse into the epilogue of x.
@@ -238,7 +268,7 @@ class Simplifier {
   Nodes nodes_;
   std::vector<size_t> hashes_;  // cached, so that rehashing `known_` causes no long pause
   std::vector<NodeId> anchors_;
-  absl::flat_hash_map<NodeId, NodeId> rounded_concats_;
+  absl::flat_hash_map<std::pair<NodeId, DType>, NodeId> narrowed_;  // by concat
   absl::flat_hash_set<NodeId, Hash, Equal> known_;
 };
 

@@ -10,8 +10,8 @@ namespace halfpipe {
 
 // Merges equal nodes, collapses chains of views, turns empty nodes into constants, and moves
 // elementwise work on a reshaped product or reduction to before the view, where it can fuse. It
-// also splits appends, and gathers from concats. It fails only if the meter does, and the graph is
-// then unusable.
+// also splits appends, and gathers and attention over concats. It fails only if the meter does, and
+// the graph is then unusable.
 absl::Status Simplify(Graph& graph, const Storing& storing, const Tactics& tactics,
                       CompileMeter& meter);
 
