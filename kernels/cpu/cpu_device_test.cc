@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstring>
 #include <random>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -208,13 +209,32 @@ TEST(Cpu, ALongTapeMakesForSmallTiles) {
     const cpu::LoweredPlan lowered =
         cpu::Lower(*job.plan, /*base=*/nullptr, /*threads=*/1, {}, meter).value();
     for (size_t stage = 0; stage < lowered.stages.size(); ++stage) {
-      for (const auto& [kernel, pass, step_rows] : lowered.stages[stage].passes) {
+      for (const auto& [step, kernel, pass, step_rows] : lowered.stages[stage].passes) {
         const int64_t tiles =
             kernel->TileCount({0, job.plan->stages[stage].rows * step_rows}, pass);
         EXPECT_LT(kernel->needs().seconds / static_cast<double>(tiles), 0.0125) << pattern;
       }
     }
   }
+}
+
+TEST(Cpu, StepsThatDifferOnlyInTheirBuffersShareAKernel) {
+  const NamedTensors inputs = {{"x", RandomIntegers({kF32, {5, 8}}, 1)},
+                               {"a", RandomIntegers({kF32, {8, 8}}, 2)},
+                               {"b", RandomIntegers({kF32, {8, 8}}, 3)},
+                               {"half", RandomIntegers({kF16, {8, 8}}, 4)}};
+  const char* text = "p, q, r, s, t = x @ a + 1, x @ b + 1, x @ b.T + 1, x @ half + 1, -x @ a + 2";
+  const Job job = MakeJob(text, inputs).value();
+  CompileMeter meter;
+  std::set<const cpu::Kernel*> kernels;
+  const cpu::LoweredPlan lowered =
+      cpu::Lower(*job.plan, /*base=*/nullptr, /*threads=*/1, {}, meter).value();
+  for (const cpu::LoweredStep& step : lowered.steps) kernels.insert(step.kernel.get());
+  EXPECT_EQ(kernels.size(), lowered.steps.size() - 1);
+  const NamedTensors got = RunJob(*MakeCpuDevice(1), job).value();
+  const NamedTensors want = InterpretProgram(text, inputs).value();
+  for (const auto& [name, output] : want)
+    EXPECT_EQ(FirstDifference(got.at(name), output), "") << name;
 }
 
 TEST(Cpu, ManyThreadsDoNotMakeAJobBriefForOne) {

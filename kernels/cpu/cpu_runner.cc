@@ -64,7 +64,7 @@ class CpuRunner final : public Runner {
 
   absl::Status RunTile(const Band& band, int pass, int64_t tile, int /*worker*/) override {
     const LoweredStage::Pass& lowered = stage_->passes[pass];
-    const Memory memory(*this, band);
+    const Memory memory(*this, *lowered.step, band);
     Share share = ShareOf(band, lowered);
     share.memory = &memory;
     share.workspace = SlotStart(band) + stage_->workspace_offset;
@@ -84,11 +84,15 @@ class CpuRunner final : public Runner {
  private:
   class Memory final : public BandMemory {
    public:
-    Memory(CpuRunner& runner, const Band& band) : runner_(runner), band_(band) {}
-    Region RegionOf(BufferId buffer) const override { return runner_.RegionOf(buffer, band_); }
+    Memory(CpuRunner& runner, const Step& step, const Band& band)
+        : runner_(runner), step_(step), band_(band) {}
+    Region RegionOf(int access) const override {
+      return runner_.RegionOf(step_.accesses[access].buffer, band_);
+    }
 
    private:
     CpuRunner& runner_;
+    const Step& step_;
     const Band& band_;
   };
 

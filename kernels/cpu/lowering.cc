@@ -2,7 +2,10 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
+#include "absl/container/flat_hash_map.h"
+#include "absl/hash/hash.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/tensor/memory.h"
 
@@ -36,30 +39,69 @@ Banding BandsFor(int64_t stage_rows, const RowNeeds& needs, int threads) {
           static_cast<int>(std::min<int64_t>({threads, DivideUp(stage_rows, rows), affordable}))};
 }
 
-// Appends to `steps`, with a kernel of `base` if that fits.
-absl::Status LowerStep(const Step& step, const StepContext& context, const LoweredPlan* base,
-                       std::vector<LoweredStep>& steps, CompileMeter& meter) {
-  constexpr int64_t kNanosecondsPerInstruction = 500;
-  constexpr int64_t kNanosecondsToShare = 50;
-  if (base != nullptr) {
-    const LoweredStep& same = base->steps[steps.size()];
-    if (same.step == &step && same.most_share_rows == context.most_share_rows) {
-      steps.push_back(same);
-      return meter.Spend(kNanosecondsToShare);
-    }
+// Gives each step its kernel. It makes one only if neither the base plan nor an earlier step has
+// one that fits, so the layers of a model share theirs.
+class KernelMaker {
+ public:
+  KernelMaker(const Plan& plan, const LoweredPlan* base, const Tuning& tuning, CompileMeter& meter)
+      : plan_(plan), base_(base), tuning_(tuning), charge_(meter) {
+    steps_.reserve(plan.kernel_count());
   }
-  const std::shared_ptr<const Kernel> kernel =
-      step.Visit([&](const auto& kind) { return MakeKernel(context, kind); });
-  steps.push_back({&step, context.most_share_rows, kernel, kernel->needs()});
-  meter.Hold(kernel->footprint_bytes() + 3 * kAllocationOverhead);
-  return meter.Spend(steps.back().needs.passes * std::ssize(step.tape) *
-                     kNanosecondsPerInstruction);
-}
+
+  // Takes the steps in running order. The caller checks the meter.
+  const LoweredStep& Add(const Step& step, int64_t most_share_rows) {
+    constexpr int64_t kNanosecondsPerInstruction = 500;
+    constexpr int64_t kNanosecondsToShare = 200;
+    CompileMeter& meter = charge_.meter();
+    meter.Spend(kNanosecondsToShare).IgnoreError();
+    if (base_ != nullptr) {
+      const LoweredStep& same = base_->steps[steps_.size()];
+      if (same.step == &step && same.most_share_rows == most_share_rows)
+        return steps_.emplace_back(same);
+    }
+    const auto [latest, is_new] = latest_.try_emplace(HashOf(step, most_share_rows), steps_.size());
+    if (is_new) {
+      charge_.Add(kGrowingBytes<decltype(latest_)::value_type>);
+    } else if (const LoweredStep& twin = steps_[latest->second];
+               twin.most_share_rows == most_share_rows &&
+               step.IsTwinOf(*twin.step, plan_.buffers)) {
+      return steps_.emplace_back(LoweredStep{&step, most_share_rows, twin.kernel, twin.needs});
+    }
+    latest->second = steps_.size();
+    const StepContext context{plan_, step, tuning_, most_share_rows};
+    const std::shared_ptr<const Kernel> kernel =
+        step.Visit([&](const auto& kind) { return MakeKernel(context, kind); });
+    const Kernel::Needs needs = kernel->needs();
+    meter.Hold(kernel->footprint_bytes() + 3 * kAllocationOverhead);
+    meter.Spend(needs.passes * std::ssize(step.tape) * kNanosecondsPerInstruction).IgnoreError();
+    return steps_.emplace_back(LoweredStep{&step, most_share_rows, kernel, needs});
+  }
+
+  std::vector<LoweredStep> TakeSteps() && { return std::move(steps_); }
+
+ private:
+  // Twins have equal hashes.
+  size_t HashOf(const Step& step, int64_t most_share_rows) const {
+    size_t hash = absl::HashOf(step.shape, step.tape.size(), most_share_rows);
+    for (const Access& access : step.accesses) {
+      if (access.buffer == kNoBuffer) continue;
+      const Buffer& buffer = plan_.buffers[access.buffer];
+      hash = absl::HashOf(hash, access.layout.offset, buffer.bytes(), buffer.cell >= 0);
+    }
+    return hash;
+  }
+
+  const Plan& plan_;
+  const LoweredPlan* const base_;
+  const Tuning& tuning_;
+  MemoryCharge charge_;
+  std::vector<LoweredStep> steps_;
+  absl::flat_hash_map<size_t, size_t> latest_;  // for each hash, an index into `steps_`
+};
 
 // Returns the seconds that the stage takes on one core.
-absl::StatusOr<double> LowerStage(const Plan& plan, const Stage& stage, const LoweredPlan* base,
-                                  int threads, const Tuning& tuning,
-                                  std::vector<LoweredStep>& steps, LoweredStage& lowered,
+absl::StatusOr<double> LowerStage(const Plan& plan, const Stage& stage, int threads,
+                                  KernelMaker& kernels, LoweredStage& lowered,
                                   CompileMeter& meter) {
   meter.Hold(std::ssize(stage.cell_row_bytes) * kGrowingBytes<int64_t>);
   double seconds = 0;
@@ -69,12 +111,12 @@ absl::StatusOr<double> LowerStage(const Plan& plan, const Stage& stage, const Lo
       std::clamp<int64_t>(kMostBandBytes / std::max<int64_t>(row.bytes, 1), 1, stage.rows);
   for (const Step& step : stage.steps) {
     const int64_t step_rows = stage.RowsOf(step);
-    const StepContext context{plan, step, tuning, most_band_rows * step_rows};
-    HP_RETURN_IF_ERROR(LowerStep(step, context, base, steps, meter));
-    const Kernel::Needs& needs = steps.back().needs;
+    const LoweredStep& added = kernels.Add(step, most_band_rows * step_rows);
+    const Kernel::Needs& needs = added.needs;
     meter.Hold(needs.passes * kGrowingBytes<LoweredStage::Pass>);
+    HP_RETURN_IF_ERROR(meter.Spend(needs.passes));
     for (int pass = 0; pass < needs.passes; ++pass) {
-      lowered.passes.push_back({steps.back().kernel.get(), pass, step_rows});
+      lowered.passes.push_back({&step, added.kernel.get(), pass, step_rows});
     }
     row.workspace_bytes = std::max(row.workspace_bytes, needs.workspace_row_bytes * step_rows);
     row.good_rows = std::max(row.good_rows, needs.good_rows / step_rows);
@@ -107,15 +149,16 @@ absl::StatusOr<LoweredPlan> Lower(const Plan& plan, const LoweredPlan* base, int
              plan.kernel_count() * kBytes<LoweredStep>);
   HP_RETURN_IF_ERROR(meter.Spend(0));
   LoweredPlan lowered{.stages = std::vector<LoweredStage>(plan.stages.size())};
-  lowered.steps.reserve(plan.kernel_count());
+  KernelMaker kernels(plan, base, tuning, meter);
   for (size_t index = 0; index < plan.stages.size(); ++index) {
     LoweredStage& stage = lowered.stages[index];
-    HP_ASSIGN_OR_RETURN(const double work, LowerStage(plan, plan.stages[index], base, threads,
-                                                      tuning, lowered.steps, stage, meter));
+    HP_ASSIGN_OR_RETURN(const double work,
+                        LowerStage(plan, plan.stages[index], threads, kernels, stage, meter));
     const double overhead = kSecondsPerPass * stage.banding.passes;
     lowered.seconds += work / threads + overhead;
     lowered.one_thread_seconds += work + overhead;
   }
+  lowered.steps = std::move(kernels).TakeSteps();
   return lowered;
 }
 

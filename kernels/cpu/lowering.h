@@ -13,6 +13,7 @@ namespace halfpipe::cpu {
 
 struct LoweredStage {
   struct Pass {
+    const Step* step = nullptr;
     const Kernel* kernel = nullptr;
     int pass = 0;           // counted within the kernel
     int64_t step_rows = 1;  // rows of the step in one row of the stage
@@ -26,7 +27,7 @@ struct LoweredStage {
 };
 
 struct LoweredStep {
-  // What the kernel was made from. A resized plan shares it if both are the same.
+  // What the kernel is for. Steps that agree in both share one.
   const Step* step = nullptr;
   int64_t most_share_rows = 1;
   std::shared_ptr<const Kernel> kernel;

@@ -19,6 +19,8 @@ namespace halfpipe {
 struct BufferAxis {
   int64_t size = 1;
   int64_t stride = 0;  // in elements
+
+  friend bool operator==(const BufferAxis&, const BufferAxis&) = default;
 };
 
 // The slice of the index space in which one part of a concat is read.
@@ -29,6 +31,8 @@ struct Window {
   // The part's range of that coordinate. The index space may reach only some of it, or none.
   int64_t begin = 0;
   int64_t end = 0;
+
+  friend bool operator==(const Window&, const Window&) = default;
 };
 
 // Maps the index space to elements of a buffer.

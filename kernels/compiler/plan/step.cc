@@ -1,7 +1,9 @@
 #include "kernels/compiler/plan/step.h"
 
 #include <algorithm>
+#include <bit>
 #include <limits>
+#include <utility>
 
 #include "kernels/base/check.h"
 #include "kernels/compiler/compile_meter.h"
@@ -85,6 +87,26 @@ double Step::flops() const {
     }
   }
   return each * static_cast<double>(elements());
+}
+
+bool Step::IsTwinOf(const Step& other, std::span<const Buffer> buffers) const {
+  const auto are_alike = [&](BufferId a, BufferId b) {
+    if (a == kNoBuffer || b == kNoBuffer) return a == b;
+    return buffers[a].dtype == buffers[b].dtype && buffers[a].elements == buffers[b].elements &&
+           (buffers[a].cell >= 0) == (buffers[b].cell >= 0);
+  };
+  // Naming every member makes a new one fail to compile here.
+  const auto same_access = [&](const Access& a, const Access& b) {
+    const auto& [buffer, layout, is_written, gathered, window] = a;
+    return are_alike(buffer, b.buffer) && layout == b.layout && is_written == b.is_written &&
+           gathered == b.gathered && window == b.window;
+  };
+  const auto bits = [](Scalar value) {
+    return std::pair(std::bit_cast<uint32_t>(value.real), value.integer);
+  };
+  return shape == other.shape && row_rank == other.row_rank && tape == other.tape &&
+         kind == other.kind && std::ranges::equal(accesses, other.accesses, same_access) &&
+         std::ranges::equal(constants, other.constants, {}, bits, bits);
 }
 
 int64_t Step::heap_bytes() const {

@@ -45,6 +45,9 @@ struct Step : LoopNest {
   void MergeAxes();
   void ForEachSize(SizeVisitor visit);
 
+  // Whether the two differ at most in which buffers they use, and those are alike in type, size and
+  // whether they live in a cell. The layers of a model have such steps.
+  bool IsTwinOf(const Step& other, std::span<const Buffer> buffers) const;
   // The heap memory that the step owns.
   int64_t heap_bytes() const;
   // Debug checks of the tape, of the kind, and that every access stays inside its buffer.

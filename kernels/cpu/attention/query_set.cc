@@ -69,7 +69,7 @@ absl::Status QuerySet::Load(int64_t first_row, int64_t rows) {
     if (step_.last_key) query.end_key = operands_.walks[*step_.last_key].OffsetAt(row, 0) + 1;
     if (step_.mask) {
       const Walk& walk = operands_.walks[step_.mask->access];
-      query.mask = walk.Address(memory_.RegionOf(walk.access->buffer), walk.OffsetAt(row, 0));
+      query.mask = walk.Address(memory_.RegionOf(walk.index), walk.OffsetAt(row, 0));
     }
     end_key_ = std::max(end_key_, query.end_key);
     ++row;
@@ -81,7 +81,7 @@ absl::Status QuerySet::Load(int64_t first_row, int64_t rows) {
 
 void QuerySet::WidenQueries() {
   const Walk& walk = operands_.walks[step_.query];
-  const Region region = memory_.RegionOf(walk.access->buffer);
+  const Region region = memory_.RegionOf(walk.index);
   const int64_t pitch = OddLinesOf(step_.depth);
   simd::Prefetcher none;
   for (int64_t row = 0, run = 0; row < rows_; row += run) {

@@ -15,10 +15,11 @@
 
 namespace halfpipe::cpu {
 
-// Where one band finds its buffers.
+// Where one band finds the buffers of one step. A kernel names them by the index of an access,
+// since it may serve several steps that differ only in their buffers.
 class BandMemory {
  public:
-  virtual Region RegionOf(BufferId buffer) const = 0;
+  virtual Region RegionOf(int access) const = 0;
 
  protected:
   ~BandMemory() = default;

@@ -205,7 +205,7 @@ class ProductKernel final : public Kernel {
       area.rows = next.count * batch.first.rows;
       Strip output;
       if (plain_store_ != nullptr && next.count == 1) {
-        output = plain_store_->StripAt(share.memory->RegionOf(plain_store_->access->buffer), area);
+        output = plain_store_->StripAt(share.memory->RegionOf(plain_store_->index), area);
       }
       HP_ASSIGN_OR_RETURN(const Strip sums, strategy.Multiply(next, output));
       if (sums.data != output.data) HP_RETURN_IF_ERROR(RunEpilogue(share, area, sums));

@@ -39,7 +39,7 @@ absl::Status Ranking::Store(const Share& share, const Rect& ranks,
   simd::FindStoreKernel(values_.dtype)(values, lanes, nullptr, nullptr, count);
   const auto write = [&](const Walk& walk, int64_t* elements) {
     Scatter(walk, {reinterpret_cast<std::byte*>(elements), ranks.columns * SizeOf(walk.dtype)},
-            ranks, share.memory->RegionOf(walk.access->buffer));
+            ranks, share.memory->RegionOf(walk.index));
   };
   write(values_, values);
   write(indices_, indices);

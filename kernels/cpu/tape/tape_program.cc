@@ -56,6 +56,10 @@ class Compiler {
         values_(tape_.size(), 0),
         uses_(tape_.size(), 0),
         stores_(tape_.size(), -1) {
+    program_.walks.reserve(nest.accesses.size());
+    program_.moving_locations.reserve(nest.accesses.size() + recipe.supplied.size());
+    program_.locations.reserve(tape_.size() + 1);
+    program_.operations.reserve(tape_.size());
     for (int index = 0; std::cmp_less(index, nest.accesses.size()); ++index) {
       program_.walks.emplace_back(plan, nest, program_.frame, index);
     }

@@ -149,6 +149,7 @@ int64_t Axes::UnevenOffsetAt(int64_t index) const {
 
 Walk::Walk(const Plan& plan, const LoopNest& nest, const Frame& frame, int index)
     : access(&nest.accesses[index]),
+      index(index),
       dtype(access->buffer == kNoBuffer ? DType::kI64 : plan.buffers[access->buffer].dtype),
       rows(nest.shape, access->layout.strides, 0, frame.outer_rank),
       columns(nest.shape, access->layout.strides, frame.outer_rank, nest.shape.size()) {}

@@ -80,6 +80,7 @@ struct Walk {
   }
 
   const Access* access;
+  int index;  // of `access` in its nest
   DType dtype;
   Axes rows;
   Axes columns;

@@ -25,11 +25,15 @@ struct AttentionStep {
     int64_t length = 0;
     int64_t position_stride = 0;
     int64_t feature_stride = 0;
+
+    friend bool operator==(const Span&, const Span&) = default;
   };
   // One element for each key. In a bool buffer, true is visible. A float is added to the score.
   struct Mask {
     int access = 0;  // addresses key 0, with stride 0 along E
     int64_t position_stride = 0;
+
+    friend bool operator==(const Mask&, const Mask&) = default;
   };
 
   // The access of a query's first feature, with stride 0 along E.
@@ -62,6 +66,8 @@ struct AttentionStep {
   float scale() const { return std::bit_cast<float>(static_cast<uint32_t>(scale_bits)); }
   // How many keys a query sees on average, as far as causality goes.
   double MeanVisibleKeys(const LoopNest& nest) const;
+
+  friend bool operator==(const AttentionStep&, const AttentionStep&) = default;
 };
 
 }  // namespace halfpipe

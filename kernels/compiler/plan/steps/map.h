@@ -36,6 +36,8 @@ struct MapStep {
     HP_DCHECK(nest.row_rank == 0);
     HP_DCHECK(!nest.Has(kReduce) && !nest.Has(kReceive) && !nest.Has(kYield));
   }
+
+  friend bool operator==(const MapStep&, const MapStep&) = default;
 };
 
 }  // namespace halfpipe

@@ -20,6 +20,8 @@ struct ProductStep {
     int64_t depth_stride = 0;  // along K, in elements
     int64_t depth_begin = 0;
     int64_t depth_end = 0;
+
+    friend bool operator==(const Part&, const Part&) = default;
   };
   // An operand has one part unless it is a concat. The parts of a concat are in order, and divide
   // either K, or an axis of the index space by the windows of their accesses.
@@ -43,6 +45,8 @@ struct ProductStep {
     return 2.0 * static_cast<double>(depth);
   }
   void Verify(const LoopNest& nest) const;
+
+  friend bool operator==(const ProductStep&, const ProductStep&) = default;
 };
 
 }  // namespace halfpipe

@@ -32,6 +32,8 @@ struct ReduceStep {
     HP_DCHECK(nest.row_rank > 0);
     HP_DCHECK(nest.Has(kReduce) && !nest.Has(kReceive) && !nest.Has(kYield));
   }
+
+  friend bool operator==(const ReduceStep&, const ReduceStep&) = default;
 };
 
 }  // namespace halfpipe

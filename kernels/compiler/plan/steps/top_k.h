@@ -53,6 +53,8 @@ struct TopKStep {
     HP_DCHECK(nest.Has(kReceive) == source.has_value());
     if (source) source->Verify(nest);
   }
+
+  friend bool operator==(const TopKStep&, const TopKStep&) = default;
 };
 
 }  // namespace halfpipe
