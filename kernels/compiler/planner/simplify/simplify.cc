@@ -218,6 +218,7 @@ class Simplifier {
   }
 
   NodeId NarrowParts(NodeId id, Node narrowing, int depth) {
+    if (!charge_.meter().Spend(NanosecondsFor(nodes_[id])).ok()) return id;
     const DType dtype = narrowing.type.dtype;
     narrowing.type.shape = nodes_[id].type.shape;
     narrowing.operands = {id};
@@ -225,8 +226,7 @@ class Simplifier {
     if (nodes_[id].kind != NodeKind::kConcat) return AddElementwise(std::move(narrowing));
     if (const auto found = narrowed_.find({id, dtype}); found != narrowed_.end())
       return found->second;
-    if (depth == 0 || !charge_.meter().Spend(NanosecondsFor(nodes_[id])).ok())
-      return Intern(std::move(narrowing));
+    if (depth == 0) return Intern(std::move(narrowing));
     Node node = nodes_[id];
     for (NodeId& part : node.operands) part = NarrowParts(part, narrowing, depth - 1);
     node.type.dtype = dtype;
