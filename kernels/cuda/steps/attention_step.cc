@@ -44,13 +44,9 @@ absl::StatusOr<ScratchArray> ProductOfQueries(const LaunchContext& launch, Shape
                         std::array{dense.view, part});
     });
   };
-  absl::Status status = multiply(Multiplier(launch, shape, depth, left, right, false));
-  if (absl::IsUnimplemented(status)) {
-    status = multiply(Multiplier(launch, shape, depth, left, right, /*conservative=*/true));
-  }
-  // To a gRPC client, UNIMPLEMENTED would say that the method does not exist.
-  if (absl::IsUnimplemented(status)) return absl::InternalError(status.message());
-  HP_RETURN_IF_ERROR(status);
+  HP_RETURN_IF_ERROR(TryThenConservatively([&](bool conservative) {
+    return multiply(Multiplier(launch, shape, depth, left, right, conservative));
+  }));
   return sums;
 }
 

@@ -104,19 +104,22 @@ Work WorkOfProduct(const StepContext& context, const ProductStep& product, const
   return work;
 }
 
+absl::Status TryThenConservatively(absl::FunctionRef<absl::Status(bool conservative)> enqueue) {
+  absl::Status status = enqueue(false);
+  if (absl::IsUnimplemented(status)) status = enqueue(true);
+  // To a gRPC client, UNIMPLEMENTED would say that the method does not exist.
+  return absl::IsUnimplemented(status) ? absl::InternalError(status.message()) : status;
+}
+
 absl::Status WithMultiplier(const LaunchContext& launch, const StepContext& context,
                             const ProductStep& product, const Shape& shape,
                             std::span<const View> views,
                             absl::FunctionRef<absl::Status(const Multiplier&)> enqueue) {
   const std::vector<OperandPart> left = PartsOf(context, product.left, shape, views);
   const std::vector<OperandPart> right = PartsOf(context, product.right, shape, views);
-  absl::Status status;
-  for (const bool conservative : {false, true}) {
-    status = enqueue(Multiplier(launch, shape, left, right, conservative));
-    if (!absl::IsUnimplemented(status)) return status;
-  }
-  // To a gRPC client, UNIMPLEMENTED would say that the method does not exist.
-  return absl::InternalError(status.message());
+  return TryThenConservatively([&](bool conservative) {
+    return enqueue(Multiplier(launch, shape, left, right, conservative));
+  });
 }
 
 absl::StatusOr<ScratchArray> SumsOf(const LaunchContext& launch, const Multiplier& multiplier,

@@ -13,9 +13,11 @@ namespace halfpipe::cuda {
 // The work of the product together with its epilogue, `tape`.
 Work WorkOfProduct(const StepContext& context, const ProductStep& product, const StepTape& tape);
 
-// Calls `enqueue` with a Multiplier for one box of the step. If cuBLASLt has no algorithm for that,
-// it tries again with a conservative one. Starting over is safe, since no step reads what it
-// writes.
+// Calls `enqueue` with false, and again with true if cuBLASLt had no algorithm for that. The flag
+// is for a Multiplier. Starting over is safe, since no step reads what it writes.
+absl::Status TryThenConservatively(absl::FunctionRef<absl::Status(bool conservative)> enqueue);
+
+// The same, with a Multiplier for one box of the step.
 absl::Status WithMultiplier(const LaunchContext& launch, const StepContext& context,
                             const ProductStep& product, const Shape& shape,
                             std::span<const View> views,
