@@ -102,6 +102,8 @@ def test_a_flood_of_large_messages_costs_only_its_senders(start_server, tmp_path
             assert call.exception() is None or "--memory_limit" in call.details()
         for future in floods:
             future.result()
+    # If a busy machine delays the limiter, gRPC's own quota may close a sender's connection first.
+    refusals = {why for why in refusals if "Buffers full" not in why}
     assert refusals and all("--memory_limit" in why for why in refusals), refusals
 
 

@@ -28,7 +28,7 @@ absl::StatusOr<Job> StackJobs(std::span<const Job> jobs) {
       HP_ASSIGN_OR_RETURN(const Tensor one, job.arguments[index].handle.Host());
       next = std::copy_n(one.data(), one.bytes(), next);
     }
-    stacked.arguments[index].handle = TensorHandle(std::move(all));
+    stacked.arguments[index].handle = TensorHandle(all);
   }
   return stacked;
 }

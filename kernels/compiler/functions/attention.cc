@@ -45,13 +45,13 @@ absl::StatusOr<AttentionSizes> SizesOfAttention(const SymShape& q, const SymShap
   std::optional<SymShape> batch = BroadcastShapes(batch_of(q), batch_of(k));
   if (batch) batch = BroadcastShapes(*batch, batch_of(v));
   if (!batch) return Invalid("their batch axes do not broadcast");
-  const AttentionSizes sizes{.batch = *batch,
-                             .heads = q.rbegin()[2],
-                             .groups = k.rbegin()[2],
-                             .queries = q.rbegin()[1],
-                             .keys = k.rbegin()[1],
-                             .depth = q.back(),
-                             .width = v.back()};
+  AttentionSizes sizes{.batch = *batch,
+                       .heads = q.rbegin()[2],
+                       .groups = k.rbegin()[2],
+                       .queries = q.rbegin()[1],
+                       .keys = k.rbegin()[1],
+                       .depth = q.back(),
+                       .width = v.back()};
   if (k.back() != sizes.depth) return Invalid("q and k differ in their last axis");
   if (v.rbegin()[2] != sizes.groups) return Invalid("k and v differ in their number of heads");
   if (v.rbegin()[1] != sizes.keys) return Invalid("k and v differ in their number of positions");

@@ -97,9 +97,8 @@ absl::StatusOr<Value> FoldAndTrace(Folding folding, std::span<const Value> opera
   std::ranges::transform(operands, bits.begin(), &Value::bits);
   if (std::ranges::none_of(bits, &SymInt::can_vary)) return Value(result);
 
-  for (; folding.arity < operands.size(); ++folding.arity) {
-    folding.SetKind(folding.arity, KindOf(hints[folding.arity]));
-  }
+  folding.arity = static_cast<uint8_t>(operands.size());
+  for (int i = 0; i < folding.arity; ++i) folding.SetKind(i, KindOf(hints[i]));
   folding.SetKind(Folding::kResult, KindOf(result));
   const SymInt traced =
       SymInt::Apply(FoldAgain<kFolder>, bits[0], bits[1], bits[2], std::bit_cast<int>(folding));

@@ -185,7 +185,7 @@ struct PlanCache::State {
                     std::vector<int64_t> sizes, std::span<const int64_t> values,
                     CompileMeter& meter) {
     HP_ASSIGN_OR_RETURN(Plan made, compiled.plans().Instantiate(sizes, values, meter));
-    const auto plan = std::make_shared<Plan>(std::move(made));
+    auto plan = std::make_shared<Plan>(std::move(made));
     HP_RETURN_IF_ERROR(Lower(*plan, meter));
     ++resized;
     const int64_t bytes = kBytes<ResizedPlan> + HeapBytes(sizes) + plan->footprint_bytes();
@@ -203,7 +203,7 @@ struct PlanCache::State {
     HP_ASSIGN_OR_RETURN(CompiledProgram made,
                         CompiledProgram::Make(query.text, query.inputs, query.residents, changing,
                                               query.storing, meter));
-    const std::shared_ptr<Plan> plan = made.plans().base();
+    std::shared_ptr<Plan> plan = made.plans().base();
     HP_RETURN_IF_ERROR(Lower(*plan, meter));
     Sized<Signature> signature{nullptr, Signature::BytesFor(query)};
     meter.Hold(signature.bytes);
