@@ -228,8 +228,17 @@ def test_a_full_queue_refuses_at_once(start_server):
     server.put("w", np.ones((4096, 4096), np.float16))
     assert server.run("x + 1", {"x": ONE})["result"] == 2  # compiles it
     long = request("y = w\nfor i in range(1000):\n    y = y @ w\nreturn y", store={"y": "y"})
-    calls = [server.stub.Run.future(long) for _ in range(2)]
-    eventually(lambda: scrape(metrics)['halfpipe_queue_depth{device="cpu"}'] == 2)
+
+    def enqueue(depth):
+        call = server.stub.Run.future(long)
+        eventually(
+            lambda: call.done() or scrape(metrics)['halfpipe_queue_depth{device="cpu"}'] == depth
+        )
+        assert not call.done(), call.exception()
+        return call
+
+    # One at a time, since compiles have as short a queue, and the last may not have left it yet.
+    calls = [enqueue(1), enqueue(2)]
     with refused("RESOURCE_EXHAUSTED", "--max_queue"):
         server.run("max(w)")
     # The briefest calls need no place in it.
