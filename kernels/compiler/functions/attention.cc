@@ -59,10 +59,10 @@ absl::StatusOr<AttentionSizes> SizesOfAttention(const SymShape& q, const SymShap
     return Invalid("the ", sizes.groups.hint(), " heads of k do not divide the ",
                    sizes.heads.hint(), " of q");
   }
-  if (Max(sizes.depth, sizes.width) > kMaxAttentionFeatures) {
+  const SymInt features = Max(sizes.depth, sizes.width);
+  if (features > kMaxAttentionFeatures) {
     return Invalid("a head may have at most ", kMaxAttentionFeatures, " features");
   }
-  const SymInt features = Max(sizes.depth, sizes.width);
   for (const auto& [rows, columns] :
        {std::pair(sizes.queries, features), std::pair(sizes.keys, features),
         std::pair(sizes.queries, sizes.keys)}) {
@@ -105,7 +105,6 @@ absl::StatusOr<NodeId> MaskOf(GraphBuilder& graph, const Value& value, const Sym
 absl::StatusOr<Value> Attention(GraphBuilder& graph, Arguments arguments) {
   const Arguments tensors = arguments.first(3);
   const Value& mask = arguments[3];
-  const Value& causal = arguments[4];
   const auto refuse = [&](absl::string_view why) {
     return Invalid("q is ", Describe(graph, tensors[0]), ", k is ", Describe(graph, tensors[1]),
                    " and v is ", Describe(graph, tensors[2]), ": ", why);
@@ -119,9 +118,7 @@ absl::StatusOr<Value> Attention(GraphBuilder& graph, Arguments arguments) {
   const absl::StatusOr<AttentionSizes> sizes = SizesOfAttention(
       graph.shape(operands[0]), graph.shape(operands[1]), graph.shape(operands[2]));
   if (!sizes.ok()) return refuse(sizes.status().message());
-  if (!causal.is_constant() || DefaultType(causal.hint()) == DType::kF32) {
-    return WrongKind(graph, causal, "causal", "True or False");
-  }
+  HP_ASSIGN_OR_RETURN(const bool causal, ToFlag(graph, arguments[4], "causal"));
   HP_ASSIGN_OR_RETURN(const SymInt scale, ScaleOf(graph, arguments[5], sizes->depth));
   const auto& [batch, heads, groups, queries, keys, depth, width] = *sizes;
   if (!mask.is_none()) {
@@ -153,8 +150,8 @@ absl::StatusOr<Value> Attention(GraphBuilder& graph, Arguments arguments) {
   }
   operands[2] = shared(operands[2]);
   if (!mask.is_none()) operands[3] = graph.Reshape(operands[3], grouped(queries, keys));
-  const NodeId mixed = graph.Attention(std::move(operands), {result.dtype, grouped(queries, width)},
-                                       scale, ToDouble(causal.Specialize()) != 0);
+  const NodeId mixed =
+      graph.Attention(std::move(operands), {result.dtype, grouped(queries, width)}, scale, causal);
   return Value::Of(graph.Reshape(mixed, result.shape));
 }
 

@@ -16,7 +16,6 @@
 namespace halfpipe::language {
 namespace {
 
-bool IsConstant(const Value& value) { return value.is_constant(); }
 bool IsPredicate(Op op) { return InfoOf(op).is_predicate(); }
 bool IsLogical(Op op) { return !InfoOf(op).involves('f'); }
 
@@ -60,7 +59,7 @@ absl::Status CheckOperands(const GraphBuilder& graph, std::span<const Value> ope
 absl::StatusOr<SymShape> CommonShape(const GraphBuilder& graph, std::span<const Value> operands) {
   SymShape shape;
   for (const Value& operand : operands) {
-    if (IsConstant(operand)) continue;
+    if (operand.is_constant()) continue;
     std::optional<SymShape> wider = BroadcastShapes(shape, graph.shape(operand.tensor()->node));
     if (!wider) return Invalid("cannot broadcast ", DescribeAll(graph, operands));
     shape = *std::move(wider);
@@ -140,7 +139,7 @@ DType CommonType(const GraphBuilder& graph, std::span<const Value> operands) {
   DType constants = DType::kBool;
   bool any_real = false;
   for (const Value& operand : operands) {
-    if (IsConstant(operand)) {
+    if (operand.is_constant()) {
       constants = JoinTypes(constants, DefaultType(operand.hint()));
       any_real |= IsReal(operand.hint());
     } else {
@@ -171,7 +170,7 @@ absl::StatusOr<Value> Elementwise(GraphBuilder& graph, Op op, std::span<const Va
   HP_ASSIGN_OR_RETURN(const DType dtype, WorkingType(graph, op, operands));
   const DType result_type = IsPredicate(op) ? DType::kBool : dtype;
 
-  if (std::ranges::all_of(operands, IsConstant)) return FoldAs(result_type, op, operands);
+  if (std::ranges::all_of(operands, &Value::is_constant)) return FoldAs(result_type, op, operands);
 
   HP_ASSIGN_OR_RETURN(SymShape shape, CommonShape(graph, operands));
   if (ComparesIntegerWithFloat(graph, op, operands)) {
@@ -197,7 +196,7 @@ absl::StatusOr<Value> Where(GraphBuilder& graph, const Value& condition, const V
   const std::array operands = {condition, if_true, if_false};
   HP_RETURN_IF_ERROR(CheckOperands(graph, operands));
   const DType dtype = CommonType(graph, std::span(operands).subspan(1));
-  if (std::ranges::all_of(operands, IsConstant)) {
+  if (std::ranges::all_of(operands, &Value::is_constant)) {
     const Value& chosen = ToDouble(condition.Specialize()) != 0 ? if_true : if_false;
     return ChooseAs(dtype, chosen, std::span(operands).subspan(1));
   }

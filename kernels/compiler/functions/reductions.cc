@@ -73,14 +73,12 @@ class Rows {
 
   // Reshapes a per-row value to the shape of the reduction's result.
   absl::StatusOr<Value> Reduced(NodeId per_row, const Value& keepdims) const {
-    if (!keepdims.is_constant() || DefaultType(keepdims.hint()) == DType::kF32) {
-      return WrongKind(*graph_, keepdims, "keepdims", "True or False");
-    }
+    HP_ASSIGN_OR_RETURN(const bool keeps_axes, ToFlag(*graph_, keepdims, "keepdims"));
     SymShape shape;
     for (int64_t axis = 0; axis < std::ssize(order_); ++axis) {
       if (!absl::c_linear_search(axes_, axis)) {
         shape.push_back(source_type().shape[axis]);
-      } else if (ToDouble(keepdims.Specialize()) != 0) {
+      } else if (keeps_axes) {
         shape.push_back(1);
       }
     }

@@ -169,6 +169,13 @@ absl::StatusOr<SymInt> ToInteger(const GraphBuilder& graph, const Value& value,
   return WrongKind(graph, value, what, "an integer constant");
 }
 
+absl::StatusOr<bool> ToFlag(const GraphBuilder& graph, const Value& value, absl::string_view what) {
+  if (!value.is_constant() || DefaultType(value.hint()) == DType::kF32) {
+    return WrongKind(graph, value, what, "True or False");
+  }
+  return ToDouble(value.Specialize()) != 0;
+}
+
 absl::StatusOr<SymShape> ToIntegers(const GraphBuilder& graph, const Value& value,
                                     absl::string_view what) {
   if (value.is_integer()) return SymShape{value.integer()};

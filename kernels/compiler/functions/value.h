@@ -159,6 +159,8 @@ absl::Status CheckTensorOrConstant(const GraphBuilder& graph, const Value& value
 absl::StatusOr<NodeId> ToTensor(GraphBuilder& graph, const Value& value, absl::string_view what);
 absl::StatusOr<SymInt> ToInteger(const GraphBuilder& graph, const Value& value,
                                  absl::string_view what);
+// True, False or an integer, as in Python.
+absl::StatusOr<bool> ToFlag(const GraphBuilder& graph, const Value& value, absl::string_view what);
 // One integer, or a list of at most kMaxRank.
 absl::StatusOr<SymShape> ToIntegers(const GraphBuilder& graph, const Value& value,
                                     absl::string_view what);

@@ -117,7 +117,7 @@ struct Graph {
     NodeId node = 0;  // exact
     // Whether the value came straight from a cast, so that the program chose its type explicitly.
     bool is_cast = false;
-    // Set by SplitAppends(). `node` then has only the elements that follow the prefix.
+    // Set by SplitAppend(). `node` then has only the elements that follow the prefix.
     std::optional<Prefix> prefix;
   };
 

@@ -28,21 +28,22 @@ constexpr int64_t kResizedFraction = 8;
 constexpr int64_t kMostNanosecondsToFind = 2'000'000;
 constexpr int64_t kMostBytesToFind = 2 << 20;
 
+// It leaves out the inputs' sizes.
+size_t HashOfSignature(absl::string_view text, const InputTypes& inputs, const Storing& storing) {
+  size_t hash = absl::HashOf(text, storing.outputs, storing.resident_inputs);
+  for (const auto& [name, type] : inputs) {
+    hash = absl::HashOf(hash, name, type.dtype, type.shape.size());
+  }
+  return hash;
+}
+
 // What a call asks for.
 struct Query {
   absl::string_view text;
   const InputTypes& inputs;
   const ResidentTypes& residents;
   const Storing& storing;
-
-  // It leaves out the inputs' sizes.
-  size_t Hash() const {
-    size_t hash = absl::HashOf(text, storing.outputs, storing.resident_inputs);
-    for (const auto& [name, type] : inputs) {
-      hash = absl::HashOf(hash, name, type.dtype, type.shape.size());
-    }
-    return hash;
-  }
+  const size_t hash = HashOfSignature(text, inputs, storing);
 };
 
 // What the calls of one entry have in common. Of `inputs`, only the names matter.
@@ -110,9 +111,9 @@ struct PlanCache::State {
   State(int64_t capacity_bytes, Lowering lower)
       : capacity_bytes(capacity_bytes), lower(std::move(lower)), entries(capacity_bytes) {}
 
-  std::shared_ptr<const Entry> Touch(const Query& query, size_t hash) {
+  std::shared_ptr<const Entry> Touch(const Query& query) {
     MutexLock lock(mutex);
-    const std::shared_ptr<const Entry>* found = entries.Find(hash);
+    const std::shared_ptr<const Entry>* found = entries.Find(query.hash);
     std::shared_ptr<const Entry> entry = found == nullptr ? nullptr : *found;
     lock.Unlock();
     return entry != nullptr && entry->signature.value->Matches(query) ? entry : nullptr;
@@ -153,7 +154,7 @@ struct PlanCache::State {
   }
 
   // The plan from an earlier compile. Null if none fits, or if it would take over `nanoseconds`.
-  PlanOrNull Reuse(const Query& query, size_t hash, const Entry& entry, int64_t nanoseconds,
+  PlanOrNull Reuse(const Query& query, const Entry& entry, int64_t nanoseconds,
                    CompileMeter& meter) {
     for (const Sized<CompiledProgram>& each : entry.compiles) {
       const CompiledProgram& compiled = *each.value;
@@ -176,7 +177,7 @@ struct PlanCache::State {
       const std::optional<std::vector<int64_t>> values = plans.Evaluate(*sizes);
       if (!values || !compiled.LookupsHold(query.residents)) continue;
       if (plans.NanosecondsToInstantiate(*values) > nanoseconds) break;
-      return Resize(hash, entry, compiled, *std::move(sizes), *values, meter);
+      return Resize(query.hash, entry, compiled, *std::move(sizes), *values, meter);
     }
     return nullptr;
   }
@@ -196,7 +197,7 @@ struct PlanCache::State {
     return plan;
   }
 
-  PlanOrNull CompileAnew(const Query& query, size_t hash, const Entry* entry, CompileMeter& meter) {
+  PlanOrNull CompileAnew(const Query& query, const Entry* entry, CompileMeter& meter) {
     ++misses;
     std::set<std::string> changing;
     if (entry != nullptr) changing = entry->compiles.front().value->Changing(query.residents);
@@ -209,14 +210,15 @@ struct PlanCache::State {
     meter.Hold(signature.bytes);
     HP_RETURN_IF_ERROR(meter.Spend(0));
     // Looks again, since a call of other sizes may have added the entry in the meantime.
-    const std::shared_ptr<const Entry> current = Touch(query, hash);
+    const std::shared_ptr<const Entry> current = Touch(query);
     signature.value = current != nullptr
                           ? current->signature.value
                           : std::make_shared<Signature>(
                                 Signature{std::string(query.text), query.inputs, query.storing});
     const int64_t bytes = made.footprint_bytes();
     const Sized<CompiledProgram> added{std::make_shared<CompiledProgram>(std::move(made)), bytes};
-    Update(hash, signature, [&](Entry& own) { own.compiles.insert(own.compiles.begin(), added); });
+    Update(query.hash, signature,
+           [&](Entry& own) { own.compiles.insert(own.compiles.begin(), added); });
     return plan;
   }
 
@@ -239,14 +241,13 @@ std::shared_ptr<const Plan> PlanCache::Find(absl::string_view text, const InputT
                                             const ResidentTypes& residents,
                                             const Storing& storing) {
   const Query query{text, inputs, residents, storing};
-  const size_t hash = query.Hash();
-  const std::shared_ptr<const Entry> entry = state_->Touch(query, hash);
+  const std::shared_ptr<const Entry> entry = state_->Touch(query);
   if (entry == nullptr) return nullptr;
   // No budget covers this, and the time is only an estimate: a lowering may grow with the sizes.
   CompileMeter meter([](int64_t bytes) {
     return bytes <= kMostBytesToFind ? absl::OkStatus() : absl::ResourceExhaustedError("");
   });
-  return state_->Reuse(query, hash, *entry, kMostNanosecondsToFind, meter).value_or(nullptr);
+  return state_->Reuse(query, *entry, kMostNanosecondsToFind, meter).value_or(nullptr);
 }
 
 absl::StatusOr<std::shared_ptr<const Plan>> PlanCache::GetOrCompile(absl::string_view text,
@@ -255,15 +256,14 @@ absl::StatusOr<std::shared_ptr<const Plan>> PlanCache::GetOrCompile(absl::string
                                                                     const CompileGuard& guard,
                                                                     const Storing& storing) {
   const Query query{text, inputs, residents, storing};
-  const size_t hash = query.Hash();
-  const std::shared_ptr<const Entry> entry = state_->Touch(query, hash);
+  const std::shared_ptr<const Entry> entry = state_->Touch(query);
   CompileMeter meter(guard);
   if (entry != nullptr) {
     State::PlanOrNull plan =
-        state_->Reuse(query, hash, *entry, std::numeric_limits<int64_t>::max(), meter);
+        state_->Reuse(query, *entry, std::numeric_limits<int64_t>::max(), meter);
     if (!plan.ok() || *plan != nullptr) return plan;
   }
-  return state_->CompileAnew(query, hash, entry.get(), meter);
+  return state_->CompileAnew(query, entry.get(), meter);
 }
 
 PlanCache::Stats PlanCache::stats() const {

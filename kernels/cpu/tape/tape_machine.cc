@@ -38,8 +38,7 @@ class Machine {
     HP_ASSIGN_OR_RETURN(regions_, regions.Get<Region>(std::ssize(program_.walks)));
     for (size_t index = 0; index < program_.walks.size(); ++index) {
       const BufferId buffer = program_.walks[index].access->buffer;
-      regions_[index] =
-          buffer == kNoBuffer ? Region() : memory.RegionOf(program_.walks[index].index);
+      regions_[index] = buffer == kNoBuffer ? Region() : memory.RegionOf(static_cast<int>(index));
     }
     return absl::OkStatus();
   }

@@ -44,7 +44,6 @@ class FusionState {
   // returns false, and Fuse() then reports the meter's error.
   bool Proceed(int64_t nanoseconds = kNanosecondsPerUse) { return meter_.Spend(nanoseconds).ok(); }
 
-  const Node& node(NodeId id) const { return nodes_[id]; }
   const Nodes& nodes() const { return nodes_; }
   Demand& demand(NodeId id) { return demands_[id]; }
   // Frees a demand that has been met.
