@@ -15,8 +15,8 @@ endif()
 
 # NVRTC reads these from memory, so the server needs no source tree.
 set(embedded_headers "")
-foreach(header ops/bodies.h ops/float_bodies-inl.h cuda/kernel/abi.h cuda/kernel/platform.h
-        cuda/kernel/lanes.h cuda/kernel/rows.h cuda/kernel/top_k.h)
+file(GLOB gpu_headers CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/kernels kernel/*.h)
+foreach(header ops/bodies.h ops/float_bodies-inl.h ${gpu_headers})
   set(path ${PROJECT_SOURCE_DIR}/kernels/${header})
   file(READ ${path} text)
   string(APPEND embedded_headers "\n{\"kernels/${header}\", R\"header(${text})header\"},")
@@ -25,12 +25,31 @@ endforeach()
 configure_file(codegen/kernel_headers.cc.in kernel_headers.cc @ONLY)
 
 halfpipe_library(cuda
-  SOURCES codegen/kernel_source.cc driver/compiler.cc driver/context.cc driver/copy_cache.cc
-          driver/driver.cc driver/gpu.cc driver/kernel_loader.cc driver/stream.cc estimate.cc
-          gpu_device.cc gpu_runner.cc lowering.cc self_check.cc stage_layout.cc steps/gemm.cc
-          steps/launch.cc steps/multiplier.cc steps/product_step.cc steps/running_top_k.cc
-          steps/tape_step.cc steps/top_k_step.cc ${CMAKE_CURRENT_BINARY_DIR}/kernel_headers.cc
-          steps/attention_step.cc steps/softmax_tapes.cc
+  SOURCES codegen/kernel_source.cc
+          driver/compiler.cc
+          driver/context.cc
+          driver/copy_cache.cc
+          driver/driver.cc
+          driver/gpu.cc
+          driver/kernel_loader.cc
+          driver/stream.cc
+          estimate.cc
+          gpu_device.cc
+          gpu_runner.cc
+          lowering.cc
+          self_check.cc
+          stage_layout.cc
+          steps/attention/attention_step.cc
+          steps/attention/softmax_tapes.cc
+          steps/fused_kernel.cc
+          steps/launch.cc
+          steps/matmul/gemm.cc
+          steps/matmul/multiplier.cc
+          steps/matmul/product_step.cc
+          steps/rank/running_top_k.cc
+          steps/rank/top_k_step.cc
+          steps/tape_step.cc
+          ${CMAKE_CURRENT_BINARY_DIR}/kernel_headers.cc
   PUBLIC halfpipe_runtime
   PRIVATE ${CMAKE_DL_LIBS})
 target_include_directories(halfpipe_cuda SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
@@ -40,7 +59,11 @@ if(NOT HALFPIPE_BUILD_TESTS)
 endif()
 
 halfpipe_library(cuda_testing
-  SOURCES testing/fake_cublas.cc testing/fake_driver.cc testing/fake_nvrtc.cc testing/fake_state.cc
+  SOURCES testing/fake_cublas.cc
+          testing/fake_driver.cc
+          testing/fake_kernels.cc
+          testing/fake_nvrtc.cc
+          testing/fake_state.cc
           testing/grid_runner.cc
   PUBLIC halfpipe_cuda GTest::gtest)
 # Kernels run on fibers, which ThreadSanitizer would have to be told about; they share nothing.
@@ -60,8 +83,14 @@ halfpipe_suite(cuda_suite
 set(suites $<TARGET_OBJECTS:halfpipe_device_suite> $<TARGET_OBJECTS:halfpipe_cuda_suite>)
 
 halfpipe_test(cuda
-  SOURCES concat_test.cc driver/once_cache_test.cc failures_test.cc gpu_device_test.cc
-          steps/attention_test.cc testing/fake_cuda_test.cc waiting_test.cc ${suites}
+  SOURCES concat_test.cc
+          driver/once_cache_test.cc
+          failures_test.cc
+          gpu_device_test.cc
+          steps/attention/attention_test.cc
+          testing/fake_cuda_test.cc
+          waiting_test.cc
+          ${suites}
   DEPS halfpipe_cuda_suite halfpipe_cuda_testing halfpipe_cpu)
 halfpipe_test(cuda_guard
   SOURCES guard_test.cc $<TARGET_OBJECTS:halfpipe_guard_suite>

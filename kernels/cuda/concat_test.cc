@@ -47,7 +47,7 @@ TEST(GpuConcats, NeedNoNewKernelWhenASeamMoves) {
                                  {"tail", Tensor({DType::kF32, {tail, 64}}, nullptr)}};
     const Job job = MakeJob("sum(concat([base, tail]), axis=1)", inputs).value();
     EXPECT_EQ(SeamsIn(*job.plan), std::set<std::string>{"reduction"});
-    return Lower(*job.plan)->sources;
+    return Lower(*job.plan, FastPaths::Of(90))->sources;
   };
   EXPECT_EQ(sources(10'000, 3), sources(12'345, 777));
 }

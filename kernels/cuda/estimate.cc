@@ -45,7 +45,7 @@ class Estimator {
       : gpu_(gpu), device_(device), job_(job), plan_(*job.plan), counted_(plan_.buffers.size()) {}
 
   Device::Estimate Run() {
-    const auto lowered = Lower(plan_);
+    const auto lowered = Lower(plan_, gpu_.fast_paths());
     for (const std::string& source : lowered->sources) {
       if (gpu_.HasCompiled(source)) continue;
       compile_seconds_ +=
@@ -124,7 +124,7 @@ Device::Estimate EstimateOnGpu(const Gpu& gpu, const Device& device, const Job& 
 }
 
 void NotePassedOver(Gpu& gpu, const Device& device, const Job& job) {
-  ++*Lower(*job.plan)->times_passed_over;
+  ++*Lower(*job.plan, gpu.fast_paths())->times_passed_over;
   for (BufferId id = 0; id < std::ssize(job.arguments); ++id) {
     const Job::Argument& argument = job.arguments[id];
     if (!argument.resident || !argument.handle || job.plan->buffers[id].reads.empty()) continue;

@@ -29,7 +29,7 @@ class GpuDevice final : public Device {
   absl::Status health() const override { return gpu_->context().health(); }
 
   absl::Status Lower(const Plan& plan, CompileMeter& meter) const override {
-    cuda::Lower(plan, meter);
+    cuda::Lower(plan, gpu_->fast_paths(), meter);
     return meter.status();
   }
 

@@ -178,7 +178,7 @@ TEST_F(GpuDeviceTest, FusedWorkIsOneLaunch) {
 
 TEST_F(GpuDeviceTest, NamesShapesAndConstantsAreNoPartOfAKernel) {
   const Job first = JobFor("secret * 12345", {{"secret", RandomIntegers({kF32, {678}}, 1)}});
-  EXPECT_THAT(Lower(*first.plan)->sources,
+  EXPECT_THAT(Lower(*first.plan, FastPaths::Of(90))->sources,
               ::testing::ElementsAre(Not(::testing::ContainsRegex("secret|12345|678"))));
   EXPECT_EQ(CountsOf(*gpu_, first).modules_loaded, 1);
   EXPECT_EQ(

@@ -40,7 +40,7 @@ class GpuRunner final : public Runner {
         device_(device),
         job_(job),
         plan_(*job.plan),
-        lowered_(Lower(plan_)),
+        lowered_(Lower(plan_, gpu_->fast_paths())),
         whole_(plan_.buffers.size()),
         lagging_(job.arguments.size()),
         uploads_(plan_.buffers.size()) {}

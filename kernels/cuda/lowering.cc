@@ -1,5 +1,6 @@
 #include "kernels/cuda/lowering.h"
 
+#include <array>
 #include <set>
 #include <utility>
 
@@ -47,8 +48,9 @@ SharedKernels KernelsOf(const Plan& plan, const LoweredPlan& lowered) {
   return kernels;
 }
 
-absl::Status AddStage(const Plan& plan, const Stage& stage, const SharedKernels& shared,
-                      Sources& sources, LoweredPlan& lowered, CompileMeter& meter) {
+absl::Status AddStage(const Plan& plan, FastPaths fast_paths, const Stage& stage,
+                      const SharedKernels& shared, Sources& sources, LoweredPlan& lowered,
+                      CompileMeter& meter) {
   constexpr int64_t kNanosecondsPerInstruction = 1500;
   meter.Hold(kGrowingBytes<LoweredStage> + kAllocationOverhead +
              std::ssize(stage.steps) * kBytes<std::shared_ptr<StepKernel>>);
@@ -59,8 +61,8 @@ absl::Status AddStage(const Plan& plan, const Stage& stage, const SharedKernels&
     if (const auto found = shared.find(&step); found != shared.end()) {
       result.kernels.push_back(found->second);
     } else {
-      result.kernels.push_back(
-          step.Visit([&](const auto& kind) { return MakeKernel({plan.buffers, step}, kind); }));
+      result.kernels.push_back(step.Visit(
+          [&](const auto& kind) { return MakeKernel({plan.buffers, step, fast_paths}, kind); }));
       meter.Hold(result.kernels.back()->footprint_bytes() + 3 * kAllocationOverhead);
     }
     const StepKernel& kernel = *result.kernels.back();
@@ -76,26 +78,30 @@ absl::Status AddStage(const Plan& plan, const Stage& stage, const SharedKernels&
 
 }  // namespace
 
-std::shared_ptr<const LoweredPlan> Lower(const Plan& plan) {
+std::shared_ptr<const LoweredPlan> Lower(const Plan& plan, FastPaths fast_paths) {
   CompileMeter unguarded;
-  return Lower(plan, unguarded);
+  return Lower(plan, fast_paths, unguarded);
 }
 
-std::shared_ptr<const LoweredPlan> Lower(const Plan& plan, CompileMeter& meter) {
-  static constexpr char kOwner = 0;
-  return plan.memo.GetOrMake<LoweredPlan>(&kOwner, [&]() -> std::shared_ptr<LoweredPlan> {
-    auto lowered = std::make_shared<LoweredPlan>();
-    const auto base = plan.base != nullptr ? Lower(*plan.base, meter) : nullptr;
-    const SharedKernels shared = base != nullptr ? KernelsOf(*plan.base, *base) : SharedKernels();
-    lowered->times_passed_over =
-        base != nullptr ? base->times_passed_over : std::make_shared<std::atomic<int64_t>>(0);
-    Sources sources(meter);
-    for (const Stage& stage : plan.stages) {
-      if (!AddStage(plan, stage, shared, sources, *lowered, meter).ok()) return nullptr;
-    }
-    lowered->sources = sources.Take();
-    return lowered;
-  });
+std::shared_ptr<const LoweredPlan> Lower(const Plan& plan, FastPaths fast_paths,
+                                         CompileMeter& meter) {
+  static constexpr std::array<char, 1 << kFastPathCount> kOwners = {};
+  return plan.memo.GetOrMake<LoweredPlan>(
+      &kOwners[fast_paths.bits()], [&]() -> std::shared_ptr<LoweredPlan> {
+        auto lowered = std::make_shared<LoweredPlan>();
+        const auto base = plan.base != nullptr ? Lower(*plan.base, fast_paths, meter) : nullptr;
+        const SharedKernels shared =
+            base != nullptr ? KernelsOf(*plan.base, *base) : SharedKernels();
+        lowered->times_passed_over =
+            base != nullptr ? base->times_passed_over : std::make_shared<std::atomic<int64_t>>(0);
+        Sources sources(meter);
+        for (const Stage& stage : plan.stages) {
+          if (!AddStage(plan, fast_paths, stage, shared, sources, *lowered, meter).ok())
+            return nullptr;
+        }
+        lowered->sources = sources.Take();
+        return lowered;
+      });
 }
 
 }  // namespace halfpipe::cuda

@@ -1,4 +1,5 @@
-// A plan as kernels, with the totals that estimates need. It is the same for every GPU.
+// A plan as kernels, with the totals that estimates need. It is the same for all GPUs that have the
+// same fast paths.
 #pragma once
 
 #include <atomic>
@@ -29,9 +30,11 @@ struct LoweredPlan {
   std::shared_ptr<std::atomic<int64_t>> times_passed_over;
 };
 
-// Made once for each plan, and kept in its memo. The plan must outlive the result.
-std::shared_ptr<const LoweredPlan> Lower(const Plan& plan);
+// Made once for each plan and set of fast paths, and kept in its memo. The plan must outlive the
+// result.
+std::shared_ptr<const LoweredPlan> Lower(const Plan& plan, FastPaths fast_paths);
 // The same, or null if the meter fails.
-std::shared_ptr<const LoweredPlan> Lower(const Plan& plan, CompileMeter& meter);
+std::shared_ptr<const LoweredPlan> Lower(const Plan& plan, FastPaths fast_paths,
+                                         CompileMeter& meter);
 
 }  // namespace halfpipe::cuda

@@ -20,7 +20,7 @@
 #include "kernels/cuda/driver/compiler.h"
 #include "kernels/cuda/driver/tuning.h"
 #include "kernels/cuda/lowering.h"
-#include "kernels/cuda/steps/gemm.h"
+#include "kernels/cuda/steps/matmul/gemm.h"
 #include "kernels/cuda/testing/fake_cuda.h"
 
 namespace halfpipe::cuda {
@@ -201,7 +201,7 @@ std::string Dump(absl::string_view program, DType dtype, int architecture) {
                              {"v", {dtype, {1024}}},
                              {"ids", {DType::kI64, {64}}}};
   const Plan plan = MakePlan(Compile(program, inputs, FakeResidents()).value());
-  const std::string source = *Lower(plan)->stages[0].kernels[0]->sources().at(0);
+  const std::string source = *Lower(plan, {})->stages[0].kernels[0]->sources().at(0);
   const std::string path = absl::StrCat(::testing::TempDir(), "halfpipe-", getpid(), ".cubin");
   std::ofstream(path) << RealCompiler().Compile(source, architecture).value()->image;
 

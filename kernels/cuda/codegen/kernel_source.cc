@@ -24,24 +24,6 @@ constexpr int kLeastCalledCost = 30;
 // cost registers.
 constexpr int kEarlyLoads = 4;
 
-absl::string_view TypeName(DType dtype) {
-  switch (dtype) {
-    case DType::kF16:
-      return "F16";
-    case DType::kBf16:
-      return "Bf16";
-    case DType::kF32:
-      return "F32";
-    case DType::kI32:
-      return "I32";
-    case DType::kI64:
-      return "I64";
-    case DType::kBool:
-      return "Bool";
-  }
-  HP_UNREACHABLE();
-}
-
 // The argument words of one instruction, as kernel/abi.h lists them.
 int WordCount(const TapeKernel& kernel, const Instruction& instruction) {
   const int rank = kernel.rank;
@@ -59,8 +41,8 @@ int WordCount(const TapeKernel& kernel, const Instruction& instruction) {
       return 1 + rank + static_cast<int>(kernel.ConcatOf(instruction).parts.size()) * (3 + rank);
     case Kind::kApply:
     case Kind::kReduce:
-      return 0;
     case Kind::kReceive:
+      return 0;
     case Kind::kYield:
       break;
   }
@@ -77,11 +59,14 @@ int InlinedCost(const Tape& tape) {
   return total;
 }
 
+std::string Preamble(absl::string_view header) {
+  return absl::StrCat("#include \"kernels/cuda/kernel/", header, "\"\n",
+                      "using namespace halfpipe;\nusing namespace halfpipe::kernel;\n");
+}
+
 std::string WholeSource(absl::string_view header, absl::string_view parameter,
                         absl::string_view body) {
-  return absl::StrCat("#include \"kernels/cuda/kernel/", header, "\"\n",
-                      "using namespace halfpipe;\nusing namespace halfpipe::kernel;\n",
-                      "HP_KERNEL void ", kKernelName, "(HP_PARAMETER ", parameter,
+  return absl::StrCat(Preamble(header), "HP_KERNEL void ", kKernelName, "(HP_PARAMETER ", parameter,
                       " arguments) {\n", body, "}\n");
 }
 
@@ -91,10 +76,10 @@ class Emitter {
  public:
   explicit Emitter(TapeKernel& kernel)
       : kernel_(kernel), tape_(kernel.tape), size_(static_cast<int>(tape_.size())) {
-    words_ = kernel.rank;
+    kernel_.words = kernel.rank;
     for (const Instruction& instruction : tape_) {
-      first_word_.push_back(words_);
-      words_ += WordCount(kernel, instruction);
+      first_word_.push_back(kernel_.words);
+      kernel_.words += WordCount(kernel, instruction);
       int pass = 0;
       for (const int operand : instruction.operands) {
         if (operand >= 0) pass = std::max(pass, pass_[operand]);
@@ -115,9 +100,26 @@ class Emitter {
       Rows();
     }
     return WholeSource(kernel_.row_rank == 0 ? "lanes.h" : "rows.h",
-                       words_ > kernel::kMaxInlineWords ? "SpilledArguments"
-                                                        : absl::StrCat("Arguments<", words_, ">"),
+                       kernel_.words > kernel::kMaxInlineWords
+                           ? "SpilledArguments"
+                           : absl::StrCat("Arguments<", kernel_.words, ">"),
                        body_);
+  }
+
+  std::string FusedSource(const KernelBody& body) {
+    Line("struct Tape {");
+    Line("static constexpr int kRank = ", kernel_.rank, ", kWidth = ", kernel_.width, ";");
+    Line(
+        "static HP_DEVICE void Run(const Header& header, const Word* w, "
+        "const Spot<kRank, kWidth>& at, const Lanes<float, kWidth>& received) {");
+    Elements(0);
+    Line("}};");
+    Line("using Body = ", body.type, ";");
+    Line("HP_BOUNDED_KERNEL(Body::kThreads, Body::kResidentBlocks) void ", kKernelName,
+         "(HP_PARAMETER FusedArguments<Body::Arguments, ", kernel_.words, "> arguments) {");
+    Line("Body::Run(arguments.own, Epilogue<Tape>(arguments.tape.header, arguments.tape.words));");
+    Line("}");
+    return Preamble(body.header) + body_;
   }
 
  private:
@@ -251,6 +253,7 @@ class Emitter {
       case Kind::kStore:
         return absl::StrCat("Store<", type, ">(", place, ", ", operands, ")");
       case Kind::kReceive:
+        return "received";
       case Kind::kYield:
         break;
     }
@@ -260,14 +263,43 @@ class Emitter {
   TapeKernel& kernel_;
   const Tape& tape_;
   const int size_;
-  int words_ = 0;
   std::vector<int> first_word_;
   // The first pass in which each value is known.
   std::vector<int> pass_;
   std::string body_;
 };
 
+TapeKernel WithoutSource(Tape tape, int rank, int row_rank, std::vector<Concat> concats) {
+  TapeKernel kernel;
+  kernel.concats = std::move(concats);
+  kernel.rank = rank;
+  if (std::ranges::find(tape, Kind::kReduce, &Instruction::kind) != tape.end()) {
+    kernel.row_rank = row_rank;
+  }
+  kernel.width = kernel.row_rank > 1 || InlinedCost(tape) > kMostWideCost ? 1 : kernel::kGroup;
+  kernel.tape = std::move(tape);
+  return kernel;
+}
+
 }  // namespace
+
+absl::string_view TypeName(DType dtype) {
+  switch (dtype) {
+    case DType::kF16:
+      return "F16";
+    case DType::kBf16:
+      return "Bf16";
+    case DType::kF32:
+      return "F32";
+    case DType::kI32:
+      return "I32";
+    case DType::kI64:
+      return "I64";
+    case DType::kBool:
+      return "Bool";
+  }
+  HP_UNREACHABLE();
+}
 
 const Concat& TapeKernel::ConcatOf(const Instruction& load_parts) const {
   const auto found = std::ranges::find(concats, load_parts.argument, &Concat::position);
@@ -282,15 +314,15 @@ int64_t TapeKernel::heap_bytes() const {
 }
 
 TapeKernel MakeTapeKernel(Tape tape, int rank, int row_rank, std::vector<Concat> concats) {
-  TapeKernel kernel;
-  kernel.concats = std::move(concats);
-  kernel.rank = rank;
-  if (std::ranges::find(tape, Kind::kReduce, &Instruction::kind) != tape.end()) {
-    kernel.row_rank = row_rank;
-  }
-  kernel.width = kernel.row_rank > 1 || InlinedCost(tape) > kMostWideCost ? 1 : kernel::kGroup;
-  kernel.tape = std::move(tape);
+  TapeKernel kernel = WithoutSource(std::move(tape), rank, row_rank, std::move(concats));
   kernel.source = Emitter(kernel).Source();
+  return kernel;
+}
+
+TapeKernel MakeFusedKernel(const KernelBody& body, Tape tape, int rank,
+                           std::vector<Concat> concats) {
+  TapeKernel kernel = WithoutSource(std::move(tape), rank, 0, std::move(concats));
+  kernel.source = Emitter(kernel).FusedSource(body);
   return kernel;
 }
 

@@ -34,7 +34,7 @@ struct Concat {
   std::vector<Part> parts;   // in the order of their windows
 };
 
-// A tape with no kReceive and no kYield, as a kernel over `rank` axes.
+// A tape with no kYield, as a kernel over `rank` axes. Only an epilogue has a kReceive.
 struct TapeKernel {
   Tape tape;
   std::vector<Concat> concats;
@@ -44,6 +44,7 @@ struct TapeKernel {
   int reductions = 0;
   // Reductions that need an earlier one's result go in a later pass over the row.
   int passes = 1;
+  int words = 0;  // as in kernel::Arguments
   std::string source;
 
   const Concat& ConcatOf(const Instruction& load_parts) const;
@@ -53,6 +54,21 @@ struct TapeKernel {
 
 // `row_rank` matters only if the tape has a kReduce.
 TapeKernel MakeTapeKernel(Tape tape, int rank, int row_rank, std::vector<Concat> concats = {});
+
+// A hand-written kernel that ends in a tape.
+struct KernelBody {
+  const char* header = nullptr;  // in kernel/
+  // A class there, with a type Arguments, the launch bounds kThreads and kResidentBlocks, and
+  //   template <typename Epilogue> static void Run(const Arguments&, const Epilogue&)
+  std::string type;
+};
+
+// The kernel's parameter is a kernel::FusedArguments. The tape has no kReduce.
+TapeKernel MakeFusedKernel(const KernelBody& body, Tape tape, int rank,
+                           std::vector<Concat> concats);
+
+// The name of a type in kernel/lanes.h.
+absl::string_view TypeName(DType dtype);
 
 // Copies access 0 to access 1.
 TapeKernel MakeCopyKernel(DType from, DType to, int rank);

@@ -70,6 +70,7 @@ absl::Status Context::ReadProperties() {
                              read(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
   properties_.multiprocessors = read(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
   properties_.l2_bytes = read(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE);
+  properties_.block_shared_bytes = read(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
   // Clocks are in kilohertz, and memory transfers on both clock edges.
   properties_.cycles_per_second = 1e3 * read(CU_DEVICE_ATTRIBUTE_CLOCK_RATE);
   properties_.memory_bytes_per_second = 2e3 * read(CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE) *

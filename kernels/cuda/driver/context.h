@@ -22,6 +22,7 @@ struct Properties {
   int architecture = 0;  // 90 for sm_90
   int multiprocessors = 0;
   int l2_bytes = 0;
+  int block_shared_bytes = 0;  // the most shared memory of one thread block
   double cycles_per_second = 0;
   double memory_bytes_per_second = 0;
   int64_t memory_limit_bytes = 0;

@@ -45,6 +45,7 @@ constexpr std::array kFatalErrors = {4,   46,  214, 220, 226, 700, 702, 709, 710
 absl::Status LoadCuda(Driver& driver, const char* library_name) {
   Library library(library_name);
   HP_CUDA_FUNCTIONS(HP_BIND)
+  HP_CUDA_KERNEL_FUNCTIONS(HP_BIND)
   return library.status();
 }
 

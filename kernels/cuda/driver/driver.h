@@ -40,10 +40,14 @@
   X(cuEventCreate)             \
   X(cuEventRecord)             \
   X(cuEventSynchronize)        \
-  X(cuEventDestroy)            \
-  X(cuModuleLoadData)          \
-  X(cuModuleGetFunction)       \
-  X(cuModuleUnload)            \
+  X(cuEventDestroy)
+
+#define HP_CUDA_KERNEL_FUNCTIONS(X) \
+  X(cuModuleLoadData)               \
+  X(cuModuleGetFunction)            \
+  X(cuFuncGetAttribute)             \
+  X(cuFuncSetAttribute)             \
+  X(cuModuleUnload)                 \
   X(cuLaunchKernel)
 
 #define HP_NVRTC_FUNCTIONS(X) \
@@ -83,6 +87,7 @@ inline constexpr const char* kDriverLibrary = "libcuda.so.1";
 struct Driver {
 #define HP_DRIVER_MEMBER(name) decltype(&::name) name = nullptr;  // NOLINT(bugprone-macro-*)
   HP_CUDA_FUNCTIONS(HP_DRIVER_MEMBER)
+  HP_CUDA_KERNEL_FUNCTIONS(HP_DRIVER_MEMBER)
   HP_NVRTC_FUNCTIONS(HP_DRIVER_MEMBER)
   HP_CUBLAS_FUNCTIONS(HP_DRIVER_MEMBER)
 #undef HP_DRIVER_MEMBER

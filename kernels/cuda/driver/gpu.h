@@ -34,6 +34,9 @@ class Gpu {
   Context& context() const { return *context_; }
   const Properties& properties() const { return context_->properties(); }
   const Tuning& tuning() const { return tuning_; }
+  FastPaths fast_paths() const {
+    return FastPaths::Of(properties().architecture).Without(tuning_.switched_off);
+  }
   cublasLtHandle_t cublas() const { return cublas_; }
   CopyCache& copies() { return copies_; }
   const CopyCache& copies() const { return copies_; }

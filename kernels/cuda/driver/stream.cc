@@ -20,6 +20,16 @@ absl::StatusOr<std::shared_ptr<const Kernel>> Kernel::Load(Context& context,
   HP_RETURN_IF_ERROR(
       context.Check(driver.cuModuleGetFunction(&kernel->function_, kernel->module_, kKernelName),
                     "loading a kernel"));
+  // A launch may ask for more than 48 KiB of shared memory only if its kernel has opted in.
+  int static_bytes = 0;
+  HP_RETURN_IF_ERROR(
+      context.Check(driver.cuFuncGetAttribute(&static_bytes, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES,
+                                              kernel->function_),
+                    "loading a kernel"));
+  HP_RETURN_IF_ERROR(context.Check(
+      driver.cuFuncSetAttribute(kernel->function_, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                                context.properties().block_shared_bytes - static_bytes),
+      "loading a kernel"));
   return kernel;
 }
 
@@ -107,12 +117,14 @@ absl::Status Stream::Download(void* target, Word source, int64_t bytes) {
   return absl::OkStatus();
 }
 
-absl::Status Stream::Launch(std::shared_ptr<const Kernel> kernel, int64_t blocks, void* parameter) {
+absl::Status Stream::Launch(std::shared_ptr<const Kernel> kernel, const Grid& grid,
+                            std::span<const std::byte> parameter) {
   CUfunction function = kernel->function();
   if (queued_.empty() || queued_.back() != kernel) queued_.push_back(std::move(kernel));
+  void* bytes = const_cast<std::byte*>(parameter.data());
   return context_.Check(
-      driver_.cuLaunchKernel(function, static_cast<unsigned>(blocks), 1, 1, kernel::kBlockThreads,
-                             1, 1, 0, stream_, &parameter, nullptr),
+      driver_.cuLaunchKernel(function, static_cast<unsigned>(grid.blocks), 1, 1, grid.threads, 1, 1,
+                             grid.shared_bytes, stream_, &bytes, nullptr),
       "launching a kernel");
 }
 

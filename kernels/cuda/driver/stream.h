@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -36,6 +37,13 @@ class Kernel {
   CUfunction function_ = nullptr;
 };
 
+// The size of a launch.
+struct Grid {
+  int64_t blocks = 1;
+  int threads = kernel::kBlockThreads;
+  int shared_bytes = 0;  // dynamic shared memory, at most Properties::block_shared_bytes
+};
+
 // One thread uses it at a time, with the context current. Work is queued unless a method says
 // that it waits.
 class Stream {
@@ -59,8 +67,9 @@ class Stream {
   absl::Status Copy(Word target, Word source, int64_t bytes);
   // Waits until the bytes have arrived.
   absl::Status Download(void* target, Word source, int64_t bytes);
-  // Copies the kernel's one parameter. Blocks have kernel::kBlockThreads threads.
-  absl::Status Launch(std::shared_ptr<const Kernel> kernel, int64_t blocks, void* parameter);
+  // Copies the kernel's one parameter, which has at least as many bytes as the kernel declares.
+  absl::Status Launch(std::shared_ptr<const Kernel> kernel, const Grid& grid,
+                      std::span<const std::byte> parameter);
   absl::Status Wait();
 
  private:
@@ -85,5 +94,10 @@ class Stream {
   // Keeps queued kernels loaded until they have run, even if the cache evicts them.
   std::vector<std::shared_ptr<const Kernel>> queued_;
 };
+
+template <typename T>
+std::span<const std::byte> BytesOf(const T& parameter) {
+  return std::as_bytes(std::span(&parameter, 1));
+}
 
 }  // namespace halfpipe::cuda

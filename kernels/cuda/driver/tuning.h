@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "kernels/base/arithmetic.h"
+#include "kernels/cuda/driver/fast_paths.h"
 
 namespace halfpipe::cuda {
 
@@ -34,6 +35,9 @@ struct Tuning {
   int compile_threads = 2;
   // The limit for compiled kernels on the host, and separately for the loaded ones on each GPU.
   int64_t kernel_cache_bytes = 64 * kMiB;
+
+  // Not used, even if the GPU has the instructions for them.
+  FastPaths switched_off;
 };
 
 // Rounds down to a multiple of `unit`, but leaves a smaller value as it is.

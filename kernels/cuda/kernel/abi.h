@@ -38,8 +38,7 @@ struct Header {
 //   load, store   the first element's address, a stride for each axis
 //   gather        as a load, then the stride and the length of the gathered axis
 //   concat        as an iota, for the coordinate along the concatenated axis. Then, for each part
-//   in
-//                 order, the end of its window, the number of its type, and the words of a load.
+//                 in order, the end of its window, the number of its type, and the words of a load.
 //   lookup        the table's address
 template <int kWords>
 struct Arguments {
@@ -47,11 +46,21 @@ struct Arguments {
   Word words[kWords];
 };
 
-// A kernel's parameters are limited to 4 KiB. Longer lists are read from device memory.
-inline constexpr int kMaxInlineWords = (4096 - sizeof(Header)) / sizeof(Word);
+inline constexpr int kMaxParameterBytes = 4096;
+// Longer lists are read from device memory.
+inline constexpr int kMaxInlineWords = (kMaxParameterBytes - sizeof(Header)) / sizeof(Word);
 struct SpilledArguments {
   Header header;
   const Word* words;
+};
+
+// The parameter of a kernel that runs a tape as its epilogue. Its size is a multiple of
+// kFusedAlignment, which is what a tensor map in `own` needs.
+inline constexpr int kFusedAlignment = 128;
+template <typename Own, int kWords>
+struct alignas(kFusedAlignment) FusedArguments {
+  Own own;
+  Arguments<kWords> tape;
 };
 
 // One element in a top-k. An integer is its own key. A float's key holds its bits in the low half,

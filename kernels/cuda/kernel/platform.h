@@ -6,11 +6,14 @@
 #include "kernels/ops/bodies.h"
 
 #define HP_KERNEL extern "C" __global__ __launch_bounds__(halfpipe::kernel::kBlockThreads)
+// Limits the registers, so that a multiprocessor holds `blocks` blocks of `threads` threads.
+#define HP_BOUNDED_KERNEL(threads, blocks) extern "C" __global__ __launch_bounds__(threads, blocks)
 #define HP_DEVICE __device__ __forceinline__
 #define HP_DEVICE_CALL __device__ __noinline__
 #define HP_PARAMETER const __grid_constant__
 #define HP_SHARED __shared__
 #define HP_UNROLL _Pragma("unroll")
+#define HP_NO_UNROLL _Pragma("unroll 1")
 
 namespace halfpipe::kernel {
 

@@ -18,56 +18,22 @@ constexpr int64_t kMostSegments = 1024;
 // Together with kMostSegments, this keeps a grid below its limit of 2^31 blocks.
 constexpr int64_t kMostRowsPerLaunch = int64_t{1} << 20;
 
-// The words of a launch, as kernel/abi.h lists them.
-absl::StatusOr<std::vector<Word>> PackWords(const LaunchContext& launch, const TapeKernel& tape,
-                                            const Shape& shape, std::span<const View> views,
-                                            std::span<const Scalar> constants) {
-  std::vector<Word> words(shape.begin(), shape.end());
-  const auto add_view = [&](const View& view) {
-    words.push_back(view.origin);
-    words.insert(words.end(), view.strides.begin(), view.strides.end());
-  };
-  for (const Instruction& instruction : tape.tape) {
-    const Kind kind = instruction.kind;
-    if (kind == Kind::kConstant) {
-      const Scalar constant = constants[instruction.argument];
-      words.push_back(instruction.lane == Lane::kFloat ? std::bit_cast<uint32_t>(constant.real)
-                                                       : constant.integer);
-    } else if (kind == Kind::kLookup) {
-      HP_ASSIGN_OR_RETURN(const Word table,
-                          launch.gpu.Table(instruction.op, instruction.dtype, launch.stream));
-      words.push_back(table);
-    } else if (instruction.has_access()) {
-      const View& view = views[instruction.argument];
-      add_view(view);
-      if (kind == Kind::kGather) {
-        words.insert(words.end(), {view.gathered.stride, view.gathered.size});
-      } else if (kind == Kind::kLoadParts) {
-        for (const Concat::Part& part : tape.ConcatOf(instruction).parts) {
-          words.insert(words.end(), {views[part.access].window_end, part.type});
-          add_view(views[part.access]);
-        }
-      }
-    }
-  }
-  return words;
-}
-
 absl::Status LaunchWithWords(const LaunchContext& launch, const TapeKernel& tape, int64_t blocks,
                              const kernel::Header& header, const std::vector<Word>& words) {
   HP_ASSIGN_OR_RETURN(auto loaded, launch.gpu.KernelFor(tape.source));
   if (words.size() <= kernel::kMaxInlineWords) {
-    // The driver copies only as much as the kernel declares.
     kernel::Arguments<kernel::kMaxInlineWords> arguments;
     arguments.header = header;
     std::ranges::copy(words, arguments.words);
-    return launch.stream.Launch(std::move(loaded), blocks, &arguments);
+    return launch.stream.Launch(
+        std::move(loaded), {blocks},
+        BytesOf(arguments).first(sizeof header + words.size() * sizeof(Word)));
   }
   const auto bytes = static_cast<int64_t>(words.size() * sizeof(Word));
   HP_ASSIGN_OR_RETURN(const DeviceMemory spilled, launch.stream.Scratch(bytes));
   HP_RETURN_IF_ERROR(launch.stream.Upload(spilled.address(), words.data(), bytes));
   kernel::SpilledArguments arguments = {header, std::bit_cast<const Word*>(spilled.address())};
-  return launch.stream.Launch(std::move(loaded), blocks, &arguments);
+  return launch.stream.Launch(std::move(loaded), {blocks}, BytesOf(arguments));
 }
 
 // Chooses the segments and the team size of a row. They depend only on its length, and so the order
@@ -153,6 +119,40 @@ Shape LimitLeadingAxes(Shape shape, int end, int64_t count) {
 
 int64_t BlocksToCover(int64_t items) {
   return std::min(DivideUp(items, kernel::kBlockThreads), int64_t{1} << 20);
+}
+
+absl::StatusOr<std::vector<Word>> PackWords(const LaunchContext& launch, const TapeKernel& tape,
+                                            const Shape& shape, std::span<const View> views,
+                                            std::span<const Scalar> constants) {
+  std::vector<Word> words(shape.begin(), shape.end());
+  const auto add_view = [&](const View& view) {
+    words.push_back(view.origin);
+    words.insert(words.end(), view.strides.begin(), view.strides.end());
+  };
+  for (const Instruction& instruction : tape.tape) {
+    const Kind kind = instruction.kind;
+    if (kind == Kind::kConstant) {
+      const Scalar constant = constants[instruction.argument];
+      words.push_back(instruction.lane == Lane::kFloat ? std::bit_cast<uint32_t>(constant.real)
+                                                       : constant.integer);
+    } else if (kind == Kind::kLookup) {
+      HP_ASSIGN_OR_RETURN(const Word table,
+                          launch.gpu.Table(instruction.op, instruction.dtype, launch.stream));
+      words.push_back(table);
+    } else if (instruction.has_access()) {
+      const View& view = views[instruction.argument];
+      add_view(view);
+      if (kind == Kind::kGather) {
+        words.insert(words.end(), {view.gathered.stride, view.gathered.size});
+      } else if (kind == Kind::kLoadParts) {
+        for (const Concat::Part& part : tape.ConcatOf(instruction).parts) {
+          words.insert(words.end(), {views[part.access].window_end, part.type});
+          add_view(views[part.access]);
+        }
+      }
+    }
+  }
+  return words;
 }
 
 absl::Status LaunchTape(const LaunchContext& launch, const TapeKernel& tape, const Shape& shape,

@@ -48,7 +48,12 @@ Shape LimitLeadingAxes(Shape shape, int end, int64_t count);
 // The grid size for a kernel with a grid-stride loop over `items`.
 int64_t BlocksToCover(int64_t items);
 
-// The tape's arguments index `views` and `constants`.
+// The words of a launch, as kernel/abi.h lists them. The tape's arguments index `views` and
+// `constants`.
+absl::StatusOr<std::vector<Word>> PackWords(const LaunchContext& launch, const TapeKernel& tape,
+                                            const Shape& shape, std::span<const View> views,
+                                            std::span<const Scalar> constants);
+
 absl::Status LaunchTape(const LaunchContext& launch, const TapeKernel& tape, const Shape& shape,
                         std::span<const View> views, std::span<const Scalar> constants = {});
 

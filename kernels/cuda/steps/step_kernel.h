@@ -1,4 +1,4 @@
-// A step of a plan, ready to be queued on any GPU.
+// A step of a plan, ready to be queued on any GPU that has the fast paths that it was made for.
 #pragma once
 
 #include <cstdint>
@@ -52,6 +52,7 @@ class StepKernel {
 struct StepContext {
   std::span<const Buffer> buffers;  // the plan's
   const LoopNest& nest;
+  FastPaths fast_paths;  // those that the kernel may use
 
   DType TypeOf(int access) const { return buffers[nest.accesses[access].buffer].dtype; }
 };

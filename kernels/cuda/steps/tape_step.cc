@@ -11,36 +11,16 @@
 namespace halfpipe::cuda {
 namespace {
 
-// Replaces kReceive with a load and kYield with a store, through two accesses that are numbered
-// after the nest's own.
+// Also replaces kReceive with a load, through the access that follows the nest's own.
 Tape ThroughMemory(const LoopNest& nest) {
   using enum Instruction::Kind;
-  const int received = static_cast<int>(nest.accesses.size());
-  Tape tape = nest.tape;
+  Tape tape = StoringYields(nest);
   for (Instruction& instruction : tape) {
-    if (instruction.kind == kReceive) {
-      instruction = {.kind = kLoad, .dtype = DType::kF32, .argument = received};
-    } else if (instruction.kind == kYield) {
-      instruction.kind = kStore;
-      instruction.dtype = LaneType(instruction.lane);
-      instruction.argument = received + 1;
-    }
+    if (instruction.kind != kReceive) continue;
+    instruction = {
+        .kind = kLoad, .dtype = DType::kF32, .argument = static_cast<int>(nest.accesses.size())};
   }
   return tape;
-}
-
-std::vector<Concat> ConcatsOf(const StepContext& context) {
-  std::vector<Concat> concats;
-  for (const int index : context.nest.InstructionsOf(Instruction::Kind::kLoadParts)) {
-    Concat& concat = concats.emplace_back();
-    concat.position = context.nest.tape[index].argument;
-    for (const int access : context.nest.PartsAt(concat.position)) {
-      const auto type = std::ranges::find(concat.types, context.TypeOf(access));
-      concat.parts.push_back({access, static_cast<int>(type - concat.types.begin())});
-      if (type == concat.types.end()) concat.types.push_back(context.TypeOf(access));
-    }
-  }
-  return concats;
 }
 
 class TapeOnlyKernel final : public StepKernel {
@@ -61,6 +41,43 @@ class TapeOnlyKernel final : public StepKernel {
 };
 
 }  // namespace
+
+Tape StoringYields(const LoopNest& nest) {
+  Tape tape = nest.tape;
+  for (Instruction& instruction : tape) {
+    if (instruction.kind != Instruction::Kind::kYield) continue;
+    instruction.kind = Instruction::Kind::kStore;
+    instruction.dtype = LaneType(instruction.lane);
+    instruction.argument = static_cast<int>(nest.accesses.size()) + 1;
+  }
+  return tape;
+}
+
+std::vector<Concat> ConcatsOf(const StepContext& context) {
+  std::vector<Concat> concats;
+  for (const int index : context.nest.InstructionsOf(Instruction::Kind::kLoadParts)) {
+    Concat& concat = concats.emplace_back();
+    concat.position = context.nest.tape[index].argument;
+    for (const int access : context.nest.PartsAt(concat.position)) {
+      const auto type = std::ranges::find(concat.types, context.TypeOf(access));
+      concat.parts.push_back({access, static_cast<int>(type - concat.types.begin())});
+      if (type == concat.types.end()) concat.types.push_back(context.TypeOf(access));
+    }
+  }
+  return concats;
+}
+
+std::vector<View> TapeViews(const LoopNest& nest, const Box& chunk, std::span<const View> views,
+                            const View& received, const View& yielded) {
+  std::vector<View> all = ViewsFrom(views, chunk.start);
+  for (size_t index = 0; index < nest.accesses.size(); ++index) {
+    const std::optional<Window>& window = nest.accesses[index].window;
+    if (window) all[index].window_end = window->end;
+  }
+  all.insert(all.end(), {received, yielded});
+  for (View& view : std::span(all).last(2)) view.strides.resize(chunk.shape.size());
+  return all;
+}
 
 StepTape::StepTape(const StepContext& context)
     : context_(context),
@@ -89,14 +106,9 @@ Work StepTape::work(int64_t reads_per_element) const {
 absl::Status StepTape::Launch(const LaunchContext& launch, const Box& chunk,
                               std::span<const View> views, const View& received,
                               const View& yielded) const {
-  std::vector<View> all = ViewsFrom(views, chunk.start);
-  for (size_t index = 0; index < context_.nest.accesses.size(); ++index) {
-    const std::optional<Window>& window = context_.nest.accesses[index].window;
-    if (window) all[index].window_end = window->end;
-  }
-  all.insert(all.end(), {received, yielded});
-  for (View& view : std::span(all).last(2)) view.strides.resize(chunk.shape.size());
-  return LaunchTape(launch, kernel_, chunk.shape, all, context_.nest.constants);
+  return LaunchTape(launch, kernel_, chunk.shape,
+                    TapeViews(context_.nest, chunk, views, received, yielded),
+                    context_.nest.constants);
 }
 
 absl::StatusOr<ScratchArray> ScratchArray::Make(const LaunchContext& launch, DType dtype,

@@ -3,11 +3,19 @@
 
 #include <cstdint>
 #include <span>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "kernels/cuda/steps/step_kernel.h"
 
 namespace halfpipe::cuda {
+
+// The nest's tape, in which a kYield has become a store of lanes to the last of TapeViews().
+Tape StoringYields(const LoopNest& nest);
+std::vector<Concat> ConcatsOf(const StepContext& context);
+// The views of the nest's accesses from the start of `chunk`, then `received` and `yielded`.
+std::vector<View> TapeViews(const LoopNest& nest, const Box& chunk, std::span<const View> views,
+                            const View& received, const View& yielded);
 
 // A step's tape. Other kernels compute what it receives and take what it yields, so both pass
 // through memory, a chunk at a time: a kReceive becomes a load, and a kYield a store of lanes.

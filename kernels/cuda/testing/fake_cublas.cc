@@ -323,9 +323,6 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t oper
 
 }  // namespace
 
-void AddFakeCublas(Driver& driver) {
-#define HP_ADD(name) driver.name = name;
-  HP_CUBLAS_FUNCTIONS(HP_ADD)
-}
+void AddFakeCublas(Driver& driver) { HP_CUBLAS_FUNCTIONS(HP_ADD) }
 
 }  // namespace halfpipe::cuda::fake

@@ -27,7 +27,7 @@ class FakeCudaTest : public ::testing::Test {
         "HP_KERNEL void ", kKernelName, "(HP_PARAMETER Word word) {", body, "}\n");
     const auto cubin = Compiler(context_->driver(), 0).Compile(source, 90).value();
     Word word = memory_.address();
-    EXPECT_TRUE(first_->Launch(Kernel::Load(*context_, cubin).value(), 1, &word).ok());
+    EXPECT_TRUE(first_->Launch(Kernel::Load(*context_, cubin).value(), {}, BytesOf(word)).ok());
     return first_->Wait();
   }
 

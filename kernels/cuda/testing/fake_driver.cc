@@ -1,6 +1,4 @@
-// A fake of the CUDA driver API.
-#include <dlfcn.h>
-
+// A fake of the CUDA driver API, except for the calls that load and launch kernels.
 #include <algorithm>
 #include <bit>
 #include <cstdio>
@@ -10,33 +8,16 @@
 #include <string>
 #include <vector>
 
-#include "absl/strings/str_cat.h"
-#include "kernels/cuda/codegen/kernel_source.h"
-#include "kernels/cuda/kernel/abi.h"
 #include "kernels/cuda/testing/fake_state.h"
-#include "kernels/cuda/testing/grid_runner.h"
-
-#define HP_ENTER(...)             \
-  const Entry entry{__VA_ARGS__}; \
-  if (entry.error() != CUDA_SUCCESS) return entry.error()
 
 namespace halfpipe::cuda::fake {
 namespace {
 
 struct Pool {};
-struct Module {
-  const kernel::HostKernel* kernel;
-};
 struct Event {
   FakeStream* stream = nullptr;
   int64_t position = 0;
 };
-
-// A fault in queued work is found when the work runs, and poisons the context.
-void Crash(FakeGpu& gpu, absl::string_view misuse) {
-  Reject(misuse);
-  gpu.poison = CUDA_ERROR_ILLEGAL_ADDRESS;
-}
 
 CUresult RunUntil(const FakeGpu& gpu, FakeStream& stream, int64_t position) {
   while (stream.completed < position && !stream.queue.empty() && gpu.poison == CUDA_SUCCESS) {
@@ -77,12 +58,14 @@ CUresult cuDeviceGetName(char* name, int length, CUdevice device) {
 }
 
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) {
-  const int architecture = FakeGpu{.ordinal = device}.architecture();
+  const FakeGpu gpu{.ordinal = device};
+  const int architecture = gpu.architecture();
   const std::map<CUdevice_attribute, int> values = {
       {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, architecture / 10},
       {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, architecture % 10},
       {CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 100},
       {CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE, 50 << 20},
+      {CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, gpu.block_shared_bytes()},
       {CU_DEVICE_ATTRIBUTE_CLOCK_RATE, 1'500'000},
       {CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE, 2'000'000},
       {CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH, 4096},
@@ -153,7 +136,6 @@ CUresult Destroy(Handle handle) {
 }
 constexpr auto cuMemPoolDestroy = Destroy<CUmemoryPool>;
 constexpr auto cuEventDestroy = Destroy<CUevent>;
-constexpr auto cuModuleUnload = Destroy<CUmodule>;
 
 CUresult cuMemAllocFromPoolAsync(CUdeviceptr* address, size_t bytes, CUmemoryPool pool,
                                  CUstream stream) {
@@ -297,54 +279,6 @@ CUresult cuEventSynchronize(CUevent event) {
   return RunUntil(entry.gpu(), *found->stream, found->position);
 }
 
-// The image is the architecture, a space, and the path of a shared object.
-CUresult cuModuleLoadData(CUmodule* module, const void* image) {
-  HP_ENTER();
-  char* path = nullptr;
-  if (std::strtol(static_cast<const char*>(image), &path, 10) != entry.gpu().architecture()) {
-    return Reject("a kernel for another architecture");
-  }
-  void* library = dlopen(path + 1, RTLD_NOW | RTLD_LOCAL);
-  if (library == nullptr) return Reject(dlerror());
-  ++Shared().counts.modules_loaded;
-  entry.gpu().Create(module, new Module{static_cast<kernel::HostKernel*>(dlsym(library, "entry"))});
-  return CUDA_SUCCESS;
-}
-
-CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
-  HP_ENTER();
-  if (!entry.gpu().Owns(module) || std::strcmp(name, kKernelName) != 0) return CUDA_ERROR_NOT_FOUND;
-  *function = reinterpret_cast<CUfunction>(module);
-  return CUDA_SUCCESS;
-}
-
-CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
-                        unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes,
-                        CUstream stream, void** parameters, void** extra) {
-  HP_ENTER();
-  const auto* module = entry.gpu().Find<Module>(function);
-  if (module == nullptr) return CUDA_ERROR_INVALID_HANDLE;
-  if (grid_x == 0 || grid_x > std::numeric_limits<int32_t>::max() ||
-      grid_y * grid_z * block_y * block_z != 1 || block_x != kernel::kBlockThreads ||
-      shared_bytes != 0 || extra != nullptr) {
-    return Reject(absl::StrCat("a launch of ", grid_x, " blocks of ", block_x, " threads"));
-  }
-  ++Shared().counts.launches;
-  const auto* words = static_cast<const kernel::Word*>(parameters[0]);
-  const size_t count = module->kernel->parameter_bytes / sizeof *words;
-  const std::vector parameter(words, words + count);
-  return entry.Enqueue(stream, [=, &gpu = entry.gpu()] {
-    if (!gpu.Owns(module)) return Crash(gpu, "a kernel to unload before it had run");
-    std::vector<Range> memory;
-    for (const auto& [address, allocation] : gpu.memory) {
-      const auto begin = static_cast<int64_t>(address);
-      if (allocation.usable) memory.push_back({begin, begin + allocation.bytes});
-    }
-    const char* error = RunGrid(*module->kernel, parameter.data(), grid_x, memory);
-    if (error != nullptr) Crash(gpu, absl::StrCat("a kernel with ", error));
-  });
-}
-
 }  // namespace
 
 CUresult QueuedBetween(float* milliseconds, CUevent start, CUevent end) {
@@ -359,9 +293,6 @@ CUresult QueuedBetween(float* milliseconds, CUevent start, CUevent end) {
   return CUDA_SUCCESS;
 }
 
-void AddFakeCuda(Driver& driver) {
-#define HP_ADD(name) driver.name = name;
-  HP_CUDA_FUNCTIONS(HP_ADD)
-}
+void AddFakeCuda(Driver& driver) { HP_CUDA_FUNCTIONS(HP_ADD) }
 
 }  // namespace halfpipe::cuda::fake

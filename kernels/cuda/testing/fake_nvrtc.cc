@@ -170,9 +170,6 @@ nvrtcResult nvrtcDestroyProgram(nvrtcProgram* program) {
 
 }  // namespace
 
-void AddFakeNvrtc(Driver& driver) {
-#define HP_ADD(name) driver.name = name;
-  HP_NVRTC_FUNCTIONS(HP_ADD)
-}
+void AddFakeNvrtc(Driver& driver) { HP_NVRTC_FUNCTIONS(HP_ADD) }
 
 }  // namespace halfpipe::cuda::fake

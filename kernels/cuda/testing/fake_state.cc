@@ -32,6 +32,11 @@ CUresult Reject(absl::string_view misuse) {
   return CUDA_ERROR_INVALID_VALUE;
 }
 
+void Crash(FakeGpu& gpu, absl::string_view misuse) {
+  Reject(misuse);
+  gpu.poison = CUDA_ERROR_ILLEGAL_ADDRESS;
+}
+
 bool FakeGpu::Holds(CUdeviceptr address, int64_t bytes) const {
   auto found = memory.upper_bound(address);
   if (found == memory.begin()) return false;
@@ -84,6 +89,7 @@ CUresult Entry::Enqueue(CUstream stream, std::function<void()> work) const {
 Driver FakeDriver() {
   Driver driver;
   AddFakeCuda(driver);
+  AddFakeKernels(driver);
   AddFakeNvrtc(driver);
   AddFakeCublas(driver);
   return driver;

@@ -1,4 +1,4 @@
-// What the three fake libraries share.
+// What the fake libraries share.
 #pragma once
 
 #include <array>
@@ -10,6 +10,14 @@
 #include "absl/strings/string_view.h"
 #include "kernels/base/mutex.h"
 #include "kernels/cuda/testing/fake_cuda.h"
+
+// Begins a fake driver function, and returns from it if the call must fail.
+#define HP_ENTER(...)             \
+  const Entry entry{__VA_ARGS__}; \
+  if (entry.error() != CUDA_SUCCESS) return entry.error()
+
+// Puts the fake function `name` into the table `driver`.
+#define HP_ADD(name) driver.name = name;
 
 namespace halfpipe::cuda::fake {
 
@@ -31,6 +39,7 @@ struct FakeGpu {
   std::map<const void*, std::function<void()>> handles;
 
   int architecture() const { return ordinal % 2 == 0 ? 90 : 75; }
+  int block_shared_bytes() const { return (architecture() == 90 ? 227 : 64) << 10; }
   bool Holds(CUdeviceptr address, int64_t bytes) const;
 
   template <typename Handle, typename T>
@@ -64,6 +73,8 @@ State& Shared();
 
 // Fails the current test.
 CUresult Reject(absl::string_view misuse);
+// The same for a fault in queued work, which is found when the work runs and poisons the context.
+void Crash(FakeGpu& gpu, absl::string_view misuse);
 
 // One call into the driver. It holds the lock and finds the current context.
 class Entry {
@@ -88,6 +99,7 @@ void PushContext(FakeGpu* gpu);
 FakeGpu* PopContext();
 
 void AddFakeCuda(Driver& driver);
+void AddFakeKernels(Driver& driver);
 void AddFakeNvrtc(Driver& driver);
 void AddFakeCublas(Driver& driver);
 

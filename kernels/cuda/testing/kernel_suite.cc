@@ -77,7 +77,7 @@ TEST_P(KernelSuite, ATapeMayHaveMoreArgumentsThanALaunchCarries) {
       "b = a[::-1, :, ::-1, :, ::-1, :, ::-1]\ny = b[..., :2]\n"
       "for i in range(1, 70, 2):\n  y = fma(b[..., i:i + 2], b[..., i + 1:i + 3], y)\nreturn y";
   const NamedTensors inputs = {{"a", RandomIntegers({kF32, {2, 2, 2, 2, 2, 2, 2, 72}}, 1)}};
-  const std::string sources = absl::StrJoin(Lower(*JobFor(program, inputs).plan)->sources, "");
+  const std::string sources = absl::StrJoin(Lower(*JobFor(program, inputs).plan, {})->sources, "");
   ASSERT_NE(sources.find("SpilledArguments"), std::string::npos);
   EXPECT_RIGHT(program, inputs);
 }

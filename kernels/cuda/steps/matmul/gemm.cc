@@ -1,4 +1,4 @@
-#include "kernels/cuda/steps/gemm.h"
+#include "kernels/cuda/steps/matmul/gemm.h"
 
 #include <bit>
 #include <limits>

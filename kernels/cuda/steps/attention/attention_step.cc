@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "kernels/base/status_macros.h"
-#include "kernels/cuda/steps/product_step.h"
-#include "kernels/cuda/steps/softmax_tapes.h"
+#include "kernels/cuda/steps/attention/softmax_tapes.h"
+#include "kernels/cuda/steps/matmul/product_step.h"
 
 namespace halfpipe::cuda {
 namespace {

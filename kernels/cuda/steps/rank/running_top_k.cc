@@ -1,4 +1,4 @@
-#include "kernels/cuda/steps/running_top_k.h"
+#include "kernels/cuda/steps/rank/running_top_k.h"
 
 #include <algorithm>
 #include <bit>
@@ -56,7 +56,7 @@ absl::StatusOr<RunningTopK::Runs> RunningTopK::Select(Word scores, int64_t colum
                                        .target = runs.memory.address()};
   HP_ASSIGN_OR_RETURN(auto select, launch_.gpu.KernelFor(SelectRunsSource()));
   const int64_t blocks = DivideUp(rows_ * runs.count * team_size, kernel::kBlockThreads);
-  HP_RETURN_IF_ERROR(launch_.stream.Launch(std::move(select), blocks, &arguments));
+  HP_RETURN_IF_ERROR(launch_.stream.Launch(std::move(select), {blocks}, BytesOf(arguments)));
   return runs;
 }
 
@@ -71,8 +71,8 @@ absl::StatusOr<RunningTopK::Runs> RunningTopK::Merge(const kernel::RunList& firs
                                       .kept = runs.length,
                                       .target = runs.memory.address()};
   HP_ASSIGN_OR_RETURN(auto merge, launch_.gpu.KernelFor(MergeRunsSource()));
-  HP_RETURN_IF_ERROR(launch_.stream.Launch(std::move(merge),
-                                           BlocksToCover(rows_ * runs.count * both), &arguments));
+  HP_RETURN_IF_ERROR(launch_.stream.Launch(
+      std::move(merge), {BlocksToCover(rows_ * runs.count * both)}, BytesOf(arguments)));
   return runs;
 }
 

@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "kernels/base/status_macros.h"
-#include "kernels/cuda/steps/product_step.h"
-#include "kernels/cuda/steps/running_top_k.h"
+#include "kernels/cuda/steps/matmul/product_step.h"
+#include "kernels/cuda/steps/rank/running_top_k.h"
 #include "kernels/cuda/steps/tape_step.h"
 
 namespace halfpipe::cuda {

@@ -1,4 +1,4 @@
-#include "kernels/cuda/steps/softmax_tapes.h"
+#include "kernels/cuda/steps/attention/softmax_tapes.h"
 
 #include <algorithm>
 #include <limits>

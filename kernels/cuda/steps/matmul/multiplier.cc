@@ -1,4 +1,4 @@
-#include "kernels/cuda/steps/multiplier.h"
+#include "kernels/cuda/steps/matmul/multiplier.h"
 
 #include <algorithm>
 #include <array>
@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "kernels/base/status_macros.h"
-#include "kernels/cuda/steps/gemm.h"
+#include "kernels/cuda/steps/matmul/gemm.h"
 
 namespace halfpipe::cuda {
 namespace {

@@ -1,6 +1,6 @@
 // cuBLASLt computes the sums a chunk at a time, and the epilogue then finds each chunk in L2. With
 // no epilogue, cuBLASLt writes the result itself.
-#include "kernels/cuda/steps/product_step.h"
+#include "kernels/cuda/steps/matmul/product_step.h"
 
 #include <algorithm>
 #include <optional>

@@ -5,7 +5,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
-#include "kernels/cuda/steps/multiplier.h"
+#include "kernels/cuda/steps/matmul/multiplier.h"
 #include "kernels/cuda/steps/tape_step.h"
 
 namespace halfpipe::cuda {
