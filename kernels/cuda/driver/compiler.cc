@@ -17,6 +17,11 @@ std::string Key(const std::string& source, int architecture) {
   return absl::StrCat(architecture, "\n", source);
 }
 
+// Only sm_90a has wgmma. Its code runs on every sm_90 GPU, and on no other.
+std::string TargetOf(int architecture) {
+  return absl::StrCat("sm_", architecture, architecture == 90 ? "a" : "");
+}
+
 std::string LogOf(const Driver& driver, nvrtcProgram program) {
   size_t size = 0;
   if (program == nullptr || driver.nvrtcGetProgramLogSize(program, &size) != NVRTC_SUCCESS) {
@@ -51,7 +56,7 @@ OnceCache<Cubin>::Result RunNvrtc(const Driver& driver, const std::string& sourc
 
   // The last four options keep IEEE results: no contraction into FMA, no flushing of subnormals,
   // and correctly rounded division and square root.
-  const std::string target = absl::StrCat("--gpu-architecture=sm_", architecture);
+  const std::string target = absl::StrCat("--gpu-architecture=", TargetOf(architecture));
   const std::array options = {target.c_str(), "--std=c++17",     "--fmad=false",
                               "--ftz=false",  "--prec-div=true", "--prec-sqrt=true"};
   HP_RETURN_IF_ERROR(check(driver.nvrtcCompileProgram(program, options.size(), options.data())));

@@ -121,6 +121,7 @@ nvrtcResult nvrtcCompileProgram(nvrtcProgram handle, int count, const char* cons
     if (absl::ConsumePrefix(&option, "--gpu-architecture=sm_")) architecture = std::string(option);
     if (option == "--fmad=false") contracts = false;
   }
+  if (architecture.ends_with('a')) architecture.pop_back();
   if (contracts) Reject("a kernel to compile with contraction");
 
   const fs::path folder = FolderWith(program.headers, program.log);
