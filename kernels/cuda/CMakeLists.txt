@@ -36,6 +36,7 @@ halfpipe_library(cuda
           estimate.cc
           gpu_device.cc
           gpu_runner.cc
+          kernel_wait.cc
           lowering.cc
           self_check.cc
           stage_layout.cc

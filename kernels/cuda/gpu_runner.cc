@@ -3,7 +3,6 @@
 #include "kernels/cuda/gpu_runner.h"
 
 #include <chrono>
-#include <future>
 #include <utility>
 #include <vector>
 
@@ -11,6 +10,7 @@
 #include "kernels/base/check.h"
 #include "kernels/base/mutex.h"
 #include "kernels/base/status_macros.h"
+#include "kernels/cuda/kernel_wait.h"
 #include "kernels/cuda/stage_layout.h"
 #include "kernels/runtime/errors.h"
 
@@ -41,13 +41,14 @@ class GpuRunner final : public Runner {
         job_(job),
         plan_(*job.plan),
         lowered_(Lower(plan_, gpu_->fast_paths())),
+        kernel_wait_(*gpu_, lowered_->sources),
         whole_(plan_.buffers.size()),
         lagging_(job.arguments.size()),
         uploads_(plan_.buffers.size()) {}
 
   absl::StatusOr<Readiness> GetReady() override {
     HP_RETURN_IF_ERROR(gpu_->context().health());
-    HP_ASSIGN_OR_RETURN(const Readiness kernels, AwaitKernels());
+    HP_ASSIGN_OR_RETURN(const Readiness kernels, kernel_wait_.Await(kPatience));
     if (kernels == Readiness::kNotYet) return kernels;
     return BringInputs();
   }
@@ -108,20 +109,6 @@ class GpuRunner final : public Runner {
     HP_ASSIGN_OR_RETURN(DeviceMemory memory, gpu_->context().Allocate(plan_.buffers[id].bytes()));
     whole_[id] = std::make_shared<GpuCopy>(gpu_, std::move(memory));
     return absl::OkStatus();
-  }
-
-  // Requests one kernel at a time, so that programs share the compile threads fairly, and a
-  // cancelled one compiles no more.
-  absl::StatusOr<Readiness> AwaitKernels() {
-    for (; kernels_ready_ < lowered_->sources.size(); ++kernels_ready_) {
-      if (loading_ == nullptr) loading_ = gpu_->StartLoading(lowered_->sources[kernels_ready_]);
-      if (loading_ == nullptr) continue;
-      if (loading_->done.wait_for(kPatience) != std::future_status::ready)
-        return Readiness::kNotYet;
-      HP_RETURN_IF_ERROR(loading_->done.get());
-      loading_ = nullptr;
-    }
-    return Readiness::kReady;
   }
 
   absl::StatusOr<Readiness> BringInputs() {
@@ -285,8 +272,7 @@ class GpuRunner final : public Runner {
   const Job& job_;
   const Plan& plan_;
   const std::shared_ptr<const LoweredPlan> lowered_;
-  size_t kernels_ready_ = 0;
-  std::shared_ptr<const KernelLoader::Request> loading_;
+  KernelWait kernel_wait_;
   // By buffer.
   std::vector<std::shared_ptr<GpuCopy>> whole_;
   std::vector<std::shared_ptr<GpuCopy>> lagging_;  // lack the last rows, until GetReady() is done

@@ -33,7 +33,9 @@ class WaitingTest : public ::testing::Test {
       if (during_upload) std::exchange(during_upload, nullptr)();
       return fake::FakeDriver().cuMemcpyHtoDAsync(arguments...);
     };
-    gpu_ = OpenGpuDevice(driver, 1, std::make_shared<Compiler>(driver, kMiB)).value();
+    gpu_ =
+        OpenGpuDevice(driver, 1, std::make_shared<Compiler>(driver, kMiB), {.compile_threads = 1})
+            .value();
     compiles = 0;
   }
   ~WaitingTest() override { Release(); }
