@@ -53,8 +53,7 @@ Seconds Median(absl::FunctionRef<Seconds()> run) {
 absl::StatusOr<std::unique_ptr<Device>> OpenTimedDevice() {
   if (absl::GetFlag(FLAGS_cpu)) return MakeCpuDevice(1);
   HP_ASSIGN_OR_RETURN(const Driver driver, LoadSystemDriver());
-  HP_ASSIGN_OR_RETURN(const ElapsedTime elapsed, LoadElapsedTime());
-  return OpenGpuDevice(WithEventTimer(driver, elapsed), 0,
+  return OpenGpuDevice(WithEventTimer(driver), 0,
                        std::make_shared<Compiler>(driver, Tuning().kernel_cache_bytes));
 }
 

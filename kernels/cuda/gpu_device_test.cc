@@ -251,7 +251,7 @@ TEST_F(GpuDeviceTest, AnUploadIsSpreadOverTheMissesOfOneTensorOnOneGpu) {
 }
 
 TEST_F(GpuDeviceTest, TheEventTimerEnclosesKernelsAndProductsButNoUpload) {
-  const Driver driver = WithEventTimer(fake::FakeDriver(), fake::QueuedBetween);
+  const Driver driver = WithEventTimer(fake::FakeDriver());
   const auto gpu = OpenGpuDevice(driver, 3, std::make_shared<Compiler>(driver, kMiB)).value();
   ASSERT_TRUE(RunAndKeep(*gpu, JobFor("x @ w.T", inputs_, weights_)).ok());
   ASSERT_TRUE(RunAndKeep(*gpu, JobFor("x * 2", inputs_)).ok());

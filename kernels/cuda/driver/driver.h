@@ -40,6 +40,7 @@
   X(cuEventCreate)             \
   X(cuEventRecord)             \
   X(cuEventSynchronize)        \
+  X(cuEventElapsedTime)        \
   X(cuEventDestroy)
 
 #define HP_CUDA_KERNEL_FUNCTIONS(X) \

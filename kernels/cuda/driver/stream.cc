@@ -4,6 +4,7 @@
 #include <cstring>
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/cuda/codegen/kernel_source.h"
 #include "kernels/cuda/driver/tuning.h"
@@ -132,6 +133,26 @@ absl::Status Stream::Wait() {
   absl::Status status = context_.CheckWait(driver_.cuStreamSynchronize(stream_));
   queued_.clear();
   return status;
+}
+
+absl::StatusOr<double> Stream::Time(absl::FunctionRef<absl::Status()> enqueue) {
+  const auto check = [&](CUresult result) { return context_.Check(result, "timing a kernel"); };
+  std::array<CUevent, 2> events = {};
+  const absl::Cleanup destroy = [&] {
+    for (CUevent event : events) {
+      if (event != nullptr) driver_.cuEventDestroy(event);
+    }
+  };
+  for (CUevent& event : events) {
+    HP_RETURN_IF_ERROR(check(driver_.cuEventCreate(&event, CU_EVENT_DEFAULT)));
+  }
+  HP_RETURN_IF_ERROR(check(driver_.cuEventRecord(events[0], stream_)));
+  HP_RETURN_IF_ERROR(enqueue());
+  HP_RETURN_IF_ERROR(check(driver_.cuEventRecord(events[1], stream_)));
+  HP_RETURN_IF_ERROR(Wait());
+  float milliseconds = 0;
+  HP_RETURN_IF_ERROR(check(driver_.cuEventElapsedTime(&milliseconds, events[0], events[1])));
+  return milliseconds * 1e-3;
 }
 
 }  // namespace halfpipe::cuda

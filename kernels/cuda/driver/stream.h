@@ -8,6 +8,7 @@
 #include <span>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "kernels/cuda/driver/compiler.h"
 #include "kernels/cuda/driver/context.h"
@@ -71,6 +72,9 @@ class Stream {
   absl::Status Launch(std::shared_ptr<const Kernel> kernel, const Grid& grid,
                       std::span<const std::byte> parameter);
   absl::Status Wait();
+  // The GPU's time in seconds for the work that `enqueue` queues on this stream. Waits for it. The
+  // time includes any gap in which the GPU waits for the host, so warm `enqueue` up first.
+  absl::StatusOr<double> Time(absl::FunctionRef<absl::Status()> enqueue);
 
  private:
   // A pinned buffer. While the GPU copies one of the two, the host fills or drains the other.

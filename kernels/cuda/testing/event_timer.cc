@@ -1,7 +1,5 @@
 #include "kernels/cuda/testing/event_timer.h"
 
-#include <dlfcn.h>
-
 #include <tuple>
 #include <utility>
 
@@ -12,7 +10,6 @@ namespace {
 
 struct Timer {
   Driver driver;
-  ElapsedTime elapsed = nullptr;
   // The stream being timed, or null if no work has been queued since the last synchronization.
   CUstream stream = nullptr;
   CUevent start = nullptr;
@@ -39,7 +36,7 @@ CUresult Synchronize(CUstream stream) {
   timer.Note(timer.driver.cuEventRecord(timer.end, stream));
   const CUresult result = timer.driver.cuStreamSynchronize(stream);
   float milliseconds = 0;
-  timer.Note(timer.elapsed(&milliseconds, timer.start, timer.end));
+  timer.Note(timer.driver.cuEventElapsedTime(&milliseconds, timer.start, timer.end));
   timer.seconds += milliseconds * 1e-3;
   timer.Note(timer.driver.cuEventDestroy(timer.start));
   timer.Note(timer.driver.cuEventDestroy(timer.end));
@@ -56,15 +53,8 @@ Result Timed(Arguments... arguments) {
 
 }  // namespace
 
-absl::StatusOr<ElapsedTime> LoadElapsedTime() {
-  void* library = dlopen(kDriverLibrary, RTLD_NOW | RTLD_NOLOAD);
-  void* function = library == nullptr ? nullptr : dlsym(library, HP_SYMBOL(cuEventElapsedTime));
-  if (function == nullptr) return absl::NotFoundError("the NVIDIA driver cannot time events");
-  return reinterpret_cast<ElapsedTime>(function);
-}
-
-Driver WithEventTimer(const Driver& driver, ElapsedTime elapsed) {
-  timer = {.driver = driver, .elapsed = elapsed};
+Driver WithEventTimer(const Driver& driver) {
+  timer = {.driver = driver};
   Driver timed = driver;
   timed.cuLaunchKernel = Timed<&Driver::cuLaunchKernel>;
   timed.cublasLtMatmul = Timed<&Driver::cublasLtMatmul>;

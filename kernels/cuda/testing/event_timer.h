@@ -6,15 +6,9 @@
 
 namespace halfpipe::cuda {
 
-using ElapsedTime = decltype(&::cuEventElapsedTime);
-
-// Finds cuEventElapsedTime() in the loaded driver. It is not in the Driver table, since early
-// drivers of CUDA 12 lack its symbol.
-absl::StatusOr<ElapsedTime> LoadElapsedTime();
-
 // `driver`, with an event before a stream's first kernel or product and another before its next
 // wait. A process has one such table, and one thread uses it.
-Driver WithEventTimer(const Driver& driver, ElapsedTime elapsed);
+Driver WithEventTimer(const Driver& driver);
 
 // The time between all those pairs of events since the last call.
 absl::StatusOr<double> TakeTimedSeconds();

@@ -44,7 +44,5 @@ void SetFaults(const Faults& faults);
 Counts GetCounts();
 // As after an illegal access: every call fails until the context is released.
 void Poison(int ordinal);
-// Stands in for cuEventElapsedTime(): each thing that was queued takes a millisecond.
-CUresult QueuedBetween(float* milliseconds, CUevent start, CUevent end);
 
 }  // namespace halfpipe::cuda::fake

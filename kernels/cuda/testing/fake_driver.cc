@@ -279,9 +279,8 @@ CUresult cuEventSynchronize(CUevent event) {
   return RunUntil(entry.gpu(), *found->stream, found->position);
 }
 
-}  // namespace
-
-CUresult QueuedBetween(float* milliseconds, CUevent start, CUevent end) {
+// Each thing that was queued takes a millisecond.
+CUresult cuEventElapsedTime(float* milliseconds, CUevent start, CUevent end) {
   HP_ENTER();
   const auto* first = entry.gpu().Find<Event>(start);
   const auto* last = entry.gpu().Find<Event>(end);
@@ -292,6 +291,8 @@ CUresult QueuedBetween(float* milliseconds, CUevent start, CUevent end) {
   *milliseconds = static_cast<float>(last->position - first->position);
   return CUDA_SUCCESS;
 }
+
+}  // namespace
 
 void AddFakeCuda(Driver& driver) { HP_CUDA_FUNCTIONS(HP_ADD) }
 
