@@ -56,6 +56,17 @@ void KeepValue() {
   if (!value.empty() && std::ranges::find(values, value) == values.end()) values.push_back(value);
 }
 
+// In the user's cache folder, as the XDG Base Directory Specification finds it.
+std::string DefaultKernelCache() {
+  for (const auto& [variable, below] : {std::pair("XDG_CACHE_HOME", ""), {"HOME", "/.cache"}}) {
+    const char* folder = std::getenv(variable);
+    if (folder != nullptr && folder[0] == '/') {
+      return absl::StrCat(folder, below, "/halfpipe/kernels");
+    }
+  }
+  return "";
+}
+
 }  // namespace
 
 ABSL_FLAG(std::string, listen, "127.0.0.1:50051",
@@ -63,6 +74,9 @@ ABSL_FLAG(std::string, listen, "127.0.0.1:50051",
 ABSL_FLAG(std::string, device, "auto",
           "auto places each call where it should finish first. cuda needs a GPU, and runs there "
           "every call that names no device. cpu uses no GPU.");
+ABSL_FLAG(
+    std::string, kernel_cache, DefaultKernelCache(),
+    "A folder that keeps up to 256 MiB of compiled GPU kernels across restarts. Empty: none.");
 ABSL_FLAG(int, threads, halfpipe::DefaultThreads(halfpipe::ReadCgroupLimits()),
           "CPU compute threads. The default follows the affinity mask and the cgroup's quota.");
 ABSL_FLAG(halfpipe::ByteSize, memory_limit,
@@ -147,7 +161,8 @@ absl::StatusOr<std::vector<std::unique_ptr<Device>>> OpenDevices() {
   std::vector<std::unique_ptr<Device>> devices;
   devices.push_back(MakeCpuDevice(GetFlag(FLAGS_threads)));
   if (GetFlag(FLAGS_device) != "cpu") {
-    CudaDevices found = FindCudaDevices(*devices.front());
+    CudaDevices found = FindCudaDevices(*devices.front(), GetFlag(FLAGS_kernel_cache));
+    for (const std::string& warning : found.warnings) Log(LogLevel::kWarning, warning);
     const std::string why = absl::StrJoin(found.problems, "; ");
     if (!found.devices.empty()) {
       if (!why.empty()) Log(LogLevel::kWarning, absl::StrCat("left out: ", why));

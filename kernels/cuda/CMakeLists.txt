@@ -31,6 +31,7 @@ halfpipe_library(cuda
           driver/copy_cache.cc
           driver/driver.cc
           driver/gpu.cc
+          driver/kernel_folder.cc
           driver/kernel_loader.cc
           driver/stream.cc
           estimate.cc
@@ -52,7 +53,7 @@ halfpipe_library(cuda
           steps/tape_step.cc
           ${CMAKE_CURRENT_BINARY_DIR}/kernel_headers.cc
   PUBLIC halfpipe_runtime
-  PRIVATE ${CMAKE_DL_LIBS})
+  PRIVATE OpenSSL::Crypto ${CMAKE_DL_LIBS})
 target_include_directories(halfpipe_cuda SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
 
 if(NOT HALFPIPE_BUILD_TESTS)

@@ -1,6 +1,10 @@
 #include "kernels/cuda/gpu_device.h"
 
+#include <algorithm>
+#include <span>
+#include <string>
 #include <utility>
+#include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "kernels/base/status_macros.h"
@@ -13,6 +17,9 @@
 namespace halfpipe {
 namespace cuda {
 namespace {
+
+// Each takes over 100 MB while it compiles, and few plans have more kernels.
+constexpr int kMostCompileThreads = 16;
 
 class GpuDevice final : public Device {
  public:
@@ -66,6 +73,79 @@ absl::Status Explained(absl::string_view meaning, const absl::Status& status) {
   return {status.code(), absl::StrCat(meaning, ": ", status.message())};
 }
 
+// Runs the self-checks on one GPU.
+class GpuChecker {
+ public:
+  GpuChecker(const Driver& driver, int ordinal, std::shared_ptr<Compiler> compiler,
+             const Tuning& tuning)
+      : driver_(driver), ordinal_(ordinal), compiler_(std::move(compiler)), tuning_(tuning) {}
+
+  // Fails if a general route does. Adds a warning for each fast path that it switches off.
+  absl::StatusOr<std::unique_ptr<Device>> OpenChecked(Device& cpu,
+                                                      std::vector<std::string>& warnings) {
+    HP_ASSIGN_OR_RETURN(const std::vector<SelfCheck> checks, MakeSelfChecks());
+    // It also keeps the context alive, which is slow to create.
+    HP_ASSIGN_OR_RETURN(std::shared_ptr<Gpu> general, OpenWithOnly({}));
+    const FastPaths paths =
+        FastPaths::Of(general->properties().architecture).Without(tuning_.switched_off);
+    CompileSideBySide(checks, paths, *general);
+
+    Tuning tuning = tuning_;
+    for (const SelfCheck& check : checks) {
+      if (!check.path) {
+        GpuDevice device(general);
+        HP_RETURN_IF_ERROR(Explained("its self-check failed", check.Run(device, cpu)));
+        continue;
+      }
+      const absl::Status status = paths.Has(*check.path) ? RunAlone(check, cpu) : absl::OkStatus();
+      if (status.ok()) continue;
+      tuning.switched_off = tuning.switched_off.With({*check.path});
+      warnings.push_back(absl::StrCat("cuda:", ordinal_, " runs without its ", NameOf(*check.path),
+                                      " kernel, whose self-check failed: ", status.message()));
+      if (absl::IsUnavailable(status)) {
+        // The kernel left the context unusable. Releasing its last user resets it.
+        general = nullptr;
+        HP_ASSIGN_OR_RETURN(general, OpenWithOnly({}));
+      }
+    }
+    return OpenGpuDevice(driver_, ordinal_, compiler_, tuning);
+  }
+
+ private:
+  // With few streams and small pinned buffers, so that it opens quickly.
+  absl::StatusOr<std::shared_ptr<Gpu>> OpenWithOnly(FastPaths paths) const {
+    Tuning tuning = tuning_;
+    tuning.streams = 1;
+    tuning.staging_bytes = std::min(tuning.staging_bytes, kMiB / 16);
+    tuning.switched_off = FastPaths::All().Without(paths);
+    return Gpu::Open(driver_, ordinal_, compiler_, tuning);
+  }
+
+  absl::Status RunAlone(const SelfCheck& check, Device& cpu) const {
+    HP_ASSIGN_OR_RETURN(std::shared_ptr<Gpu> gpu, OpenWithOnly(check.paths()));
+    GpuDevice device(std::move(gpu));
+    return check.Run(device, cpu);
+  }
+
+  // A kernel that does not compile is left for its own check to report.
+  static void CompileSideBySide(std::span<const SelfCheck> checks, FastPaths paths, Gpu& gpu) {
+    std::vector<std::shared_ptr<const KernelLoader::Request>> requests;
+    for (const SelfCheck& check : checks) {
+      if (check.path && !paths.Has(*check.path)) continue;
+      const auto lowered = Lower(*check.job.plan, check.paths());
+      for (const std::string& source : lowered->sources) {
+        if (auto request = gpu.StartLoading(source)) requests.push_back(std::move(request));
+      }
+    }
+    for (const auto& request : requests) request->done.wait();
+  }
+
+  const Driver& driver_;
+  const int ordinal_;
+  const std::shared_ptr<Compiler> compiler_;
+  const Tuning tuning_;
+};
+
 }  // namespace
 
 absl::StatusOr<Driver> LoadSystemDriver() {
@@ -84,20 +164,22 @@ absl::StatusOr<std::unique_ptr<Device>> OpenGpuDevice(const Driver& driver, int 
   return std::make_unique<GpuDevice>(std::move(gpu));
 }
 
-CudaDevices OpenCheckedDevices(const Driver& driver, Device& cpu, const Tuning& tuning) {
+CudaDevices OpenCheckedDevices(const Driver& driver, Device& cpu, const Tuning& tuning,
+                               const KernelFolder& folder) {
   const absl::StatusOr<int> count = CountGpus(driver);
   if (!count.ok()) return {.problems = {std::string(count.status().message())}};
-  const auto compiler = std::make_shared<Compiler>(driver, tuning.kernel_cache_bytes);
+  const auto compiler = std::make_shared<Compiler>(driver, tuning.kernel_cache_bytes, folder);
   CudaDevices found;
+  if (const absl::Status status = folder.MakeWritable(); !status.ok()) {
+    found.warnings.emplace_back(status.message());
+  }
   for (int ordinal = 0; ordinal < *count; ++ordinal) {
-    auto device = OpenGpuDevice(driver, ordinal, compiler, tuning);
-    const absl::Status status = device.ok()
-                                    ? Explained("its self-check failed", SelfCheck(**device, cpu))
-                                    : device.status();
-    if (status.ok()) {
+    auto device = GpuChecker(driver, ordinal, compiler, tuning).OpenChecked(cpu, found.warnings);
+    if (device.ok()) {
       found.devices.push_back(*std::move(device));
     } else {
-      found.problems.push_back(absl::StrCat("cuda:", ordinal, " is left out: ", status.message()));
+      found.problems.push_back(
+          absl::StrCat("cuda:", ordinal, " is left out: ", device.status().message()));
     }
   }
   return found;
@@ -105,10 +187,13 @@ CudaDevices OpenCheckedDevices(const Driver& driver, Device& cpu, const Tuning& 
 
 }  // namespace cuda
 
-CudaDevices FindCudaDevices(Device& cpu) {
+CudaDevices FindCudaDevices(Device& cpu, const std::string& kernel_folder) {
   const absl::StatusOr<cuda::Driver> driver = cuda::LoadSystemDriver();
   if (!driver.ok()) return {.problems = {std::string(driver.status().message())}};
-  return cuda::OpenCheckedDevices(*driver, cpu);
+  cuda::Tuning tuning;
+  tuning.compile_threads =
+      std::clamp(cpu.description().parallelism, tuning.compile_threads, cuda::kMostCompileThreads);
+  return cuda::OpenCheckedDevices(*driver, cpu, tuning, cuda::KernelFolder(kernel_folder));
 }
 
 }  // namespace halfpipe

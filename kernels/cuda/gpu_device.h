@@ -20,7 +20,9 @@ absl::StatusOr<std::unique_ptr<Device>> OpenGpuDevice(const Driver& driver, int 
                                                       std::shared_ptr<Compiler> compiler,
                                                       const Tuning& tuning = {});
 
-// Each of the driver's GPUs that opens and passes its self-check against `cpu`.
-CudaDevices OpenCheckedDevices(const Driver& driver, Device& cpu, const Tuning& tuning = {});
+// Each of the driver's GPUs that opens and passes its self-check against `cpu`. A fast path that
+// fails its check is switched off on that GPU, with a warning.
+CudaDevices OpenCheckedDevices(const Driver& driver, Device& cpu, const Tuning& tuning = {},
+                               const KernelFolder& folder = KernelFolder());
 
 }  // namespace halfpipe::cuda

@@ -1,5 +1,6 @@
 #include "kernels/cuda/self_check.h"
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <map>
@@ -28,7 +29,11 @@ struct Check {
   // Relative; nullopt demands the same sign of zero too. The sums are of small integers and so are
   // exact, but their order may change the sign of a zero.
   std::optional<double> tolerance = 0;
+  std::optional<FastPath> path;
 };
+
+constexpr absl::string_view kProducts =
+    "p = f32(h @ h[:136].T) - 0.5; q = f32(g[:72, :200] @ g) - 0.5; return p, q";
 
 constexpr std::array kChecks = {
     Check{"f32 arithmetic",
@@ -43,6 +48,24 @@ constexpr std::array kChecks = {
     Check{"an f32 product", "reshape(x, [125, 24]) @ f32(arange(24)[:, None] == arange(24))"},
     Check{"a long sum", "sum(f32(a[:, None] * a))"},
     Check{"a gather and a top-k", "values, places = topk(x[ids], 5)"},
+
+    // Each size leaves a partial tile, and K is long enough to reuse every stage of a pipeline.
+    Check{"f16 and bf16 products", kProducts, 0, FastPath::kWarpgroupProduct},
+    Check{"f16 and bf16 products", kProducts, 0, FastPath::kTiledProduct},
+    Check{"products of 1 and 11 rows",
+          "p = f32(h[:1] @ h.T) - 0.5; q = f32(g[:11] @ g.T) - 0.5; return p, q", 0,
+          FastPath::kFewRowProduct},
+    // The 8 keeps results away from zero, where a relative tolerance is no use.
+    Check{"causal attention, and that of one query",
+          R"(def heads(t): return transpose(reshape(t[:, :256], [-1, 4, 64]), [1, 0, 2])
+p = f32(attention(heads(h)[:, 60:], heads(h)[2:], heads(h)[:2], causal=True)) + 8
+q = f32(attention(heads(g)[:, :1], heads(g)[2:], heads(g)[:2])) + 8
+return p, q)",
+          0x1p-7, FastPath::kFlashAttention},
+    Check{"a top-k of long rows", "values, places = topk(reshape(f32(h), [2, -1]), 40)", 0,
+          FastPath::kSelection},
+    Check{"a transpose", "h.T", 0, FastPath::kTiledTranspose},
+    Check{"column sums", "sum(f32(h), axis=0)", 0, FastPath::kColumnReduction},
 };
 
 struct NoResidents final : ResidentTypes {
@@ -52,20 +75,24 @@ struct NoResidents final : ResidentTypes {
                    const std::function<bool(absl::string_view)>& /*visit*/) const override {}
 };
 
-// Rows of 75 start at every alignment, and rows of 24 suit tensor cores.
+// Rows of 75 start at every alignment. Rows of 24 and of 328 suit tensor cores.
 absl::StatusOr<Inputs> MakeInputs() {
-  const Shape shape = {40, 75};
+  const Shape small = {40, 75};
+  const Shape large = {200, 328};
   std::minstd_rand random;
-  std::vector<double> integers;
-  std::vector<double> fractions;
-  for (int64_t i = 0; i < ElementCount(shape); ++i) {
-    integers.push_back(static_cast<double>(random() % 7) - 3);
-    fractions.push_back(0.5 + std::ldexp(random(), -30));
-  }
+  const auto integer = [&] { return static_cast<double>(random() % 7) - 3; };
+  const auto fraction = [&] { return 0.5 + std::ldexp(random(), -30); };
+  const auto drawn = [](const TensorType& type, const auto& draw) {
+    std::vector<double> values(type.elements());
+    std::ranges::generate(values, draw);
+    return Tensor::FromValues(type, values);
+  };
   Inputs inputs;
-  HP_ASSIGN_OR_RETURN(inputs["a"], Tensor::FromValues({DType::kF16, shape}, integers));
-  HP_ASSIGN_OR_RETURN(inputs["b"], Tensor::FromValues({DType::kBf16, shape}, integers));
-  HP_ASSIGN_OR_RETURN(inputs["x"], Tensor::FromValues({DType::kF32, shape}, fractions));
+  HP_ASSIGN_OR_RETURN(inputs["a"], drawn({DType::kF16, small}, integer));
+  HP_ASSIGN_OR_RETURN(inputs["b"], drawn({DType::kBf16, small}, integer));
+  HP_ASSIGN_OR_RETURN(inputs["x"], drawn({DType::kF32, small}, fraction));
+  HP_ASSIGN_OR_RETURN(inputs["h"], drawn({DType::kF16, large}, integer));
+  HP_ASSIGN_OR_RETURN(inputs["g"], drawn({DType::kBf16, large}, integer));
   HP_ASSIGN_OR_RETURN(inputs["ids"],
                       Tensor::FromValues({DType::kI64, {3}}, std::array{39.0, 0.0, -7.0}));
   return inputs;
@@ -93,12 +120,12 @@ absl::Status Compare(const Tensor& got, const Tensor& want, std::optional<double
   return absl::OkStatus();
 }
 
-absl::Status RunCheck(const Check& check, const Inputs& inputs, Device& gpu, Device& cpu) {
-  HP_ASSIGN_OR_RETURN(const Job job, MakeJob(check.program, inputs));
+absl::Status CompareRuns(const Job& job, std::optional<double> tolerance, Device& gpu,
+                         Device& cpu) {
   HP_ASSIGN_OR_RETURN(const std::vector<Tensor> want, RunToEnd(cpu, job));
   HP_ASSIGN_OR_RETURN(const std::vector<Tensor> got, RunToEnd(gpu, job));
   for (size_t i = 0; i < want.size(); ++i) {
-    HP_RETURN_IF_ERROR(Compare(got[i], want[i], check.tolerance));
+    HP_RETURN_IF_ERROR(Compare(got[i], want[i], tolerance));
   }
   return absl::OkStatus();
 }
@@ -110,15 +137,20 @@ bool Agrees(double got, double want, std::optional<double> tolerance) {
   return std::abs(got - want) <= *tolerance * std::abs(want);
 }
 
-absl::Status SelfCheck(Device& gpu, Device& cpu) {
+absl::Status SelfCheck::Run(Device& gpu, Device& cpu) const {
+  absl::Status status = CompareRuns(job, tolerance, gpu, cpu);
+  if (status.ok()) return status;
+  return {status.code(), absl::StrCat("in ", what, ": ", status.message())};
+}
+
+absl::StatusOr<std::vector<SelfCheck>> MakeSelfChecks() {
   HP_ASSIGN_OR_RETURN(const Inputs inputs, MakeInputs());
+  std::vector<SelfCheck> checks;
   for (const Check& check : kChecks) {
-    const absl::Status status = RunCheck(check, inputs, gpu, cpu);
-    if (!status.ok()) {
-      return {status.code(), absl::StrCat("in ", check.what, ": ", status.message())};
-    }
+    HP_ASSIGN_OR_RETURN(Job job, MakeJob(check.program, inputs));
+    checks.push_back({check.what, check.path, std::move(job), check.tolerance});
   }
-  return absl::OkStatus();
+  return checks;
 }
 
 }  // namespace halfpipe::cuda

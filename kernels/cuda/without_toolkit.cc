@@ -3,7 +3,7 @@
 
 namespace halfpipe {
 
-CudaDevices FindCudaDevices(Device& /*cpu*/) {
+CudaDevices FindCudaDevices(Device& /*cpu*/, const std::string& /*kernel_folder*/) {
   CudaDevices found;
   found.problems.emplace_back(
       "this server was built without CUDA; install the toolkit and configure with "

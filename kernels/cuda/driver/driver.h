@@ -51,14 +51,19 @@
   X(cuModuleUnload)                 \
   X(cuLaunchKernel)
 
-#define HP_NVRTC_FUNCTIONS(X) \
-  X(nvrtcGetErrorString)      \
-  X(nvrtcCreateProgram)       \
-  X(nvrtcCompileProgram)      \
-  X(nvrtcGetProgramLogSize)   \
-  X(nvrtcGetProgramLog)       \
-  X(nvrtcGetCUBINSize)        \
-  X(nvrtcGetCUBIN)            \
+#define HP_NVRTC_FUNCTIONS(X)  \
+  X(nvrtcVersion)              \
+  X(nvrtcGetNumSupportedArchs) \
+  X(nvrtcGetSupportedArchs)    \
+  X(nvrtcGetErrorString)       \
+  X(nvrtcCreateProgram)        \
+  X(nvrtcCompileProgram)       \
+  X(nvrtcGetProgramLogSize)    \
+  X(nvrtcGetProgramLog)        \
+  X(nvrtcGetCUBINSize)         \
+  X(nvrtcGetCUBIN)             \
+  X(nvrtcGetPTXSize)           \
+  X(nvrtcGetPTX)               \
   X(nvrtcDestroyProgram)
 
 #define HP_CUBLAS_FUNCTIONS(X)            \

@@ -2,6 +2,7 @@
 // on a GPU that is too old for the kernel, or on which it failed its self-check.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <initializer_list>
 
@@ -18,6 +19,14 @@ enum class FastPath : uint8_t {
 };
 inline constexpr int kFastPathCount = static_cast<int>(FastPath::kColumnReduction) + 1;
 
+// By FastPath, for logs and flags.
+inline constexpr std::array kFastPathNames = {
+    "warpgroup_product", "tiled_product",   "few_row_product", "flash_attention",
+    "selection",         "tiled_transpose", "column_reduction"};
+static_assert(kFastPathNames.size() == kFastPathCount);
+
+constexpr const char* NameOf(FastPath path) { return kFastPathNames[static_cast<int>(path)]; }
+
 class FastPaths {
  public:
   constexpr FastPaths() = default;
@@ -25,6 +34,7 @@ class FastPaths {
     for (const FastPath path : paths) bits_ |= 1U << static_cast<int>(path);
   }
 
+  static constexpr FastPaths All() { return FromBits((1U << kFastPathCount) - 1); }
   // Those that a GPU has the instructions for. `architecture` is 90 for sm_90.
   static constexpr FastPaths Of(int architecture) {
     using enum FastPath;

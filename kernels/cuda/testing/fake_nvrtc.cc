@@ -103,6 +103,16 @@ fs::path FolderWith(Headers headers, std::string& log) {
   return folder;
 }
 
+nvrtcResult nvrtcVersion(int* major, int* minor) {
+  *major = CUDA_VERSION / 1000;
+  *minor = 0;
+  return NVRTC_SUCCESS;
+}
+
+// With no list, the compiler asks for machine code.
+nvrtcResult nvrtcGetNumSupportedArchs(int* /*count*/) { return NVRTC_ERROR_INTERNAL_ERROR; }
+constexpr auto nvrtcGetSupportedArchs = nvrtcGetNumSupportedArchs;
+
 const char* nvrtcGetErrorString(nvrtcResult /*result*/) { return "NVRTC_ERROR"; }
 
 nvrtcResult nvrtcCreateProgram(nvrtcProgram* program, const char* source, const char* /*name*/,
@@ -162,6 +172,8 @@ constexpr auto nvrtcGetProgramLogSize = GetSize<&Program::log>;
 constexpr auto nvrtcGetProgramLog = Get<&Program::log>;
 constexpr auto nvrtcGetCUBINSize = GetSize<&Program::image>;
 constexpr auto nvrtcGetCUBIN = Get<&Program::image>;
+constexpr auto nvrtcGetPTXSize = nvrtcGetCUBINSize;
+constexpr auto nvrtcGetPTX = nvrtcGetCUBIN;
 
 nvrtcResult nvrtcDestroyProgram(nvrtcProgram* program) {
   delete &Of(*program);
