@@ -1,144 +1,158 @@
-"""The speed goals, beside eager PyTorch."""
+"""Times single programs, by gpu-timer and by eager PyTorch in turn."""
 
-from __future__ import annotations
-
+import contextlib
 import json
-import math
-import statistics
+import subprocess
+import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from statistics import median
+from typing import Any
 
 import torch
-from bundle import Bundle
-from torch.nn import functional
+from agreement import DTYPES, check_close, tolerance
+from bundle import Bundle, CheckFailed, command_for
+from cases import Case, all_cases
+from findings import Findings
 
-REPEATS = 20
-DTYPES = {"f16": torch.float16, "bf16": torch.bfloat16}
-FIRST_CALL_GOAL_MS = 300
-
-
-@dataclass
-class Case:
-    program: str
-    shapes: dict[str, list[int]]
-    peer: Callable[..., torch.Tensor]
-    # As a multiple of PyTorch's speed, and of a copy's bandwidth.
-    goal: float
-    bandwidth_goal: float | None = None
+ROUNDS = 7
+RUNS = 3
+METHOD = f"""Medians of {ROUNDS * RUNS} runs, with resident inputs and outputs. The two sides take \
+turns, {RUNS} runs at a time, so they meet the same temperature and clocks. Times come from CUDA \
+events. On both sides the stream first reads 1 GiB, which empties L2 and hides the first launch. \
+If a call of Halfpipe's waits for the GPU more than once, its whole time on the host's clock \
+counts, and is marked *. Bandwidth counts each input and output once, and is compared with a copy \
+of 1 GiB in the same turns. A sample of each result is checked. The goals are for an H100."""
 
 
-def cases(shrink: int) -> list[Case]:
-    big, small, long = 8192 // shrink, 4096 // shrink, 2**28 // shrink**2
-    return [
-        Case("a @ b", {"a": [big, big], "b": [big, big]}, torch.matmul, 0.95),
-        Case("a @ b", {"a": [small, small], "b": [small, small]}, torch.matmul, 0.95),
-        Case(
-            "gelu(x @ w.T + b)",
-            {"x": [big, small], "w": [small, small], "b": [small]},
-            lambda x, w, b: functional.gelu(functional.linear(x, w, b)),
-            0.9,
-        ),
-        Case(
-            "silu(a) * b + c",
-            {"a": [long], "b": [long], "c": [long]},
-            lambda a, b, c: functional.silu(a) * b + c,
-            1.7,
-            bandwidth_goal=0.85,
-        ),
-    ]
+class Timer:
+    """One gpu-timer for all cases. After a failure the next case starts another."""
+
+    def __init__(self, bundle: Bundle, cases: list[str], off: str) -> None:
+        self._bundle = bundle
+        flags = [f"--cpu={bundle.on_cpu}", f"--off={off}", f"--kernel_cache={bundle.kernel_cache}"]
+        self._command = command_for("gpu-timer", "--driven", *flags, *cases)
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def ask(self, command: str, number: int) -> Any:
+        log = self._bundle.logs / "gpu-timer.log"
+        seconds = self._bundle.seconds(60)
+        if self._process is None:
+            with log.open("a") as file:
+                pipe = subprocess.PIPE
+                self._process = subprocess.Popen(
+                    self._command, stdin=pipe, stdout=pipe, stderr=file
+                )
+        process = self._process
+        assert process.stdin and process.stdout
+        watchdog = threading.Timer(seconds, process.kill)
+        watchdog.start()
+        try:
+            with contextlib.suppress(BrokenPipeError):
+                process.stdin.write(f"{command} {number}\n".encode())
+                process.stdin.flush()
+            if reply := process.stdout.readline():
+                return json.loads(reply)
+            code = process.wait()
+        finally:
+            watchdog.cancel()
+        self._process = None
+        raise CheckFailed(f"gpu-timer exited with {code}:\n{log.read_text()[-1500:]}")
+
+    def close(self) -> None:
+        if self._process is not None:
+            self._process.kill()
+            self._process.wait()
 
 
-def noise(dtype: str, shape: list[int], seed: int) -> str:
-    """Evenly spread from -1 to 1. Plainer data would draw less power and run at a higher clock."""
-    i = f"reshape(arange({math.prod(shape)}), {shape})"
-    return f"{dtype}(i32({i} * ({i} * 1103515245 + {2654435761 * (2 * seed + 1)})) / 2 ** 31)"
+class TorchTimer:
+    """Gives PyTorch the sequence that gpu-timer gives Halfpipe: a call, a flush, a timed call."""
 
+    def __init__(self, bundle: Bundle) -> None:
+        self._on_cpu = bundle.on_cpu
+        self._zeros = torch.zeros(2**18 if bundle.on_cpu else 2**28, device=bundle.device)
+        self._source = torch.rand_like(self._zeros)
+        self._target = torch.empty_like(self._zeros)
 
-def time_halfpipe(
-    bundle: Bundle, program: str, dtype: str, shapes: dict[str, list[int]]
-) -> dict[str, float]:
-    inputs = [f"{name}={noise(dtype, shapes[name], seed)}" for seed, name in enumerate(shapes)]
-    output = bundle.run(
-        "gpu-timer",
-        f"--program={program}",
-        f"--inputs={';'.join(inputs)}",
-        f"--cpu={bundle.device == 'cpu'}",
-        f"--server={bundle.address}",
-        f"--repeats={REPEATS}",
-    )
-    return json.loads(output.splitlines()[-1])
-
-
-def time_once(device: str, work: Callable[..., object], *arguments: torch.Tensor) -> float:
-    # On a GPU this keeps the stream busy, so that Python's own time stays outside the events.
-    work(*arguments)
-    if device == "cpu":
-        begin = time.perf_counter()
+    def milliseconds(self, work: Callable[..., object], *arguments: torch.Tensor) -> float:
         work(*arguments)
-        return (time.perf_counter() - begin) * 1e3
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    start.record()
-    work(*arguments)
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end)
+        if self._on_cpu:
+            begin = time.perf_counter()
+            work(*arguments)
+            return (time.perf_counter() - begin) * 1e3
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda.synchronize()
+        self._zeros.sum()
+        start.record()
+        work(*arguments)
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end))
+
+    def copy_bytes_per_millisecond(self) -> float:
+        moved = 2 * int(self._source.nbytes)
+        return moved / self.milliseconds(torch.Tensor.copy_, self._target, self._source)
 
 
-def time_torch(device: str, work: Callable[..., object], *arguments: torch.Tensor) -> float:
-    return statistics.median(time_once(device, work, *arguments) for _ in range(REPEATS))
-
-
-def judged(bundle: Bundle, value: float, goal: float) -> str:
-    if bundle.device == "cpu":
-        return f"{value:.2f}"
-    return f"{value:.2f} (goal {goal}: {'met' if value >= goal else 'missed'})"
-
-
-def measure(bundle: Bundle, case: Case, dtype: str) -> list[str]:
-    ours = time_halfpipe(bundle, case.program, dtype, case.shapes)
-    tensors = [
-        torch.empty(shape, dtype=DTYPES[dtype], device=bundle.device).uniform_(-1, 1)
-        for shape in case.shapes.values()
+def run_benchmark(bundle: Bundle, findings: Findings, off: str) -> None:
+    chosen = [
+        (case, dtype)
+        for case in all_cases(shrink=64 if bundle.on_cpu else 1)
+        for dtype in DTYPES
+        if bundle.wants(f"{case.name}.{dtype}")
     ]
-    theirs = time_torch(bundle.device, case.peer, *tensors)
-    bandwidth = ""
-    if case.bandwidth_goal:
-        # A copy moves two tensors, and the program its inputs and one output.
-        copy = time_torch(bundle.device, torch.Tensor.copy_, *tensors[:2])
-        share = (len(tensors) + 1) / 2 * copy / ours["device_ms"]
-        bandwidth = judged(bundle, share, case.bandwidth_goal)
-    return [
-        f"`{case.program}`",
-        f"{dtype}{next(iter(case.shapes.values()))}",
-        *(f"{ms:.3f}" for ms in [ours["device_ms"], ours["rpc_ms"], theirs]),
-        judged(bundle, theirs / ours["device_ms"], case.goal),
-        bandwidth,
-    ]
+    if not chosen:
+        return
+    if bundle.on_cpu:
+        torch.set_num_threads(1)  # as many as gpu-timer uses
+    timer = Timer(bundle, [case.for_timer(dtype) for case, dtype in chosen], off)
+    torch_timer = TorchTimer(bundle)
+    all_copies: list[float] = []
+
+    def measure(index: int, case: Case, dtype: str, cells: list[str]) -> None:
+        cells += [f"`{case.program}`", ", ".join(map(str, unique(case.shapes)))]
+        samples = timer.ask("open", index)
+        inputs = case.inputs(dtype, bundle.device)
+        want = case.peer(*inputs)
+        device_ms, call_ms, torch_ms, copies = [], [], [], []
+        for _ in range(ROUNDS):
+            times = timer.ask("time", RUNS)
+            device_ms += times["device_ms"]
+            call_ms += times["call_ms"]
+            torch_ms += [torch_timer.milliseconds(case.peer, *inputs) for _ in range(RUNS)]
+            if case.memory_bound:
+                copies.append(torch_timer.copy_bytes_per_millisecond())
+        all_copies.extend(copies)
+
+        mark = "*" if times["intervals"] > 1 else ""
+        ours = max(median(device_ms), median(call_ms)) if mark else median(device_ms)
+        cells += [f"{ours:.4f}{mark}", f"{median(call_ms):.4f}", f"{median(torch_ms):.4f}"]
+        cells.append(findings.judged(median(torch_ms) / ours, case.goal))
+        if case.memory_bound:
+            moved = sum(tensor.nbytes for tensor in [*inputs, want])
+            cells.append(findings.judged(moved / ours / median(copies), case.bandwidth_goal))
+
+        outputs = [torch.tensor(sample["values"], dtype=torch.float64) for sample in samples]
+        sampled = want.flatten()[:: samples[0]["stride"]]
+        check_close("the sample of the result", outputs[0], sampled, tolerance(dtype))
+        if case.check:
+            case.check(outputs, *inputs)
+
+    findings.say("These small CPU runs only prove the benchmark." if bundle.on_cpu else METHOD)
+    if off != "none":
+        findings.say(f"Switched off: {off}.")
+    findings.table(
+        *("Case", "Program", "Inputs", "Halfpipe, ms", "Its whole call, ms", "PyTorch, ms"),
+        *("Speed over PyTorch's", "Bandwidth over a copy's"),
+    )
+    with contextlib.closing(timer):
+        for index, (case, dtype) in enumerate(chosen):
+            with findings.row(f"{case.name}.{dtype}") as cells:
+                measure(index, case, dtype, cells)
+                torch.cuda.empty_cache()
+    if all_copies:
+        findings.say(f"The copy read and wrote {median(all_copies) / 1e6:.0f} GB/s in all.")
 
 
-def run_benchmark(bundle: Bundle) -> str:
-    on_cpu = bundle.device == "cpu"
-    torch.set_num_threads(1)  # as many as gpu-timer uses on the CPU
-    heading = ["Work", "First input", "Device, ms", "RPC, ms", "PyTorch, ms"]
-    heading += ["Speed over PyTorch's", "Bandwidth over a copy's"]
-    rows = [heading, ["---"] * len(heading)]
-    with bundle.server():
-        shapes = {"a": [2**20], "b": [2**20]}
-        first = time_halfpipe(bundle, "tanh(a) * b - a / 3", "f16", shapes)["first_rpc_ms"]
-        for case in cases(shrink=64 if on_cpu else 1):
-            rows += [measure(bundle, case, dtype) for dtype in DTYPES]
-    verdict = "met" if first < FIRST_CALL_GOAL_MS else "missed"
-    goal = "" if on_cpu else f" (goal {FIRST_CALL_GOAL_MS}: {verdict})"
-    method = (
-        "These small CPU runs only prove the benchmark."
-        if on_cpu
-        else "Device and PyTorch times come from CUDA events. The goals are for an H100."
-    )
-    return "\n".join(
-        [
-            f"Medians of {REPEATS} runs, with resident inputs and outputs. {method}\n",
-            *(f"| {' | '.join(row)} |" for row in rows),
-            f"\nFirst call of a new program: {first:.0f} ms{goal}.",
-        ]
-    )
+def unique(shapes: dict[str, list[int]]) -> list[list[int]]:
+    return [list(shape) for shape in dict.fromkeys(map(tuple, shapes.values()))]

@@ -1,81 +1,112 @@
 """Runs the bundle's programs on the bundle's own libraries."""
 
 import contextlib
+import fnmatch
+import importlib.util
 import os
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-import torch
-
 FOLDER = Path(__file__).resolve().parent
+# Leaves some of 8 minutes for what is under way, and for writing the report.
+MOST_SECONDS = 450
 
 
 class CheckFailed(Exception):
     pass
 
 
+def command_for(program: str, *arguments: str) -> list[str]:
+    # PyTorch's packages may hold the machine's only NVRTC and cuBLASLt.
+    torch = importlib.util.find_spec("torch")
+    wheels = Path(torch.origin).parents[1].glob("nvidia/*/lib") if torch and torch.origin else []
+    system = os.environ.get("LD_LIBRARY_PATH", "").split(":")
+    folders = [FOLDER / "lib", *system, *sorted(wheels), "/usr/local/cuda/lib64"]
+    libraries = ":".join(str(folder) for folder in folders if folder)
+    loader = str(FOLDER / "lib" / "ld-linux-x86-64.so.2")
+    return [loader, "--library-path", libraries, str(FOLDER / "bin" / program), *arguments]
+
+
 class Bundle:
-    def __init__(self, device: str, logs: Path) -> None:
+    """`scratch` is an empty folder. `cases` are shell patterns that pick benchmark cases."""
+
+    def __init__(self, device: str, logs: Path, scratch: Path, cases: list[str]) -> None:
         self.device = device
         self.logs = logs
-        self.address = ""
-        # PyTorch's packages may hold the machine's only NVRTC and cuBLASLt.
-        wheels = sorted(Path(torch.__file__).parents[1].glob("nvidia/*/lib"))
-        system = os.environ.get("LD_LIBRARY_PATH", "").split(":")
-        folders = [FOLDER / "lib", *system, *wheels, "/usr/local/cuda/lib64"]
-        self._library_path = ":".join(str(folder) for folder in folders if folder)
+        self.scratch = scratch
+        self.kernel_cache = scratch / "kernels"
+        self._cases = cases
+        self._deadline = time.monotonic() + MOST_SECONDS
 
-    def command(self, program: str, *arguments: str) -> list[str]:
-        loader = str(FOLDER / "lib" / "ld-linux-x86-64.so.2")
-        path = str(FOLDER / "bin" / program)
-        return [loader, "--library-path", self._library_path, path, *arguments]
+    @property
+    def on_cpu(self) -> bool:
+        return self.device == "cpu"
 
-    def run(self, program: str, *arguments: str, seconds: int = 30) -> str:
-        """Returns what the program printed, which also goes to its log."""
-        log = self.logs / f"{program}.log"
-        with log.open("a+") as file:
-            start = file.tell()
+    def wants(self, case: str) -> bool:
+        """A case is named as in gelu_large.f16, and a pattern may leave out the type."""
+        names = case, case.partition(".")[0]
+        return any(fnmatch.filter(names, pattern) for pattern in self._cases)
+
+    def seconds(self, most: float) -> float:
+        """A time limit that also keeps the whole report within its own."""
+        left = self._deadline - time.monotonic()
+        if left <= 0:
+            raise CheckFailed(f"the report has used up its {MOST_SECONDS} s")
+        return min(most, left)
+
+    def run(
+        self, program: str, *arguments: str, seconds: int = 30, env: Mapping[str, str] | None = None
+    ) -> tuple[str, str]:
+        """Returns what the program printed, which also goes to its log, and how it failed."""
+        with tempfile.TemporaryFile("w+", errors="replace") as file:
             try:
                 code = subprocess.run(
-                    self.command(program, *arguments),
+                    command_for(program, *arguments),
                     stdout=file,
                     stderr=file,
-                    timeout=seconds,
-                    env={**os.environ, "HALFPIPE_DEVICE": self.device},
+                    timeout=self.seconds(seconds),
+                    env={**os.environ, **(env or {})},
                 ).returncode
-                outcome = f"exited with {code}" if code else ""
-            except subprocess.TimeoutExpired:
-                outcome = f"did not end in {seconds} s"
-            file.seek(start)
+                failure = f"exited with {code}" if code else ""
+            except subprocess.TimeoutExpired as error:
+                failure = f"did not end in {error.timeout:.0f} s"
+            file.seek(0)
             output = file.read()
-        if outcome:
-            raise CheckFailed(f"{program} {outcome}:\n{output[-3000:]}")
+        with (self.logs / f"{program}.log").open("a") as log:
+            log.write(output)
+        return output, failure
+
+    def cli(self, address: str, *arguments: str) -> str:
+        output, failure = self.run("halfpipe", *arguments, f"--server={address}", seconds=60)
+        if failure:
+            raise CheckFailed(f"halfpipe {failure}:\n{output[-3000:]}")
         return output
 
-    def cli(self, *arguments: str) -> str:
-        return self.run("halfpipe", *arguments, f"--server={self.address}")
-
     @contextlib.contextmanager
-    def server(self) -> Iterator[None]:
+    def server(self, *flags: str, env: Mapping[str, str] | None = None) -> Iterator[str]:
+        """Yields the address of a server that is ready."""
         log = self.logs / "halfpipe-server.log"
         with tempfile.TemporaryDirectory() as folder, log.open("a") as file:
             socket = Path(folder, "socket")
-            self.address = f"unix:{socket}"
-            flags = [f"--listen={self.address}", f"--device={self.device}"]
-            process = subprocess.Popen(
-                self.command("halfpipe-server", *flags), stdout=file, stderr=file
+            address = f"unix:{socket}"
+            usual = [f"--listen={address}", f"--device={self.device}"]
+            command = command_for(
+                "halfpipe-server", *usual, f"--kernel_cache={self.kernel_cache}", *flags
             )
+            deadline = time.monotonic() + self.seconds(60)
+            process = subprocess.Popen(
+                command, stdout=file, stderr=file, env={**os.environ, **(env or {})}
+            )
+            health = command_for("halfpipe", "health", f"--server={address}", "--retry_for=0s")
             try:
-                deadline = time.monotonic() + 40
-                while not socket.exists():
+                while not socket.exists() or subprocess.run(health, capture_output=True).returncode:
                     if process.poll() is not None or time.monotonic() > deadline:
                         raise CheckFailed(f"the server did not start:\n{log.read_text()[-3000:]}")
-                    time.sleep(0.1)
-                self.cli("health", "--retry_for=25s")
-                yield
+                    time.sleep(0.05)
+                yield address
                 process.terminate()
                 if process.wait(25) != 0:
                     raise CheckFailed(f"on SIGTERM the server exited with {process.returncode}")

@@ -2,68 +2,111 @@
 """Proves Halfpipe on this machine's GPUs and writes report.md. Exits with 0 if all checks pass."""
 
 import argparse
+import contextlib
+import importlib
+import os
 import platform
 import sys
+import tempfile
+import threading
 import time
-import traceback
 from pathlib import Path
 
-import torch
-from benchmark import run_benchmark
-from bundle import FOLDER, Bundle, CheckFailed
-from service_check import check_service
+from bundle import FOLDER, Bundle
+from findings import Findings
 
-
-def run_suite(bundle: Bundle, tests: str, seconds: int) -> str:
-    output = bundle.run("gpu-suite", f"--gtest_filter={tests}", seconds=seconds)
-    passed = output.count("[       OK ]")
-    if passed == 0:
-        raise CheckFailed(f"no test matches {tests}")
-    return f"{passed} tests passed."
-
-
-CHECKS = {
-    "Device and kernel suites": lambda bundle: run_suite(bundle, "-*.Functions*", 240),
-    "Functions": lambda bundle: run_suite(bundle, "*.Functions*", 90),
-    "Server and client": check_service,
-    "Benchmark": run_benchmark,
+# Each part's title, module and function. A module is imported only for its own part, so that a
+# missing Python package fails no other.
+PARTS = {
+    "suites": ("Device and kernel suites", "suites", "run_suites"),
+    "service": ("Server and client", "service_check", "check_service"),
+    "programs": ("Single programs", "benchmark", "run_benchmark"),
+    "models": ("Models", "models", "run_models"),
+    "first_call": ("The first call", "first_call", "run_first_calls"),
 }
+BENCHMARKS = ["programs", "models", "first_call"]
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--device", choices=["cuda", "cpu"], default="cuda")
+    add("--out", type=Path, default=Path("gpu-report"), help="a folder to write")
+    add("--parts", nargs="+", choices=PARTS, help="by default all, or with --cases the benchmarks")
+    add("--cases", nargs="+", help="rows of the benchmarks, such as minilm, one_row.f16 or 'gelu*'")
+    add("--tests", default="*", help="a --gtest_filter for the suites")
+    add("--off", default="none", help="fast paths to switch off for the single programs, as A,B")
+    options = parser.parse_args()
+    options.parts = options.parts or (BENCHMARKS if options.cases else list(PARTS))
+    return options
+
+
+def preload(modules: list[str]) -> None:
+    """Importing PyTorch and transformers takes seconds, which can pass while the suites run."""
+    for module in modules:
+        with contextlib.suppress(Exception):  # Its own part will report that.
+            importlib.import_module(module)
+
+
+def describe_machine(bundle: Bundle) -> str:
+    facts = [platform.platform(), f"{len(os.sched_getaffinity(0))} cores"]
+    if torch := sys.modules.get("torch"):
+        facts.append(f"PyTorch {torch.__version__}")
+        if not bundle.on_cpu and torch.cuda.is_initialized():
+            facts.append(torch.cuda.get_device_name())
+    if transformers := sys.modules.get("transformers"):
+        facts.append(f"transformers {transformers.__version__}")
+    return ", ".join(facts) + "."
+
+
+def write_report(bundle: Bundle, options: argparse.Namespace) -> bool:
+    """Returns whether every check passed."""
+    version = (FOLDER / "version").read_text().strip()
+    report = options.out / "report.md"
+    sections: list[str] = []
+    failed = []
+
+    def write(verdict: str) -> None:
+        heading = f"# Halfpipe {version} with --device={bundle.device}"
+        report.write_text("\n\n".join([heading, describe_machine(bundle), *sections, verdict, ""]))
+
+    parts = [part for part in PARTS if part in options.parts]
+    loader = threading.Thread(target=preload, args=[[PARTS[part][1] for part in parts]])
+    loader.start()
+    begin = time.monotonic()
+    for part in parts:
+        title, module, function = PARTS[part]
+        print(f"\n## {title}", flush=True)
+        start = time.monotonic()
+        if part != "suites":
+            loader.join()
+        findings = Findings(bundle)
+        arguments = {"suites": [options.tests], "programs": [options.off]}.get(part, [])
+        with findings.attempt(title):
+            getattr(importlib.import_module(module), function)(bundle, findings, *arguments)
+        loader.join()
+        if findings.failures:
+            failed.append(title)
+        if text := findings.text():
+            outcome = "FAILED" if findings.failures else "passed"
+            sections += [f"## {title}: {outcome} in {time.monotonic() - start:.0f} s", text]
+            print(f"\n{sections[-2]}", flush=True)
+        # A run that is cut short still leaves what it found.
+        write("Not finished.")
+    if not sections:
+        failed.append("no case matches --cases")
+    verdict = f"FAILED: {', '.join(failed)}." if failed else "Every check passed."
+    write(verdict)
+    print(f"\n{verdict} It took {time.monotonic() - begin:.0f} s. See {report}.")
+    return not failed
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    parser.add_argument("--out", type=Path, default=Path("gpu-report"), help="a folder to write")
-    options = parser.parse_args()
+    options = parse_options()
     options.out.mkdir(parents=True, exist_ok=True)
-    bundle = Bundle(options.device, options.out)
-
-    sees_gpu = options.device == "cuda" and torch.cuda.is_available()
-    hardware = torch.cuda.get_device_name() if sees_gpu else "no GPU"
-    version = (FOLDER / "version").read_text().strip()
-    parts = [
-        f"# Halfpipe {version} with --device={options.device}",
-        f"{platform.platform()}, {hardware}, PyTorch {torch.__version__}.",
-    ]
-    report = options.out / "report.md"
-    failed = []
-    for title, check in CHECKS.items():
-        start = time.monotonic()
-        try:
-            text = check(bundle)
-        except Exception as error:  # One failure must not cost the other checks their turn.
-            failed.append(title)
-            cause = str(error) if isinstance(error, CheckFailed) else traceback.format_exc()
-            text = f"```\n{cause.strip()}\n```"
-        outcome = "FAILED" if title in failed else "passed"
-        parts += [f"## {title}: {outcome} in {time.monotonic() - start:.0f} s", text]
-        print(*parts[-2:], sep="\n\n", end="\n\n", flush=True)
-        # A run that is cut short still leaves what it found.
-        report.write_text("\n\n".join([*parts, "Not finished.\n"]))
-    verdict = f"FAILED: {', '.join(failed)}." if failed else "Every check passed."
-    report.write_text("\n\n".join([*parts, verdict + "\n"]))
-    print(f"{verdict} See {report}.")
-    return 1 if failed else 0
+    with tempfile.TemporaryDirectory() as scratch:
+        bundle = Bundle(options.device, options.out, Path(scratch), options.cases or ["*"])
+        return 0 if write_report(bundle, options) else 1
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """A real server under the command-line client, compared with PyTorch on the CPU."""
 
+import functools
 import re
 import tempfile
 from pathlib import Path
@@ -7,10 +8,11 @@ from pathlib import Path
 import numpy as np
 import torch
 from bundle import Bundle, CheckFailed
+from findings import Findings
 from torch.nn import functional
 
 
-def check_service(bundle: Bundle) -> str:
+def check_service(bundle: Bundle, findings: Findings) -> None:
     torch.manual_seed(1)
     # More rows than one band or one message holds.
     x, w, b = (torch.randn(shape).half().float() for shape in [(9000, 512), (1024, 512), (1024,)])
@@ -24,14 +26,15 @@ def check_service(bundle: Bundle) -> str:
         "scores, places = topk(f32(w[:4] @ x.T), 10); return scores": (w[:4] @ x.T).topk(10)[0],
     }
 
-    with tempfile.TemporaryDirectory() as name, bundle.server():
+    with tempfile.TemporaryDirectory() as name, bundle.server() as address:
+        cli = functools.partial(bundle.cli, address)
         folder = Path(name)
         np.save(folder / "ids.npy", ids.numpy())
         for key, tensor in {"x": x, "w": w, "b": b}.items():
             np.save(folder / f"{key}.npy", tensor.half().numpy())
         for key in "wb":
-            bundle.cli("put", key, f"{folder}/{key}.npy")
-        bundle.cli("run", "y = gelu(x @ w.T + b)", f"x={folder}/x.npy", "--store=y=y")
+            cli("put", key, f"{folder}/{key}.npy")
+        cli("run", "y = gelu(x @ w.T + b)", f"x={folder}/x.npy", "--store=y=y")
 
         def expect(what: str, want: torch.Tensor) -> None:
             got = np.load(folder / "out.npy").astype(np.float32)
@@ -42,11 +45,12 @@ def check_service(bundle: Bundle) -> str:
         for program, want in cases.items():
             used = [key for key in ["x", "ids"] if key in re.findall(r"\w+", program)]
             inputs = [f"{key}={folder}/{key}.npy" for key in used]
-            stats = bundle.cli("run", program, *inputs, out, "--stats")
-            if bundle.device not in stats:
-                raise CheckFailed(f"{program} did not run on {bundle.device}: {stats}")
-            expect(program, want)
-        bundle.cli("get", "y", out)
+            with findings.attempt(program):
+                stats = cli("run", program, *inputs, out, "--stats")
+                if bundle.device not in stats:
+                    raise CheckFailed(f"it did not run on {bundle.device}: {stats}")
+                expect(program, want)
+        cli("get", "y", out)
         expect("the stored result", y)
-        info = bundle.cli("info").strip()
-    return f"{len(cases)} programs and a stored result agree with PyTorch.\n\n```\n{info}\n```"
+        findings.say(f"Compared {len(cases)} programs and a stored result with PyTorch.")
+        findings.say(f"```\n{cli('info').strip()}\n```")

@@ -1,5 +1,5 @@
 // The device and kernel suites on each of the machine's GPUs, or with HALFPIPE_DEVICE=cpu on the
-// CPU.
+// CPU. HALFPIPE_KERNEL_CACHE names a folder through which processes share compiled kernels.
 #include <cstdlib>
 #include <iostream>
 #include <memory>
@@ -34,20 +34,30 @@ std::unique_ptr<Device> OpenCpu(const Tuning& /*tuning*/ = {}) {
   std::exit(EXIT_FAILURE);
 }
 
+std::string Variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? value : "";
+}
+
+bool IsOnCpu() { return Variable("HALFPIPE_DEVICE") == "cpu"; }
+
+// It skips the self-check, so that the suites show what is wrong with a kernel that fails it.
 std::vector<KernelSuiteOptions> FindDevices() {
-  const char* wanted = std::getenv("HALFPIPE_DEVICE");
-  if (wanted != nullptr && absl::string_view(wanted) == "cpu") {
-    return {{"cpu", OpenCpu, kRandomPrograms, kAccuracySeeds}};
-  }
+  if (IsOnCpu()) return {{"cpu", OpenCpu, kRandomPrograms, kAccuracySeeds}};
   const absl::StatusOr<Driver> driver = LoadSystemDriver();
   if (!driver.ok()) Refuse(driver.status().message());
-  // While these live, so do the contexts, which are slow to create.
-  static const auto* const checked = new CudaDevices(OpenCheckedDevices(*driver, *OpenCpu()));
-  if (!checked->problems.empty()) Refuse(checked->problems.front());
+  int count = 0;
+  if (driver->cuDeviceGetCount(&count) != CUDA_SUCCESS) Refuse("the driver cannot count its GPUs");
 
-  const auto compiler = std::make_shared<Compiler>(*driver, Tuning().kernel_cache_bytes);
+  const auto compiler = std::make_shared<Compiler>(*driver, Tuning().kernel_cache_bytes,
+                                                   KernelFolder(Variable("HALFPIPE_KERNEL_CACHE")));
   std::vector<KernelSuiteOptions> devices;
-  for (int ordinal = 0; ordinal < std::ssize(checked->devices); ++ordinal) {
+  for (int ordinal = 0; ordinal < count; ++ordinal) {
+    // This is never closed, and so keeps the context, which is slow to create.
+    static auto* const kept = new std::vector<std::unique_ptr<Device>>;
+    auto device = OpenGpuDevice(*driver, ordinal, compiler);
+    if (!device.ok()) Refuse(device.status().message());
+    kept->push_back(*std::move(device));
     const auto open = [driver, ordinal, compiler](const Tuning& tuning) {
       return OpenGpuDevice(*driver, ordinal, compiler, tuning).value();
     };
@@ -67,6 +77,13 @@ std::vector<DeviceUnderTest> DevicesUnderTest() {
     devices.push_back({device.name, [&device] { return device.open({}); }, kRandomPrograms});
   }
   return devices;
+}
+
+TEST(StartUpTest, EveryKernelPassesItsSelfCheck) {
+  if (IsOnCpu()) GTEST_SKIP() << "there is no GPU to check";
+  const CudaDevices found = FindCudaDevices(*OpenCpu(), Variable("HALFPIPE_KERNEL_CACHE"));
+  EXPECT_EQ(found.problems, std::vector<std::string>());
+  EXPECT_EQ(found.warnings, std::vector<std::string>());
 }
 
 // Sizes that the fake and the interpreter cannot afford.

@@ -1,112 +1,330 @@
-// Times one program with resident inputs and outputs: on a device in this process, and as a whole
-// RPC to a server. Prints the medians as JSON.
+// Times programs on cuda:0 with resident inputs and outputs, and with no server in the way.
+//
+//   gpu-timer --off=none/tiled_product 'x @ w.T with x=f16[64, 4096]; w=f16[4096, 4096]' ...
+//
+// It prints the medians of each case, and how far each variant's results are from the first's.
+// With --driven it answers commands instead, each with one line of JSON, for benchmark.py:
+//
+//   open INDEX   makes that case's inputs, and prints a sample of each output
+//   time COUNT   prints the times of so many runs
 #include <algorithm>
+#include <array>
 #include <chrono>
+#include <cmath>
 #include <cstdlib>
+#include <fstream>
 #include <iostream>
-#include <map>
 #include <memory>
+#include <optional>
 #include <string>
+#include <thread>
+#include <utility>
 #include <vector>
 
 #include "absl/flags/flag.h"
 #include "absl/flags/parse.h"
-#include "absl/functional/function_ref.h"
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
-#include "halfpipe/client.h"
+#include "bench/gpu/timer_case.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/cpu/cpu_device.h"
+#include "kernels/cuda/codegen/kernel_source.h"
+#include "kernels/cuda/driver/gpu.h"
 #include "kernels/cuda/gpu_device.h"
+#include "kernels/cuda/lowering.h"
 #include "kernels/cuda/testing/event_timer.h"
-#include "kernels/cuda/testing/programs.h"
 
-ABSL_FLAG(std::string, program, "", "An expression over the inputs.");
-ABSL_FLAG(std::string, inputs, "", "NAME=EXPRESSION;...: what the device makes beforehand.");
+ABSL_FLAG(std::string, cases, "", "A file of more cases, one a line. # starts a comment line.");
+ABSL_FLAG(std::string, off, "none",
+          "The variants to time in turn, separated by /. Each lists, with commas, what it switches "
+          "off: none, all, or the names of fast paths.");
+ABSL_FLAG(int, repeats, 30, "Timed runs of each variant.");
+ABSL_FLAG(bool, cold, true, "Empty L2 before each timed run, which also hides the first launch.");
+ABSL_FLAG(std::string, kernel_cache, "", "A folder that keeps compiled kernels.");
 ABSL_FLAG(bool, cpu, false, "Use one CPU thread and the host's clock, not cuda:0 and its events.");
-ABSL_FLAG(std::string, server, "127.0.0.1:50051", "The server's address.");
-ABSL_FLAG(int, repeats, 20, "Timed runs, which follow three that are not.");
+ABSL_FLAG(bool, driven, false, "Take commands from standard input, for the first variant.");
 
 namespace halfpipe::cuda {
 namespace {
 
-using Expressions = std::map<std::string, std::string>;
-using Seconds = absl::StatusOr<double>;
+using absl::GetFlag;
 
-Seconds Clocked(absl::FunctionRef<absl::Status()> work) {
-  const auto start = std::chrono::steady_clock::now();
-  HP_RETURN_IF_ERROR(work());
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+absl::StatusOr<Tuning> TuningWithout(absl::string_view names) {
+  Tuning tuning;
+  for (const absl::string_view name : absl::StrSplit(names, ',', absl::SkipEmpty())) {
+    const auto path = std::ranges::find(kFastPathNames, name) - kFastPathNames.begin();
+    if (path < kFastPathCount) {
+      tuning.switched_off = tuning.switched_off.With({static_cast<FastPath>(path)});
+    } else if (name == "all") {
+      tuning.switched_off = FastPaths::All();
+    } else if (name != "none") {
+      return absl::InvalidArgumentError(
+          absl::StrCat(name, " is none of the fast paths: ", absl::StrJoin(kFastPathNames, ", ")));
+    }
+  }
+  return tuning;
 }
 
-Seconds Median(absl::FunctionRef<Seconds()> run) {
-  constexpr int kWarmUps = 3;
-  std::vector<double> times(kWarmUps + std::max(absl::GetFlag(FLAGS_repeats), 1));
-  for (double& time : times) {
-    HP_ASSIGN_OR_RETURN(time, run());
+// Reads 1 GiB of zeros. That leaves no operand in L2, and no dirty line to write back. It also
+// keeps the GPU busy while the host queues the work behind it.
+class CacheFlusher {
+ public:
+  static absl::StatusOr<CacheFlusher> Create(Gpu& gpu) {
+    const std::string source = absl::StrCat(
+        "struct alignas(16) Pair { long long a, b; };\n"
+        "extern \"C\" __global__ void ",
+        kKernelName,
+        "(Pair* zeros) {\n"
+        "  const Pair pair = zeros[blockIdx.x * blockDim.x + threadIdx.x];\n"
+        "  if (pair.a != pair.b) zeros->a = 0;  // Never, but the load must stay.\n"
+        "}\n");
+    CacheFlusher flusher;
+    HP_ASSIGN_OR_RETURN(flusher.kernel_, gpu.KernelFor(source));
+    HP_ASSIGN_OR_RETURN(flusher.zeros_, gpu.context().Allocate(kBytes));
+    HP_RETURN_IF_ERROR(
+        gpu.WithStream([&](Stream& stream) { return stream.Clear(flusher.zeros_); }));
+    return flusher;
   }
-  times.erase(times.begin(), times.begin() + kWarmUps);
-  std::ranges::sort(times);
-  return times[times.size() / 2];
+
+  absl::Status Enqueue(const Driver& driver, CUstream stream) const {
+    constexpr int kThreads = 256;
+    Word address = zeros_.address();
+    std::array<void*, 1> parameters = {&address};
+    return ToStatus(driver,
+                    driver.cuLaunchKernel(kernel_->function(), kBytes / 16 / kThreads, 1, 1,
+                                          kThreads, 1, 1, 0, stream, parameters.data(), nullptr),
+                    "emptying L2");
+  }
+
+ private:
+  static constexpr int64_t kBytes = 1024 * kMiB;
+
+  std::shared_ptr<const Kernel> kernel_;
+  DeviceMemory zeros_;
+};
+
+struct Times {
+  // By CUDA events: from the first kernel after each wait until the next wait.
+  std::vector<double> device_ms;
+  // By the host's clock: whole calls, with L2 left as it was.
+  std::vector<double> call_ms;
+  // How many such intervals a call has.
+  int intervals = 0;
+};
+
+// The devices of all variants. They share one context and one compiler.
+class Bench {
+ public:
+  absl::Status Open(const std::vector<std::string>& variants, const std::vector<TimerCase>& cases) {
+    std::vector<Tuning> tunings;
+    for (const std::string& variant : variants) {
+      HP_ASSIGN_OR_RETURN(tunings.emplace_back(), TuningWithout(variant));
+      if (GetFlag(FLAGS_cpu)) devices_.push_back(MakeCpuDevice(1));
+    }
+    if (GetFlag(FLAGS_cpu)) return absl::OkStatus();
+
+    HP_ASSIGN_OR_RETURN(const Driver driver, LoadSystemDriver());
+    Tuning own;
+    own.compile_threads = std::max(static_cast<int>(std::thread::hardware_concurrency()), 1);
+    const auto compiler = std::make_shared<Compiler>(driver, own.kernel_cache_bytes,
+                                                     KernelFolder(GetFlag(FLAGS_kernel_cache)));
+    HP_ASSIGN_OR_RETURN(gpu_, Gpu::Open(driver, 0, compiler, own));
+    HP_ASSIGN_OR_RETURN(flusher_, CacheFlusher::Create(*gpu_));
+    const Driver timed = WithEventTimer(driver, [this](CUstream stream) {
+      ++intervals_;
+      if (std::exchange(must_flush_, false)) {
+        flushed_.Update(flusher_.Enqueue(gpu_->context().driver(), stream));
+      }
+    });
+    for (const Tuning& tuning : tunings) {
+      HP_ASSIGN_OR_RETURN(devices_.emplace_back(), OpenGpuDevice(timed, 0, compiler, tuning));
+    }
+    CompileSideBySide(tunings, cases);
+    return absl::OkStatus();
+  }
+
+  Device& device(size_t variant) const { return *devices_[variant]; }
+
+  // Adds `count` runs to `times`.
+  absl::Status Time(Device& device, const Job& job, int count, Times& times) {
+    for (int i = 0; i < count; ++i) {
+      intervals_ = 0;
+      const auto start = std::chrono::steady_clock::now();
+      HP_RETURN_IF_ERROR(RunAndKeepAll(device, job).status());
+      const std::chrono::duration<double, std::milli> call =
+          std::chrono::steady_clock::now() - start;
+      times.call_ms.push_back(call.count());
+      times.intervals = intervals_;
+      if (gpu_ == nullptr) {
+        times.device_ms.push_back(call.count());
+        continue;
+      }
+      HP_RETURN_IF_ERROR(TakeTimedSeconds().status());
+      must_flush_ = GetFlag(FLAGS_cold);
+      HP_RETURN_IF_ERROR(RunAndKeepAll(device, job).status());
+      HP_ASSIGN_OR_RETURN(const double seconds, TakeTimedSeconds());
+      times.device_ms.push_back(seconds * 1e3);
+    }
+    return flushed_;
+  }
+
+ private:
+  // A kernel that does not compile is left for its own case to report.
+  void CompileSideBySide(const std::vector<Tuning>& tunings, const std::vector<TimerCase>& cases) {
+    std::vector<std::shared_ptr<const KernelLoader::Request>> requests;
+    for (const TimerCase& timed : cases) {
+      for (const Plan* plan : timed.plans()) {
+        for (const Tuning& tuning : tunings) {
+          const auto lowered = Lower(*plan, gpu_->fast_paths().Without(tuning.switched_off));
+          for (const std::string& source : lowered->sources) {
+            if (auto request = gpu_->StartLoading(source)) requests.push_back(std::move(request));
+          }
+        }
+      }
+    }
+    for (const auto& request : requests) request->done.wait();
+  }
+
+  std::shared_ptr<Gpu> gpu_;  // null on the CPU
+  CacheFlusher flusher_;
+  std::vector<std::unique_ptr<Device>> devices_;
+  bool must_flush_ = false;
+  absl::Status flushed_;
+  int intervals_ = 0;
+};
+
+// A case on one device.
+struct Contender {
+  Job job;
+  std::vector<Sample> samples;  // by output
+  Times times;
+};
+
+// The samples are of a repeated call, since that is what is timed.
+absl::StatusOr<Contender> WarmUp(const TimerCase& timed, Device& device) {
+  constexpr int kWarmUps = 4;
+  Contender contender;
+  HP_ASSIGN_OR_RETURN(contender.job, timed.MakeResident(device));
+  for (int i = 0; i < kWarmUps; ++i) {
+    HP_RETURN_IF_ERROR(RunAndKeepAll(device, contender.job).status());
+  }
+  HP_ASSIGN_OR_RETURN(const auto outputs, RunAndKeepAll(device, contender.job));
+  for (const TensorHandle& output : outputs) {
+    HP_ASSIGN_OR_RETURN(contender.samples.emplace_back(), TakeSample(device, output));
+  }
+  return contender;
 }
 
-absl::StatusOr<std::unique_ptr<Device>> OpenTimedDevice() {
-  if (absl::GetFlag(FLAGS_cpu)) return MakeCpuDevice(1);
-  HP_ASSIGN_OR_RETURN(const Driver driver, LoadSystemDriver());
-  return OpenGpuDevice(WithEventTimer(driver), 0,
-                       std::make_shared<Compiler>(driver, Tuning().kernel_cache_bytes));
+double Median(std::vector<double> values) {
+  std::ranges::sort(values);
+  return values[values.size() / 2];
 }
 
-Seconds TimeOnDevice(const std::string& program, const Expressions& inputs) {
-  HP_ASSIGN_OR_RETURN(const auto device, OpenTimedDevice());
-  Residents residents;
-  for (const auto& [name, expression] : inputs) {
-    HP_ASSIGN_OR_RETURN(residents[name], RunAndKeep(*device, JobFor(expression, {})));
+// The norm of the difference over that of `want`, for the first output.
+double Distance(const Contender& got, const Contender& want) {
+  double difference = 0;
+  double norm = 0;
+  for (size_t i = 0; i < want.samples.front().values.size(); ++i) {
+    const double wanted = want.samples.front().values[i];
+    difference = std::hypot(difference, got.samples.front().values[i] - wanted);
+    norm = std::hypot(norm, wanted);
   }
-  const Job job = JobFor(program, {}, residents);
-  return Median([&] {
-    Seconds clocked = Clocked([&] { return RunAndKeep(*device, job).status(); });
-    return !clocked.ok() || absl::GetFlag(FLAGS_cpu) ? clocked : TakeTimedSeconds();
-  });
+  return difference == 0 ? 0 : difference / norm;
 }
 
-absl::Status Run() {
-  const std::string program = absl::GetFlag(FLAGS_program);
-  Expressions inputs;
-  for (const absl::string_view input : absl::StrSplit(absl::GetFlag(FLAGS_inputs), ';')) {
-    inputs.insert(absl::StrSplit(input, absl::MaxSplits('=', 1)));
+// The variants take turns, so that all meet the same clock speeds.
+absl::Status PrintMedians(Bench& bench, const std::vector<std::string>& variants,
+                          const TimerCase& timed) {
+  std::vector<Contender> contenders(variants.size());
+  for (size_t i = 0; i < variants.size(); ++i) {
+    HP_ASSIGN_OR_RETURN(contenders[i], WarmUp(timed, bench.device(i)));
   }
-
-  // The server goes first, since its messages explain a bad program.
-  HP_ASSIGN_OR_RETURN(const Client client, Client::Connect(absl::GetFlag(FLAGS_server)));
-  const auto store = [&](const std::string& name, const std::string& expression) {
-    const std::string device = absl::GetFlag(FLAGS_cpu) ? "cpu" : "cuda:0";
-    // Without a ttl, each result would be copied to the host.
-    const RunOptions options{.store = {{"result", name}}, .ttl = absl::Hours(1), .device = device};
-    return client.Run(expression, {}, options).status();
-  };
-  std::vector<std::string> names = {"output"};
-  for (const auto& [name, expression] : inputs) {
-    HP_RETURN_IF_ERROR(store(name, expression));
-    names.push_back(name);
+  for (int round = 0; round < std::max(GetFlag(FLAGS_repeats), 1); ++round) {
+    for (size_t i = 0; i < variants.size(); ++i) {
+      HP_RETURN_IF_ERROR(bench.Time(bench.device(i), contenders[i].job, 1, contenders[i].times));
+    }
   }
-  const auto call = [&] { return Clocked([&] { return store("output", program); }); };
-  HP_ASSIGN_OR_RETURN(const double first_rpc, call());
-  HP_ASSIGN_OR_RETURN(const double rpc, Median(call));
-  HP_RETURN_IF_ERROR(client.Delete(names).status());
-
-  HP_ASSIGN_OR_RETURN(const double device, TimeOnDevice(program, inputs));
-  absl::PrintF("{\"device_ms\": %.6g, \"rpc_ms\": %.6g, \"first_rpc_ms\": %.6g}\n", device * 1e3,
-               rpc * 1e3, first_rpc * 1e3);
+  for (size_t i = 0; i < variants.size(); ++i) {
+    const Times& times = contenders[i].times;
+    absl::PrintF("  device %9.4f ms  call %9.4f ms  waits %d  distance %.1e  off: %s\n",
+                 Median(times.device_ms), Median(times.call_ms), times.intervals,
+                 Distance(contenders[i], contenders.front()), variants[i]);
+  }
   return absl::OkStatus();
+}
+
+// Python's json reads NaN, which stands for the infinities too.
+std::string Json(const std::vector<double>& values) {
+  const auto append = [](std::string* out, double value) {
+    absl::StrAppend(out, std::isfinite(value) ? absl::StrFormat("%.17g", value) : "NaN");
+  };
+  return absl::StrCat("[", absl::StrJoin(values, ",", append), "]");
+}
+
+absl::Status Obey(Bench& bench, const std::vector<TimerCase>& cases) {
+  std::optional<Contender> open;
+  std::string command;
+  for (int number = 0; std::cin >> command >> number; std::cout << '\n' << std::flush) {
+    if (command == "open" && number >= 0 && number < std::ssize(cases)) {
+      open.reset();
+      HP_ASSIGN_OR_RETURN(open, WarmUp(cases[number], bench.device(0)));
+      const auto append = [](std::string* out, const Sample& sample) {
+        absl::StrAppendFormat(out, R"({"stride":%d,"values":%s})", sample.stride,
+                              Json(sample.values));
+      };
+      std::cout << '[' << absl::StrJoin(open->samples, ",", append) << ']';
+    } else if (command == "time" && open) {
+      Times times;
+      HP_RETURN_IF_ERROR(bench.Time(bench.device(0), open->job, number, times));
+      std::cout << absl::StrFormat(R"({"device_ms":%s,"call_ms":%s,"intervals":%d})",
+                                   Json(times.device_ms), Json(times.call_ms), times.intervals);
+    } else {
+      return absl::InvalidArgumentError(absl::StrCat("cannot ", command, " ", number));
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Run(std::vector<std::string> texts) {
+  if (const std::string path = GetFlag(FLAGS_cases); !path.empty()) {
+    std::ifstream file(path);
+    if (!file) return absl::NotFoundError(absl::StrCat("cannot read ", path));
+    for (std::string line; std::getline(file, line);) {
+      if (!line.empty() && line.front() != '#') texts.push_back(line);
+    }
+  }
+  if (texts.empty()) return absl::InvalidArgumentError("give a case: 'x * 2 with x=f16[8, 8]'");
+  std::vector<TimerCase> cases;
+  for (const std::string& text : texts) {
+    absl::StatusOr<TimerCase> parsed = TimerCase::Parse(text);
+    if (!parsed.ok()) {
+      return absl::InvalidArgumentError(absl::StrCat(text, ": ", parsed.status().message()));
+    }
+    cases.push_back(*std::move(parsed));
+  }
+
+  const std::vector<std::string> variants = absl::StrSplit(GetFlag(FLAGS_off), '/');
+  Bench bench;
+  HP_RETURN_IF_ERROR(bench.Open(variants, cases));
+  if (GetFlag(FLAGS_driven)) return Obey(bench, cases);
+  absl::Status first_failure;
+  for (size_t i = 0; i < cases.size(); ++i) {
+    std::cout << texts[i] << '\n' << std::flush;
+    const absl::Status status = PrintMedians(bench, variants, cases[i]);
+    if (!status.ok()) std::cout << "  " << status << '\n';
+    first_failure.Update(status);
+  }
+  return first_failure;
 }
 
 }  // namespace
 }  // namespace halfpipe::cuda
 
 int main(int argc, char** argv) {
-  absl::ParseCommandLine(argc, argv);
-  const absl::Status status = halfpipe::cuda::Run();
+  const std::vector<char*> words = absl::ParseCommandLine(argc, argv);
+  const absl::Status status = halfpipe::cuda::Run({words.begin() + 1, words.end()});
   if (!status.ok()) std::cerr << status << "\n";
   return status.ok() ? EXIT_SUCCESS : EXIT_FAILURE;
 }

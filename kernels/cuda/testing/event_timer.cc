@@ -10,6 +10,7 @@ namespace {
 
 struct Timer {
   Driver driver;
+  std::function<void(CUstream)> before_start;
   // The stream being timed, or null if no work has been queued since the last synchronization.
   CUstream stream = nullptr;
   CUevent start = nullptr;
@@ -28,6 +29,7 @@ void Start(CUstream stream) {
   if (std::exchange(timer.stream, stream) != nullptr) return;
   timer.Note(timer.driver.cuEventCreate(&timer.start, CU_EVENT_DEFAULT));
   timer.Note(timer.driver.cuEventCreate(&timer.end, CU_EVENT_DEFAULT));
+  if (timer.before_start) timer.before_start(stream);
   timer.Note(timer.driver.cuEventRecord(timer.start, stream));
 }
 
@@ -53,8 +55,8 @@ Result Timed(Arguments... arguments) {
 
 }  // namespace
 
-Driver WithEventTimer(const Driver& driver) {
-  timer = {.driver = driver};
+Driver WithEventTimer(const Driver& driver, std::function<void(CUstream)> before_start) {
+  timer = {.driver = driver, .before_start = std::move(before_start)};
   Driver timed = driver;
   timed.cuLaunchKernel = Timed<&Driver::cuLaunchKernel>;
   timed.cublasLtMatmul = Timed<&Driver::cublasLtMatmul>;

@@ -1,0 +1,142 @@
+"""The programs that are timed without a server, and their equivalents in eager PyTorch."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from agreement import DTYPES, check_close
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+
+@dataclass
+class Case:
+    name: str
+    program: str
+    shapes: dict[str, list[int]]
+    # Takes the inputs in the order of `shapes`, and returns the first output.
+    peer: Callable[..., torch.Tensor]
+    # As a multiple of PyTorch's speed.
+    goal: float | None = None
+    # Whether the time should be that of moving the inputs and the output once.
+    memory_bound: bool = False
+    # As a share of a copy's bandwidth.
+    bandwidth_goal: float | None = None
+    # Takes Halfpipe's outputs and then the inputs. It adds to the comparison with `peer`.
+    check: Callable[..., None] | None = None
+
+    def for_timer(self, dtype: str) -> str:
+        inputs = (f"{name}={dtype}{shape}" for name, shape in self.shapes.items())
+        return f"{self.program} with {'; '.join(inputs)}"
+
+    def inputs(self, dtype: str, device: str) -> list[torch.Tensor]:
+        return [noise(dtype, shape, i, device) for i, shape in enumerate(self.shapes.values())]
+
+
+def noise(dtype: str, shape: list[int], position: int, device: str) -> torch.Tensor:
+    """The numbers that timer_case.cc makes for the input in that position."""
+    multiplier = pow(6364136223846793005, position + 1, 2**63)
+    flat = torch.empty(math.prod(shape), dtype=DTYPES[dtype], device=device)
+    step = 2**26
+    for first in range(0, len(flat), step):
+        i = torch.arange(first + 1, min(first + step, len(flat)) + 1, device=device)
+        flat[first : first + step] = (i * i * multiplier).float() * 2**-63
+    return flat.view(shape)
+
+
+def gelu_of_linear(x: torch.Tensor, w: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    return functional.gelu(functional.linear(x, w, b))
+
+
+def flash_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        return functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+
+def check_top_k(outputs: list[torch.Tensor], q: torch.Tensor, corpus: torch.Tensor) -> None:
+    """In f32, since PyTorch's rounded scores are too coarse to show a row that was missed."""
+    scores, rows = outputs[0], outputs[1].long().to(corpus.device)
+    exact = torch.cat([part.float() @ q[0].float() for part in corpus.split(2**20)])
+    best = exact.topk(len(rows)).values
+    check_close("the best scores", scores, best, 1e-4)
+    check_close("the scores of the best rows", exact[rows.unique()].sort()[0].flip(0), best, 1e-4)
+
+
+def all_cases(shrink: int) -> list[Case]:
+    def size(*sizes: int) -> list[int]:
+        return [max(length // shrink, min(length, 8)) for length in sizes]
+
+    def product(name: str, side: int) -> Case:
+        shapes = {"a": size(side, side), "b": size(side, side)}
+        return Case(name, "a @ b", shapes, torch.matmul, 0.95)
+
+    def gelu(name: str, m: int, n: int, k: int, goal: float) -> Case:
+        shapes = {"x": size(m, k), "w": size(n, k), "b": size(n)}
+        return Case(name, "gelu(x @ w.T + b)", shapes, gelu_of_linear, goal)
+
+    def few_rows(name: str, rows: int, goal: float | None) -> Case:
+        shapes = {"x": size(rows, 4096), "w": size(14336, 4096)}
+        return Case(name, "x @ w.T", shapes, functional.linear, None, True, goal)
+
+    return [
+        product("product_8192", 8192),
+        product("product_4096", 4096),
+        gelu("gelu_large", 8192, 4096, 4096, 1.0),
+        gelu("gelu_small", 4096, 1536, 384, 1.2),
+        Case(
+            "elementwise",
+            "silu(a) * b + c",
+            dict.fromkeys("abc", [2**28 // shrink**2]),
+            lambda a, b, c: functional.silu(a) * b + c,
+            goal=1.7,
+            memory_bound=True,
+            bandwidth_goal=0.85,
+        ),
+        few_rows("one_row", 1, 0.8),
+        few_rows("sixteen_rows", 16, None),
+        Case(
+            "top_100",
+            "scores, rows = topk(f32(q @ corpus.T), 100)",
+            {"q": [1, 384], "corpus": [10_000_000 // shrink**2, 384]},
+            lambda q, corpus: functional.linear(q, corpus).topk(100).values,
+            memory_bound=True,
+            bandwidth_goal=0.8,
+            check=check_top_k,
+        ),
+        Case(
+            "causal_attention",
+            "attention(q, k, v, causal=True)",
+            dict.fromkeys("qkv", [*size(4, 32, 4096), 128]),
+            flash_attention,
+            goal=0.8,
+        ),
+        Case(
+            "one_query_attention",
+            "attention(q, k, v)",
+            {"q": [1, 32, 1, 128], **dict.fromkeys("kv", [1, 8, *size(65536), 128])},
+            lambda q, k, v: functional.scaled_dot_product_attention(q, k, v, enable_gqa=True),
+            memory_bound=True,
+        ),
+        Case(
+            "transpose",
+            "a.T",
+            {"a": size(16384, 8192)},
+            lambda a: a.T.contiguous(),
+            memory_bound=True,
+        ),
+        Case(
+            "column_sum",
+            "sum(a, axis=0)",
+            {"a": size(65536, 4096)},
+            lambda a: a.sum(0),
+            memory_bound=True,
+        ),
+        Case(
+            "layer_norm",
+            "layer_norm(x, w, b)",
+            {"x": size(32768, 4096), "w": size(4096), "b": size(4096)},
+            lambda x, w, b: functional.layer_norm(x, w.shape, w, b),
+            memory_bound=True,
+        ),
+    ]
