@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "bench/gpu/large_suite.h"
 #include "gtest/gtest.h"
 #include "kernels/cpu/cpu_device.h"
 #include "kernels/cuda/gpu_device.h"
@@ -85,9 +86,6 @@ TEST(StartUpTest, EveryKernelPassesItsSelfCheck) {
   EXPECT_EQ(found.problems, std::vector<std::string>());
   EXPECT_EQ(found.warnings, std::vector<std::string>());
 }
-
-// Sizes that the fake and the interpreter cannot afford.
-using LargeSuite = ::testing::TestWithParam<KernelSuiteOptions>;
 
 TEST_P(LargeSuite, ManyBandsAndChunksMatchOneCpuThread) {
   const NamedTensors inputs = {{"x", RandomIntegers({kF16, {9000, 256}}, 1)},

@@ -100,7 +100,10 @@ halfpipe_test(cuda_guard
 
 # The real NVRTC gains nothing from a sanitizer.
 if(NOT HALFPIPE_SANITIZE)
-  halfpipe_test(cuda_nvrtc SOURCES nvrtc_test.cc DEPS halfpipe_cuda_testing halfpipe_language_testing)
+  halfpipe_test(cuda_nvrtc
+    SOURCES nvrtc_test.cc
+            testing/machine_code.cc
+    DEPS halfpipe_cuda_testing halfpipe_language_testing)
   target_compile_definitions(cuda_nvrtc_test PRIVATE HP_DRIVER_STUB="${CUDA_cuda_driver_LIBRARY}")
   set_tests_properties(cuda_nvrtc PROPERTIES ENVIRONMENT_MODIFICATION
                        LD_LIBRARY_PATH=path_list_append:${CUDAToolkit_LIBRARY_DIR})

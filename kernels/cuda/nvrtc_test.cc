@@ -1,12 +1,6 @@
 // The real NVRTC on the emitted kernels, and the machine code that it makes. Needs no GPU.
-#include <unistd.h>
-
 #include <algorithm>
 #include <array>
-#include <cstdio>
-#include <cstdlib>
-#include <filesystem>
-#include <fstream>
 #include <random>
 #include <string>
 #include <vector>
@@ -14,14 +8,12 @@
 #include "absl/strings/str_cat.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
-#include "kernels/compiler/planner/make_plan.h"
-#include "kernels/compiler/testing/fake_residents.h"
 #include "kernels/cuda/codegen/kernel_source.h"
 #include "kernels/cuda/driver/compiler.h"
 #include "kernels/cuda/driver/tuning.h"
-#include "kernels/cuda/lowering.h"
 #include "kernels/cuda/steps/matmul/gemm.h"
 #include "kernels/cuda/testing/fake_cuda.h"
+#include "kernels/cuda/testing/machine_code.h"
 
 namespace halfpipe::cuda {
 namespace {
@@ -35,19 +27,6 @@ constexpr std::array kTypes = {DType::kF16, DType::kBf16, DType::kF32,
                                DType::kI32, DType::kI64,  DType::kBool};
 constexpr std::array kReductions = {Op::kAdd,    Op::kMaximum,    Op::kMinimum,
                                     Op::kIntAdd, Op::kIntMaximum, Op::kIntMinimum};
-
-Compiler& RealCompiler() {
-  static Compiler* const compiler = [] {
-    Driver driver;
-    const absl::Status loaded = LoadNvrtc(driver);
-    if (!loaded.ok()) {
-      std::fprintf(stderr, "%s\n", loaded.ToString().c_str());
-      std::abort();
-    }
-    return new Compiler(driver, 64 * kMiB);
-  }();
-  return *compiler;
-}
 
 // Builds well-typed tapes, with operands chosen at random among recent values.
 class TapeBuilder {
@@ -192,35 +171,14 @@ TEST_P(NvrtcTest, CompilesRandomTapes) {
   }
 }
 
-// What cuobjdump says of the kernel that holds a program's first tape.
-std::string Dump(absl::string_view program, DType dtype, int architecture) {
+InputTypes MatricesOf(DType dtype) {
   const TensorType matrix = {dtype, {1024, 1024}};
-  const InputTypes inputs = {{"a", matrix},
-                             {"b", matrix},
-                             {"c", matrix},
-                             {"v", {dtype, {1024}}},
-                             {"ids", {DType::kI64, {64}}}};
-  const Plan plan = MakePlan(Compile(program, inputs, FakeResidents()).value());
-  const std::string source = *Lower(plan, {})->stages[0].kernels[0]->sources().at(0);
-  const std::string path = absl::StrCat(::testing::TempDir(), "halfpipe-", getpid(), ".cubin");
-  std::ofstream(path) << RealCompiler().Compile(source, architecture).value()->image;
-
-  std::string text;
-  FILE* pipe = popen(absl::StrCat("cuobjdump -res-usage -sass '", path, "'").c_str(), "r");
-  for (int c = std::fgetc(pipe); c != EOF; c = std::fgetc(pipe)) text += static_cast<char>(c);
-  EXPECT_EQ(pclose(pipe), 0);
-  std::filesystem::remove(path);
-  return text;
+  return {{"a", matrix},
+          {"b", matrix},
+          {"c", matrix},
+          {"v", {dtype, {1024}}},
+          {"ids", {DType::kI64, {64}}}};
 }
-
-class MachineCodeTest : public ::testing::TestWithParam<int> {
- protected:
-  void SetUp() override {
-    if (std::system("command -v cuobjdump >/dev/null && command -v nvdisasm >/dev/null") != 0) {
-      GTEST_SKIP() << "cuobjdump and nvdisasm are not on PATH";
-    }
-  }
-};
 
 TEST_P(MachineCodeTest, CommonKernelsMove16BytesAndSpillNothing) {
   for (const auto& [program, dtype] : {std::pair{"silu(a) * b + c", DType::kF16},
@@ -229,7 +187,7 @@ TEST_P(MachineCodeTest, CommonKernelsMove16BytesAndSpillNothing) {
                                        {"softmax(a * 0.125)", DType::kBf16},
                                        {"layer_norm(a + b, v, v)", DType::kF16},
                                        {"a[ids] + v", DType::kF32}}) {
-    const std::string dump = Dump(program, dtype, GetParam());
+    const std::string dump = DumpProgram(program, MatricesOf(dtype), {});
     for (const char* wanted : {"LDG.E.128", "STG.E.128", "STACK:0 ", "LOCAL:0 "}) {
       EXPECT_TRUE(dump.find(wanted) != std::string::npos) << program << " lacks " << wanted;
     }
@@ -237,8 +195,9 @@ TEST_P(MachineCodeTest, CommonKernelsMove16BytesAndSpillNothing) {
 }
 
 TEST_P(MachineCodeTest, ContractsOnlyWhatTheProgramDoes) {
-  EXPECT_THAT(Dump("a * b + c", DType::kF32, GetParam()), Not(ContainsRegex("FFMA|\\.FTZ")));
-  EXPECT_THAT(Dump("fma(a, b, c)", DType::kF32, GetParam()), HasSubstr("FFMA"));
+  EXPECT_THAT(DumpProgram("a * b + c", MatricesOf(DType::kF32), {}),
+              Not(ContainsRegex("FFMA|\\.FTZ")));
+  EXPECT_THAT(DumpProgram("fma(a, b, c)", MatricesOf(DType::kF32), {}), HasSubstr("FFMA"));
 }
 
 const auto kArchitectures = ::testing::Values(75, 80, 90, 100);
