@@ -60,23 +60,14 @@ if(NOT HALFPIPE_BUILD_TESTS)
   return()
 endif()
 
+add_subdirectory(testing/ptx)
 halfpipe_library(cuda_testing
   SOURCES testing/fake_cublas.cc
           testing/fake_driver.cc
           testing/fake_kernels.cc
           testing/fake_nvrtc.cc
           testing/fake_state.cc
-          testing/grid_runner.cc
-  PUBLIC halfpipe_cuda GTest::gtest)
-# Kernels run on fibers, which ThreadSanitizer would have to be told about; they share nothing.
-set(host_compiler ${CMAKE_CXX_COMPILER})
-if(HALFPIPE_SANITIZE AND NOT HALFPIPE_SANITIZE STREQUAL "thread")
-  string(APPEND host_compiler " -fsanitize=${HALFPIPE_SANITIZE} -fno-sanitize-recover=all")
-endif()
-set_source_files_properties(testing/fake_nvrtc.cc PROPERTIES COMPILE_DEFINITIONS
-  "HP_HOST_COMPILER=\"${host_compiler}\";HP_SOURCE_DIR=\"${PROJECT_SOURCE_DIR}\"")
-set_source_files_properties(testing/grid_runner.cc PROPERTIES SKIP_PRECOMPILE_HEADERS ON
-  COMPILE_OPTIONS "-fno-sanitize=all;-fcf-protection=none")
+  PUBLIC halfpipe_cuda halfpipe_ptx GTest::gtest)
 
 halfpipe_suite(cuda_suite
   SOURCES testing/event_timer.cc testing/kernel_suite.cc testing/programs.cc
@@ -105,6 +96,9 @@ if(NOT HALFPIPE_SANITIZE)
             testing/machine_code.cc
     DEPS halfpipe_cuda_testing halfpipe_language_testing)
   target_compile_definitions(cuda_nvrtc_test PRIVATE HP_DRIVER_STUB="${CUDA_cuda_driver_LIBRARY}")
-  set_tests_properties(cuda_nvrtc PROPERTIES ENVIRONMENT_MODIFICATION
-                       LD_LIBRARY_PATH=path_list_append:${CUDAToolkit_LIBRARY_DIR})
 endif()
+
+# They all load the real NVRTC.
+get_directory_property(cuda_tests TESTS)
+set_tests_properties(${cuda_tests} PROPERTIES ENVIRONMENT_MODIFICATION
+                     LD_LIBRARY_PATH=path_list_append:${CUDAToolkit_LIBRARY_DIR})

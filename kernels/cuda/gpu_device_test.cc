@@ -1,4 +1,4 @@
-// The suites on two fake GPUs, and what the device moves, compiles and holds.
+// The suites on three fake GPUs, and what the device moves, compiles and holds.
 #include "kernels/cuda/gpu_device.h"
 
 #include <algorithm>
@@ -29,7 +29,8 @@ constexpr Tuning kSmallTuning = {.staging_bytes = 6000,
 INSTANTIATE_TEST_SUITE_P(
     Fake, DeviceSuite,
     ::testing::Values(DeviceUnderTest{"sm_90", [] { return fake::OpenGpu(0, kSmallTuning); }, 30},
-                      DeviceUnderTest{"sm_75", [] { return fake::OpenGpu(1, kSmallTuning); }, 30}),
+                      DeviceUnderTest{"sm_75", [] { return fake::OpenGpu(1, kSmallTuning); }, 5},
+                      DeviceUnderTest{"sm_80", [] { return fake::OpenGpu(2, kSmallTuning); }, 5}),
     ::testing::PrintToStringParamName());
 
 INSTANTIATE_TEST_SUITE_P(
@@ -37,8 +38,9 @@ INSTANTIATE_TEST_SUITE_P(
     ::testing::Values(
         KernelSuiteOptions{"sm_90", [](const Tuning& sizes) { return fake::OpenGpu(0, sizes); },
                            30},
-        KernelSuiteOptions{"sm_75", [](const Tuning& sizes) { return fake::OpenGpu(1, sizes); },
-                           30}),
+        KernelSuiteOptions{"sm_75", [](const Tuning& sizes) { return fake::OpenGpu(1, sizes); }, 5},
+        KernelSuiteOptions{"sm_80", [](const Tuning& sizes) { return fake::OpenGpu(2, sizes); },
+                           5}),
     ::testing::PrintToStringParamName());
 
 using enum DType;

@@ -48,6 +48,7 @@
   X(cuModuleGetFunction)            \
   X(cuFuncGetAttribute)             \
   X(cuFuncSetAttribute)             \
+  X(cuTensorMapEncodeTiled)         \
   X(cuModuleUnload)                 \
   X(cuLaunchKernel)
 

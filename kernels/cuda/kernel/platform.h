@@ -1,5 +1,4 @@
-// All that kernels need from the GPU itself. To run them on the host, tests replace this file with
-// testing/host_platform.h.
+// All that kernels need from the GPU itself.
 #pragma once
 
 #include "kernels/cuda/kernel/abi.h"

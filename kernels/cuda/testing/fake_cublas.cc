@@ -5,8 +5,8 @@
 #include <utility>
 #include <vector>
 
+#include "halfpipe/half.h"
 #include "kernels/cuda/testing/fake_state.h"
-#include "kernels/cuda/testing/host_platform.h"
 
 namespace halfpipe::cuda::fake {
 namespace {
@@ -218,7 +218,8 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(
 float Load(const void* data, cudaDataType type, int64_t index) {
   if (type == CUDA_R_32F) return static_cast<const float*>(data)[index];
   const uint16_t bits = static_cast<const uint16_t*>(data)[index];
-  return type == CUDA_R_16F ? kernel::WidenF16(bits) : std::bit_cast<float>(uint32_t{bits} << 16);
+  return type == CUDA_R_16F ? static_cast<float>(Half::FromBits(bits))
+                            : std::bit_cast<float>(uint32_t{bits} << 16);
 }
 
 void Store(void* data, cudaDataType type, int64_t index, float value) {
@@ -226,7 +227,7 @@ void Store(void* data, cudaDataType type, int64_t index, float value) {
     static_cast<float*>(data)[index] = value;
   } else {
     static_cast<uint16_t*>(data)[index] =
-        type == CUDA_R_16F ? kernel::NarrowF16(value) : kernel::NarrowBf16(value);
+        type == CUDA_R_16F ? Half(value).bits() : BFloat16(value).bits();
   }
 }
 
@@ -315,6 +316,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t oper
     for (const auto& [data, layout] : matrices) {
       held = held && gpu.Holds(std::bit_cast<CUdeviceptr>(data), layout.bytes());
     }
+    if (held && Shared().faults.skips_kernels) return;
     if (held) return Multiply(problem, scale, carry, d, tf32);
     gpu.poison = Reject("a matrix or workspace outside its memory");
   });

@@ -1,19 +1,31 @@
-// A fake CUDA for tests, which runs the generated kernels on the host. It says nothing about speed.
+// A fake CUDA for tests, which interprets the kernels' PTX on the host. It says nothing about
+// speed.
 //
 // Queued work runs only when somebody waits for it, fresh memory holds garbage, and whatever the
 // real libraries forbid or leave undefined fails the current test.
 #pragma once
 
+#include <array>
 #include <cstdint>
+#include <string>
 
 #include "kernels/cuda/driver/driver.h"
+#include "kernels/cuda/testing/ptx/ptx.h"
 
 namespace halfpipe::cuda::fake {
 
-// Even ordinals are sm_90. Odd ones are sm_75, which cannot multiply bf16.
-inline constexpr int kGpuCount = 4;
+// The SM number of each ordinal. sm_75 cannot multiply bf16.
+inline constexpr std::array kArchitectures = {90, 75, 80, 75};
+inline constexpr int kGpuCount = kArchitectures.size();
 
 Driver FakeDriver();
+
+// A mistake to plant in the kernels that are compiled from now on, as by a GPU that is opened next:
+// `wrong` replaces every `right` in their sources and headers.
+struct PlantedFault {
+  std::string right;
+  std::string wrong;
+};
 
 struct Faults {
   int gpu_count = kGpuCount;
@@ -27,6 +39,11 @@ struct Faults {
   // After this many more calls that can fail, one fails with `error`.
   int64_t calls_until_error = -1;
   CUresult error = CUDA_SUCCESS;
+  // With this, a kernel's error only poisons its context, and does not fail the test.
+  PlantedFault planted;
+  // For tests that only count. Kernels and cuBLASLt's products do not run, and large blocks of
+  // memory are neither filled nor copied, so they take none of the host's.
+  bool skips_kernels = false;
 };
 
 struct Counts {
@@ -37,6 +54,9 @@ struct Counts {
   int64_t uploaded_bytes = 0;
   int64_t downloaded_bytes = 0;
   int64_t peak_bytes = 0;
+  ptx::BankConflicts bank_conflicts;
+  // What the latest kernel to fail did wrong.
+  std::string kernel_error;
 };
 
 // Also resets the counts.

@@ -66,8 +66,7 @@ TEST_F(FakeCudaTest, AMissingBarrierShows) {
       "SyncBlock(); shared = 0;";
   ASSERT_TRUE(RunKernel(absl::StrCat(kWrite, "SyncBlock();", kRead)).ok());
   EXPECT_EQ(Read(*first_), 7);
-  ASSERT_TRUE(RunKernel(absl::StrCat(kWrite, kRead)).ok());
-  EXPECT_EQ(Read(*first_), 0);
+  EXPECT_NONFATAL_FAILURE(RunKernel(absl::StrCat(kWrite, kRead)).IgnoreError(), "a race");
 }
 
 TEST_F(FakeCudaTest, AWriteBeyondABlockPoisonsTheContext) {

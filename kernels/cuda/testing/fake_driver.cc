@@ -19,6 +19,8 @@ struct Event {
   int64_t position = 0;
 };
 
+bool SkipsMemory(size_t bytes) { return Shared().faults.skips_kernels && bytes >= size_t{1} << 20; }
+
 CUresult RunUntil(const FakeGpu& gpu, FakeStream& stream, int64_t position) {
   while (stream.completed < position && !stream.queue.empty() && gpu.poison == CUDA_SUCCESS) {
     stream.queue.front()();
@@ -148,7 +150,7 @@ CUresult cuMemAllocFromPoolAsync(CUdeviceptr* address, size_t bytes, CUmemoryPoo
   }
   void* block = nullptr;
   if (posix_memalign(&block, 256, bytes) != 0) return CUDA_ERROR_OUT_OF_MEMORY;
-  std::memset(block, 0xff, bytes);  // NaN in every float type
+  if (!SkipsMemory(bytes)) std::memset(block, 0xff, bytes);  // NaN in every float type
   *address = reinterpret_cast<CUdeviceptr>(block);
   Allocation& allocation = gpu.memory[*address] = {.bytes = size};
   gpu.used_bytes += size;
@@ -194,7 +196,7 @@ bool CanCopy(FakeGpu& gpu, const void* host, CUdeviceptr device, size_t bytes) {
   const auto pinned = gpu.pinned.find(host);
   if (pinned == gpu.pinned.end() || bytes > pinned->second) Crash(gpu, "a copy that is not pinned");
   if (!gpu.Holds(device, static_cast<int64_t>(bytes))) Crash(gpu, "a copy outside its memory");
-  return gpu.poison == CUDA_SUCCESS;
+  return gpu.poison == CUDA_SUCCESS && !SkipsMemory(bytes);
 }
 
 CUresult cuMemcpyHtoDAsync(CUdeviceptr target, const void* source, size_t bytes, CUstream stream) {
@@ -221,6 +223,7 @@ CUresult cuMemcpyDtoDAsync(CUdeviceptr target, CUdeviceptr source, size_t bytes,
     const auto size = static_cast<int64_t>(bytes);
     if (!gpu.Holds(target, size) || !gpu.Holds(source, size))
       return Crash(gpu, "no memory to copy");
+    if (SkipsMemory(bytes)) return;
     std::memcpy(std::bit_cast<void*>(target), std::bit_cast<void*>(source), bytes);
   });
 }
@@ -229,7 +232,7 @@ CUresult cuMemsetD8Async(CUdeviceptr target, unsigned char value, size_t bytes, 
   HP_ENTER();
   return entry.Enqueue(stream, [=, &gpu = entry.gpu()] {
     if (!gpu.Holds(target, static_cast<int64_t>(bytes))) return Crash(gpu, "no memory to clear");
-    std::memset(std::bit_cast<void*>(target), value, bytes);
+    if (!SkipsMemory(bytes)) std::memset(std::bit_cast<void*>(target), value, bytes);
   });
 }
 

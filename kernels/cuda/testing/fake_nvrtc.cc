@@ -1,5 +1,5 @@
-// A fake NVRTC. The host's compiler builds each kernel as a shared object, which is cached in the
-// user's cache folder under a hash of all its inputs.
+// A fake NVRTC. It has the real one compile each kernel to PTX, which also stands in for machine
+// code. The PTX is cached in the user's cache folder, which all builds share.
 #include <unistd.h>
 
 #include <atomic>
@@ -8,151 +8,158 @@
 #include <filesystem>
 #include <fstream>
 #include <functional>
+#include <set>
 #include <sstream>
 #include <string>
+#include <vector>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/strip.h"
-#include "kernels/cuda/codegen/kernel_source.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
 #include "kernels/cuda/testing/fake_state.h"
 
 namespace halfpipe::cuda::fake {
 namespace {
 
 namespace fs = std::filesystem;
-using Headers = std::map<std::string, std::string>;
-
-// HP_HOST_COMPILER comes from the build, with this build's sanitizers.
-constexpr absl::string_view kCompile = HP_HOST_COMPILER
-    " -std=c++17 -O0 -ffp-contract=off -fPIC -fvisibility=hidden -fno-exceptions -pipe"
-    " -fno-asynchronous-unwind-tables"
-#ifdef __clang__
-    // Without this, Clang's precompiled headers refer to the temporary folder in which they were
-    // made.
-    " -Xclang -fmodules-embed-all-files"
-#endif
-    ;
 
 struct Program {
   std::string source;
-  Headers headers;
+  std::map<std::string, std::string> headers;
   std::string log;
-  std::string image;
+  std::string ptx;
+  std::string cubin;
 };
 
 Program& Of(nvrtcProgram program) { return *reinterpret_cast<Program*>(program); }
 
-std::string Read(const fs::path& path) {
-  std::stringstream text;
-  text << std::ifstream(path).rdbuf();
-  return text.str();
+const Driver& RealNvrtc() {
+  static const Driver driver = [] {
+    Driver loaded;
+    if (const absl::Status status = LoadNvrtc(loaded); !status.ok()) {
+      std::fprintf(stderr, "The fake CUDA needs the real NVRTC: %s\n", status.ToString().c_str());
+      std::abort();
+    }
+    return loaded;
+  }();
+  return driver;
 }
 
-void Write(const fs::path& path, const std::string& text) {
-  fs::create_directories(path.parent_path());
-  std::ofstream(path) << text;
-}
-
-std::string NameFor(const std::string& content) {
-  return absl::StrCat(absl::Hex(std::hash<std::string>()(content)), "-", content.size());
-}
-
-// A unique temporary name. The result is renamed into place, so that other processes never see it
-// half written.
-fs::path DraftOf(const fs::path& path) {
-  static std::atomic<int> drafts = 0;
-  return absl::StrCat(path.string(), ".", getpid(), ".", drafts++);
-}
-
-fs::path CacheFolder() {
-  if (const char* cache = std::getenv("XDG_CACHE_HOME")) return cache;
-  const char* home = std::getenv("HOME");
-  return home != nullptr ? fs::path(home) / ".cache" : fs::temp_directory_path();
-}
-
-bool RunCompiler(const fs::path& folder, const std::string& arguments, std::string& log) {
-  const fs::path log_file = DraftOf(folder / "log");
-  const int status = std::system(absl::StrCat("cd '", folder.string(), "' && ", kCompile, " -I. ",
-                                              arguments, " 2>'", log_file.string(), "'")
-                                     .c_str());
-  log += Read(log_file);
-  fs::remove(log_file);
-  return status == 0;
-}
-
-// A folder with these headers, precompiled as all.h.
-fs::path FolderWith(Headers headers, std::string& log) {
-  const fs::path testing = "kernels/cuda/testing";
-  headers["kernels/cuda/kernel/platform.h"] = Read(HP_SOURCE_DIR / testing / "host_platform.h");
-  headers[testing / "host_thread.h"] = Read(HP_SOURCE_DIR / testing / "host_thread.h");
-  headers["all.h"] = R"(#include "kernels/cuda/kernel/rows.h"
-#include "kernels/cuda/kernel/top_k.h"
-)";
-  std::string content = absl::StrCat(kCompile, __VERSION__);
-  for (const auto& [name, text] : headers) absl::StrAppend(&content, name, text);
-  fs::path folder = CacheFolder() / "halfpipe" / "host-kernels" / NameFor(content);
-  if (fs::exists(folder)) return folder;
-
-  const fs::path draft = DraftOf(folder);
-  for (const auto& [name, text] : headers) Write(draft / name, text);
-  std::error_code lost_the_race;
-  if (RunCompiler(draft, "-x c++-header all.h -o all.h.gch", log)) {
-    fs::rename(draft, folder, lost_the_race);
+// Appends `text` and the headers that it includes, so that editing any other keeps the key.
+void AppendWithHeaders(const Program& program, const std::string& text,
+                       std::set<std::string>& included, std::string& key) {
+  key += text;
+  for (const auto& [name, header] : program.headers) {
+    if (absl::StrContains(text, absl::StrCat("#include \"", name)) &&
+        included.insert(name).second) {
+      AppendWithHeaders(program, header, included, key);
+    }
   }
-  fs::remove_all(draft);
-  return folder;
 }
 
-nvrtcResult nvrtcVersion(int* major, int* minor) {
-  *major = CUDA_VERSION / 1000;
-  *minor = 0;
-  return NVRTC_SUCCESS;
+fs::path CachePath(const Program& program, const std::vector<std::string>& options) {
+  std::string key = absl::StrCat(CUDA_VERSION, absl::StrJoin(options, " "));
+  std::set<std::string> included;
+  AppendWithHeaders(program, program.source, included, key);
+  const char* cache = std::getenv("XDG_CACHE_HOME");
+  const char* home = std::getenv("HOME");
+  const fs::path folder = cache != nullptr  ? fs::path(cache)
+                          : home != nullptr ? fs::path(home) / ".cache"
+                                            : fs::temp_directory_path();
+  return folder / "halfpipe" / "ptx" /
+         absl::StrCat(absl::Hex(std::hash<std::string>()(key)), "-", key.size(), ".ptx");
 }
 
-// With no list, the compiler asks for machine code.
-nvrtcResult nvrtcGetNumSupportedArchs(int* /*count*/) { return NVRTC_ERROR_INTERNAL_ERROR; }
-constexpr auto nvrtcGetSupportedArchs = nvrtcGetNumSupportedArchs;
+// The file is renamed into place, so that other processes never see it half written. A cache that
+// cannot be written only costs time.
+void WriteCache(const fs::path& path, const std::string& text) {
+  static std::atomic<int> drafts = 0;
+  const fs::path draft = absl::StrCat(path.string(), ".", getpid(), ".", drafts++);
+  std::error_code ignored;
+  fs::create_directories(path.parent_path(), ignored);
+  if (std::ofstream(draft) << text << std::flush) fs::rename(draft, path, ignored);
+}
 
-const char* nvrtcGetErrorString(nvrtcResult /*result*/) { return "NVRTC_ERROR"; }
+nvrtcResult CompileToPtx(Program& program, const std::vector<std::string>& options) {
+  std::vector<const char*> names;
+  std::vector<const char*> texts;
+  for (const auto& [name, text] : program.headers) {
+    names.push_back(name.c_str());
+    texts.push_back(text.c_str());
+  }
+  std::vector<const char*> words;
+  words.reserve(options.size());
+  for (const std::string& option : options) words.push_back(option.c_str());
+
+  const Driver& real = RealNvrtc();
+  nvrtcProgram handle = nullptr;
+  nvrtcResult result =
+      real.nvrtcCreateProgram(&handle, program.source.c_str(), "kernel.cu",
+                              static_cast<int>(names.size()), texts.data(), names.data());
+  if (result != NVRTC_SUCCESS) return result;
+  result = real.nvrtcCompileProgram(handle, static_cast<int>(words.size()), words.data());
+  const auto fetch = [&](auto get_size, auto get) -> std::string {
+    size_t size = 0;
+    get_size(handle, &size);
+    std::vector<char> text(size + 1);
+    get(handle, text.data());
+    return text.data();
+  };
+  program.log = fetch(real.nvrtcGetProgramLogSize, real.nvrtcGetProgramLog);
+  if (result == NVRTC_SUCCESS) program.ptx = fetch(real.nvrtcGetPTXSize, real.nvrtcGetPTX);
+  real.nvrtcDestroyProgram(&handle);
+  return result;
+}
+
+nvrtcResult nvrtcVersion(int* major, int* minor) { return RealNvrtc().nvrtcVersion(major, minor); }
+
+nvrtcResult nvrtcGetNumSupportedArchs(int* count) {
+  return RealNvrtc().nvrtcGetNumSupportedArchs(count);
+}
+
+nvrtcResult nvrtcGetSupportedArchs(int* architectures) {
+  return RealNvrtc().nvrtcGetSupportedArchs(architectures);
+}
+
+const char* nvrtcGetErrorString(nvrtcResult result) {
+  return RealNvrtc().nvrtcGetErrorString(result);
+}
 
 nvrtcResult nvrtcCreateProgram(nvrtcProgram* program, const char* source, const char* /*name*/,
                                int count, const char* const* texts, const char* const* names) {
-  auto* created = new Program{.source = source};
-  for (int i = 0; i < count; ++i) created->headers[names[i]] = texts[i];
+  const MutexLock lock(SharedMutex());
+  const auto with_fault = [&planted = Shared().faults.planted](const char* text) -> std::string {
+    if (planted.right.empty()) return text;
+    return absl::StrReplaceAll(text, {{planted.right, planted.wrong}});
+  };
+  auto* created = new Program{.source = with_fault(source)};
+  for (int i = 0; i < count; ++i) created->headers[names[i]] = with_fault(texts[i]);
   *program = reinterpret_cast<nvrtcProgram>(created);
   return NVRTC_SUCCESS;
 }
 
-nvrtcResult nvrtcCompileProgram(nvrtcProgram handle, int count, const char* const* options) {
+nvrtcResult nvrtcCompileProgram(nvrtcProgram handle, int count, const char* const* words) {
   Program& program = Of(handle);
-  std::string architecture;
-  bool contracts = true;
-  for (absl::string_view option : std::span(options, count)) {
-    if (absl::ConsumePrefix(&option, "--gpu-architecture=sm_")) architecture = std::string(option);
-    if (option == "--fmad=false") contracts = false;
+  std::vector<std::string> options(words, words + count);
+  if (std::ranges::count(options, "--fmad=false") == 0) {
+    Reject("a kernel to compile with contraction");
   }
-  if (architecture.ends_with('a')) architecture.pop_back();
-  if (contracts) Reject("a kernel to compile with contraction");
+  bool wants_cubin = false;
+  for (std::string& option : options) {
+    wants_cubin |= absl::StrReplaceAll({{"=sm_", "=compute_"}}, &option) > 0;
+  }
 
-  const fs::path folder = FolderWith(program.headers, program.log);
-  if (!fs::exists(folder)) return NVRTC_ERROR_COMPILATION;
-  // all.h stands in for the first line, which includes one of its parts.
-  const std::string source = absl::StrCat(
-      program.source.substr(program.source.find('\n')),
-      "extern \"C\" [[gnu::visibility(\"default\")]] const HostKernel entry = HostEntry<",
-      kKernelName, ">::kValue;\n");
-  const fs::path library = folder / (NameFor(source) + ".so");
-  program.image = absl::StrCat(architecture, " ", library.string());
-  if (fs::exists(library)) return NVRTC_SUCCESS;
-
-  const std::string draft = DraftOf(library).filename();
-  Write(folder / (draft + ".cc"), source);
-  const bool compiled = RunCompiler(
-      folder, absl::StrCat("-include all.h -shared -nostdlib ", draft, ".cc -o ", draft),
-      program.log);
-  fs::remove(folder / (draft + ".cc"));
-  if (compiled) fs::rename(folder / draft, library);
-  return compiled ? NVRTC_SUCCESS : NVRTC_ERROR_COMPILATION;
+  const fs::path path = CachePath(program, options);
+  if (const std::ifstream cached(path); cached) {
+    program.ptx = (std::stringstream() << cached.rdbuf()).str();
+  } else {
+    const nvrtcResult result = CompileToPtx(program, options);
+    if (result != NVRTC_SUCCESS) return result;
+    WriteCache(path, program.ptx);
+  }
+  if (wants_cubin) program.cubin = absl::StrCat(program.ptx, kCubinSuffix);
+  return NVRTC_SUCCESS;
 }
 
 template <std::string Program::* kText>
@@ -170,10 +177,10 @@ nvrtcResult Get(nvrtcProgram program, char* target) {
 
 constexpr auto nvrtcGetProgramLogSize = GetSize<&Program::log>;
 constexpr auto nvrtcGetProgramLog = Get<&Program::log>;
-constexpr auto nvrtcGetCUBINSize = GetSize<&Program::image>;
-constexpr auto nvrtcGetCUBIN = Get<&Program::image>;
-constexpr auto nvrtcGetPTXSize = nvrtcGetCUBINSize;
-constexpr auto nvrtcGetPTX = nvrtcGetCUBIN;
+constexpr auto nvrtcGetCUBINSize = GetSize<&Program::cubin>;
+constexpr auto nvrtcGetCUBIN = Get<&Program::cubin>;
+constexpr auto nvrtcGetPTXSize = GetSize<&Program::ptx>;
+constexpr auto nvrtcGetPTX = Get<&Program::ptx>;
 
 nvrtcResult nvrtcDestroyProgram(nvrtcProgram* program) {
   delete &Of(*program);

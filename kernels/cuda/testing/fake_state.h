@@ -21,6 +21,9 @@
 
 namespace halfpipe::cuda::fake {
 
+// The fake's machine code is PTX that ends with this comment.
+inline constexpr char kCubinSuffix[] = "// machine code\n";
+
 struct Allocation {
   int64_t bytes = 0;
   // True from when its stream executes the allocation until it executes the free.
@@ -38,8 +41,10 @@ struct FakeGpu {
   // Streams, events, modules, pools and cuBLASLt handles, with what deletes each.
   std::map<const void*, std::function<void()>> handles;
 
-  int architecture() const { return ordinal % 2 == 0 ? 90 : 75; }
-  int block_shared_bytes() const { return (architecture() == 90 ? 227 : 64) << 10; }
+  int architecture() const { return kArchitectures.at(ordinal); }
+  int block_shared_bytes() const {
+    return (architecture() == 90 ? 227 : architecture() == 80 ? 163 : 64) << 10;
+  }
   bool Holds(CUdeviceptr address, int64_t bytes) const;
 
   template <typename Handle, typename T>
