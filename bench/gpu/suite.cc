@@ -75,7 +75,8 @@ const std::vector<KernelSuiteOptions>& Devices() {
 std::vector<DeviceUnderTest> DevicesUnderTest() {
   std::vector<DeviceUnderTest> devices;
   for (const KernelSuiteOptions& device : Devices()) {
-    devices.push_back({device.name, [&device] { return device.open({}); }, kRandomPrograms});
+    devices.push_back({device.name, [&device] { return device.open({}); }, kRandomPrograms,
+                       /*rounds_attention_weights=*/device.name != "cpu"});
   }
   return devices;
 }

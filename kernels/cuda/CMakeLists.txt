@@ -42,6 +42,8 @@ halfpipe_library(cuda
           self_check.cc
           stage_layout.cc
           steps/attention/attention_step.cc
+          steps/attention/flash_attention.cc
+          steps/attention/flash_tiling.cc
           steps/attention/softmax_tapes.cc
           steps/fused_kernel.cc
           steps/launch.cc
@@ -70,7 +72,7 @@ halfpipe_library(cuda_testing
   PUBLIC halfpipe_cuda halfpipe_ptx GTest::gtest)
 
 halfpipe_suite(cuda_suite
-  SOURCES testing/event_timer.cc testing/kernel_suite.cc testing/programs.cc
+  SOURCES steps/attention/flash_suite.cc testing/event_timer.cc testing/kernel_suite.cc testing/programs.cc
   PUBLIC halfpipe_cuda halfpipe_runtime_testing)
 
 set(suites $<TARGET_OBJECTS:halfpipe_device_suite> $<TARGET_OBJECTS:halfpipe_cuda_suite>)
@@ -81,6 +83,7 @@ halfpipe_test(cuda
           failures_test.cc
           gpu_device_test.cc
           steps/attention/attention_test.cc
+          steps/attention/flash_test.cc
           testing/fake_cuda_test.cc
           waiting_test.cc
           ${suites}
@@ -93,6 +96,7 @@ halfpipe_test(cuda_guard
 if(NOT HALFPIPE_SANITIZE)
   halfpipe_test(cuda_nvrtc
     SOURCES nvrtc_test.cc
+            steps/attention/flash_machine_code_test.cc
             testing/machine_code.cc
     DEPS halfpipe_cuda_testing halfpipe_language_testing)
   target_compile_definitions(cuda_nvrtc_test PRIVATE HP_DRIVER_STUB="${CUDA_cuda_driver_LIBRARY}")

@@ -28,9 +28,11 @@ constexpr Tuning kSmallTuning = {.staging_bytes = 6000,
 
 INSTANTIATE_TEST_SUITE_P(
     Fake, DeviceSuite,
-    ::testing::Values(DeviceUnderTest{"sm_90", [] { return fake::OpenGpu(0, kSmallTuning); }, 30},
+    ::testing::Values(DeviceUnderTest{"sm_90", [] { return fake::OpenGpu(0, kSmallTuning); }, 30,
+                                      /*rounds_attention_weights=*/true},
                       DeviceUnderTest{"sm_75", [] { return fake::OpenGpu(1, kSmallTuning); }, 5},
-                      DeviceUnderTest{"sm_80", [] { return fake::OpenGpu(2, kSmallTuning); }, 5}),
+                      DeviceUnderTest{"sm_80", [] { return fake::OpenGpu(2, kSmallTuning); }, 5,
+                                      /*rounds_attention_weights=*/true}),
     ::testing::PrintToStringParamName());
 
 INSTANTIATE_TEST_SUITE_P(

@@ -54,6 +54,10 @@ absl::StatusOr<std::unique_ptr<Stream>> Stream::Create(Context& context, int64_t
   // The sizes that cuBLAS's manual recommends.
   const int64_t workspace_bytes = context.properties().architecture >= 90 ? 32 * kMiB : 4 * kMiB;
   HP_ASSIGN_OR_RETURN(stream->workspace_, context.Allocate(workspace_bytes));
+  constexpr int64_t kCounterBytes = 4096;
+  HP_ASSIGN_OR_RETURN(stream->counters_, context.Allocate(kCounterBytes));
+  HP_RETURN_IF_ERROR(stream->Clear(stream->counters_));
+  HP_RETURN_IF_ERROR(stream->Wait());
   return stream;
 }
 

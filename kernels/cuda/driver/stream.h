@@ -55,8 +55,11 @@ class Stream {
   ~Stream();
 
   CUstream handle() const { return stream_; }
-  // For cuBLASLt.
+  // Scratch for one launch, of cuBLASLt or another kernel.
   const DeviceMemory& workspace() const { return workspace_; }
+  // For blocks that count their arrivals. They are all zero before a launch, which must leave them
+  // so.
+  const DeviceMemory& counters() const { return counters_; }
 
   absl::StatusOr<DeviceMemory> Scratch(int64_t bytes) {
     return context_.AllocateOn(stream_, bytes);
@@ -95,6 +98,7 @@ class Stream {
   std::array<Staging, 2> staging_;
   size_t uploads_ = 0;
   DeviceMemory workspace_;
+  DeviceMemory counters_;
   // Keeps queued kernels loaded until they have run, even if the cache evicts them.
   std::vector<std::shared_ptr<const Kernel>> queued_;
 };

@@ -85,18 +85,18 @@ StepTape::StepTape(const StepContext& context)
                              static_cast<int>(context.nest.shape.size()), context.nest.row_rank,
                              ConcatsOf(context))) {}
 
-Work StepTape::work(int64_t reads_per_element) const {
-  const auto elements = static_cast<double>(context_.nest.elements());
+Work WorkOfTape(const StepContext& context, int64_t reads_per_element) {
+  const auto elements = static_cast<double>(context.nest.elements());
   Work work{.map_elements = elements};
-  for (const Instruction& instruction : context_.nest.tape) {
+  for (const Instruction& instruction : context.nest.tape) {
     const bool applies = instruction.kind == Instruction::Kind::kApply;
     const int cost = applies ? InfoOf(instruction.op).cost : 1;
     if (!instruction.per_row) work.other_flops += 2 * cost * elements;
   }
   const double most_read = elements * static_cast<double>(reads_per_element);
-  for (const Access& access : context_.nest.accesses) {
+  for (const Access& access : context.nest.accesses) {
     if (access.buffer == kNoBuffer) continue;
-    const Buffer& buffer = context_.buffers[access.buffer];
+    const Buffer& buffer = context.buffers[access.buffer];
     work.memory_bytes += std::min(static_cast<double>(buffer.elements), most_read) *
                          static_cast<double>(SizeOf(buffer.dtype));
   }

@@ -17,6 +17,9 @@ std::vector<Concat> ConcatsOf(const StepContext& context);
 std::vector<View> TapeViews(const LoopNest& nest, const Box& chunk, std::span<const View> views,
                             const View& received, const View& yielded);
 
+// `reads_per_element` bounds how much of each buffer one point of the index space reads.
+Work WorkOfTape(const StepContext& context, int64_t reads_per_element);
+
 // A step's tape. Other kernels compute what it receives and take what it yields, so both pass
 // through memory, a chunk at a time: a kReceive becomes a load, and a kYield a store of lanes.
 class StepTape {
@@ -25,8 +28,7 @@ class StepTape {
 
   const std::string& source() const { return kernel_.source; }
   int64_t heap_bytes() const { return kernel_.heap_bytes(); }
-  // `reads_per_element` bounds how much of each buffer one point of the index space reads.
-  Work work(int64_t reads_per_element = 1) const;
+  Work work(int64_t reads_per_element = 1) const { return WorkOfTape(context_, reads_per_element); }
 
   // `views` are as for StepKernel::Enqueue(), and `chunk` is part of that box. `received` and
   // `yielded` cover just the chunk, and are ignored if the tape has no such instruction.

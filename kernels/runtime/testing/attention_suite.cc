@@ -39,10 +39,11 @@ class RandomAttention {
     const DType dtype = AnyFloat();
     const auto type = [&] { return OneIn(4) ? AnyFloat() : dtype; };
     const auto maybe_broadcast = [&](int64_t size) { return OneIn(3) ? 1 : size; };
-    std::vector<std::string> arguments = {
-        Viewed(type(), {batch, heads, queries, depth}),
-        InParts(type(), {maybe_broadcast(batch), groups, keys, depth}),
-        InParts(type(), {maybe_broadcast(batch), groups, keys, width})};
+    std::vector<std::string> arguments = {Viewed(type(), {batch, heads, queries, depth})};
+    arguments.push_back(InParts(type(), {maybe_broadcast(batch), groups, keys, depth}).text);
+    const Operand values = InParts(type(), {maybe_broadcast(batch), groups, keys, width});
+    arguments.push_back(values.text);
+    value_type = values.dtype;
     if (OneIn(2)) {
       Shape shape = {batch, heads, queries, keys};
       for (int64_t& size : shape) size = maybe_broadcast(size);
@@ -59,8 +60,14 @@ class RandomAttention {
 
   std::string program;
   NamedTensors inputs;
+  DType value_type = kF32;
 
  private:
+  struct Operand {
+    std::string text;
+    DType dtype;
+  };
+
   bool OneIn(int count) { return random_() % count == 0; }
   template <typename T>
   T OneOf(std::initializer_list<T> choices) {
@@ -96,15 +103,18 @@ class RandomAttention {
     }
   }
 
-  std::string InParts(DType dtype, Shape shape) {
+  Operand InParts(DType dtype, Shape shape) {
     std::vector<std::string> parts;
+    DType promoted = dtype;
     int64_t left = shape[2];
     for (int more = OneOf({0, 0, 1, 3}); left > 0; --more, left -= shape[2]) {
       shape[2] = more == 0 ? left : 1 + static_cast<int64_t>(random_() % left);
-      parts.push_back(Viewed(OneIn(8) ? AnyFloat() : dtype, shape));
+      const DType own = OneIn(8) ? AnyFloat() : dtype;
+      promoted = parts.empty() || own == promoted ? own : kF32;
+      parts.push_back(Viewed(own, shape));
     }
-    if (parts.size() == 1) return parts[0];
-    return absl::StrCat("concat([", absl::StrJoin(parts, ", "), "], axis=2)");
+    if (parts.size() == 1) return {parts[0], promoted};
+    return {absl::StrCat("concat([", absl::StrJoin(parts, ", "), "], axis=2)"), promoted};
   }
 
   std::mt19937 random_;
@@ -125,8 +135,18 @@ std::vector<float> AttentionResult(Device& device, const std::string& program,
 TEST_P(DeviceSuite, RandomAttentionIsAsDefined) {
   for (int seed = 0; seed < std::min(GetParam().random_programs / 3, 100); ++seed) {
     const RandomAttention call(seed);
-    ASSERT_NO_FATAL_FAILURE(ExpectAsInterpreted(call.program, call.inputs, 1e-5)) << seed;
+    const double tolerance =
+        AttentionTolerance(GetParam().rounds_attention_weights ? call.value_type : kF32);
+    ASSERT_NO_FATAL_FAILURE(ExpectAsInterpreted(call.program, call.inputs, tolerance)) << seed;
   }
+}
+
+TEST_P(DeviceSuite, WeightsStayF32ForValuesThatAreOnlyStoredIn16Bits) {
+  const TensorType type = {kBf16, {2, 9, 16}};
+  ExpectAsInterpreted(
+      "y = attention(q, k, f32(v), scale=1)",
+      {{"q", RandomReals(type, 1)}, {"k", RandomReals(type, 2)}, {"v", RandomReals(type, 3)}},
+      AttentionTolerance(kF32));
 }
 
 // In the tests below there are 600 keys, so that a special one may be in any of several blocks.

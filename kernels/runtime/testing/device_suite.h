@@ -20,6 +20,8 @@ struct DeviceUnderTest {
   // Called once for each test.
   std::function<std::shared_ptr<Device>()> make;
   int random_programs = 100;
+  // Whether `attention` may round its weights to the values' type, as the language allows.
+  bool rounds_attention_weights = false;
 
   friend std::ostream& operator<<(std::ostream& out, const DeviceUnderTest& device) {
     return out << device.name;

@@ -31,4 +31,10 @@ Tensor RandomIntegers(const TensorType& type, uint64_t seed, int most = 3);
 // Evenly spread from -1 to 1.
 Tensor RandomReals(const TensorType& type, uint64_t seed);
 
+// The error of an f32 result of `attention` over RandomReals(), if its weights are rounded to
+// `weights`. That may change both their sum with the values and their total.
+constexpr double AttentionTolerance(DType weights) {
+  return 1e-5 + (weights == DType::kF16 ? 0x1p-10 : weights == DType::kBf16 ? 0x1p-7 : 0);
+}
+
 }  // namespace halfpipe

@@ -45,6 +45,9 @@ struct AttentionStep {
   // concat along T, and the two lists need not be cut at the same positions.
   std::vector<Span> keys;
   std::vector<Span> values;
+  // The values' type in the program, to which the weights may be rounded. Their buffers may have a
+  // narrower one.
+  DType value_type = DType::kF32;
   int64_t scale_bits = 0;  // of an f32, which may be computed from sizes
   std::optional<Mask> mask;
   // For causal attention: an iota access that gives the position of the last key that a query sees.

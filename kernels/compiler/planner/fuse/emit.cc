@@ -184,6 +184,7 @@ class StepEmitter {
                            .key_count = attention.key_count.ValueOrPlaceholder(),
                            .keys = spans(attention.keys),
                            .values = spans(attention.values),
+                           .value_type = attention.value_type,
                            .scale_bits = attention.scale_bits.ValueOrPlaceholder()};
     if (attention.mask) {
       finished.mask = {AddParts(*attention.mask), ExtraStride(attention.mask->parts[0], 0)};

@@ -107,6 +107,7 @@ std::optional<Group::Attention> FindAttentionOperands(const Nodes& nodes, const 
                           .values = operand(2, Axes::kKeysByFeatures),
                           .depth = keys[columns],
                           .key_count = keys[rows],
+                          .value_type = nodes[attention.operands[2]].type.dtype,
                           .scale_bits = attention.constant,
                           .has_columns = shape[columns] != 1};
   if (attention.operands.size() > 3) result.mask = operand(3, Axes::kQueriesByKeys);

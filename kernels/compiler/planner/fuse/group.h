@@ -59,6 +59,7 @@ class Group {
     std::optional<SymLayout> last_key;  // as in AttentionStep
     SymInt depth = 1;
     SymInt key_count = 1;
+    DType value_type = DType::kF32;  // as in AttentionStep
     SymInt scale_bits;
     bool has_columns = true;  // if false, E is 1 and the index space has no axis for it
   };

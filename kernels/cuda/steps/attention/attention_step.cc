@@ -1,5 +1,6 @@
-// Attention as it is defined, on chunks of queries and keys whose scores fit L2: a product, a
-// softmax and another product. The chunks of a query's keys are merged as in an online softmax.
+// Attention that the flash kernel cannot take runs as it is defined, on chunks of queries and keys
+// whose scores fit L2: a product, a softmax and another product. The chunks of a query's keys are
+// merged as in an online softmax.
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -8,6 +9,7 @@
 #include <vector>
 
 #include "kernels/base/status_macros.h"
+#include "kernels/cuda/steps/attention/flash_attention.h"
 #include "kernels/cuda/steps/attention/softmax_tapes.h"
 #include "kernels/cuda/steps/matmul/product_step.h"
 
@@ -241,6 +243,7 @@ class AttentionKernel final : public StepKernel {
 }  // namespace
 
 std::unique_ptr<StepKernel> MakeKernel(const StepContext& context, const AttentionStep& attention) {
+  if (auto flash = MakeFlashAttention(context, attention)) return flash;
   return std::make_unique<AttentionKernel>(context, attention);
 }
 
