@@ -88,6 +88,13 @@ halfpipe_test(cuda
           waiting_test.cc
           ${suites}
   DEPS halfpipe_cuda_suite halfpipe_cuda_testing halfpipe_cpu)
+halfpipe_test(cuda_ptx
+  SOURCES testing/ptx/instructions_test.cc
+          testing/ptx/pipelines_test.cc
+          testing/triton/triton_test.cc
+  DEPS halfpipe_cuda_testing)
+set_source_files_properties(testing/triton/triton_test.cc PROPERTIES COMPILE_DEFINITIONS
+  HP_TRITON_SCRIPT="${CMAKE_CURRENT_SOURCE_DIR}/testing/triton/products.py")
 halfpipe_test(cuda_guard
   SOURCES guard_test.cc $<TARGET_OBJECTS:halfpipe_guard_suite>
   DEPS halfpipe_cuda_testing)

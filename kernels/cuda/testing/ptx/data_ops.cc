@@ -91,10 +91,10 @@ Handler Move() {
   return Lanewise([](uint64_t bits) { return bits; });
 }
 
-void EmitLanewise(Statement& statement, Handler handler, int sources) {
+Instruction& EmitLanewise(Statement& statement, Handler handler, int sources) {
   Slots slots = {statement.Target(0)};
   for (int i = 1; i <= sources; ++i) slots.push_back(statement.Source(i));
-  statement.Emit(handler, std::move(slots));
+  return statement.Emit(handler, std::move(slots));
 }
 
 bool DecodeData(Statement& statement) {

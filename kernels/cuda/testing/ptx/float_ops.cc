@@ -1,8 +1,9 @@
-// Arithmetic on f32 and f64. The approximate instructions are computed more exactly than a GPU
+// Arithmetic on floats. The approximate instructions are computed more exactly than a GPU
 // does.
 #include <cmath>
 #include <limits>
 
+#include "halfpipe/half.h"
 #include "kernels/cuda/testing/ptx/lanewise.h"
 
 namespace halfpipe::cuda::ptx {
@@ -65,6 +66,37 @@ const std::unordered_map<std::string_view, Operation>& Operations() {
 
 #undef HP_FLOAT
 
+// Computes each half of a pair of 16-bit floats in f64, with the handler `inner`, and rounds once.
+template <typename Narrow>
+bool RunOnHalves(Warp& warp, const Instruction& instruction, Mask lanes) {
+  Instruction wide;
+  for (int i = 0; i < std::ssize(instruction.slots); ++i) wide.slots.push_back(kFirstTemporary + i);
+  Register pairs = {};
+  for (const int shift : {0, 16}) {
+    for (size_t i = 1; i < wide.slots.size(); ++i) {
+      ForLanes(lanes, [&](int lane) {
+        const auto bits = FromBits<uint16_t>(warp[instruction.slots[i]][lane] >> shift);
+        warp[wide.slots[i]][lane] = ToBits(static_cast<double>(Narrow::FromBits(bits)));
+      });
+    }
+    instruction.inner(warp, wide, lanes);
+    ForLanes(lanes, [&](int lane) {
+      const auto value = FromBits<double>(warp[wide.slots[0]][lane]);
+      pairs[lane] |= ToBits(std::isnan(value) ? 0x7fff : Narrow(value).bits()) << shift;
+    });
+  }
+  ForLanes(lanes, [&](int lane) { warp[instruction.slots[0]][lane] = pairs[lane]; });
+  return true;
+}
+
+void DecodeOnHalves(Statement& statement, Type type, const Operation& operation) {
+  if (type.kind == Type::kBfloat) statement.RequireArchitecture(80);
+  statement.Take(operation.precision == Operation::kApproximate ? "approx" : "rn");
+  EmitLanewise(statement, type.kind == Type::kBfloat ? RunOnHalves<BFloat16> : RunOnHalves<Half>,
+               operation.sources)
+      .inner = operation.choose({Type::kFloat, 64});
+}
+
 void DecodeTest(Statement& statement) {
   constexpr std::array kClasses = {1 << FP_ZERO | 1 << FP_SUBNORMAL | 1 << FP_NORMAL,
                                    1 << FP_INFINITE,
@@ -117,6 +149,10 @@ bool DecodeFloat(Statement& statement) {
     return false;
   const auto [count, precision, choose] = found->second;
   const Type type = statement.TakeType();
+  if (type.bits == 16) {
+    DecodeOnHalves(statement, type, found->second);
+    return true;
+  }
   Handler handler = choose(type);
 
   int rounding = FE_TONEAREST;

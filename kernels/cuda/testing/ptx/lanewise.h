@@ -88,7 +88,7 @@ auto ForFloat(Type type, Choose choose) {
 }
 
 // Emits `handler` on operand 0 as its target and the next `sources` operands.
-void EmitLanewise(Statement& statement, Handler handler, int sources);
+Instruction& EmitLanewise(Statement& statement, Handler handler, int sources);
 // Copies all 64 bits.
 Handler Move();
 
