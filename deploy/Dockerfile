@@ -51,7 +51,11 @@ COPY --from=build-cuda /src/build/release/packages/halfpipe_*.deb /tmp/
 RUN apt-get update -qq \
  && apt-get install -y -qq --no-install-recommends ca-certificates /tmp/halfpipe_*.deb \
  && rm -rf /tmp/*.deb /var/lib/apt/lists/* /var/cache/apt/* \
- && ldconfig
+ && ldconfig \
+ && install -d -o 65532 -g 65532 /var/cache/halfpipe
+# The server keeps compiled kernels under /var/cache/halfpipe. Mount a volume there to keep them for
+# the next container.
+ENV XDG_CACHE_HOME=/var/cache
 # NVIDIA's container runtime supplies the driver. GKE mounts it under /usr/local/nvidia.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 USER 65532:65532

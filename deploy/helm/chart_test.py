@@ -191,6 +191,18 @@ def test_gpus_and_the_grace_period():
     assert pod["terminationGracePeriodSeconds"] > 105
 
 
+def test_only_the_kernel_cache_is_writable():
+    for values, source in [
+        ("gpus=1", {"emptyDir": {"sizeLimit": "512Mi"}}),
+        ("gpus=1,kernelCache.volume.nfs.path=/k", {"nfs": {"path": "/k"}}),
+    ]:
+        pod = objects_of(f"--set={values}")["Deployment"]["spec"]["template"]["spec"]
+        (container,) = pod["containers"]
+        (mount,) = (mount for mount in container["volumeMounts"] if not mount["readOnly"])
+        assert f"--kernel_cache={mount['mountPath']}" in container["args"]
+        assert {"name": mount["name"], **source} in pod["volumes"]
+
+
 def fill_volumes(root, objects, pod):
     """Lays out under `root` what the container would find under /srv."""
     keys = Certificates(root, server_names="DNS:halfpipe.strict.svc")
@@ -204,6 +216,8 @@ def fill_volumes(root, objects, pod):
         # As the kubelet does it: the files are links into a hidden folder.
         data = folder / "..data"
         data.mkdir(parents=True)
+        if "emptyDir" in source:
+            continue
         if "configMap" in source:
             assert source["configMap"]["name"] == objects["ConfigMap"]["metadata"]["name"]
             for name, text in objects["ConfigMap"]["data"].items():

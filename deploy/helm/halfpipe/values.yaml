@@ -17,6 +17,11 @@ resources:
 # nvidia.com/gpu for each replica. If not 0, the server gets --device=cuda.
 gpus: 0
 
+kernelCache:
+  # With GPUs, any volume source that user 65532 may write, for --kernel_cache. Replicas may share
+  # it. Empty: an emptyDir, which keeps compiled kernels while the pod lasts.
+  volume: {}
+
 weights:
   # Any volume source, such as {persistentVolumeClaim: {claimName: weights}}. Mounted read-only.
   volume: {}

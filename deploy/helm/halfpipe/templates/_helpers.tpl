@@ -52,6 +52,9 @@ exec:
 {{- with .Values.weights.volume }}
 weights: {{ toJson . }}
 {{- end }}
+{{- if .Values.gpus }}
+kernels: {{ .Values.kernelCache.volume | default (dict "emptyDir" (dict "sizeLimit" "512Mi")) | toJson }}
+{{- end }}
 {{- if .Values.programs }}
 programs: {configMap: {name: {{ include "halfpipe.name" . }}}}
 {{- end }}

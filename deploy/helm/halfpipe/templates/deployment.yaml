@@ -63,6 +63,9 @@ spec:
             - --listen=0.0.0.0:50051
             - --metrics_listen=0.0.0.0:9090
             - --device={{ empty .Values.gpus | ternary "cpu" "cuda" }}
+            {{- if .Values.gpus }}
+            - --kernel_cache=/srv/kernels
+            {{- end }}
             - --drain_time={{ int .Values.drainSeconds }}s
             {{- $loads := list }}
             {{- range $prefix, $path := .Values.weights.load }}
@@ -121,7 +124,7 @@ spec:
           {{- with $volumes }}
           volumeMounts:
             {{- range $name, $source := . }}
-            - {name: {{ $name }}, mountPath: /srv/{{ $name }}, readOnly: true}
+            - {name: {{ $name }}, mountPath: /srv/{{ $name }}, readOnly: {{ ne $name "kernels" }}}
             {{- end }}
           {{- end }}
       {{- with $volumes }}
