@@ -79,11 +79,13 @@ set(suites $<TARGET_OBJECTS:halfpipe_device_suite> $<TARGET_OBJECTS:halfpipe_cud
 
 halfpipe_test(cuda
   SOURCES concat_test.cc
+          driver/kernel_folder_test.cc
           driver/once_cache_test.cc
           failures_test.cc
           gpu_device_test.cc
           steps/attention/attention_test.cc
           steps/attention/flash_test.cc
+          steps/matmul/gemm_test.cc
           testing/fake_cuda_test.cc
           waiting_test.cc
           ${suites}

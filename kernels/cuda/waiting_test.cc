@@ -21,7 +21,10 @@ using enum DType;
 
 class WaitingTest : public ::testing::Test {
  protected:
-  WaitingTest() {
+  WaitingTest() { Open(/*compile_threads=*/1); }
+  ~WaitingTest() override { Release(); }
+
+  void Open(int compile_threads) {
     Driver driver = fake::FakeDriver();
     driver.nvrtcCompileProgram = [](auto... arguments) {
       ++compiles;
@@ -33,12 +36,11 @@ class WaitingTest : public ::testing::Test {
       if (during_upload) std::exchange(during_upload, nullptr)();
       return fake::FakeDriver().cuMemcpyHtoDAsync(arguments...);
     };
-    gpu_ =
-        OpenGpuDevice(driver, 1, std::make_shared<Compiler>(driver, kMiB), {.compile_threads = 1})
-            .value();
+    gpu_ = OpenGpuDevice(driver, 1, std::make_shared<Compiler>(driver, kMiB),
+                         {.compile_threads = compile_threads})
+               .value();
     compiles = 0;
   }
-  ~WaitingTest() override { Release(); }
 
   static void Release() {
     held = false;
@@ -92,6 +94,33 @@ TEST_F(WaitingTest, ACancelledProgramCompilesNoMoreKernels) {
   Release();
   gpu_.reset();
   EXPECT_EQ(compiles, 1);
+}
+
+// Its outputs differ in shape, so each has a kernel of its own.
+constexpr const char* kFourKernels =
+    "a = x + 1; b = x[:9] * 2; c = -x[:8]; d = abs(x[:7]); return a, b, c, d";
+
+TEST_F(WaitingTest, APlansKernelsCompileSideBySide) {
+  Open(/*compile_threads=*/3);
+  held = true;
+  Execution execution(*gpu_, JobFor(kFourKernels, inputs_, {}, Delivery::kKeep), {});
+  while (compiles < 3) ASSERT_EQ(execution.RunTile(0), TileResult::kRan);
+  Release();
+  EXPECT_EQ(Finish(execution), absl::OkStatus());
+  EXPECT_EQ(compiles, 4);
+}
+
+TEST_F(WaitingTest, AProgramOfManyKernelsLetsAnotherCompileInBetween) {
+  held = true;
+  Execution many(*gpu_, JobFor(kFourKernels, inputs_, {}, Delivery::kKeep), {});
+  Execution one(*gpu_, JobFor("x * x", inputs_, {}, Delivery::kKeep), {});
+  for (Execution* execution : {&many, &one}) {
+    for (int turn = 0; turn < 5; ++turn) ASSERT_EQ(execution->RunTile(0), TileResult::kRan);
+  }
+  Release();
+  EXPECT_EQ(Finish(one), absl::OkStatus());
+  EXPECT_EQ(compiles, 2);
+  EXPECT_EQ(Finish(many), absl::OkStatus());
 }
 
 TEST_F(WaitingTest, AFailedCompileFailsItsCallAndIsTriedAgain) {

@@ -69,6 +69,7 @@
 
 #define HP_CUBLAS_FUNCTIONS(X)            \
   X(cublasLtGetStatusName)                \
+  X(cublasLtGetVersion)                   \
   X(cublasLtCreate)                       \
   X(cublasLtDestroy)                      \
   X(cublasLtMatmulDescCreate)             \
@@ -81,6 +82,7 @@
   X(cublasLtMatmulPreferenceSetAttribute) \
   X(cublasLtMatmulPreferenceDestroy)      \
   X(cublasLtMatmulAlgoGetHeuristic)       \
+  X(cublasLtMatmulAlgoConfigGetAttribute) \
   X(cublasLtMatmul)
 
 // A function's symbol, after the macros of cuda.h are expanded.

@@ -21,6 +21,8 @@
 
 namespace halfpipe::cuda {
 
+class GemmPlan;
+
 // Thread-safe. Each GpuCopy shares ownership of it, so it may outlive its Device.
 class Gpu {
  public:
@@ -37,6 +39,7 @@ class Gpu {
   FastPaths fast_paths() const {
     return FastPaths::Of(properties().architecture).Without(tuning_.switched_off);
   }
+  OnceCache<GemmPlan>& gemm_plans() { return gemm_plans_; }
   cublasLtHandle_t cublas() const { return cublas_; }
   CopyCache& copies() { return copies_; }
   const CopyCache& copies() const { return copies_; }
@@ -65,6 +68,7 @@ class Gpu {
   // The members after this one need the context, so they must be destroyed before it.
   std::unique_ptr<Context> context_;
   cublasLtHandle_t cublas_ = nullptr;
+  OnceCache<GemmPlan> gemm_plans_{kMiB};  // about a thousand shapes
   OnceCache<Kernel> kernels_;
   OnceCache<DeviceMemory> tables_;
 

@@ -1,4 +1,5 @@
 // A fake cuBLASLt, which computes products on the host from the descriptors alone.
+#include <algorithm>
 #include <bit>
 #include <cstring>
 #include <limits>
@@ -42,6 +43,7 @@ struct Preference {
   uint32_t reduction_mask = CUBLASLT_REDUCTION_SCHEME_MASK;
   std::array<uint32_t, 4> alignments = {256, 256, 256, 256};
   uint64_t numerics_mask = ~uint64_t{0};
+  int32_t algorithm_id = 0;
 };
 static_assert(sizeof(Preference) <= sizeof(cublasLtMatmulAlgo_t));
 
@@ -74,6 +76,11 @@ cublasStatus_t StatusOf(CUresult error) {
 }
 
 const char* cublasLtGetStatusName(cublasStatus_t /*status*/) { return "CUBLAS_STATUS"; }
+
+size_t cublasLtGetVersion() {
+  const MutexLock lock(SharedMutex());
+  return Shared().faults.cublas_version;
+}
 
 cublasStatus_t cublasLtCreate(cublasLtHandle_t* handle) {
   const Entry entry;
@@ -197,10 +204,35 @@ cublasStatus_t Validate(const Problem& problem) {
   return CUBLAS_STATUS_SUCCESS;
 }
 
+int MajorArchitectureOf(const FakeGpu& gpu) {
+  const int pretended = Shared().faults.cublas_architecture;
+  return (pretended != 0 ? pretended : gpu.architecture()) / 10;
+}
+
+// The faults in NVIDIA's release notes.
+cublasStatus_t RejectKnownFaults(const FakeGpu& gpu, const Problem& problem, int32_t algorithm_id) {
+  const int major = MajorArchitectureOf(gpu);
+  const bool is_unmended = algorithm_id == 66 && Shared().faults.cublas_version < 130300;
+  if (is_unmended && (major == 10 || major == 11)) {
+    return Invalid("algorithm 66, which can clash with another kernel over Tensor Memory");
+  }
+  for (const Layout& layout : {problem.a.layout, problem.b.layout, problem.d}) {
+    if (is_unmended && layout.leading * layout.element_bytes() >= int64_t{1} << 31) {
+      return Invalid("algorithm 66 with a leading dimension of 2^31 bytes or more");
+    }
+    if (major == 12 && layout.batches > 1 && layout.batch_stride == 0) {
+      return Invalid("a batch stride of 0, which reads out of bounds on sm_120");
+    }
+  }
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+// From sm_90 on, algorithm 66 comes first for aligned 16-bit operands. From 64 rows on, its
+// variants fill the list.
 cublasStatus_t cublasLtMatmulAlgoGetHeuristic(
     cublasLtHandle_t handle, cublasLtMatmulDesc_t operation, cublasLtMatrixLayout_t a,
     cublasLtMatrixLayout_t b, cublasLtMatrixLayout_t /*c*/, cublasLtMatrixLayout_t d,
-    cublasLtMatmulPreference_t preference, int /*wanted*/, cublasLtMatmulHeuristicResult_t* results,
+    cublasLtMatmulPreference_t preference, int wanted, cublasLtMatmulHeuristicResult_t* results,
     int* found) {
   const Entry entry;
   if (entry.error() != CUDA_SUCCESS) return StatusOf(entry.error());
@@ -209,9 +241,32 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(
   if (status != CUBLAS_STATUS_SUCCESS) return status;
   const cudaDataType type = As<Layout>(a).type;
   if (type == CUDA_R_16BF && entry.gpu().architecture() < 80) return Invalid("bf16 before sm_80");
-  *found = type != CUDA_R_32F && Shared().faults.refuses_half_products ? 0 : 1;
-  *results = {.workspaceSize = As<Preference>(preference).workspace_bytes};
-  std::memcpy(&results->algo, preference, sizeof(Preference));
+  *found = type != CUDA_R_32F && Shared().faults.refuses_half_products ? 0 : wanted;
+  Preference chosen = As<Preference>(preference);
+  const bool suits_66 = MajorArchitectureOf(entry.gpu()) >= 9 && type != CUDA_R_32F &&
+                        std::ranges::min(chosen.alignments) >= 16;
+  for (int i = 0; i < *found; ++i) {
+    chosen.algorithm_id = suits_66 && (i == 0 || As<Layout>(d).rows >= 64) ? 66 : 21;
+    results[i] = {.workspaceSize = chosen.workspace_bytes};
+    std::memcpy(&results[i].algo, &chosen, sizeof chosen);
+  }
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+Preference Unwrap(const cublasLtMatmulAlgo_t* algorithm) {
+  Preference chosen;
+  std::memcpy(static_cast<void*>(&chosen), algorithm, sizeof chosen);
+  return chosen;
+}
+
+cublasStatus_t cublasLtMatmulAlgoConfigGetAttribute(const cublasLtMatmulAlgo_t* algorithm,
+                                                    cublasLtMatmulAlgoConfigAttributes_t attribute,
+                                                    void* value, size_t bytes, size_t* written) {
+  if (attribute != CUBLASLT_ALGO_CONFIG_ID || bytes != sizeof(int32_t)) {
+    return Invalid("an attribute that the fake does not know");
+  }
+  *static_cast<int32_t*>(value) = Unwrap(algorithm).algorithm_id;
+  *written = bytes;
   return CUBLAS_STATUS_SUCCESS;
 }
 
@@ -285,8 +340,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t oper
   if (!gpu.Owns(handle)) return CUBLAS_STATUS_NOT_INITIALIZED;
   if (c != d || c_layout != d_layout) return Invalid("a C that the fake cannot tell from D");
   if (algorithm == nullptr) return Invalid("no algorithm, so that no preference holds");
-  Preference chosen;
-  std::memcpy(static_cast<void*>(&chosen), algorithm, sizeof chosen);
+  const Preference chosen = Unwrap(algorithm);
   if ((chosen.reduction_mask & ~CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE) != 0 ||
       (chosen.numerics_mask & CUBLASLT_NUMERICAL_IMPL_FLAGS_INPUT_TF32) != 0) {
     return Invalid("leave to sum in the output's type, or to use TF32");
@@ -295,6 +349,8 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t oper
     return Invalid("a workspace that is too small or misaligned");
   }
   Problem problem = ProblemOf(operation, a_layout, b_layout, d_layout);
+  const cublasStatus_t known_fault = RejectKnownFaults(gpu, problem, chosen.algorithm_id);
+  if (known_fault != CUBLAS_STATUS_SUCCESS) return known_fault;
   problem.a.data = a;
   problem.b.data = b;
   const std::array<std::pair<const void*, Layout>, 4> matrices = {

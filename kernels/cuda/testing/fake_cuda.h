@@ -34,6 +34,9 @@ struct Faults {
   // The part of `memory_bytes` that another process takes, unseen by cuMemGetInfo().
   int64_t stolen_bytes = 0;
   bool refuses_half_products = false;
+  // Together these decide which of its known faults cuBLASLt has. 0 is the GPU's own architecture.
+  int cublas_version = 130100;
+  int cublas_architecture = 0;
   // The ordinal whose f32 products are made in TF32.
   int tf32_gpu = -1;
   // After this many more calls that can fail, one fails with `error`.

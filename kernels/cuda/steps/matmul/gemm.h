@@ -45,7 +45,10 @@ struct Gemm {
   bool add_to_d = false;
 };
 
-// UNIMPLEMENTED if cuBLASLt has no algorithm that sums in f32 and avoids TF32.
+// Whether the batches of a Gemm may share an operand, through a batch stride of 0.
+bool CanBroadcastBatches(const Gpu& gpu);
+
+// UNIMPLEMENTED if cuBLASLt has no algorithm that sums in f32, avoids TF32, and has no known fault.
 absl::Status LaunchGemm(const LaunchContext& launch, const Gemm& gemm);
 
 }  // namespace halfpipe::cuda

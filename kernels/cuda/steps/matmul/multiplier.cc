@@ -64,8 +64,14 @@ absl::Status MultiplyBatches(const LaunchContext& launch, Shape shape, Views vie
   gemm.b.layout = *b;
   gemm.d.layout = *d;
 
-  // cuBLASLt takes one batch axis. It gets the longest, and a loop runs over the others.
-  const auto batch = std::max_element(shape.begin(), shape.begin() + m) - shape.begin();
+  // cuBLASLt takes one batch axis. It gets the longest that it can, and a loop runs over the
+  // others.
+  int batch = m;
+  for (int axis = 0; axis < m; ++axis) {
+    const bool broadcasts = views.left.strides[axis] == 0 || views.right.strides[axis] == 0;
+    if (broadcasts && !CanBroadcastBatches(launch.gpu)) continue;
+    if (batch == m || shape[axis] > shape[batch]) batch = axis;
+  }
   Shape limit = LimitLeadingAxes(shape, m, 1);
   if (batch < m) limit[batch] = kMostGemmBatches;
   return ForEachChunk(shape, limit, [&](const Box& box) {
