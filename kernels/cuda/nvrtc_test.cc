@@ -210,6 +210,23 @@ TEST(CompilerTest, ReportsTheCompilersLog) {
   EXPECT_FALSE(RealCompiler().HasCompiled("nonsense", 90));
 }
 
+TEST(CompilerTest, AGpuThatNvrtcDoesNotKnowGetsPtxForTheNewestBeforeIt) {
+  Driver driver;
+  ASSERT_EQ(LoadNvrtc(driver), absl::OkStatus());
+  int count = 0;
+  ASSERT_EQ(driver.nvrtcGetNumSupportedArchs(&count), NVRTC_SUCCESS);
+  std::vector<int> known(count);
+  ASSERT_EQ(driver.nvrtcGetSupportedArchs(known.data()), NVRTC_SUCCESS);
+  const int newest = std::ranges::max(known);
+
+  const std::string source = MakeCopyKernel(DType::kF16, DType::kF32, 2).source;
+  const auto image = [&](int gpu) { return RealCompiler().Compile(source, gpu).value()->image; };
+  EXPECT_THAT(image(newest), ::testing::StartsWith("\177ELF"));
+  EXPECT_THAT(image(newest + 10), HasSubstr(absl::StrCat(".target sm_", newest, "\n")));
+  // Not sm_90a, whose PTX no other GPU may run.
+  EXPECT_THAT(image(91), HasSubstr(".target sm_90\n"));
+}
+
 TEST(DriverTest, TheRealLibrariesHaveEverySymbolOfTheTable) {
   Driver driver;
   EXPECT_EQ(LoadCuda(driver, HP_DRIVER_STUB), absl::OkStatus());
