@@ -154,7 +154,7 @@ class FlashKernel final : public StepKernel {
       flash::Arguments arguments = {};
       SetOperands(views, chunk, arguments);
       SetScale(arguments);
-      const int64_t tiles = SetTiles(launch.gpu.properties(), chunk.shape, arguments);
+      const int64_t tiles = SetTiles(launch.gpu.tuning(), chunk.shape, arguments);
       SetSplits(launch, tiles, arguments);
       const Grid grid = {tiles * arguments.splits.value, tiling_.threads(), tiling_.shared_bytes()};
       return kernel_.Launch(launch, grid, BytesOf(arguments), chunk, views);
@@ -186,7 +186,7 @@ class FlashKernel final : public StepKernel {
   }
 
   // Returns the number of tiles, with those of the missing batches.
-  int64_t SetTiles(const Properties& gpu, const Shape& shape, flash::Arguments& arguments) const {
+  int64_t SetTiles(const Tuning& tuning, const Shape& shape, flash::Arguments& arguments) const {
     for (int axis = 0; axis + 1 < std::ssize(shape); ++axis) {
       const bool is_of_rows = axis == axes_.heads || axis == axes_.positions;
       arguments.batch_sizes[axis] = DivisorOf(is_of_rows ? 1 : shape[axis]);
@@ -198,11 +198,12 @@ class FlashKernel final : public StepKernel {
     arguments.tiles = DivisorOf(tiles);
 
     // The more batches start their longest tiles together, the more evenly the launch ends. But the
-    // other tiles should still find those keys and values in L2, of which some GPUs mirror half.
+    // other tiles should still find those keys and values in L2.
     const int64_t batches = ElementCount(shape) / shape.back() / rows;
     const int64_t batch_bytes =
         step_.key_count * (step_.depth + shape.back()) * SizeOf(step_.value_type);
-    const int64_t fitting = tiles == 1 ? batches : gpu.l2_bytes / 2 / batch_bytes;
+    const int64_t cached_bytes = tuning.chunk_elements * kBytes<float>;
+    const int64_t fitting = tiles == 1 ? batches : cached_bytes / batch_bytes;
     const int64_t sections = DivideUp(batches, std::max<int64_t>(fitting, 1));
     const int64_t section_batches = DivideUp(batches, sections);
     arguments.section_batches = DivisorOf(section_batches);

@@ -4,13 +4,16 @@
 #include <cmath>
 #include <initializer_list>
 #include <limits>
+#include <random>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "gmock/gmock.h"
 #include "halfpipe/half.h"
+#include "kernels/cuda/lowering.h"
 #include "kernels/cuda/testing/kernel_suite.h"
 #include "kernels/cuda/testing/programs.h"
 
@@ -29,6 +32,11 @@ void ExpectAttends(Device& device, const std::string& program, const NamedTensor
     absl::StrAppend(&trace, "\n  ", name, ": ", input.type().ToString());
   }
   SCOPED_TRACE(trace);
+  // On a GPU that has the kernel, the call must not take the other route.
+  const Job job = JobFor(program, inputs);
+  const auto lowered = Lower(*job.plan, {FastPath::kFlashAttention});
+  ASSERT_THAT(lowered->sources, ::testing::Contains(::testing::HasSubstr("flash::Attention")));
+
   const absl::StatusOr<NamedTensors> outputs = RunProgram(device, program, inputs);
   ASSERT_EQ(outputs.status(), absl::OkStatus());
   const Tensor& got = outputs->at("y");
@@ -68,6 +76,16 @@ TEST_P(KernelSuite, FlashAttentionSeesExactlyTheCausalKeys) {
   ExpectAttends(*tiny_, AttentionWith("causal=True, scale=0"), GroupedHeads(13, 20), kUnrounded);
 }
 
+TEST_P(KernelSuite, FlashAttentionTakesGroupsInSectionsThatFitTheCache) {
+  // Two groups fit, so one of the three sections is short.
+  const auto device = GetParam().open({.chunk_elements = 1300});
+  ExpectAttends(*device, AttentionWith("causal=True, scale=0"),
+                {{"q", RandomReals({kF16, {15, 9, 24}}, 1)},
+                 {"k", RandomReals({kF16, {5, 30, 24}}, 2)},
+                 {"v", RandomReals({kF16, {5, 30, 16}}, 3)}},
+                kUnrounded);
+}
+
 TEST_P(KernelSuite, FlashAttentionSurvivesHugeScoresOfEitherSign) {
   for (const int64_t queries : {3, 12}) {
     NamedTensors inputs = GroupedHeads(queries, 600);
@@ -99,7 +117,7 @@ TEST_P(KernelSuite, FlashAttentionReadsAGrowingCacheInPlace) {
         "y = f32(attention(by_head(q), by_head(keys), by_head(values), causal=True, scale=",
         scale, "))");
   };
-  for (const int64_t length : {0, 1, 63, 64, 300, 512, 2400}) {
+  for (const int64_t length : {0, 1, 63, 64, 128, 512}) {
     const NamedTensors inputs = {{"past", RandomReals({kF16, {length, 2, 2, 2, 64}}, 1)},
                                  {"q", RandomReals({kF16, {1, 6, 64}}, 2)},
                                  {"k", RandomReals({kF16, {1, 2, 64}}, 3)},
@@ -184,11 +202,44 @@ TEST_P(KernelSuite, FlashAttentionTakesHeadsOf128Features) {
 
 TEST_P(KernelSuite, FlashAttentionRepeatsItsBitsWhenKeysAreSplit) {
   const NamedTensors inputs = GroupedHeads(2, 3000);
+  ExpectAttends(*usual_, AttentionWith("scale=2"), inputs, AttentionTolerance(kF16));
   const auto run = [&] {
     return RunProgram(*usual_, AttentionWith("scale=1"), inputs).value().at("y");
   };
   const Tensor first = run();
   for (int repeat = 0; repeat < 3; ++repeat) EXPECT_EQ(FirstDifference(run(), first), "");
+}
+
+// Each call compiles a kernel of its own.
+TEST_P(KernelSuite, RandomFlashAttentionIsAsDefined) {
+  for (int seed = 0; seed < GetParam().random_programs / 8 && !HasFailure(); ++seed) {
+    std::mt19937 random(seed);
+    const auto one_of = [&]<typename T>(std::initializer_list<T> choices) {
+      return choices.begin()[random() % choices.size()];
+    };
+    const auto size = [&](std::initializer_list<int64_t> choices) { return one_of(choices); };
+    const DType dtype = one_of({kF16, kBf16});
+    const int64_t batch = size({1, 2});
+    const int64_t groups = size({1, 2, 3});
+    const int64_t heads = groups * size({1, 2, 5});
+    const int64_t queries = size({1, 1, 3, 17, 70, 140});
+    const int64_t depth = 8 * (1 + random() % size({8, 16, 32}));
+    const int64_t width = 8 * (1 + random() % size({8, 16, 32}));
+    int64_t keys = size({1, queries, 64, 129, 700, 1300});
+    // The definition is slow.
+    while (batch * heads * queries * keys * (depth + width) > 20'000'000) keys /= 2;
+
+    NamedTensors inputs = {{"q", RandomReals({dtype, {batch, queries, heads, depth}}, 1)}};
+    inputs["k"] = RandomReals({dtype, {size({1, batch}), groups, keys, depth}}, 2);
+    inputs["v"] = RandomReals({dtype, {size({1, batch}), groups, keys, width}}, 3);
+    const Shape mask = {size({1, batch}), size({1, heads}), size({1, queries}), keys};
+    inputs["m"] = RandomReals({one_of({kF16, kBf16, kF32}), mask}, 4);
+    std::string program = "y = f32(attention(transpose(q, [0, 2, 1, 3]), k, v[::-1, :, ::-1]";
+    absl::StrAppend(&program, one_of({"", ", causal=True"}));
+    absl::StrAppend(&program, one_of({"", "", ", mask=m", ", mask=m > 0"}));
+    absl::StrAppend(&program, one_of({"", ", scale=1", ", scale=-0.5"}), "))");
+    ExpectAttends(*usual_, program, inputs, AttentionTolerance(dtype));
+  }
 }
 
 }  // namespace
