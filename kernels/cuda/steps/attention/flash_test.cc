@@ -1,10 +1,12 @@
 // Which calls flash attention takes, and what they cost. KernelSuite checks their results.
+#include <cmath>
 #include <string>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "gtest/gtest.h"
+#include "kernels/cuda/steps/attention/flash_tiling.h"
 #include "kernels/cuda/testing/fake_gpus.h"
 #include "kernels/cuda/testing/programs.h"
 
@@ -76,6 +78,40 @@ TEST_F(FlashAttentionTest, TheLoopOverKeysHasNoBankConflicts) {
     EXPECT_EQ(many.cp_async, 0);
     EXPECT_EQ(many.stores, few.stores);
     EXPECT_EQ(many.loads, few.loads);
+  }
+}
+
+TEST_F(FlashAttentionTest, EveryTilingFitsTheSmallestSharedMemory) {
+  // That of sm_86, 89 and 120, less what aligning it may take.
+  constexpr int kSharedBytes = (99 - 1) << 10;
+  for (const MaskRows mask : {MaskRows::kNone, MaskRows::kShared, MaskRows::kOwn}) {
+    for (int64_t depth = 8; depth <= 256; depth += 8) {
+      for (int64_t width = 8; width <= 256; width += 8) {
+        for (const int64_t rows : {1, 4096}) {
+          ASSERT_LE(FlashTiling::For(rows, depth, width, mask).shared_bytes(), kSharedBytes)
+              << rows << " rows of " << depth << " and " << width;
+        }
+      }
+    }
+  }
+}
+
+TEST_F(FlashAttentionTest, TheFakeCatchesAPlantedFault) {
+  const NamedTensors inputs = Heads(2, 20);
+  const Tensor want = InterpretProgram(kCausalHeads, inputs).value().at("y");
+  for (const fake::PlantedFault& fault :
+       {fake::PlantedFault{"AwaitCopies<kAhead - 1>();", ""},
+        {"AwaitCopies<kAhead - 1>();\n      SyncBlock();", "AwaitCopies<kAhead - 1>();"},
+        {"keys[0], keys[1]", "keys[1], keys[0]"}}) {
+    fake::SetFaults({.planted = fault});
+    const absl::StatusOr<NamedTensors> got = RunProgram(*fake::OpenGpu(0), kCausalHeads, inputs);
+    bool is_right = got.ok();
+    for (int64_t i = 0; is_right && i < want.elements(); ++i) {
+      is_right = std::abs(got->at("y").ValueAt(i) - want.ValueAt(i)) <= AttentionTolerance(kF16);
+    }
+    EXPECT_FALSE(is_right) << fault.right;
+    // A wrong result, or an error of the kernel's own rather than of its compile.
+    EXPECT_EQ(got.ok(), fake::GetCounts().kernel_error.empty()) << got.status();
   }
 }
 
