@@ -72,7 +72,10 @@ halfpipe_library(cuda_testing
   PUBLIC halfpipe_cuda halfpipe_ptx GTest::gtest)
 
 halfpipe_suite(cuda_suite
-  SOURCES steps/attention/flash_suite.cc testing/event_timer.cc testing/kernel_suite.cc testing/programs.cc
+  SOURCES testing/event_timer.cc
+          testing/flash_attention_suite.cc
+          testing/kernel_suite.cc
+          testing/programs.cc
   PUBLIC halfpipe_cuda halfpipe_runtime_testing)
 
 set(suites $<TARGET_OBJECTS:halfpipe_device_suite> $<TARGET_OBJECTS:halfpipe_cuda_suite>)

@@ -143,8 +143,9 @@ struct Tile {
   static HP_DEVICE void Clear(SharedAddress target, int pass) {
     using Chunk = Packet<F16, kGroup>;
     HP_UNROLL
-    for (int panel = 0; panel < kPanels; ++panel)
+    for (int panel = 0; panel < kPanels; ++panel) {
       Shared<Chunk>(target + OffsetOf(pass, panel)) = {};
+    }
   }
 
   // Loads the 16 x 16 elements that lie `row` rows and `feature` features, both multiples of 16,

@@ -122,9 +122,9 @@ TEST_F(FlashAttentionTest, LeavesWhatItCannotReadToProducts) {
   inputs["wide"] = RandomReals({kF16, {2, 9, 32}}, 5);
   inputs["other"] = RandomReals({kBf16, {2, 9, 16}}, 6);
   inputs["by_key"] = RandomReals({kF16, {9, 2}}, 7);
-  std::vector<std::string> spans;
+  std::vector<std::string> spans(9);
   for (int key = 0; key < 9; ++key) {
-    spans.push_back(absl::StrCat(key % 2 == 0 ? "k" : "v", "[:, ", key, ":", key + 1, "]"));
+    spans[key] = absl::StrCat(key % 2 == 0 ? "k" : "v", "[:, ", key, ":", key + 1, "]");
   }
   const std::string many_spans = absl::StrCat("concat([", absl::StrJoin(spans, ", "), "], axis=1)");
   for (const std::string& arguments :

@@ -14,12 +14,12 @@ constexpr int kFlashWarps = 4;
 constexpr int kBlockKeys = 64;
 constexpr int kMmaRows = 16;
 
-// A batch of at most this many queries is bound by reading its keys. Its tiles are as low as a tile
-// can be, its warps divide each block of keys, and several blocks are in flight.
+// A batch of at most this many queries is bound by reading its keys. Its tiles have kMmaRows
+// rows, its warps divide each block of keys, and several blocks are in flight.
 constexpr int kFewQueries = 32;
 constexpr int kMostStagesForFew = 3;
-// With heads of one panel, a block of kBlockKeys would spend most of its time on latencies.
-constexpr int kShortKeysInBlock = 128;
+// With heads of up to 64 features, a block of kBlockKeys would spend most of its time on latencies.
+constexpr int kBlockKeysOfSmallHeads = 128;
 // Fits the 99 KiB of sm_86, 89 and 120, with room to align it.
 constexpr int kSharedBytesForFew = 98 << 10;
 
@@ -50,8 +50,8 @@ FlashTiling FlashTiling::For(int64_t rows, int64_t depth, int64_t width, MaskRow
   (few ? tiling.key_warps : tiling.row_warps) = kFlashWarps;
   const bool tall = !few && FitsTallWarps(tiling.depth, tiling.width, mask);
   tiling.warp_rows = tall ? 2 * kMmaRows : kMmaRows;
-  const bool is_short = std::max(depth, width) <= kernel::flash::kPanelFeatures;
-  tiling.warp_keys = (few && is_short ? kShortKeysInBlock : kBlockKeys) / tiling.key_warps;
+  const bool is_small = std::max(depth, width) <= kernel::flash::kPanelFeatures;
+  tiling.warp_keys = (few && is_small ? kBlockKeysOfSmallHeads : kBlockKeys) / tiling.key_warps;
   tiling.stages = few ? kMostStagesForFew : kMostStagesForMany;
   const int budget = few ? kSharedBytesForFew : kSharedBytesForMany;
   while (tiling.stages > 1 && tiling.shared_bytes() > budget) --tiling.stages;
