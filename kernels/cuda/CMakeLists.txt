@@ -45,6 +45,7 @@ halfpipe_library(cuda
           steps/attention/flash_attention.cc
           steps/attention/flash_tiling.cc
           steps/attention/softmax_tapes.cc
+          steps/crossing.cc
           steps/fused_kernel.cc
           steps/launch.cc
           steps/matmul/gemm.cc
@@ -52,6 +53,8 @@ halfpipe_library(cuda
           steps/matmul/product_step.cc
           steps/rank/running_top_k.cc
           steps/rank/top_k_step.cc
+          steps/rank/selection.cc
+          steps/spread.cc
           steps/tape_step.cc
           ${CMAKE_CURRENT_BINARY_DIR}/kernel_headers.cc
   PUBLIC halfpipe_runtime
@@ -72,10 +75,12 @@ halfpipe_library(cuda_testing
   PUBLIC halfpipe_cuda halfpipe_ptx GTest::gtest)
 
 halfpipe_suite(cuda_suite
-  SOURCES testing/event_timer.cc
+  SOURCES testing/crossing_suite.cc
+          testing/event_timer.cc
           testing/flash_attention_suite.cc
           testing/kernel_suite.cc
           testing/programs.cc
+          testing/selection_suite.cc
   PUBLIC halfpipe_cuda halfpipe_runtime_testing)
 
 set(suites $<TARGET_OBJECTS:halfpipe_device_suite> $<TARGET_OBJECTS:halfpipe_cuda_suite>)
@@ -89,6 +94,7 @@ halfpipe_test(cuda
           steps/attention/attention_test.cc
           steps/attention/flash_test.cc
           steps/matmul/gemm_test.cc
+          steps/rank/top_k_test.cc
           testing/fake_cuda_test.cc
           waiting_test.cc
           ${suites}

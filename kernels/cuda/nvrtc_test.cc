@@ -194,6 +194,19 @@ TEST_P(MachineCodeTest, CommonKernelsMove16BytesAndSpillNothing) {
   }
 }
 
+TEST_P(MachineCodeTest, SelectionTilesAndColumnsSpillNothing) {
+  for (const auto& [program, wanted] : {std::pair{"v, i = topk(a, 100)", "LDG.E.128"},
+                                        {"v, i = topk(a[:, :64], 4)", "LDG.E.128"},
+                                        {"a + b.T", "STS.128"},
+                                        {"softmax(a, axis=0)", "LDG.E.U16"}}) {
+    const std::string dump =
+        DumpProgram(program, MatricesOf(DType::kF16), FastPaths::Of(GetParam()));
+    for (const char* text : {wanted, "STACK:0 ", "LOCAL:0 "}) {
+      EXPECT_TRUE(dump.find(text) != std::string::npos) << program << " lacks " << text;
+    }
+  }
+}
+
 TEST_P(MachineCodeTest, ContractsOnlyWhatTheProgramDoes) {
   EXPECT_THAT(DumpProgram("a * b + c", MatricesOf(DType::kF32), {}),
               Not(ContainsRegex("FFMA|\\.FTZ")));

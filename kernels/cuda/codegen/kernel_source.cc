@@ -23,6 +23,9 @@ constexpr int kLeastCalledCost = 30;
 // This many loads are hoisted above the arithmetic, so that their latencies overlap. More would
 // cost registers.
 constexpr int kEarlyLoads = 4;
+// In a kernel that holds its rows, the loads of any pass are hoisted to the start, up to this many
+// bytes for each element.
+constexpr int kEarlyHeldBytes = 8;
 
 // The argument words of one instruction, as kernel/abi.h lists them.
 int WordCount(const TapeKernel& kernel, const Instruction& instruction) {
@@ -64,14 +67,16 @@ std::string Preamble(absl::string_view header) {
                       "using namespace halfpipe;\nusing namespace halfpipe::kernel;\n");
 }
 
+// `bounds` is the declaration's first part, with the launch bounds.
 std::string WholeSource(absl::string_view header, absl::string_view parameter,
-                        absl::string_view body) {
-  return absl::StrCat(Preamble(header), "HP_KERNEL void ", kKernelName, "(HP_PARAMETER ", parameter,
+                        absl::string_view body, absl::string_view bounds = "HP_KERNEL") {
+  return absl::StrCat(Preamble(header), bounds, " void ", kKernelName, "(HP_PARAMETER ", parameter,
                       " arguments) {\n", body, "}\n");
 }
 
 // Values of elements are named v0, v1, ... and computed anew in each pass that needs them. Values
-// of whole rows are named r0, r1, ... and computed once.
+// of whole rows are named r0, r1, ... and computed once. A kernel that holds its rows computes each
+// value once for each held group, and appends the group's suffix to its name.
 class Emitter {
  public:
   explicit Emitter(TapeKernel& kernel)
@@ -92,14 +97,23 @@ class Emitter {
   std::string Source() {
     Line("const Header& header = arguments.header;");
     Line("const Word* w = arguments.words;");
-    if (kernel_.row_rank == 0) {
+    const bool crosses = kernel_.crossing.axis >= 0;
+    const char* header = "lanes.h";
+    if (kernel_.holds_rows) {
+      header = "short_rows.h";
+      Rows("ShortRowTeam");
+    } else if (kernel_.row_rank > 0) {
+      header = crosses ? "columns.h" : "rows.h";
+      Rows(crosses ? "ColumnTeam" : "RowTeam");
+    } else if (crosses) {
+      header = "tiles.h";
+      Tiles();
+    } else {
       Line("for (MapWalk<", kernel_.rank, ", ", kernel_.width, "> at(header, w); at.Next();) {");
       Elements(0);
       Line("}");
-    } else {
-      Rows();
     }
-    return WholeSource(kernel_.row_rank == 0 ? "lanes.h" : "rows.h",
+    return WholeSource(header,
                        kernel_.words > kernel::kMaxInlineWords
                            ? "SpilledArguments"
                            : absl::StrCat("Arguments<", kernel_.words, ">"),
@@ -136,7 +150,30 @@ class Emitter {
     return tape_[i].kind == Kind::kStore && pass_[i] == pass;
   }
 
-  void Rows() {
+  bool Crosses(int i) const { return std::ranges::count(kernel_.crossing.instructions, i) > 0; }
+  bool IsTiled(int i) const { return kernel_.row_rank == 0 && Crosses(i); }
+
+  void Tiles() {
+    Line("const Tile<", kernel_.rank, ", ", kernel_.crossing.axis, "> tile(header, w);");
+    bool drains = false;
+    for (const int i : kernel_.crossing.instructions) {
+      Line("HP_SHARED SharedTile<", TypeName(tape_[i].dtype), "> tile", i, ";");
+      if (tape_[i].kind == Kind::kLoad) Line("tile", i, ".Fill(w + ", first_word_[i], ", tile);");
+      drains = drains || tape_[i].kind == Kind::kStore;
+    }
+    Line("SyncBlock();");
+    Line("HP_NO_UNROLL");
+    Line("for (TileWalk<", kernel_.rank, ", ", kernel_.crossing.axis, ", ", kernel_.width,
+         "> at(tile); at.Next();) {");
+    Elements(0);
+    Line("}");
+    if (drains) Line("SyncBlock();");
+    for (const int i : kernel_.crossing.instructions) {
+      if (tape_[i].kind == Kind::kStore) Line("tile", i, ".Drain(w + ", first_word_[i], ", tile);");
+    }
+  }
+
+  void Rows(absl::string_view team) {
     // Marks the values to emit once per row. A constant that both per-row and per-element values
     // read is emitted in both forms.
     std::vector<bool> of_row(size_);
@@ -144,8 +181,10 @@ class Emitter {
       if (IsPerRow(i)) of_row[i] = true;
       if (of_row[i] && tape_[i].kind != Kind::kReduce) MarkOperands(i, of_row);
     }
-    Line("const Team team(header);");
+    Line("using SomeTeam = ", team, ";");
+    Line("const SomeTeam team(header);");
     Line("const auto row = team.Start<", kernel_.rank, ", ", kernel_.row_rank, ">(w);");
+    if (kernel_.holds_rows) HoldGroups();
     for (int pass = 0; pass < kernel_.passes; ++pass) {
       for (int i = 0; i < size_; ++i) {
         if (!of_row[i] || pass_[i] != pass || tape_[i].kind == Kind::kReduce) continue;
@@ -164,29 +203,87 @@ class Emitter {
     for (int i = 0; i < size_; ++i) {
       has_work = has_work || IsFedIn(i, pass) || (IsStoredIn(i, pass) && !IsPerRow(i));
       if (!IsFedIn(i, pass)) continue;
-      Line("Reducer<reductions::", InfoOf(tape_[i].op).id, "> reducer", i, "(", pass, ", ",
-           kernel_.reductions++, ");");
+      Line("Reducer<reductions::", InfoOf(tape_[i].op).id, ", SomeTeam> reducer", i, "(", pass,
+           ", ", kernel_.reductions++, ");");
     }
+    kernel_.last_pass_has_elements = has_work;
     if (!has_work) return;
-    Line("for (RowWalk<", kernel_.rank, ", ", kernel_.row_rank, ", ", kernel_.width,
-         "> at(team, w, row); team.Runs(", pass, ") && at.Next();) {");
-    Elements(pass);
-    Line("}");
+    if (kernel_.holds_rows) {
+      HeldElements(pass);
+    } else {
+      WalkMembers(pass);
+    }
     for (int i = 0; i < size_; ++i) {
       if (IsFedIn(i, pass)) Line("const auto r", i, " = reducer", i, ".Finish(team);");
     }
     Line("if (team.StopsAfter(", pass, ")) return;");
   }
 
-  // Emits the body of a pass's loop, which handles one thread's group of elements.
-  void Elements(int pass) {
+  void WalkMembers(int pass) {
+    Line("HP_NO_UNROLL");
+    Line("for (int turn = 0; team.Runs(", pass, ") && turn < team.turns(); ++turn) {");
+    Line("HP_NO_UNROLL");
+    Line("for (RowWalk<", kernel_.rank, ", ", kernel_.row_rank, ", ", kernel_.width,
+         "> at(team, turn, w, row); at.Next();) {");
+    Elements(pass);
+    Line("}");
+    for (int i = 0; i < size_; ++i) {
+      if (IsFedIn(i, pass)) Line("reducer", i, ".EndTurn(turn);");
+    }
+    Line("}");
+  }
+
+  static std::string Suffix(int group) { return absl::StrCat("_", group); }
+
+  void HoldGroups() {
+    for (int group = 0; group < kernel::kHeldGroups; ++group) {
+      Line("const HeldGroup<", kernel_.rank, "> at", Suffix(group), "(team, ", group, ", row);");
+    }
+    held_.resize(size_);
+    int64_t bytes = 0;
+    for (int i = 0; i < size_; ++i) {
+      if (tape_[i].kind != Kind::kLoad || IsPerRow(i)) continue;
+      bytes += SizeOf(tape_[i].dtype);
+      if (bytes <= kEarlyHeldBytes) Hold(i);
+    }
+  }
+
+  // Emits an instruction for each held group.
+  void Hold(int i) {
+    held_[i] = true;
+    for (int group = 0; group < kernel::kHeldGroups; ++group) {
+      const std::string suffix = Suffix(group);
+      if (tape_[i].kind == Kind::kStore || tape_[i].kind == Kind::kReduce) {
+        Line("if (at", suffix, ".exists) ", Expression(i, false, suffix), ";");
+      } else {
+        Line("const auto v", i, suffix, " = ", Expression(i, false, suffix), ";");
+      }
+    }
+  }
+
+  void HeldElements(int pass) {
+    const std::vector<bool> needed = NeededIn(pass);
+    for (int i = 0; i < size_; ++i) {
+      if (needed[i] && !held_[i]) Hold(i);
+      if (IsFedIn(i, pass)) Line("reducer", i, ".EndTurn(0);");
+    }
+  }
+
+  // Marks the instructions that a pass runs for each element.
+  std::vector<bool> NeededIn(int pass) const {
     std::vector<bool> needed(size_);
     for (int i = size_ - 1; i >= 0; --i) {
       needed[i] = IsFedIn(i, pass) || (!IsPerRow(i) && (needed[i] || IsStoredIn(i, pass)));
       if (needed[i]) MarkOperands(i, needed);
     }
+    return needed;
+  }
+
+  // Emits the body of a pass's loop, which handles one thread's group of elements.
+  void Elements(int pass) {
+    std::vector<bool> needed = NeededIn(pass);
     for (int i = 0, early = 0; i < size_ && early < kEarlyLoads; ++i) {
-      if (!needed[i] || tape_[i].kind != Kind::kLoad) continue;
+      if (!needed[i] || tape_[i].kind != Kind::kLoad || IsTiled(i)) continue;
       Line("  const auto v", i, " = ", Expression(i, false), ";");
       needed[i] = false;
       ++early;
@@ -207,22 +304,23 @@ class Emitter {
     }
   }
 
-  std::string Operands(int i, bool for_row) const {
+  std::string Operands(int i, bool for_row, absl::string_view suffix) const {
     std::string text;
     for (const int operand : tape_[i].operands) {
       if (operand < 0) continue;
-      absl::StrAppend(&text, text.empty() ? "" : ", ", for_row || IsPerRow(operand) ? "r" : "v",
-                      operand);
+      const bool of_row = for_row || IsPerRow(operand);
+      absl::StrAppend(&text, text.empty() ? "" : ", ", of_row ? "r" : "v", operand,
+                      of_row ? "" : suffix);
     }
     return text;
   }
 
-  std::string Expression(int i, bool for_row) const {
+  std::string Expression(int i, bool for_row, absl::string_view suffix = "") const {
     const Instruction& instruction = tape_[i];
     const absl::string_view type = TypeName(instruction.dtype);
     const std::string words = absl::StrCat("w + ", first_word_[i]);
-    const std::string place = absl::StrCat(words, for_row ? ", row" : ", at");
-    const std::string operands = Operands(i, for_row);
+    const std::string place = absl::StrCat(words, for_row ? ", row" : ", at", suffix);
+    const std::string operands = Operands(i, for_row, suffix);
     const OpInfo& op = InfoOf(instruction.op);
     const int width = for_row ? 1 : kernel_.width;
     switch (instruction.kind) {
@@ -232,7 +330,8 @@ class Emitter {
       case Kind::kIota:
         return absl::StrCat("Iota(", place, ")");
       case Kind::kLoad:
-        return absl::StrCat("Load<", type, ">(", place, ")");
+        if (IsTiled(i)) return absl::StrCat("tile", i, ".Load(at)");
+        return absl::StrCat(Crosses(i) ? "LoadApart<" : "Load<", type, ">(", place, ")");
       case Kind::kLoadParts: {
         const auto name = [](std::string* out, DType dtype) {
           absl::StrAppend(out, TypeName(dtype));
@@ -249,8 +348,9 @@ class Emitter {
       case Kind::kLookup:
         return absl::StrCat("Lookup<", width, ", ", type, ">(", words, ", ", operands, ")");
       case Kind::kReduce:
-        return absl::StrCat("reducer", i, ".Feed(at, ", operands, ")");
+        return absl::StrCat("reducer", i, ".Feed(at", suffix, ", ", operands, ")");
       case Kind::kStore:
+        if (IsTiled(i)) return absl::StrCat("tile", i, ".Store(at, ", operands, ")");
         return absl::StrCat("Store<", type, ">(", place, ", ", operands, ")");
       case Kind::kReceive:
         return "received";
@@ -266,6 +366,8 @@ class Emitter {
   std::vector<int> first_word_;
   // The first pass in which each value is known.
   std::vector<int> pass_;
+  // The instructions that Hold() has emitted.
+  std::vector<bool> held_;
   std::string body_;
 };
 
@@ -308,13 +410,16 @@ const Concat& TapeKernel::ConcatOf(const Instruction& load_parts) const {
 }
 
 int64_t TapeKernel::heap_bytes() const {
-  int64_t bytes = HeapBytes(tape) + HeapBytes(concats);
+  int64_t bytes = HeapBytes(tape) + HeapBytes(concats) + HeapBytes(crossing.instructions);
   for (const Concat& concat : concats) bytes += HeapBytes(concat.types) + HeapBytes(concat.parts);
   return bytes + static_cast<int64_t>(source.capacity()) + kAllocationOverhead;
 }
 
-TapeKernel MakeTapeKernel(Tape tape, int rank, int row_rank, std::vector<Concat> concats) {
+TapeKernel MakeTapeKernel(Tape tape, int rank, int row_rank, std::vector<Concat> concats,
+                          Crossing crossing, bool short_rows) {
   TapeKernel kernel = WithoutSource(std::move(tape), rank, row_rank, std::move(concats));
+  kernel.holds_rows = short_rows && kernel.row_rank == 1 && kernel.width > 1 && crossing.axis < 0;
+  kernel.crossing = std::move(crossing);
   kernel.source = Emitter(kernel).Source();
   return kernel;
 }
@@ -332,6 +437,19 @@ TapeKernel MakeCopyKernel(DType from, DType to, int rank) {
       {{.kind = Kind::kLoad, .dtype = from, .lane = lane, .argument = 0},
        {.kind = Kind::kStore, .dtype = to, .lane = lane, .operands = {0, -1, -1}, .argument = 1}},
       rank, 0);
+}
+
+std::string ShortRowSelectionSource(DType scores, DType values) {
+  return WholeSource("selection.h", "SelectionArguments",
+                     absl::StrCat("SelectFromShortRows<", TypeName(scores), ", ", TypeName(values),
+                                  ">(arguments);\n"));
+}
+
+std::string BlockSelectionSource(DType scores, DType values) {
+  return WholeSource("selection.h", "SelectionArguments",
+                     absl::StrCat("BlockSelection<", TypeName(scores), ", ", TypeName(values),
+                                  ">(arguments).Run();\n"),
+                     "HP_BOUNDED_KERNEL(kMostSelectionThreads, 1)");
 }
 
 const std::string& SelectRunsSource() {

@@ -34,17 +34,31 @@ struct Concat {
   std::vector<Part> parts;   // in the order of their windows
 };
 
+// Says that memory is contiguous along another axis than the last, so that neighbouring threads
+// should lie along that one. It changes the kernel's speed, never its results.
+struct Crossing {
+  // The cross axis, or -1 for none. In a reduction it is the last axis before those of the row.
+  int axis = -1;
+  // The loads and stores that run along it, by their positions in the tape. In a map, they pass
+  // through tiles in shared memory.
+  std::vector<int> instructions;
+};
+
 // A tape with no kYield, as a kernel over `rank` axes. Only an epilogue has a kReceive.
 struct TapeKernel {
   Tape tape;
   std::vector<Concat> concats;
+  Crossing crossing;
   int rank = 1;
   int row_rank = 0;  // 0 if nothing is reduced
   int width = 1;     // elements that a thread takes at once
+  // Whether the kernel is only for rows of up to kernel::kLongestHeldRow elements.
+  bool holds_rows = false;
   int reductions = 0;
   // Reductions that need an earlier one's result go in a later pass over the row.
   int passes = 1;
-  int words = 0;  // as in kernel::Arguments
+  bool last_pass_has_elements = true;  // or only computes and stores values of whole rows
+  int words = 0;                       // as in kernel::Arguments
   std::string source;
 
   const Concat& ConcatOf(const Instruction& load_parts) const;
@@ -52,8 +66,10 @@ struct TapeKernel {
   int64_t heap_bytes() const;
 };
 
-// `row_rank` matters only if the tape has a kReduce.
-TapeKernel MakeTapeKernel(Tape tape, int rank, int row_rank, std::vector<Concat> concats = {});
+// `row_rank` matters only if the tape has a kReduce. With `short_rows`, no launch may have a row of
+// more than kernel::kLongestHeldRow elements.
+TapeKernel MakeTapeKernel(Tape tape, int rank, int row_rank, std::vector<Concat> concats = {},
+                          Crossing crossing = {}, bool short_rows = false);
 
 // A hand-written kernel that ends in a tape.
 struct KernelBody {
@@ -72,6 +88,10 @@ absl::string_view TypeName(DType dtype);
 
 // Copies access 0 to access 1.
 TapeKernel MakeCopyKernel(DType from, DType to, int rank);
+
+// The two kernels of kernel/selection.h.
+std::string ShortRowSelectionSource(DType scores, DType values);
+std::string BlockSelectionSource(DType scores, DType values);
 
 // The two kernels of kernel/top_k.h.
 const std::string& SelectRunsSource();

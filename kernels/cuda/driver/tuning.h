@@ -25,7 +25,8 @@ struct Tuning {
   // The most f32 values that one kernel leaves in scratch for the next. With 0, it is derived from
   // the size of L2.
   int64_t chunk_elements = 0;
-  // A longer row is split across blocks. A multiple of kernel::kGroup.
+  // A longer row is split across blocks, unless its kernel holds it in registers. A multiple of
+  // kernel::kGroup.
   int64_t segment_length = 32768;
   // A product with a larger K is summed in slices. One f32 accumulator would stop growing once it
   // is 2^24 times its addends.

@@ -6,10 +6,16 @@ namespace halfpipe::kernel {
 // A size, a stride, a device address or the bits of a constant.
 using Word = long long;
 
-inline constexpr int kBlockThreads = 256;
+inline constexpr int kBlockShift = 8;
+inline constexpr int kBlockThreads = 1 << kBlockShift;
 inline constexpr int kWarpThreads = 32;
 // A group is this many neighbouring elements, which one thread handles together: 16 bytes of f16.
 inline constexpr int kGroup = 8;
+
+// A row's team has a member for every two groups, up to a whole block. So up to this length, a
+// thread has no more than two.
+inline constexpr int kHeldGroups = 2;
+inline constexpr int kLongestHeldRow = kHeldGroups * kGroup * kBlockThreads;
 
 // The first gathered index that was found outside its table.
 struct Fault {
@@ -18,18 +24,28 @@ struct Fault {
   Word limit;
 };
 
-// How a launch spreads over threads. A map uses only `items` and `fault`.
+// A tile of a transposing map has 2^kTileShift elements. In shared memory it takes their bytes and
+// kTilePaddingBytes.
+inline constexpr int kTileShift = 12;
+inline constexpr int kTilePaddingBytes = 1024;
+
+// How a launch spreads over threads. A shift is the base-2 logarithm of a count.
 struct Header {
   Word items = 0;  // the number of groups in a map, or of rows in a reduction
   Word fault = 0;
   Word row_length = 0;
-  Word team_size = 0;  // threads that share a row: a power of two
-  // A long row is cut into segments, one for each thread block. Each pass over such rows is a
-  // separate launch, and blocks leave their results at `partials` for the launches that follow.
-  Word segments = 0;
+  // A long row is cut into segments, which go to different thread blocks. Each pass over a row that
+  // several blocks share is a separate launch, and they leave their results at `partials` for the
+  // launches that follow.
   Word segment_length = 0;
-  Word pass = 0;
   Word partials = 0;
+  int segments = 0;
+  int pass = 0;
+  int team_shift = 0;  // the members among which a segment is dealt out
+  int row_blocks = 0;  // the blocks that it takes to cover every row once
+  // For a kernel that crosses the last axis: the extent of a block's work along the cross axis.
+  int cross_shift = 0;
+  int turns = 0;  // the members that one thread stands for, in a column reduction
 };
 
 // The words are the sizes of the axes, then those of each instruction in turn:

@@ -36,6 +36,22 @@ HP_DEVICE T& Global(Word address) {
 // Sets a flag, and is true for the one thread that found it clear.
 HP_DEVICE bool Claim(unsigned& flag) { return atomicExch(&flag, 1U) == 0; }
 
+// Returns the counter's earlier value.
+HP_DEVICE int AddAtomically(int& counter, int amount) { return atomicAdd(&counter, amount); }
+
+// For sm_80 and later. -0 is less than 0.
+HP_DEVICE float MaximumOrNan(float a, float b) {
+  float result;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+}
+
+HP_DEVICE float MinimumOrNan(float a, float b) {
+  float result;
+  asm("min.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+}
+
 HP_DEVICE float WidenF16(unsigned short bits) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));

@@ -7,18 +7,14 @@
 #include <utility>
 
 #include "kernels/base/status_macros.h"
+#include "kernels/cuda/steps/spread.h"
 
 namespace halfpipe::cuda {
 namespace {
 
 using Kind = Instruction::Kind;
 
-// Bounded because each block of a later pass reads all of its row's partial results.
-constexpr int64_t kMostSegments = 1024;
-// Together with kMostSegments, this keeps a grid below its limit of 2^31 blocks.
-constexpr int64_t kMostRowsPerLaunch = int64_t{1} << 20;
-
-absl::Status LaunchWithWords(const LaunchContext& launch, const TapeKernel& tape, int64_t blocks,
+absl::Status LaunchWithWords(const LaunchContext& launch, const TapeKernel& tape, const Grid& grid,
                              const kernel::Header& header, const std::vector<Word>& words) {
   HP_ASSIGN_OR_RETURN(auto loaded, launch.gpu.KernelFor(tape.source));
   if (words.size() <= kernel::kMaxInlineWords) {
@@ -26,46 +22,30 @@ absl::Status LaunchWithWords(const LaunchContext& launch, const TapeKernel& tape
     arguments.header = header;
     std::ranges::copy(words, arguments.words);
     return launch.stream.Launch(
-        std::move(loaded), {blocks},
+        std::move(loaded), grid,
         BytesOf(arguments).first(sizeof header + words.size() * sizeof(Word)));
   }
   const auto bytes = static_cast<int64_t>(words.size() * sizeof(Word));
   HP_ASSIGN_OR_RETURN(const DeviceMemory spilled, launch.stream.Scratch(bytes));
   HP_RETURN_IF_ERROR(launch.stream.Upload(spilled.address(), words.data(), bytes));
   kernel::SpilledArguments arguments = {header, std::bit_cast<const Word*>(spilled.address())};
-  return launch.stream.Launch(std::move(loaded), {blocks}, BytesOf(arguments));
+  return launch.stream.Launch(std::move(loaded), grid, BytesOf(arguments));
 }
 
-// Chooses the segments and the team size of a row. They depend only on its length, and so the order
-// of a sum does too.
-kernel::Header SpreadRow(int64_t length, const Tuning& tuning) {
-  kernel::Header header;
-  header.row_length = length;
-  header.segment_length = RoundUp(DivideUp(length, kMostSegments), tuning.segment_length);
-  header.segments = DivideUp(length, header.segment_length);
-  const uint64_t pairs_of_groups = DivideUp(length, int64_t{2} * kernel::kGroup);
-  header.team_size = header.segments > 1 || pairs_of_groups > kernel::kBlockThreads
-                         ? kernel::kBlockThreads
-                         : static_cast<Word>(std::bit_ceil(pairs_of_groups));
-  return header;
-}
-
-absl::Status LaunchRows(const LaunchContext& launch, const TapeKernel& tape, const Shape& shape,
-                        const std::vector<Word>& words) {
-  const int64_t length = ElementCount(Shape(shape.end() - tape.row_rank, shape.end()));
-  kernel::Header header = SpreadRow(length, launch.gpu.tuning());
-  header.items = ElementCount(shape) / length;
+absl::Status LaunchSpread(const LaunchContext& launch, const TapeKernel& tape, Spread spread,
+                          const std::vector<Word>& words) {
+  kernel::Header& header = spread.header;
   header.fault = launch.fault;
-  if (header.segments == 1) {
-    const int64_t blocks = DivideUp(header.items * header.team_size, kernel::kBlockThreads);
-    return LaunchWithWords(launch, tape, blocks, header, words);
-  }
-  const int64_t blocks = header.items * header.segments;
-  HP_ASSIGN_OR_RETURN(const DeviceMemory partials,
-                      launch.stream.Scratch(tape.reductions * blocks * int64_t{sizeof(Word)}));
+  if (spread.parts == 1) return LaunchWithWords(launch, tape, spread.grid, header, words);
+  HP_ASSIGN_OR_RETURN(
+      const DeviceMemory partials,
+      launch.stream.Scratch(tape.reductions * spread.parts * header.items * int64_t{sizeof(Word)}));
   header.partials = partials.address();
   for (; header.pass < tape.passes; ++header.pass) {
-    HP_RETURN_IF_ERROR(LaunchWithWords(launch, tape, blocks, header, words));
+    if (header.pass == tape.passes - 1 && !tape.last_pass_has_elements) {
+      spread.grid.blocks = header.row_blocks;
+    }
+    HP_RETURN_IF_ERROR(LaunchWithWords(launch, tape, spread.grid, header, words));
   }
   return absl::OkStatus();
 }
@@ -157,17 +137,14 @@ absl::StatusOr<std::vector<Word>> PackWords(const LaunchContext& launch, const T
 
 absl::Status LaunchTape(const LaunchContext& launch, const TapeKernel& tape, const Shape& shape,
                         std::span<const View> views, std::span<const Scalar> constants) {
-  if (tape.row_rank == 0) {
-    HP_ASSIGN_OR_RETURN(const auto words, PackWords(launch, tape, shape, views, constants));
-    const int64_t groups = ElementCount(shape) / shape.back() * DivideUp(shape.back(), tape.width);
-    return LaunchWithWords(launch, tape, BlocksToCover(groups),
-                           {.items = groups, .fault = launch.fault}, words);
-  }
-  const Shape limit = LimitLeadingAxes(shape, tape.rank - tape.row_rank, kMostRowsPerLaunch);
-  return ForEachChunk(shape, limit, [&](const Box& box) -> absl::Status {
-    HP_ASSIGN_OR_RETURN(const auto words,
-                        PackWords(launch, tape, box.shape, ViewsFrom(views, box.start), constants));
-    return LaunchRows(launch, tape, box.shape, words);
+  const auto launch_box = [&](const Shape& box, std::span<const View> from) -> absl::Status {
+    HP_ASSIGN_OR_RETURN(const auto words, PackWords(launch, tape, box, from, constants));
+    return LaunchSpread(launch, tape, SpreadTape(tape, box, launch.gpu), words);
+  };
+  const Shape limit = LaunchLimit(tape, shape, launch.gpu.tuning());
+  if (limit == shape) return launch_box(shape, views);
+  return ForEachChunk(shape, limit, [&](const Box& box) {
+    return launch_box(box.shape, ViewsFrom(views, box.start));
   });
 }
 

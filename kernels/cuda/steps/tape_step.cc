@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "kernels/base/status_macros.h"
+#include "kernels/cuda/steps/crossing.h"
 
 namespace halfpipe::cuda {
 namespace {
@@ -83,7 +84,8 @@ StepTape::StepTape(const StepContext& context)
     : context_(context),
       kernel_(MakeTapeKernel(ThroughMemory(context.nest),
                              static_cast<int>(context.nest.shape.size()), context.nest.row_rank,
-                             ConcatsOf(context))) {}
+                             ConcatsOf(context), FindCrossing(context),
+                             context.nest.row_length() <= kernel::kLongestHeldRow)) {}
 
 Work WorkOfTape(const StepContext& context, int64_t reads_per_element) {
   const auto elements = static_cast<double>(context.nest.elements());

@@ -76,8 +76,8 @@ absl::StatusOr<RunningTopK::Runs> RunningTopK::Merge(const kernel::RunList& firs
   return runs;
 }
 
-absl::Status RunningTopK::Add(Word scores, int64_t columns) {
-  HP_ASSIGN_OR_RETURN(Runs runs, Select(scores, columns));
+absl::Status RunningTopK::Add(const View& scores, int64_t columns) {
+  HP_ASSIGN_OR_RETURN(Runs runs, Select(scores.origin, columns));
   while (runs.count > 1) {
     HP_ASSIGN_OR_RETURN(runs, Merge(runs.Every(0, 2), runs.Every(1, 2)));
   }

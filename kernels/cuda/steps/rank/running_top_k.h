@@ -1,4 +1,4 @@
-// The best k of each row, over columns that come a chunk at a time.
+// The best k of each row by a merge sort, for any k, over columns that come a chunk at a time.
 #pragma once
 
 #include <cstdint>
@@ -18,7 +18,7 @@ class RunningTopK {
       : launch_(launch), rows_(rows), k_(k), integers_(lane == Lane::kInteger ? 1 : 0) {}
 
   // Takes the next columns of every row: dense scores, f32 or i64 as the lane says.
-  absl::Status Add(Word scores, int64_t columns);
+  absl::Status Add(const View& scores, int64_t columns);
 
   // The result, as views over `shape`, whose last axis is k. At least k columns must have been
   // added.

@@ -1,12 +1,15 @@
-// Scores are computed a chunk of columns at a time, and merged into a running top-k while they are
-// still in L2.
+// Scores are computed a chunk of columns at a time, and ranked while they are still in L2: by
+// selection, or for a large k by a merge sort.
 #include <algorithm>
 #include <array>
+#include <optional>
+#include <utility>
 #include <vector>
 
 #include "kernels/base/status_macros.h"
 #include "kernels/cuda/steps/matmul/product_step.h"
 #include "kernels/cuda/steps/rank/running_top_k.h"
+#include "kernels/cuda/steps/rank/selection.h"
 #include "kernels/cuda/steps/tape_step.h"
 
 namespace halfpipe::cuda {
@@ -30,6 +33,14 @@ TapeKernel MakeResultWriter(Lane lane, DType dtype, int rank) {
                         rank, 0);
 }
 
+// The access that holds the scores, if the tape only loads them and they are contiguous along rows.
+std::optional<int> StoredScores(const LoopNest& nest) {
+  const Instruction& load = nest.tape.front();
+  const bool is_plain = nest.tape.size() == 2 && load.kind == Instruction::Kind::kLoad &&
+                        nest.accesses[load.argument].layout.strides.back() == 1;
+  return is_plain ? std::optional(load.argument) : std::nullopt;
+}
+
 class TopKKernel final : public StepKernel {
  public:
   TopKKernel(const StepContext& context, const TopKStep& top_k)
@@ -37,13 +48,25 @@ class TopKKernel final : public StepKernel {
         top_k_(top_k),
         lane_(context.nest.tape.back().lane),
         ranks_sums_(top_k.source && context.nest.tape.size() == 2),
-        tape_(context),
-        writer_(MakeResultWriter(lane_, context.TypeOf(top_k.values),
-                                 static_cast<int>(context.nest.shape.size()))) {}
+        tape_(context) {
+    const DType values = context.TypeOf(top_k.values);
+    if (context.fast_paths.Has(FastPath::kSelection) &&
+        Selector::Takes(context.nest.shape, top_k.k)) {
+      stored_ = StoredScores(context.nest);
+      selector_.emplace(top_k.k, stored_ ? context.TypeOf(*stored_) : LaneType(lane_), values);
+    } else {
+      writer_ = MakeResultWriter(lane_, values, static_cast<int>(context.nest.shape.size()));
+    }
+  }
 
   std::vector<const std::string*> sources() const override {
-    std::vector all = {&tape_.source(), &writer_.source, &SelectRunsSource(), &MergeRunsSource()};
-    if (ranks_sums_) all.erase(all.begin());
+    std::vector<const std::string*> all;
+    if (!ranks_sums_ && !stored_) all.push_back(&tape_.source());
+    if (selector_) {
+      all.push_back(&selector_->source(selector_->IsShort(context_.nest.row_length())));
+    } else {
+      all.insert(all.end(), {&writer_.source, &SelectRunsSource(), &MergeRunsSource()});
+    }
     return all;
   }
 
@@ -52,13 +75,16 @@ class TopKKernel final : public StepKernel {
   }
 
   int64_t footprint_bytes() const override {
-    return kBytes<TopKKernel> + tape_.heap_bytes() + writer_.heap_bytes();
+    return kBytes<TopKKernel> + tape_.heap_bytes() +
+           (selector_ ? selector_->heap_bytes() : writer_.heap_bytes());
   }
 
   absl::Status Enqueue(const LaunchContext& launch, const Shape& shape,
                        std::span<const View> views) const override {
-    const int64_t elements =
-        RunningTopK::ChunkElements(top_k_.k, launch.gpu.tuning().chunk_elements);
+    // Scores that are read in place take no scratch, so a launch can have more rows of them.
+    constexpr int64_t kChunksInPlace = 16;
+    const int64_t budget = launch.gpu.tuning().chunk_elements;
+    const int64_t elements = selector_ ? budget : RunningTopK::ChunkElements(top_k_.k, budget);
     if (top_k_.source) {
       return WithMultiplier(
           launch, context_, *top_k_.source, shape, views, [&](const Multiplier& multiplier) {
@@ -66,7 +92,8 @@ class TopKKernel final : public StepKernel {
           });
     }
     const int64_t columns = std::min(shape.back(), elements);
-    Shape limit = LimitLeadingAxes(shape, static_cast<int>(shape.size()) - 1, elements / columns);
+    Shape limit = LimitLeadingAxes(shape, static_cast<int>(shape.size()) - 1,
+                                   (stored_ ? kChunksInPlace : 1) * elements / columns);
     limit.back() = columns;
     return Rank(launch, shape, limit, views, nullptr);
   }
@@ -78,32 +105,43 @@ class TopKKernel final : public StepKernel {
     Shape whole_rows = limit;
     whole_rows.back() = shape.back();
     return ForEachChunk(shape, whole_rows, [&](const Box& rows) -> absl::Status {
+      const auto add_chunks = [&](auto& top) {
+        return ForEachChunk(rows.shape, limit, [&](const Box& columns) -> absl::Status {
+          Box chunk = {rows.start, columns.shape};
+          chunk.start.back() = columns.start.back();
+          HP_ASSIGN_OR_RETURN(const ScratchArray scores, Scores(launch, chunk, views, multiplier));
+          return top.Add(scores.view, chunk.shape.back());
+        });
+      };
+      const View values = views[top_k_.values].From(rows.start);
+      const View positions = views[top_k_.positions].From(rows.start);
+      if (selector_) {
+        RunningSelection top(launch, *selector_, rows.shape, values, positions);
+        return add_chunks(top);
+      }
       RunningTopK top(launch, ElementCount(rows.shape) / shape.back(), top_k_.k, lane_);
-      HP_RETURN_IF_ERROR(ForEachChunk(rows.shape, limit, [&](const Box& columns) {
-        Box chunk = {rows.start, columns.shape};
-        chunk.start.back() = columns.start.back();
-        return AddScores(launch, chunk, views, multiplier, top);
-      }));
+      HP_RETURN_IF_ERROR(add_chunks(top));
       Shape ranks = rows.shape;
       ranks.back() = top_k_.k;
-      const std::array copied = {top.Values(ranks), top.Positions(ranks),
-                                 views[top_k_.values].From(rows.start),
-                                 views[top_k_.positions].From(rows.start)};
-      return LaunchTape(launch, writer_, ranks, copied);
+      return LaunchTape(launch, writer_, ranks,
+                        std::array{top.Values(ranks), top.Positions(ranks), values, positions});
     });
   }
 
-  absl::Status AddScores(const LaunchContext& launch, const Box& chunk, std::span<const View> views,
-                         const Multiplier* multiplier, RunningTopK& top) const {
+  // One chunk's scores: dense lanes in scratch, unless they are read in place.
+  absl::StatusOr<ScratchArray> Scores(const LaunchContext& launch, const Box& chunk,
+                                      std::span<const View> views,
+                                      const Multiplier* multiplier) const {
+    if (stored_) return ScratchArray{.view = views[*stored_].From(chunk.start)};
     ScratchArray sums;
     if (multiplier != nullptr) {
       HP_ASSIGN_OR_RETURN(sums, SumsOf(launch, *multiplier, chunk));
     }
-    if (ranks_sums_) return top.Add(sums.view.origin, chunk.shape.back());
-    HP_ASSIGN_OR_RETURN(const ScratchArray scores,
+    if (ranks_sums_) return sums;
+    HP_ASSIGN_OR_RETURN(ScratchArray scores,
                         ScratchArray::Make(launch, LaneType(lane_), chunk.shape));
     HP_RETURN_IF_ERROR(tape_.Launch(launch, chunk, views, sums.view, scores.view));
-    return top.Add(scores.view.origin, chunk.shape.back());
+    return scores;
   }
 
   const StepContext context_;
@@ -112,7 +150,9 @@ class TopKKernel final : public StepKernel {
   // The tape only yields what it receives, so it need not run.
   const bool ranks_sums_;
   const StepTape tape_;
-  const TapeKernel writer_;
+  std::optional<Selector> selector_;
+  std::optional<int> stored_;  // as StoredScores(), for the selector
+  TapeKernel writer_;          // for the merge sort
 };
 
 }  // namespace
