@@ -91,6 +91,7 @@ halfpipe_test(cuda
           driver/once_cache_test.cc
           failures_test.cc
           gpu_device_test.cc
+          self_check_test.cc
           steps/attention/attention_test.cc
           steps/attention/flash_test.cc
           steps/matmul/gemm_test.cc

@@ -148,6 +148,7 @@ TEST_F(FailuresTest, AGpuThatFailsItsSelfCheckIsLeftOut) {
   EXPECT_THAT(
       found.problems,
       ElementsAre(HasSubstr("cuda:1 is left out: its self-check failed: in an f32 product")));
+  EXPECT_EQ(found.warnings, std::vector<std::string>());
 }
 
 TEST_F(FailuresTest, ExactComparisonsSeeTheSignOfZero) {

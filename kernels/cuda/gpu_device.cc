@@ -112,13 +112,8 @@ class GpuChecker {
   }
 
  private:
-  // With few streams and small pinned buffers, so that it opens quickly.
   absl::StatusOr<std::shared_ptr<Gpu>> OpenWithOnly(FastPaths paths) const {
-    Tuning tuning = tuning_;
-    tuning.streams = 1;
-    tuning.staging_bytes = std::min(tuning.staging_bytes, kMiB / 16);
-    tuning.switched_off = FastPaths::All().Without(paths);
-    return Gpu::Open(driver_, ordinal_, compiler_, tuning);
+    return Gpu::Open(driver_, ordinal_, compiler_, TuningToCheck(paths, tuning_));
   }
 
   absl::Status RunAlone(const SelfCheck& check, Device& cpu) const {

@@ -59,10 +59,12 @@ constexpr std::array kChecks = {
     Check{"causal attention, and that of one query",
           R"(def heads(t): return transpose(reshape(t[:, :256], [-1, 4, 64]), [1, 0, 2])
 p = f32(attention(heads(h)[:, 60:], heads(h)[2:], heads(h)[:2], causal=True)) + 8
-q = f32(attention(heads(g)[:, :1], heads(g)[2:], heads(g)[:2])) + 8
+cache = reshape(g, [1, -1, 64])
+q = f32(attention(heads(g)[:, 1:2], cache, cache)) + 8
 return p, q)",
           0x1p-7, FastPath::kFlashAttention},
-    Check{"a top-k of long rows", "values, places = topk(reshape(f32(h), [2, -1]), 40)", 0,
+    Check{"a top-k of a long row, and of short ones",
+          "v, i = topk(reshape(y, [-1]), 40); w, j = topk(h[:, :60], 3); return v, i, w, j", 0,
           FastPath::kSelection},
     Check{"a transpose", "h.T", 0, FastPath::kTiledTranspose},
     Check{"column sums", "sum(f32(h), axis=0)", 0, FastPath::kColumnReduction},
@@ -93,6 +95,7 @@ absl::StatusOr<Inputs> MakeInputs() {
   HP_ASSIGN_OR_RETURN(inputs["x"], drawn({DType::kF32, small}, fraction));
   HP_ASSIGN_OR_RETURN(inputs["h"], drawn({DType::kF16, large}, integer));
   HP_ASSIGN_OR_RETURN(inputs["g"], drawn({DType::kBf16, large}, integer));
+  HP_ASSIGN_OR_RETURN(inputs["y"], drawn({DType::kF32, large}, fraction));
   HP_ASSIGN_OR_RETURN(inputs["ids"],
                       Tensor::FromValues({DType::kI64, {3}}, std::array{39.0, 0.0, -7.0}));
   return inputs;
@@ -141,6 +144,13 @@ absl::Status SelfCheck::Run(Device& gpu, Device& cpu) const {
   absl::Status status = CompareRuns(job, tolerance, gpu, cpu);
   if (status.ok()) return status;
   return {status.code(), absl::StrCat("in ", what, ": ", status.message())};
+}
+
+Tuning TuningToCheck(FastPaths paths, Tuning usual) {
+  usual.streams = 1;
+  usual.staging_bytes = std::min(usual.staging_bytes, kMiB / 16);
+  usual.switched_off = FastPaths::All().Without(paths);
+  return usual;
 }
 
 absl::StatusOr<std::vector<SelfCheck>> MakeSelfChecks() {

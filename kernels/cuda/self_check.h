@@ -7,6 +7,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "kernels/cuda/driver/fast_paths.h"
+#include "kernels/cuda/driver/tuning.h"
 #include "kernels/runtime/device.h"
 
 namespace halfpipe::cuda {
@@ -25,6 +26,10 @@ struct SelfCheck {
   // Runs the job on both devices, and names the first result that differs.
   absl::Status Run(Device& gpu, Device& cpu) const;
 };
+
+// `usual`, changed so that a GPU opens quickly, and takes these fast paths wherever it can and no
+// others.
+Tuning TuningToCheck(FastPaths paths, Tuning usual = {});
 
 // One for each kind of general kernel, and then one for each fast path.
 absl::StatusOr<std::vector<SelfCheck>> MakeSelfChecks();
