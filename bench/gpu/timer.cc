@@ -39,7 +39,7 @@
 ABSL_FLAG(std::string, cases, "", "A file of more cases, one a line. # starts a comment line.");
 ABSL_FLAG(std::string, off, "none",
           "The variants to time in turn, separated by /. Each lists, with commas, what it switches "
-          "off: none, all, or the names of fast paths.");
+          "off: none, graphs, the names of fast paths, or all of those paths.");
 ABSL_FLAG(int, repeats, 30, "Timed runs of each variant.");
 ABSL_FLAG(bool, cold, true, "Empty L2 before each timed run, which also hides the first launch.");
 ABSL_FLAG(std::string, kernel_cache, "", "A folder that keeps compiled kernels.");
@@ -59,6 +59,8 @@ absl::StatusOr<Tuning> TuningWithout(absl::string_view names) {
       tuning.switched_off = tuning.switched_off.With({static_cast<FastPath>(path)});
     } else if (name == "all") {
       tuning.switched_off = FastPaths::All();
+    } else if (name == "graphs") {
+      tuning.graphs = false;
     } else if (name != "none") {
       return absl::InvalidArgumentError(
           absl::StrCat(name, " is none of the fast paths: ", absl::StrJoin(kFastPathNames, ", ")));
@@ -106,11 +108,11 @@ class CacheFlusher {
 };
 
 struct Times {
-  // By CUDA events: from the first kernel after each wait until the next wait.
+  // By CUDA events: from the first kernel to the last.
   std::vector<double> device_ms;
   // By the host's clock: whole calls, with L2 left as it was.
   std::vector<double> call_ms;
-  // How many such intervals a call has.
+  // How often a call queues kernels and waits for them.
   int intervals = 0;
 };
 

@@ -31,16 +31,20 @@ halfpipe_library(cuda
           driver/copy_cache.cc
           driver/driver.cc
           driver/gpu.cc
+          driver/graph_cache.cc
           driver/kernel_folder.cc
           driver/kernel_loader.cc
+          driver/replay_cache.cc
           driver/stream.cc
           estimate.cc
           gpu_device.cc
-          gpu_runner.cc
           kernel_wait.cc
           lowering.cc
+          runner/gpu_runner.cc
+          runner/input_copies.cc
+          runner/job_layout.cc
+          runner/job_memory.cc
           self_check.cc
-          stage_layout.cc
           steps/attention/attention_step.cc
           steps/attention/flash_attention.cc
           steps/attention/flash_tiling.cc
@@ -69,6 +73,7 @@ add_subdirectory(testing/ptx)
 halfpipe_library(cuda_testing
   SOURCES testing/fake_cublas.cc
           testing/fake_driver.cc
+          testing/fake_graphs.cc
           testing/fake_kernels.cc
           testing/fake_nvrtc.cc
           testing/fake_state.cc
@@ -80,6 +85,7 @@ halfpipe_suite(cuda_suite
           testing/flash_attention_suite.cc
           testing/kernel_suite.cc
           testing/programs.cc
+          testing/replay_suite.cc
           testing/selection_suite.cc
   PUBLIC halfpipe_cuda halfpipe_runtime_testing)
 
@@ -91,6 +97,8 @@ halfpipe_test(cuda
           driver/once_cache_test.cc
           failures_test.cc
           gpu_device_test.cc
+          runner/model_counts_test.cc
+          runner/replay_test.cc
           self_check_test.cc
           steps/attention/attention_test.cc
           steps/attention/flash_test.cc
@@ -100,6 +108,7 @@ halfpipe_test(cuda
           waiting_test.cc
           ${suites}
   DEPS halfpipe_cuda_suite halfpipe_cuda_testing halfpipe_cpu)
+target_compile_definitions(cuda_test PRIVATE HP_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 halfpipe_test(cuda_ptx
   SOURCES testing/ptx/instructions_test.cc
           testing/ptx/pipelines_test.cc

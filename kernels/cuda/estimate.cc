@@ -1,19 +1,18 @@
 #include "kernels/cuda/estimate.h"
 
 #include <algorithm>
-#include <vector>
 
 #include "kernels/cuda/lowering.h"
-#include "kernels/cuda/stage_layout.h"
+#include "kernels/cuda/runner/job_layout.h"
 
 namespace halfpipe::cuda {
 namespace {
 
 // Round figures from data sheets. They only have to rank devices.
-constexpr double kJobSeconds = 60e-6;
-constexpr double kStageSeconds = 25e-6;
-constexpr double kStepSeconds = 10e-6;
-constexpr double kTransferSeconds = 15e-6;
+constexpr double kJobSeconds = 20e-6;
+constexpr double kFlightSeconds = 20e-6;
+constexpr double kStepSeconds = 3e-6;
+constexpr double kTransferSeconds = 8e-6;
 // Fitted to NVRTC 13 on one server core.
 constexpr double kCompileSeconds = 0.1;
 constexpr double kCompileSecondsPerByte = 2e-4;
@@ -35,14 +34,13 @@ double KernelSeconds(const Properties& gpu, const Plan& plan, const Work& work) 
       work.tensor_core_flops / (cycles * (has_wide_tensor_cores ? 4096 : 1024)) +
       work.other_flops / (cycles * 128);
   const double memory = work.memory_bytes / std::max(gpu.memory_bytes_per_second, 1e11);
-  return kStageSeconds * static_cast<double>(plan.stages.size()) +
-         kStepSeconds * plan.kernel_count() + std::max(arithmetic, memory) / kShareOfPeak;
+  return kStepSeconds * plan.kernel_count() + std::max(arithmetic, memory) / kShareOfPeak;
 }
 
 class Estimator {
  public:
   Estimator(const Gpu& gpu, const Device& device, const Job& job)
-      : gpu_(gpu), device_(device), job_(job), plan_(*job.plan), counted_(plan_.buffers.size()) {}
+      : gpu_(gpu), device_(device), job_(job), plan_(*job.plan) {}
 
   Device::Estimate Run() {
     const auto lowered = Lower(plan_, gpu_.fast_paths());
@@ -51,13 +49,17 @@ class Estimator {
       compile_seconds_ +=
           kCompileSeconds + kCompileSecondsPerByte * static_cast<double>(source.size());
     }
-    for (size_t stage = 0; stage < plan_.stages.size(); ++stage) {
-      AddStage(static_cast<int>(stage), lowered->stages[stage]);
+    for (BufferId id = 0; id < std::ssize(plan_.buffers); ++id) {
+      if (!plan_.buffers[id].reads.empty()) AddInput(id);
     }
-    const double seconds = kJobSeconds + KernelSeconds(gpu_.properties(), plan_, lowered->work) +
+    const JobLayout layout =
+        LayOutJob(job_, *lowered, gpu_.tuning(), [&](BufferId id) { return !IsResident(id); });
+    for (const StageLayout& stage : layout.stages) AddDownloads(stage);
+    const double seconds = kJobSeconds + kFlightSeconds * static_cast<double>(layout.flights) +
+                           KernelSeconds(gpu_.properties(), plan_, lowered->work) +
                            transfer_seconds_ +
                            compile_seconds_ / static_cast<double>(1 + *lowered->times_passed_over);
-    const bool fits = input_bytes_ + peak_bytes_ <= gpu_.properties().memory_limit_bytes;
+    const bool fits = resident_bytes_ + layout.peak_bytes <= gpu_.properties().memory_limit_bytes;
     return {.seconds = fits ? seconds : kNeverSeconds, .host_bytes = host_bytes_};
   }
 
@@ -71,12 +73,10 @@ class Estimator {
   }
 
   void AddInput(BufferId id) {
-    if (counted_[id]) return;
-    counted_[id] = true;
     const Job::Argument* argument = ArgumentOf(id);
     const Storage* storage = argument == nullptr ? nullptr : argument->handle.storage().get();
     const bool stays = storage != nullptr && argument->resident;
-    input_bytes_ += plan_.buffers[id].bytes();
+    if (IsResident(id)) resident_bytes_ += plan_.buffers[id].bytes();
     const int64_t bytes = plan_.buffers[id].bytes() -
                           (storage == nullptr ? 0 : storage->ReplicaOn(&device_).current_bytes);
     if (bytes <= 0) return;
@@ -85,36 +85,24 @@ class Estimator {
     if (storage != nullptr && !storage->on_host()) transfer_seconds_ += TransferSeconds(bytes);
   }
 
-  void AddStage(int index, const LoweredStage& lowered) {
-    const Stage& stage = plan_.stages[index];
-    for (const BufferId id : stage.inputs) AddInput(id);
-    const StageLayout layout = LayOutStage(job_, index, lowered, gpu_.tuning(),
-                                           [&](BufferId id) { return !IsResident(id); });
+  void AddDownloads(const StageLayout& stage) {
     int64_t by_bands = 0;
-    for (const BufferId id : stage.allocated) {
+    for (const BufferId id : stage.streamed) {
       const Buffer& buffer = plan_.buffers[id];
-      if (job_.HoldsWhole(id)) live_bytes_ += buffer.bytes();
-      if (!job_.Delivers(id, Delivery::kStream)) continue;
       transfer_seconds_ += TransferSeconds(buffer.bytes());
       (buffer.written_in_order ? by_bands : host_bytes_) += buffer.bytes();
     }
-    host_bytes_ += std::min(by_bands, layout.streamed_bytes * layout.banding.unsent_bands());
-    peak_bytes_ = std::max(peak_bytes_, live_bytes_ + layout.slot.bytes() * layout.banding.slots);
-    for (const BufferId id : stage.released) live_bytes_ -= plan_.buffers[id].bytes();
+    host_bytes_ += std::min(by_bands, stage.streamed_bytes * stage.banding.unsent_bands());
   }
 
   const Gpu& gpu_;
   const Device& device_;
   const Job& job_;
   const Plan& plan_;
-  std::vector<bool> counted_;
   double compile_seconds_ = 0;
   double transfer_seconds_ = 0;
   int64_t host_bytes_ = 0;
-  // In the GPU's memory.
-  int64_t input_bytes_ = 0;
-  int64_t live_bytes_ = 0;
-  int64_t peak_bytes_ = 0;
+  int64_t resident_bytes_ = 0;
 };
 
 }  // namespace

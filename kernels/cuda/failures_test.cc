@@ -46,7 +46,8 @@ TEST_F(FailuresTest, AnyCallOfAJobMayFail) {
       "h = tanh(f16(t[ids] @ t.T)); v, i = topk(h, 2); s = sum(t); return v, i, s";
   const NamedTensors inputs = {{"t", RandomIntegers({kF16, {5, 14}}, 1)},
                                {"ids", RandomIntegers({kI32, {3}}, 1)}};
-  const Tuning tuning = {.streams = 1, .staging_bytes = 64 << 10, .segment_length = 40};
+  const Tuning tuning = {
+      .streams = 1, .staging_bytes = 64 << 10, .segment_length = 40, .packed_bytes = 100};
   const NamedTensors want = InterpretProgram(kProgram, inputs).value();
   const Job job = JobFor(kProgram, inputs);
 
@@ -59,7 +60,7 @@ TEST_F(FailuresTest, AnyCallOfAJobMayFail) {
       fake::SetFaults({.calls_until_error = call, .error = error});
       absl::StatusOr<std::vector<Tensor>> got = RunToEnd(*gpu, job);
       if (fake::GetCounts().fallible_calls <= call) {
-        EXPECT_GT(call, 50);
+        EXPECT_GT(call, 25);
         break;
       }
       ASSERT_FALSE(got.ok());

@@ -10,8 +10,8 @@
 #include "kernels/base/status_macros.h"
 #include "kernels/cuda/driver/gpu.h"
 #include "kernels/cuda/estimate.h"
-#include "kernels/cuda/gpu_runner.h"
 #include "kernels/cuda/lowering.h"
+#include "kernels/cuda/runner/gpu_runner.h"
 #include "kernels/cuda/self_check.h"
 
 namespace halfpipe {
@@ -30,7 +30,7 @@ class GpuDevice final : public Device {
   const Description& description() const override { return description_; }
 
   Memory memory() const override {
-    return {gpu_->properties().memory_limit_bytes, gpu_->context().used_bytes()};
+    return {gpu_->properties().memory_limit_bytes, gpu_->used_bytes()};
   }
 
   absl::Status health() const override { return gpu_->context().health(); }

@@ -35,15 +35,18 @@ INSTANTIATE_TEST_SUITE_P(
                                       /*rounds_attention_weights=*/true}),
     ::testing::PrintToStringParamName());
 
-INSTANTIATE_TEST_SUITE_P(
-    Fake, KernelSuite,
-    ::testing::Values(
-        KernelSuiteOptions{"sm_90", [](const Tuning& sizes) { return fake::OpenGpu(0, sizes); },
-                           30},
-        KernelSuiteOptions{"sm_75", [](const Tuning& sizes) { return fake::OpenGpu(1, sizes); }, 5},
-        KernelSuiteOptions{"sm_80", [](const Tuning& sizes) { return fake::OpenGpu(2, sizes); },
-                           5}),
-    ::testing::PrintToStringParamName());
+// The fake sees a kernel overrun a buffer only if that has an allocation of its own.
+template <int kOrdinal>
+std::unique_ptr<Device> OpenUnpacked(Tuning tuning) {
+  if (tuning.packed_bytes == Tuning().packed_bytes) tuning.packed_bytes = 0;
+  return fake::OpenGpu(kOrdinal, tuning);
+}
+
+INSTANTIATE_TEST_SUITE_P(Fake, KernelSuite,
+                         ::testing::Values(KernelSuiteOptions{"sm_90", OpenUnpacked<0>, 30},
+                                           KernelSuiteOptions{"sm_75", OpenUnpacked<1>, 5},
+                                           KernelSuiteOptions{"sm_80", OpenUnpacked<2>, 5}),
+                         ::testing::PrintToStringParamName());
 
 using enum DType;
 using ::testing::Not;
@@ -254,12 +257,13 @@ TEST_F(GpuDeviceTest, AnUploadIsSpreadOverTheMissesOfOneTensorOnOneGpu) {
   EXPECT_NEAR(upload_on(*gpu_), whole, 1e-9);
 }
 
-TEST_F(GpuDeviceTest, TheEventTimerEnclosesKernelsAndProductsButNoUpload) {
+TEST_F(GpuDeviceTest, TheEventTimerEnclosesKernelsAndProductsButNoTransfer) {
   const Driver driver = WithEventTimer(fake::FakeDriver());
   const auto gpu = OpenGpuDevice(driver, 3, std::make_shared<Compiler>(driver, kMiB)).value();
-  ASSERT_TRUE(RunAndKeep(*gpu, JobFor("x @ w.T", inputs_, weights_)).ok());
-  ASSERT_TRUE(RunAndKeep(*gpu, JobFor("x * 2", inputs_)).ok());
-  EXPECT_DOUBLE_EQ(TakeTimedSeconds().value(), 2e-3);
+  for (const char* program : {"x @ w.T", "x * 2"}) {
+    ASSERT_TRUE(RunToEnd(*gpu, JobFor(program, inputs_, weights_)).ok());
+    EXPECT_DOUBLE_EQ(TakeTimedSeconds().value(), 1e-3) << program;
+  }
   EXPECT_EQ(TakeTimedSeconds().value(), 0);
 }
 

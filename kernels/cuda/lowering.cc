@@ -70,7 +70,7 @@ absl::Status AddStage(const Plan& plan, FastPaths fast_paths, const Stage& stage
     HP_RETURN_IF_ERROR(meter.Spend(std::ssize(step.tape) * kNanosecondsPerInstruction));
     const Work work = kernel.work();
     lowered.work += work;
-    result.map_elements += work.map_elements;
+    result.work += work;
     if (step.Has(Instruction::Kind::kGather)) result.gathers = true;
   }
   return absl::OkStatus();

@@ -17,7 +17,7 @@ struct LoweredStage {
   std::vector<std::shared_ptr<const StepKernel>> kernels;  // by step
   // Whether any step gathers, and so may find an index out of range.
   bool gathers = false;
-  double map_elements = 0;  // as in Work
+  Work work;
 };
 
 struct LoweredPlan {

@@ -1,7 +1,7 @@
 // Steps that depend on each other across rows leave their stage with fewer and larger rows, and so
-// with larger bands. A stage grows until one row is heavy, needing more than this many bytes. It is
-// then cut before the recent step at which the fewest bytes are live, because buffers that cross a
-// cut must be held whole.
+// with larger bands. A stage grows until one row is heavy, needing more than `light_row_bytes`. It
+// is then cut before the recent step at which the fewest bytes are live, because buffers that cross
+// a cut must be held whole.
 #include "kernels/compiler/planner/cuts.h"
 
 #include <algorithm>
@@ -13,7 +13,6 @@
 namespace halfpipe {
 namespace {
 
-constexpr int64_t kLightRowBytes = 1 << 20;
 // The cut is skipped if it would hold more than this many times a row's bytes. A heavy row counts
 // for more than its size, because several are in flight at once and they miss the cache.
 constexpr double kHeavyRowPenalty = 16;
@@ -76,10 +75,12 @@ void SharedRows::Add(const Step& step) {
   }
 }
 
-bool SharedRows::is_light() const { return row_bytes() <= std::max(kLightRowBytes, widest_row_); }
+bool SharedRows::is_light(int64_t light_row_bytes) const {
+  return row_bytes() <= std::max(light_row_bytes, widest_row_);
+}
 
 absl::StatusOr<std::vector<size_t>> StageEnds(StepSpan steps, const std::vector<Buffer>& buffers,
-                                              CompileMeter& meter) {
+                                              int64_t light_row_bytes, CompileMeter& meter) {
   HP_ASSIGN_OR_RETURN(const std::vector<double> crossing, CrossingBytes(steps, buffers, meter));
   const auto rows_of = [&](size_t begin, size_t end) {
     SharedRows shared(buffers);
@@ -95,10 +96,11 @@ absl::StatusOr<std::vector<size_t>> StageEnds(StepSpan steps, const std::vector<
   for (size_t last = 0; last < steps.size(); ++last) {
     HP_RETURN_IF_ERROR(meter.Spend(NanosecondsToScan(steps[last])));
     shared.Add(steps[last]);
-    if (last == begin || shared.is_light()) continue;
+    if (last == begin || shared.is_light(light_row_bytes)) continue;
     size_t best = last;
     for (size_t cut = last - 1; cut > begin && last - cut < kRecentSteps; --cut) {
-      if (crossing[cut] < crossing[best] && rows_of(cut, last + 1).is_light()) best = cut;
+      if (crossing[cut] < crossing[best] && rows_of(cut, last + 1).is_light(light_row_bytes))
+        best = cut;
     }
     if (kHeavyRowPenalty * static_cast<double>(shared.row_bytes()) < crossing[best]) continue;
     ends.push_back(begin = best);

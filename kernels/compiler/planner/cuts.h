@@ -25,7 +25,7 @@ class SharedRows {
   // The largest share of one buffer that a row of the stage writes.
   int64_t row_bytes() const { return widest_ / rows_; }
   // Whether row_bytes() is small, or no more than a single step needs for its own rows anyway.
-  bool is_light() const;
+  bool is_light(int64_t light_row_bytes) const;
   // For each buffer written: into how many equal parts all its stores divide it.
   const absl::flat_hash_map<BufferId, int64_t>& written_rows() const { return written_rows_; }
 
@@ -45,6 +45,6 @@ inline int64_t NanosecondsToScan(const Step& step) { return 100 + 100 * std::ssi
 // Cuts steps, given in execution order, into stages. Returns the index after each stage's last
 // step.
 absl::StatusOr<std::vector<size_t>> StageEnds(StepSpan steps, const std::vector<Buffer>& buffers,
-                                              CompileMeter& meter);
+                                              int64_t light_row_bytes, CompileMeter& meter);
 
 }  // namespace halfpipe

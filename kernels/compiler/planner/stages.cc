@@ -198,10 +198,12 @@ bool StagesAlike(const Step& a, const Step& b, const std::vector<Buffer>& buffer
          std::ranges::equal(a.accesses, b.accesses, alike);
 }
 
-absl::Status ArrangeStages(StepSpan steps, Plan& plan, CompileMeter& meter) {
+absl::Status ArrangeStages(StepSpan steps, Plan& plan, CompileMeter& meter,
+                           int64_t light_row_bytes) {
   const MemoryCharge charge(meter, TableBytes(std::ssize(steps), plan));
   HP_RETURN_IF_ERROR(meter.Spend(0));
-  HP_ASSIGN_OR_RETURN(const std::vector<size_t> ends, StageEnds(steps, plan.buffers, meter));
+  HP_ASSIGN_OR_RETURN(const std::vector<size_t> ends,
+                      StageEnds(steps, plan.buffers, light_row_bytes, meter));
   size_t begin = 0;
   for (const size_t end : ends) {
     HP_RETURN_IF_ERROR(AddStage(steps.subspan(begin, end - begin), plan, meter));

@@ -15,8 +15,9 @@ namespace halfpipe {
 absl::StatusOr<std::vector<int>> RunningOrder(const Plan& plan, CompileMeter& meter);
 
 // Fills in the stages of `plan`, and the readers, live ranges and cells of its buffers. `steps` are
-// in running order.
-absl::Status ArrangeStages(StepSpan steps, Plan& plan, CompileMeter& meter);
+// in running order. Tests lower `light_row_bytes`, to get several stages from small tensors.
+absl::Status ArrangeStages(StepSpan steps, Plan& plan, CompileMeter& meter,
+                           int64_t light_row_bytes = 1 << 20);
 
 // Whether ArrangeStages() treats two versions of a step alike, as it does if they differ only in
 // how they read bindings and literals.

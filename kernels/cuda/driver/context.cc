@@ -10,14 +10,6 @@
 
 namespace halfpipe::cuda {
 
-void DeviceMemory::Release::operator()(void* block) const {
-  const Context::Scope scope(*context);
-  const CUresult result =
-      context->driver_.cuMemFreeAsync(reinterpret_cast<CUdeviceptr>(block), stream);
-  context->Check(result, "freeing memory").IgnoreError();
-  context->used_bytes_ -= bytes;
-}
-
 // A failed push is not reported here, because the driver call that needs the context then fails.
 Context::Scope::Scope(const Context& context)
     : driver_(context.driver_),
@@ -124,6 +116,7 @@ absl::Status Context::Lose(const absl::Status& cause) {
 }
 
 absl::Status Context::Check(CUresult result, absl::string_view action) {
+  if (result == CUDA_SUCCESS) return absl::OkStatus();
   absl::Status status = ToStatus(driver_, result, action);
   return absl::IsUnavailable(status) ? Lose(status) : status;
 }
@@ -148,8 +141,7 @@ absl::StatusOr<CUdeviceptr> Context::TryAllocate(CUstream stream, int64_t bytes)
 }
 
 absl::StatusOr<DeviceMemory> Context::AllocateOn(CUstream stream, int64_t bytes) {
-  DeviceMemory memory;
-  if (bytes == 0) return memory;
+  if (bytes == 0) return DeviceMemory();
   const Scope scope(*this);
   absl::StatusOr<CUdeviceptr> address = TryAllocate(stream, bytes);
   while (absl::IsResourceExhausted(address.status()) && bytes <= properties_.memory_limit_bytes &&
@@ -157,9 +149,13 @@ absl::StatusOr<DeviceMemory> Context::AllocateOn(CUstream stream, int64_t bytes)
     address = TryAllocate(stream, bytes);
   }
   HP_RETURN_IF_ERROR(address.status());
-  // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  memory.block_ = {reinterpret_cast<void*>(*address), DeviceMemory::Release{this, stream, bytes}};
-  return memory;
+  return DeviceMemory(*this, static_cast<Word>(*address), bytes);
+}
+
+void Context::FreeOn(CUstream stream, Word address, int64_t bytes) {
+  const Scope scope(*this);
+  Check(driver_.cuMemFreeAsync(address, stream), "freeing memory").IgnoreError();
+  used_bytes_ -= bytes;
 }
 
 absl::StatusOr<DeviceMemory> Context::Allocate(int64_t bytes) {

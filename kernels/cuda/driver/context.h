@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <bit>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -28,31 +29,40 @@ struct Properties {
   int64_t memory_limit_bytes = 0;
 };
 
-class Context;
+// Where a DeviceMemory goes back to.
+class MemoryOwner {
+ public:
+  virtual void TakeBack(Word address, int64_t bytes) = 0;
 
-// A block from the context's pool, aligned to 256 bytes. It must not outlive the context.
+ protected:
+  ~MemoryOwner() = default;
+};
+
+// GPU memory, aligned to 256 bytes. It must not outlive its owner.
 class DeviceMemory {
  public:
   DeviceMemory() = default;
+  DeviceMemory(MemoryOwner& owner, Word address, int64_t bytes)
+      : block_(std::bit_cast<void*>(address), Release{&owner, bytes}) {}
 
-  // 0 for an empty block.
-  Word address() const { return reinterpret_cast<Word>(block_.get()); }
-  int64_t bytes() const { return block_.get_deleter().bytes; }
+  // Both are 0 for an empty block.
+  Word address() const { return std::bit_cast<Word>(block_.get()); }
+  int64_t bytes() const { return block_ != nullptr ? block_.get_deleter().bytes : 0; }
+
+  void SetOwner(MemoryOwner& owner) { block_.get_deleter().owner = &owner; }
 
  private:
-  friend class Context;
   struct Release {
-    Context* context;
-    CUstream stream;
+    MemoryOwner* owner;
     int64_t bytes;
-    void operator()(void* block) const;
+    void operator()(void* block) const { owner->TakeBack(std::bit_cast<Word>(block), bytes); }
   };
 
   std::unique_ptr<void, Release> block_{nullptr, Release{}};
 };
 
 // Thread-safe.
-class Context {
+class Context final : private MemoryOwner {
  public:
   // Makes the context current in this thread, as the driver's calls need.
   class Scope {
@@ -86,16 +96,17 @@ class Context {
 
   // Any stream may use the block immediately. All work on it must end before it is destroyed.
   absl::StatusOr<DeviceMemory> Allocate(int64_t bytes);
-  // A stream-ordered allocation, for work on `stream` alone. That work may still be queued when the
-  // block is destroyed.
+  // The same without a wait, so other streams may use the block only once `stream` has been waited
+  // for. That wait must also come before the block is destroyed.
   absl::StatusOr<DeviceMemory> AllocateOn(CUstream stream, int64_t bytes);
+  // Frees a block once `stream` has done the work that is queued on it.
+  void FreeOn(CUstream stream, Word address, int64_t bytes);
 
  private:
-  friend class DeviceMemory;
-
   Context(const Driver& driver, std::function<bool()> reclaim)
       : driver_(driver), reclaim_(std::move(reclaim)) {}
 
+  void TakeBack(Word address, int64_t bytes) override { FreeOn(pool_stream_, address, bytes); }
   absl::Status ReadProperties();
   absl::Status CreatePool(int ordinal);
   absl::Status Lose(const absl::Status& cause);

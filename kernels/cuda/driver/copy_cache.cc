@@ -14,9 +14,11 @@ CopyCache::Use& CopyCache::UseOf(const std::shared_ptr<Storage>& storage) {
   return uses_[storage];
 }
 
-void CopyCache::Touch(const std::shared_ptr<Storage>& storage, const Device* device) {
+void CopyCache::Add(const std::shared_ptr<Storage>& storage, const Device* device,
+                    CachedCopy& copy) {
+  Touch(copy);
   const MutexLock lock(mutex_);
-  UseOf(storage) = {.device = device, .time = ++clock_};
+  UseOf(storage) = {.device = device};
 }
 
 void CopyCache::CountMiss(const std::shared_ptr<Storage>& storage) {
@@ -44,16 +46,25 @@ void CopyCache::EndUpload(const Storage& storage) {
 }
 
 bool CopyCache::DropOldest() {
+  struct Candidate {
+    uint64_t last_use;
+    std::shared_ptr<Storage> storage;
+    const Device* device;
+  };
   MutexLock lock(mutex_);
-  std::vector<std::pair<std::weak_ptr<Storage>, Use>> by_age(uses_.begin(), uses_.end());
+  const std::vector<std::pair<std::weak_ptr<Storage>, Use>> uses(uses_.begin(), uses_.end());
   lock.Unlock();
-  std::ranges::sort(by_age, {}, [](const auto& entry) { return entry.second.time; });
-  return std::ranges::any_of(by_age, [](const auto& entry) {
-    const std::shared_ptr<Storage> storage = entry.first.lock();
-    const Device* device = entry.second.device;
+  std::vector<Candidate> by_age;
+  for (const auto& [weak, use] : uses) {
+    std::shared_ptr<Storage> storage = weak.lock();
+    const auto copy = storage == nullptr ? nullptr : storage->CopyOn(use.device);
+    if (copy == nullptr) continue;
+    by_age.push_back({static_cast<CachedCopy&>(*copy).last_use_, std::move(storage), use.device});
+  }
+  std::ranges::sort(by_age, {}, &Candidate::last_use);
+  return std::ranges::any_of(by_age, [](const Candidate& one) {
     // Two references, the storage's and ours, mean that no running job reads this copy.
-    return storage != nullptr && storage->CopyOn(device).use_count() == 2 &&
-           storage->DropCopy(device);
+    return one.storage->CopyOn(one.device).use_count() == 2 && one.storage->DropCopy(one.device);
   });
 }
 

@@ -46,6 +46,7 @@ absl::Status LoadCuda(Driver& driver, const char* library_name) {
   Library library(library_name);
   HP_CUDA_FUNCTIONS(HP_BIND)
   HP_CUDA_KERNEL_FUNCTIONS(HP_BIND)
+  HP_CUDA_GRAPH_FUNCTIONS(HP_BIND)
   return library.status();
 }
 

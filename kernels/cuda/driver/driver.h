@@ -39,6 +39,7 @@
   X(cuStreamDestroy)           \
   X(cuEventCreate)             \
   X(cuEventRecord)             \
+  X(cuEventQuery)              \
   X(cuEventSynchronize)        \
   X(cuEventElapsedTime)        \
   X(cuEventDestroy)
@@ -51,6 +52,15 @@
   X(cuTensorMapEncodeTiled)         \
   X(cuModuleUnload)                 \
   X(cuLaunchKernel)
+
+#define HP_CUDA_GRAPH_FUNCTIONS(X)  \
+  X(cuGraphCreate)                  \
+  X(cuGraphAddKernelNode)           \
+  X(cuGraphInstantiate)             \
+  X(cuGraphExecKernelNodeSetParams) \
+  X(cuGraphLaunch)                  \
+  X(cuGraphExecDestroy)             \
+  X(cuGraphDestroy)
 
 #define HP_NVRTC_FUNCTIONS(X)  \
   X(nvrtcVersion)              \
@@ -97,6 +107,7 @@ struct Driver {
 #define HP_DRIVER_MEMBER(name) decltype(&::name) name = nullptr;  // NOLINT(bugprone-macro-*)
   HP_CUDA_FUNCTIONS(HP_DRIVER_MEMBER)
   HP_CUDA_KERNEL_FUNCTIONS(HP_DRIVER_MEMBER)
+  HP_CUDA_GRAPH_FUNCTIONS(HP_DRIVER_MEMBER)
   HP_NVRTC_FUNCTIONS(HP_DRIVER_MEMBER)
   HP_CUBLAS_FUNCTIONS(HP_DRIVER_MEMBER)
 #undef HP_DRIVER_MEMBER

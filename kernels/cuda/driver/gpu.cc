@@ -24,9 +24,13 @@ absl::StatusOr<std::shared_ptr<Gpu>> Gpu::Open(const Driver& driver, int ordinal
                                                std::shared_ptr<Compiler> compiler,
                                                const Tuning& tuning) {
   std::shared_ptr<Gpu> gpu(new Gpu(std::move(compiler), tuning));
-  HP_ASSIGN_OR_RETURN(gpu->context_, Context::Open(driver, ordinal, [&copies = gpu->copies_] {
-                        return copies.DropOldest();
+  HP_ASSIGN_OR_RETURN(gpu->context_, Context::Open(driver, ordinal, [&self = *gpu] {
+                        return self.replays_->DropOldest() || self.copies_.DropOldest();
                       }));
+  const int64_t memory_bytes = gpu->properties().memory_limit_bytes;
+  gpu->replays_ = std::make_unique<ReplayCache>(*gpu->context_,
+                                                std::min(tuning.replay_bytes, memory_bytes / 16));
+  gpu->tuning_.band_scratch_bytes = std::min(tuning.band_scratch_bytes, DivideUp(memory_bytes, 32));
   if (tuning.chunk_elements == 0) {
     // Bounds the scratch, but leaves a chunk of a product large enough to occupy every
     // multiprocessor. The operands pass through L2 as well, so a chunk may not stay there.
@@ -40,7 +44,8 @@ absl::StatusOr<std::shared_ptr<Gpu>> Gpu::Open(const Driver& driver, int ordinal
   // One stream more than there are workers, so that downloading a stored result never waits for a
   // job's band.
   for (int i = 0; i < tuning.streams + 1; ++i) {
-    HP_ASSIGN_OR_RETURN(auto stream, Stream::Create(*gpu->context_, tuning.staging_bytes));
+    HP_ASSIGN_OR_RETURN(auto stream, Stream::Create(*gpu->context_, tuning.staging_bytes,
+                                                    tuning.packed_bytes, tuning.poll_time));
     gpu->ReturnStream(std::move(stream));
   }
   return gpu;
@@ -66,15 +71,21 @@ void Gpu::ReturnStream(std::unique_ptr<Stream> stream) {
   stream_returned_.NotifyOne();
 }
 
-absl::Status Gpu::WithStream(absl::FunctionRef<absl::Status(Stream&)> work) {
+int64_t Gpu::used_bytes() const {
+  // The two counts are not read at one instant.
+  return std::max<int64_t>(context_->used_bytes() - replays_->block_bytes(), 0);
+}
+
+absl::Status Gpu::WithStream(absl::FunctionRef<absl::Status(Stream&)> work, GraphCache* graphs) {
   HP_RETURN_IF_ERROR(context_->health());
   std::unique_ptr<Stream> stream = TakeStream();
   const absl::Cleanup give_back = [&] { ReturnStream(std::move(stream)); };
 
   const Context::Scope scope(*context_);
+  stream->UseGraphs(graphs);
   absl::Status status = work(*stream);
+  status.Update(stream->Finish());
   // A lost GPU takes precedence: it explains any other failure, and makes a success unreliable.
-  HP_RETURN_IF_ERROR(stream->Wait());
   HP_RETURN_IF_ERROR(context_->health());
   return status;
 }

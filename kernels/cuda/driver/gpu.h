@@ -15,6 +15,7 @@
 #include "kernels/cuda/driver/copy_cache.h"
 #include "kernels/cuda/driver/kernel_loader.h"
 #include "kernels/cuda/driver/once_cache.h"
+#include "kernels/cuda/driver/replay_cache.h"
 #include "kernels/cuda/driver/stream.h"
 #include "kernels/cuda/driver/tuning.h"
 #include "kernels/ops/op.h"
@@ -43,9 +44,14 @@ class Gpu {
   cublasLtHandle_t cublas() const { return cublas_; }
   CopyCache& copies() { return copies_; }
   const CopyCache& copies() const { return copies_; }
+  ReplayCache& replays() { return *replays_; }
+  // Leaves out the idle replays, whose memory is free for the asking.
+  int64_t used_bytes() const;
 
-  // Lends a stream to `work`, and then waits for all that it queued, even if it failed.
-  absl::Status WithStream(absl::FunctionRef<absl::Status(Stream&)> work);
+  // Lends a stream to `work`, and then waits for all that it queued, even if it failed. With
+  // `graphs`, the launches are replayed from there where they can be.
+  absl::Status WithStream(absl::FunctionRef<absl::Status(Stream&)> work,
+                          GraphCache* graphs = nullptr);
 
   // Compiles and loads the kernel in the background, so that KernelFor(source) will not block.
   // Returns null if it is already loaded.
@@ -71,6 +77,7 @@ class Gpu {
   OnceCache<GemmPlan> gemm_plans_{kMiB};  // about a thousand shapes
   OnceCache<Kernel> kernels_;
   OnceCache<DeviceMemory> tables_;
+  std::unique_ptr<ReplayCache> replays_;
 
   Mutex mutex_;
   CondVar stream_returned_;
@@ -80,7 +87,7 @@ class Gpu {
 };
 
 // A Storage, or a buffer that is held whole, in a GPU's memory.
-class GpuCopy final : public DeviceCopy {
+class GpuCopy final : public CachedCopy {
  public:
   GpuCopy(std::shared_ptr<Gpu> gpu, DeviceMemory memory)
       : gpu_(std::move(gpu)), memory_(std::move(memory)) {}

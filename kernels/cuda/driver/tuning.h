@@ -1,6 +1,7 @@
 // The sizes by which a GPU's work is cut. Tests shrink them, so that small tensors take every path.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 
 #include "kernels/base/arithmetic.h"
@@ -17,10 +18,11 @@ struct Tuning {
   // The size of each of a stream's two pinned buffers.
   int64_t staging_bytes = 4 * kMiB;
 
-  // A band is as large as these three limits allow. Work is counted as in Work::map_elements.
+  // A band is as large as these three limits allow. Work is counted as in Work::map_elements. The
+  // scratch is also at most a 32nd of the GPU's memory.
   int64_t band_transfer_bytes = 8 * kMiB;
-  int64_t band_scratch_bytes = 64 * kMiB;
-  int64_t band_work = int64_t{1} << 30;
+  int64_t band_scratch_bytes = 512 * kMiB;
+  int64_t band_work = int64_t{1} << 32;
 
   // The most f32 values that one kernel leaves in scratch for the next. With 0, it is derived from
   // the size of L2.
@@ -31,6 +33,17 @@ struct Tuning {
   // A product with a larger K is summed in slices. One f32 accumulator would stop growing once it
   // is 2^24 times its addends.
   int64_t slice_depth = int64_t{1} << 20;
+
+  // Temporaries of up to this size lie side by side in one block. With 0, each has an allocation of
+  // its own, so that a checker sees an overrun.
+  int64_t packed_bytes = 256 * kMiB;
+  // The limit for the blocks and graphs that wait for their plan's next job. It is also at most a
+  // 16th of the GPU's memory.
+  int64_t replay_bytes = 2048 * kMiB;
+  // Whether launches that repeat are replayed as CUDA graphs.
+  bool graphs = true;
+  // How long a wait polls before its thread sleeps. Waking up takes tens of microseconds.
+  std::chrono::microseconds poll_time{200};
 
   // Kernels that one GPU compiles at once.
   int compile_threads = 2;

@@ -11,11 +11,13 @@ namespace {
 struct Timer {
   Driver driver;
   std::function<void(CUstream)> before_start;
-  // The stream being timed, or null if no work has been queued since the last synchronization.
-  CUstream stream = nullptr;
+  bool has_waited = true;
+  CUcontext context = nullptr;
+  // Both are null until the first kernel.
   CUevent start = nullptr;
   CUevent end = nullptr;
-  double seconds = 0;
+  // The stream whose latest kernels `end` does not cover yet, if any.
+  CUstream open = nullptr;
   CUresult error = CUDA_SUCCESS;
 
   void Note(CUresult result) {
@@ -25,31 +27,37 @@ struct Timer {
 
 Timer timer;
 
-void Start(CUstream stream) {
-  if (std::exchange(timer.stream, stream) != nullptr) return;
-  timer.Note(timer.driver.cuEventCreate(&timer.start, CU_EVENT_DEFAULT));
-  timer.Note(timer.driver.cuEventCreate(&timer.end, CU_EVENT_DEFAULT));
-  if (timer.before_start) timer.before_start(stream);
-  timer.Note(timer.driver.cuEventRecord(timer.start, stream));
+CUresult PushTimedContext(CUcontext context) {
+  timer.context = context;
+  return timer.driver.cuCtxPushCurrent(context);
 }
 
-CUresult Synchronize(CUstream stream) {
-  if (stream != timer.stream) return timer.driver.cuStreamSynchronize(stream);
-  timer.Note(timer.driver.cuEventRecord(timer.end, stream));
-  const CUresult result = timer.driver.cuStreamSynchronize(stream);
-  float milliseconds = 0;
-  timer.Note(timer.driver.cuEventElapsedTime(&milliseconds, timer.start, timer.end));
-  timer.seconds += milliseconds * 1e-3;
-  timer.Note(timer.driver.cuEventDestroy(timer.start));
-  timer.Note(timer.driver.cuEventDestroy(timer.end));
-  timer.stream = nullptr;
-  return result;
+CUresult SynchronizeTimed(CUevent event) {
+  timer.has_waited = true;
+  return timer.driver.cuEventSynchronize(event);
 }
 
-// Stands in for the table's member `kFunction`, which queues work on its one stream argument.
+// These two stand in for the table's member `kFunction`, which takes one stream argument.
 template <auto kFunction, typename Result, typename... Arguments>
 Result Timed(Arguments... arguments) {
-  Start(std::get<CUstream>(std::tuple(arguments...)));
+  timer.open = std::get<CUstream>(std::tuple(arguments...));
+  const bool is_first = timer.start == nullptr;
+  if (is_first) {
+    timer.Note(timer.driver.cuEventCreate(&timer.start, CU_EVENT_DEFAULT));
+    timer.Note(timer.driver.cuEventCreate(&timer.end, CU_EVENT_DEFAULT));
+  }
+  if (std::exchange(timer.has_waited, false) && timer.before_start) timer.before_start(timer.open);
+  if (is_first) timer.Note(timer.driver.cuEventRecord(timer.start, timer.open));
+  return (timer.driver.*kFunction)(arguments...);
+}
+
+// Recording `end` after every kernel would slow them down, so it is left to the download or the
+// wait that follows the last.
+template <auto kFunction, typename... Arguments>
+CUresult AfterTimed(Arguments... arguments) {
+  if (timer.open != nullptr) {
+    timer.Note(timer.driver.cuEventRecord(timer.end, std::exchange(timer.open, nullptr)));
+  }
   return (timer.driver.*kFunction)(arguments...);
 }
 
@@ -58,15 +66,29 @@ Result Timed(Arguments... arguments) {
 Driver WithEventTimer(const Driver& driver, std::function<void(CUstream)> before_start) {
   timer = {.driver = driver, .before_start = std::move(before_start)};
   Driver timed = driver;
+  timed.cuCtxPushCurrent = PushTimedContext;
   timed.cuLaunchKernel = Timed<&Driver::cuLaunchKernel>;
+  timed.cuGraphLaunch = Timed<&Driver::cuGraphLaunch>;
   timed.cublasLtMatmul = Timed<&Driver::cublasLtMatmul>;
-  timed.cuStreamSynchronize = Synchronize;
+  timed.cuMemcpyDtoHAsync = AfterTimed<&Driver::cuMemcpyDtoHAsync>;
+  timed.cuEventRecord = AfterTimed<&Driver::cuEventRecord>;
+  timed.cuEventSynchronize = SynchronizeTimed;
   return timed;
 }
 
 absl::StatusOr<double> TakeTimedSeconds() {
+  float milliseconds = 0;
+  if (timer.start != nullptr) {
+    const Driver& driver = timer.driver;
+    timer.Note(driver.cuCtxPushCurrent(timer.context));
+    timer.Note(driver.cuEventElapsedTime(&milliseconds, timer.start, timer.end));
+    timer.Note(driver.cuEventDestroy(std::exchange(timer.start, nullptr)));
+    timer.Note(driver.cuEventDestroy(std::exchange(timer.end, nullptr)));
+    CUcontext popped = nullptr;
+    timer.Note(driver.cuCtxPopCurrent(&popped));
+  }
   HP_RETURN_IF_ERROR(ToStatus(timer.driver, timer.error, "timing with events"));
-  return std::exchange(timer.seconds, 0);
+  return milliseconds * 1e-3;
 }
 
 }  // namespace halfpipe::cuda

@@ -8,12 +8,14 @@
 
 namespace halfpipe::cuda {
 
-// `driver`, with an event before a stream's first kernel or product and another before its next
-// wait. A process has one such table, and one thread uses it. `before_start` may queue
-// untimed work ahead of each first event, through `driver` itself.
+// `driver`, with an event before the first kernel, graph or product and another after the last. A
+// process has one such table, and one thread uses it. `before_start` is called ahead of the first
+// kernel, and of the first after each wait. It may queue work through `driver` itself, which is not
+// timed in the first case.
 Driver WithEventTimer(const Driver& driver, std::function<void(CUstream)> before_start = nullptr);
 
-// The time between all those pairs of events since the last call.
+// The time between those two events, for the work since the last call, which must have ended. Call
+// it after each job, and before the device is closed.
 absl::StatusOr<double> TakeTimedSeconds();
 
 }  // namespace halfpipe::cuda

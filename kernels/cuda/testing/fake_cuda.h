@@ -57,6 +57,13 @@ struct Counts {
   int64_t uploaded_bytes = 0;
   int64_t downloaded_bytes = 0;
   int64_t peak_bytes = 0;
+  int64_t allocations = 0;
+  int64_t waits = 0;
+  int64_t spinning_waits = 0;  // those in which the real driver would keep a core busy
+  int64_t graphs_made = 0;
+  int64_t graph_launches = 0;
+  int64_t launches_in_graphs = 0;  // also counted in `launches`
+  int64_t nodes_patched = 0;
   ptx::BankConflicts bank_conflicts;
   // What the latest kernel to fail did wrong.
   std::string kernel_error;

@@ -17,6 +17,7 @@ struct Pool {};
 struct Event {
   FakeStream* stream = nullptr;
   int64_t position = 0;
+  unsigned flags = 0;
 };
 
 bool SkipsMemory(size_t bytes) { return Shared().faults.skips_kernels && bytes >= size_t{1} << 20; }
@@ -154,6 +155,7 @@ CUresult cuMemAllocFromPoolAsync(CUdeviceptr* address, size_t bytes, CUmemoryPoo
   *address = reinterpret_cast<CUdeviceptr>(block);
   Allocation& allocation = gpu.memory[*address] = {.bytes = size};
   gpu.used_bytes += size;
+  ++Shared().counts.allocations;
   Shared().counts.peak_bytes = std::max(Shared().counts.peak_bytes, gpu.used_bytes);
   return entry.Enqueue(stream, [&allocation] { allocation.usable = true; });
 }
@@ -193,8 +195,11 @@ CUresult cuMemFreeHost(void* address) {
 
 // A copy from pageable memory is legal, but would block.
 bool CanCopy(FakeGpu& gpu, const void* host, CUdeviceptr device, size_t bytes) {
-  const auto pinned = gpu.pinned.find(host);
-  if (pinned == gpu.pinned.end() || bytes > pinned->second) Crash(gpu, "a copy that is not pinned");
+  const auto holds = [&](const auto& pinned) {
+    const auto offset = std::bit_cast<uintptr_t>(host) - std::bit_cast<uintptr_t>(pinned.first);
+    return offset < pinned.second && bytes <= pinned.second - offset;
+  };
+  if (std::ranges::none_of(gpu.pinned, holds)) Crash(gpu, "a copy that is not pinned");
   if (!gpu.Holds(device, static_cast<int64_t>(bytes))) Crash(gpu, "a copy outside its memory");
   return gpu.poison == CUDA_SUCCESS && !SkipsMemory(bytes);
 }
@@ -248,6 +253,8 @@ CUresult cuStreamSynchronize(CUstream stream) {
   if (entry.error() != CUDA_SUCCESS) return entry.gpu().poison = entry.error();
   auto* found = entry.gpu().Find<FakeStream>(stream);
   if (found == nullptr) return CUDA_ERROR_INVALID_HANDLE;
+  ++Shared().counts.waits;
+  ++Shared().counts.spinning_waits;
   return RunUntil(entry.gpu(), *found, std::numeric_limits<int64_t>::max());
 }
 
@@ -258,9 +265,9 @@ CUresult cuStreamDestroy(CUstream stream) {
   return entry.gpu().Destroy(stream);
 }
 
-CUresult cuEventCreate(CUevent* event, unsigned /*flags*/) {
+CUresult cuEventCreate(CUevent* event, unsigned flags) {
   HP_ENTER();
-  entry.gpu().Create(event, new Event);
+  entry.gpu().Create(event, new Event{.flags = flags});
   return CUDA_SUCCESS;
 }
 
@@ -269,8 +276,19 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
   auto* found = entry.gpu().Find<Event>(event);
   auto* on = entry.gpu().Find<FakeStream>(stream);
   if (found == nullptr || on == nullptr) return CUDA_ERROR_INVALID_HANDLE;
-  *found = {on, on->completed + static_cast<int64_t>(on->queue.size())};
+  *found = {on, on->completed + static_cast<int64_t>(on->queue.size()), found->flags};
   return CUDA_SUCCESS;
+}
+
+// Polling is waiting too: each call runs one more piece of work. How often it is called depends on
+// the clock, so it is not counted among the calls that can fail.
+CUresult cuEventQuery(CUevent event) {
+  HP_ENTER(Entry::kReleasing);
+  const auto* found = entry.gpu().Find<Event>(event);
+  if (found == nullptr) return CUDA_ERROR_INVALID_HANDLE;
+  if (found->stream == nullptr || found->stream->completed >= found->position) return CUDA_SUCCESS;
+  RunUntil(entry.gpu(), *found->stream, found->stream->completed + 1);
+  return CUDA_ERROR_NOT_READY;
 }
 
 CUresult cuEventSynchronize(CUevent event) {
@@ -278,6 +296,8 @@ CUresult cuEventSynchronize(CUevent event) {
   if (entry.error() != CUDA_SUCCESS) return entry.gpu().poison = entry.error();
   const auto* found = entry.gpu().Find<Event>(event);
   if (found == nullptr) return CUDA_ERROR_INVALID_HANDLE;
+  ++Shared().counts.waits;
+  if ((found->flags & CU_EVENT_BLOCKING_SYNC) == 0) ++Shared().counts.spinning_waits;
   if (found->stream == nullptr) return CUDA_SUCCESS;
   return RunUntil(entry.gpu(), *found->stream, found->position);
 }
@@ -287,7 +307,8 @@ CUresult cuEventElapsedTime(float* milliseconds, CUevent start, CUevent end) {
   HP_ENTER();
   const auto* first = entry.gpu().Find<Event>(start);
   const auto* last = entry.gpu().Find<Event>(end);
-  if (first == nullptr || last == nullptr || last->stream == nullptr) {
+  if (first == nullptr || last == nullptr || first->stream == nullptr || last->stream == nullptr ||
+      ((first->flags | last->flags) & CU_EVENT_DISABLE_TIMING) != 0) {
     return CUDA_ERROR_INVALID_HANDLE;
   }
   if (last->stream->completed < last->position) return CUDA_ERROR_NOT_READY;

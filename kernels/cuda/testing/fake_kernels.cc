@@ -192,6 +192,11 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* target, CUtensorMapDataType type, c
 
 }  // namespace
 
+size_t ParameterBytes(CUfunction function) {
+  const auto& parameters = reinterpret_cast<const Module*>(function)->signature().parameters;
+  return parameters.empty() ? 0 : parameters.back().end;
+}
+
 void AddFakeKernels(Driver& driver) { HP_CUDA_KERNEL_FUNCTIONS(HP_ADD) }
 
 }  // namespace halfpipe::cuda::fake

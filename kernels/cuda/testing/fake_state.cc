@@ -90,6 +90,7 @@ Driver FakeDriver() {
   Driver driver;
   AddFakeCuda(driver);
   AddFakeKernels(driver);
+  AddFakeGraphs(driver);
   AddFakeNvrtc(driver);
   AddFakeCublas(driver);
   return driver;

@@ -103,8 +103,12 @@ class Entry {
 void PushContext(FakeGpu* gpu);
 FakeGpu* PopContext();
 
+// The size of the parameter of a kernel that is loaded.
+size_t ParameterBytes(CUfunction function);
+
 void AddFakeCuda(Driver& driver);
 void AddFakeKernels(Driver& driver);
+void AddFakeGraphs(Driver& driver);
 void AddFakeNvrtc(Driver& driver);
 void AddFakeCublas(Driver& driver);
 

@@ -20,7 +20,8 @@ inline constexpr Tuning kTinyTuning = {.staging_bytes = 200,
                                        .band_work = 2000,
                                        .chunk_elements = 150,
                                        .segment_length = 40,
-                                       .slice_depth = 12};
+                                       .slice_depth = 12,
+                                       .packed_bytes = 0};
 
 struct KernelSuiteOptions {
   std::string name;

@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "kernels/base/status_macros.h"
+#include "kernels/compiler/planner/stages.h"
 #include "kernels/ops/testing.h"
 #include "kernels/runtime/execution.h"
 #include "kernels/runtime/run.h"
@@ -19,6 +20,31 @@ Job JobFor(absl::string_view program, NamedTensors inputs, const Residents& resi
     const auto found = residents.find(job.plan->bindings[i].name);
     if (found != residents.end()) job.arguments[i] = {.handle = found->second, .resident = true};
   }
+  return job;
+}
+
+Job InManyStages(Job job) {
+  const Plan& old = *job.plan;
+  // The steps stay the old plan's, which must therefore last as long.
+  const std::shared_ptr<Plan> plan(new Plan{.bindings = old.bindings,
+                                            .literals = old.literals,
+                                            .outputs = old.outputs,
+                                            .base = old.base != nullptr ? old.base : job.plan},
+                                   [owner = job.plan](Plan* made) mutable {
+                                     delete made;
+                                     owner.reset();
+                                   });
+  for (const Buffer& buffer : old.buffers) {
+    plan->buffers.push_back(
+        {buffer.role, buffer.index, buffer.dtype, buffer.elements, buffer.is_output});
+  }
+  std::vector<std::reference_wrapper<const Step>> steps;
+  for (const Stage& stage : old.stages) {
+    steps.insert(steps.end(), stage.steps.begin(), stage.steps.end());
+  }
+  CompileMeter unguarded;
+  ArrangeStages(steps, *plan, unguarded, /*light_row_bytes=*/0).IgnoreError();
+  job.plan = plan;
   return job;
 }
 

@@ -18,6 +18,9 @@ using Residents = std::map<std::string, TensorHandle>;
 Job JobFor(absl::string_view program, NamedTensors inputs, const Residents& residents = {},
            Delivery delivery = Delivery::kStream);
 
+// The same steps in as many stages as they would have if the tensors were large.
+Job InManyStages(Job job);
+
 // Runs the job in this thread, and leaves its first output wherever the device does.
 absl::StatusOr<TensorHandle> RunAndKeep(Device& device, Job job);
 

@@ -1,0 +1,101 @@
+#include "kernels/cuda/runner/input_copies.h"
+
+#include <utility>
+
+#include "absl/cleanup/cleanup.h"
+#include "kernels/base/check.h"
+#include "kernels/base/status_macros.h"
+
+namespace halfpipe::cuda {
+
+InputCopies::InputCopies(std::shared_ptr<Gpu> gpu, const Device& device, const Job& job)
+    : gpu_(std::move(gpu)),
+      device_(device),
+      job_(job),
+      plan_(*job.plan),
+      whole_(job.arguments.size()),
+      lagging_(job.arguments.size()) {}
+
+absl::StatusOr<Runner::Readiness> InputCopies::Bring(std::chrono::milliseconds patience) {
+  // First take a reference to each copy that exists, so that none is evicted to make room for
+  // another input of this job.
+  for (BufferId id = 0; id < std::ssize(whole_); ++id) {
+    if (whole_[id] == nullptr) HoldCopy(id);
+  }
+  for (BufferId id = 0; id < std::ssize(whole_); ++id) {
+    if (whole_[id] != nullptr || plan_.buffers[id].reads.empty() || !StaysOnGpu(id)) continue;
+    Storage& storage = *job_.arguments[id].handle.storage();
+    if (!gpu_->copies().BeginUpload(storage, patience)) return Runner::Readiness::kNotYet;
+    const absl::Cleanup end = [&] { gpu_->copies().EndUpload(storage); };
+    if (!HoldCopy(id)) HP_RETURN_IF_ERROR(CatchUp(id));
+  }
+  lagging_.clear();
+  return Runner::Readiness::kReady;
+}
+
+// Whether an input's copy is kept for later jobs. Kernels read that copy as it is stored.
+bool InputCopies::StaysOnGpu(BufferId id) const {
+  const Job::Argument& argument = job_.arguments[id];
+  switch (argument.handle.storage()->layout()) {
+    case StorageLayout::kRowMajor:
+      return argument.resident && !argument.arriving;
+  }
+  HP_UNREACHABLE();
+}
+
+// Takes a reference to the argument's copy on this GPU. Returns whether that has all its rows.
+bool InputCopies::HoldCopy(BufferId id) {
+  Storage::Replica replica = job_.arguments[id].handle.storage()->ReplicaOn(&device_);
+  lagging_[id] = std::static_pointer_cast<GpuCopy>(std::move(replica.copy));
+  if (lagging_[id] == nullptr || replica.current_bytes < plan_.buffers[id].bytes()) return false;
+  whole_[id] = std::move(lagging_[id]);
+  gpu_->copies().Touch(*whole_[id]);
+  return true;
+}
+
+// Uploads the rows that the argument's copy lacks. It reads no further than the argument's end,
+// where an append may be writing.
+absl::Status InputCopies::CatchUp(BufferId id) {
+  const std::shared_ptr<Storage>& storage = job_.arguments[id].handle.storage();
+  const int64_t bytes = plan_.buffers[id].bytes();
+  HP_ASSIGN_OR_RETURN(const std::shared_ptr<std::byte> host, storage->HostBytes());
+  lagging_[id] = nullptr;
+  Storage::Replica old = storage->ReplicaOn(&device_);
+  HP_ASSIGN_OR_RETURN(const std::shared_ptr<GpuCopy> copy, CopyWithRoom(*storage, bytes, old));
+  const int64_t kept = old.current_bytes;
+  HP_RETURN_IF_ERROR(gpu_->WithStream([&](Stream& stream) {
+    if (kept > 0 && copy != old.copy) {
+      const Word source = static_cast<const GpuCopy&>(*old.copy).address();
+      HP_RETURN_IF_ERROR(stream.Copy(copy->address(), source, kept));
+    }
+    return stream.Upload(copy->address() + kept, host.get() + kept, bytes - kept);
+  }));
+  whole_[id] = copy;
+  storage->SetReplica(&device_, {copy, bytes});
+  gpu_->copies().Add(storage, &device_, *copy);
+  return absl::OkStatus();
+}
+
+// The copy in `old` if it can hold `bytes`, or else a new one. If the two do not fit together,
+// this gives up `old`.
+absl::StatusOr<std::shared_ptr<GpuCopy>> InputCopies::CopyWithRoom(Storage& storage, int64_t bytes,
+                                                                   Storage::Replica& old) {
+  const auto allocate = [&](int64_t size) -> absl::StatusOr<std::shared_ptr<GpuCopy>> {
+    HP_ASSIGN_OR_RETURN(DeviceMemory memory, gpu_->context().Allocate(size));
+    return std::make_shared<GpuCopy>(gpu_, std::move(memory));
+  };
+  if (old.copy == nullptr) return allocate(bytes);
+  if (static_cast<const GpuCopy&>(*old.copy).bytes() >= bytes) {
+    return std::static_pointer_cast<GpuCopy>(old.copy);
+  }
+  // A tensor that has grown will grow again. Spare room keeps the copying in proportion.
+  const int64_t roomy_bytes = bytes + bytes / 4;
+  auto copy = allocate(roomy_bytes);
+  if (!absl::IsResourceExhausted(copy.status())) return copy;
+  old = {};
+  storage.DropCopy(&device_);
+  copy = allocate(roomy_bytes);
+  return absl::IsResourceExhausted(copy.status()) ? allocate(bytes) : copy;
+}
+
+}  // namespace halfpipe::cuda
