@@ -114,7 +114,7 @@ TEST_F(FakeCudaTest, ATensorMapHasTheRealLimits) {
   const auto encode = [&](Word offset, cuuint64_t stride, std::array<cuuint32_t, 2> box) {
     const std::array<cuuint64_t, 2> sizes = {8, 4};
     const std::array<cuuint32_t, 2> steps = {1, 1};
-    alignas(64) CUtensorMap map;
+    alignas(128) CUtensorMap map;
     return context_->driver().cuTensorMapEncodeTiled(
         &map, CU_TENSOR_MAP_DATA_TYPE_FLOAT16, 2, std::bit_cast<void*>(memory_.address() + offset),
         sizes.data(), &stride, box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,

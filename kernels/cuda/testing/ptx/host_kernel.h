@@ -39,7 +39,7 @@ class HostLaunch {
     const std::array<cuuint64_t, 2> sizes = {columns, matrix.size() / columns};
     const cuuint64_t stride = columns * sizeof(uint16_t);
     const std::array<cuuint32_t, 2> steps = {1, 1};
-    alignas(64) CUtensorMap map = {};
+    alignas(128) CUtensorMap map = {};
     context->driver().cuTensorMapEncodeTiled(
         &map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, Expose(matrix), sizes.data(), &stride, box.data(),
         steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, static_cast<CUtensorMapSwizzle>(swizzle),
@@ -82,7 +82,8 @@ class HostLaunch {
 
 // The PTX of CUDA C++ source.
 inline std::string CompileToPtx(const std::string& source, int architecture) {
-  return Compiler(fake::FakeDriver(), 0).Compile(source, architecture).value()->image.data();
+  const auto cubin = Compiler(fake::FakeDriver(), 0).Compile(source, architecture).value();
+  return cubin->image.substr(0, cubin->image.find('\0'));
 }
 
 // c[m, n] = a[m, k] * b[k, n], of integers so small that every order of summing gives the same.

@@ -173,12 +173,10 @@ class Grid {
         if (split) warp.strands.push_back({position + 1, lanes & ~active});
         position = static_cast<int>(instruction.offset);
         lanes = active;
-      } else if ((instruction.kind == Kind::kPlain ||
-                  Converged(warp, instruction, lanes, active)) &&
-                 instruction.run(warp, instruction, active)) {
-        ++position;
       } else {
-        break;
+        if (instruction.kind != Kind::kPlain && !Converged(warp, instruction, lanes, active)) break;
+        if (!instruction.run(warp, instruction, active)) break;
+        ++position;
       }
     }
     warp.strands[index] = {position, lanes};

@@ -157,7 +157,7 @@ bool MultiplyInWarp(Warp& warp, const Instruction& instruction, Mask lanes) {
   std::array<float, size_t{kDepth} * kTile> b;
   UnpackA(warp, slots.subspan(8 + tiles), values, a.data());
   for (int tile = 0; tile < tiles; ++tile) {
-    Unpack(warp[slots[8 + tile]], values, &b[tile * kTile * kTile], 1, kTile);
+    Unpack(warp[slots[8 + tile]], values, &b[ptrdiff_t{tile} * kTile * kTile], 1, kTile);
   }
   Sums sums;
   for (int i = 0; i < 4; ++i) {
@@ -282,7 +282,7 @@ void MultiplyInWarpgroup(std::span<Warp> warps, const Instruction& instruction) 
 
   for (int index = 0; index < kWarpgroupWarps; ++index) {
     Warp& warp = warps[index];
-    float* rows = &a[index * kRows * kDepth];
+    float* rows = &a[ptrdiff_t{index} * kRows * kDepth];
     if (a_slots.size() > 1) UnpackA(warp, a_slots, values, rows);
     if ((instruction.mode & kNegates) != 0) {
       for (int i = 0; i < kRows * kDepth; ++i) rows[i] = -rows[i];

@@ -355,12 +355,13 @@ class Parser {
 
   Operand Find(std::string_view name) {
     const size_t digits = name.find_last_not_of("0123456789") + 1;
-    for (auto scope = scopes_.rbegin(); scope != scopes_.rend(); ++scope) {
-      if (const auto found = scope->names.find(name); found != scope->names.end()) {
+    for (size_t depth = scopes_.size(); depth-- > 0;) {
+      Scope& scope = scopes_[depth];
+      if (const auto found = scope.names.find(name); found != scope.names.end()) {
         return found->second;
       }
-      const auto family = scope->families.find(name.substr(0, digits));
-      if (family == scope->families.end() || digits == name.size()) continue;
+      const auto family = scope.families.find(name.substr(0, digits));
+      if (family == scope.families.end() || digits == name.size()) continue;
       const uint64_t number = ParseDigits(name.substr(digits));
       if (number >= family->second.size()) continue;
       int& slot = family->second[number];

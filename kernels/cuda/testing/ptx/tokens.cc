@@ -84,9 +84,10 @@ void Tokens::SkipBrackets(std::string_view open, std::string_view close) {
 
 uint64_t ParseDigits(std::string_view digits, int base) {
   uint64_t value = 0;
-  const char* end = digits.data() + digits.size();
-  const auto [stop, error] = std::from_chars(digits.data(), end, value, base);
-  if (error != std::errc() || stop != end) Fail("an unknown number ", digits);
+  const auto [stop, error] =
+      std::from_chars(digits.data(), digits.data() + digits.size(), value, base);
+  if (error != std::errc() || stop != digits.data() + digits.size())
+    Fail("an unknown number ", digits);
   return value;
 }
 
