@@ -33,6 +33,9 @@ struct Tuning {
   // A product with a larger K is summed in slices. One f32 accumulator would stop growing once it
   // is 2^24 times its addends.
   int64_t slice_depth = int64_t{1} << 20;
+  // A column reduction spreads its work over more threads while it has fewer than this many for
+  // each multiprocessor.
+  int64_t threads_to_fill = 2048;
 
   // Temporaries of up to this size lie side by side in one block. With 0, each has an allocation of
   // its own, so that a checker sees an overrun.

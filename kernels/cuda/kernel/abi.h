@@ -17,6 +17,9 @@ inline constexpr int kGroup = 8;
 inline constexpr int kHeldGroups = 2;
 inline constexpr int kLongestHeldRow = kHeldGroups * kGroup * kBlockThreads;
 
+// In a column reduction, one thread stands for up to this many members of a team.
+inline constexpr int kMostColumnTurns = 4;
+
 // The first gathered index that was found outside its table.
 struct Fault {
   unsigned found;

@@ -10,7 +10,6 @@ namespace halfpipe::kernel {
 // block few threads for each row. Each thread therefore takes turns as up to four members, and each
 // run of 32 members goes to a block of its own, as one piece of the segment.
 struct ColumnTeam : Team {
-  static constexpr int kMostTurns = 4;
   static constexpr int kMostPieces = kBlockThreads / kWarpThreads;
 
   HP_DEVICE explicit ColumnTeam(const Header& launch)

@@ -97,7 +97,6 @@ HP_DEVICE Lane CombinePair(Lane own, Lane other, bool is_upper) {
 
 // Neighbouring threads are members of one team, which suits a row that is contiguous in memory.
 struct RowTeam : Team {
-  static constexpr int kMostTurns = 1;
   static constexpr int kMostPieces = 1;
 
   HP_DEVICE explicit RowTeam(const Header& launch) : RowTeam(launch, launch.segments > 1) {}
@@ -207,7 +206,7 @@ class Reducer {
   // Called when a member has been fed its last element. A thread's members are neighbours, and are
   // combined pairwise, as if each had its own thread.
   HP_DEVICE void EndTurn(int turn) {
-    static_assert(SomeTeam::kMostTurns <= 4, "more would make a deeper tree");
+    static_assert(kMostColumnTurns <= 4, "more would make a deeper tree");
     const Lane member = Reduction::Combine(total_, block_);
     total_ = block_ = Reduction::Identity();
     pair_ = turn % 2 == 0 ? member : Reduction::Combine(pair_, member);

@@ -64,16 +64,15 @@ Spread CutRow(const TapeKernel& tape, const Shape& shape, const Tuning& tuning) 
 
 // Sets the shape of a block of a column reduction, and returns its number of rows. More rows make
 // longer runs in memory, and fewer leave more threads for each.
-int ShapeColumnBlock(Spread& spread, int multiprocessors) {
-  constexpr int kMostTurns = 4;
-  constexpr int64_t kThreadsToFillOne = 2048;
+int ShapeColumnBlock(Spread& spread, const Gpu& gpu) {
+  const int64_t threads_to_fill = gpu.tuning().threads_to_fill * gpu.properties().multiprocessors;
   kernel::Header& header = spread.header;
   const int members = std::min(1 << header.team_shift, kWarpThreads);
   const int64_t all_members = header.items * spread.parts * members;
-  header.turns = std::min(members, kMostTurns);
+  header.turns = std::min(members, kernel::kMostColumnTurns);
   // Halving the turns doubles the threads. It stops at 16 rows, which are one sector of f16.
   while (header.turns > 1 && header.turns * kBlockThreads > 16 * members &&
-         all_members < header.turns * kThreadsToFillOne * multiprocessors) {
+         all_members < header.turns * threads_to_fill) {
     header.turns /= 2;
   }
   const int all_rows = 1 << ShiftToHold(header.items);
@@ -101,8 +100,8 @@ Spread SpreadTape(const TapeKernel& tape, const Shape& shape, const Gpu& gpu) {
   const bool crosses = tape.crossing.axis >= 0;
   if (tape.row_rank == 0) return crosses ? SpreadTiles(tape, shape) : SpreadMap(tape, shape);
   Spread spread = CutRow(tape, shape, gpu.tuning());
-  const int rows_per_block = crosses ? ShapeColumnBlock(spread, gpu.properties().multiprocessors)
-                                     : kBlockThreads >> spread.header.team_shift;
+  const int rows_per_block =
+      crosses ? ShapeColumnBlock(spread, gpu) : kBlockThreads >> spread.header.team_shift;
   spread.header.row_blocks = static_cast<int>(DivideUp(spread.header.items, rows_per_block));
   spread.grid.blocks = spread.header.row_blocks * spread.parts;
   return spread;

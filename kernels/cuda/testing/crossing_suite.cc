@@ -53,14 +53,16 @@ TEST_P(KernelSuite, TilesTakeAnyTypeStrideAndTape) {
 // The sums round, so any change in the order of their additions shows.
 TEST_P(KernelSuite, ColumnsAreSummedInTheOrderOfRows) {
   constexpr absl::string_view kProgram = "s = sum(a, 0); y = a - s; t = sum(y * y, 0); return s, t";
-  for (const int64_t segment_length : {Tuning().segment_length, int64_t{120}}) {
-    const auto columns = GetParam().open({.segment_length = segment_length});
+  // With the last two, threads take the most turns.
+  for (const Tuning& tuning : {Tuning(), Tuning{.threads_to_fill = 0},
+                               Tuning{.segment_length = 120, .threads_to_fill = 0}}) {
+    const auto columns = GetParam().open(tuning);
     const auto rows = GetParam().open(
-        {.segment_length = segment_length, .switched_off = {FastPath::kColumnReduction}});
+        {.segment_length = tuning.segment_length, .switched_off = {FastPath::kColumnReduction}});
     for (const Shape& shape :
-         {Shape{3, 300}, {50, 37}, {110, 70}, {500, 19}, {1100, 2}, {4200, 3}}) {
+         {Shape{3, 300}, {50, 137}, {110, 70}, {500, 19}, {1100, 2}, {4200, 3}, {4097, 17}}) {
       // Rows that are held in registers ignore a short segment_length.
-      if (shape[0] > segment_length && shape[0] <= kernel::kLongestHeldRow) continue;
+      if (shape[0] > tuning.segment_length && shape[0] <= kernel::kLongestHeldRow) continue;
       const NamedTensors inputs = {{"a", RandomReals({kF32, shape}, 1)}};
       ASSERT_THAT(SourcesOf(kProgram, inputs), HasSubstr("ColumnTeam"));
       ASSERT_THAT(SourcesOf(kProgram, inputs, {}), Not(HasSubstr("ColumnTeam")));

@@ -123,10 +123,10 @@ absl::Status RunningSelection::LaunchStage(kernel::SelectionStage stage, int64_t
   // Few blocks are bound by latency, so their threads load only once. Many are bound by the work
   // for each thread, which a longer share spreads over more keys.
   const bool are_few = blocks <= launch_.gpu.properties().multiprocessors;
-  const int64_t share = (stage == kernel::kFinalists ? 4 : 2 * kGroup) * (are_few ? 1 : 2);
+  const int share = (stage == kernel::kFinalists ? 4 : 2 * kGroup) * (are_few ? 1 : 2);
   const int k = arguments_.k;
   // Among 2 k maxima or more, about 1.4 k keys or fewer reach the k-th.
-  const int maxima = k == 1 ? 1 : std::clamp(PowerOfTwoAbove(2 * k), 16, kMostSelectionThreads);
+  const int maxima = k == 1 ? 1 : std::clamp(2 * PowerOfTwoAbove(k), 16, kMostSelectionThreads);
   const int threads = std::clamp(PowerOfTwoAbove(DivideUp(keys, share)),
                                  std::max(maxima, kWarpThreads), kMostSelectionThreads);
   arguments_.stage = stage;

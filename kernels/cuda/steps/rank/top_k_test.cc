@@ -1,4 +1,4 @@
-// How many kernels a top-k takes.
+// How many kernels a top-k takes, and which inputs reach its rare paths.
 #include <cstdint>
 #include <map>
 #include <string>
@@ -43,6 +43,16 @@ TEST_F(TopKLaunchTest, StoredScoresAreReadInPlace) {
   EXPECT_EQ(KernelsOf("argmax(x, -1)", {{"x", "f16(ones([1, 49152]))"}}), 1);
   EXPECT_EQ(KernelsOf("v, i = topk(x, 50)", {{"x", "f32(ones([8, 150000]))"}}), 2);
   EXPECT_EQ(KernelsOf("v, i = topk(x, 4)", {{"x", "bf16(ones([100000, 64]))"}}), 1);
+}
+
+// Seven threads in 16 have all the high scores, so an eighth maximum is a poor threshold.
+TEST(SelectionTest, ChoosesAgainWhenMoreKeysPassThanFit) {
+  constexpr absl::string_view kProgram =
+      "i = arange(5000); v, p = topk(where(i % 128 < 56, i, -i), 8)";
+  EXPECT_EQ(DifferenceOn(*fake::OpenGpu(0), kProgram), "");
+  fake::SetFaults({.planted = {"if (count <= arguments_.capacity) break;", "break;"}});
+  EXPECT_NE(DifferenceOn(*fake::OpenGpu(0), kProgram), "");
+  fake::SetFaults({});
 }
 
 }  // namespace
