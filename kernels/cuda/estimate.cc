@@ -54,13 +54,19 @@ class Estimator {
     }
     const JobLayout layout =
         LayOutJob(job_, *lowered, gpu_.tuning(), [&](BufferId id) { return !IsResident(id); });
-    for (const StageLayout& stage : layout.stages) AddDownloads(stage);
+    int max_workers = 1;
+    for (const StageLayout& stage : layout.stages) {
+      AddDownloads(stage);
+      max_workers = std::max(max_workers, stage.banding.slots);
+    }
     const double seconds = kJobSeconds + kFlightSeconds * static_cast<double>(layout.flights) +
                            KernelSeconds(gpu_.properties(), plan_, lowered->work) +
                            transfer_seconds_ +
                            compile_seconds_ / static_cast<double>(1 + *lowered->times_passed_over);
     const bool fits = resident_bytes_ + layout.peak_bytes <= gpu_.properties().memory_limit_bytes;
-    return {.seconds = fits ? seconds : kNeverSeconds, .host_bytes = host_bytes_};
+    return {.seconds = fits ? seconds : kNeverSeconds,
+            .host_bytes = host_bytes_,
+            .max_workers = max_workers};
   }
 
  private:

@@ -119,6 +119,8 @@ class Device {
     int64_t host_bytes = 0;
     // The time if a single thread ran every tile. Infinite if the job may have to wait for a GPU.
     double one_thread_seconds = std::numeric_limits<double>::infinity();
+    // The most tiles that can run at once. Any more workers would only spin.
+    int max_workers = std::numeric_limits<int>::max();
   };
 
   virtual ~Device() = default;

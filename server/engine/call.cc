@@ -192,6 +192,7 @@ absl::Status Call::Launch(BoundRequest& bound, const Dispatcher::Placement& plac
   const Ticket ticket{.client = caller_.client,
                       .seconds = placement.estimate.seconds,
                       .deadline = caller_.deadline,
+                      .max_workers = placement.estimate.max_workers,
                       .admitted = std::exchange(is_admitted_, true)};
   // A coalesced job may run other calls' rows too, so its estimate cannot show that it is brief.
   if (placement.coalescer != nullptr) return device_queue_->pool.Submit(task, ticket);

@@ -29,6 +29,9 @@ struct Properties {
   int64_t memory_limit_bytes = 0;
 };
 
+// The alignment of the driver's allocations, which parts of them keep.
+inline constexpr int64_t kMemoryAlignment = 256;
+
 // Where a DeviceMemory goes back to.
 class MemoryOwner {
  public:
@@ -38,7 +41,7 @@ class MemoryOwner {
   ~MemoryOwner() = default;
 };
 
-// GPU memory, aligned to 256 bytes. It must not outlive its owner.
+// GPU memory, aligned to kMemoryAlignment. It must not outlive its owner.
 class DeviceMemory {
  public:
   DeviceMemory() = default;

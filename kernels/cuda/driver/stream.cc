@@ -62,7 +62,7 @@ absl::StatusOr<std::unique_ptr<Stream>> Stream::Create(Context& context, int64_t
   HP_ASSIGN_OR_RETURN(stream->workspace_, context.Allocate(workspace_bytes));
   // Work that needs more scratch than this takes long enough to hide an allocation.
   HP_ASSIGN_OR_RETURN(stream->arena_, context.Allocate(std::min(arena_bytes, workspace_bytes)));
-  stream->arena_ranges_ = RangeAllocator(stream->arena_.bytes());
+  stream->arena_ranges_ = RangeAllocator(stream->arena_.bytes(), kMemoryAlignment);
   constexpr int64_t kCounterBytes = 4096;
   HP_ASSIGN_OR_RETURN(stream->counters_, context.Allocate(kCounterBytes));
   HP_RETURN_IF_ERROR(stream->Clear(stream->counters_));

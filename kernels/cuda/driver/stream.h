@@ -11,9 +11,9 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "kernels/base/range_allocator.h"
 #include "kernels/cuda/driver/compiler.h"
 #include "kernels/cuda/driver/context.h"
-#include "kernels/cuda/driver/range_allocator.h"
 
 namespace halfpipe::cuda {
 
@@ -166,7 +166,7 @@ class Stream final : private MemoryOwner {
   DeviceMemory counters_;
   // Scratch that fits costs no driver call, and has the same address in each job of a plan.
   DeviceMemory arena_;
-  RangeAllocator arena_ranges_{0};
+  RangeAllocator arena_ranges_{0, kMemoryAlignment};
 
   GraphCache* graphs_ = nullptr;
   LaunchRun run_;         // held back

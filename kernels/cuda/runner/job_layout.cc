@@ -4,7 +4,7 @@
 #include <limits>
 #include <numeric>
 
-#include "kernels/cuda/driver/range_allocator.h"
+#include "kernels/base/range_allocator.h"
 #include "kernels/cuda/kernel/abi.h"
 
 namespace halfpipe::cuda {
@@ -191,7 +191,7 @@ class LayoutBuilder {
   const absl::FunctionRef<bool(BufferId)> is_uploaded_;
   JobLayout layout_;
   std::vector<int64_t> uploaded_elements_;  // by buffer, for the stages so far
-  RangeAllocator block_{std::numeric_limits<int64_t>::max()};
+  RangeAllocator block_{std::numeric_limits<int64_t>::max(), kMemoryAlignment};
   int64_t separate_bytes_ = 0;
   // The flight that the next stage may join.
   int flight_start_ = -1;

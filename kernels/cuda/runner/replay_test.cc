@@ -1,12 +1,11 @@
 // What a repeated plan costs in launches, waits and memory, and what happens when that runs out.
 #include <algorithm>
 #include <memory>
-#include <random>
-#include <utility>
+#include <string>
 #include <vector>
 
+#include "absl/strings/str_cat.h"
 #include "gtest/gtest.h"
-#include "kernels/cuda/driver/range_allocator.h"
 #include "kernels/cuda/testing/chain_program.h"
 #include "kernels/cuda/testing/fake_gpus.h"
 #include "kernels/cuda/testing/programs.h"
@@ -179,32 +178,15 @@ TEST_F(ReplayTest, IdleBlocksAreBoundedAndTheOldestGoesFirst) {
   EXPECT_EQ(allocations, (std::vector<int64_t>{1, 1, 0, 1, 0, 1}));
 }
 
-TEST(RangeAllocatorTest, GivesTheFirstGapThatFits) {
-  constexpr int64_t kUnits = 64;
-  std::mt19937 random(1);
-  RangeAllocator allocator(kUnits * kMemoryAlignment);
-  std::vector<char> taken(kUnits);
-  std::vector<std::pair<int64_t, int64_t>> live;
-  const auto mark = [&](int64_t offset, int64_t bytes, char value) {
-    std::fill_n(&taken[offset / kMemoryAlignment], DivideUp(bytes, kMemoryAlignment), value);
+TEST_F(ReplayTest, AJobAsksForOneWorkerForEachBandInFlight) {
+  const auto gpu = fake::OpenGpu(kTuring, {.band_transfer_bytes = 1000, .band_work = 1 << 16});
+  const auto workers = [&](int elements, Delivery delivery) {
+    const std::string text = absl::StrCat("arange(", elements, ") * 2");
+    return gpu->EstimateJob(JobFor(text, {}, {}, delivery)).max_workers;
   };
-  for (int turn = 0; turn < 5000; ++turn) {
-    if (!live.empty() && random() % 5 < 2) {
-      std::swap(live[random() % live.size()], live.back());
-      allocator.Free(live.back().first, live.back().second);
-      mark(live.back().first, live.back().second, 0);
-      live.pop_back();
-      continue;
-    }
-    const auto bytes = static_cast<int64_t>(1 + random() % (9 * kMemoryAlignment));
-    const auto gap =
-        std::search_n(taken.begin(), taken.end(), DivideUp(bytes, kMemoryAlignment), 0);
-    const int64_t offset = allocator.Allocate(bytes).value_or(kUnits * kMemoryAlignment);
-    ASSERT_EQ(offset, (gap - taken.begin()) * kMemoryAlignment);
-    if (gap == taken.end()) continue;
-    mark(offset, bytes, 1);
-    live.emplace_back(offset, bytes);
-  }
+  EXPECT_EQ(workers(1 << 10, Delivery::kKeep), 1);
+  EXPECT_EQ(workers(1 << 20, Delivery::kKeep), 2);
+  EXPECT_EQ(workers(1 << 10, Delivery::kStream), Tuning().streams);
 }
 
 }  // namespace

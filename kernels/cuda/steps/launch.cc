@@ -104,7 +104,9 @@ int64_t BlocksToCover(int64_t items) {
 absl::StatusOr<std::vector<Word>> PackWords(const LaunchContext& launch, const TapeKernel& tape,
                                             const Shape& shape, std::span<const View> views,
                                             std::span<const Scalar> constants) {
-  std::vector<Word> words(shape.begin(), shape.end());
+  std::vector<Word> words;
+  words.reserve(tape.words);
+  words.assign(shape.begin(), shape.end());
   const auto add_view = [&](const View& view) {
     words.push_back(view.origin);
     words.insert(words.end(), view.strides.begin(), view.strides.end());

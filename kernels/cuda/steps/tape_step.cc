@@ -70,12 +70,15 @@ std::vector<Concat> ConcatsOf(const StepContext& context) {
 
 std::vector<View> TapeViews(const LoopNest& nest, const Box& chunk, std::span<const View> views,
                             const View& received, const View& yielded) {
-  std::vector<View> all = ViewsFrom(views, chunk.start);
+  std::vector<View> all;
+  all.reserve(views.size() + 2);
+  for (const View& view : views) all.push_back(view.From(chunk.start));
   for (size_t index = 0; index < nest.accesses.size(); ++index) {
     const std::optional<Window>& window = nest.accesses[index].window;
     if (window) all[index].window_end = window->end;
   }
-  all.insert(all.end(), {received, yielded});
+  all.push_back(received);
+  all.push_back(yielded);
   for (View& view : std::span(all).last(2)) view.strides.resize(chunk.shape.size());
   return all;
 }

@@ -1,4 +1,4 @@
-// Hands out parts of one block of GPU memory.
+// Hands out parts of one block of memory, by their offsets.
 #pragma once
 
 #include <algorithm>
@@ -9,18 +9,16 @@
 
 #include "kernels/base/arithmetic.h"
 
-namespace halfpipe::cuda {
-
-// The alignment of the driver's allocations, which parts of them keep.
-inline constexpr int64_t kMemoryAlignment = 256;
+namespace halfpipe {
 
 // First fit, so the same calls always give the same offsets. Sizes must be positive.
 class RangeAllocator {
  public:
-  explicit RangeAllocator(int64_t capacity_bytes) : gaps_{{0, capacity_bytes}} {}
+  RangeAllocator(int64_t capacity_bytes, int64_t alignment)
+      : alignment_(alignment), gaps_{{0, capacity_bytes}} {}
 
   std::optional<int64_t> Allocate(int64_t bytes) {
-    bytes = RoundUp(bytes, kMemoryAlignment);
+    bytes = RoundUp(bytes, alignment_);
     const auto gap =
         std::ranges::find_if(gaps_, [&](const Gap& one) { return one.end - one.begin >= bytes; });
     if (gap == gaps_.end()) return std::nullopt;
@@ -31,7 +29,7 @@ class RangeAllocator {
   }
 
   void Free(int64_t offset, int64_t bytes) {
-    const int64_t end = offset + RoundUp(bytes, kMemoryAlignment);
+    const int64_t end = offset + RoundUp(bytes, alignment_);
     auto gap = std::ranges::lower_bound(gaps_, offset, {}, &Gap::end);
     if (gap == gaps_.end() || gap->begin > end) {
       gaps_.insert(gap, {offset, end});
@@ -51,7 +49,8 @@ class RangeAllocator {
     int64_t end;
   };
 
+  int64_t alignment_;
   std::vector<Gap> gaps_;  // in order, and no two touch
 };
 
-}  // namespace halfpipe::cuda
+}  // namespace halfpipe
