@@ -78,6 +78,19 @@ TEST_F(ReplayTest, GraphsCanBeSwitchedOff) {
   for (int i = 0; i < 3; ++i) EXPECT_EQ(Run(*gpu, chain, 9).graph_launches, 0);
 }
 
+TEST_F(ReplayTest, AJobWithMoreLaunchesThanFitKeepsTheGraphsThatDo) {
+  const auto gpu = fake::OpenGpu(kTuring);
+  const Job job = ChainProgram(4200).JobOn(ChainProgram::Inputs(9, 0));
+  for (int repeat = 0; repeat < 4; ++repeat) {
+    fake::SetFaults({.skips_kernels = true});
+    ASSERT_TRUE(RunToEnd(*gpu, job).ok());
+    const fake::Counts counts = fake::GetCounts();
+    EXPECT_EQ(counts.graphs_made > 0, repeat == 1);
+    EXPECT_EQ(counts.launches_in_graphs > 3900, repeat > 0);
+    EXPECT_LE(counts.launches_in_graphs, 4096);
+  }
+}
+
 TEST_F(ReplayTest, AnyCallMayFailWhileAGraphIsMadeOrPatched) {
   ChainProgram chain(5);
   for (const int earlier_jobs : {1, 2}) {
