@@ -146,7 +146,7 @@ absl::StatusOr<bool> GraphCache::Launch(const LaunchRun& run, CUstream stream) {
   entry.last_job = job_;
   const bool is_new = entry.graph == nullptr;
   if (is_new) entry.graph = std::make_unique<Graph>(context_);
-  const absl::Status status = is_new ? entry.graph->Build(run) : entry.graph->Patch(run);
+  absl::Status status = is_new ? entry.graph->Build(run) : entry.graph->Patch(run);
   if (!status.ok()) {
     entry.graph = nullptr;
     if (absl::IsResourceExhausted(status)) return false;

@@ -167,7 +167,7 @@ absl::Status Stream::StartDownload(void* target, Word source, int64_t bytes) {
 }
 
 absl::Status Stream::Download(void* target, Word source, int64_t bytes) {
-  const absl::Status started = StartDownload(target, source, bytes);
+  absl::Status started = StartDownload(target, source, bytes);
   HP_RETURN_IF_ERROR(Wait());
   return started;
 }

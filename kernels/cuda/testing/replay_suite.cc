@@ -1,4 +1,5 @@
 // The part of KernelSuite in which plans repeat, and so are replayed as graphs.
+#include <array>
 #include <thread>
 #include <vector>
 
@@ -33,9 +34,9 @@ TEST_P(KernelSuite, ABadIndexFailsOnlyItsOwnRepeat) {
 
 TEST_P(KernelSuite, JobsOfOnePlanRunSideBySide) {
   ChainProgram chain(20);
-  std::vector<std::jthread> callers;
-  for (int caller = 0; caller < 3; ++caller) {
-    callers.emplace_back([&, caller] {
+  std::array<std::jthread, 3> callers;
+  for (int caller = 0; caller < std::ssize(callers); ++caller) {
+    callers[caller] = std::jthread([&, caller] {
       for (int repeat = 0; repeat < 5; ++repeat) {
         EXPECT_EQ(chain.Check(*usual_, ChainProgram::Inputs(9 + caller, 10 * caller + repeat)),
                   absl::OkStatus());
