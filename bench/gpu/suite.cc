@@ -11,6 +11,7 @@
 #include "bench/gpu/large_suite.h"
 #include "gtest/gtest.h"
 #include "kernels/cpu/cpu_device.h"
+#include "kernels/cuda/driver/gpu.h"
 #include "kernels/cuda/gpu_device.h"
 #include "kernels/cuda/testing/kernel_suite.h"
 #include "kernels/cuda/testing/programs.h"
@@ -55,14 +56,15 @@ std::vector<KernelSuiteOptions> FindDevices() {
   std::vector<KernelSuiteOptions> devices;
   for (int ordinal = 0; ordinal < count; ++ordinal) {
     // This is never closed, and so keeps the context, which is slow to create.
-    static auto* const kept = new std::vector<std::unique_ptr<Device>>;
-    auto device = OpenGpuDevice(*driver, ordinal, compiler);
-    if (!device.ok()) Refuse(device.status().message());
-    kept->push_back(*std::move(device));
+    static auto* const kept = new std::vector<std::shared_ptr<Gpu>>;
+    auto gpu = Gpu::Open(*driver, ordinal, compiler, {});
+    if (!gpu.ok()) Refuse(gpu.status().message());
+    kept->push_back(*std::move(gpu));
     const auto open = [driver, ordinal, compiler](const Tuning& tuning) {
       return OpenGpuDevice(*driver, ordinal, compiler, tuning).value();
     };
-    devices.push_back({absl::StrCat("cuda", ordinal), open, kRandomPrograms, kAccuracySeeds});
+    devices.push_back({absl::StrCat("cuda", ordinal), open, kRandomPrograms, kAccuracySeeds,
+                       kept->back()->fast_paths()});
   }
   return devices;
 }

@@ -52,9 +52,12 @@ halfpipe_library(cuda
           steps/crossing.cc
           steps/fused_kernel.cc
           steps/launch.cc
+          steps/matmul/faster_route.cc
           steps/matmul/gemm.cc
           steps/matmul/multiplier.cc
+          steps/matmul/product_scheme.cc
           steps/matmul/product_step.cc
+          steps/matmul/sibling_products.cc
           steps/rank/running_top_k.cc
           steps/rank/top_k_step.cc
           steps/rank/selection.cc
@@ -84,6 +87,7 @@ halfpipe_suite(cuda_suite
           testing/event_timer.cc
           testing/flash_attention_suite.cc
           testing/kernel_suite.cc
+          testing/product_suite.cc
           testing/programs.cc
           testing/replay_suite.cc
           testing/selection_suite.cc
@@ -104,6 +108,7 @@ halfpipe_test(cuda
           steps/attention/flash_test.cc
           steps/matmul/gemm_test.cc
           steps/rank/top_k_test.cc
+          steps/matmul/product_kernels_test.cc
           testing/fake_cuda_test.cc
           waiting_test.cc
           ${suites}
@@ -125,6 +130,7 @@ if(NOT HALFPIPE_SANITIZE)
   halfpipe_test(cuda_nvrtc
     SOURCES nvrtc_test.cc
             steps/attention/flash_machine_code_test.cc
+            steps/matmul/product_code_test.cc
             testing/machine_code.cc
     DEPS halfpipe_cuda_testing halfpipe_language_testing)
   target_compile_definitions(cuda_nvrtc_test PRIVATE HP_DRIVER_STUB="${CUDA_cuda_driver_LIBRARY}")

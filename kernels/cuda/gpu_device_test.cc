@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <memory>
 
+#include "absl/strings/str_cat.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
 #include "kernels/cuda/lowering.h"
@@ -35,17 +36,21 @@ INSTANTIATE_TEST_SUITE_P(
                                       /*rounds_attention_weights=*/true}),
     ::testing::PrintToStringParamName());
 
-// The fake sees a kernel overrun a buffer only if that has an allocation of its own.
-template <int kOrdinal>
-std::unique_ptr<Device> OpenUnpacked(Tuning tuning) {
-  if (tuning.packed_bytes == Tuning().packed_bytes) tuning.packed_bytes = 0;
-  return fake::OpenGpu(kOrdinal, tuning);
+KernelSuiteOptions OnFakeGpu(int ordinal, int random_programs) {
+  const int architecture = fake::kArchitectures[ordinal];
+  const auto open = [ordinal](Tuning tuning) {
+    // The fake sees a kernel overrun a buffer only if that has an allocation of its own.
+    if (tuning.packed_bytes == Tuning().packed_bytes) tuning.packed_bytes = 0;
+    return fake::OpenGpu(ordinal, tuning);
+  };
+  return {.name = absl::StrCat("sm_", architecture),
+          .open = open,
+          .random_programs = random_programs,
+          .fast_paths = FastPaths::Of(architecture)};
 }
 
 INSTANTIATE_TEST_SUITE_P(Fake, KernelSuite,
-                         ::testing::Values(KernelSuiteOptions{"sm_90", OpenUnpacked<0>, 30},
-                                           KernelSuiteOptions{"sm_75", OpenUnpacked<1>, 5},
-                                           KernelSuiteOptions{"sm_80", OpenUnpacked<2>, 5}),
+                         ::testing::Values(OnFakeGpu(0, 30), OnFakeGpu(1, 5), OnFakeGpu(2, 5)),
                          ::testing::PrintToStringParamName());
 
 using enum DType;

@@ -6,6 +6,8 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "kernels/base/status_macros.h"
+#include "kernels/cuda/steps/matmul/product_step.h"
+#include "kernels/cuda/steps/matmul/sibling_products.h"
 
 namespace halfpipe::cuda {
 namespace {
@@ -52,8 +54,8 @@ absl::Status AddStage(const Plan& plan, FastPaths fast_paths, const Stage& stage
                       const SharedKernels& shared, Sources& sources, LoweredPlan& lowered,
                       CompileMeter& meter) {
   constexpr int64_t kNanosecondsPerInstruction = 1500;
-  meter.Hold(kGrowingBytes<LoweredStage> + kAllocationOverhead +
-             std::ssize(stage.steps) * kBytes<std::shared_ptr<StepKernel>>);
+  meter.Hold(kGrowingBytes<LoweredStage> + kAllocationOverhead + kAllocationOverhead +
+             2 * std::ssize(stage.steps) * kBytes<std::shared_ptr<StepKernel>>);
   HP_RETURN_IF_ERROR(meter.Spend(0));
   LoweredStage& result = lowered.stages.emplace_back();
   result.kernels.reserve(stage.steps.size());
@@ -72,6 +74,17 @@ absl::Status AddStage(const Plan& plan, FastPaths fast_paths, const Stage& stage
     lowered.work += work;
     result.work += work;
     if (step.Has(Instruction::Kind::kGather)) result.gathers = true;
+  }
+  result.queue.reserve(stage.steps.size());
+  for (std::span rest = result.kernels; !rest.empty();
+       rest = rest.subspan(result.queue.back()->step_count())) {
+    const std::shared_ptr<const StepKernel> siblings = MakeSiblingKernel(plan.buffers, rest);
+    result.queue.push_back(siblings != nullptr ? siblings : rest.front());
+    if (siblings == nullptr) continue;
+    meter.Hold(siblings->footprint_bytes() + 3 * kAllocationOverhead);
+    sources.Add(*siblings->sources().front());
+    HP_RETURN_IF_ERROR(
+        meter.Spend(std::ssize(rest.front()->product()->nest().tape) * kNanosecondsPerInstruction));
   }
   return absl::OkStatus();
 }

@@ -15,6 +15,8 @@ namespace halfpipe::cuda {
 
 struct LoweredStage {
   std::vector<std::shared_ptr<const StepKernel>> kernels;  // by step
+  // What to enqueue, in order: those kernels, but one for each run of sibling steps.
+  std::vector<std::shared_ptr<const StepKernel>> queue;
   // Whether any step gathers, and so may find an index out of range.
   bool gathers = false;
   Work work;

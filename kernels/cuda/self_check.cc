@@ -50,10 +50,12 @@ constexpr std::array kChecks = {
     Check{"a gather and a top-k", "values, places = topk(x[ids], 5)"},
 
     // Each size leaves a partial tile, and K is long enough to reuse every stage of a pipeline.
+    Check{"f16 and bf16 products", kProducts, 0, FastPath::kWideWarpgroupProduct},
     Check{"f16 and bf16 products", kProducts, 0, FastPath::kWarpgroupProduct},
+    Check{"f16 and bf16 products", kProducts, 0, FastPath::kLargeTiledProduct},
     Check{"f16 and bf16 products", kProducts, 0, FastPath::kTiledProduct},
     Check{"products of 1 and 11 rows",
-          "p = f32(h[:1] @ h.T) - 0.5; q = f32(g[:11] @ g.T) - 0.5; return p, q", 0,
+          "p = f32(h[:1] @ h.T) - 0.5; q = f32(g[:11, :200] @ g) - 0.5; return p, q", 0,
           FastPath::kFewRowProduct},
     // The 8 keeps results away from zero, where a relative tolerance is no use.
     Check{"causal attention, and that of one query",
@@ -148,6 +150,7 @@ absl::Status SelfCheck::Run(Device& gpu, Device& cpu) const {
 
 Tuning TuningToCheck(FastPaths paths, Tuning usual) {
   usual.streams = 1;
+  usual.times_products = false;
   usual.staging_bytes = std::min(usual.staging_bytes, kMiB / 16);
   usual.switched_off = FastPaths::All().Without(paths);
   return usual;

@@ -49,7 +49,6 @@ TEST_F(SelfCheckTest, EachFastPathsCheckTakesItsKernelAndNoticesIfThatDoesNothin
     const auto path = static_cast<FastPath>(index);
     const SelfCheck& check = CheckOf(path);
     const std::vector<std::string> sources = OwnSources(check);
-    if (path <= FastPath::kFewRowProduct && sources.empty()) continue;
     EXPECT_FALSE(sources.empty()) << NameOf(path);
     for (const std::string& source : sources) {
       Plant(source, "");

@@ -45,6 +45,20 @@ HP_BODY Real Max(Real a, Real b) { return a > b ? a : b; }
 HP_BODY Real Sqrt(Real x) { return sqrtf(x); }
 HP_BODY Real Floor(Real x) { return floorf(x); }
 
+// On a GPU these are the steps of an IEEE division, without its branch for extreme operands. That
+// branch keeps the compiler from interleaving the work of several lanes.
+HP_BODY Real ModerateQuotient(Real a, Real b) {
+#ifdef __CUDACC_RTC__
+  Real reciprocal;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(b));
+  reciprocal = fmaf(reciprocal, fmaf(-b, reciprocal, 1.0F), reciprocal);
+  const Real estimate = a * reciprocal;
+  return fmaf(reciprocal, fmaf(-b, estimate, a), estimate);
+#else
+  return a / b;
+#endif
+}
+
 #include "kernels/ops/float_bodies-inl.h"
 
 HP_BODY Real Fma(Real a, Real b, Real c) { return fmaf(a, b, c); }

@@ -11,6 +11,7 @@
 //   Truth(test)           1 or 0
 //   Min(a, b), Max(a, b)  b if the two are equal or either is NaN
 //   MulAdd(a, b, c)       a * b + c, with one rounding if kMulAddIsFused and otherwise two
+//   ModerateQuotient      a / b, where each is NaN or has a size from 2^-32 to 2^32
 //   Sqrt, Floor
 //
 // Each polynomial minimizes the worst error of the function that uses it. They were fitted by
@@ -203,5 +204,5 @@ HP_BODY Real Gelu(Real x) {
   // The quotient is -Q(t) exp(t^2 / 2), within 6.2e-6.
   const Real above = Polynomial(t, -3.95158625F, -1.94626248F, -0.402168959F, 0.000103803104F);
   const Real below = MulAdd(MulAdd(t + 4.9810915F, t, 10.2000484F), t, 7.90312433F);
-  return MulAdd(above / below * (power * t), PowerOfTwo(shifted), Max(-0.0F, x));
+  return MulAdd(ModerateQuotient(above, below) * (power * t), PowerOfTwo(shifted), Max(-0.0F, x));
 }

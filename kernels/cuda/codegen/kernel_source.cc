@@ -122,7 +122,8 @@ class Emitter {
 
   std::string FusedSource(const KernelBody& body) {
     Line("struct Tape {");
-    Line("static constexpr int kRank = ", kernel_.rank, ", kWidth = ", kernel_.width, ";");
+    Line("static constexpr int kRank = ", kernel_.rank, ", kWidth = ", kernel_.width,
+         ", kSiblings = ", body.siblings, ";");
     Line(
         "static HP_DEVICE void Run(const Header& header, const Word* w, "
         "const Spot<kRank, kWidth>& at, const Lanes<float, kWidth>& received) {");
@@ -130,7 +131,9 @@ class Emitter {
     Line("}};");
     Line("using Body = ", body.type, ";");
     Line("HP_BOUNDED_KERNEL(Body::kThreads, Body::kResidentBlocks) void ", kKernelName,
-         "(HP_PARAMETER FusedArguments<Body::Arguments, ", kernel_.words, "> arguments) {");
+         "(HP_PARAMETER SiblingArguments<Body::Arguments, ", kernel_.words,
+         ", Tape::kSiblings> all) {");
+    Line("const auto& arguments = all.of[static_cast<unsigned>(BlockInGrid()) % Tape::kSiblings];");
     Line("Body::Run(arguments.own, Epilogue<Tape>(arguments.tape.header, arguments.tape.words));");
     Line("}");
     return Preamble(body.header) + body_;

@@ -77,9 +77,10 @@ struct KernelBody {
   // A class there, with a type Arguments, the launch bounds kThreads and kResidentBlocks, and
   //   template <typename Epilogue> static void Run(const Arguments&, const Epilogue&)
   std::string type;
+  int siblings = 1;  // the steps that share a launch
 };
 
-// The kernel's parameter is a kernel::FusedArguments. The tape has no kReduce.
+// The kernel's parameter is a kernel::SiblingArguments. The tape has no kReduce.
 TapeKernel MakeFusedKernel(const KernelBody& body, Tape tape, int rank,
                            std::vector<Concat> concats);
 

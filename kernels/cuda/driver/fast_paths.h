@@ -9,9 +9,12 @@
 namespace halfpipe::cuda {
 
 enum class FastPath : uint8_t {
-  kWarpgroupProduct,  // wgmma, with the tape as its epilogue
-  kTiledProduct,      // mma.sync, likewise
-  kFewRowProduct,     // streams the right operand past 1 to 16 rows
+  // Products with the tape as their epilogue. The first two use wgmma, and the others mma.sync.
+  kWideWarpgroupProduct,
+  kWarpgroupProduct,
+  kLargeTiledProduct,
+  kTiledProduct,
+  kFewRowProduct,  // streams the right operand past 1 to 16 rows
   kFlashAttention,
   kSelection,  // top-k by a running threshold
   kTiledTranspose,
@@ -21,8 +24,9 @@ inline constexpr int kFastPathCount = static_cast<int>(FastPath::kColumnReductio
 
 // By FastPath, for logs and flags.
 inline constexpr std::array kFastPathNames = {
-    "warpgroup_product", "tiled_product",   "few_row_product", "flash_attention",
-    "selection",         "tiled_transpose", "column_reduction"};
+    "wide_warpgroup_product", "warpgroup_product", "large_tiled_product", "tiled_product",
+    "few_row_product",        "flash_attention",   "selection",           "tiled_transpose",
+    "column_reduction"};
 static_assert(kFastPathNames.size() == kFastPathCount);
 
 constexpr const char* NameOf(FastPath path) { return kFastPathNames[static_cast<int>(path)]; }
@@ -39,9 +43,10 @@ class FastPaths {
   static constexpr FastPaths Of(int architecture) {
     using enum FastPath;
     FastPaths paths = {kSelection, kTiledTranspose, kColumnReduction};
-    if (architecture >= 80) paths = paths.With({kTiledProduct, kFewRowProduct, kFlashAttention});
+    if (architecture >= 80)
+      paths = paths.With({kLargeTiledProduct, kTiledProduct, kFewRowProduct, kFlashAttention});
     // Later GPUs dropped wgmma.
-    return architecture == 90 ? paths.With({kWarpgroupProduct}) : paths;
+    return architecture == 90 ? paths.With({kWideWarpgroupProduct, kWarpgroupProduct}) : paths;
   }
 
   constexpr bool Has(FastPath path) const { return (bits_ & FastPaths{path}.bits_) != 0; }

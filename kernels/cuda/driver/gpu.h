@@ -24,6 +24,15 @@ namespace halfpipe::cuda {
 
 class GemmPlan;
 
+// The measured seconds of a class of product; see EnqueueFasterRoute().
+struct RouteTimes {
+  double with_kernel = 0;
+  double without_kernel = 0;
+
+  // With the overhead of a cache's entry.
+  static int64_t bytes() { return 256; }
+};
+
 // Thread-safe. Each GpuCopy shares ownership of it, so it may outlive its Device.
 class Gpu {
  public:
@@ -42,6 +51,7 @@ class Gpu {
   }
   OnceCache<GemmPlan>& gemm_plans() { return gemm_plans_; }
   cublasLtHandle_t cublas() const { return cublas_; }
+  OnceCache<RouteTimes>& route_times() { return route_times_; }
   CopyCache& copies() { return copies_; }
   const CopyCache& copies() const { return copies_; }
   ReplayCache& replays() { return *replays_; }
@@ -71,6 +81,7 @@ class Gpu {
   const std::shared_ptr<Compiler> compiler_;
   Tuning tuning_;
   CopyCache copies_;
+  OnceCache<RouteTimes> route_times_{4 * kMiB};
   // The members after this one need the context, so they must be destroyed before it.
   std::unique_ptr<Context> context_;
   cublasLtHandle_t cublas_ = nullptr;

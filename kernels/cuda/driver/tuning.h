@@ -53,6 +53,8 @@ struct Tuning {
   // The limit for compiled kernels on the host, and separately for the loaded ones on each GPU.
   int64_t kernel_cache_bytes = 64 * kMiB;
 
+  // Whether a product's own kernel is timed against cuBLASLt. If not, the kernel always serves.
+  bool times_products = true;
   // Not used, even if the GPU has the instructions for them.
   FastPaths switched_off;
 };

@@ -73,13 +73,18 @@ struct SpilledArguments {
   const Word* words;
 };
 
-// The parameter of a kernel that runs a tape as its epilogue. Its size is a multiple of
+// What a kernel takes that runs a tape as its epilogue. Its size is a multiple of
 // kFusedAlignment, which is what a tensor map in `own` needs.
 inline constexpr int kFusedAlignment = 128;
 template <typename Own, int kWords>
 struct alignas(kFusedAlignment) FusedArguments {
   Own own;
   Arguments<kWords> tape;
+};
+// One launch may run several steps that differ only in their arguments.
+template <typename Own, int kWords, int kSiblings>
+struct SiblingArguments {
+  FusedArguments<Own, kWords> of[kSiblings];
 };
 
 // One element in a top-k. An integer is its own key. A float's key holds its bits in the low half,

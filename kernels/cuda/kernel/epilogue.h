@@ -5,13 +5,22 @@
 
 namespace halfpipe::kernel {
 
-// `Tape` is generated. It has the constants kRank and kWidth, and a function Run().
+// `Tape` is generated. It has the constants kRank, kWidth and kSiblings, and a function Run().
 template <typename Tape>
 class Epilogue {
  public:
   static constexpr int kRank = Tape::kRank;
 
   HP_DEVICE Epilogue(const Header& header, const Word* words) : header_(header), words_(words) {}
+
+  // The number of this block among those of its step, and their count. Steps that share a launch
+  // take its blocks in turn.
+  static HP_DEVICE unsigned Block() {
+    return static_cast<unsigned>(BlockInGrid()) / Tape::kSiblings;
+  }
+  static HP_DEVICE unsigned Blocks() {
+    return static_cast<unsigned>(BlockCount()) / Tape::kSiblings;
+  }
 
   // The sizes of the index space.
   HP_DEVICE const Word* sizes() const { return words_; }

@@ -21,6 +21,11 @@ HP_DEVICE T& Shared(SharedAddress address) {
   return *static_cast<T*>(__cvta_shared_to_generic(address));
 }
 
+HP_DEVICE void StorePair(SharedAddress target, float first, float second) {
+  asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(target), "f"(first), "f"(second)
+               : "memory");
+}
+
 HP_DEVICE void SyncWarp() { __syncwarp(); }
 
 // Starts to copy a chunk, of which only the first `bytes` are read, and the rest become zero. Both

@@ -23,6 +23,8 @@ namespace {
 // How long a job waits for a kernel, or for another job's upload, before it gives its worker back.
 constexpr std::chrono::milliseconds kPatience(1);
 
+using Steps = std::span<const std::reference_wrapper<const Step>>;
+
 // An input that is uploaded for this job alone. Its elements are copied in order, as bands need
 // them.
 struct Upload {
@@ -190,31 +192,35 @@ class GpuRunner final : public Runner {
 
   absl::Status EnqueueSteps(const LaunchContext& launch, const Band& band) {
     const Stage& stage = plan_.stages[band.stage];
-    for (size_t i = 0; i < stage.steps.size(); ++i) {
-      const Step& step = stage.steps[i];
-      const StepKernel& kernel = *lowered_->stages[band.stage].kernels[i];
+    Steps rest = stage.steps;
+    for (const auto& kernel : lowered_->stages[band.stage].queue) {
+      const Steps steps = rest.first(kernel->step_count());
+      rest = rest.subspan(steps.size());
+      const Step& step = steps.front();
       if (!HasSeveralBands(band.stage)) {
-        HP_RETURN_IF_ERROR(kernel.Enqueue(launch, step.shape, ViewsOf(step, band, {})));
+        HP_RETURN_IF_ERROR(kernel->Enqueue(launch, step.shape, ViewsOf(steps, band, {})));
         continue;
       }
       const int64_t share = stage.RowsOf(step);
       for (const Box& box : BoxesOf(step, band.begin * share, band.end * share)) {
-        HP_RETURN_IF_ERROR(kernel.Enqueue(launch, box.shape, ViewsOf(step, band, box)));
+        HP_RETURN_IF_ERROR(kernel->Enqueue(launch, box.shape, ViewsOf(steps, band, box)));
       }
     }
     return absl::OkStatus();
   }
 
   // Valid until the next call for the band. A box of no axes stands for the whole index space.
-  std::span<const View> ViewsOf(const Step& step, const Band& band, const Box& box) {
+  std::span<const View> ViewsOf(Steps steps, const Band& band, const Box& box) {
     std::vector<View>& views = slots_[band.slot].views;
     views.clear();
-    for (const Access& access : step.accesses) {
-      const bool is_iota = access.buffer == kNoBuffer;
-      const int64_t bytes = is_iota ? 1 : SizeOf(plan_.buffers[access.buffer].dtype);
-      const Word origin = is_iota ? 0 : memory_->OriginOf(access.buffer, band);
-      views.push_back({origin + box.OffsetIn(access.layout) * bytes, bytes, access.layout.strides,
-                       access.gathered});
+    for (const Step& step : steps) {
+      for (const Access& access : step.accesses) {
+        const bool is_iota = access.buffer == kNoBuffer;
+        const int64_t bytes = is_iota ? 1 : SizeOf(plan_.buffers[access.buffer].dtype);
+        const Word origin = is_iota ? 0 : memory_->OriginOf(access.buffer, band);
+        views.push_back({origin + box.OffsetIn(access.layout) * bytes, bytes, access.layout.strides,
+                         access.gathered});
+      }
     }
     return views;
   }

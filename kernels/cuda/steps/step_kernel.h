@@ -30,17 +30,23 @@ struct Work {
   }
 };
 
+class StepProduct;
+
 // One step may take several launches. Immutable; the plan must outlive it.
 class StepKernel {
  public:
   virtual ~StepKernel() = default;
 
-  // The kernels to compile before the job starts, beginning with that of the step's tape. Ones that
-  // are seldom needed may be left out, and are then compiled at their first launch.
+  // The kernels to compile before the job starts, beginning with the one that runs the step's tape.
+  // Ones that are seldom needed may be left out, and are then compiled at their first launch.
   virtual std::vector<const std::string*> sources() const = 0;
   virtual Work work() const = 0;
   // Roughly the memory of this object, for the plan cache's budget.
   virtual int64_t footprint_bytes() const = 0;
+  // Set for a product that stores its results.
+  virtual const StepProduct* product() const { return nullptr; }
+  // More than 1 for a kernel of sibling steps, whose `views` then follow each other.
+  virtual int step_count() const { return 1; }
 
   // Queues the step over one box of whole rows, of this `shape`. `views` has one for each of the
   // step's accesses, with the box's first element at index 0.

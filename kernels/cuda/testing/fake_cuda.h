@@ -33,7 +33,10 @@ struct Faults {
   int64_t memory_bytes = int64_t{4} << 30;
   // The part of `memory_bytes` that another process takes, unseen by cuMemGetInfo().
   int64_t stolen_bytes = 0;
+  int multiprocessors = 100;
   bool refuses_half_products = false;
+  // Events then show a kernel as taking twice as long as a product of cuBLASLt.
+  bool has_slow_kernels = false;
   // Together these decide which of its known faults cuBLASLt has. 0 is the GPU's own architecture.
   int cublas_version = 130100;
   int cublas_architecture = 0;

@@ -66,7 +66,7 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
   const std::map<CUdevice_attribute, int> values = {
       {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, architecture / 10},
       {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, architecture % 10},
-      {CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 100},
+      {CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, Shared().faults.multiprocessors},
       {CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE, 50 << 20},
       {CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, gpu.block_shared_bytes()},
       {CU_DEVICE_ATTRIBUTE_CLOCK_RATE, 1'500'000},

@@ -115,6 +115,7 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
                                shared_bytes, " shared bytes"));
   }
   ++Shared().counts.launches;
+  if (Shared().faults.has_slow_kernels) entry.Enqueue(stream, [] {});
   std::vector<std::byte> bytes;
   for (const ptx::Range& range : signature.parameters) {
     bytes.resize(range.end);

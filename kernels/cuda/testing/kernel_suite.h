@@ -29,6 +29,7 @@ struct KernelSuiteOptions {
   int random_programs = 0;
   // Each draws 12,000 f32 inputs for every function.
   int accuracy_seeds = 1;
+  FastPaths fast_paths;  // those that the device has
 
   friend void PrintTo(const KernelSuiteOptions& options, std::ostream* out) {
     *out << options.name;

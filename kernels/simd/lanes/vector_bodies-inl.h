@@ -32,6 +32,7 @@ HWY_BEFORE_NAMESPACE();
 namespace halfpipe::simd::HWY_NAMESPACE {
 
 HWY_INLINE Real Floor(Real x);
+HWY_INLINE Real ModerateQuotient(Real a, Real b) { return a / b; }
 
 #pragma push_macro("HP_BODY")
 #undef HP_BODY

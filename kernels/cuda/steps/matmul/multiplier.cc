@@ -146,6 +146,10 @@ DType MultipliedType(DType left, DType right, int architecture) {
   return left;
 }
 
+Shape ProductChunkLimit(const Shape& shape, int64_t elements) {
+  return LimitChunk(shape, elements, kMaxElements, kMaxElements);
+}
+
 // Its methods are those of Multiplier, with indices that count from the start of box().
 class Multiplier::Piece {
  public:
@@ -311,7 +315,7 @@ bool Multiplier::CanWrite(const Matrices& target) const {
 
 Shape Multiplier::ChunkLimit(int64_t elements) const {
   if (pieces_.size() == 1) return pieces_.front().ChunkLimit(elements);
-  return LimitChunk(shape_, elements, kMaxElements, kMaxElements);
+  return ProductChunkLimit(shape_, elements);
 }
 
 absl::Status Multiplier::Multiply(const Box& chunk, const Matrices& target) const {

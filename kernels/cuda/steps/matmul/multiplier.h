@@ -21,6 +21,10 @@ struct Matrices {
 // bf16; otherwise they are widened to f32.
 DType MultipliedType(DType left, DType right, int architecture);
 
+// The largest chunk of a product's result that has at most about `elements` elements. It is near
+// square, so that its operands are small too.
+Shape ProductChunkLimit(const Shape& shape, int64_t elements);
+
 // The elements of an operand that are in one buffer: those that a part of the result needs, for a
 // range of K.
 struct OperandPart {

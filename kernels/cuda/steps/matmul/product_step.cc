@@ -1,22 +1,17 @@
-// cuBLASLt computes the sums a chunk at a time, and the epilogue then finds each chunk in L2. With
-// no epilogue, cuBLASLt writes the result itself.
 #include "kernels/cuda/steps/matmul/product_step.h"
 
 #include <algorithm>
-#include <optional>
-#include <vector>
 
 #include "kernels/base/status_macros.h"
+#include "kernels/cuda/steps/matmul/faster_route.h"
 
 namespace halfpipe::cuda {
 namespace {
 
-// The access through which the tape stores the sums as floats, if it does nothing else.
-std::optional<int> PlainStore(const Tape& tape) {
-  const Instruction& store = tape.back();
-  const bool is_plain =
-      tape.size() == 2 && tape.front().kind == Instruction::Kind::kReceive && IsFloat(store.dtype);
-  return is_plain ? std::optional(store.argument) : std::nullopt;
+// Whether the tape only stores or yields the sums, as floats.
+bool IsPlain(const Tape& tape) {
+  return tape.size() == 2 && tape.front().kind == Instruction::Kind::kReceive &&
+         (tape.back().kind == Instruction::Kind::kYield || IsFloat(tape.back().dtype));
 }
 
 // The parts of an operand that a box of this `shape` reads.
@@ -43,65 +38,124 @@ std::vector<OperandPart> PartsOf(const StepContext& context, const ProductStep::
 class ProductKernel final : public StepKernel {
  public:
   ProductKernel(const StepContext& context, const ProductStep& product)
-      : context_(context),
-        product_(product),
-        tape_(context),
-        plain_store_(PlainStore(context.nest.tape)) {}
+      : product_(context, product) {}
 
-  std::vector<const std::string*> sources() const override {
-    if (plain_store_) return {};
-    return {&tape_.source()};
-  }
-  Work work() const override { return WorkOfProduct(context_, product_, tape_); }
-  int64_t footprint_bytes() const override { return kBytes<ProductKernel> + tape_.heap_bytes(); }
+  std::vector<const std::string*> sources() const override { return product_.sources(); }
+  Work work() const override { return product_.work(); }
+  const StepProduct* product() const override { return &product_; }
+  int64_t footprint_bytes() const override { return kBytes<ProductKernel> + product_.heap_bytes(); }
 
   absl::Status Enqueue(const LaunchContext& launch, const Shape& shape,
                        std::span<const View> views) const override {
-    const auto enqueue = [&](const Multiplier& multiplier) {
-      if (plain_store_) {
-        const Matrices target{views[*plain_store_], context_.TypeOf(*plain_store_)};
-        if (multiplier.CanWrite(target)) return MultiplyInto(multiplier, shape, target);
-      }
-      const Shape limit = multiplier.ChunkLimit(launch.gpu.tuning().chunk_elements);
-      return ForEachChunk(shape, limit, [&](const Box& chunk) -> absl::Status {
-        HP_ASSIGN_OR_RETURN(const ScratchArray sums, SumsOf(launch, multiplier, chunk));
-        return tape_.Launch(launch, chunk, views, sums.view);
-      });
-    };
-    return WithMultiplier(launch, context_, product_, shape, views, enqueue);
+    return product_.Enqueue(launch, shape, views);
   }
 
  private:
-  static absl::Status MultiplyInto(const Multiplier& multiplier, const Shape& shape,
-                                   const Matrices& target) {
-    return ForEachChunk(shape, multiplier.ChunkLimit(kMaxElements), [&](const Box& chunk) {
-      return multiplier.Multiply(chunk, {target.view.From(chunk.start), target.dtype});
-    });
-  }
-
-  const StepContext context_;
-  const ProductStep& product_;
-  const StepTape tape_;
-  const std::optional<int> plain_store_;
+  const StepProduct product_;
 };
 
 }  // namespace
 
-Work WorkOfProduct(const StepContext& context, const ProductStep& product, const StepTape& tape) {
+StepProduct::StepProduct(const StepContext& context, const ProductStep& product)
+    : context_(context),
+      product_(product),
+      tape_(context),
+      scheme_(ProductScheme::For(context, product)),
+      fused_(MakeFusedKernel(1)) {}
+
+std::optional<FusedKernel> StepProduct::MakeFusedKernel(int siblings) const {
+  if (!scheme_) return std::nullopt;
+  KernelBody body = scheme_->Body();
+  body.siblings = siblings;
+  return FusedKernel::Make(context_, body, scheme_->argument_bytes());
+}
+
+bool StepProduct::IsLike(const StepProduct& other) const {
+  return fused_ && other.fused_ && nest().shape == other.nest().shape && depth() == other.depth() &&
+         nest().accesses.size() == other.nest().accesses.size() &&
+         fused_->source() == other.fused_->source();
+}
+
+std::vector<const std::string*> StepProduct::sources() const {
+  std::vector<const std::string*> all;
+  if (fused_) all.push_back(&fused_->source());
+  if (!IsPlain(context_.nest.tape)) all.push_back(&tape_.source());
+  return all;
+}
+
+Work StepProduct::work() const {
   // On tensor cores, this many multiply-adds take as long as one element of a memory-bound map.
   constexpr double kMultiplyAddsPerElement = 2048;
   const double multiply_adds =
-      static_cast<double>(context.nest.elements()) * static_cast<double>(product.depth);
-  const DType dtype = context.TypeOf(product.left.front().access);
+      static_cast<double>(context_.nest.elements()) * static_cast<double>(product_.depth);
+  const DType dtype = context_.TypeOf(product_.left.front().access);
   const auto is_alike = [&](const ProductStep::Part& part) {
-    return context.TypeOf(part.access) == dtype;
+    return context_.TypeOf(part.access) == dtype;
   };
-  const bool on_tensor_cores = IsHalf(dtype) && std::ranges::all_of(product.left, is_alike) &&
-                               std::ranges::all_of(product.right, is_alike);
-  Work work = tape.work(product.depth);
+  const bool on_tensor_cores = IsHalf(dtype) && std::ranges::all_of(product_.left, is_alike) &&
+                               std::ranges::all_of(product_.right, is_alike);
+  Work work = tape_.work(product_.depth);
   work.map_elements += multiply_adds / kMultiplyAddsPerElement;
   (on_tensor_cores ? work.tensor_core_flops : work.other_flops) += 2 * multiply_adds;
   return work;
+}
+
+bool StepProduct::CanFuse(const LaunchContext& launch, const Shape& shape,
+                          std::span<const View> views) const {
+  return fused_ && CanLaunch(*scheme_, launch.gpu.tuning(), shape, {product_, views});
+}
+
+absl::StatusOr<Grid> StepProduct::AddArguments(const LaunchContext& launch, const Shape& shape,
+                                               std::span<const View> views, const View& yielded,
+                                               std::vector<std::byte>& parameter) const {
+  HP_ASSIGN_OR_RETURN(const ProductLaunch own,
+                      PrepareLaunch(*scheme_, launch.gpu, shape, {product_, views}));
+  HP_RETURN_IF_ERROR(fused_->AddArguments(launch, own.arguments, {Shape(shape.size(), 0), shape},
+                                          views, yielded, parameter));
+  return own.grid;
+}
+
+absl::Status StepProduct::Enqueue(const LaunchContext& launch, const Shape& shape,
+                                  std::span<const View> views, const View& yielded) const {
+  const auto with_cublas = [&] { return EnqueueWithCublas(launch, shape, views, yielded); };
+  if (!CanFuse(launch, shape, views)) return with_cublas();
+  const auto with_kernel = [&]() -> absl::Status {
+    std::vector<std::byte> parameter;
+    HP_ASSIGN_OR_RETURN(const Grid grid, AddArguments(launch, shape, views, yielded, parameter));
+    return fused_->Launch(launch, grid, parameter);
+  };
+  return EnqueueFasterRoute(launch, *fused_, shape, product_.depth, with_kernel, with_cublas);
+}
+
+std::optional<Matrices> StepProduct::PlainTarget(std::span<const View> views,
+                                                 const View& yielded) const {
+  if (!IsPlain(context_.nest.tape)) return std::nullopt;
+  const Instruction& last = context_.nest.tape.back();
+  if (last.kind == Instruction::Kind::kYield) return Matrices{yielded, DType::kF32};
+  return Matrices{views[last.argument], context_.TypeOf(last.argument)};
+}
+
+absl::Status StepProduct::EnqueueWithCublas(const LaunchContext& launch, const Shape& shape,
+                                            std::span<const View> views,
+                                            const View& yielded) const {
+  const std::vector<OperandPart> left = PartsOf(context_, product_.left, shape, views);
+  const std::vector<OperandPart> right = PartsOf(context_, product_.right, shape, views);
+  const std::optional<Matrices> target = PlainTarget(views, yielded);
+  return TryThenConservatively([&](bool conservative) {
+    const Multiplier multiplier(launch, shape, left, right, conservative);
+    if (target && multiplier.CanWrite(*target)) {
+      return ForEachChunk(shape, multiplier.ChunkLimit(kMaxElements), [&](const Box& chunk) {
+        return multiplier.Multiply(chunk, {target->view.From(chunk.start), target->dtype});
+      });
+    }
+    // The tape then finds each chunk in L2.
+    const Shape limit = multiplier.ChunkLimit(launch.gpu.tuning().chunk_elements);
+    return ForEachChunk(shape, limit, [&](const Box& chunk) -> absl::Status {
+      HP_ASSIGN_OR_RETURN(const ScratchArray sums, SumsOf(launch, multiplier, chunk));
+      return tape_.Launch(launch, chunk, views, sums.view,
+                          yielded.strides.empty() ? yielded : yielded.From(chunk.start));
+    });
+  });
 }
 
 absl::Status TryThenConservatively(absl::FunctionRef<absl::Status(bool conservative)> enqueue) {
@@ -109,17 +163,6 @@ absl::Status TryThenConservatively(absl::FunctionRef<absl::Status(bool conservat
   if (absl::IsUnimplemented(status)) status = enqueue(true);
   // To a gRPC client, UNIMPLEMENTED would say that the method does not exist.
   return absl::IsUnimplemented(status) ? absl::InternalError(status.message()) : status;
-}
-
-absl::Status WithMultiplier(const LaunchContext& launch, const StepContext& context,
-                            const ProductStep& product, const Shape& shape,
-                            std::span<const View> views,
-                            absl::FunctionRef<absl::Status(const Multiplier&)> enqueue) {
-  const std::vector<OperandPart> left = PartsOf(context, product.left, shape, views);
-  const std::vector<OperandPart> right = PartsOf(context, product.right, shape, views);
-  return TryThenConservatively([&](bool conservative) {
-    return enqueue(Multiplier(launch, shape, left, right, conservative));
-  });
 }
 
 absl::StatusOr<ScratchArray> SumsOf(const LaunchContext& launch, const Multiplier& multiplier,

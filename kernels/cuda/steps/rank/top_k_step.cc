@@ -44,11 +44,12 @@ std::optional<int> StoredScores(const LoopNest& nest) {
 class TopKKernel final : public StepKernel {
  public:
   TopKKernel(const StepContext& context, const TopKStep& top_k)
-      : context_(context),
-        top_k_(top_k),
-        lane_(context.nest.tape.back().lane),
-        ranks_sums_(top_k.source && context.nest.tape.size() == 2),
-        tape_(context) {
+      : context_(context), top_k_(top_k), lane_(context.nest.tape.back().lane) {
+    if (top_k.source) {
+      product_.emplace(context, *top_k.source);
+    } else {
+      tape_.emplace(context);
+    }
     const DType values = context.TypeOf(top_k.values);
     if (context.fast_paths.Has(FastPath::kSelection) &&
         Selector::Takes(context.nest.shape, top_k.k)) {
@@ -61,7 +62,8 @@ class TopKKernel final : public StepKernel {
 
   std::vector<const std::string*> sources() const override {
     std::vector<const std::string*> all;
-    if (!ranks_sums_ && !stored_) all.push_back(&tape_.source());
+    if (product_) all = product_->sources();
+    if (tape_ && !stored_) all.push_back(&tape_->source());
     if (selector_) {
       all.push_back(&selector_->source(selector_->IsShort(context_.nest.row_length())));
     } else {
@@ -70,12 +72,10 @@ class TopKKernel final : public StepKernel {
     return all;
   }
 
-  Work work() const override {
-    return top_k_.source ? WorkOfProduct(context_, *top_k_.source, tape_) : tape_.work();
-  }
+  Work work() const override { return product_ ? product_->work() : tape_->work(); }
 
   int64_t footprint_bytes() const override {
-    return kBytes<TopKKernel> + tape_.heap_bytes() +
+    return kBytes<TopKKernel> + (product_ ? product_->heap_bytes() : tape_->heap_bytes()) +
            (selector_ ? selector_->heap_bytes() : writer_.heap_bytes());
   }
 
@@ -85,23 +85,18 @@ class TopKKernel final : public StepKernel {
     constexpr int64_t kChunksInPlace = 16;
     const int64_t budget = launch.gpu.tuning().chunk_elements;
     const int64_t elements = selector_ ? budget : RunningTopK::ChunkElements(top_k_.k, budget);
-    if (top_k_.source) {
-      return WithMultiplier(
-          launch, context_, *top_k_.source, shape, views, [&](const Multiplier& multiplier) {
-            return Rank(launch, shape, multiplier.ChunkLimit(elements), views, &multiplier);
-          });
-    }
+    if (product_) return Rank(launch, shape, ProductChunkLimit(shape, elements), views);
     const int64_t columns = std::min(shape.back(), elements);
     Shape limit = LimitLeadingAxes(shape, static_cast<int>(shape.size()) - 1,
                                    (stored_ ? kChunksInPlace : 1) * elements / columns);
     limit.back() = columns;
-    return Rank(launch, shape, limit, views, nullptr);
+    return Rank(launch, shape, limit, views);
   }
 
  private:
   // Goes through the box in chunks of at most `limit`.
   absl::Status Rank(const LaunchContext& launch, const Shape& shape, const Shape& limit,
-                    std::span<const View> views, const Multiplier* multiplier) const {
+                    std::span<const View> views) const {
     Shape whole_rows = limit;
     whole_rows.back() = shape.back();
     return ForEachChunk(shape, whole_rows, [&](const Box& rows) -> absl::Status {
@@ -109,7 +104,7 @@ class TopKKernel final : public StepKernel {
         return ForEachChunk(rows.shape, limit, [&](const Box& columns) -> absl::Status {
           Box chunk = {rows.start, columns.shape};
           chunk.start.back() = columns.start.back();
-          HP_ASSIGN_OR_RETURN(const ScratchArray scores, Scores(launch, chunk, views, multiplier));
+          HP_ASSIGN_OR_RETURN(const ScratchArray scores, Scores(launch, chunk, views));
           return top.Add(scores.view, chunk.shape.back());
         });
       };
@@ -130,26 +125,22 @@ class TopKKernel final : public StepKernel {
 
   // One chunk's scores: dense lanes in scratch, unless they are read in place.
   absl::StatusOr<ScratchArray> Scores(const LaunchContext& launch, const Box& chunk,
-                                      std::span<const View> views,
-                                      const Multiplier* multiplier) const {
+                                      std::span<const View> views) const {
     if (stored_) return ScratchArray{.view = views[*stored_].From(chunk.start)};
-    ScratchArray sums;
-    if (multiplier != nullptr) {
-      HP_ASSIGN_OR_RETURN(sums, SumsOf(launch, *multiplier, chunk));
-    }
-    if (ranks_sums_) return sums;
     HP_ASSIGN_OR_RETURN(ScratchArray scores,
                         ScratchArray::Make(launch, LaneType(lane_), chunk.shape));
-    HP_RETURN_IF_ERROR(tape_.Launch(launch, chunk, views, sums.view, scores.view));
+    HP_RETURN_IF_ERROR(product_ ? product_->Enqueue(launch, chunk.shape,
+                                                    ViewsFrom(views, chunk.start), scores.view)
+                                : tape_->Launch(launch, chunk, views, {}, scores.view));
     return scores;
   }
 
   const StepContext context_;
   const TopKStep& top_k_;
   const Lane lane_;
-  // The tape only yields what it receives, so it need not run.
-  const bool ranks_sums_;
-  const StepTape tape_;
+  // One of these two computes the scores.
+  std::optional<StepProduct> product_;
+  std::optional<StepTape> tape_;
   std::optional<Selector> selector_;
   std::optional<int> stored_;  // as StoredScores(), for the selector
   TapeKernel writer_;          // for the merge sort
