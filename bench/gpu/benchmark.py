@@ -19,10 +19,10 @@ ROUNDS = 7
 RUNS = 3
 METHOD = f"""Medians of {ROUNDS * RUNS} runs, with resident inputs and outputs. The two sides take \
 turns, {RUNS} runs at a time, so they meet the same temperature and clocks. Times come from CUDA \
-events. On both sides the stream first reads 1 GiB, which empties L2 and hides the first launch. \
-If a call of Halfpipe's waits for the GPU more than once, its whole time on the host's clock \
-counts, and is marked *. Bandwidth counts each input and output once, and is compared with a copy \
-of 1 GiB in the same turns. A sample of each result is checked. The goals are for an H100."""
+events, before the first kernel and after the last. On both sides the stream first reads 1 GiB, \
+which empties L2 and hides the first launch. Halfpipe's whole call is by the host's clock, with no \
+such read. Bandwidth counts each input and output once, and is compared with a copy of 1 GiB in \
+the same turns. A sample of each result is checked. The goals are for an H100."""
 
 
 class Timer:
@@ -124,9 +124,8 @@ def run_benchmark(bundle: Bundle, findings: Findings, off: str) -> None:
                 copies.append(torch_timer.copy_bytes_per_millisecond())
         all_copies.extend(copies)
 
-        mark = "*" if times["intervals"] > 1 else ""
-        ours = max(median(device_ms), median(call_ms)) if mark else median(device_ms)
-        cells += [f"{ours:.4f}{mark}", f"{median(call_ms):.4f}", f"{median(torch_ms):.4f}"]
+        ours = median(device_ms)
+        cells += [f"{median(times):.4f}" for times in (device_ms, call_ms, torch_ms)]
         cells.append(findings.judged(median(torch_ms) / ours, case.goal))
         if case.memory_bound:
             moved = sum(tensor.nbytes for tensor in [*inputs, want])

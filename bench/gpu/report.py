@@ -35,7 +35,7 @@ def parse_options() -> argparse.Namespace:
     add("--parts", nargs="+", choices=PARTS, help="by default all, or with --cases the benchmarks")
     add("--cases", nargs="+", help="rows of the benchmarks, such as minilm, one_row.f16 or 'gelu*'")
     add("--tests", default="*", help="a --gtest_filter for the suites")
-    add("--off", default="none", help="fast paths to switch off for the single programs, as A,B")
+    add("--off", default="none", help="what the single programs go without, as for gpu-timer")
     options = parser.parse_args()
     options.parts = options.parts or (BENCHMARKS if options.cases else list(PARTS))
     return options

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Runs gpu-timer with these arguments, on the bundle's libraries. --helpfull lists its flags.
 
-time_programs.py --off=none/tiled_product 'x @ w.T with x=f16[64, 4096]; w=f16[4096, 4096]'
+time_programs.py --off=none/timing/all 'x @ w.T with x=f16[64, 4096]; w=f16[4096, 4096]'
 """
 
 import os

@@ -1,6 +1,6 @@
 // Times programs on cuda:0 with resident inputs and outputs, and with no server in the way.
 //
-//   gpu-timer --off=none/tiled_product 'x @ w.T with x=f16[64, 4096]; w=f16[4096, 4096]' ...
+//   gpu-timer --off=none/timing/all 'x @ w.T with x=f16[64, 4096]; w=f16[4096, 4096]' ...
 //
 // It prints the medians of each case, and how far each variant's results are from the first's.
 // With --driven it answers commands instead, each with one line of JSON, for benchmark.py:
@@ -39,7 +39,8 @@
 ABSL_FLAG(std::string, cases, "", "A file of more cases, one a line. # starts a comment line.");
 ABSL_FLAG(std::string, off, "none",
           "The variants to time in turn, separated by /. Each lists, with commas, what it switches "
-          "off: none, graphs, the names of fast paths, or all of those paths.");
+          "off: none, graphs, timing (so that a product's own kernel always serves), the names of "
+          "fast paths, or all of those paths.");
 ABSL_FLAG(int, repeats, 30, "Timed runs of each variant.");
 ABSL_FLAG(bool, cold, true, "Empty L2 before each timed run, which also hides the first launch.");
 ABSL_FLAG(std::string, kernel_cache, "", "A folder that keeps compiled kernels.");
@@ -61,6 +62,8 @@ absl::StatusOr<Tuning> TuningWithout(absl::string_view names) {
       tuning.switched_off = FastPaths::All();
     } else if (name == "graphs") {
       tuning.graphs = false;
+    } else if (name == "timing") {
+      tuning.times_products = false;
     } else if (name != "none") {
       return absl::InvalidArgumentError(
           absl::StrCat(name, " is none of the fast paths: ", absl::StrJoin(kFastPathNames, ", ")));
@@ -113,7 +116,7 @@ struct Times {
   // By the host's clock: whole calls, with L2 left as it was.
   std::vector<double> call_ms;
   // How often a call queues kernels and waits for them.
-  int intervals = 0;
+  int waits = 0;
 };
 
 // The devices of all variants. They share one context and one compiler.
@@ -135,7 +138,7 @@ class Bench {
     HP_ASSIGN_OR_RETURN(gpu_, Gpu::Open(driver, 0, compiler, own));
     HP_ASSIGN_OR_RETURN(flusher_, CacheFlusher::Create(*gpu_));
     const Driver timed = WithEventTimer(driver, [this](CUstream stream) {
-      ++intervals_;
+      ++waits_;
       if (std::exchange(must_flush_, false)) {
         flushed_.Update(flusher_.Enqueue(gpu_->context().driver(), stream));
       }
@@ -152,13 +155,13 @@ class Bench {
   // Adds `count` runs to `times`.
   absl::Status Time(Device& device, const Job& job, int count, Times& times) {
     for (int i = 0; i < count; ++i) {
-      intervals_ = 0;
+      waits_ = 0;
       const auto start = std::chrono::steady_clock::now();
       HP_RETURN_IF_ERROR(RunAndKeepAll(device, job).status());
       const std::chrono::duration<double, std::milli> call =
           std::chrono::steady_clock::now() - start;
       times.call_ms.push_back(call.count());
-      times.intervals = intervals_;
+      times.waits = waits_;
       if (gpu_ == nullptr) {
         times.device_ms.push_back(call.count());
         continue;
@@ -194,7 +197,7 @@ class Bench {
   std::vector<std::unique_ptr<Device>> devices_;
   bool must_flush_ = false;
   absl::Status flushed_;
-  int intervals_ = 0;
+  int waits_ = 0;
 };
 
 // A case on one device.
@@ -251,7 +254,7 @@ absl::Status PrintMedians(Bench& bench, const std::vector<std::string>& variants
   for (size_t i = 0; i < variants.size(); ++i) {
     const Times& times = contenders[i].times;
     absl::PrintF("  device %9.4f ms  call %9.4f ms  waits %d  distance %.1e  off: %s\n",
-                 Median(times.device_ms), Median(times.call_ms), times.intervals,
+                 Median(times.device_ms), Median(times.call_ms), times.waits,
                  Distance(contenders[i], contenders.front()), variants[i]);
   }
   return absl::OkStatus();
@@ -280,8 +283,8 @@ absl::Status Obey(Bench& bench, const std::vector<TimerCase>& cases) {
     } else if (command == "time" && open) {
       Times times;
       HP_RETURN_IF_ERROR(bench.Time(bench.device(0), open->job, number, times));
-      std::cout << absl::StrFormat(R"({"device_ms":%s,"call_ms":%s,"intervals":%d})",
-                                   Json(times.device_ms), Json(times.call_ms), times.intervals);
+      std::cout << absl::StrFormat(R"({"device_ms":%s,"call_ms":%s})", Json(times.device_ms),
+                                   Json(times.call_ms));
     } else {
       return absl::InvalidArgumentError(absl::StrCat("cannot ", command, " ", number));
     }
