@@ -4,6 +4,7 @@ import contextlib
 import fnmatch
 import importlib.util
 import os
+import re
 import subprocess
 import tempfile
 import time
@@ -40,6 +41,8 @@ class Bundle:
         self.kernel_cache = scratch / "kernels"
         self._cases = cases
         self._deadline = time.monotonic() + MOST_SECONDS
+        for program in (FOLDER / "bin").iterdir():
+            (logs / f"{program.name}.log").write_text("")
 
     @property
     def on_cpu(self) -> bool:
@@ -78,6 +81,11 @@ class Bundle:
         with (self.logs / f"{program}.log").open("a") as log:
             log.write(output)
         return output, failure
+
+    def kernels_switched_off(self) -> list[str]:
+        """A server's results are right all the same, so only its log shows this."""
+        log = (self.logs / "halfpipe-server.log").read_text()
+        return sorted(set(re.findall(r"cuda:\d+ runs without .*", log)))
 
     def cli(self, address: str, *arguments: str) -> str:
         output, failure = self.run("halfpipe", *arguments, f"--server={address}", seconds=60)

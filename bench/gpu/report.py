@@ -95,6 +95,9 @@ def write_report(bundle: Bundle, options: argparse.Namespace) -> bool:
         write("Not finished.")
     if not sections:
         failed.append("no case matches --cases")
+    if lines := bundle.kernels_switched_off():
+        failed.append("the servers' self-check")
+        sections += ["## Kernels that a server switched off", "\n".join(f"- {x}" for x in lines)]
     verdict = f"FAILED: {', '.join(failed)}." if failed else "Every check passed."
     write(verdict)
     print(f"\n{verdict} It took {time.monotonic() - begin:.0f} s. See {report}.")
