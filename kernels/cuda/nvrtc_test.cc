@@ -187,7 +187,7 @@ TEST_P(MachineCodeTest, CommonKernelsMove16BytesAndSpillNothing) {
                                        {"softmax(a * 0.125)", DType::kBf16},
                                        {"layer_norm(a + b, v, v)", DType::kF16},
                                        {"a[ids] + v", DType::kF32}}) {
-    const std::string dump = DumpProgram(program, MatricesOf(dtype), {});
+    const std::string dump = DumpProgram(program, MatricesOf(dtype), {FastPath::kShortRows});
     for (const char* wanted : {"LDG.E.128", "STG.E.128", "STACK:0 ", "LOCAL:0 "}) {
       EXPECT_TRUE(dump.find(wanted) != std::string::npos) << program << " lacks " << wanted;
     }

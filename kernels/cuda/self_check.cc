@@ -69,6 +69,8 @@ return p, q)",
           "v, i = topk(reshape(y, [-1]), 40); w, j = topk(h[:, :60], 3); return v, i, w, j", 0,
           FastPath::kSelection},
     Check{"a transpose", "h.T", 0, FastPath::kTiledTranspose},
+    Check{"two passes over rows", "sum(f32(h) - max(h, -1, keepdims=True), -1)", 0,
+          FastPath::kShortRows},
     Check{"column sums", "sum(f32(h), axis=0)", 0, FastPath::kColumnReduction},
 };
 

@@ -18,15 +18,22 @@ enum class FastPath : uint8_t {
   kFlashAttention,
   kSelection,  // top-k by a running threshold
   kTiledTranspose,
+  kShortRows,  // reductions that keep their row in registers
   kColumnReduction,
 };
 inline constexpr int kFastPathCount = static_cast<int>(FastPath::kColumnReduction) + 1;
 
 // By FastPath, for logs and flags.
-inline constexpr std::array kFastPathNames = {
-    "wide_warpgroup_product", "warpgroup_product", "large_tiled_product", "tiled_product",
-    "few_row_product",        "flash_attention",   "selection",           "tiled_transpose",
-    "column_reduction"};
+inline constexpr std::array kFastPathNames = {"wide_warpgroup_product",
+                                              "warpgroup_product",
+                                              "large_tiled_product",
+                                              "tiled_product",
+                                              "few_row_product",
+                                              "flash_attention",
+                                              "selection",
+                                              "tiled_transpose",
+                                              "short_rows",
+                                              "column_reduction"};
 static_assert(kFastPathNames.size() == kFastPathCount);
 
 constexpr const char* NameOf(FastPath path) { return kFastPathNames[static_cast<int>(path)]; }
@@ -42,7 +49,7 @@ class FastPaths {
   // Those that a GPU has the instructions for. `architecture` is 90 for sm_90.
   static constexpr FastPaths Of(int architecture) {
     using enum FastPath;
-    FastPaths paths = {kSelection, kTiledTranspose, kColumnReduction};
+    FastPaths paths = {kSelection, kTiledTranspose, kShortRows, kColumnReduction};
     if (architecture >= 80)
       paths = paths.With({kLargeTiledProduct, kTiledProduct, kFewRowProduct, kFlashAttention});
     // Later GPUs dropped wgmma.

@@ -105,7 +105,7 @@ TEST_F(ModelCountsTest, MiniLmIsOneFlight) {
   CountsOf(job);
   CountsOf(job);
   const fake::Counts counts = CountsOf(job);
-  EXPECT_LE(counts.launches, job.plan->kernel_count());
+  EXPECT_LE(counts.launches + counts.products, 60);
   EXPECT_EQ(counts.waits, 1);
   EXPECT_LE(counts.allocations, 2);
 }

@@ -88,7 +88,8 @@ StepTape::StepTape(const StepContext& context)
       kernel_(MakeTapeKernel(ThroughMemory(context.nest),
                              static_cast<int>(context.nest.shape.size()), context.nest.row_rank,
                              ConcatsOf(context), FindCrossing(context),
-                             context.nest.row_length() <= kernel::kLongestHeldRow)) {}
+                             context.fast_paths.Has(FastPath::kShortRows) &&
+                                 context.nest.row_length() <= kernel::kLongestHeldRow)) {}
 
 Work WorkOfTape(const StepContext& context, int64_t reads_per_element) {
   const auto elements = static_cast<double>(context.nest.elements());

@@ -14,6 +14,8 @@
 namespace halfpipe::cuda {
 namespace {
 
+constexpr const char* kNoKernel = "this GPU has no such kernel";
+
 class KernelBesideCublas {
  public:
   KernelBesideCublas(const KernelSuiteOptions& options, FastPath kernel)
@@ -67,6 +69,7 @@ struct FramedProduct {
 }  // namespace
 
 TEST_P(KernelSuite, TileKernelsTakeEveryLayoutAndEdge) {
+  if (!GetParam().fast_paths.Has(FastPath::kTiledProduct)) GTEST_SKIP() << kNoKernel;
   for (const FastPath path : kTileKernels) {
     if (!GetParam().fast_paths.Has(path)) continue;
     const KernelBesideCublas devices(GetParam(), path);
@@ -82,8 +85,7 @@ TEST_P(KernelSuite, TileKernelsTakeEveryLayoutAndEdge) {
 }
 
 TEST_P(KernelSuite, TheFewRowKernelTakesEveryLayoutAndEdge) {
-  if (!GetParam().fast_paths.Has(FastPath::kFewRowProduct))
-    GTEST_SKIP() << "this GPU has no such kernel";
+  if (!GetParam().fast_paths.Has(FastPath::kFewRowProduct)) GTEST_SKIP() << kNoKernel;
   const KernelBesideCublas devices(GetParam(), FastPath::kFewRowProduct);
   for (const bool along_depth : {true, false}) {
     // K is split among 1, 2, 4 and 8 warps.
@@ -97,6 +99,7 @@ TEST_P(KernelSuite, TheFewRowKernelTakesEveryLayoutAndEdge) {
 }
 
 TEST_P(KernelSuite, ProductKernelsRunAnyTapeOnAnyBatch) {
+  if (!GetParam().fast_paths.Has(FastPath::kTiledProduct)) GTEST_SKIP() << kNoKernel;
   for (const auto& [path, rows] : {std::pair{FastPath::kFewRowProduct, 5},
                                    {FastPath::kTiledProduct, 20},
                                    {FastPath::kWarpgroupProduct, 66}}) {
@@ -122,6 +125,7 @@ TEST_P(KernelSuite, ProductKernelsRunAnyTapeOnAnyBatch) {
 }
 
 TEST_P(KernelSuite, SiblingProductsGiveTheirOwnResults) {
+  if (!GetParam().fast_paths.Has(FastPath::kTiledProduct)) GTEST_SKIP() << kNoKernel;
   for (const auto& [path, rows] : {std::pair{FastPath::kFewRowProduct, 5},
                                    {FastPath::kTiledProduct, 70},
                                    {FastPath::kWarpgroupProduct, 130}}) {

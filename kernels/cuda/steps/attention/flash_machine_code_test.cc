@@ -21,7 +21,7 @@ InputTypes HeadsOf(DType dtype, int64_t queries, int64_t features) {
 
 TEST_P(MachineCodeTest, FlashAttentionSpillsNothing) {
   const FastPaths paths = FastPaths::Of(GetParam());
-  if (!paths.Has(FastPath::kFlashAttention)) return;
+  if (!paths.Has(FastPath::kFlashAttention)) GTEST_SKIP() << "this GPU has no such kernel";
   for (const auto& [program, inputs] :
        {std::pair{"attention(q, k, v, causal=True)", HeadsOf(DType::kF16, 4096, 128)},
         {"attention(q, k, v, causal=True)", HeadsOf(DType::kBf16, 4096, 128)},
@@ -63,7 +63,7 @@ std::multiset<std::string> OpcodesBesideProducts(const std::string& dump) {
 
 TEST_P(MachineCodeTest, FlashAttentionSpendsFewInstructionsOnAScore) {
   const FastPaths paths = FastPaths::Of(GetParam());
-  if (!paths.Has(FastPath::kFlashAttention)) return;
+  if (!paths.Has(FastPath::kFlashAttention)) GTEST_SKIP() << "this GPU has no such kernel";
   const std::multiset<std::string> opcodes = OpcodesBesideProducts(
       DumpProgram("attention(q, k, v, causal=True)", HeadsOf(DType::kF16, 4096, 128), paths));
   // Each takes a maximum, a multiply-add, an exponential and half a conversion.

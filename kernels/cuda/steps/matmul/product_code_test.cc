@@ -17,6 +17,7 @@ TEST_P(MachineCodeTest, ProductKernelsUseTensorCoresAndSpillNothing) {
   // Where wgmma is serialized, each instruction waits for its result, and no wait leaves one group.
   constexpr const char* kPipelinedWarpgroups = "UTMALDG|HGMMA|gsb0, 0x1";
   const FastPaths paths = FastPaths::Of(GetParam());
+  if (!paths.Has(FastPath::kTiledProduct)) GTEST_SKIP() << "this GPU has no such kernel";
   for (const Case& of : {Case{FastPath::kWideWarpgroupProduct, 4096, kPipelinedWarpgroups},
                          Case{FastPath::kWarpgroupProduct, 4096, kPipelinedWarpgroups},
                          Case{FastPath::kLargeTiledProduct, 4096, "LDGSTS|LDSM|HMMA.16816.F32"},
