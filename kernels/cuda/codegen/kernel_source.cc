@@ -344,7 +344,9 @@ class Emitter {
                             place, ")");
       }
       case Kind::kGather:
-        return absl::StrCat("Gather<", type, ">(header, ", place, ", ", operands, ")");
+        return absl::StrCat("Gather<", type, ">(",
+                            kernel_.row_rank > 0 ? "team.fault()" : "header.fault", ", ", place,
+                            ", ", operands, ")");
       case Kind::kApply:
         return absl::StrCat(op.cost >= kLeastCalledCost ? "ApplyByCall<" : "Apply<", width,
                             ", bodies::", op.id, ">(", operands, ")");

@@ -14,7 +14,6 @@ struct Lanes {
 };
 
 // A thread's position in the index space: `count` elements along the last axis, from `index` on.
-// `count` can be 0 only if the width is 1.
 template <int kRank, int kWidth>
 struct Spot {
   Word index[kRank];
@@ -208,10 +207,12 @@ HP_DEVICE void Store(const Word* words, const Spot<kRank, kWidth>& at, const Val
   }
 }
 
-// Makes a negative index count from the end. One outside the table is reported, and gives -1.
-HP_DEVICE Word CheckIndex(const Header& header, Word index, Word limit) {
+// Makes a negative index count from the end. One outside the table gives -1, and is reported to
+// the Fault at `report`, unless that is 0.
+HP_DEVICE Word CheckIndex(Word report, Word index, Word limit) {
   if (index >= -limit && index < limit) return index < 0 ? index + limit : index;
-  auto& fault = Global<Fault>(header.fault);
+  if (report == 0) return -1;
+  auto& fault = Global<Fault>(report);
   if (Claim(fault.found)) {
     fault.index = index;
     fault.limit = limit;
@@ -221,7 +222,7 @@ HP_DEVICE Word CheckIndex(const Header& header, Word index, Word limit) {
 
 // Reads nothing for an index outside the table.
 template <typename Type, int kRank, int kWidth, typename Indices>
-HP_DEVICE auto Gather(const Header& header, const Word* words, const Spot<kRank, kWidth>& at,
+HP_DEVICE auto Gather(Word report, const Word* words, const Spot<kRank, kWidth>& at,
                       const Indices& indices) {
   const Word address = words[0] + at.Offset(words + 1) * kSize<Type>;
   const Word stride = words[kRank];
@@ -234,7 +235,7 @@ HP_DEVICE auto Gather(const Header& header, const Word* words, const Spot<kRank,
   HP_UNROLL
   for (int i = 1; i < kWidth; ++i) same_index = same_index && indices[i] == indices[0];
   if (same_index) {
-    const Word index = CheckIndex(header, indices[0], limit);
+    const Word index = CheckIndex(report, indices[0], limit);
     if (index < 0) return Packet<Type, kWidth>{};
     return Read<Type, kWidth>(address + index * index_bytes, stride, at.count);
   }
@@ -242,7 +243,7 @@ HP_DEVICE auto Gather(const Header& header, const Word* words, const Spot<kRank,
   Packet<Type, kWidth> result = {};
   HP_UNROLL
   for (int i = 0; i < kWidth; ++i) {
-    const Word index = i < at.count ? CheckIndex(header, indices[i], limit) : -1;
+    const Word index = i < at.count ? CheckIndex(report, indices[i], limit) : -1;
     if (index < 0) continue;
     const Word element = address + i * stride * kSize<Type> + index * index_bytes;
     result.Put(i, Global<typename Type::Stored>(element));

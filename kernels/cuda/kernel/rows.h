@@ -65,6 +65,9 @@ struct Team {
   // True for one thread of each row.
   HP_DEVICE bool Leads() const { return thread == 0 && part == 0 && HasRow(); }
   HP_DEVICE bool HasRow() const { return row < header.items; }
+  // Where to report a bad index. A thread past the last row reports none: its reductions had no
+  // elements, so an index that comes from one means nothing.
+  HP_DEVICE Word fault() const { return HasRow() ? header.fault : 0; }
 
   // The row's first element, or the first row's if there is none. A launch has few enough rows for
   // 32-bit divisions.

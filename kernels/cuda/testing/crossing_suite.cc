@@ -8,12 +8,14 @@
 #include "kernels/cuda/lowering.h"
 #include "kernels/cuda/testing/kernel_suite.h"
 #include "kernels/cuda/testing/programs.h"
+#include "kernels/runtime/errors.h"
 #include "kernels/runtime/run.h"
 
 namespace halfpipe::cuda {
 namespace {
 
 using enum DType;
+using ::testing::ContainsRegex;
 using ::testing::HasSubstr;
 using ::testing::Not;
 
@@ -99,6 +101,27 @@ TEST_P(KernelSuite, HeldRowsHaveNoStrayGroups) {
     ASSERT_THAT(SourcesOf(kProgram, inputs), HasSubstr("HeldGroup"));
     EXPECT_EQ(DifferenceOn(*usual_, kProgram, inputs), "");
   }
+}
+
+// The threads past the last row reduce no element, so what they get is no valid index.
+TEST_P(KernelSuite, RowsPastTheLastReportNoIndex) {
+  for (const Shape& shape : {Shape{3, 5}, {3, kernel::kLongestHeldRow + 1}}) {
+    const NamedTensors inputs = {{"t", RandomIntegers({kF32, {9}}, 1)},
+                                 {"ids", RandomIntegers({kI64, shape}, 2)}};
+    for (const char* program :
+         {"t[max(ids, -1)]", "t[max(ids, 0)]", "t[ids - min(ids, -1, keepdims=True)]"}) {
+      ASSERT_THAT(SourcesOf(program, inputs), ContainsRegex("Finish\\(team\\).*Gather<"))
+          << program;
+      EXPECT_EQ(DifferenceOn(*usual_, program, inputs), "");
+    }
+  }
+  EXPECT_EQ(
+      RunProgram(
+          *usual_, "t[max(ids, -1)]",
+          {{"t", RandomIntegers({kF32, {2}}, 1)},
+           {"ids", Tensor::FromValues({kI64, {2, 2}}, std::array{0.0, 1.0, 5.0, 0.0}).value()}})
+          .status(),
+      IndexOutOfRange(5, 2));
 }
 
 TEST_P(KernelSuite, ExtremesOfRowsKeepNanAndTheSignOfZero) {
