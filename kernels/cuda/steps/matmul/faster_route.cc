@@ -13,6 +13,8 @@ namespace {
 
 // The first round also loads cuBLASLt's kernels and fills the caches.
 constexpr int kTimedRounds = 4;
+// A later round that takes this long is precise enough, and more would only hold up the job.
+constexpr double kLongRoundSeconds = 10e-3;
 // Only Halfpipe's own launches go into a CUDA graph, so any other also ends the graph before it.
 constexpr double kGraphBreakSeconds = 4e-6;
 
@@ -41,11 +43,15 @@ absl::Status EnqueueFasterRoute(const LaunchContext& launch, const FusedKernel& 
       HP_ASSIGN_OR_RETURN(const double with, launch.stream.Time(with_kernel));
       HP_ASSIGN_OR_RETURN(const double without, launch.stream.Time(without_kernel));
       best = {std::min(best.with_kernel, with), std::min(best.without_kernel, without)};
+      if (round > 0 && with + without >= kLongRoundSeconds) break;
     }
     return std::make_shared<const RouteTimes>(best);
   };
-  HP_ASSIGN_OR_RETURN(const auto times,
-                      launch.gpu.route_times().GetOrMake(ClassOf(kernel, shape, depth), time_both));
+  const OnceCache<RouteTimes>::Result timed =
+      launch.gpu.route_times().GetOrMake(ClassOf(kernel, shape, depth), time_both);
+  // The other route needs scratch, which this job, or another that was timing the class, may lack.
+  if (absl::IsResourceExhausted(timed.status())) return with_kernel();
+  HP_ASSIGN_OR_RETURN(const auto times, timed);
   return times->with_kernel <= times->without_kernel + kGraphBreakSeconds ? with_kernel()
                                                                           : without_kernel();
 }

@@ -83,6 +83,25 @@ TEST_F(ProductKernelsTest, EachClassOfShapeIsTimedOnce) {
   EXPECT_GT(products(33), 0);
 }
 
+TEST_F(ProductKernelsTest, ASlowRouteIsTimedOnlyTwice) {
+  // cuBLASLt takes one batch axis, so it needs many calls for these three.
+  const NamedTensors inputs = Operands({4, 1, 4, 2, 8}, {1, 4, 4, 8, 8});
+  const int64_t once = Check(*fake::OpenGpu(2, OnlyProductKernels({})), "x @ w", inputs).products;
+  EXPECT_GT(once, 10);
+  EXPECT_EQ(Check(*fake::OpenGpu(2), "x @ w", inputs).products, 2 * once);
+}
+
+TEST_F(ProductKernelsTest, TheKernelServesWhileThereIsNoMemoryToTimeCublas) {
+  // Without an arena, cuBLASLt's sums need an allocation of 256 KiB.
+  const auto gpu = fake::OpenGpu(2, {.packed_bytes = 0});
+  const NamedTensors inputs = Operands({256, 8}, {256, 8});
+  const int64_t spare_bytes = fake::Faults().memory_bytes - gpu->memory().used_bytes;
+  fake::SetFaults({.stolen_bytes = spare_bytes - (200 << 10)});
+  EXPECT_EQ(DifferenceOn(*gpu, "x @ w.T > 0", inputs), "");
+  EXPECT_EQ(fake::GetCounts().products, 0);
+  EXPECT_GT(Check(*gpu, "x @ w.T > 0", inputs).products, 0);
+}
+
 TEST_F(ProductKernelsTest, CublasServesWhereItIsFaster) {
   const auto gpu = fake::OpenGpu(2);
   for (int call = 0; call < 2; ++call) {
