@@ -110,8 +110,12 @@ void GraphCache::BeginJob() {
   // The last job's runs stay, so a job with more launches than fit does not rebuild them for ever.
   if (std::exchange(is_full_, false)) {
     absl::erase_if(entries_, [&](const auto& entry) { return entry.second.last_job != job_; });
-    launches_ = 0;
-    for (const auto& [key, entry] : entries_) launches_ += std::ssize(key.second);
+    launches_ = kernel_bytes_ = 0;
+    counted_.clear();
+    for (const auto& [key, entry] : entries_) {
+      launches_ += std::ssize(key.second);
+      if (entry.graph != nullptr) CountKernels(key);
+    }
   }
   ++job_;
   runs_in_job_ = 0;
@@ -121,7 +125,14 @@ int64_t GraphCache::run_length() const {
   return kFirstRun << std::min(runs_in_job_, kMostRunDoublings);
 }
 
-int64_t GraphCache::bytes() const { return launches_ * kBytesPerNode; }
+int64_t GraphCache::bytes() const { return launches_ * kBytesPerNode + kernel_bytes_; }
+
+// Only a graph keeps the kernels of its key alive.
+void GraphCache::CountKernels(const Key& key) {
+  for (const Kernel* kernel : key.second) {
+    if (counted_.insert(kernel).second) kernel_bytes_ += kernel->bytes();
+  }
+}
 
 absl::StatusOr<bool> GraphCache::Launch(const LaunchRun& run, CUstream stream) {
   const int64_t length = std::ssize(run.launches);
@@ -152,6 +163,7 @@ absl::StatusOr<bool> GraphCache::Launch(const LaunchRun& run, CUstream stream) {
     if (absl::IsResourceExhausted(status)) return false;
     return status;
   }
+  if (is_new) CountKernels(key);
   HP_RETURN_IF_ERROR(entry.graph->Launch(stream));
   return true;
 }

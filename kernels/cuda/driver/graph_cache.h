@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "absl/status/statusor.h"
 #include "kernels/cuda/driver/stream.h"
 
@@ -28,7 +29,8 @@ class GraphCache {
   // there is no room for its graph.
   absl::StatusOr<bool> Launch(const LaunchRun& run, CUstream stream);
 
-  // Roughly the memory that the driver holds for the graphs.
+  // Roughly the memory that the driver holds for the graphs, and for the kernels that they keep
+  // loaded, which the cache of kernels may have evicted.
   int64_t bytes() const;
 
  private:
@@ -39,9 +41,13 @@ class GraphCache {
     int64_t last_job = 0;
   };
 
+  void CountKernels(const Key& key);
+
   Context& context_;
   absl::flat_hash_map<Key, Entry> entries_;
-  int64_t launches_ = 0;  // of all entries
+  int64_t launches_ = 0;                        // of all entries
+  absl::flat_hash_set<const Kernel*> counted_;  // in `kernel_bytes_`
+  int64_t kernel_bytes_ = 0;
   bool is_full_ = false;
   int64_t job_ = 0;
   int64_t runs_in_job_ = 0;

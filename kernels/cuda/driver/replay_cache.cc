@@ -28,6 +28,8 @@ std::unique_ptr<Replay> ReplayCache::Take(const std::shared_ptr<const Plan>& pla
 }
 
 void ReplayCache::Return(std::unique_ptr<Replay> replay) {
+  // One that cannot fit must not push out all the others.
+  if (replay->graphs.bytes() > limit_bytes_) return;
   if (replay->block.bytes() + replay->graphs.bytes() > limit_bytes_) replay->block = {};
   std::vector<std::unique_ptr<Replay>> dropped;  // destroyed once the lock is released
   const MutexLock lock(mutex_);

@@ -6,6 +6,9 @@
 
 #include "absl/strings/str_cat.h"
 #include "gtest/gtest.h"
+#include "kernels/base/status_macros.h"
+#include "kernels/cuda/driver/gpu.h"
+#include "kernels/cuda/lowering.h"
 #include "kernels/cuda/testing/chain_program.h"
 #include "kernels/cuda/testing/fake_gpus.h"
 #include "kernels/cuda/testing/programs.h"
@@ -189,6 +192,39 @@ TEST_F(ReplayTest, IdleBlocksAreBoundedAndTheOldestGoesFirst) {
     allocations.push_back(fake::GetCounts().allocations);
   }
   EXPECT_EQ(allocations, (std::vector<int64_t>{1, 1, 0, 1, 0, 1}));
+}
+
+TEST_F(ReplayTest, GraphsTooLargeToKeepPushOutNoBlock) {
+  const auto gpu = fake::OpenGpu(kTuring, {.replay_bytes = 300 << 10});
+  const Job job = WithTemporary();
+  ASSERT_TRUE(RunToEnd(*gpu, job).ok());
+  ChainProgram chain(60);
+  Run(*gpu, chain, 9);
+  fake::SetFaults({});
+  ASSERT_TRUE(RunToEnd(*gpu, job).ok());
+  EXPECT_EQ(fake::GetCounts().allocations, 0);
+}
+
+TEST_F(ReplayTest, GraphsAreChargedOnceForAKernelThatTheyKeepLoaded) {
+  fake::SetFaults({.skips_kernels = true});
+  const Driver driver = fake::FakeDriver();
+  const auto gpu = Gpu::Open(driver, kTuring, std::make_shared<Compiler>(driver, kMiB), {}).value();
+  const Job job = WithTemporary();
+  const auto loaded = gpu->KernelFor(Lower(*job.plan, {})->sources.front()).value();
+  const auto enqueue = [&](Stream& stream) -> absl::Status {
+    const std::vector<std::byte> parameter(kernel::kMaxParameterBytes);
+    for (int i = 0; i < 40; ++i) HP_RETURN_IF_ERROR(stream.Launch(loaded, {}, parameter));
+    return absl::OkStatus();
+  };
+  GraphCache graphs(gpu->context());
+  std::vector<int64_t> bytes;
+  for (int repeat = 0; repeat < 2; ++repeat) {
+    graphs.BeginJob();
+    ASSERT_EQ(gpu->WithStream(enqueue, &graphs), absl::OkStatus());
+    bytes.push_back(graphs.bytes());
+  }
+  EXPECT_EQ(fake::GetCounts().graphs_made, 2);
+  EXPECT_EQ(bytes[1] - bytes[0], loaded->bytes());
 }
 
 TEST_F(ReplayTest, AJobAsksForOneWorkerForEachBandInFlight) {
