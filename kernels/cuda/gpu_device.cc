@@ -103,7 +103,8 @@ class GpuChecker {
       warnings.push_back(absl::StrCat("cuda:", ordinal_, " runs without its ", NameOf(*check.path),
                                       " kernel, whose self-check failed: ", status.message()));
       if (absl::IsUnavailable(status)) {
-        // The kernel left the context unusable. Releasing its last user resets it.
+        // The kernel left the context unusable. Releasing its last user destroys it, but the
+        // driver need not grant this process another, and then the GPU is left out.
         general = nullptr;
         HP_ASSIGN_OR_RETURN(general, OpenWithOnly({}));
       }
