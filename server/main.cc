@@ -26,6 +26,7 @@
 #include "kernels/base/status_macros.h"
 #include "kernels/cpu/cpu_device.h"
 #include "kernels/cuda/cuda_devices.h"
+#include "kernels/cuda/tuning_without.h"
 #include "server/engine/engine.h"
 #include "server/memory/byte_size.h"
 #include "server/memory/host_limits.h"
@@ -77,6 +78,10 @@ ABSL_FLAG(std::string, device, "auto",
 ABSL_FLAG(
     std::string, kernel_cache, DefaultKernelCache(),
     "A folder that keeps up to 256 MiB of compiled GPU kernels across restarts. Empty: none.");
+ABSL_FLAG(std::string, gpu_off, "",
+          "What GPUs must not use, with commas: specialized kernels by name or all, graphs, and "
+          "the timing "
+          "that picks each product's kernel.");
 ABSL_FLAG(int, threads, halfpipe::DefaultThreads(halfpipe::ReadCgroupLimits()),
           "CPU compute threads. The default follows the affinity mask and the cgroup's quota.");
 ABSL_FLAG(halfpipe::ByteSize, memory_limit,
@@ -128,6 +133,8 @@ absl::Status CheckFlags() {
   const int64_t message_bytes = GetFlag(FLAGS_max_message_size).bytes;
   absl::Status status = Require(device == "auto" || device == "cpu" || device == "cuda",
                                 "--device must be auto, cpu or cuda");
+  const absl::Status switches = cuda::TuningWithout(GetFlag(FLAGS_gpu_off)).status();
+  status.Update(Require(switches.ok(), absl::StrCat("--gpu_off: ", switches.message())));
   status.Update(Require(GetFlag(FLAGS_threads) >= 1 && GetFlag(FLAGS_threads) <= 4096,
                         "--threads must be from 1 to 4096"));
   status.Update(Require(GetFlag(FLAGS_memory_limit).bytes >= kMiB,
@@ -161,7 +168,8 @@ absl::StatusOr<std::vector<std::unique_ptr<Device>>> OpenDevices() {
   std::vector<std::unique_ptr<Device>> devices;
   devices.push_back(MakeCpuDevice(GetFlag(FLAGS_threads)));
   if (GetFlag(FLAGS_device) != "cpu") {
-    CudaDevices found = FindCudaDevices(*devices.front(), GetFlag(FLAGS_kernel_cache));
+    CudaDevices found = FindCudaDevices(*devices.front(), GetFlag(FLAGS_kernel_cache),
+                                        *cuda::TuningWithout(GetFlag(FLAGS_gpu_off)));
     for (const std::string& warning : found.warnings) Log(LogLevel::kWarning, warning);
     const std::string why = absl::StrJoin(found.problems, "; ");
     if (!found.devices.empty()) {

@@ -352,6 +352,7 @@ def test_the_server_is_not_serving_until_its_files_are_loaded(start_server, tmp_
         ("--listen=localhost:65536", "HOST:PORT"),
         ("--device=tpu", "--device"),
         ("--threads=0", "--threads"),
+        ("--gpu_off=flash", "flash_attention"),
         ("--memory_limit=512", "--memory_limit"),
         ("--memory_limit=lots", "512MiB"),
         ("--max_message_size=4GiB", "--max_message_size"),

@@ -85,7 +85,7 @@ std::vector<DeviceUnderTest> DevicesUnderTest() {
 
 TEST(StartUpTest, EveryKernelPassesItsSelfCheck) {
   if (IsOnCpu()) GTEST_SKIP() << "there is no GPU to check";
-  const CudaDevices found = FindCudaDevices(*OpenCpu(), Variable("HALFPIPE_KERNEL_CACHE"));
+  const CudaDevices found = FindCudaDevices(*OpenCpu(), Variable("HALFPIPE_KERNEL_CACHE"), {});
   EXPECT_EQ(found.problems, std::vector<std::string>());
   EXPECT_EQ(found.warnings, std::vector<std::string>());
 }

@@ -35,6 +35,7 @@
 #include "kernels/cuda/gpu_device.h"
 #include "kernels/cuda/lowering.h"
 #include "kernels/cuda/testing/event_timer.h"
+#include "kernels/cuda/tuning_without.h"
 
 ABSL_FLAG(std::string, cases, "", "A file of more cases, one a line. # starts a comment line.");
 ABSL_FLAG(std::string, off, "none",
@@ -51,26 +52,6 @@ namespace halfpipe::cuda {
 namespace {
 
 using absl::GetFlag;
-
-absl::StatusOr<Tuning> TuningWithout(absl::string_view names) {
-  Tuning tuning;
-  for (const absl::string_view name : absl::StrSplit(names, ',', absl::SkipEmpty())) {
-    const auto path = std::ranges::find(kFastPathNames, name) - kFastPathNames.begin();
-    if (path < kFastPathCount) {
-      tuning.switched_off = tuning.switched_off.With({static_cast<FastPath>(path)});
-    } else if (name == "all") {
-      tuning.switched_off = FastPaths::All();
-    } else if (name == "graphs") {
-      tuning.graphs = false;
-    } else if (name == "timing") {
-      tuning.times_products = false;
-    } else if (name != "none") {
-      return absl::InvalidArgumentError(
-          absl::StrCat(name, " is none of the fast paths: ", absl::StrJoin(kFastPathNames, ", ")));
-    }
-  }
-  return tuning;
-}
 
 // Reads 1 GiB of zeros. That leaves no operand in L2, and no dirty line to write back. It also
 // keeps the GPU busy while the host queues the work behind it.

@@ -5,7 +5,7 @@ find_package(CUDAToolkit 12 QUIET)
 option(HALFPIPE_CUDA "Build the CUDA device" ${CUDAToolkit_FOUND})
 
 if(NOT HALFPIPE_CUDA)
-  halfpipe_library(cuda SOURCES without_toolkit.cc PUBLIC halfpipe_runtime)
+  halfpipe_library(cuda SOURCES tuning_without.cc without_toolkit.cc PUBLIC halfpipe_runtime)
   halfpipe_test(cuda SOURCES without_toolkit_test.cc)
   return()
 endif()
@@ -63,6 +63,7 @@ halfpipe_library(cuda
           steps/rank/selection.cc
           steps/spread.cc
           steps/tape_step.cc
+          tuning_without.cc
           ${CMAKE_CURRENT_BINARY_DIR}/kernel_headers.cc
   PUBLIC halfpipe_runtime
   PRIVATE OpenSSL::Crypto ${CMAKE_DL_LIBS})
@@ -110,6 +111,7 @@ halfpipe_test(cuda
           steps/rank/top_k_test.cc
           steps/matmul/product_kernels_test.cc
           testing/fake_cuda_test.cc
+          tuning_without_test.cc
           waiting_test.cc
           ${suites}
   DEPS halfpipe_cuda_suite halfpipe_cuda_testing halfpipe_cpu)

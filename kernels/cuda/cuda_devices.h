@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "kernels/cuda/driver/tuning.h"
 #include "kernels/runtime/device.h"
 
 namespace halfpipe {
@@ -20,6 +21,6 @@ struct CudaDevices {
 // Loads the CUDA libraries if there is a GPU, and keeps each GPU whose self-check agrees with
 // `cpu`, which must be idle. Each compiles kernels on about as many threads as `cpu` has, and keeps
 // them in `kernel_folder` unless that is empty.
-CudaDevices FindCudaDevices(Device& cpu, const std::string& kernel_folder = "");
+CudaDevices FindCudaDevices(Device& cpu, const std::string& kernel_folder, cuda::Tuning tuning);
 
 }  // namespace halfpipe

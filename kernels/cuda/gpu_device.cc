@@ -183,10 +183,9 @@ CudaDevices OpenCheckedDevices(const Driver& driver, Device& cpu, const Tuning& 
 
 }  // namespace cuda
 
-CudaDevices FindCudaDevices(Device& cpu, const std::string& kernel_folder) {
+CudaDevices FindCudaDevices(Device& cpu, const std::string& kernel_folder, cuda::Tuning tuning) {
   const absl::StatusOr<cuda::Driver> driver = cuda::LoadSystemDriver();
   if (!driver.ok()) return {.problems = {std::string(driver.status().message())}};
-  cuda::Tuning tuning;
   tuning.compile_threads =
       std::clamp(cpu.description().parallelism, tuning.compile_threads, cuda::kMostCompileThreads);
   return cuda::OpenCheckedDevices(*driver, cpu, tuning, cuda::KernelFolder(kernel_folder));

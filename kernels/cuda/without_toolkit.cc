@@ -3,7 +3,8 @@
 
 namespace halfpipe {
 
-CudaDevices FindCudaDevices(Device& /*cpu*/, const std::string& /*kernel_folder*/) {
+CudaDevices FindCudaDevices(Device& /*cpu*/, const std::string& /*kernel_folder*/,
+                            cuda::Tuning /*tuning*/) {
   CudaDevices found;
   found.problems.emplace_back(
       "this server was built without CUDA; install the toolkit and configure with "
