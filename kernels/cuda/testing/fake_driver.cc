@@ -151,7 +151,10 @@ CUresult cuMemAllocFromPoolAsync(CUdeviceptr* address, size_t bytes, CUmemoryPoo
   }
   void* block = nullptr;
   if (posix_memalign(&block, 256, bytes) != 0) return CUDA_ERROR_OUT_OF_MEMORY;
-  if (!SkipsMemory(bytes)) std::memset(block, 0xff, bytes);  // NaN in every float type
+  // NaN in every float type. Filling all of each stream's workspace would take most of a test's
+  // time.
+  constexpr size_t kMostFilledBytes = size_t{1} << 20;
+  std::memset(block, 0xff, std::min(bytes, kMostFilledBytes));
   *address = reinterpret_cast<CUdeviceptr>(block);
   Allocation& allocation = gpu.memory[*address] = {.bytes = size};
   gpu.used_bytes += size;
