@@ -10,6 +10,7 @@
 #include "kernels/base/check.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/tensor/content_name.h"
+#include "server/engine/resident_bindings.h"
 #include "server/memory/byte_size.h"
 #include "server/store/names.h"
 
@@ -39,17 +40,22 @@ bool IsJobArgument(const Buffer& buffer) {
 
 void SetHandle(BoundRequest::Operand& operand, TensorHandle handle) {
   operand.type = handle.type();
-  operand.arrived = operand.type.elements();
+  // No other thread knows the operand yet.
+  operand.arrived.store(operand.type.elements(), std::memory_order_relaxed);
   operand.handle = std::move(handle);
 }
 
 absl::Status SetResident(BoundRequest::Operand& operand,
                          std::shared_ptr<const ResidentTensor> resident) {
-  ChargedTensor tensor = resident->Read();
-  if (!tensor.handle) return MissingTensorError(resident->name());  // evicted since the snapshot
-  SetHandle(operand, std::move(tensor.handle));
+  if (const ChargedTensor* pinned = resident->pinned()) {
+    SetHandle(operand, pinned->handle);
+  } else {
+    ChargedTensor tensor = resident->Read();
+    if (!tensor.handle) return MissingTensorError(resident->name());  // evicted since the snapshot
+    SetHandle(operand, std::move(tensor.handle));
+    operand.eviction_guard = std::move(tensor.charge);
+  }
   operand.resident = std::move(resident);
-  operand.resident_charge = std::move(tensor.charge);
   return absl::OkStatus();
 }
 
@@ -142,7 +148,7 @@ absl::StatusOr<std::shared_ptr<BoundRequest>> BoundRequest::Bind(ChargedRequest 
   HP_RETURN_IF_ERROR(bound->BindInputs(snapshot));
   HP_RETURN_IF_ERROR(bound->BindArguments(snapshot));
   HP_RETURN_IF_ERROR(bound->BindStores());
-  HP_RETURN_IF_ERROR(bound->BindUpdates());
+  HP_RETURN_IF_ERROR(bound->BindUpdates(snapshot));
   HP_RETURN_IF_ERROR(bound->CheckInputsUsed());
   return bound;
 }
@@ -174,10 +180,15 @@ absl::Status BoundRequest::BindInputs(const Snapshot& snapshot) {
 }
 
 absl::Status BoundRequest::BindArguments(const Snapshot& snapshot) {
-  for (const Binding& binding : job_.plan->bindings) {
-    Operand& operand = binding.resident ? residents_[binding.name] : inputs_.at(binding.name);
-    if (binding.resident) HP_RETURN_IF_ERROR(SetResident(operand, snapshot.Lookup(binding.name)));
-    operand.argument = static_cast<int>(job_.arguments.size());
+  const std::vector<Binding>& bindings = job_.plan->bindings;
+  auto entries = FindResidentBindings(*job_.plan, snapshot);
+  residents_ = std::vector<Operand>(bindings.size());
+  job_.arguments.reserve(bindings.size());
+  for (int index = 0; index < std::ssize(bindings); ++index) {
+    const Binding& binding = bindings[index];
+    Operand& operand = binding.resident ? residents_[index] : inputs_.at(binding.name);
+    if (binding.resident) HP_RETURN_IF_ERROR(SetResident(operand, std::move(entries[index])));
+    operand.argument = index;
     job_.arguments.push_back({operand.handle, operand.resident != nullptr, !operand.complete()});
   }
   return absl::OkStatus();
@@ -192,7 +203,7 @@ absl::Status BoundRequest::BindStores() {
       returned_.push_back(index);
       job_.deliveries.push_back(request_.delivery);
       if (const Operand* alias = OperandIn(output.buffer); alias != nullptr && alias->resident) {
-        charges_->returned.push_back(alias->resident_charge);
+        charges_->returned.push_back(alias->resident_charge());
       }
     } else {
       stores_.push_back({.name = store->second, .output = index});
@@ -214,16 +225,18 @@ absl::Status BoundRequest::BindStores() {
   return absl::OkStatus();
 }
 
-absl::Status BoundRequest::BindUpdates() {
-  if (stores_.empty()) return absl::OkStatus();
-  std::map<absl::string_view, const ResidentTensor*> reads;
-  for (const auto* operands : {&inputs_, &residents_}) {
-    for (const auto& [name, operand] : *operands) {
-      if (operand.resident) reads.emplace(operand.resident->name(), operand.resident.get());
-    }
-  }
+absl::Status BoundRequest::BindUpdates(const Snapshot& snapshot) {
+  // Within one snapshot, equal names mean the same entry.
+  std::map<const ResidentTensor*, Store*> overwritten;
   for (Store& store : stores_) {
-    store.replaced = reads[store.name];
+    if (const auto entry = snapshot.Lookup(store.name)) overwritten.emplace(entry.get(), &store);
+  }
+  if (overwritten.empty()) return absl::OkStatus();
+  ForEachResident([&](const Operand& operand) {
+    const auto found = overwritten.find(operand.resident.get());
+    if (found != overwritten.end()) found->second->replaced = found->first;
+  });
+  for (const Store& store : stores_) {
     if (store.replaced == nullptr) continue;
     const DType before = store.replaced->type().dtype;
     const DType after = TypeOf(store).dtype;
@@ -282,9 +295,18 @@ absl::Status BoundRequest::CheckInputsUsed() const {
   return absl::OkStatus();
 }
 
+void BoundRequest::ForEachResident(absl::FunctionRef<void(const Operand&)> visit) const {
+  for (const auto& [name, operand] : inputs_) {
+    if (operand.resident) visit(operand);
+  }
+  for (const Operand& operand : residents_) {
+    if (operand.resident) visit(operand);
+  }
+}
+
 const BoundRequest::Operand& BoundRequest::Argument(int index) const {
   const Binding& binding = job_.plan->bindings[index];
-  return (binding.resident ? residents_ : inputs_).at(binding.name);
+  return binding.resident ? residents_[index] : inputs_.at(binding.name);
 }
 
 const BoundRequest::Operand* BoundRequest::OperandIn(BufferId buffer) const {
@@ -357,16 +379,14 @@ Tensor BoundRequest::KeepingCharged(Tensor tensor) const {
 }
 
 absl::Status BoundRequest::FindLostTensor() const {
-  for (const auto* operands : {&inputs_, &residents_}) {
-    for (const auto& [name, operand] : *operands) {
-      if (operand.resident && absl::IsDataLoss(operand.handle.Host().status())) {
-        return absl::DataLossError(absl::StrCat("the only copy of the tensor ",
-                                                Quoted(operand.resident->name()),
-                                                " was on a GPU that is lost; store it again"));
-      }
-    }
-  }
-  return absl::OkStatus();
+  absl::Status lost;
+  ForEachResident([&](const Operand& operand) {
+    if (!lost.ok() || !absl::IsDataLoss(operand.handle.Host().status())) return;
+    lost = absl::DataLossError(absl::StrCat("the only copy of the tensor ",
+                                            Quoted(operand.resident->name()),
+                                            " was on a GPU that is lost; store it again"));
+  });
+  return lost;
 }
 
 absl::Status BoundRequest::CheckInputsArrived() const {
@@ -387,7 +407,7 @@ absl::Status BoundRequest::CheckCurrent(TensorStore& store) const {
 ChargedTensor BoundRequest::TakeWhole(const Store& store, TensorHandle handle) {
   const BufferId buffer = store.input ? kNoBuffer : job_.plan->outputs[store.output].buffer;
   const Operand* operand = store.input ? store.input : OperandIn(buffer);
-  if (operand != nullptr && operand->resident) return {operand->resident_charge, operand->handle};
+  if (operand != nullptr && operand->resident) return {operand->resident_charge(), operand->handle};
   Reservation charge = charges_->call.Split(handle.type().bytes());
   // A literal's memory is the plan's.
   if (operand == nullptr && job_.plan->buffers[buffer].role == Buffer::Role::kLiteral) {
@@ -400,7 +420,7 @@ absl::StatusOr<PendingWrites::Source> BoundRequest::Join(const Store& store,
                                                          const TensorHandle& tail,
                                                          MemoryBudget& budget) {
   HP_DCHECK(store.prefix->resident != nullptr);
-  const ChargedTensor base{store.prefix->resident_charge, store.prefix->handle};
+  const ChargedTensor base{store.prefix->resident_charge(), store.prefix->handle};
   if (tail.type().elements() == 0) return base.Prefix(TypeOf(store));
   HP_ASSIGN_OR_RETURN(Tensor rows, tail.Host());
   return Append::Begin(base, std::move(rows), TypeOf(store),

@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "kernels/compiler/expand/compile.h"
 #include "kernels/compiler/planner/storing.h"
@@ -39,16 +40,19 @@ class BoundRequest {
   // An input, or a resident tensor that the program names.
   struct Operand {
     TensorType type;
-    TensorHandle handle;  // null until Allocate() if it arrives later
-    // Both are null unless it is resident.
-    std::shared_ptr<const ResidentTensor> resident;
-    std::shared_ptr<const TensorCharge> resident_charge;
+    TensorHandle handle;                             // null until Allocate() if it arrives later
+    std::shared_ptr<const ResidentTensor> resident;  // null unless it is resident
+    // Set only for an evictable tensor, whose entry does not keep its elements alive.
+    std::shared_ptr<const TensorCharge> eviction_guard;
     bool arrives_later = false;
     int argument = -1;  // its index in Job::arguments, or -1 if the program does not read it
     // How many elements have arrived. Any thread may read and write it.
     std::atomic<int64_t> arrived = 0;
 
     bool complete() const { return arrived == type.elements(); }
+    const std::shared_ptr<const TensorCharge>& resident_charge() const {
+      return resident->is_evictable() ? eviction_guard : resident->pinned()->charge;
+    }
   };
   // A tensor to store: one of the plan's outputs, or else an input.
   struct Store {
@@ -120,8 +124,10 @@ class BoundRequest {
   absl::Status BindInputs(const Snapshot& snapshot);
   absl::Status BindArguments(const Snapshot& snapshot);
   absl::Status BindStores();
-  absl::Status BindUpdates();
+  absl::Status BindUpdates(const Snapshot& snapshot);
   absl::Status CheckInputsUsed() const;
+  // Calls `visit` with each input and binding that is resident.
+  void ForEachResident(absl::FunctionRef<void(const Operand&)> visit) const;
   const Operand& Argument(int index) const;
   // Null unless the buffer is a binding.
   const Operand* OperandIn(BufferId buffer) const;
@@ -137,7 +143,7 @@ class BoundRequest {
   int64_t reserved_bytes_ = 0;  // on top of the request's
   Job job_;
   std::map<std::string, Operand> inputs_;
-  std::map<std::string, Operand> residents_;
+  std::vector<Operand> residents_;  // by binding; those of inputs are unused
   std::vector<Store> stores_;
   std::vector<int> returned_;
 };

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <span>
 #include <thread>
 #include <utility>
 
@@ -11,6 +12,7 @@
 #include "kernels/compiler/plan/describe.h"
 #include "kernels/tensor/memory.h"
 #include "server/engine/bound_request.h"
+#include "server/engine/resident_bindings.h"
 #include "server/memory/byte_size.h"
 #include "server/memory/host_limits.h"
 #include "server/store/live_types.h"
@@ -19,6 +21,14 @@ namespace halfpipe {
 namespace {
 
 int64_t PlanCacheBytes(int64_t memory_limit) { return std::min(memory_limit / 16, 64 * kMiB); }
+
+// Also charges the plan cache for what calls will keep beside a plan.
+PlanCache::Lowering EngineLowering(std::span<const std::unique_ptr<Device>> devices) {
+  return [lower = LoweringFor(devices)](const Plan& plan, CompileMeter& meter) {
+    meter.Hold(ResidentBindingsBytes(plan));
+    return lower(plan, meter);
+  };
+}
 
 // Sizes the pools for compiling and RunAside(). Such work cannot be preempted, so even one core
 // gets two threads, and short work can overtake long work.
@@ -33,7 +43,7 @@ Engine::Engine(std::vector<std::unique_ptr<Device>> devices, Options options)
       options_(std::move(options)),
       budget_(options_.memory_limit),
       store_(budget_, options_.read_only_prefixes),
-      plans_(PlanCacheBytes(options_.memory_limit), LoweringFor(devices_)),
+      plans_(PlanCacheBytes(options_.memory_limit), EngineLowering(devices_)),
       dispatcher_(devices_, options_.dispatch),
       aside_("hp-aside", 2 * HelperThreads(*devices_.front()), options_.dispatch.max_queue),
       compiles_(HelperThreads(*devices_.front()), options_.dispatch.max_queue) {}

@@ -319,6 +319,11 @@ bool Coalescer::Suits(const Job& job, const Device::Estimate& estimate) {
   constexpr int64_t kMostBytes = 4 << 20;
   const Plan& plan = *job.plan;
   if (estimate.seconds > kMostSeconds || estimate.host_bytes > kMostBytes) return false;
+  // A stacked plan has no way to say that each call's output begins with the same prefix.
+  const auto is_computed = [&](const Plan::Output& output) {
+    return output.prefix == kNoBuffer && plan.buffers[output.buffer].first_stage >= 0;
+  };
+  if (!std::ranges::all_of(plan.outputs, is_computed)) return false;
 
   double weights = 0;
   double shared_flops = 0;
@@ -335,12 +340,8 @@ bool Coalescer::Suits(const Job& job, const Device::Estimate& estimate) {
       shared_flops += step.flops();
     }
   }
-  // A stacked plan has no way to say that each call's output begins with the same prefix.
-  const auto is_computed = [&](const Plan::Output& output) {
-    return output.prefix == kNoBuffer && plan.buffers[output.buffer].first_stage >= 0;
-  };
   return weights >= kLeastWeights && 2 * shared_flops >= plan.flops() &&
-         ExtraBytes(job) <= kMostBytes && std::ranges::all_of(plan.outputs, is_computed) &&
+         ExtraBytes(job) <= kMostBytes &&
          std::ranges::none_of(job.arguments, &Job::Argument::arriving);
 }
 

@@ -20,7 +20,7 @@ namespace halfpipe {
 // The tensor stored under a name, until it is replaced. The entry lies in a slab, and so do the
 // elements of a small tensor. A pointer to it keeps the elements alive, unless it is evictable.
 // Thread-safe.
-class ResidentTensor {
+class ResidentTensor : public std::enable_shared_from_this<ResidentTensor> {
  public:
   struct Label {
     absl::string_view name;
@@ -55,6 +55,8 @@ class ResidentTensor {
 
   // Holding the result prevents eviction. Its handle is null if the tensor was evicted already.
   ChargedTensor Read() const;
+  // The same with no copy, valid for as long as the entry is. Null if the tensor is evictable.
+  const ChargedTensor* pinned() const { return std::get_if<ChargedTensor>(&contents_); }
 
   // A tensor that is named by its content and has a ttl is a cache: its owner can upload it again.
   bool is_evictable() const { return std::holds_alternative<Evictable>(contents_); }

@@ -8,6 +8,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
+#include "kernels/compiler/expand/change_log.h"
 #include "kernels/compiler/expand/compile.h"
 #include "server/store/name_tree.h"
 #include "server/store/resident_tensor.h"
@@ -17,7 +18,8 @@ namespace halfpipe {
 // It pins every tensor that cannot be evicted, so it should not be kept for long.
 class Snapshot final : public ResidentTypes {
  public:
-  explicit Snapshot(NameTree<ResidentTensor> tree) : tree_(std::move(tree)) {}
+  Snapshot(NameTree<ResidentTensor> tree, const ChangeLog& log)
+      : tree_(std::move(tree)), log_(log) {}
 
   // Null if there is none.
   std::shared_ptr<const ResidentTensor> Lookup(absl::string_view name) const {
@@ -34,9 +36,11 @@ class Snapshot final : public ResidentTypes {
   bool HasPrefix(absl::string_view prefix) const override;
   void ForEachName(absl::string_view prefix,
                    const std::function<bool(absl::string_view)>& visit) const override;
+  const ChangeLog* change_log() const override { return &log_; }
 
  private:
   NameTree<ResidentTensor> tree_;
+  ChangeLog log_;
 };
 
 // NOT_FOUND for a name that holds no tensor.

@@ -52,6 +52,7 @@ void TensorStore::Put(Transaction& transaction,
                       const std::shared_ptr<const ResidentTensor>& resident) {
   Unlist(transaction, resident->name());
   tree_.Insert(resident);
+  log_.Add(resident->name());
   ++size_;
   if (resident->expiry() != absl::InfiniteDuration()) {
     expiries_.emplace(resident->expiry(), resident.get());
@@ -62,6 +63,7 @@ void TensorStore::Put(Transaction& transaction,
 bool TensorStore::Remove(Transaction& transaction, absl::string_view name) {
   if (!Unlist(transaction, name)) return false;
   tree_.Erase(name);
+  log_.Add(name);
   return true;
 }
 
@@ -100,7 +102,7 @@ absl::Duration TensorStore::SteadyTime() {
 
 Snapshot TensorStore::snapshot() {
   const Transaction transaction(*this);
-  return Snapshot(tree_);
+  return {tree_, log_};
 }
 
 int64_t TensorStore::size() const {

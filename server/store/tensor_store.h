@@ -98,6 +98,9 @@ class TensorStore {
   mutable Mutex mutex_;
   SlabHeap heap_ ABSL_GUARDED_BY(mutex_){ledger_};
   NameTree<ResidentTensor> tree_ ABSL_GUARDED_BY(mutex_);
+  // Every change to `tree_` must be logged, even an entry's move to another slab: readers keep
+  // plain pointers to the entries of names that the log does not mention.
+  ChangeLog log_ ABSL_GUARDED_BY(mutex_);
   int64_t size_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t last_version_ ABSL_GUARDED_BY(mutex_) = 0;
   std::set<std::pair<absl::Duration, const ResidentTensor*>> expiries_ ABSL_GUARDED_BY(mutex_);

@@ -11,7 +11,9 @@
 #include <utility>
 #include <vector>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_cat.h"
+#include "kernels/base/mutex.h"
 #include "kernels/tensor/memory.h"
 
 namespace halfpipe {
@@ -77,6 +79,25 @@ class EngineState final : public prometheus::Collectable {
   Engine& engine_;
 };
 
+// Remembers a series by a name and a status. Prometheus's own lookup builds, validates and hashes a
+// map of labels each time. Thread-safe.
+template <typename Series>
+class SeriesCache {
+ public:
+  template <typename Add>
+  Series& Get(absl::string_view name, absl::StatusCode code, Add add) {
+    const MutexLock lock(mutex_);
+    Series*& series = series_[code][name];
+    if (series == nullptr) series = &add();
+    return *series;
+  }
+
+ private:
+  Mutex mutex_;
+  absl::flat_hash_map<absl::StatusCode, absl::flat_hash_map<std::string, Series*>> series_
+      ABSL_GUARDED_BY(mutex_);
+};
+
 }  // namespace
 
 struct Metrics::Families {
@@ -97,6 +118,11 @@ struct Metrics::Families {
       Counters(*registry, "halfpipe_received_bytes_total", "Bytes of messages read.").Add({});
   prometheus::Counter& sent =
       Counters(*registry, "halfpipe_sent_bytes_total", "Bytes of messages written.").Add({});
+
+  SeriesCache<prometheus::Counter> request_series;
+  SeriesCache<prometheus::Counter> run_series;
+  SeriesCache<prometheus::Histogram> run_seconds_series;
+  SeriesCache<prometheus::Histogram> queue_seconds_series;
 };
 
 Metrics::Metrics() : families_(std::make_unique<Families>()) {}
@@ -129,18 +155,28 @@ absl::StatusOr<std::shared_ptr<void>> Metrics::Expose(const std::string& address
 }
 
 void Metrics::CountRequest(const std::string& method, absl::StatusCode code) {
-  families_->requests.Add({{"method", method}, {"status", absl::StatusCodeToString(code)}})
-      .Increment();
+  Families& all = *families_;
+  const auto add = [&]() -> auto& {
+    return all.requests.Add({{"method", method}, {"status", absl::StatusCodeToString(code)}});
+  };
+  all.request_series.Get(method, code, add).Increment();
 }
 
 void Metrics::CountRun(absl::StatusCode code, const Call::Stats& stats, double seconds) {
-  prometheus::Labels labels = {{"device", stats.device.empty() ? "none" : stats.device}};
-  families_->run_seconds.Add(labels, families_->buckets).Observe(seconds);
+  Families& all = *families_;
+  const std::string device = stats.device.empty() ? "none" : stats.device;
+  const auto observe = [&](auto& cache, auto& family, double value) {
+    const auto add = [&]() -> auto& { return family.Add({{"device", device}}, all.buckets); };
+    cache.Get(device, code, add).Observe(value);
+  };
+  observe(all.run_seconds_series, all.run_seconds, seconds);
   if (code == absl::StatusCode::kOk) {
-    families_->queue_seconds.Add(labels, families_->buckets).Observe(stats.queue_seconds);
+    observe(all.queue_seconds_series, all.queue_seconds, stats.queue_seconds);
   }
-  labels["status"] = absl::StatusCodeToString(code);
-  families_->runs.Add(labels).Increment();
+  const auto add = [&]() -> auto& {
+    return all.runs.Add({{"device", device}, {"status", absl::StatusCodeToString(code)}});
+  };
+  all.run_series.Get(device, code, add).Increment();
 }
 
 void Metrics::CountFallback(const std::string& device) {

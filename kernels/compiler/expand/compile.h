@@ -15,6 +15,8 @@
 
 namespace halfpipe {
 
+class ChangeLog;
+
 using InputTypes = std::map<std::string, TensorType>;
 
 // The resident tensors as one call sees them. Answers do not change while it compiles.
@@ -28,6 +30,8 @@ class ResidentTypes {
   // Visits names in order, for suggestions, until `visit` returns false.
   virtual void ForEachName(absl::string_view prefix,
                            const std::function<bool(absl::string_view)>& visit) const = 0;
+  // The changes that led to these tensors, or null if that is not known.
+  virtual const ChangeLog* change_log() const { return nullptr; }
 };
 
 // Which tensors a compile treats as changing in size, and where it records what follows from that.

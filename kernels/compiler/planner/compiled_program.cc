@@ -40,9 +40,11 @@ class CompiledProgram::Recorder final : public ResidentTypes {
         compiled.prefixes_.emplace_back(*prefixes_.begin());
     }
     compiled.lookups_.reserve(types_.size());
+    compiled.name_hashes_.reserve(types_.size());
     for (; !types_.empty(); types_.erase(types_.begin())) {
       HP_RETURN_IF_ERROR(meter_.Spend(kNanosecondsPerAnswer));
       compiled.lookups_.push_back({types_.begin()->first, types_.begin()->second});
+      compiled.name_hashes_.push_back(ChangeLog::HashOf(types_.begin()->first));
     }
     return absl::OkStatus();
   }
@@ -106,7 +108,8 @@ absl::StatusOr<CompiledProgram> CompiledProgram::Make(absl::string_view text,
 int64_t CompiledProgram::footprint_bytes() const {
   int64_t bytes = kBytes<CompiledProgram> + plans_.footprint_bytes() +
                   plans_.base()->footprint_bytes() + HeapBytes(base_sizes_) + HeapBytes(lookups_) +
-                  HeapBytes(prefixes_);
+                  HeapBytes(name_hashes_) + HeapBytes(prefixes_) + kBytes<uint64_t> +
+                  kAllocationOverhead;
   for (const Lookup& lookup : lookups_) bytes += std::ssize(lookup.name);
   for (const auto& [prefix, exists] : prefixes_) bytes += std::ssize(prefix);
   return bytes;
@@ -130,13 +133,23 @@ std::optional<std::vector<int64_t>> CompiledProgram::SizesOf(const InputTypes& i
 }
 
 bool CompiledProgram::LookupsHold(const ResidentTypes& residents) const {
-  const auto same_type = [&](const Lookup& lookup) {
-    return lookup.is_variable || residents.Find(lookup.name) == lookup.type;
-  };
+  const ChangeLog* const log = residents.change_log();
+  const uint64_t held_at = *held_at_;
+  if (log != nullptr && log->revision() == held_at) return true;
+  const ChangeLog::Changes changes =
+      log != nullptr ? log->Since(held_at) : ChangeLog::Changes::All();
+  for (size_t index = 0; index < lookups_.size(); ++index) {
+    if (!changes.MayInclude(name_hashes_[index])) continue;
+    const Lookup& lookup = lookups_[index];
+    if (!lookup.is_variable && residents.Find(lookup.name) != lookup.type) return false;
+  }
+  // A name's hash does not tell its prefixes, so these are always asked again.
   const auto same_prefix = [&](const auto& asked) {
     return residents.HasPrefix(asked.first) == asked.second;
   };
-  return std::ranges::all_of(lookups_, same_type) && std::ranges::all_of(prefixes_, same_prefix);
+  if (!std::ranges::all_of(prefixes_, same_prefix)) return false;
+  if (log != nullptr) *held_at_ = log->revision();
+  return true;
 }
 
 std::set<std::string> CompiledProgram::Changing(const ResidentTypes& residents) const {

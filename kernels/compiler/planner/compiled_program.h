@@ -1,7 +1,9 @@
 // One compile of a program, and the calls that it is right for.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <set>
 #include <string>
@@ -10,6 +12,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
+#include "kernels/compiler/expand/change_log.h"
 #include "kernels/compiler/expand/compile.h"
 #include "kernels/compiler/planner/plan_template.h"
 
@@ -40,7 +43,8 @@ class CompiledProgram {
   std::optional<std::vector<int64_t>> SizesOf(const InputTypes& inputs,
                                               const ResidentTypes& residents) const;
   bool IsBase(const std::vector<int64_t>& sizes) const { return sizes == base_sizes_; }
-  // Whether the compile's lookups still give the same results, the symbolic tensors aside.
+  // Whether the compile's lookups still give the same results, the symbolic tensors aside. Given a
+  // change log, it repeats only those whose names changed since they last held. Thread-safe.
   bool LookupsHold(const ResidentTypes& residents) const;
   // The residents to make symbolic in the next compile: those that are now, and those that have
   // changed since this one.
@@ -52,7 +56,12 @@ class CompiledProgram {
   PlanTemplate plans_;
   std::vector<int64_t> base_sizes_;
   std::vector<Lookup> lookups_;
+  // One for each lookup, and apart from them so that a scan reads few cache lines.
+  std::vector<ChangeLog::NameHash> name_hashes_;
   std::vector<std::pair<std::string, bool>> prefixes_;  // and whether any name had each
+  // A revision at which the lookups held. On the heap, so that the program can be moved.
+  std::unique_ptr<std::atomic<uint64_t>> held_at_ =
+      std::make_unique<std::atomic<uint64_t>>(ChangeLog::kNoRevision);
 };
 
 }  // namespace halfpipe

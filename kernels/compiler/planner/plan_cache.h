@@ -32,7 +32,8 @@ class PlanCache {
   ~PlanCache();
 
   // An earlier compile is used only if every lookup that it made in `residents` still gives the
-  // same result, sizes aside.
+  // same result, sizes aside. If `residents` has a change log, it must be of the same store in all
+  // calls.
   absl::StatusOr<std::shared_ptr<const Plan>> GetOrCompile(absl::string_view text,
                                                            const InputTypes& inputs,
                                                            const ResidentTypes& residents,

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "kernels/compiler/expand/change_log.h"
 #include "kernels/compiler/testing/fake_residents.h"
 
 namespace halfpipe {
@@ -59,6 +60,57 @@ TEST_F(PlanCacheTest, OnlyResidentsThatTheProgramAskedAboutMatter) {
   EXPECT_EQ(Get("net.0.w")->outputs[0].type.ToString(), "f16[9]");
   residents_.types.erase("net.0.w");
   EXPECT_EQ(CodeOf("net.0.w"), absl::StatusCode::kNotFound);
+}
+
+// Logs its changes, and counts the lookups.
+struct LoggedResidents final : ResidentTypes {
+  void Set(const std::string& name, const TensorType& type) {
+    all.types[name] = type;
+    log.Add(name);
+  }
+
+  std::optional<TensorType> Find(absl::string_view name) const override {
+    ++lookups;
+    return all.Find(name);
+  }
+  bool HasPrefix(absl::string_view prefix) const override { return all.HasPrefix(prefix); }
+  void ForEachName(absl::string_view prefix,
+                   const std::function<bool(absl::string_view)>& visit) const override {
+    all.ForEachName(prefix, visit);
+  }
+  const ChangeLog* change_log() const override { return &log; }
+
+  FakeResidents all;
+  ChangeLog log;
+  mutable int lookups = 0;
+};
+
+TEST_F(PlanCacheTest, OnlyNamesThatChangedAreLookedUpAgain) {
+  constexpr absl::string_view kText = "y = x\nfor i in range(100):\n    y = y + net[i].w\ny";
+  LoggedResidents store;
+  for (int i = 0; i < 100; ++i) store.Set(absl::StrCat("net.", i, ".w"), {DType::kF16, {4}});
+  const auto plan = cache_.GetOrCompile(kText, inputs_, store).value();
+  ASSERT_EQ(cache_.Find(kText, inputs_, store), plan);
+
+  store.Set("cache", {DType::kF16, {1}});
+  store.Set("net.50.w", {DType::kF16, {4}});
+  store.lookups = 0;
+  EXPECT_EQ(cache_.Find(kText, inputs_, store), plan);
+  EXPECT_LT(store.lookups, 20);
+
+  const LoggedResidents fitting = store;
+  store.Set("net.60.w", {DType::kF32, {4}});
+  const LoggedResidents unfitting = store;
+  EXPECT_EQ(cache_.Find(kText, inputs_, store), nullptr);
+  EXPECT_EQ(cache_.Find(kText, inputs_, store), nullptr);
+  store.Set("net.60.w", {DType::kF16, {4}});
+  EXPECT_EQ(cache_.Find(kText, inputs_, store), plan);
+  // Calls may come with older snapshots than the last one's.
+  EXPECT_EQ(cache_.Find(kText, inputs_, unfitting), nullptr);
+  EXPECT_EQ(cache_.Find(kText, inputs_, fitting), plan);
+  // A name that was absent now hides the others.
+  store.Set("net", {DType::kF16, {4}});
+  EXPECT_EQ(cache_.Find(kText, inputs_, store), nullptr);
 }
 
 TEST_F(PlanCacheTest, ANewSizeNeedsNoCompile) {
