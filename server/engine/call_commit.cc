@@ -121,6 +121,7 @@ absl::Status Call::Store(BoundRequest& bound) {
   if (status.ok()) Enter(Phase::kStored);
   lock.Unlock();
   if (absl::IsAborted(status)) return Rerun(bound, std::move(status));
+  if (status.ok()) engine_.PlanAhead(caller_, bound);
   Report(std::move(status));
   return absl::OkStatus();
 }

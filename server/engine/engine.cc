@@ -96,6 +96,23 @@ absl::StatusOr<Engine::Planned> Engine::PlanFor(const Request& request,
   return Planned{*std::move(plan), std::move(snapshot)};
 }
 
+void Engine::PlanAhead(const Caller& caller, const BoundRequest& bound) {
+  // A smaller plan is resized in about the time that it takes to wake a thread.
+  constexpr int kLeastKernels = 64;
+  const auto appends = [](const BoundRequest::Store& store) {
+    return store.prefix != nullptr && store.prefix->resident.get() == store.replaced;
+  };
+  // Beside other calls no core is idle, so a right guess would gain nothing.
+  if (active_calls_ > 1 || std::ranges::none_of(bound.stores(), appends) ||
+      bound.job().plan->kernel_count() < kLeastKernels) {
+    return;
+  }
+  RunAside(caller, /*bytes=*/0, /*admitted=*/false,
+           [this, plan = bound.job().plan](const absl::Status& go) {
+             if (go.ok()) plans_.ResizeAhead(*plan);
+           });
+}
+
 void Engine::Explain(const Caller& caller, Request request, std::function<absl::Status()> wanted,
                      std::function<void(absl::StatusOr<Explanation>)> done) {
   absl::StatusOr<ChargedRequest> charged = Charge(std::move(request), store_, budget_);

@@ -24,6 +24,8 @@
 
 namespace halfpipe {
 
+class BoundRequest;
+
 struct Explanation {
   std::shared_ptr<const Plan> plan;
   // One line for each kernel, with the algorithms that the CPU would use.
@@ -82,6 +84,9 @@ class Engine {
   // The cached plan, or one compiled within the budget for as long as `wanted` returns OK.
   absl::StatusOr<Planned> PlanFor(const Request& request,
                                   const std::function<absl::Status()>& wanted);
+  // For a call that has just stored. If it appended, as each token of a conversation does, makes
+  // its next plan on a helper thread while the reply and the next request travel.
+  void PlanAhead(const Caller& caller, const BoundRequest& bound);
   absl::StatusOr<Explanation> ExplainNow(const Request& request,
                                          const std::function<absl::Status()>& wanted);
 

@@ -132,6 +132,21 @@ std::optional<std::vector<int64_t>> CompiledProgram::SizesOf(const InputTypes& i
   return sizes;
 }
 
+std::vector<int64_t> CompiledProgram::SizesAfter(const Plan& plan) const {
+  std::map<BufferId, const Shape*> extended;
+  for (const Plan::Output& output : plan.outputs) {
+    if (output.prefix != kNoBuffer) extended.emplace(output.prefix, &output.type.shape);
+  }
+  std::vector<int64_t> sizes;
+  for (const int index : plans_.variable_bindings()) {
+    const Shape* shape = &plan.bindings[index].type.shape;
+    const auto found = extended.find(index);
+    if (found != extended.end() && found->second->size() == shape->size()) shape = found->second;
+    sizes.insert(sizes.end(), shape->begin(), shape->end());
+  }
+  return sizes;
+}
+
 bool CompiledProgram::LookupsHold(const ResidentTypes& residents) const {
   const ChangeLog* const log = residents.change_log();
   const uint64_t held_at = *held_at_;

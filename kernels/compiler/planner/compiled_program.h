@@ -42,6 +42,8 @@ class CompiledProgram {
   // has another dtype or rank. `inputs` must have the names that the compile's had.
   std::optional<std::vector<int64_t>> SizesOf(const InputTypes& inputs,
                                               const ResidentTypes& residents) const;
+  // The same for `plan`, one of this compile's, once its appends have been stored.
+  std::vector<int64_t> SizesAfter(const Plan& plan) const;
   bool IsBase(const std::vector<int64_t>& sizes) const { return sizes == base_sizes_; }
   // Whether the compile's lookups still give the same results, the symbolic tensors aside. Given a
   // change log, it repeats only those whose names changed since they last held. Thread-safe.

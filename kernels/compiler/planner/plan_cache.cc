@@ -27,6 +27,7 @@ constexpr size_t kMostResizedPlansPerProgram = 64;
 constexpr int64_t kResizedFraction = 8;
 constexpr int64_t kMostNanosecondsToFind = 2'000'000;
 constexpr int64_t kMostBytesToFind = 2 << 20;
+constexpr int64_t kMemoNodeBytes = 128;
 
 // It leaves out the inputs' sizes.
 size_t HashOfSignature(absl::string_view text, const InputTypes& inputs, const Storing& storing) {
@@ -89,6 +90,22 @@ struct Entry {
   std::vector<Sized<ResizedPlan>> resized;  // each from one of `compiles`
 };
 
+// Null unless the entry has that compile's plan at these sizes.
+std::shared_ptr<const Plan> ReadyPlan(const Entry& entry, const CompiledProgram& compiled,
+                                      const std::vector<int64_t>& sizes) {
+  if (compiled.IsBase(sizes)) return compiled.plans().base();
+  for (const Sized<ResizedPlan>& kept : entry.resized) {
+    if (kept.value->origin == &compiled && kept.value->sizes == sizes) return kept.value->plan;
+  }
+  return nullptr;
+}
+
+// The guard of a resize that no budget covers. Its time is limited too, but only by an estimate,
+// and a lowering may grow with the sizes.
+absl::Status AllowSmallResize(int64_t bytes) {
+  return bytes <= kMostBytesToFind ? absl::OkStatus() : absl::ResourceExhaustedError("");
+}
+
 // Cuts the list to `most_items` and `most_bytes`, and returns the bytes that remain.
 template <typename T>
 int64_t Truncate(std::vector<Sized<T>>& list, size_t most_items, int64_t most_bytes) {
@@ -111,11 +128,14 @@ struct PlanCache::State {
   State(int64_t capacity_bytes, Lowering lower)
       : capacity_bytes(capacity_bytes), lower(std::move(lower)), entries(capacity_bytes) {}
 
+  std::shared_ptr<const Entry> Touch(size_t hash) {
+    const MutexLock lock(mutex);
+    const std::shared_ptr<const Entry>* found = entries.Find(hash);
+    return found == nullptr ? nullptr : *found;
+  }
+
   std::shared_ptr<const Entry> Touch(const Query& query) {
-    MutexLock lock(mutex);
-    const std::shared_ptr<const Entry>* found = entries.Find(query.hash);
-    std::shared_ptr<const Entry> entry = found == nullptr ? nullptr : *found;
-    lock.Unlock();
+    const std::shared_ptr<const Entry> entry = Touch(query.hash);
     return entry != nullptr && entry->signature.value->Matches(query) ? entry : nullptr;
   }
 
@@ -161,12 +181,7 @@ struct PlanCache::State {
       std::optional<std::vector<int64_t>> sizes = compiled.SizesOf(query.inputs, query.residents);
       if (!sizes) continue;
       const PlanTemplate& plans = compiled.plans();
-      std::shared_ptr<const Plan> ready = compiled.IsBase(*sizes) ? plans.base() : nullptr;
-      for (const Sized<ResizedPlan>& kept : entry.resized) {
-        if (kept.value->origin == &compiled && kept.value->sizes == *sizes)
-          ready = kept.value->plan;
-      }
-      if (ready != nullptr) {
+      if (std::shared_ptr<const Plan> ready = ReadyPlan(entry, compiled, *sizes)) {
         if (!compiled.LookupsHold(query.residents)) continue;
         ++hits;
         return ready;
@@ -206,6 +221,8 @@ struct PlanCache::State {
                                               query.storing, meter));
     std::shared_ptr<Plan> plan = made.plans().base();
     HP_RETURN_IF_ERROR(Lower(*plan, meter));
+    // So that ResizeAhead() can find the entry from a plan.
+    plan->memo.GetOrMake<size_t>(this, [&] { return std::make_shared<const size_t>(query.hash); });
     Sized<Signature> signature{nullptr, Signature::BytesFor(query)};
     meter.Hold(signature.bytes);
     HP_RETURN_IF_ERROR(meter.Spend(0));
@@ -215,7 +232,7 @@ struct PlanCache::State {
                           ? current->signature.value
                           : std::make_shared<Signature>(
                                 Signature{std::string(query.text), query.inputs, query.storing});
-    const int64_t bytes = made.footprint_bytes();
+    const int64_t bytes = made.footprint_bytes() + kMemoNodeBytes;
     const Sized<CompiledProgram> added{std::make_shared<CompiledProgram>(std::move(made)), bytes};
     Update(query.hash, signature,
            [&](Entry& own) { own.compiles.insert(own.compiles.begin(), added); });
@@ -243,10 +260,7 @@ std::shared_ptr<const Plan> PlanCache::Find(absl::string_view text, const InputT
   const Query query{text, inputs, residents, storing};
   const std::shared_ptr<const Entry> entry = state_->Touch(query);
   if (entry == nullptr) return nullptr;
-  // No budget covers this, and the time is only an estimate: a lowering may grow with the sizes.
-  CompileMeter meter([](int64_t bytes) {
-    return bytes <= kMostBytesToFind ? absl::OkStatus() : absl::ResourceExhaustedError("");
-  });
+  CompileMeter meter(AllowSmallResize);
   return state_->Reuse(query, *entry, kMostNanosecondsToFind, meter).value_or(nullptr);
 }
 
@@ -264,6 +278,26 @@ absl::StatusOr<std::shared_ptr<const Plan>> PlanCache::GetOrCompile(absl::string
     if (!plan.ok() || *plan != nullptr) return plan;
   }
   return state_->CompileAnew(query, entry.get(), meter);
+}
+
+void PlanCache::ResizeAhead(const Plan& plan) {
+  const Plan& base = plan.base != nullptr ? *plan.base : plan;
+  const auto hash = base.memo.GetOrMake<size_t>(state_.get(), [] { return nullptr; });
+  const std::shared_ptr<const Entry> entry = hash != nullptr ? state_->Touch(*hash) : nullptr;
+  if (entry == nullptr) return;
+  const auto origin = std::ranges::find(entry->compiles, &base, [](const auto& each) {
+    return static_cast<const Plan*>(each.value->plans().base().get());
+  });
+  if (origin == entry->compiles.end()) return;
+  const CompiledProgram& compiled = *origin->value;
+  std::vector<int64_t> sizes = compiled.SizesAfter(plan);
+  const PlanTemplate& plans = compiled.plans();
+  const int64_t nanoseconds = kMostNanosecondsToFind - plans.NanosecondsToEvaluate();
+  if (nanoseconds < 0 || ReadyPlan(*entry, compiled, sizes) != nullptr) return;
+  const std::optional<std::vector<int64_t>> values = plans.Evaluate(sizes);
+  if (!values || plans.NanosecondsToInstantiate(*values) > nanoseconds) return;
+  CompileMeter meter(AllowSmallResize);
+  state_->Resize(*hash, *entry, compiled, std::move(sizes), *values, meter).IgnoreError();
 }
 
 PlanCache::Stats PlanCache::stats() const {

@@ -42,6 +42,9 @@ class PlanCache {
   // Null unless the plan is ready, or resizing it takes little time and memory.
   std::shared_ptr<const Plan> Find(absl::string_view text, const InputTypes& inputs,
                                    const ResidentTypes& residents, const Storing& storing = {});
+  // Readies the plan for the call that is likely to follow one that appended: `plan` again, with
+  // each binding that an output extends at that output's size. It does no more work than Find().
+  void ResizeAhead(const Plan& plan);
   Stats stats() const;
 
  private:

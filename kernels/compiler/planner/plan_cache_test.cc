@@ -113,6 +113,27 @@ TEST_F(PlanCacheTest, OnlyNamesThatChangedAreLookedUpAgain) {
   EXPECT_EQ(cache_.Find(kText, inputs_, store), nullptr);
 }
 
+TEST_F(PlanCacheTest, ThePlanAfterAnAppendCanBeMadeAhead) {
+  constexpr absl::string_view kText = "longer = concat([log, x + 1]); return longer";
+  const Storing storing{.outputs = {"longer"}};
+  residents_.types["log"] = {DType::kF16, {100}};
+  auto plan = cache_.GetOrCompile(kText, inputs_, residents_, nullptr, storing).value();
+  for (int64_t appends = 1; appends <= 3; ++appends) {
+    cache_.ResizeAhead(*plan);
+    cache_.ResizeAhead(*plan);
+    residents_.types["log"].shape[0] += 4;
+    plan = cache_.Find(kText, inputs_, residents_, storing);
+    ASSERT_NE(plan, nullptr);
+    EXPECT_EQ(plan->outputs[0].type.elements(), 104 + 4 * appends);
+    EXPECT_EQ(cache_.stats().resized, appends);
+    EXPECT_EQ(cache_.stats().hits, appends);
+  }
+  // A wrong guess is not used.
+  cache_.ResizeAhead(*plan);
+  residents_.types["log"].shape = {50};
+  EXPECT_EQ(cache_.Find(kText, inputs_, residents_, storing)->outputs[0].type.elements(), 54);
+}
+
 TEST_F(PlanCacheTest, ANewSizeNeedsNoCompile) {
   const auto first = Get("a = net.0.w * 2; b = sum(x) / x.shape[0]; return a, b");
   for (int64_t size = 5; size < 500; ++size) {
