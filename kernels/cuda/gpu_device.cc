@@ -80,7 +80,7 @@ class GpuChecker {
              const Tuning& tuning)
       : driver_(driver), ordinal_(ordinal), compiler_(std::move(compiler)), tuning_(tuning) {}
 
-  // Fails if a general route does. Adds a warning for each fast path that it switches off.
+  // Fails if a general route does. Adds a warning for whatever it switches off.
   absl::StatusOr<std::unique_ptr<Device>> OpenChecked(Device& cpu,
                                                       std::vector<std::string>& warnings) {
     HP_ASSIGN_OR_RETURN(const std::vector<SelfCheck> checks, MakeSelfChecks());
@@ -108,6 +108,12 @@ class GpuChecker {
         general = nullptr;
         HP_ASSIGN_OR_RETURN(general, OpenWithOnly({}));
       }
+    }
+    GpuDevice device(general);
+    if (const absl::Status status = CheckGraphs(device, cpu); !status.ok()) {
+      tuning.graphs = false;
+      warnings.push_back(absl::StrCat(
+          "cuda:", ordinal_, " runs without graphs, whose self-check failed: ", status.message()));
     }
     return OpenGpuDevice(driver_, ordinal_, compiler_, tuning);
   }

@@ -150,6 +150,25 @@ absl::Status SelfCheck::Run(Device& gpu, Device& cpu) const {
   return {status.code(), absl::StrCat("in ", what, ": ", status.message())};
 }
 
+absl::Status CheckGraphs(Device& gpu, Device& cpu) {
+  // Results of different shapes take a launch each.
+  constexpr absl::string_view kProgram =
+      "p, q, r, s = x[:5] + 1, x[:6] + 1, x[:7] + 1, x + 1; return p, q, r, s";
+  // They all stay on the GPU, so that each has another address.
+  std::vector<TensorHandle> operands;
+  Job job;
+  for (const double value : {1.0, 2.0, 3.0}) {
+    HP_ASSIGN_OR_RETURN(const Tensor x,
+                        Tensor::FromValues({DType::kF32, {8}}, std::vector(8, value)));
+    if (job.plan == nullptr) {
+      HP_ASSIGN_OR_RETURN(job, MakeJob(kProgram, {{"x", x}}));
+    }
+    job.arguments.front() = {.handle = operands.emplace_back(x), .resident = true};
+    HP_RETURN_IF_ERROR(CompareRuns(job, 0, gpu, cpu));
+  }
+  return absl::OkStatus();
+}
+
 Tuning TuningToCheck(FastPaths paths, Tuning usual) {
   usual.streams = 1;
   usual.times_products = false;

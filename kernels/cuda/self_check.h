@@ -27,6 +27,9 @@ struct SelfCheck {
   absl::Status Run(Device& gpu, Device& cpu) const;
 };
 
+// Runs one plan until its launches have become a graph, and that graph has been patched.
+absl::Status CheckGraphs(Device& gpu, Device& cpu);
+
 // `usual`, changed so that a GPU opens quickly, and takes these fast paths wherever it can and no
 // others.
 Tuning TuningToCheck(FastPaths paths, Tuning usual = {});

@@ -76,6 +76,15 @@ TEST_F(SelfCheckTest, AKernelThatFailsIsSwitchedOffAndTheGeneralRouteServes) {
   }
 }
 
+TEST_F(SelfCheckTest, GraphsThatFailAreSwitchedOff) {
+  fake::SetFaults({.gpu_count = 1, .forgets_graph_patches = true});
+  const CudaDevices found =
+      OpenCheckedDevices(fake::FakeDriver(), *cpu_, {.switched_off = FastPaths::All()});
+  EXPECT_THAT(found.warnings, ElementsAre(HasSubstr("cuda:0 runs without graphs")));
+  ASSERT_EQ(found.devices.size(), 1);
+  EXPECT_EQ(CheckGraphs(*found.devices.front(), *cpu_), absl::OkStatus());
+}
+
 TEST_F(SelfCheckTest, WarnsOfAFolderThatCannotKeepKernels) {
   fake::SetFaults({.gpu_count = 1});
   const CudaDevices found =

@@ -35,6 +35,7 @@ struct Faults {
   int64_t stolen_bytes = 0;
   int multiprocessors = 100;
   bool refuses_half_products = false;
+  bool forgets_graph_patches = false;
   // Events then show a kernel as taking twice as long as a product of cuBLASLt.
   bool has_slow_kernels = false;
   // Together these decide which of its known faults cuBLASLt has. 0 is the GPU's own architecture.

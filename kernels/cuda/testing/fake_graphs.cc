@@ -106,6 +106,7 @@ CUresult cuGraphExecKernelNodeSetParams(CUgraphExec executable, CUgraphNode hand
   for (ExecutableGraph::Node& node : found->in_order) {
     if (handle == nullptr || HandleOf(node.original.lock()) != handle) continue;
     ++Shared().counts.nodes_patched;
+    if (Shared().faults.forgets_graph_patches) return CUDA_SUCCESS;
     return Describe(entry.gpu(), *description, node.copy);
   }
   return Reject("a node to patch that is not in the original graph, or whose graph is destroyed");
