@@ -17,7 +17,8 @@ halfpipe_library(plan
   SOURCES plan/box.cc plan/describe.cc plan/loop_nest.cc plan/plan.cc plan/step.cc
           plan/steps/attention.cc plan/steps/product.cc planner/compiled_program.cc planner/cuts.cc
           planner/fuse/define.cc planner/fuse/emit.cc planner/fuse/factors.cc planner/fuse/fuse.cc
-          planner/fuse/fusion_state.cc planner/fuse/group.cc planner/fuse/traits.cc
+          planner/fuse/fusion_state.cc planner/fuse/group.cc planner/fuse/inline_parts.cc
+          planner/fuse/traits.cc
           planner/make_plan.cc planner/plan_cache.cc planner/plan_template.cc
           planner/simplify/appends.cc planner/simplify/attend_by_parts.cc
           planner/simplify/gather_by_parts.cc planner/simplify/nodes.cc

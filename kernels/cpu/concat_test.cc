@@ -1,7 +1,9 @@
 // Loading a concat part by part gives the bits that copying it first does.
 #include <gtest/gtest.h>
 
+#include <array>
 #include <cstring>
+#include <limits>
 #include <memory>
 #include <random>
 #include <set>
@@ -53,6 +55,25 @@ TEST_P(Concats, GiveTheBitsOfACopyInEveryKindOfStep) {
     ExpectBits(tuning, loading, Plainly(copying));
   }
   EXPECT_EQ(seams, EveryKindOfSeam());
+}
+
+TEST_P(Concats, KeepTheSignsOfZerosAndNansInPartsThatAMapComputes) {
+  constexpr uint64_t kCases = 120;
+  constexpr std::array kValues = {std::numeric_limits<double>::quiet_NaN(), 0.0, -0.0, 0.3, -1.7};
+  std::minstd_rand random(1);
+  for (uint64_t seed = 0; seed < kCases && !HasFailure(); ++seed) {
+    ConcatCase each = ConcatCase::OfComputedParts(seed);
+    for (auto& [name, input] : each.inputs) {
+      if (!IsFloat(input.dtype())) continue;
+      // The bits are unspecified where two NaNs meet, and where one is stored in 16 bits.
+      const size_t first = name == "x0" && input.dtype() == kF32 ? 0 : 1;
+      std::vector<double> values(input.elements());
+      for (double& value : values) value = kValues[first + random() % (kValues.size() - first)];
+      input = Tensor::FromValues(input.type(), values).value();
+    }
+    SCOPED_TRACE(testing::Message() << "seed " << seed << "\n" << each.Describe());
+    ExpectBits({}, each.Loading(), Plainly(each.Copying()));
+  }
 }
 
 // Seams in the middle of a chain, at its end, and several in one.

@@ -42,10 +42,24 @@ TEST(Plan, FusesIntoOneKernel) {
            "y = layer_norm(x + z, b, b)",
            "y = w[ids] + x[::-1]",
            "y = transpose(reshape(x, [512, 8, 8]), [1, 0, 2])[2:5] * 2",
+           "y = x[:9] * b + concat([-x[:9, 32:], x[:9, :32]], axis=-1) * z[:9]",
+           "y = exp(concat([row * b, w[ids[:1]], -row]))",
+           "y = concat([row[:, 20:], row[:, :20]], axis=-1) + b",
            "s, i = topk(where(ids > 0, f32(row @ x.T) * 0.5, -inf), 5); return s, i",
        }) {
     EXPECT_EQ(PlanOf(text).kernel_count(), 1) << text;
   }
+}
+
+TEST(Plan, RotatesHalvesInOneStepUnlessTheyAreManyAndShort) {
+  const auto steps = [](int rows, int half) {
+    return PlanOf(absl::StrCat("n = ", half, "; t = reshape(x[:", rows, "] @ w.T, [-1, 2 * n])\n",
+                               "y = t * 2 + concat([-t[:, n:], t[:, :n]], axis=-1) * 3; return y"))
+        .kernel_count();
+  };
+  EXPECT_EQ(steps(1, 16), 2);
+  EXPECT_EQ(steps(512, 512), 2);
+  EXPECT_EQ(steps(512, 16), 4);
 }
 
 TEST(Plan, DropsWorkThatNoOutputNeeds) {

@@ -10,6 +10,9 @@ struct Tactics {
   // A concat is read part by part if its parts that are already in memory hold this much. A smaller
   // one is cheaper to copy, after which its users take their fastest paths.
   int64_t least_loaded_concat_bytes = 256 << 10;
+  // A map may read a smaller concat part by part too, and compute the parts itself, if each comes
+  // in runs of this many elements. Shorter runs would leave its SIMD loops partly empty.
+  int64_t least_part_run = 16;
 };
 
 }  // namespace halfpipe

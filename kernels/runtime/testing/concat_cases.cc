@@ -34,6 +34,26 @@ class ConcatWriter {
     }
   }
 
+  std::string MapOfComputedParts() {
+    Shape shape(1 + Below(3));
+    for (int64_t& size : shape) size = 1 + Below(5);
+    const int64_t axis = Below(std::ssize(shape));
+    const int64_t count = OneIn(12) ? 24 : OneOf({2, 2, 3});
+    shape[axis] = OneOf({1, 2, 5, 16, 19});
+    const DType dtype = AnyType();
+    std::string text = absl::StrCat("c = ", Joined(shape, axis, count, dtype), "\n");
+    const std::string second = Joined(shape, axis, count, dtype);
+    shape[axis] *= count;
+    const std::string whole = Part(shape, dtype);
+    const std::string row = Part({shape.back()}, dtype);
+    const char* use = OneOf({"y = $0 * $1 + c * $1", "y = where($0 > 0, c, $1)", "y = c - $2",
+                             "y = c * arange($3)", "y = f32(c)[::-1] + $0", "y = -c[..., $3 // 3:]",
+                             "y = c[None] * i32([1, -2])[:, None, None, None]",
+                             "z = c + $0\ny = concat([z, z * $1])", "y = sum(f32(c * $0), axis=-1)",
+                             "y = $1[i32(c > 0) - 1] + 1"});
+    return text + absl::Substitute(use, whole, row, second, shape.back());
+  }
+
  private:
   using enum DType;
 
@@ -108,6 +128,23 @@ class ConcatWriter {
     const std::vector<std::string> leading(axis, ":, ");
     return absl::Substitute("concat([$0], axis=$1)[$2$3:$4]", absl::StrJoin(parts, ", "), axis,
                             absl::StrJoin(leading, ""), before, before + length);
+  }
+
+  // A concat of `count` parts of about this shape, most of which must be computed.
+  std::string Joined(Shape shape, int64_t axis, int64_t count, DType dtype) {
+    const int64_t width = shape[axis];
+    const int64_t unevenness = OneIn(6) ? 1 : 0;
+    std::vector<std::string> parts;
+    for (int64_t index = 0; index < count; ++index) {
+      shape[axis] = width + (index == 0 ? unevenness : index == 1 ? -unevenness : 0);
+      const char* form = OneOf({"$0", "-$0", "-$0", "abs($0) * $1", "where($0 > 0, $0, $1)",
+                                "$0 + arange($2)", "$1[i32($0 > 0) - 1]"});
+      const std::string view = Part(shape, dtype);
+      const std::string row = Part({shape.back()}, dtype);
+      parts.push_back(absl::Substitute(form, view, row, shape.back()));
+      if (index > 1 && unevenness == 0 && OneIn(4)) parts.back() = parts.front();
+    }
+    return absl::Substitute("concat([$0], axis=$1)", absl::StrJoin(parts, ", "), axis);
   }
 
   // Of `shape`, or to be broadcast to it.
@@ -192,13 +229,23 @@ ConcatCase ConcatCase::Random(uint64_t seed, Options options) {
   return made;
 }
 
+ConcatCase ConcatCase::OfComputedParts(uint64_t seed) {
+  ConcatCase made;
+  made.text = ConcatWriter(seed, {.exact = true}, made.inputs).MapOfComputedParts() + "\nreturn y";
+  return made;
+}
+
 Job ConcatCase::Loading() const {
-  return MakeJob(text, inputs, Delivery::kKeep, {.least_loaded_concat_bytes = 0}).value();
+  return MakeJob(text, inputs, Delivery::kKeep,
+                 {.least_loaded_concat_bytes = 0, .least_part_run = 0})
+      .value();
 }
 
 Job ConcatCase::Copying() const {
   constexpr int64_t kNever = std::numeric_limits<int64_t>::max();
-  return MakeJob(text, inputs, Delivery::kKeep, {.least_loaded_concat_bytes = kNever}).value();
+  return MakeJob(text, inputs, Delivery::kKeep,
+                 {.least_loaded_concat_bytes = kNever, .least_part_run = kNever})
+      .value();
 }
 
 std::string ConcatCase::Describe() const {

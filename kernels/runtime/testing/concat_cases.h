@@ -20,6 +20,9 @@ struct ConcatCase {
 
   // Consecutive seeds go through the kinds of step in turn.
   static ConcatCase Random(uint64_t seed, Options options);
+  // A map over concats whose parts are elementwise functions of views, mostly of equal width. The
+  // inputs are small whole numbers.
+  static ConcatCase OfComputedParts(uint64_t seed);
 
   // One job loads every concat that it can, and the other copies each one first.
   Job Loading() const;

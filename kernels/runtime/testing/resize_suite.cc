@@ -70,6 +70,19 @@ TEST_P(DeviceSuite, RandomProgramsAreRightAtOtherSizes) {
   EXPECT_GE(cache.stats().resized, programs / 4);
 }
 
+TEST_P(DeviceSuite, RotatedHalvesAreRightAtEveryWidth) {
+  PlanCache cache(1 << 24);
+  const std::string text =
+      "x: f16[N, D]\ny = x * arange(D) + concat([-x[:, D // 2:], x[:, :D // 2]], axis=1) * N";
+  for (const int64_t width : {64, 32, 33, 48, 47, 30, 2, 1, 96}) {
+    for (const int64_t rows : {3, 1, 7}) {
+      ExpectRightThroughCache(cache, device(), text,
+                              {{"x", RandomIntegers({DType::kF16, {rows, width}}, width)}});
+    }
+  }
+  EXPECT_GE(cache.stats().resized, 9);
+}
+
 TEST_P(DeviceSuite, ArithmeticOnSizesIsRightAtEverySize) {
   for (const char* body : {
            "y = concat([x[1:] * N, x[N // 2:][::-1]]) + arange(2 * N - 1 - N // 2)[:, None]",

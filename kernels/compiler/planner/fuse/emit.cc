@@ -81,15 +81,10 @@ class StepEmitter {
     return index;
   }
 
-  int WithoutAliases(int term) const {
-    while (group_.terms()[term].alias >= 0) term = group_.terms()[term].alias;
-    return term;
-  }
-
   // Appends a term's instruction, after those of its operands, and returns its position in the
   // tape.
   int Emit(int index) {
-    index = WithoutAliases(index);
+    index = group_.WithoutAliases(index);
     if (emitted_[index] >= 0) return emitted_[index];
     const Group::Term& term = group_.terms()[index];
     Instruction instruction = term.instruction;
@@ -111,7 +106,7 @@ class StepEmitter {
   void EmitStore(const Group::Store& store) {
     // A store rounds by itself, so a rounding just before it would only cost time.
     const DType dtype = buffers_[store.access.buffer].dtype;
-    const Group::Term& term = group_.terms()[WithoutAliases(store.term)];
+    const Group::Term& term = group_.terms()[group_.WithoutAliases(store.term)];
     const bool skips_rounding = IsHalf(dtype) && term.instruction.kind == Kind::kApply &&
                                 term.instruction.op == NarrowingOp(dtype);
     const int value = Emit(skips_rounding ? term.instruction.operands[0] : store.term);

@@ -15,6 +15,7 @@
 #include "kernels/base/status_macros.h"
 #include "kernels/compiler/planner/fuse/define.h"
 #include "kernels/compiler/planner/fuse/fusion_state.h"
+#include "kernels/compiler/planner/fuse/inline_parts.h"
 #include "kernels/compiler/planner/fuse/traits.h"
 
 namespace halfpipe {
@@ -42,6 +43,7 @@ class Fuser {
       Visit(id);
       state_.Forget(id);
     }
+    InlineParts(state_, tactics_);
     return state_.TakeSteps();
   }
 
@@ -90,7 +92,7 @@ class Fuser {
       return;
     }
     if (node.operands.empty() || node.kind == NodeKind::kView || traits_[id].worth_repeating() ||
-        (demand.stores.empty() && IsWorthLoading(nodes_, id, tactics_))) {
+        (demand.stores.empty() && (IsWorthLoading(nodes_, id, tactics_) || FeedsOneMap(id)))) {
       std::erase_if(demand.uses, [&](Use use) { return state_.Proceed() && TryDefine(id, use); });
       if (demand.uses.empty() && demand.stores.empty()) return;
     }
@@ -105,6 +107,29 @@ class Fuser {
     } else if (node.kind != NodeKind::kView || !TryStoreOperand(id)) {
       Compute(id);
     }
+  }
+
+  // Whether the node is a concat that one map reads once, along its rows, and whose parts would
+  // each take a step to store. An epilogue takes none, since its step writes straight into the
+  // concat.
+  bool FeedsOneMap(NodeId id) {
+    // A part with a longer stride is transposed faster by a step of its own.
+    constexpr int64_t kLongestStride = 4;
+    const Node& node = nodes_[id];
+    const std::vector<Use>& uses = state_.demand(id).uses;
+    if (node.kind != NodeKind::kConcat || uses.size() != 1) return false;
+    const Group& group = state_.group(uses[0].group);
+    const SymLayout& layout = state_.TermOf(uses[0]).layout;
+    const auto is_worth_loading = [&](NodeId part) {
+      if (traits_[part].is_epilogue || nodes_[part].kind == NodeKind::kConcat) return false;
+      const SymShape& shape = nodes_[part].type.shape;
+      const SymInt run = ElementCount(SymShape(shape.begin() + node.index, shape.end()));
+      return IsWorthCutting(group, run, tactics_) &&
+             Abs(SourceOf(nodes_, part).layout.strides.back()) <= kLongestStride;
+    };
+    return group.is<Group::Map>() && node.operands.size() <= kMaxParts &&
+           std::ranges::all_of(node.operands, is_worth_loading) &&
+           group.CanStore(layout, node.type.elements()) && Abs(layout.strides.back()) == 1;
   }
 
   void Load(NodeId id, Use use) {

@@ -55,6 +55,8 @@ int FusionState::Require(int group, NodeId id, const SymLayout& layout) {
 
 BufferId FusionState::AddBuffer(Buffer::Role role, int index, DType dtype, SymInt elements) {
   meter_.Hold(kGrowingBytes<Buffer>);
+  charge_.Add(kGrowingBytes<int>);
+  readers_.push_back(1);
   plan_.buffers.push_back(
       {.role = role, .index = index, .dtype = dtype, .elements = elements.ValueOrPlaceholder()});
   return static_cast<BufferId>(plan_.buffers.size()) - 1;
@@ -64,7 +66,10 @@ BufferId FusionState::BufferOf(NodeId id, int reader) {
   const Node& node = nodes_[id];
   Demand& demand = demands_[id];
   demand.reader = std::max(demand.reader, reader);
-  if (demand.buffer != kNoBuffer) return demand.buffer;
+  if (demand.buffer != kNoBuffer) {
+    ++readers_[demand.buffer];
+    return demand.buffer;
+  }
   if (node.kind == NodeKind::kBinding) return demand.buffer = node.index;
   const SymInt elements = node.type.elements();
   if (node.kind == NodeKind::kLiteral) {
@@ -115,6 +120,7 @@ absl::StatusOr<std::vector<StepTemplate>> FusionState::TakeSteps() {
   std::vector<StepTemplate> steps;
   steps.reserve(groups_.size());
   for (; !groups_.empty(); groups_.pop_back()) {
+    if (groups_.back().is_dropped()) continue;
     const StepTemplate& added = steps.emplace_back(EmitStep(groups_.back(), plan_.buffers));
     meter_.Hold(added.heap_bytes());
     HP_RETURN_IF_ERROR(meter_.Spend(std::ssize(added.step.tape) * kNanosecondsPerUse));

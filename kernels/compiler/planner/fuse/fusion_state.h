@@ -44,6 +44,7 @@ class FusionState {
   // returns false, and Fuse() then reports the meter's error.
   bool Proceed(int64_t nanoseconds = kNanosecondsPerUse) { return meter_.Spend(nanoseconds).ok(); }
 
+  CompileMeter& meter() const { return meter_; }
   const Nodes& nodes() const { return nodes_; }
   Demand& demand(NodeId id) { return demands_[id]; }
   // Frees a demand that has been met.
@@ -62,6 +63,8 @@ class FusionState {
   // Returns the node's own buffer, and notes that group `reader` reads it. The first call for a
   // computed node adds the store that materializes it.
   BufferId BufferOf(NodeId id, int reader = -1);
+  // How many loads, operands and outputs have asked BufferOf() for a computed buffer.
+  int ReadersOf(BufferId buffer) const { return readers_[buffer]; }
   // The buffer of a gather's table or of a part of an operand. A constant becomes a literal of one
   // element, and the source's strides then become 0.
   BufferId ReadFromMemory(Source& source, int group);
@@ -81,6 +84,7 @@ class FusionState {
   CompileMeter& meter_;
   MemoryCharge charge_;  // for the memory that is freed with the state
   std::vector<Demand> demands_;
+  std::vector<int> readers_;  // by buffer
   std::deque<Group> groups_;
 };
 

@@ -9,8 +9,6 @@
 namespace halfpipe {
 namespace {
 
-constexpr size_t kMaxTerms = 160;
-
 bool AllZero(std::span<const SymInt> strides) {
   return std::ranges::all_of(strides, [](SymInt stride) { return stride == 0; });
 }
@@ -40,6 +38,11 @@ void Group::Append(std::vector<T>& vector, T element) {
 }
 
 bool Group::has_room() const { return terms_.size() + stores_.size() + extra_parts_ < kMaxTerms; }
+
+int Group::WithoutAliases(int term) const {
+  while (terms_[term].alias >= 0) term = terms_[term].alias;
+  return term;
+}
 
 SymLayout Group::Squeeze(const SymShape& source_shape, const SymLayout& layout) const {
   SymLayout result{.offset = layout.offset};
@@ -123,6 +126,23 @@ void Group::StartReducing(const SymLayout& layout, const SymShape& row_shape) {
     for (Parts::Part& part : term.concat.parts) part.source.layout.strides.resize(shape_.size(), 0);
   }
   for (Store& store : stores_) store.access.layout.strides.resize(shape_.size(), 0);
+}
+
+void Group::Narrow(size_t axis, SymInt size, std::vector<Term> terms, std::vector<Store> stores) {
+  HP_DCHECK(is<Map>());
+  shape_[axis] = size;
+  source_shape_ = shape_;
+  if (size == 1) {
+    const auto drop_axis = [&](SymShape& sizes) {
+      if (!sizes.empty()) sizes.erase(sizes.begin() + axis);
+    };
+    drop_axis(shape_);
+    for (Term& term : terms) drop_axis(term.access.layout.strides);
+    for (Store& store : stores) drop_axis(store.access.layout.strides);
+  }
+  charge_.Add(HeapBytes(terms) + HeapBytes(stores) - HeapBytes(terms_) - HeapBytes(stores_));
+  terms_ = std::move(terms);
+  stores_ = std::move(stores);
 }
 
 }  // namespace halfpipe

@@ -65,6 +65,9 @@ class Group {
   };
   using Kind = std::variant<Map, Reduce, Product, TopK, Attention>;
 
+  // Of terms and stores together. It bounds a kernel's registers, arguments and compile time.
+  static constexpr size_t kMaxTerms = 160;
+
   // The group charges its own memory to `meter`.
   Group(const SymShape& source_shape, CompileMeter& meter);
 
@@ -84,10 +87,11 @@ class Group {
     return is<Map>() || is<Reduce>() || is<Product>() || is<Attention>();
   }
   bool takes_product() const { return is<Map>() || (is<TopK>() && !std::get<TopK>(kind_).source); }
-  // Whether more terms may be added. The limit bounds a kernel's registers, arguments and compile
-  // time.
+  // Whether more terms may be added.
   bool has_room() const;
   Term& term(int index) { return terms_[index]; }
+  // The term whose instruction gives this one its value.
+  int WithoutAliases(int term) const;
 
   // Converts a layout over `source_shape` to one over the group's index space, by dropping the unit
   // axes.
@@ -108,6 +112,13 @@ class Group {
   bool CanReduce(const SymLayout& layout, const SymShape& row_shape) const;
   // Makes `row_shape` the last axes, adding them if they are not there yet.
   void StartReducing(const SymLayout& layout, const SymShape& row_shape);
+
+  // Gives a map a shorter axis, and a new body over that index space. Only the instructions,
+  // aliases and accesses of its terms mean anything afterwards.
+  void Narrow(size_t axis, SymInt size, std::vector<Term> terms, std::vector<Store> stores);
+  // For a map whose work has moved into another group.
+  void DropStores() { stores_.clear(); }
+  bool is_dropped() const { return is<Map>() && stores_.empty(); }
 
  private:
   bool EndsWithRow(const SymLayout& layout, const SymShape& row_shape) const;

@@ -9,7 +9,11 @@ namespace {
 
 NodeTraits OfView(const Node& view, const Node& base, const NodeTraits& of_base, NodeId anchor) {
   if (view.type.elements() <= base.type.elements()) {
-    return {anchor, of_base.cost + 1, of_base.shallow, of_base.source_elements};
+    return {.anchor = anchor,
+            .is_epilogue = of_base.is_epilogue && view.type.elements() == base.type.elements(),
+            .cost = of_base.cost + 1,
+            .shallow = of_base.shallow,
+            .source_elements = of_base.source_elements};
   }
   return {.anchor = anchor,
           .shallow = of_base.shallow || anchor == kNoNode,
@@ -24,6 +28,7 @@ NodeTraits OfOperation(const Node& node, const std::vector<NodeTraits>& all, Nod
   if (node.kind == NodeKind::kApply) traits.cost = InfoOf(node.op).cost;
   if (node.kind == NodeKind::kGather) traits.cost = kGatherCost;
   for (const NodeId operand : node.operands) {
+    traits.is_epilogue = traits.is_epilogue || (IsElementwise(node) && all[operand].is_epilogue);
     traits.shallow = traits.shallow && all[operand].shallow;
     traits.cost += all[operand].cost;
     traits.source_elements = Max(traits.source_elements, all[operand].source_elements);
@@ -49,6 +54,7 @@ absl::StatusOr<std::vector<NodeTraits>> TraitsOf(const Nodes& nodes, MemoryCharg
     const NodeId anchor = anchors.emplace_back(AnchorOf(node, nodes, anchors));
     const SymInt elements = node.type.elements();
     NodeTraits traits{.anchor = anchor,
+                      .is_epilogue = anchor != kNoNode,
                       .shallow = node.operands.empty(),
                       .source_elements = IsInMemory(node) ? elements : 0};
     if (node.kind == NodeKind::kView) {

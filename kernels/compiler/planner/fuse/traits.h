@@ -10,6 +10,8 @@ namespace halfpipe {
 
 struct NodeTraits {
   NodeId anchor = kNoNode;  // see AnchorOf()
+  // It is its anchor, or a function of all the anchor's elements that the same step could store.
+  bool is_epilogue = false;
   // The cost, in additions, of computing one element from scratch, with no intermediate stored.
   int cost = 0;
   // It is made by elementwise operations, views and gathers from tensors in memory, constants,

@@ -6,9 +6,6 @@
 namespace halfpipe {
 namespace {
 
-// Each part is an argument of a kernel, and a branch in it.
-constexpr size_t kMaxParts = 32;
-
 // Whether loading the operand gives the node's own lanes. A bool is left out, so that the type of a
 // buffer always tells a bool from a number.
 bool IsWideningCast(const Node& node, const Nodes& nodes) {

@@ -10,6 +10,9 @@
 
 namespace halfpipe {
 
+// Each part is an argument of a kernel, and a branch in it.
+inline constexpr size_t kMaxParts = 32;
+
 // A node, and a layout from some index space to its elements.
 struct Source {
   NodeId node = kNoNode;
