@@ -62,6 +62,21 @@ TEST(Plan, RotatesHalvesInOneStepUnlessTheyAreManyAndShort) {
   EXPECT_EQ(steps(512, 16), 4);
 }
 
+TEST(Plan, ComputesOnlyTheSlicesThatAConcatJoins) {
+  for (const char* text : {
+           "t = exp(x[:, None] * z); y = concat([t[0, 0], t[1, 2]]) + 1",
+           "t = x @ z.T; y = concat([t[0, :64], b]) + 1",
+           "t = arange(1000000000); y = concat([t[:32], t[-32:]]) + 1",
+           "t = i32(x[:, None] * z); y = concat([concat([t[0, 0], t[1, 2]]), ids[:128]]) + 1",
+       }) {
+    const Plan plan = PlanOf(text);
+    for (const Buffer& buffer : plan.buffers) {
+      if (buffer.role != Buffer::Role::kComputed) continue;
+      EXPECT_LE(buffer.elements, 256) << text;
+    }
+  }
+}
+
 TEST(Plan, DropsWorkThatNoOutputNeeds) {
   EXPECT_EQ(PlanOf("unused = x @ w; y = x + 1; return y").flops(), 512 * 64);
   EXPECT_EQ(PlanOf("y = reshape(x, [64, 512])").kernel_count(), 0);

@@ -21,6 +21,20 @@
 namespace halfpipe {
 namespace {
 
+// Whether to load a part of a concat from `source`, of which it is a view. A source that is not in
+// memory is then computed whole, where a step of the part's own would compute only the slice. A
+// concat is refused, since its own parts would be loaded unchecked.
+bool IsWorthStoringFor(const Node& source, const Node& part) {
+  // A small source may hold many parts, as one product for queries, keys and values does.
+  constexpr int64_t kSmallSource = 1 << 16;
+  constexpr int64_t kMostPartsInSmallSource = 32;
+  if (IsInMemory(source)) return true;
+  if (source.kind == NodeKind::kConcat) return false;
+  const SymInt stored = source.type.elements();
+  const SymInt read = part.type.elements();
+  return stored / 2 <= read || (stored <= kSmallSource && stored / kMostPartsInSmallSource <= read);
+}
+
 class Fuser {
  public:
   Fuser(const Nodes& nodes, std::vector<NodeTraits> traits, const Tactics& tactics, Plan& plan,
@@ -121,11 +135,13 @@ class Fuser {
     const Group& group = state_.group(uses[0].group);
     const SymLayout& layout = state_.TermOf(uses[0]).layout;
     const auto is_worth_loading = [&](NodeId part) {
-      if (traits_[part].is_epilogue || nodes_[part].kind == NodeKind::kConcat) return false;
+      if (traits_[part].is_epilogue) return false;
       const SymShape& shape = nodes_[part].type.shape;
       const SymInt run = ElementCount(SymShape(shape.begin() + node.index, shape.end()));
-      return IsWorthCutting(group, run, tactics_) &&
-             Abs(SourceOf(nodes_, part).layout.strides.back()) <= kLongestStride;
+      if (!IsWorthCutting(group, run, tactics_)) return false;
+      const Source source = SourceOf(nodes_, part);
+      return Abs(source.layout.strides.back()) <= kLongestStride &&
+             IsWorthStoringFor(nodes_[source.node], nodes_[part]);
     };
     return group.is<Group::Map>() && node.operands.size() <= kMaxParts &&
            std::ranges::all_of(node.operands, is_worth_loading) &&
