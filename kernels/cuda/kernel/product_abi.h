@@ -18,15 +18,13 @@ inline constexpr int kRegroupBytes = 16 * 32 * 4;
 
 // A thread block computes kRows x kColumns sums, and buffers its operands for kStages steps along
 // K.
-template <int kTileRows, int kTileColumns, int kPipelineStages, int kWarps, int kBlocks,
-          int kDeferred = 0>
+template <int kTileRows, int kTileColumns, int kPipelineStages, int kWarps, int kBlocks>
 struct Tiling {
   static constexpr int kRows = kTileRows;
   static constexpr int kColumns = kTileColumns;
   static constexpr int kStages = kPipelineStages;
   static constexpr int kThreads = kWarps * kWarpThreads;
   static constexpr int kResidentBlocks = kBlocks;  // on one multiprocessor
-  static constexpr int kDeferredPieces = kDeferred;
   static constexpr int kStageBytes = (kRows + kColumns) * kTileRowBytes;
 };
 

@@ -109,13 +109,12 @@ HP_DEVICE void FinishStep(const Epilogue& epilogue, const Spot<kRank, kGroup>& c
               {{low[0], low[1], low[2], low[3], high[0], high[1], high[2], high[3]}});
 }
 
-// Runs the epilogue on the first `pieces` pieces.
+// Runs the epilogue on all of a warp's sums.
 template <int kDown, int kAcross, typename Epilogue, int kRank>
 HP_DEVICE void FinishPieces(const Epilogue& epilogue, const Spot<kRank, kGroup>& corner,
-                            const float (&sums)[kDown][kAcross][4], SharedAddress scratch,
-                            int pieces = kDown * kAcross / kPieceFragments) {
+                            const float (&sums)[kDown][kAcross][4], SharedAddress scratch) {
   HP_NO_UNROLL
-  for (int step = 0; step < pieces * kStepsPerPiece; ++step)
+  for (int step = 0; step < kDown * kAcross / kPieceFragments * kStepsPerPiece; ++step)
     FinishStep(epilogue, corner, sums, scratch, step);
 }
 

@@ -59,11 +59,6 @@ class WarpgroupProduct {
     int stage = 0;
     int parity = 0;
     const SharedAddress scratch = StageAt(kStages) + warp * kRegroupBytes;
-    // The last pieces of a tile are set aside, and finished while the tensor cores work on the
-    // next.
-    float deferred[1][kDeferred > 0 ? kDeferred * kPieceFragments : kPieceFragments][4];
-    Spot<kRank, kGroup> deferred_corner;
-    int deferred_step = kDeferredSteps;
     for (unsigned tile = Epilogue::Block(); tile < arguments.tiles.total;
          tile += Epilogue::Blocks()) {
       float sums[1][Tiling::kColumns / 8][4] = {};
@@ -78,10 +73,6 @@ class WarpgroupProduct {
         spent = stage;
         stage = stage == kStages - 1 ? 0 : stage + 1;
         if (stage == 0) parity ^= 1;
-        if (kDeferred > 0 && deferred_step < kDeferredSteps) {
-          FinishStep(epilogue, deferred_corner, deferred, scratch, deferred_step++);
-          SyncWarp();
-        }
       }
       AwaitMultiplies<0>();
       PinSums(sums[0]);
@@ -89,18 +80,7 @@ class WarpgroupProduct {
 
       auto corner = PlaceOf(tile, arguments).template Corner<kRank>(epilogue.sizes());
       corner.index[kRank - 2] += 16 * warp;
-      const bool defers = kDeferred > 0 && tile + Epilogue::Blocks() < arguments.tiles.total &&
-                          arguments.tiles.depth >= kDeferredSteps * kTileDepth;
-      FinishPieces(epilogue, corner, sums, scratch, defers ? kPieces - kDeferred : kPieces);
-      HP_UNROLL
-      for (int i = 0; i < kDeferred * kPieceFragments; ++i) {
-        HP_UNROLL
-        for (int j = 0; j < 4; ++j)
-          deferred[0][i][j] = sums[0][(kPieces - kDeferred) * kPieceFragments + i][j];
-      }
-      deferred_corner = corner;
-      deferred_corner.index[kRank - 1] += (kPieces - kDeferred) * kPieceFragments * kGroup;
-      if (defers) deferred_step = 0;
+      FinishPieces(epilogue, corner, sums, scratch);
     }
   }
 
@@ -110,9 +90,6 @@ class WarpgroupProduct {
 
   static_assert(Tiling::kRows == kThreads / kWarpgroupThreads * 64);
   static constexpr int kStages = Tiling::kStages;
-  static constexpr int kPieces = Tiling::kColumns / kGroup / kPieceFragments;
-  static constexpr int kDeferred = Tiling::kDeferredPieces;
-  static constexpr int kDeferredSteps = kDeferred * kStepsPerPiece;
   static constexpr int kLeftBytes = Tiling::kRows * kTileRowBytes;
 
   static HP_DEVICE SharedAddress StageAt(int stage) {

@@ -51,7 +51,7 @@ TEST_F(ProductKernelsTest, ABlockOfWarpgroupsGoesThroughSeveralTiles) {
     const auto cublas = fake::OpenGpu(0, OnlyProductKernels({}));
     fake::SetFaults({.multiprocessors = 1});
     const auto gpu = fake::OpenGpu(0, OnlyProductKernels({path}));
-    // A tile has fewer steps than the ring has stages, and enough to hide a part of the epilogue.
+    // A tile has fewer steps than the ring has stages, and then more.
     // The first product has more than one strip of tiles.
     for (const NamedTensors& inputs :
          {Operands({2100, 16}, {264, 16}), Operands({260, 648}, {256, 648})}) {
