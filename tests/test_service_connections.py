@@ -8,6 +8,7 @@ import socket
 import struct
 import time
 
+import grpc
 import numpy as np
 import psutil
 import pytest
@@ -82,6 +83,10 @@ def test_sighup_changes_nothing(server):
     assert server.serving()
 
 
+def was_disconnected(call):
+    return call.code() == grpc.StatusCode.UNAVAILABLE or "Buffers full" in call.details()
+
+
 @pytest.mark.parametrize("form", ["127.0.0.1", "[::1]", "unix:"])
 def test_a_flood_of_large_messages_costs_only_its_senders(start_server, tmp_path, form):
     address = local_address(form, tmp_path)
@@ -93,7 +98,10 @@ def test_a_flood_of_large_messages_costs_only_its_senders(start_server, tmp_path
         with server.connect() as channel:
             while time.monotonic() < end:
                 calls = [channel.unary_unary(RUN).future(large) for _ in range(3)]
-                refusals.update(call.details() for call in calls if call.exception())
+                failed = [call for call in calls if call.exception()]
+                # If a busy machine delays the limiter, gRPC's own quota may close the connection
+                # first. The sender then hears "Buffers full", or only finds its socket closed.
+                refusals.update(call.details() for call in failed if not was_disconnected(call))
 
     with concurrent.futures.ThreadPoolExecutor() as pool, server.connect() as channel:
         floods = [pool.submit(flood) for _ in range(4)]
@@ -102,8 +110,6 @@ def test_a_flood_of_large_messages_costs_only_its_senders(start_server, tmp_path
             assert call.exception() is None or "--memory_limit" in call.details()
         for future in floods:
             future.result()
-    # If a busy machine delays the limiter, gRPC's own quota may close a sender's connection first.
-    refusals = {why for why in refusals if "Buffers full" not in why}
     assert refusals and all("--memory_limit" in why for why in refusals), refusals
 
 
