@@ -9,8 +9,8 @@ halfpipe_library(store
 halfpipe_library(engine
   SOURCES engine/bound_request.cc engine/call.cc engine/call_commit.cc engine/content_check.cc
           engine/engine.cc engine/pending_writes.cc engine/resident_bindings.cc
-          schedule/coalescer.cc schedule/compile_queue.cc schedule/dispatcher.cc schedule/policy.cc
-          schedule/stacked_job.cc schedule/tasks.cc schedule/worker_pool.cc
+          schedule/batcher.cc schedule/cohort_policy.cc schedule/compile_queue.cc
+          schedule/dispatcher.cc schedule/policy.cc schedule/tasks.cc schedule/worker_pool.cc
   PUBLIC halfpipe_store)
 
 halfpipe_test(store
@@ -19,7 +19,7 @@ halfpipe_test(store
   DEPS halfpipe_store)
 halfpipe_test(engine
   SOURCES engine/call_test.cc engine/plan_ahead_test.cc engine/resident_bindings_test.cc
-          engine/state_test.cc schedule/coalescer_test.cc
+          engine/state_test.cc schedule/batcher_test.cc schedule/cohort_policy_test.cc
           schedule/compile_queue_test.cc schedule/policy_test.cc schedule/worker_pool_test.cc
   DEPS halfpipe_engine halfpipe_cpu halfpipe_runtime_testing)
 

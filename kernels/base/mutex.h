@@ -7,6 +7,7 @@
 
 #include <chrono>
 #include <condition_variable>
+#include <cstdint>
 #include <mutex>
 
 #include "absl/base/thread_annotations.h"
@@ -21,9 +22,31 @@
 
 namespace halfpipe {
 
+// One iteration's wait in a spin loop.
+inline void CpuRelax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
 class ABSL_LOCKABLE Mutex {
  public:
-  void Lock() ABSL_EXCLUSIVE_LOCK_FUNCTION() { mutex_.lock(); }
+  // A contended std::mutex sleeps at once, and waking takes tens of microseconds. So a mutex that
+  // workers take for each tile, and hold only briefly, spins for a few microseconds first.
+  enum class Waiting : uint8_t { kSleep, kSpinFirst };
+
+  Mutex() = default;
+  explicit Mutex(Waiting waiting) : waiting_(waiting) {}
+
+  void Lock() ABSL_EXCLUSIVE_LOCK_FUNCTION() {
+    constexpr int kSpins = 256;
+    for (int i = 0; waiting_ == Waiting::kSpinFirst && i < kSpins; ++i, CpuRelax()) {
+      if (mutex_.try_lock()) return;
+    }
+    mutex_.lock();
+  }
   void Unlock() ABSL_UNLOCK_FUNCTION() { mutex_.unlock(); }
   bool TryLock() ABSL_EXCLUSIVE_TRYLOCK_FUNCTION(true) { return mutex_.try_lock(); }
 
@@ -35,6 +58,7 @@ class ABSL_LOCKABLE Mutex {
   friend class CondVar;
 
   std::mutex mutex_;
+  const Waiting waiting_ = Waiting::kSleep;
 };
 
 // Holds a mutex until the end of the scope, or until Unlock().

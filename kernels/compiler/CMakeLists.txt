@@ -22,7 +22,7 @@ halfpipe_library(plan
           planner/make_plan.cc planner/plan_cache.cc planner/plan_template.cc
           planner/simplify/appends.cc planner/simplify/attend_by_parts.cc
           planner/simplify/gather_by_parts.cc planner/simplify/nodes.cc
-          planner/simplify/simplify.cc planner/simplify/sources.cc planner/stack.cc
+          planner/simplify/simplify.cc planner/simplify/sources.cc
           planner/stages.cc planner/step_template.cc
   PUBLIC halfpipe_language
   PRIVATE absl::flat_hash_map absl::flat_hash_set absl::hash absl::strings)

@@ -1,7 +1,8 @@
 halfpipe_library(cpu
   SOURCES attention/attention_kernel.cc attention/attention_tiles.cc attention/query_set.cc
           attention/spans.cc cpu_device.cc cpu_runner.cc lowering.cc matmul/blocking.cc
-          matmul/chained_strategy.cc matmul/dots.cc matmul/operand.cc matmul/panels.cc
+          matmul/chained_strategy.cc matmul/dots.cc matmul/joint_product.cc
+          matmul/operand.cc matmul/panels.cc
           matmul/product_kernel.cc matmul/product_tiles.cc matmul/small_batch.cc matmul/strategy.cc
           matmul/streaming.cc rank/ranking.cc rank/running_ranking.cc rank/sorting_ranking.cc
           rank/top_k_kernel.cc reduce/columnwise.cc reduce/reduce_kernel.cc tape/concat.cc

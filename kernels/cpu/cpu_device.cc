@@ -34,6 +34,7 @@ class CpuDevice final : public Device {
                           kDownloadBytesPerSecond;
     }
     if (!downloads) estimate.one_thread_seconds = lowered->one_thread_seconds;
+    cpu::EstimateSharing(job, *lowered, estimate);
     return estimate;
   }
 
@@ -48,6 +49,10 @@ class CpuDevice final : public Device {
 
   absl::StatusOr<std::unique_ptr<Runner>> Prepare(const Job& job) override {
     return cpu::MakeRunner(job, Lowered(*job.plan), description_.parallelism);
+  }
+
+  std::unique_ptr<JointPass> Join(std::span<const JobPass> members) override {
+    return cpu::JoinPasses(members, description_.parallelism);
   }
 
  private:

@@ -21,11 +21,17 @@ namespace {
 
 using enum DType;
 
-INSTANTIATE_TEST_SUITE_P(
-    Cpu, DeviceSuite,
-    testing::Values(DeviceUnderTest{"OneThread", [] { return MakeCpuDevice(1); }, 100},
-                    DeviceUnderTest{"ThreeThreads", [] { return MakeCpuDevice(3); }, 600}),
-    testing::PrintToStringParamName());
+DeviceUnderTest CpuUnderTest(const std::string& name, int threads, int random_programs) {
+  return {.name = name,
+          .make = [threads] { return MakeCpuDevice(threads); },
+          .random_programs = random_programs,
+          .keeps_bits_in_company = true};
+}
+
+INSTANTIATE_TEST_SUITE_P(Cpu, DeviceSuite,
+                         testing::Values(CpuUnderTest("OneThread", 1, 100),
+                                         CpuUnderTest("ThreeThreads", 3, 600)),
+                         testing::PrintToStringParamName());
 
 Tensor Compute(const std::string& expression, const NamedTensors& inputs = {}, int threads = 2) {
   const absl::StatusOr<NamedTensors> outputs =
@@ -209,10 +215,10 @@ TEST(Cpu, ALongTapeMakesForSmallTiles) {
     const cpu::LoweredPlan lowered =
         cpu::Lower(*job.plan, /*base=*/nullptr, /*threads=*/1, {}, meter).value();
     for (size_t stage = 0; stage < lowered.stages.size(); ++stage) {
-      for (const auto& [step, kernel, pass, step_rows] : lowered.stages[stage].passes) {
+      for (const cpu::LoweredStage::Pass& pass : lowered.stages[stage].passes) {
         const int64_t tiles =
-            kernel->TileCount({0, job.plan->stages[stage].rows * step_rows}, pass);
-        EXPECT_LT(kernel->needs().seconds / static_cast<double>(tiles), 0.0125) << pattern;
+            pass.kernel->TileCount({0, job.plan->stages[stage].rows * pass.step_rows}, pass.pass);
+        EXPECT_LT(pass.kernel->needs().seconds / static_cast<double>(tiles), 0.0125) << pattern;
       }
     }
   }

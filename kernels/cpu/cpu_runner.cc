@@ -6,10 +6,18 @@
 #include <vector>
 
 #include "kernels/base/status_macros.h"
+#include "kernels/cpu/matmul/joint_product.h"
 #include "kernels/tensor/memory.h"
 
 namespace halfpipe::cpu {
 namespace {
+
+// Null unless the weight is resident, and the product would gain from sharing it.
+const Storage* SharedStorage(const Job& job, const WeightRead& read) {
+  const Job::Argument& argument = job.arguments[read.binding];
+  const bool gains = read.rows <= kMostSharedRows && read.weight.depth <= kMostSharedDepth;
+  return gains && argument.resident ? argument.handle.storage().get() : nullptr;
+}
 
 class CpuRunner final : public Runner {
  public:
@@ -62,6 +70,35 @@ class CpuRunner final : public Runner {
     return lowered.kernel->TileCount(ShareOf(band, lowered), lowered.pass);
   }
 
+  bool IsBrief(const Band& /*band*/, int pass) const override {
+    return stage_->passes[pass].is_brief;
+  }
+
+  std::optional<Sharing> SharingOf(const Band& band, int pass) const override {
+    const LoweredStage::Pass& lowered = stage_->passes[pass];
+    if (lowered.weight < 0) return std::nullopt;
+    const LoweredWeight& weight = lowered_->weights[lowered.weight];
+    const Storage* storage = SharedStorage(job_, weight.read);
+    if (storage == nullptr) return std::nullopt;
+    Lines lines = weight.read.weight;
+    if (weight.read.side == WeightRead::Side::kLeft) {  // then the bands divide the weight
+      const Share share = ShareOf(band, lowered);
+      lines.offset += share.begin * lines.line_stride;
+      lines.count = share.rows();
+    }
+    return Sharing{{storage, lines}, lowered.weight, weight.passes};
+  }
+
+  JointMember MemberOf(const Band& band, int pass) {
+    const LoweredStage::Pass& lowered = stage_->passes[pass];
+    JointMember member{lowered.kernel, &lowered_->weights[lowered.weight].read,
+                       ShareOf(band, lowered),
+                       std::make_unique<Memory>(*this, *lowered.step, band)};
+    member.share.memory = member.memory.get();
+    member.share.workspace = SlotStart(band) + stage_->workspace_offset;
+    return member;
+  }
+
   absl::Status RunTile(const Band& band, int pass, int64_t tile, int /*worker*/) override {
     const LoweredStage::Pass& lowered = stage_->passes[pass];
     const Memory memory(*this, *lowered.step, band);
@@ -93,7 +130,7 @@ class CpuRunner final : public Runner {
    private:
     CpuRunner& runner_;
     const Step& step_;
-    const Band& band_;
+    const Band band_;
   };
 
   absl::StatusOr<Tensor> Allocate(BufferId id, int64_t rows) const {
@@ -123,7 +160,8 @@ class CpuRunner final : public Runner {
     const Banding& banding = stage_->banding;
     const bool others_are_busy =
         banding.slots == threads_ && stage_rows_ - band.end >= threads_ * banding.rows;
-    return {band.begin * pass.step_rows, band.end * pass.step_rows, others_are_busy ? 1 : threads_};
+    return {band.begin * pass.step_rows, band.end * pass.step_rows,
+            others_are_busy || pass.is_brief ? 1 : threads_};
   }
 
   const Job& job_;
@@ -149,6 +187,41 @@ absl::StatusOr<std::unique_ptr<Runner>> MakeRunner(const Job& job,
   auto runner = std::make_unique<CpuRunner>(job, std::move(lowered), threads);
   HP_RETURN_IF_ERROR(runner->BindArguments());
   return runner;
+}
+
+std::unique_ptr<JointPass> JoinPasses(std::span<const JobPass> passes, int threads) {
+  std::vector<JointMember> members;
+  members.reserve(passes.size());
+  for (const auto& [runner, band, pass] : passes) {
+    members.push_back(static_cast<CpuRunner*>(runner)->MemberOf(band, pass));
+  }
+  const auto& [runner, band, pass] = passes.front();
+  return MakeJointProduct(std::move(members), runner->SharingOf(band, pass)->weight.lines, threads);
+}
+
+void EstimateSharing(const Job& job, const LoweredPlan& lowered, Device::Estimate& estimate) {
+  // Smaller weights stay in L2 from one call to the next.
+  constexpr int64_t kLeastElements = 512 << 10;
+  // A job's other work holds up its cohort, so there must not be much more of that.
+  constexpr double kLeastPartOfTime = 0.2;
+  const Storage* largest = nullptr;
+  int64_t most_elements = 0;
+  int64_t most_rows = 0;
+  double elements = 0;
+  double seconds = 0;
+  for (const LoweredWeight& weight : lowered.weights) {
+    const Storage* storage = SharedStorage(job, weight.read);
+    if (storage == nullptr) continue;
+    elements += static_cast<double>(weight.read.weight.elements());
+    seconds += weight.seconds;
+    most_rows = std::max(most_rows, weight.read.rows);
+    if (weight.read.weight.elements() <= most_elements) continue;
+    most_elements = weight.read.weight.elements();
+    largest = storage;
+  }
+  if (elements < kLeastElements || seconds < kLeastPartOfTime * lowered.one_thread_seconds) return;
+  estimate.shared_weight = largest;
+  estimate.shared_rows = most_rows;
 }
 
 int64_t PeakBytes(const Job& job, const LoweredPlan& lowered) {

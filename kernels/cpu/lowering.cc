@@ -16,6 +16,8 @@ namespace {
 constexpr int64_t kCachedBandBytes = 512 << 10;
 constexpr int64_t kMostBandBytes = 16 << 20;
 constexpr int64_t kMostBytesInFlight = 128 << 20;
+// A shorter step loses more by moving its data between cores than it gains from a second one.
+constexpr double kBriefSeconds = 4e-6;
 
 // What the kernels of a stage need, in terms of the stage's rows.
 struct RowNeeds {
@@ -65,7 +67,8 @@ class KernelMaker {
     } else if (const LoweredStep& twin = steps_[latest->second];
                twin.most_share_rows == most_share_rows &&
                step.IsTwinOf(*twin.step, plan_.buffers)) {
-      return steps_.emplace_back(LoweredStep{&step, most_share_rows, twin.kernel, twin.needs});
+      return steps_.emplace_back(
+          LoweredStep{&step, most_share_rows, twin.kernel, twin.needs, WeightReadOf(plan_, step)});
     }
     latest->second = steps_.size();
     const StepContext context{plan_, step, tuning_, most_share_rows};
@@ -74,7 +77,8 @@ class KernelMaker {
     const Kernel::Needs needs = kernel->needs();
     meter.Hold(kernel->footprint_bytes() + 3 * kAllocationOverhead);
     meter.Spend(needs.passes * std::ssize(step.tape) * kNanosecondsPerInstruction).IgnoreError();
-    return steps_.emplace_back(LoweredStep{&step, most_share_rows, kernel, needs});
+    return steps_.emplace_back(
+        LoweredStep{&step, most_share_rows, kernel, needs, WeightReadOf(plan_, step)});
   }
 
   std::vector<LoweredStep> TakeSteps() && { return std::move(steps_); }
@@ -102,7 +106,7 @@ class KernelMaker {
 // Returns the seconds that the stage takes on one core.
 absl::StatusOr<double> LowerStage(const Plan& plan, const Stage& stage, int threads,
                                   KernelMaker& kernels, LoweredStage& lowered,
-                                  CompileMeter& meter) {
+                                  std::vector<LoweredWeight>& weights, CompileMeter& meter) {
   meter.Hold(std::ssize(stage.cell_row_bytes) * kGrowingBytes<int64_t>);
   double seconds = 0;
   RowNeeds row{.bytes = std::reduce(stage.cell_row_bytes.begin(), stage.cell_row_bytes.end())};
@@ -115,8 +119,16 @@ absl::StatusOr<double> LowerStage(const Plan& plan, const Stage& stage, int thre
     const Kernel::Needs& needs = added.needs;
     meter.Hold(needs.passes * kGrowingBytes<LoweredStage::Pass>);
     HP_RETURN_IF_ERROR(meter.Spend(needs.passes));
+    const size_t first_pass = lowered.passes.size();
     for (int pass = 0; pass < needs.passes; ++pass) {
-      lowered.passes.push_back({&step, added.kernel.get(), pass, step_rows});
+      lowered.passes.push_back(
+          {&step, added.kernel.get(), pass, step_rows, needs.seconds <= kBriefSeconds});
+    }
+    if (added.weight) {
+      const Kernel::Multiplication product = *added.kernel->multiplication();
+      lowered.passes[first_pass + product.first_pass].weight = static_cast<int>(weights.size());
+      weights.push_back({*added.weight, product.passes, needs.seconds});
+      meter.Hold(kGrowingBytes<LoweredWeight>);
     }
     row.workspace_bytes = std::max(row.workspace_bytes, needs.workspace_row_bytes * step_rows);
     row.good_rows = std::max(row.good_rows, needs.good_rows / step_rows);
@@ -152,8 +164,8 @@ absl::StatusOr<LoweredPlan> Lower(const Plan& plan, const LoweredPlan* base, int
   KernelMaker kernels(plan, base, tuning, meter);
   for (size_t index = 0; index < plan.stages.size(); ++index) {
     LoweredStage& stage = lowered.stages[index];
-    HP_ASSIGN_OR_RETURN(const double work,
-                        LowerStage(plan, plan.stages[index], threads, kernels, stage, meter));
+    HP_ASSIGN_OR_RETURN(const double work, LowerStage(plan, plan.stages[index], threads, kernels,
+                                                      stage, lowered.weights, meter));
     const double overhead = kSecondsPerPass * stage.banding.passes;
     lowered.seconds += work / threads + overhead;
     lowered.one_thread_seconds += work + overhead;

@@ -3,11 +3,13 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "kernels/cpu/common/kernel.h"
 #include "kernels/runtime/device.h"
 #include "kernels/runtime/slot_layout.h"
+#include "kernels/runtime/weight_read.h"
 
 namespace halfpipe::cpu {
 
@@ -17,6 +19,9 @@ struct LoweredStage {
     const Kernel* kernel = nullptr;
     int pass = 0;           // counted within the kernel
     int64_t step_rows = 1;  // rows of the step in one row of the stage
+    // Whether the whole step takes a few microseconds, so that one worker runs all its tiles.
+    bool is_brief = false;
+    int weight = -1;  // if the pass starts to multiply by one: an index into LoweredPlan::weights
   };
 
   std::vector<Pass> passes;
@@ -32,11 +37,19 @@ struct LoweredStep {
   int64_t most_share_rows = 1;
   std::shared_ptr<const Kernel> kernel;
   Kernel::Needs needs;
+  std::optional<WeightRead> weight;
+};
+
+struct LoweredWeight {
+  WeightRead read;
+  int passes = 1;      // of the multiplication
+  double seconds = 0;  // of its step, on one core
 };
 
 struct LoweredPlan {
   std::vector<LoweredStep> steps;  // in running order
   std::vector<LoweredStage> stages;
+  std::vector<LoweredWeight> weights;  // in running order
   double seconds = 0;
   double one_thread_seconds = 0;
 };

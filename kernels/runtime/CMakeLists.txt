@@ -1,5 +1,6 @@
 halfpipe_library(runtime
-  SOURCES device.cc execution.cc outbox.cc run.cc storage.cc tensor_handle.cc
+  SOURCES cohort.cc device.cc execution.cc outbox.cc run.cc storage.cc tensor_handle.cc
+          weight_read.cc
   PUBLIC halfpipe_plan
   PRIVATE absl::strings)
 
@@ -8,8 +9,8 @@ if(HALFPIPE_BUILD_TESTS)
     SOURCES testing/concat_cases.cc testing/jobs.cc
     PUBLIC halfpipe_runtime halfpipe_language_testing GTest::gmock)
   halfpipe_suite(device_suite
-    SOURCES testing/attention_suite.cc testing/concat_suite.cc testing/device_suite.cc
-            testing/gather_suite.cc testing/resize_suite.cc
+    SOURCES testing/attention_suite.cc testing/cohort_suite.cc testing/concat_suite.cc
+            testing/device_suite.cc testing/gather_suite.cc testing/resize_suite.cc
     PUBLIC halfpipe_runtime_testing)
   halfpipe_suite(guard_suite
     SOURCES testing/guard_suite.cc testing/heap_counter.cc testing/long_compiles.cc

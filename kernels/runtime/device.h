@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <limits>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -13,6 +14,7 @@
 #include "halfpipe/tensor.h"
 #include "kernels/compiler/plan/plan.h"
 #include "kernels/compiler/planner/plan_cache.h"
+#include "kernels/runtime/joint_pass.h"
 #include "kernels/runtime/tensor_handle.h"
 
 namespace halfpipe {
@@ -85,6 +87,13 @@ class Runner {
   virtual absl::Status BeginBand(const Band& band) = 0;
   // At least 1. Quick, and touches no memory of the band.
   virtual int64_t TileCount(const Band& band, int pass) const = 0;
+  // Whether the pass takes only a few microseconds. One worker then runs all its tiles, and goes on
+  // to the next pass with no hand-over.
+  virtual bool IsBrief(const Band& /*band*/, int /*pass*/) const { return false; }
+  // Set if Device::Join() could run the pass with those of other jobs. As quick as TileCount().
+  virtual std::optional<Sharing> SharingOf(const Band& /*band*/, int /*pass*/) const {
+    return std::nullopt;
+  }
   // Does a bounded piece of work, which is complete on return. `worker` is less than the device's
   // parallelism, and concurrent calls into a GPU have different ones.
   virtual absl::Status RunTile(const Band& band, int pass, int64_t tile, int worker) = 0;
@@ -95,6 +104,13 @@ class Runner {
                                        int64_t count, int worker) = 0;
   // The computed, non-empty buffer of an output with Delivery::kKeep, after the last stage.
   virtual absl::StatusOr<TensorHandle> Keep(const Plan::Output& output) = 0;
+};
+
+// One job's part in a JointPass.
+struct JobPass {
+  Runner* runner = nullptr;
+  Band band;
+  int pass = 0;
 };
 
 // Thread-safe.
@@ -121,6 +137,10 @@ class Device {
     double one_thread_seconds = std::numeric_limits<double>::infinity();
     // The most tiles that can run at once. Any more workers would only spin.
     int max_workers = std::numeric_limits<int>::max();
+    // Set if the job would gain from running in a cohort: the largest resident weight that it could
+    // share, and the most rows that it multiplies by any.
+    const Storage* shared_weight = nullptr;
+    int64_t shared_rows = 0;
   };
 
   virtual ~Device() = default;
@@ -151,6 +171,10 @@ class Device {
   }
   // May block, to compile or to move arguments. `job` outlives the runner.
   virtual absl::StatusOr<std::unique_ptr<Runner>> Prepare(const Job& job) = 0;
+  // For two or more passes of this device's runners whose Sharing has one weight. It is quick, and
+  // leaves the work to the tiles. No other call for those bands runs until the result is destroyed.
+  // Null if each should run alone after all.
+  virtual std::unique_ptr<JointPass> Join(std::span<const JobPass> /*members*/) { return nullptr; }
 };
 
 // For a cache whose plans may run on any of `devices`, which outlive it.

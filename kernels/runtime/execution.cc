@@ -10,6 +10,7 @@
 #include "kernels/base/mutex.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/runtime/outbox.h"
+#include "kernels/tensor/memory.h"
 
 namespace halfpipe {
 
@@ -41,17 +42,17 @@ class Execution::State {
     if (phase_ == Phase::kFinished) return TileResult::kFinished;
     if (!HasWork()) {
       starved_ = true;
-      return running_ > 0 ? TileResult::kWaitingForTiles : TileResult::kWaitingForCaller;
+      return running_ > 0 || OldestStopped() != nullptr ? TileResult::kWaitingForTiles
+                                                        : TileResult::kWaitingForCaller;
     }
     DoWork(worker);
     const TileResult result = phase_ == Phase::kFinished ? TileResult::kFinished : TileResult::kRan;
-    const News news = TakeNews();
-    lock.Unlock();
-    Announce(news);
+    Publish(lock);
     return result;
   }
 
-  bool worth_a_turn() const { return worth_a_turn_.load(std::memory_order_relaxed); }
+  Activity activity() const { return activity_; }
+  bool has_failed() const { return has_failed_.load(std::memory_order_relaxed); }
 
   void InputArrived(int argument, int64_t elements) {
     MutexLock lock(mutex_);
@@ -59,18 +60,14 @@ class Execution::State {
     if (found == arrivals_.end()) return;
     found->second.arrived = std::max(found->second.arrived, elements);
     if (elements >= plan_.buffers[argument].elements) arrivals_.erase(found);
-    const News news = TakeNews();
-    lock.Unlock();
-    Announce(news);
+    Publish(lock);
   }
 
   std::optional<Piece> TakePiece() {
     MutexLock lock(mutex_);
     std::optional<Piece> piece = outbox_.Take();
     reader_waits_ = !piece;
-    const News news = TakeNews();
-    lock.Unlock();
-    Announce(news);
+    Publish(lock);
     return piece;
   }
 
@@ -78,9 +75,7 @@ class Execution::State {
     MutexLock lock(mutex_);
     if (phase_ == Phase::kFinished) return;
     status_.Update(reason);
-    const News news = TakeNews();
-    lock.Unlock();
-    Announce(news);
+    Publish(lock);
   }
 
   absl::Status status() {
@@ -89,6 +84,59 @@ class Execution::State {
   }
 
   TensorHandle result(int output) const { return results_[output]; }
+
+  bool Watch() {
+    const MutexLock lock(mutex_);
+    starved_ |= activity() == Activity::kBusy;
+    return activity() != Activity::kBusy;
+  }
+
+  void StartStopping() {
+    const MutexLock lock(mutex_);
+    stopping_ = true;
+  }
+
+  void EndStopping() {
+    MutexLock lock(mutex_);
+    stopping_ = false;
+    for (Slot& slot : slots_) {
+      if (slot.sharing && status_.ok()) OfferTiles(slot);
+    }
+    Publish(lock);
+  }
+
+  std::optional<Stop> stop() {
+    const MutexLock lock(mutex_);
+    if (activity() != Activity::kStopped) return std::nullopt;
+    const Slot& slot = *OldestStopped();
+    return Stop{{runner_.get(), slot.band, slot.pass}, *slot.sharing};
+  }
+
+  void AbandonJoint(const Stop& stop) {
+    MutexLock lock(mutex_);
+    --running_;
+    OfferTiles(slots_[stop.pass.band.slot]);
+    Publish(lock);
+  }
+
+  bool BeginJoint(const Stop& stop) {
+    const MutexLock lock(mutex_);
+    if (!status_.ok()) return false;
+    slots_[stop.pass.band.slot].sharing.reset();
+    ++running_;
+    activity_ = CurrentActivity();
+    return true;
+  }
+
+  void EndJoint(const Stop& stop, const absl::Status& status) {
+    MutexLock lock(mutex_);
+    --running_;
+    status_.Update(status);
+    Slot& slot = slots_[stop.pass.band.slot];
+    slot.pass += stop.sharing.passes;
+    slot.is_between_passes = true;
+    Publish(lock);
+  }
 
  private:
   // An error or a cancel leads from either of the first two straight to the last.
@@ -103,12 +151,16 @@ class Execution::State {
     Band band;
     Outbox::ParcelId parcel = 0;
     int pass = 0;
-    // Counts of the tiles of this pass. All three are zero while BeginBand() or Fetch() runs.
+    // Set while the band is stopped before `pass`.
+    std::optional<Sharing> sharing;
+    // A joint pass has ended, and no worker has gone on from there yet.
+    bool is_between_passes = false;
+    // Counts of the tiles of this pass. All three are zero unless its tiles are on offer.
     int64_t tiles = 0;
     int64_t started = 0;
     int64_t ended = 0;
 
-    bool has_tile() const { return started < tiles; }
+    bool has_work() const { return started < tiles || is_between_passes; }
   };
   // Counts the elements of an argument that is still being received.
   struct Arrival {
@@ -121,9 +173,35 @@ class Execution::State {
     bool piece_ready = false;
   };
 
+  const Slot* OldestStopped() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    const Slot* oldest = nullptr;
+    for (const Slot& slot : slots_) {
+      if (slot.sharing && (oldest == nullptr || slot.band.begin < oldest->band.begin))
+        oldest = &slot;
+    }
+    return oldest;
+  }
+
+  Activity CurrentActivity() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    if (phase_ == Phase::kFinished) return Activity::kFinished;
+    if (HasWork()) return Activity::kHasWork;
+    if (running_ > 0) return Activity::kBusy;
+    return OldestStopped() != nullptr ? Activity::kStopped : Activity::kWaitingForCaller;
+  }
+
+  // Ends a change of state.
+  void Publish(MutexLock& lock) ABSL_NO_THREAD_SAFETY_ANALYSIS {
+    const News news = TakeNews();
+    lock.Unlock();
+    Announce(news);
+  }
+
   News TakeNews() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    const bool has_work = phase_ == Phase::kFinished || HasWork();
-    worth_a_turn_.store(has_work, std::memory_order_relaxed);
+    const Activity activity = CurrentActivity();
+    // Idle workers spin on this, so a needless store would cost each of them a cache miss.
+    if (activity != this->activity()) activity_ = activity;
+    if (!status_.ok()) has_failed_.store(true, std::memory_order_relaxed);
+    const bool has_work = activity == Activity::kHasWork || activity == Activity::kFinished;
     return {.runnable = has_work && std::exchange(starved_, false),
             .piece_ready = outbox_.has_piece() && std::exchange(reader_waits_, false)};
   }
@@ -151,7 +229,7 @@ class Execution::State {
 
   bool HasWork() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (!status_.ok()) return running_ == 0;
-    return CanAdvance() || CanStartBand() || std::ranges::any_of(slots_, &Slot::has_tile);
+    return CanAdvance() || CanStartBand() || std::ranges::any_of(slots_, &Slot::has_work);
   }
 
   // For cache locality, a worker prefers the band that it last started. Failing that it starts a
@@ -163,15 +241,15 @@ class Execution::State {
     } else if (CanAdvance()) {
       Advance(worker);
     } else if (const size_t own = last_slot_[worker];
-               own < slots_.size() && slots_[own].has_tile()) {
-      RunTileOf(slots_[own], worker);
+               own < slots_.size() && slots_[own].has_work()) {
+      WorkOn(slots_[own], worker);
     } else if (CanStartBand()) {
       StartBand(worker);
     } else {
       const auto age = [](const Slot& slot) {
-        return std::pair(!slot.has_tile(), slot.band.begin);
+        return std::pair(!slot.has_work(), slot.band.begin);
       };
-      RunTileOf(*std::ranges::min_element(slots_, {}, age), worker);
+      WorkOn(*std::ranges::min_element(slots_, {}, age), worker);
     }
   }
 
@@ -264,22 +342,58 @@ class Execution::State {
     ++bands_in_flight_;
     SetNextRow(slot.band.end);
     if (!Unlocked([&] { return runner_->BeginBand(slot.band); })) return;
-    slot.tiles = runner_->TileCount(slot.band, 0);
-    RunTileOf(slot, worker);
+    GoOn(slot, worker);
+    if (status_.ok() && slot.started < slot.tiles) WorkOn(slot, worker);
   }
 
   // The band and the pass of `slot` do not change while one of its tiles runs.
-  void RunTileOf(Slot& slot, int worker) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    HP_DCHECK(slot.has_tile());
-    const int64_t tile = slot.started++;
-    if (!Unlocked([&] { return runner_->RunTile(slot.band, slot.pass, tile, worker); })) return;
-    if (++slot.ended < slot.tiles) return;
-    slot.tiles = slot.started = slot.ended = 0;
-    if (++slot.pass < banding_.passes) {
-      slot.tiles = runner_->TileCount(slot.band, slot.pass);
-      HP_DCHECK(slot.tiles > 0);
-      return;
+  void WorkOn(Slot& slot, int worker) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    HP_DCHECK(slot.has_work());
+    if (!std::exchange(slot.is_between_passes, false)) {
+      const int64_t tile = slot.started++;
+      if (!Unlocked([&] { return runner_->RunTile(slot.band, slot.pass, tile, worker); })) return;
+      if (++slot.ended < slot.tiles) return;
+      slot.tiles = slot.started = slot.ended = 0;
+      ++slot.pass;
     }
+    GoOn(slot, worker);
+  }
+
+  // Takes a band on from the start of `slot.pass`: through brief passes, which are not worth
+  // offering to other workers, and then to the next pass's tiles, a stop, or the band's end.
+  void GoOn(Slot& slot, int worker) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    constexpr int kMostBriefPasses = 32;
+    const bool stopping = stopping_;
+    const int end = std::min(banding_.passes, slot.pass + kMostBriefPasses);
+    const auto runs_here = [&](int pass) {
+      return pass < end && runner_->IsBrief(slot.band, pass) &&
+             !(stopping && runner_->SharingOf(slot.band, pass));
+    };
+    if (int pass = slot.pass; runs_here(pass)) {
+      const auto run = [&]() -> absl::Status {
+        do {
+          const int64_t tiles = runner_->TileCount(slot.band, pass);
+          for (int64_t tile = 0; tile < tiles; ++tile) {
+            HP_RETURN_IF_ERROR(runner_->RunTile(slot.band, pass, tile, worker));
+          }
+        } while (runs_here(++pass));
+        return absl::OkStatus();
+      };
+      if (!Unlocked(run)) return;
+      slot.pass = pass;
+    }
+    if (slot.pass == banding_.passes) return EndBand(slot, worker);
+    if (stopping_) slot.sharing = runner_->SharingOf(slot.band, slot.pass);
+    if (!slot.sharing) OfferTiles(slot);
+  }
+
+  void OfferTiles(Slot& slot) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    slot.sharing.reset();
+    slot.tiles = runner_->TileCount(slot.band, slot.pass);
+    HP_DCHECK(slot.tiles > 0);
+  }
+
+  void EndBand(Slot& slot, int worker) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (stage_streams_) {
       std::vector<Piece> pieces;
       if (!Unlocked([&] { return Fetch(slot.band, /*in_order=*/true, worker, pieces); })) return;
@@ -351,9 +465,12 @@ class Execution::State {
   // These two change only in Advance() and Close(), when no other call into the device is running.
   std::unique_ptr<Runner> runner_;
   std::vector<TensorHandle> results_;
-  std::atomic<bool> worth_a_turn_ = true;
+  // They change under the lock. Spinning workers read them, so they have their own cache line.
+  alignas(kCacheLineBytes) std::atomic<Activity> activity_ = Activity::kHasWork;
+  std::atomic<bool> has_failed_ = false;
 
-  Mutex mutex_;
+  alignas(kCacheLineBytes) Mutex mutex_{Mutex::Waiting::kSpinFirst};
+  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   Phase phase_ ABSL_GUARDED_BY(mutex_) = Phase::kPreparing;
   absl::Status status_ ABSL_GUARDED_BY(mutex_);
   int running_ ABSL_GUARDED_BY(mutex_) = 0;  // calls into the device
@@ -379,7 +496,10 @@ Execution::Execution(Device& device, Job job, Events events)
 Execution::~Execution() = default;
 
 TileResult Execution::RunTile(int worker) { return state_->RunTile(worker); }
-bool Execution::worth_a_turn() const { return state_->worth_a_turn(); }
+bool Execution::worth_a_turn() const {
+  const Activity now = activity();
+  return now == Activity::kHasWork || now == Activity::kFinished;
+}
 void Execution::InputArrived(int argument, int64_t elements) {
   state_->InputArrived(argument, elements);
 }
@@ -387,5 +507,17 @@ std::optional<Piece> Execution::TakePiece() { return state_->TakePiece(); }
 void Execution::Cancel(const absl::Status& reason) { state_->Cancel(reason); }
 absl::Status Execution::status() const { return state_->status(); }
 TensorHandle Execution::result(int output) const { return state_->result(output); }
+
+Execution::Activity Execution::activity() const { return state_->activity(); }
+bool Execution::Watch() { return state_->Watch(); }
+void Execution::StartStopping() { state_->StartStopping(); }
+std::optional<Execution::Stop> Execution::stop() const { return state_->stop(); }
+void Execution::EndStopping() { state_->EndStopping(); }
+bool Execution::BeginJoint(const Stop& stop) { return state_->BeginJoint(stop); }
+void Execution::EndJoint(const Stop& stop, const absl::Status& status) {
+  state_->EndJoint(stop, status);
+}
+void Execution::AbandonJoint(const Stop& stop) { state_->AbandonJoint(stop); }
+bool Execution::has_failed() const { return state_->has_failed(); }
 
 }  // namespace halfpipe

@@ -67,6 +67,19 @@ class JobProgress {
 // so no worker ever waits for the network.
 class Execution final : public JobProgress {
  public:
+  enum class Activity : uint8_t {
+    kHasWork,
+    kBusy,     // it has no work until its running tiles end
+    kStopped,  // it has no work until its cohort deals with stop()
+    kWaitingForCaller,
+    kFinished,
+  };
+  // A band that waits before a pass that it could share.
+  struct Stop {
+    JobPass pass;
+    Sharing sharing;
+  };
+
   // Cheap: the device prepares the job in the first tile. `device` outlives the execution.
   Execution(Device& device, Job job, Events events);
   ~Execution() override;
@@ -78,6 +91,23 @@ class Execution final : public JobProgress {
   void Cancel(const absl::Status& reason) override;
   absl::Status status() const override;
   TensorHandle result(int output) const override;
+
+  // The rest is for a Cohort. The first five fire no event, and the first two take no lock.
+  Activity activity() const;
+  bool has_failed() const;
+  // Returns false if the job is busy, and then the `runnable` event fires when it has work again.
+  bool Watch();
+  // Until EndStopping(), bands stop before passes that they could share.
+  void StartStopping();
+  // The oldest stopped band, if the activity is kStopped.
+  std::optional<Stop> stop() const;
+  void EndStopping();
+  // The job counts as running from BeginJoint() to one of the other two. EndJoint() moves the band
+  // past the shared passes, and AbandonJoint() lets it run them by itself. BeginJoint() returns
+  // false, and does nothing, if the job has been cancelled since stop().
+  bool BeginJoint(const Stop& stop);
+  void EndJoint(const Stop& stop, const absl::Status& status);
+  void AbandonJoint(const Stop& stop);
 
  private:
   class State;

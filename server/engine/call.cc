@@ -173,7 +173,7 @@ absl::Status Call::Admit(std::shared_ptr<BoundRequest> bound) {
 absl::Status Call::Launch(BoundRequest& bound, const Dispatcher::Placement& placement) {
   device_queue_ = placement.device_queue;
   const auto task = std::make_shared<JobTask>(
-      device_queue_->device, device_queue_->pool, placement.coalescer, bound.job(),
+      placement, bound.job(),
       JobTask::Events{[observer = observer_] { observer->OnPieceReady(); },
                       [self = shared_from_this(), &bound](JobTask& finished) {
                         self->ReportIfError(self->AfterJob(bound, finished));
@@ -194,9 +194,7 @@ absl::Status Call::Launch(BoundRequest& bound, const Dispatcher::Placement& plac
                       .deadline = caller_.deadline,
                       .max_workers = placement.estimate.max_workers,
                       .admitted = std::exchange(is_admitted_, true)};
-  // A coalesced job may run other calls' rows too, so its estimate cannot show that it is brief.
-  if (placement.coalescer != nullptr) return device_queue_->pool.Submit(task, ticket);
-  return device_queue_->pool.RunOrSubmit(task, ticket, placement.estimate.one_thread_seconds);
+  return JobTask::Start(task, ticket);
 }
 
 absl::Status Call::AfterJob(BoundRequest& bound, JobTask& job) {

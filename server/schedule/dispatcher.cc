@@ -11,11 +11,12 @@ namespace halfpipe {
 
 Dispatcher::DeviceQueue::DeviceQueue(Device& device, int max_queue)
     : device(device),
+      batcher(device),
       pool(absl::StrCat("hp-", device.description().name), device.description().parallelism,
            max_queue) {}
 
 Dispatcher::Dispatcher(std::span<const std::unique_ptr<Device>> devices, const Options& options)
-    : options_(options), coalescer_(*devices.front()) {
+    : options_(options) {
   for (const std::unique_ptr<Device>& device : devices) {
     device_queues_.emplace_back(*device, options.max_queue);
   }
@@ -62,11 +63,7 @@ absl::StatusOr<Dispatcher::Placement> Dispatcher::Place(const Job& job, double d
   double best_finish = kNever;
   for (DeviceQueue& device_queue : device_queues_) {
     if (!Allows(wanted, device_queue) || !device_queue.device.health().ok()) continue;
-    Placement placement{&device_queue, device_queue.device.EstimateJob(job)};
-    if (&device_queue == &cpu() && Coalescer::Suits(job, placement.estimate)) {
-      placement.coalescer = &coalescer_;
-      placement.estimate.host_bytes += Coalescer::ExtraBytes(job);
-    }
+    const Placement placement{&device_queue, device_queue.device.EstimateJob(job)};
     const double seconds = placement.estimate.seconds;
     if (device_queues_.size() == 1) return placement;
     double finish = seconds + device_queue.pool.ExpectedWait({caller.client, seconds});

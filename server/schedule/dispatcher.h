@@ -8,8 +8,8 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "kernels/runtime/device.h"
+#include "server/schedule/batcher.h"
 #include "server/schedule/caller.h"
-#include "server/schedule/coalescer.h"
 #include "server/schedule/worker_pool.h"
 
 namespace halfpipe {
@@ -26,12 +26,12 @@ class Dispatcher {
     DeviceQueue(Device& device, int max_queue);
 
     Device& device;
+    Batcher batcher;
     WorkerPool pool;
   };
   struct Placement {
     DeviceQueue* device_queue = nullptr;
     Device::Estimate estimate;
-    Coalescer* coalescer = nullptr;  // set if the job should be coalesced with others like it
   };
 
   // The CPU is the first of `devices`, which outlive this.
@@ -53,7 +53,6 @@ class Dispatcher {
   absl::Status NoDeviceError(absl::string_view wanted) const;
 
   const Options options_;
-  Coalescer coalescer_;  // CPU only: there a row's bits do not depend on the other rows
   std::deque<DeviceQueue> device_queues_;
 };
 

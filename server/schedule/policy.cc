@@ -192,7 +192,7 @@ void Policy::Charge(Client& client, const Turn& turn, double seconds) {
 void Policy::Calibrate(const Task& task) {
   constexpr double kWeight = 0.1;
   constexpr double kMostError = 8;
-  if (task.work <= 0 || task.served < kQuantum) return;
+  if (task.work <= 0 || task.served < kQuantum || task.ticket.works_for_others) return;
   // A task that was cut short gives only a lower bound, which counts if it is above the expected
   // time. Otherwise estimates that are far too low would never be corrected, because every admitted
   // task would be cut short by its deadline.

@@ -31,6 +31,8 @@ struct Ticket {
   int max_workers = std::numeric_limits<int>::max();
   // It continues a call that was already admitted, so it is never refused.
   bool admitted = false;
+  // Its turns go to a whole cohort, so their length says nothing about its estimate.
+  bool works_for_others = false;
 };
 
 class Policy {

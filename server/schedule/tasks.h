@@ -8,7 +8,7 @@
 #include "absl/status/status.h"
 #include "kernels/base/mutex.h"
 #include "kernels/runtime/execution.h"
-#include "server/schedule/coalescer.h"
+#include "server/schedule/dispatcher.h"
 #include "server/schedule/worker_pool.h"
 
 namespace halfpipe {
@@ -21,22 +21,29 @@ class JobTask final : public Task {
     std::function<void(JobTask&)> finished;
   };
 
-  // With a `coalescer`, the job may run as one with others.
-  JobTask(Device& device, WorkerPool& pool, Coalescer* coalescer, Job job, Events events);
+  JobTask(const Dispatcher::Placement& placement, Job job, Events events);
+
+  // Gives the task to its device's workers, or runs it at once if it is very brief. It fails as
+  // WorkerPool::Submit() does.
+  static absl::Status Start(const std::shared_ptr<JobTask>& task, Ticket ticket);
 
   TileResult RunTile(int worker) override;
   bool worth_a_turn() const override { return execution_->worth_a_turn(); }
+  double wake_time() const override { return batched_ ? batched_->wake_time() : kNever; }
   void Cancel(absl::Status reason) override { execution_->Cancel(reason); }
   void OnFinished() override { finished_(*this); }
 
   JobProgress& execution() { return *execution_; }
   // When its first tile began, or 0.
-  double start_time() const { return start_time_; }
+  double start_time() const { return batched_ ? batched_->start_time() : start_time_.load(); }
 
  private:
+  WorkerPool& pool_;
+  const double one_thread_seconds_;
   std::function<void(JobTask&)> finished_;
   std::atomic<double> start_time_ = 0;
   std::shared_ptr<JobProgress> execution_;
+  BatchedJob* batched_ = nullptr;  // `execution_`, if the job may run in a cohort
 };
 
 // Work for one worker at a time, which ends by calling `finished` with its status.

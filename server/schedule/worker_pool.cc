@@ -16,14 +16,9 @@ namespace {
 // task. Waking a thread takes tens of microseconds, which a model would pay at each of its steps.
 constexpr double kSpinForTiles = 500e-6;
 constexpr double kSpinForTasks = 50e-6;
-
-void Pause() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
-#endif
-}
+// It waits this long for tiles even if another task has work. That is often just another member of
+// the same cohort, and switching costs about as much.
+constexpr double kSpinBeforeSwitching = 30e-6;
 
 // Returns whether `done` came true. Yields the core regularly, as gRPC's threads may need it.
 template <typename Condition>
@@ -33,11 +28,16 @@ bool SpinUntil(const Condition& done, double seconds) {
   do {
     for (int i = 0; i < kPausesPerYield; ++i) {
       if (done()) return true;
-      Pause();
+      CpuRelax();
     }
     std::this_thread::yield();
   } while (Now() < end);
   return false;
+}
+
+std::chrono::steady_clock::time_point TimePointAt(double time) {
+  using Clock = std::chrono::steady_clock;
+  return Clock::time_point(std::chrono::ceil<Clock::duration>(std::chrono::duration<double>(time)));
 }
 
 }  // namespace
@@ -102,9 +102,22 @@ void WorkerPool::Wake(Task& task) {
   ++task.wakes_;
   if (!task.parked_) return;
   mutex_.Lock();
+  Unpark(task);
+  RecruitAndUnlock(/*is_new=*/false);
+}
+
+void WorkerPool::Unpark(Task& task) {
   task.parked_ = false;
   policy_.Wake(IdOf(task));
-  RecruitAndUnlock(/*is_new=*/false);
+}
+
+void WorkerPool::RingAlarms(double now) {
+  while (!alarms_.empty() && alarms_.begin()->first <= now) {
+    const auto task = tasks_.find(alarms_.extract(alarms_.begin()).mapped());
+    if (task == tasks_.end()) continue;
+    ++task->second->wakes_;
+    Unpark(*task->second);
+  }
 }
 
 void WorkerPool::Expedite(Task& task) {
@@ -151,6 +164,7 @@ void WorkerPool::Work(int worker) {
   bool just_worked = false;
   while (!is_drained()) {
     const double now = Now();
+    RingAlarms(now);
     const std::optional<Policy::Turn> turn = policy_.BeginTurn(now);
     if (turn) {
       TakeTurn(*turn, now, worker);
@@ -174,7 +188,13 @@ void WorkerPool::WaitForWork(bool spin) {
     return;
   }
   ++sleepers_;
-  while (wakes_under_way_ == 0 && !is_drained()) wake_.Wait(mutex_);
+  while (wakes_under_way_ == 0 && !is_drained()) {
+    if (alarms_.empty()) {
+      wake_.Wait(mutex_);
+    } else if (!wake_.WaitUntil(mutex_, TimePointAt(alarms_.begin()->first))) {
+      break;
+    }
+  }
   --sleepers_;
   if (wakes_under_way_ > 0) --wakes_under_way_;
   HP_DCHECK(wakes_under_way_ <= sleepers_);
@@ -195,6 +215,9 @@ void WorkerPool::TakeTurn(const Policy::Turn& turn, double start, int worker) {
   if (task->parked_ && task->wakes_ != end.wakes) {
     task->parked_ = false;
     end.outcome = Policy::Outcome::kYielded;
+  }
+  if (const double time = task->wake_time(); task->parked_ && time != kNever) {
+    alarms_.emplace(time, turn.task);
   }
   if (!policy_.EndTurn(turn, end.outcome, seconds)) {
     task.reset();
@@ -218,6 +241,7 @@ WorkerPool::TurnEnd WorkerPool::RunTiles(Task& task, double start, int worker) {
       case TileResult::kWaitingForCaller:
         return {Policy::Outcome::kParked, wakes};
       case TileResult::kWaitingForTiles:
+        if (SpinUntil([&] { return task.worth_a_turn(); }, kSpinBeforeSwitching)) break;
         SpinUntil([&] { return task.worth_a_turn() || wanted_elsewhere(); }, kSpinForTiles);
         if (!task.worth_a_turn()) return {Policy::Outcome::kParked, wakes};
         break;

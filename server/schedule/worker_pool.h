@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <string>
 #include <thread>
@@ -27,6 +28,8 @@ class Task {
   virtual TileResult RunTile(int worker) = 0;
   virtual bool worth_a_turn() const { return true; }
   virtual void Cancel(absl::Status reason) = 0;
+  // When a task that parks is woken, if nothing wakes it sooner.
+  virtual double wake_time() const { return kNever; }
   // Called once, with no lock held, by the first worker that sees kFinished.
   virtual void OnFinished() = 0;
 
@@ -78,6 +81,8 @@ class WorkerPool {
   }
 
   void Work(int worker);
+  void Unpark(Task& task) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void RingAlarms(double now) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // These two release the lock while they wait or work.
   void WaitForWork(bool spin) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void TakeTurn(const Policy::Turn& turn, double start, int worker)
@@ -87,10 +92,12 @@ class WorkerPool {
   // busy one to end its turn early.
   void RecruitAndUnlock(bool is_new) ABSL_UNLOCK_FUNCTION(mutex_);
 
-  mutable Mutex mutex_;
+  mutable Mutex mutex_{Mutex::Waiting::kSpinFirst};
   CondVar wake_;
   Policy policy_ ABSL_GUARDED_BY(mutex_);
   std::unordered_map<Policy::TaskId, std::shared_ptr<Task>> tasks_ ABSL_GUARDED_BY(mutex_);
+  // The wake times of tasks that parked. A task may have been woken since, or have ended.
+  std::multimap<double, Policy::TaskId> alarms_ ABSL_GUARDED_BY(mutex_);
   int sleepers_ ABSL_GUARDED_BY(mutex_) = 0;
   // Sleepers that have been notified but have not woken yet.
   int wakes_under_way_ ABSL_GUARDED_BY(mutex_) = 0;

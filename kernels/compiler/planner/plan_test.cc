@@ -12,7 +12,6 @@
 #include "kernels/compiler/plan/box.h"
 #include "kernels/compiler/plan/describe.h"
 #include "kernels/compiler/planner/make_plan.h"
-#include "kernels/compiler/planner/stack.h"
 #include "kernels/compiler/testing/fake_residents.h"
 
 namespace halfpipe {
@@ -171,16 +170,6 @@ TEST(Plan, BoxesCoverARangeOfRowsInOrder) {
       ASSERT_EQ(next, 2 * end);
     }
   }
-}
-
-TEST(Plan, StackedCallsAreRowsOfOneProduct) {
-  const Plan plan = PlanOf("y = row @ w.T + b");
-  std::vector<bool> shared;
-  shared.reserve(plan.bindings.size());
-  for (const Binding& binding : plan.bindings) shared.push_back(binding.name != "row");
-  const Plan stacked = StackPlan(plan, shared, 5);
-  EXPECT_THAT(stacked.own_steps.at(0).shape, ElementsAre(5, 64));
-  EXPECT_THAT(stacked.outputs[0].type.shape, ElementsAre(5, 1, 64));
 }
 
 }  // namespace

@@ -4,10 +4,12 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
+#include "kernels/base/check.h"
 #include "kernels/compiler/plan/plan.h"
 #include "kernels/cpu/common/grid.h"
 #include "kernels/cpu/common/strip.h"
@@ -19,10 +21,9 @@ namespace halfpipe::cpu {
 // since it may serve several steps that differ only in their buffers.
 class BandMemory {
  public:
-  virtual Region RegionOf(int access) const = 0;
+  virtual ~BandMemory() = default;
 
- protected:
-  ~BandMemory() = default;
+  virtual Region RegionOf(int access) const = 0;
 };
 
 // Receives a block of a value that a tape returns instead of storing. `result` is an index into
@@ -44,6 +45,8 @@ struct Share {
   int64_t rows() const { return end - begin; }
 };
 
+class Operand;
+
 // A share goes through the kernel's passes in order, and the tiles of one pass may run in parallel.
 // How a share is cut into tiles never changes a result. Immutable; the plan must outlive it.
 class Kernel {
@@ -60,6 +63,16 @@ class Kernel {
     double seconds = 0;
   };
 
+  // What a joint pass needs in order to multiply in a kernel's stead.
+  struct Multiplication {
+    const Operand* left = nullptr;
+    const Operand* right = nullptr;
+    // The passes that it then replaces.
+    int first_pass = 0;
+    int passes = 1;
+    double epilogue_seconds = 0;  // for each element
+  };
+
   virtual ~Kernel() = default;
 
   virtual Needs needs() const = 0;
@@ -69,6 +82,14 @@ class Kernel {
   virtual int64_t footprint_bytes() const = 0;
   virtual int64_t TileCount(const Share& share, int pass) const = 0;
   virtual absl::Status RunTile(const Share& share, int pass, int64_t tile) const = 0;
+
+  // These two are for steps that have a product.
+  virtual std::optional<Multiplication> multiplication() const { return std::nullopt; }
+  // Runs the epilogue on sums that are laid out as Strategy::Multiply() returns them.
+  virtual absl::Status TakeSums(const Share& /*share*/, const Rect& /*area*/,
+                                const Strip& /*sums*/) const {
+    HP_UNREACHABLE();
+  }
 };
 
 // What every kernel is made from, besides the parameters of its kind of step.

@@ -32,6 +32,8 @@ class Operand {
   Operand(const LoopNest& nest, std::span<const Walk> walks, const ProductStep::Factor& factor,
           Side side);
 
+  // The rows of one matrix of the batch.
+  int64_t matrix_rows() const { return nest_.shape[m_axis()]; }
   bool has_seams() const { return factor_.size() > 1; }
   // Whether the seams cut each matrix, instead of running between matrices.
   bool has_inner_seams() const { return has_seams() && seam_axis_ >= m_axis(); }
@@ -40,7 +42,7 @@ class Operand {
   Block LargestPart() const;
   // Starts at depth `k` of the line that the corner of `area`, a part of the result, is made from.
   Block At(const BandMemory& memory, const Rect& area, int64_t k = 0) const;
-  // Copies the lines of `area`, which has all the rows of one matrix, and those of the next
+  // Copies the lines of `area`, which lies in one matrix, and the same lines of the next
   // `count` - 1 matrices, to dense f32 at `to`.
   Block Join(const BandMemory& memory, const Rect& area, int64_t count, float* to) const;
 

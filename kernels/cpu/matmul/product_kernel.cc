@@ -111,6 +111,14 @@ class ProductKernel final : public Kernel {
     return absl::OkStatus();
   }
 
+  std::optional<Multiplication> multiplication() const override {
+    return Multiplication{&left_, &right_, 0, needs().passes, SecondsPerElement(program_)};
+  }
+
+  absl::Status TakeSums(const Share& share, const Rect& area, const Strip& sums) const override {
+    return RunTape(program_, share, area, {&sums, 1});
+  }
+
  private:
   // The size of one matrix of the batch.
   int64_t rows() const { return shape_.first.rows; }
@@ -196,7 +204,7 @@ class ProductKernel final : public Kernel {
   absl::Status Multiply(const Share& share, Rect area, const Batch& batch) const {
     if (batch.first.depth < step_.depth) {
       HP_ASSIGN_OR_RETURN(const Strip sums, MultiplyAcrossSeams(share, area, 0, step_.depth));
-      return RunEpilogue(share, area, sums);
+      return TakeSums(share, area, sums);
     }
     for (int64_t done = 0; done < batch.count; area.row += area.rows) {
       Batch next{batch[done], batch.count - done, batch.a_stride, batch.b_stride};
@@ -208,7 +216,7 @@ class ProductKernel final : public Kernel {
         output = plain_store_->StripAt(share.memory->RegionOf(plain_store_->index), area);
       }
       HP_ASSIGN_OR_RETURN(const Strip sums, strategy.Multiply(next, output));
-      if (sums.data != output.data) HP_RETURN_IF_ERROR(RunEpilogue(share, area, sums));
+      if (sums.data != output.data) HP_RETURN_IF_ERROR(TakeSums(share, area, sums));
     }
     return absl::OkStatus();
   }
@@ -260,11 +268,7 @@ class ProductKernel final : public Kernel {
             area.columns);
       }
     }
-    return RunEpilogue(share, area, totals);
-  }
-
-  absl::Status RunEpilogue(const Share& share, const Rect& area, const Strip& sums) const {
-    return RunTape(program_, share, area, {&sums, 1});
+    return TakeSums(share, area, totals);
   }
 
   // If the tape only stores the f32 sums in contiguous rows, returns that store's walk, and

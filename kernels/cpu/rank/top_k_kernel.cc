@@ -41,20 +41,39 @@ class TopKKernel final : public Kernel {
   }
 
   absl::Status RunTile(const Share& share, int pass, int64_t tile) const override {
-    Share ranked = share;
-    ranked.workspace += share.rows() * scoring_row_bytes_;
-    if (!IsScoring(pass)) return ranking_->RunTile(ranked, RankingPass(pass), tile);
+    if (!IsScoring(pass)) return ranking_->RunTile(ForRanking(share), RankingPass(pass), tile);
+    return Score(share,
+                 [&](const Share& scored) { return scoring_->RunTile(scored, pass - 1, tile); });
+  }
 
+  std::optional<Multiplication> multiplication() const override {
+    std::optional<Multiplication> multiplication = scoring_->multiplication();
+    if (multiplication) ++multiplication->first_pass;
+    return multiplication;
+  }
+
+  absl::Status TakeSums(const Share& share, const Rect& area, const Strip& sums) const override {
+    return Score(share,
+                 [&](const Share& scored) { return scoring_->TakeSums(scored, area, sums); });
+  }
+
+ private:
+  Share ForRanking(Share share) const {
+    share.workspace += share.rows() * scoring_row_bytes_;
+    return share;
+  }
+
+  // Calls `score` with a share whose yields go to the ranking.
+  absl::Status Score(Share share, absl::FunctionRef<absl::Status(const Share&)> score) const {
+    const Share ranked = ForRanking(share);
     const auto offer = [&](const Rect& block, int /*result*/, Strip scores) {
       ranking_->Offer(ranked, block, scores);
     };
     const ResultSink sink = offer;
-    Share scored = share;
-    scored.yields = &sink;
-    return scoring_->RunTile(scored, pass - 1, tile);
+    share.yields = &sink;
+    return score(share);
   }
 
- private:
   bool IsScoring(int pass) const { return pass >= 1 && pass <= scoring_passes_; }
   int RankingPass(int pass) const { return pass == 0 ? 0 : pass - scoring_passes_; }
 

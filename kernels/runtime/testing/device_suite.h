@@ -22,6 +22,9 @@ struct DeviceUnderTest {
   int random_programs = 100;
   // Whether `attention` may round its weights to the values' type, as the language allows.
   bool rounds_attention_weights = false;
+  // Whether a row has the same bits in a cohort as alone. If not, the tests use exact sums.
+  bool keeps_bits_in_company = false;
+  bool shares_weights = keeps_bits_in_company;
 
   friend std::ostream& operator<<(std::ostream& out, const DeviceUnderTest& device) {
     return out << device.name;

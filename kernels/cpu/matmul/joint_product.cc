@@ -1,0 +1,170 @@
+// The members' rows are stacked into the left operand, and the weight is the right one, on
+// whichever side each member has it. A tile multiplies, and then runs each member's epilogue on its
+// sums.
+#include "kernels/cpu/matmul/joint_product.h"
+
+#include <algorithm>
+#include <atomic>
+#include <utility>
+
+#include "kernels/base/mutex.h"
+#include "kernels/base/status_macros.h"
+#include "kernels/cpu/common/scratch.h"
+#include "kernels/cpu/matmul/operand.h"
+#include "kernels/cpu/matmul/product_tiles.h"
+#include "kernels/cpu/matmul/strategy.h"
+
+namespace halfpipe::cpu {
+namespace {
+
+bool HasWeightOnLeft(const JointMember& member) {
+  return member.read->side == WeightRead::Side::kLeft;
+}
+
+int64_t RowsOf(const JointMember& member) {
+  return HasWeightOnLeft(member) ? member.read->rows : member.share.rows();
+}
+
+// Writes `count` of a member's rows, from `first` on, as dense f32.
+void CopyRows(const JointMember& member, int64_t first, int64_t count, float* to) {
+  const Kernel::Multiplication product = *member.kernel->multiplication();
+  const int64_t begin = member.share.begin;
+  if (HasWeightOnLeft(member)) {
+    product.right->Join(*member.memory, {begin, 1, first, count}, /*count=*/1, to);
+    return;
+  }
+  const int64_t matrix_rows = product.left->matrix_rows();
+  const int64_t end = begin + first + count;
+  for (Rect area{begin + first, 0, 0, 1}; area.row < end; area.row += area.rows) {
+    area.rows = std::min(end - area.row, matrix_rows - area.row % matrix_rows);
+    product.left->Join(*member.memory, area, /*count=*/1, to);
+    to += area.rows * member.read->weight.depth;
+  }
+}
+
+// `area` counts the member's own rows, and the weight's lines.
+absl::Status HandOver(const JointMember& member, const Rect& area, const Strip& sums) {
+  const int64_t begin = member.share.begin;
+  if (!HasWeightOnLeft(member)) {
+    return member.kernel->TakeSums(member.share,
+                                   {begin + area.row, area.rows, area.column, area.columns}, sums);
+  }
+  thread_local Scratch scratch;
+  HP_ASSIGN_OR_RETURN(float* transposed, scratch.Get<float>(area.rows * area.columns));
+  simd::Prefetcher none;
+  const simd::Matrix matrix =
+      simd::MatrixOfFloats(reinterpret_cast<const float*>(sums.data), sums.pitch / kBytes<float>);
+  simd::WidenMatrix(matrix.Transposed(), area.columns, area.rows, transposed, area.rows, none);
+  return member.kernel->TakeSums(member.share,
+                                 {begin + area.column, area.columns, area.row, area.rows},
+                                 StripOfFloats(transposed, area.rows));
+}
+
+class JointProduct final : public JointPass {
+ public:
+  JointProduct(std::vector<JointMember> members, const Lines& weight, int workers)
+      : members_(std::move(members)),
+        whole_(ProductOf(members_, weight)),
+        strategy_(ChooseStrategy({whole_}, whole_.rows, /*forced=*/"")),
+        tiles_(Cut(workers)),
+        statuses_(members_.size()) {}
+
+  int64_t tile_count() const override { return tiles_.size(); }
+
+  void RunTile(int64_t tile, int /*worker*/) override {
+    const Rect area = tiles_[tile];
+    const absl::StatusOr<Strip> sums = Multiply(area);
+    ForEachMember(area, [&](size_t index, const Rect& own, int64_t row_in_tile) {
+      const absl::Status status =
+          sums.ok() ? HandOver(members_[index], own, {sums->Row(row_in_tile), sums->pitch})
+                    : sums.status();
+      if (status.ok()) return;
+      const MutexLock lock(mutex_);
+      statuses_[index].Update(status);
+    });
+  }
+
+  absl::Status status(int member) const override {
+    const MutexLock lock(mutex_);
+    return statuses_[member];
+  }
+
+ private:
+  // The left operand has no data yet.
+  static Product ProductOf(const std::vector<JointMember>& members, const Lines& weight) {
+    const JointMember& first = members.front();
+    const Kernel::Multiplication product = *first.kernel->multiplication();
+    const Operand& operand = HasWeightOnLeft(first) ? *product.left : *product.right;
+    int64_t rows = 0;
+    for (const JointMember& member : members) rows += RowsOf(member);
+    return {simd::MatrixOfFloats(nullptr, weight.depth),
+            operand.At(*first.memory, {.row = first.share.begin}).matrix.Transposed(), rows,
+            weight.count, weight.depth};
+  }
+
+  ProductTiles Cut(int workers) const {
+    constexpr int64_t kMostStackedFloats = 16 * kMostSharedDepth;
+    double epilogue_seconds = 0;
+    for (const JointMember& member : members_) {
+      epilogue_seconds =
+          std::max(epilogue_seconds, member.kernel->multiplication()->epilogue_seconds);
+    }
+    Tiling tiling = strategy_.TilingFor({whole_});
+    tiling.most_rows = std::min(tiling.most_rows, kMostStackedFloats / whole_.depth);
+    return {{whole_.rows, whole_.columns, whole_.depth, epilogue_seconds, strategy_.costs()},
+            whole_.depth,
+            tiling,
+            {0, whole_.rows, workers}};
+  }
+
+  // Calls `visit` with each member that has rows in `area`: its index, its part of the area with
+  // the rows counted as its own, and where those start in the area.
+  template <typename Visit>
+  void ForEachMember(const Rect& area, Visit visit) const {
+    int64_t start = 0;
+    for (size_t index = 0; index < members_.size(); start += RowsOf(members_[index++])) {
+      const int64_t begin = std::max(start, area.row);
+      const int64_t end = std::min(start + RowsOf(members_[index]), area.row + area.rows);
+      if (begin >= end) continue;
+      visit(index, Rect{begin - start, end - begin, area.column, area.columns}, begin - area.row);
+    }
+  }
+
+  absl::StatusOr<Strip> Multiply(const Rect& area) const {
+    // A worker's next tile usually has the same rows, which it then has stacked already.
+    thread_local Scratch scratch;
+    thread_local std::pair<uint64_t, int64_t> stacked;  // the product's id, and the first row
+    const bool is_stacked = std::exchange(stacked, {}) == std::pair(id_, area.row);
+    HP_ASSIGN_OR_RETURN(float* rows, scratch.Get<float>(area.rows * whole_.depth));
+    if (!is_stacked) {
+      ForEachMember(area, [&](size_t index, const Rect& own, int64_t row_in_tile) {
+        CopyRows(members_[index], own.row, own.rows, rows + row_in_tile * whole_.depth);
+      });
+    }
+    stacked = {id_, area.row};
+    return strategy_.Multiply(
+        {{simd::MatrixOfFloats(rows, whole_.depth), whole_.b.From(0, area.column), area.rows,
+          area.columns, whole_.depth}},
+        {});
+  }
+
+  static inline std::atomic<uint64_t> last_id = 0;
+
+  const uint64_t id_ = ++last_id;
+  const std::vector<JointMember> members_;
+  const Product whole_;
+  const Strategy& strategy_;
+  const ProductTiles tiles_;
+
+  mutable Mutex mutex_;
+  std::vector<absl::Status> statuses_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace
+
+std::unique_ptr<JointPass> MakeJointProduct(std::vector<JointMember> members, const Lines& weight,
+                                            int workers) {
+  return std::make_unique<JointProduct>(std::move(members), weight, workers);
+}
+
+}  // namespace halfpipe::cpu

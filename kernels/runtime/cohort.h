@@ -1,0 +1,88 @@
+// Batching by step: jobs that advance together, so that they share each pass over a weight.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "kernels/base/mutex.h"
+#include "kernels/runtime/execution.h"
+
+namespace halfpipe {
+
+// Each member keeps its own plan, memory, results and errors. It runs, side by side with the
+// others, until it stops before a product with a resident weight. When all have stopped, those at
+// the same weight take one joint pass, and go on. Any worker may work for any member. Thread-safe.
+class Cohort {
+ public:
+  struct Member {
+    std::shared_ptr<Execution> execution;
+    // Called once, with no lock held, when the job leaves: it has finished, or it waits for its
+    // caller, which must hold up no other. From then on its owner runs its tiles.
+    std::function<void()> left;
+  };
+
+  // `runnable` is called, with no lock held, when there is work again after RunTile() found none.
+  // `device` is that of all members.
+  Cohort(Device& device, std::function<void()> runnable);
+
+  // A late member runs alone until it has caught up. It fires no event.
+  void Add(Member member);
+
+  // As for a JobProgress. It gives kFinished while there are no members, and never waits for a
+  // caller.
+  TileResult RunTile(int worker);
+  bool worth_a_turn() const { return !starved_; }
+  // To be called on each member's `runnable` event, and when a member is cancelled.
+  void NoteWork();
+
+ private:
+  struct Entry : Member {
+    explicit Entry(Member member) : Member(std::move(member)) {}
+
+    std::atomic<int> workers = 0;  // how many are in its RunTile()
+  };
+  struct Joint {
+    struct Part {
+      std::shared_ptr<Execution> execution;
+      Execution::Stop stop;
+    };
+
+    std::vector<Part> parts;
+    std::unique_ptr<JointPass> pass;
+    int64_t tiles = 0;
+    int64_t started = 0;
+    int64_t ended = 0;
+  };
+  using Entries = std::vector<std::shared_ptr<Entry>>;
+
+  // These unlock the mutex.
+  TileResult RunMember(std::shared_ptr<Entry> entry, int worker) ABSL_UNLOCK_FUNCTION(mutex_);
+  TileResult RunJointTile(int worker) ABSL_UNLOCK_FUNCTION(mutex_);
+  TileResult Dismiss(Entries::iterator entry) ABSL_UNLOCK_FUNCTION(mutex_);
+  TileResult Wait() ABSL_UNLOCK_FUNCTION(mutex_);
+  TileResult Meet() ABSL_UNLOCK_FUNCTION(mutex_);
+
+  // Of the stopped members that are furthest behind and read the same weight.
+  static std::vector<Joint::Part> NextGroup(const Entries& entries);
+  // Null if the members have resumed, each by itself.
+  std::unique_ptr<Joint> Begin(std::vector<Joint::Part> group);
+
+  Device& device_;
+  const std::function<void()> runnable_;
+  // RunTile() has found no work, so `runnable_` is due when there is some.
+  std::atomic<bool> starved_ = false;
+
+  Mutex mutex_{Mutex::Waiting::kSpinFirst};
+  Entries entries_ ABSL_GUARDED_BY(mutex_);
+  // By worker: the member that it last ran, whose data is in its cache. Never dereferenced.
+  std::vector<const Entry*> last_run_ ABSL_GUARDED_BY(mutex_);
+  // From when a worker finds all members stopped until the joint pass has ended.
+  bool is_meeting_ ABSL_GUARDED_BY(mutex_) = false;
+  std::unique_ptr<Joint> joint_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace halfpipe

@@ -1,0 +1,267 @@
+#include "server/schedule/batcher.h"
+
+#include <algorithm>
+#include <atomic>
+#include <functional>
+#include <map>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "kernels/base/check.h"
+#include "kernels/base/mutex.h"
+#include "kernels/runtime/cohort.h"
+#include "server/schedule/cohort_policy.h"
+#include "server/schedule/worker_pool.h"
+
+namespace halfpipe {
+
+// A cohort, and the calls that found no work in it and may have parked.
+class Batcher::Group {
+ public:
+  explicit Group(Device& device) : cohort_(device, [this] { WakeStarved(); }) {}
+
+  Cohort& cohort() { return cohort_; }
+  // Returns kFinished if the cohort is empty.
+  TileResult RunTile(Member& member, int worker);
+
+ private:
+  void WakeStarved();
+
+  Cohort cohort_;
+  Mutex mutex_{Mutex::Waiting::kSpinFirst};
+  std::vector<std::pair<const Member*, std::weak_ptr<Member>>> starved_ ABSL_GUARDED_BY(mutex_);
+};
+
+// The policy, and the calls and cohorts that it knows by number.
+class Batcher::Lines {
+ public:
+  enum class Event : uint8_t { kArrive, kPoll, kCancel, kLeaveCohort };
+
+  explicit Lines(Device& device) : device_(device) {}
+
+  Device& device() const { return device_; }
+  CohortPolicy::CallId NewId() { return ++last_id_; }
+  // Ignores an event that does not apply to the member's state.
+  void Handle(Event event, Member& member);
+
+ private:
+  struct Running {
+    std::shared_ptr<Group> group;
+    int members = 0;
+  };
+  using Members = std::vector<std::shared_ptr<Member>>;
+
+  CohortPolicy::Decision Remove(Member& member, double now) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Adds to `changed` the members that must be woken.
+  void Apply(const CohortPolicy::Decision& decision, double now, Members& changed)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  Device& device_;
+  std::atomic<CohortPolicy::CallId> last_id_ = 0;
+
+  // The members' states change under it too. No callback runs under it.
+  Mutex mutex_;
+  CohortPolicy policy_ ABSL_GUARDED_BY(mutex_);
+  std::map<CohortPolicy::CallId, std::shared_ptr<Member>> members_ ABSL_GUARDED_BY(mutex_);
+  std::map<CohortPolicy::CohortId, Running> running_ ABSL_GUARDED_BY(mutex_);
+};
+
+class Batcher::Member final : public BatchedJob, public std::enable_shared_from_this<Member> {
+ public:
+  Member(std::shared_ptr<Lines> lines, const Device::Estimate& estimate,
+         std::function<void()> runnable)
+      : lines_(std::move(lines)),
+        call_{lines_->NewId(), estimate.shared_weight, estimate.shared_rows},
+        runnable_(std::move(runnable)) {}
+
+  // The second half of the constructor. A worker that is running the job for another call may fire
+  // its events after this member is gone.
+  void Adopt(Job job, std::function<void()> piece_ready) {
+    const auto runnable = [weak = weak_from_this()] {
+      if (const std::shared_ptr<Member> self = weak.lock()) self->OnRunnable();
+    };
+    execution_ = std::make_shared<Execution>(lines_->device(), std::move(job),
+                                             Events{runnable, std::move(piece_ready)});
+  }
+
+  // Does nothing once the job has finished, since its task may be destroyed from then on.
+  void Wake() {
+    const MutexLock lock(wake_mutex_);
+    if (runnable_) runnable_();
+  }
+
+  void Enter() override { lines_->Handle(Lines::Event::kArrive, *this); }
+  double wake_time() const override { return poll_time_; }
+  double start_time() const override { return start_time_; }
+
+  TileResult RunTile(int worker) override {
+    if (state_ == State::kNew) Enter();
+    if (poll_time_ != kNever && Now() >= poll_time_) lines_->Handle(Lines::Event::kPoll, *this);
+    if (state_ == State::kAlone) return RunAlone(worker);
+    Group* const group = driven_;
+    const TileResult result = group ? group->RunTile(*this, worker) : TileResult::kFinished;
+    // With no cohort to work for, it waits until Lines changes its state, and wakes it.
+    return result == TileResult::kFinished ? TileResult::kWaitingForCaller : result;
+  }
+
+  bool worth_a_turn() const override {
+    if (state_ == State::kAlone) return execution_->worth_a_turn();
+    Group* const group = driven_;
+    return group == nullptr || group->cohort().worth_a_turn();
+  }
+
+  void Cancel(const absl::Status& reason) override {
+    execution_->Cancel(reason);
+    lines_->Handle(Lines::Event::kCancel, *this);
+    OnRunnable();
+  }
+
+  void InputArrived(int argument, int64_t elements) override {
+    execution_->InputArrived(argument, elements);
+  }
+  std::optional<Piece> TakePiece() override { return execution_->TakePiece(); }
+  absl::Status status() const override { return execution_->status(); }
+  TensorHandle result(int output) const override { return execution_->result(output); }
+
+ private:
+  friend class Lines;
+
+  // A member goes through these in order, and may skip any.
+  enum class State : uint8_t { kNew, kWaiting, kInCohort, kAlone };
+
+  void OnRunnable() {
+    Group* const group = driven_;
+    if (state_ == State::kInCohort && group != nullptr) return group->cohort().NoteWork();
+    Wake();
+  }
+
+  TileResult RunAlone(int worker) {
+    const TileResult result = execution_->RunTile(worker);
+    if (result == TileResult::kFinished) {
+      const MutexLock lock(wake_mutex_);
+      runnable_ = nullptr;
+    }
+    return result;
+  }
+
+  // Returns whether anything changed.
+  bool Drive(const std::shared_ptr<Group>& group, double poll_time) {
+    if (group.get() == driven_ && poll_time == poll_time_) return false;
+    if (group != nullptr) groups_.push_back(group);
+    driven_ = group.get();
+    poll_time_ = poll_time;
+    return true;
+  }
+
+  const std::shared_ptr<Lines> lines_;
+  const CohortPolicy::Call call_;
+  std::shared_ptr<Execution> execution_;
+
+  // Lines writes these under its lock. Workers read the atomic ones for each tile, without it.
+  std::atomic<State> state_ = State::kNew;
+  std::atomic<Group*> driven_ = nullptr;
+  std::atomic<double> poll_time_ = kNever;
+  std::atomic<double> start_time_ = 0;
+  CohortPolicy::CohortId cohort_ = 0;
+  std::vector<std::shared_ptr<Group>> groups_;  // all that `driven_` has pointed to
+
+  Mutex wake_mutex_{Mutex::Waiting::kSpinFirst};
+  std::function<void()> runnable_ ABSL_GUARDED_BY(wake_mutex_);
+};
+
+TileResult Batcher::Group::RunTile(Member& member, int worker) {
+  const TileResult result = cohort_.RunTile(worker);
+  if (result != TileResult::kWaitingForTiles) return result;
+  {
+    const MutexLock lock(mutex_);
+    const auto is_member = [&](const auto& entry) { return entry.first == &member; };
+    std::erase_if(starved_, is_member);
+    starved_.emplace_back(&member, member.weak_from_this());
+  }
+  // Work may have come before the member was listed.
+  return cohort_.worth_a_turn() ? TileResult::kRan : result;
+}
+
+void Batcher::Group::WakeStarved() {
+  MutexLock lock(mutex_);
+  const auto starved = std::exchange(starved_, {});
+  lock.Unlock();
+  for (const auto& entry : starved) {
+    if (const std::shared_ptr<Member> member = entry.second.lock()) member->Wake();
+  }
+}
+
+void Batcher::Lines::Handle(Event event, Member& member) {
+  using enum Member::State;
+  Members changed;
+  {
+    const MutexLock lock(mutex_);
+    const double now = Now();
+    const Member::State state = member.state_;
+    if (event == Event::kArrive && state == kNew) {
+      members_.emplace(member.call_.id, member.shared_from_this());
+      member.state_ = kWaiting;
+      Apply(policy_.Arrive(member.call_, now), now, changed);
+    } else if (event == Event::kPoll && state == kWaiting) {
+      Apply(policy_.Poll(member.call_, now), now, changed);
+    } else if (event == Event::kLeaveCohort || (event == Event::kCancel && state <= kWaiting)) {
+      changed.push_back(member.shared_from_this());
+      Apply(Remove(member, now), now, changed);
+    }
+  }
+  for (const std::shared_ptr<Member>& each : changed) each->Wake();
+}
+
+CohortPolicy::Decision Batcher::Lines::Remove(Member& member, double now) {
+  if (member.cohort_ == 0) {
+    member.start_time_ = now;
+  } else if (--running_.at(member.cohort_).members == 0) {
+    running_.erase(member.cohort_);
+  }
+  member.state_ = Member::State::kAlone;
+  member.Drive(nullptr, kNever);
+  if (members_.erase(member.call_.id) == 0) return {};
+  return policy_.Leave(member.call_, member.cohort_, now);
+}
+
+void Batcher::Lines::Apply(const CohortPolicy::Decision& decision, double now, Members& changed) {
+  for (const CohortPolicy::CallId id : decision.waiting) {
+    const std::shared_ptr<Member>& member = members_.at(id);
+    const auto ahead = decision.ahead != 0 ? running_.at(decision.ahead).group : nullptr;
+    if (member->Drive(ahead, decision.poll_time)) changed.push_back(member);
+  }
+  if (decision.joining.empty()) return;
+  Running& running = running_[decision.cohort];
+  if (running.group == nullptr) running.group = std::make_shared<Group>(device_);
+  for (const CohortPolicy::CallId id : decision.joining) {
+    const std::shared_ptr<Member>& member = changed.emplace_back(members_.at(id));
+    member->cohort_ = decision.cohort;
+    member->start_time_ = now;
+    member->state_ = Member::State::kInCohort;
+    ++running.members;
+    running.group->cohort().Add(
+        {member->execution_, [member] { member->lines_->Handle(Event::kLeaveCohort, *member); }});
+  }
+  // Only now, or a worker could take the first member past a product that the others would share.
+  for (const CohortPolicy::CallId id : decision.joining) {
+    members_.at(id)->Drive(running.group, kNever);
+  }
+}
+
+Batcher::Batcher(Device& device) : lines_(std::make_shared<Lines>(device)) {}
+
+bool Batcher::Suits(const Job& job, const Device::Estimate& estimate) {
+  return estimate.shared_weight != nullptr &&
+         std::ranges::none_of(job.arguments, &Job::Argument::arriving);
+}
+
+std::shared_ptr<BatchedJob> Batcher::Make(Job job, const Device::Estimate& estimate,
+                                          JobProgress::Events events) {
+  HP_DCHECK(estimate.shared_weight != nullptr);
+  auto member = std::make_shared<Member>(lines_, estimate, std::move(events.runnable));
+  member->Adopt(std::move(job), std::move(events.piece_ready));
+  return member;
+}
+
+}  // namespace halfpipe

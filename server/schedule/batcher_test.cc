@@ -1,0 +1,167 @@
+#include "server/schedule/batcher.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <chrono>
+#include <latch>
+#include <memory>
+#include <random>
+#include <thread>
+#include <vector>
+
+#include "kernels/cpu/cpu_device.h"
+#include "kernels/runtime/run.h"
+#include "kernels/runtime/testing/counting_device.h"
+#include "kernels/runtime/testing/jobs.h"
+#include "server/schedule/tasks.h"
+
+namespace halfpipe {
+namespace {
+
+constexpr int kWorkers = 3;
+
+class BatcherTest : public testing::Test {
+ protected:
+  using Calls = std::vector<std::shared_ptr<BatchedJob>>;
+
+  // The table has 9 rows.
+  Job JobFor(double index, int64_t rows = 1, const char* text = kProgram) const {
+    const Tensor ids = Tensor::FromValues({DType::kI64, {rows}}, std::vector(rows, index)).value();
+    Job job = MakeJob(text, {{"i", ids}, {"table", table_}, {"w", w_}}).value();
+    for (size_t id = 0; id < job.arguments.size(); ++id) {
+      if (job.plan->bindings[id].name == "w") job.arguments[id] = {w_handle_, /*resident=*/true};
+    }
+    return job;
+  }
+
+  std::shared_ptr<BatchedJob> Enter(const Job& job) {
+    std::shared_ptr<BatchedJob> call = batcher_.Make(job, device_.EstimateJob(job), {});
+    call->Enter();
+    return call;
+  }
+
+  static void Finish(const Calls& calls) {
+    const auto ends = [](const auto& call) { return call->RunTile(0) == TileResult::kFinished; };
+    while (std::ranges::count_if(calls, ends) < std::ssize(calls)) std::this_thread::yield();
+  }
+
+  void ExpectAsAlone(const JobProgress& call, const Job& job) {
+    ASSERT_TRUE(call.status().ok()) << call.status();
+    EXPECT_EQ(FirstDifference(call.result(0).Host().value(), RunToEnd(*cpu_, job)->at(0)), "");
+  }
+
+  static constexpr const char* kProgram = "y = softmax(f32(table[i] @ w.T) + arange(1024) / 100)";
+
+  const Tensor table_ = RandomReals({DType::kF16, {9, 512}}, 2);
+  const Tensor w_ = RandomReals({DType::kF16, {1024, 512}}, 3);
+  const TensorHandle w_handle_{w_};
+  const std::unique_ptr<Device> cpu_ = MakeCpuDevice(kWorkers);
+  CountingDevice device_{*cpu_};
+  Batcher batcher_{device_};
+};
+
+TEST_F(BatcherTest, SuitsOnlyJobsOfFewRowsThatMostlyReadResidentWeights) {
+  const auto suits = [&](const Job& job) { return Batcher::Suits(job, device_.EstimateJob(job)); };
+  EXPECT_TRUE(suits(JobFor(0)));
+  EXPECT_TRUE(suits(JobFor(0, 40)));
+  EXPECT_TRUE(suits(JobFor(0, 2, "w @ table[i].T")));
+  EXPECT_FALSE(suits(JobFor(0, 500)));
+  EXPECT_FALSE(suits(JobFor(0, 1, "table[i] @ w.T + sum(sin(arange(10000000) / 7))")));
+  Job sent = JobFor(0);
+  for (Job::Argument& argument : sent.arguments) argument.resident = false;
+  EXPECT_FALSE(suits(sent));
+}
+
+TEST_F(BatcherTest, CallsOfDifferentSizesThatWaitedShareOnePass) {
+  std::vector<Job> jobs;
+  Calls calls;
+  for (int index = 0; index < 5; ++index) {
+    calls.push_back(Enter(jobs.emplace_back(JobFor(index, 1 + index % 3))));
+  }
+  Finish(calls);
+  EXPECT_EQ(device_.joint_passes, 1);
+  EXPECT_EQ(device_.joined_members, 4);
+  for (int index = 0; index < 5; ++index) ExpectAsAlone(*calls[index], jobs[index]);
+}
+
+TEST_F(BatcherTest, ACallThatGetsNoTurnsHoldsUpNoOther) {
+  const Calls calls = {Enter(JobFor(0)), Enter(JobFor(1))};
+  Finish({calls[1]});
+  ExpectAsAlone(*calls[1], JobFor(1));
+  EXPECT_EQ(calls[0]->RunTile(0), TileResult::kFinished);
+  ExpectAsAlone(*calls[0], JobFor(0));
+}
+
+TEST_F(BatcherTest, ACallerThatDoesNotReadHoldsUpNoOther) {
+  Job streamed = JobFor(0, 1, "y = (table[i] @ w.T)[0, :1] * f32(arange(2000000))");
+  streamed.deliveries = {Delivery::kStream};
+  const auto slow = batcher_.Make(streamed, device_.EstimateJob(JobFor(0)), {});
+  slow->Enter();
+  const auto other = Enter(JobFor(1));
+  Finish({other});
+  ExpectAsAlone(*other, JobFor(1));
+  EXPECT_EQ(slow->RunTile(0), TileResult::kWaitingForCaller);
+  int64_t elements = 0;
+  for (bool ended = false; !ended;) {
+    ended = slow->RunTile(0) == TileResult::kFinished;
+    while (const auto piece = slow->TakePiece()) elements += piece->elements.elements();
+  }
+  EXPECT_EQ(elements, 2000000);
+}
+
+TEST_F(BatcherTest, ACancelledCallHarmsNoOther) {
+  Calls calls;
+  for (int index = 0; index < 5; ++index) calls.push_back(Enter(JobFor(index)));
+  calls[4]->Cancel(absl::CancelledError("while it waits"));
+  EXPECT_EQ(calls[4]->RunTile(0), TileResult::kFinished);
+  calls[0]->Cancel(absl::CancelledError("while it runs alone"));
+  Finish({calls[0]});
+  while (calls[1]->RunTile(0) != TileResult::kRan) std::this_thread::yield();
+  calls[1]->Cancel(absl::CancelledError("while it runs with others"));
+  Finish(calls);
+  for (const int index : {0, 1, 4}) EXPECT_TRUE(absl::IsCancelled(calls[index]->status()));
+  for (const int index : {2, 3}) ExpectAsAlone(*calls[index], JobFor(index));
+}
+
+// Workers park tasks here, so a lost wake-up or alarm would hang it.
+TEST_F(BatcherTest, CallersThatComeAndGoOnRealWorkersAllGetTheirAnswers) {
+  constexpr int kCallers = 6;
+  std::vector<Job> jobs;
+  std::vector<Tensor> wanted;
+  for (int index = 0; index < 4; ++index) {
+    wanted.push_back(RunToEnd(*cpu_, jobs.emplace_back(JobFor(index, 1 + index)))->at(0));
+  }
+  Dispatcher::DeviceQueue queue(device_, /*max_queue=*/100);
+  const auto call_repeatedly = [&](uint64_t caller) {
+    std::mt19937 random(caller);
+    for (uint64_t round = 0; round < 20 + 5 * caller; ++round) {
+      const size_t index = random() % jobs.size();
+      const auto ended = std::make_shared<std::latch>(1);
+      const Dispatcher::Placement placement{&queue, device_.EstimateJob(jobs[index])};
+      const auto task = std::make_shared<JobTask>(
+          placement, jobs[index], JobTask::Events{{}, [ended](JobTask&) { ended->count_down(); }});
+      ASSERT_TRUE(JobTask::Start(task, {caller % 3, placement.estimate.seconds}).ok());
+      const bool cancels = random() % 4 == 0;
+      if (cancels) {
+        std::this_thread::sleep_for(std::chrono::microseconds(random() % 200));
+        task->Cancel(absl::CancelledError(""));
+        queue.pool.Expedite(*task);
+      }
+      ended->wait();
+      if (cancels && absl::IsCancelled(task->execution().status())) continue;
+      ASSERT_TRUE(task->execution().status().ok()) << task->execution().status();
+      EXPECT_EQ(FirstDifference(task->execution().result(0).Host().value(), wanted[index]), "");
+    }
+  };
+  {
+    std::vector<std::jthread> callers(kCallers);
+    for (int caller = 0; caller < kCallers; ++caller) {
+      callers[caller] = std::jthread(call_repeatedly, caller);
+    }
+  }
+  EXPECT_GT(device_.joint_passes, 0);
+}
+
+}  // namespace
+}  // namespace halfpipe

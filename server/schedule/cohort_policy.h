@@ -1,0 +1,88 @@
+// Which calls run together as a cohort, and when one starts. Like Policy, it owns no thread, lock
+// or clock, so tests can simulate it.
+//
+// Calls that read the same weights form a line. A call that finds its line idle starts at once.
+// While a cohort runs, newcomers wait, and start together when it ends or when they fill one.
+//
+// The callers of a cohort, such as conversations, often come straight back. So the next cohort
+// waits for them for up to a tenth of the last one's time, and lets in those that are only a little
+// late.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <utility>
+#include <vector>
+
+#include "server/schedule/policy.h"
+
+namespace halfpipe {
+
+class CohortPolicy {
+ public:
+  using CallId = uint64_t;
+  using CohortId = uint64_t;  // never 0
+
+  static constexpr int kMostCalls = 32;
+  // A cohort is full with this many rows. More would delay its members, and be no more efficient.
+  static constexpr int64_t kMostRows = 192;
+  // As parts of the last cohort's time: how long the next waits for its callers, and for how long
+  // after its start it takes them in.
+  static constexpr double kWait = 0.1;
+  static constexpr double kLateEntry = 0.25;
+
+  struct Call {
+    CallId id = 0;
+    const void* weight = nullptr;
+    int64_t rows = 1;
+  };
+  // What follows from an event, in the line of the call that it was about.
+  struct Decision {
+    // These calls join this cohort, which may be new.
+    std::vector<CallId> joining;
+    CohortId cohort = 0;
+    // These calls go on waiting: for the cohort `ahead` to end, or if that is 0, for Poll() at
+    // `poll_time`.
+    std::vector<CallId> waiting;
+    CohortId ahead = 0;
+    double poll_time = kNever;
+  };
+
+  Decision Arrive(const Call& call, double now);
+  Decision Poll(const Call& call, double now);
+  // The call has finished, is cancelled, or goes on alone. `cohort` is 0 if it was waiting.
+  Decision Leave(const Call& call, CohortId cohort, double now);
+
+  size_t line_count() const { return lines_.size(); }
+
+ private:
+  struct Running {
+    double start = 0;
+    int members = 0;  // that have not left
+    int joined = 0;
+    int64_t rows = 0;
+    // Until then it takes in calls, up to the number that it expected.
+    double open_until = 0;
+    int expected = 0;
+  };
+  struct Line {
+    std::vector<Call> waiting;
+    std::map<CohortId, Running> running;
+    // Of the last cohort that ended: its callers and those that waited for it, and its times.
+    int expected = 0;
+    double end = 0;
+    double seconds = 0;
+  };
+  // Calls of a few rows, such as tokens, have a line of their own, so that no prompt delays them.
+  using Key = std::pair<const void*, bool>;
+
+  static Key KeyOf(const Call& call);
+  Decision Decide(Line& line, double now);
+  // The cohort that the waiting calls join now, or 0.
+  CohortId Place(Line& line, double now);
+
+  std::map<Key, Line> lines_;
+  CohortId last_cohort_ = 0;
+};
+
+}  // namespace halfpipe
