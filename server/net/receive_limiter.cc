@@ -36,8 +36,9 @@ int64_t OnTheWire(int64_t bytes) { return bytes + bytes / 128 + 256; }
 // From "ipv6:%5Bfe80::1%252%5D:41822" to the form of SocketAddress::ToString(), which has no zone.
 std::string AddressOfPeer(absl::string_view peer) {
   if (absl::StartsWith(peer, "unix")) return kUnixPeer;
-  std::string address =
-      absl::StrReplaceAll(peer.substr(peer.find(':') + 1), {{"%5B", "["}, {"%5D", "]"}});
+  peer.remove_prefix(peer.find(':') + 1);
+  if (!absl::StrContains(peer, '%')) return std::string(peer);
+  std::string address = absl::StrReplaceAll(peer, {{"%5B", "["}, {"%5D", "]"}});
   if (const size_t zone = address.find('%'); zone != std::string::npos) {
     address.erase(zone, address.rfind(']') - zone);
   }

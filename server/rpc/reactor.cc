@@ -37,7 +37,7 @@ double SecondsUntil(std::chrono::system_clock::time_point time) {
   return std::chrono::duration<double>(time - std::chrono::system_clock::now()).count();
 }
 
-int64_t HeaderBytes(const grpc::GenericCallbackServerContext& context) {
+int64_t HeaderBytes(const grpc::ServerContext& context) {
   constexpr size_t kBytesOfGrpcsOwn = 512;
   size_t bytes = kBytesOfGrpcsOwn;
   for (const auto& [key, value] : context.client_metadata()) bytes += key.size() + value.size();
@@ -78,25 +78,26 @@ Incoming TakeMessage(grpc::ByteBuffer& buffer) {
 
 }  // namespace
 
-Reactor::Reactor(Host& host, ReceiveLimiter& limiter, grpc::GenericCallbackServerContext& context,
-                 const Method& method, uint64_t request_id, absl::Duration max_run_time)
+Reactor::Reactor(Host& host, ReceiveLimiter& limiter, CallStream& stream, const Method& method,
+                 uint64_t request_id, absl::Duration max_run_time)
     : host_(host),
       limiter_(limiter),
-      context_(context),
+      stream_(stream),
       method_(method),
       max_run_time_(max_run_time),
       start_time_(Now()),
       time_limit_(start_time_ + absl::ToDoubleSeconds(max_run_time)),
-      peer_(context.peer()),
+      peer_(stream.context().peer()),
       caller_{std::hash<std::string>()(peer_), request_id,
-              start_time_ + SecondsUntil(context.deadline())} {
-  context.AddTrailingMetadata(kInstanceIdKey, host.instance_id);
-  context.AddTrailingMetadata(kRequestIdKey, absl::StrCat(request_id));
+              start_time_ + SecondsUntil(stream.context().deadline())} {
+  stream.Observe(*this);
+  stream.context().AddTrailingMetadata(kInstanceIdKey, host.instance_id);
+  stream.context().AddTrailingMetadata(kRequestIdKey, absl::StrCat(request_id));
 }
 
 void Reactor::Open(absl::Status refusal, std::function<void()> on_done) {
   on_done_ = std::move(on_done);
-  limiter_.Open(account_, peer_, HeaderBytes(context_),
+  limiter_.Open(account_, peer_, HeaderBytes(stream_.context()),
                 refusal.ok() && method_.access == Method::Access::kWork, weak_from_this());
   // A server whose memory is full must still answer probes, and let tensors be deleted.
   if (refusal.ok() && method_.is_charged) {
@@ -109,7 +110,7 @@ void Reactor::Open(absl::Status refusal, std::function<void()> on_done) {
   const MutexLock lock(mutex_);
   if (state_ != State::kOpen) return;
   handler_ = std::move(handler);
-  StartRead(&incoming_);
+  stream_.Read(incoming_);
 }
 
 std::shared_ptr<Handler> Reactor::handler() {
@@ -135,16 +136,14 @@ void Reactor::NotifyHealthChanged() {
 }
 
 void Reactor::Read() {
-  // StartRead() never runs a callback inline, so holding the lock cannot deadlock.
   const MutexLock lock(mutex_);
-  if (state_ == State::kOpen) StartRead(&incoming_);
+  if (state_ == State::kOpen) stream_.Read(incoming_);
 }
 
 void Reactor::OnReadDone(bool ok) {
   const std::shared_ptr<Handler> current = handler();
   if (current == nullptr) return;
-  // A read fails both when the client half-closes and when the call is cancelled.
-  if (!ok && context_.IsCancelled()) return OnCancel();
+  if (!ok && stream_.IsCancelled()) return OnCancel();
   if (!ok) {
     if (!FinishReceiving()) return;
     absl::Status status = current->OnClosed();
@@ -219,19 +218,17 @@ void Reactor::Write(Outgoing message) {
     HP_DCHECK(!writing_);
     writing_ = true;
   }
-  outgoing_.Swap(&*buffer);
-  StartWrite(&outgoing_);
+  stream_.Write(*buffer);
 }
 
 void Reactor::OnWriteDone(bool ok) {
-  outgoing_.Clear();
   MutexLock lock(mutex_);
   HP_DCHECK(writing_);
   writing_ = false;
-  const std::optional<absl::Status> status = deferred_status_;
+  const std::optional<Ending> ending = std::exchange(deferred_, std::nullopt);
   const std::shared_ptr<Handler> current = handler_;
   lock.Unlock();
-  if (status) return SendStatus(*status);
+  if (ending) return SendEnding(*ending);
   if (!ok) return OnCancel();
   if (current != nullptr) current->OnWritten();
 }
@@ -274,7 +271,8 @@ void Reactor::Abort(absl::Status status) {
 void Reactor::CutOff(const absl::Status& status) {
   const MutexLock lock(mutex_);
   if (state_ == State::kDone) return;
-  grpc_call_cancel_with_status(context_.c_call(), static_cast<grpc_status_code>(status.code()),
+  grpc_call_cancel_with_status(stream_.context().c_call(),
+                               static_cast<grpc_status_code>(status.code()),
                                std::string(status.message()).c_str(), nullptr);
 }
 
@@ -301,20 +299,20 @@ void Reactor::End(absl::Status status, std::optional<grpc::ByteBuffer> last) {
   charge_ = {};
   Record(status);
   if (absl::IsResourceExhausted(status)) {
-    context_.AddTrailingMetadata(kTryStreamKey, TryStreamValue(status));
+    stream_.context().AddTrailingMetadata(kTryStreamKey, TryStreamValue(status));
   }
-  last_ = std::move(last);
+  Ending ending{std::move(status), std::move(last)};
 
   lock.Lock();
   // Restart a stopped clock, or a client that never reads the status would keep the call open for
   // ever.
   if (time_limit_ == kNever) RestartClock();
   if (writing_) {
-    deferred_status_ = std::move(status);
+    deferred_ = std::move(ending);
     return;
   }
   lock.Unlock();
-  SendStatus(status);
+  SendEnding(ending);
 }
 
 void Reactor::Record(const absl::Status& status) const {
@@ -330,10 +328,10 @@ void Reactor::Record(const absl::Status& status) const {
       status);
 }
 
-void Reactor::SendStatus(const absl::Status& status) {
-  HP_DCHECK(!last_ || status.ok());
-  if (last_) return StartWriteAndFinish(&*last_, {}, grpc::Status::OK);
-  grpc::ServerGenericBidiReactor::Finish(ToGrpc(status));
+void Reactor::SendEnding(const Ending& ending) {
+  HP_DCHECK(!ending.last || ending.status.ok());
+  if (ending.last) return stream_.FinishWith(*ending.last);
+  stream_.Finish(ToGrpc(ending.status));
 }
 
 void Reactor::OnDone() {
@@ -343,7 +341,6 @@ void Reactor::OnDone() {
     HP_DCHECK(state_ == State::kEnded && !writing_);
     state_ = State::kDone;
   }
-  last_.reset();
   std::exchange(on_done_, nullptr)();
 }
 

@@ -1,4 +1,4 @@
-// An Exchange on gRPC's callback API.
+// An Exchange on a gRPC call.
 #pragma once
 
 #include <grpcpp/generic/async_generic_service.h>
@@ -11,6 +11,7 @@
 
 #include "absl/time/time.h"
 #include "kernels/base/mutex.h"
+#include "server/net/call_stream.h"
 #include "server/net/receive_limiter.h"
 #include "server/rpc/exchange.h"
 
@@ -19,14 +20,14 @@ namespace halfpipe {
 // Every method, unary or not, is served as a bidirectional stream of raw bytes. That lets the
 // server authenticate a call and start its time limit before it reads the first message, and skip
 // protobuf's parsing and serializing for large tensors.
-class Reactor final : public grpc::ServerGenericBidiReactor,
+class Reactor final : public CallStream::Observer,
                       public Exchange,
                       public ReceiveLimiter::Receiver,
                       public std::enable_shared_from_this<Reactor> {
  public:
   // `limiter` and `method` outlive the call.
-  Reactor(Host& host, ReceiveLimiter& limiter, grpc::GenericCallbackServerContext& context,
-          const Method& method, uint64_t request_id, absl::Duration max_run_time);
+  Reactor(Host& host, ReceiveLimiter& limiter, CallStream& stream, const Method& method,
+          uint64_t request_id, absl::Duration max_run_time);
 
   // Serves the call, or ends it if `refusal` is an error. The caller keeps the reactor alive until
   // gRPC has finished with it, when it calls `on_done`.
@@ -53,6 +54,11 @@ class Reactor final : public grpc::ServerGenericBidiReactor,
   void Finish(absl::Status status) override { End(std::move(status), std::nullopt); }
 
  private:
+  struct Ending {
+    absl::Status status;
+    std::optional<grpc::ByteBuffer> last;  // a message to send with OK
+  };
+
   void OnReadDone(bool ok) override;
   void OnWriteDone(bool ok) override;
   void OnCancel() override;
@@ -70,11 +76,11 @@ class Reactor final : public grpc::ServerGenericBidiReactor,
   // Names --max_run_time if that was the deadline, and clips a long message.
   absl::Status Reworded(absl::Status status) const;
   void Record(const absl::Status& status) const;
-  void SendStatus(const absl::Status& status);
+  void SendEnding(const Ending& ending);
 
   Host& host_;
   ReceiveLimiter& limiter_;
-  grpc::GenericCallbackServerContext& context_;
+  CallStream& stream_;
   const Method& method_;
   const absl::Duration max_run_time_;
   const double start_time_;
@@ -88,22 +94,19 @@ class Reactor final : public grpc::ServerGenericBidiReactor,
   std::atomic<Upload> upload_ = Upload::kArriving;
   std::function<void()> on_done_;
   Reservation charge_;
-  // gRPC owns each of these buffers while its read or write is in flight.
-  grpc::ByteBuffer incoming_;
-  grpc::ByteBuffer outgoing_;
-  std::optional<grpc::ByteBuffer> last_;  // sent with the status; set by the first End()
+  grpc::ByteBuffer incoming_;  // gRPC owns it while a read is in flight
 
   enum class State : uint8_t {
     kOpen,
     kEnded,  // End() has been called, so no new read or write starts
-    kDone,   // gRPC has finished with the call, and `context_` is gone
+    kDone,   // gRPC has finished with the call, and `stream_` is gone
   };
   Mutex mutex_;
   State state_ ABSL_GUARDED_BY(mutex_) = State::kOpen;
   std::shared_ptr<Handler> handler_ ABSL_GUARDED_BY(mutex_);  // null once the call has ended
   bool writing_ ABSL_GUARDED_BY(mutex_) = false;
-  // The status of a call that ended during a write. It is sent when that write completes.
-  std::optional<absl::Status> deferred_status_ ABSL_GUARDED_BY(mutex_);
+  // Set if the call ended during a write. It is sent when that write completes.
+  std::optional<Ending> deferred_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace halfpipe

@@ -1,8 +1,6 @@
 #include "server/rpc/server.h"
 
 #include <grpc/grpc.h>
-#include <grpcpp/create_channel.h>
-#include <grpcpp/generic/generic_stub.h>
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
@@ -25,6 +23,7 @@
 #include "kernels/base/mutex.h"
 #include "kernels/base/status_macros.h"
 #include "proto/rpc.h"
+#include "server/net/call_queue.h"
 #include "server/net/lingering_close.h"
 #include "server/net/listener.h"
 #include "server/net/receive_limiter.h"
@@ -48,6 +47,8 @@ void SetLimits(grpc::ServerBuilder& builder, const Host& host, absl::Duration ke
   // small message could exhaust the memory.
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
+  // Nothing reads channelz's statistics, which every call would update.
+  builder.AddChannelArgument(GRPC_ARG_ENABLE_CHANNELZ, 0);
   // Keepalive pings detect dead peers. Clients are told that they may ping every 10 s; allowing 5 s
   // keeps a slightly early ping from drawing a GOAWAY.
   const auto keepalive_ms = static_cast<int>(absl::ToInt64Milliseconds(keepalive_time));
@@ -68,36 +69,19 @@ void SetTcpOptions(int socket, absl::Duration keepalive_time) {
   setsockopt(socket, IPPROTO_TCP, TCP_USER_TIMEOUT, &timeout_ms, sizeof(timeout_ms));
 }
 
-// Keeps gRPC's callback threads awake. gRPC 1.51 puts one to sleep for 100 ms whenever it has had
-// no event for a second, so a call to a quiet server could wait that long. Client callbacks run on
-// the same threads, so a periodic dummy call prevents that. Its channel has no credentials, so it
-// fails at once without touching the network.
-class CallbackWaker {
- public:
-  void Tick(double now) {
-    constexpr double kPeriod = 0.4;
-    if (now < next_time_) return;
-    next_time_ = now + kPeriod;
-    const auto call = std::make_shared<std::pair<grpc::ClientContext, grpc::ByteBuffer>>();
-    const grpc::Slice empty;
-    const grpc::ByteBuffer request(&empty, 1);
-    // Never destroyed: if a callback released the last channel, gRPC would shut the callback
-    // threads down from one of them, and abort.
-    static auto* const stub = new grpc::GenericStub(grpc::CreateChannel("", /*creds=*/nullptr));
-    stub->UnaryCall(&call->first, "/", {}, &request, &call->second, [call](const grpc::Status&) {});
-  }
+// With several, the thread that finds an event first wakes another to take over the polling, which
+// slows a small call by a tenth. So a small machine gets only one.
+int RpcThreads(Host& host) {
+  return std::clamp(host.engine.dispatcher().cpu().device.description().parallelism / 2, 1, 16);
+}
 
- private:
-  double next_time_ = 0;
-};
-
-absl::string_view HeaderOf(const grpc::CallbackServerContext& context, const char* key) {
+absl::string_view HeaderOf(const grpc::ServerContext& context, const char* key) {
   const auto found = context.client_metadata().find(key);
   if (found == context.client_metadata().end()) return {};
   return {found->second.data(), found->second.size()};
 }
 
-class GrpcServer final : public Server, public grpc::CallbackGenericService {
+class GrpcServer final : public Server {
  public:
   GrpcServer(Host& host, Options options)
       : host_(host), options_(std::move(options)), limiter_(host.engine.budget()) {
@@ -121,6 +105,7 @@ class GrpcServer final : public Server, public grpc::CallbackGenericService {
     StopLingering();
     if (stopped != std::future_status::ready) grpc_server_cancel_all_calls(server_->c_server());
     shutdown_.wait();
+    queue_.reset();  // first, since its last calls still use the server
     server_.reset();
     CloseLingeringSockets();
   }
@@ -140,11 +125,12 @@ class GrpcServer final : public Server, public grpc::CallbackGenericService {
     grpc::ServerBuilder builder;
     acceptor_ = builder.experimental().AddExternalConnectionAcceptor(
         grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD, credentials);
-    builder.RegisterCallbackGenericService(this);
+    queue_ = std::make_unique<CallQueue>(builder, [this](CallStream& stream) { Accept(stream); });
     SetLimits(builder, host_, options_.keepalive_time);
     builder.SetResourceQuota(limiter_.quota());
     server_ = builder.BuildAndStart();
     if (server_ == nullptr) return absl::InternalError("gRPC did not start");
+    queue_->Start(RpcThreads(host_));
     listener_->Start([this](int socket, const SocketAddress& peer) { Connect(socket, peer); });
     return absl::OkStatus();
   }
@@ -154,6 +140,7 @@ class GrpcServer final : public Server, public grpc::CallbackGenericService {
     Tick();
     listener_.reset();
     StartLingering();
+    queue_->StopAwaitingCalls();
     // Shutdown() sends GOAWAY and blocks until the last connection has closed, so it gets a thread.
     shutdown_ = std::async(std::launch::async, [this] { server_->Shutdown(); });
   }
@@ -168,7 +155,6 @@ class GrpcServer final : public Server, public grpc::CallbackGenericService {
 
   void Tick() override {
     const double now = Now();
-    waker_.Tick(now);
     for (const auto& call : OpenCalls(now)) call->EndAsOverdue(now);
     if (tls_) tls_->Current();  // so that a broken file is reported before a client comes
     if (tokens_) {
@@ -204,13 +190,12 @@ class GrpcServer final : public Server, public grpc::CallbackGenericService {
     acceptor_->HandleNewConnection(&connection);
   }
 
-  grpc::ServerGenericBidiReactor* CreateReactor(
-      grpc::GenericCallbackServerContext* context) override {
-    const auto found = methods_.find(context->method());
+  void Accept(CallStream& stream) {
+    const auto found = methods_.find(stream.context().method());
     const Method& method = found == methods_.end() ? unknown_method_ : found->second;
-    const auto reactor = std::make_shared<Reactor>(host_, limiter_, *context, method,
+    const auto reactor = std::make_shared<Reactor>(host_, limiter_, stream, method,
                                                    ++last_request_id_, options_.max_run_time);
-    absl::Status refusal = Admit(*context, method);
+    absl::Status refusal = Admit(stream.context(), method);
     const uint64_t client = reactor->caller().client;
     const bool is_free = !method.is_charged;
     MutexLock lock(mutex_);
@@ -226,11 +211,9 @@ class GrpcServer final : public Server, public grpc::CallbackGenericService {
       calls_.erase(place);
       if (is_free && --free_calls_[client] == 0) free_calls_.erase(client);
     });
-    return reactor.get();
   }
 
-  absl::Status Admit(const grpc::GenericCallbackServerContext& context,
-                     const Method& method) const {
+  absl::Status Admit(const grpc::GenericServerContext& context, const Method& method) const {
     if (method.access == Method::Access::kHealth) return absl::OkStatus();
     if (tokens_ && !tokens_->Accepts(HeaderOf(context, "authorization"))) {
       return absl::UnauthenticatedError(
@@ -267,13 +250,13 @@ class GrpcServer final : public Server, public grpc::CallbackGenericService {
   std::shared_ptr<TlsReloader> tls_;
   absl::Status health_;
   std::string address_;
-  CallbackWaker waker_;
   ReceiveLimiter limiter_;
   std::atomic<uint64_t> last_request_id_ = 0;
   mutable Mutex mutex_;
   std::list<std::shared_ptr<Reactor>> calls_ ABSL_GUARDED_BY(mutex_);
   std::unordered_map<uint64_t, int> free_calls_ ABSL_GUARDED_BY(mutex_);  // by client
   std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> acceptor_;
+  std::unique_ptr<CallQueue> queue_;
   std::unique_ptr<grpc::Server> server_;
   std::unique_ptr<Listener> listener_;
   std::future<void> shutdown_;
