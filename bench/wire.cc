@@ -2,10 +2,12 @@
 // baseline.
 //
 //   echo      serves Run and RunStream by sending back what it got
+//   raw-echo  the same for Run alone, on the gRPC API that the server uses
 //   call      makes 1 KiB calls; prints their median time, their number, and the number that failed
 //   stream    sends --stream_mib through RunStream; prints the time
 
 #include <grpcpp/create_channel.h>
+#include <grpcpp/generic/async_generic_service.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
 #include <malloc.h>
@@ -23,6 +25,7 @@
 
 #include "absl/flags/flag.h"
 #include "absl/flags/parse.h"
+#include "absl/synchronization/mutex.h"
 #include "halfpipe/client.h"
 #include "halfpipe/half.h"
 #include "halfpipe/v1/compute.grpc.pb.h"
@@ -102,18 +105,75 @@ class CallbackEcho final : public Service::CallbackService {
   Reactor* RunStream(grpc::CallbackServerContext* /*context*/) override { return new Stream; }
 };
 
+// A call on the generic completion queue API, as a stream of raw bytes. It is its own tag.
+class RawEcho {
+ public:
+  RawEcho(grpc::AsyncGenericService& service, grpc::ServerCompletionQueue& queue)
+      : service_(service), queue_(queue) {
+    service.RequestCall(&context_, &stream_, &queue, &queue, this);
+  }
+
+  void OnEvent(bool ok) {
+    if (ok && next_ != nullptr) return (this->*next_)();
+    delete this;
+  }
+
+ private:
+  void Read() {
+    new RawEcho(service_, queue_);
+    next_ = &RawEcho::Reply;
+    stream_.Read(&message_, this);
+  }
+
+  void Reply() {
+    v1::RunRequest request;
+    Require(grpc::SerializationTraits<v1::RunRequest>::Deserialize(&message_, &request).ok(),
+            "a malformed request");
+    v1::RunResponse response;
+    *response.mutable_outputs() = request.inputs();
+    const grpc::Slice bytes(response.SerializeAsString());
+    next_ = nullptr;
+    stream_.WriteAndFinish({&bytes, 1}, {}, grpc::Status::OK, this);
+  }
+
+  grpc::AsyncGenericService& service_;
+  grpc::ServerCompletionQueue& queue_;
+  void (RawEcho::*next_)() = &RawEcho::Read;
+  grpc::GenericServerContext context_;
+  grpc::GenericServerAsyncReaderWriter stream_{&context_};
+  grpc::ByteBuffer message_;
+};
+
+std::unique_ptr<grpc::Server> Listen(grpc::ServerBuilder& builder) {
+  // As in the server, gRPC does without Abseil's deadlock detection and its own statistics.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+  builder.AddChannelArgument(GRPC_ARG_ENABLE_CHANNELZ, 0);
+  int port = 0;
+  builder.AddListeningPort("127.0.0.1:0", grpc::InsecureServerCredentials(), &port);
+  std::unique_ptr<grpc::Server> server = builder.BuildAndStart();
+  Require(server != nullptr, "cannot listen");
+  std::cout << "listening on 127.0.0.1:" << port << '\n' << std::flush;
+  return server;
+}
+
 void ServeEcho() {
   SynchronousEcho synchronous;
   CallbackEcho callbacks;
   grpc::ServerBuilder builder;
-  int port = 0;
-  builder.AddListeningPort("127.0.0.1:0", grpc::InsecureServerCredentials(), &port);
   builder.RegisterService(GetFlag(FLAGS_callbacks) ? static_cast<grpc::Service*>(&callbacks)
                                                    : &synchronous);
-  const std::unique_ptr<grpc::Server> server = builder.BuildAndStart();
-  Require(server != nullptr, "cannot listen");
-  std::cout << "listening on 127.0.0.1:" << port << '\n' << std::flush;
-  server->Wait();
+  Listen(builder)->Wait();
+}
+
+void ServeRawEcho() {
+  grpc::AsyncGenericService service;
+  grpc::ServerBuilder builder;
+  builder.RegisterAsyncGenericService(&service);
+  const std::unique_ptr<grpc::ServerCompletionQueue> queue = builder.AddCompletionQueue();
+  const std::unique_ptr<grpc::Server> server = Listen(builder);
+  new RawEcho(service, *queue);
+  void* tag = nullptr;
+  for (bool ok = false; queue->Next(&tag, &ok);) static_cast<RawEcho*>(tag)->OnEvent(ok);
 }
 
 // The numbers from `first` on, starting again after a prime number of them.
@@ -272,9 +332,11 @@ int main(int argc, char** argv) {
     mallopt(M_MMAP_THRESHOLD, 32 * bench::kMiB);
     mallopt(M_TRIM_THRESHOLD, 1024 * bench::kMiB);
   }
-  const std::map<std::string, void (*)()> commands = {
-      {"echo", bench::ServeEcho}, {"call", bench::Call}, {"stream", bench::Stream}};
+  const std::map<std::string, void (*)()> commands = {{"echo", bench::ServeEcho},
+                                                      {"raw-echo", bench::ServeRawEcho},
+                                                      {"call", bench::Call},
+                                                      {"stream", bench::Stream}};
   bench::Require(arguments.size() == 2 && commands.contains(arguments[1]),
-                 "the commands are echo, call and stream");
+                 "the commands are echo, raw-echo, call and stream");
   commands.at(arguments[1])();
 }

@@ -58,8 +58,11 @@ def rows(options: argparse.Namespace) -> Iterator[Row]:
             return min(seconds[name] for name in others) / seconds["Halfpipe"], seconds
 
         if options.only.search(name := "A 1 KiB call's time, over a bare echo's"):
-            ratio, seconds = run(median_call, echoes, 8)
-            yield Row(name, 1 / ratio, times(seconds), at_most=1.3)
+            with Process(WIRE, "raw-echo") as raw:
+                same_api = "echo on the same API"
+                echo = {same_api: [f"--servers={raw.address}", "--echoes"]}
+                _, seconds = run(median_call, echo | echoes, 8)
+            yield Row(name, seconds["Halfpipe"] / seconds[same_api], times(seconds), at_most=1.15)
         if options.only.search(name := "1 KiB calls a second from 8 callers, over PyTorch's"):
             with Process(sys.executable, "-m", "bench.torch_server") as python:
                 peer = {"PyTorch behind Python gRPC": [f"--servers={python.address}"]}
