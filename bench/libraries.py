@@ -22,10 +22,6 @@ torch.set_grad_enabled(False)
 for trim_or_mmap_threshold in (-1, -3):
     ctypes.CDLL(None).mallopt(trim_or_mmap_threshold, 2_000_000_000)
 
-VERSIONS = (
-    f"PyTorch {torch.__version__}, JAX {jax.__version__}, ONNX Runtime {onnxruntime.__version__}"
-)
-
 
 def to_torch(array: np.ndarray) -> torch.Tensor:
     dtype = torch.float16 if array.dtype == np.float16 else torch.bfloat16

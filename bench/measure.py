@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import os
+import re
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -37,6 +38,12 @@ class Row:
         low = -math.inf if self.at_least is None else self.at_least
         high = math.inf if self.at_most is None else self.at_most
         return low <= self.figure <= high
+
+
+def cpu_info(field: str) -> str:
+    """Empty if /proc/cpuinfo has no such field on this architecture."""
+    found = re.search(rf"(?m)^{field}\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return found[1] if found else ""
 
 
 def dtype_name(array: np.ndarray) -> str:

@@ -1,27 +1,49 @@
-"""MiniLM with random weights, since neither speed nor memory depends on their values."""
+"""all-MiniLM-L6-v2 for examples/minilm.hp, and its published ONNX export."""
 
-from collections.abc import Callable
+import functools
+from pathlib import Path
+from typing import Any
 
+import huggingface_hub
 import numpy as np
-import torch
+import onnxruntime
 
-from bench.measure import ROOT
+from bench.measure import ROOT, THREADS
 
 PROGRAM = (ROOT / "examples/minilm.hp").read_text()
+VOCABULARY = 30_522
 
 
-def random_minilm(folder: str) -> tuple[Callable[[np.ndarray], torch.Tensor], tuple[str, ...]]:
-    """Returns PyTorch's function from token ids to embeddings, and the flags that serve it."""
-    import transformers  # takes seconds
+@functools.cache
+def folder() -> Path:
+    model, files = "sentence-transformers/all-MiniLM-L6-v2", ["config.json", "model.safetensors"]
+    return Path(huggingface_hub.snapshot_download(model, allow_patterns=files))
 
-    transformers.logging.disable_progress_bar()
-    config = transformers.BertConfig(
-        hidden_size=384, num_hidden_layers=6, num_attention_heads=12, intermediate_size=1536
-    )
-    model = transformers.BertModel(config, add_pooling_layer=False).eval().requires_grad_(False)
-    model.save_pretrained(folder)
 
-    def embed(ids: np.ndarray) -> torch.Tensor:
-        return torch.nn.functional.normalize(model(torch.from_numpy(ids)).last_hidden_state.sum(1))
+def server_flags() -> tuple[str, ...]:
+    return f"--load=minilm={folder()}", "--load_dtype=f16"
 
-    return embed, (f"--load=minilm={folder}", "--load_dtype=f16")
+
+def random_inputs(rng: np.random.Generator, batch: int, length: int) -> dict[str, np.ndarray]:
+    ids = rng.integers(0, VOCABULARY, (batch, length))
+    return {"ids": ids, "mask": np.ones_like(ids)}
+
+
+@functools.cache
+def session() -> Any:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = THREADS
+    path = huggingface_hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    return onnxruntime.InferenceSession(path, options)
+
+
+def in_onnxruntime(ids: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    """Each token's vector, in f32. The export ends before the pooling."""
+    feed = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
+    return session().run(None, feed)[0]
+
+
+def embeddings(ids: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    """What the program should return, according to ONNX Runtime."""
+    pooled = (in_onnxruntime(ids, mask) * mask[:, :, None]).sum(1)
+    return pooled / np.linalg.norm(pooled, axis=1, keepdims=True)

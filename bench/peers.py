@@ -5,30 +5,17 @@ stored outputs, less the time of an empty call.
 """
 
 import argparse
-import concurrent.futures
 import dataclasses
 import functools
 import math
-import tempfile
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 from onnx.helper import make_node
 
+from bench import minilm
 from bench.libraries import Call, jax, to_torch, torch, with_jax, with_onnxruntime
-from bench.measure import (
-    HALVES,
-    Row,
-    against_fastest,
-    check_close,
-    normal,
-    race,
-    require,
-    timed,
-    times,
-)
-from bench.minilm import PROGRAM, random_minilm
+from bench.measure import HALVES, Row, against_fastest, check_close, normal, race, require, timed
 from bench.server import Server, request
 
 F = torch.nn.functional
@@ -84,11 +71,30 @@ def search(queries: int) -> Workload:
     return Workload(program, {"q": q, "corpus": corpus}, peers, tolerance=1e-4)
 
 
-def minilm(batch: int, length: int, folder: str) -> Workload:
-    embed, flags = random_minilm(folder)
-    ids = rng.integers(0, 30_000, (batch, length))
-    tensors = {"ids": ids, "mask": np.ones_like(ids)}
-    return Workload(PROGRAM, tensors, {"PyTorch f32": lambda: embed(ids)}, flags)
+def attention() -> Workload:
+    tensors = {name: normal(rng, (1, 2, 4096, 64), "f16") for name in "qkv"}
+    halves = [to_torch(array) for array in tensors.values()]
+    wide = [tensor.float() for tensor in halves]
+    peers = {
+        "PyTorch f32": lambda: F.scaled_dot_product_attention(*wide, is_causal=True),
+        "PyTorch": lambda: F.scaled_dot_product_attention(*halves, is_causal=True),
+    }
+    return Workload("y = attention(q, k, v, causal=True)", tensors, peers)
+
+
+def sentences(batch: int, length: int) -> Workload:
+    import transformers  # takes seconds
+
+    transformers.logging.disable_progress_bar()
+    model = transformers.BertModel.from_pretrained(minilm.folder(), dtype=torch.float32)
+    inputs = minilm.random_inputs(rng, batch, length)
+    ids = torch.from_numpy(inputs["ids"])
+    peers = {
+        "PyTorch f32": lambda: F.normalize(model(ids).last_hidden_state.sum(1)),
+        "ONNX Runtime": lambda: minilm.in_onnxruntime(**inputs),
+    }
+    peers["ONNX Runtime"]()  # loads the model
+    return Workload(minilm.PROGRAM, inputs, peers, minilm.server_flags())
 
 
 def compare(name: str, goal: float, workload: Workload, rounds: int) -> Row:
@@ -106,27 +112,12 @@ def compare(name: str, goal: float, workload: Workload, rounds: int) -> Row:
         seconds = race(
             {n: timed(call) for n, call in calls.items()}, rounds, 0.1, (*workload.peers,)
         )
+        require(server.download("y") == got.tobytes(), f"{name}: a timed call gave other bits")
     seconds["Halfpipe"] -= seconds.pop("empty")
     return against_fastest(name, seconds, goal)
 
 
-def coalescing(name: str, rounds: int, callers: int = 16) -> Row:
-    calls = [request("x @ w.T", {"x": normal(rng, (1, 4096), "f16")}) for _ in range(callers * 4)]
-    with Server() as server, concurrent.futures.ThreadPoolExecutor(callers) as pool:
-        server.put("w", normal(rng, (14336, 4096), "f16"))
-
-        def answers(each: Callable[..., Any]) -> list[bytes]:
-            return [reply.outputs["result"].data for reply in each(server.stub.Run, calls)]
-
-        require(answers(map) == answers(pool.map), f"{name}: company changed a result")
-        ways = {"at once": lambda: answers(pool.map), "in turn": lambda: answers(map)}
-        seconds = race({way: timed(call) for way, call in ways.items()}, rounds, 0.3)
-    each = {way: total / len(calls) for way, total in seconds.items()}
-    speedup, call_times = each["in turn"] / each["at once"], f"a call: {times(each)}"
-    return Row(name, speedup, "Halfpipe against itself", at_least=2, unrecorded=call_times)
-
-
-def workloads(folder: str) -> Iterator[tuple[str, float, Callable[[], Workload]]]:
+def workloads() -> Iterator[tuple[str, float, Callable[[], Workload]]]:
     partial = functools.partial
     sizes = {(2048, 2048, 2048): 1.05, (512, 1536, 384): 1, (16, 4096, 4096): 1.1}
     for (m, n, k), goal in (sizes | {(1, 14336, 4096): 1.4}).items():
@@ -137,15 +128,12 @@ def workloads(folder: str) -> Iterator[tuple[str, float, Callable[[], Workload]]
             yield f"`{expression}`, {dtype}", goal, partial(elementwise, expression, dtype)
     yield "Search, 1 query", 1.4, partial(search, 1)
     yield "Search, 32 queries", 1.5, partial(search, 32)
-    yield "MiniLM, 1 x 32 tokens", 1.5, partial(minilm, 1, 32, folder)
-    yield "MiniLM, 8 x 128 tokens", 1.2, partial(minilm, 8, 128, folder)
+    yield "Causal attention, 2 heads of 4096 x 64", 1.1, attention
+    yield "MiniLM, 1 x 32 tokens", 1.25, partial(sentences, 1, 32)
+    yield "MiniLM, 8 x 128 tokens", 1.07, partial(sentences, 8, 128)
 
 
 def rows(options: argparse.Namespace) -> Iterator[Row]:
-    rounds = math.ceil(6 * options.effort)
-    with tempfile.TemporaryDirectory() as folder:
-        for name, goal, make in workloads(folder):
-            if options.only.search(name):
-                yield compare(name, goal, make(), rounds)
-    if options.only.search(name := "16 callers, against the same calls in turn"):
-        yield coalescing(name, rounds)
+    for name, goal, make in workloads():
+        if options.only.search(name):
+            yield compare(name, goal, make(), math.ceil(6 * options.effort))

@@ -58,6 +58,12 @@ def chunks(replies: Iterable[Any]) -> Iterator[Any]:
     return (reply.chunk for reply in replies if reply.HasField("chunk"))
 
 
+def connect(address: str) -> Any:
+    """A stub with a connection of its own, which the server treats as another client."""
+    options = [("grpc.use_local_subchannel_pool", 1), ("grpc.max_receive_message_length", -1)]
+    return pb_grpc.ComputeServiceStub(grpc.insecure_channel(address, options))
+
+
 class Process:
     """A program that prints `listening on ADDRESS` when it is ready."""
 
@@ -98,12 +104,7 @@ class Process:
 class Server(Process):
     def __init__(self, *flags: str) -> None:
         super().__init__(BIN / "halfpipe-server", "--listen=127.0.0.1:0", "--device=cpu", *flags)
-        self.stub = self.connect()
-
-    def connect(self) -> Any:
-        """A stub with a connection of its own, which the server treats as another client."""
-        options = [("grpc.use_local_subchannel_pool", 1), ("grpc.max_receive_message_length", -1)]
-        return pb_grpc.ComputeServiceStub(grpc.insecure_channel(self.address, options))
+        self.stub = connect(self.address)
 
     def put(self, name: str, array: np.ndarray) -> None:
         self.put_blocks(name, array.shape, dtype_name(array), [array])
@@ -113,6 +114,11 @@ class Server(Process):
     ) -> None:
         messages = stream_messages("x", shape, dtype, blocks, store={"result": name})
         list(self.stub.RunStream(messages, timeout=TIMEOUT))
+
+    def download(self, name: str) -> bytes:
+        ask = pb.RunStreamRequest(start=request("x", {"x": name}))
+        replies = self.stub.RunStream(iter([ask]), timeout=TIMEOUT)
+        return b"".join(chunk.data for chunk in chunks(replies))
 
     def run(self, program: str, inputs: Arrays | None = None) -> dict[str, np.ndarray]:
         reply = self.stub.Run(request(program, inputs), timeout=TIMEOUT)

@@ -5,7 +5,6 @@ import concurrent.futures
 import contextlib
 import functools
 import queue
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -14,8 +13,9 @@ from typing import Any, NamedTuple
 import grpc
 import numpy as np
 
+from bench import minilm
 from bench.measure import MIB, THREADS, Row, check_close, duration, normal, require, times
-from bench.server import TIMEOUT, Server, chunks, pb, request, unpack
+from bench.server import TIMEOUT, Server, chunks, connect, pb, request, unpack
 from bench.wire import wire
 
 rng = np.random.default_rng(0)
@@ -57,7 +57,7 @@ def small_calls(name: str) -> Iterator[Row]:
     with Server() as server:
         server.put("a", a)
         large = request("a @ a.T", store={"result": "y"})
-        products = [functools.partial(server.connect().Run, large) for _ in range(2)]
+        products = [functools.partial(connect(server.address).Run, large) for _ in range(2)]
         for size, call in programs.items():
             idle, busy = list[float](), list[float]()
             for _ in range(3):
@@ -125,7 +125,7 @@ def overload(name: str, limit_mib: int = 128, length: float = 6) -> Iterator[Row
     with Server(f"--memory_limit={limit_mib}MiB") as server:
         server.put("w", w)
         want = server.run(program, {"x": x})["y"]
-        stubs = [server.connect() for _ in range(16)]
+        stubs = [connect(server.address) for _ in range(16)]
         # Calls with a deadline are refused for want of time, and the others for want of memory.
         for kind, deadline in {"a 2 s deadline": 2, "no deadline": TIMEOUT}.items():
             # The machine's speed drifts, so both sides are means over the same stretch of time.
@@ -137,13 +137,13 @@ def overload(name: str, limit_mib: int = 128, length: float = 6) -> Iterator[Row
             peak, goodput = (Goodput(*np.mean(each, axis=0)) for each in (peaks, floods))
             require(bool(refusals), f"{name}: no call was refused")
             detail = (
-                f"{goodput.measured:.1f} calls a second against {peak.measured:.1f}, or "
-                f"{goodput.with_all_cores / peak.with_all_cores:.2f} without the callers' CPU "
-                f"time; {len(refusals):,} refused, 99% within "
+                f"By the clock {goodput.measured:.1f} calls a second against {peak.measured:.1f}; "
+                f"{len(refusals):,} refused, 99% within "
                 f"{duration(float(np.quantile(refusals, 0.99)))}; {others:,} timed out"
             )
-            share = goodput.measured / peak.measured
-            yield Row(f"{name}, {kind}: goodput over peak", share, detail, at_least=0.9)
+            share = goodput.with_all_cores / peak.with_all_cores
+            title = f"{name}, {kind}: goodput over peak, less the callers' CPU time"
+            yield Row(title, share, detail, at_least=0.95)
         resident = server.resident_mib(peak=True)
     detail = f"`--memory_limit={limit_mib}MiB`"
     yield Row(f"{name}: peak resident set, MiB", resident, detail, at_most=limit_mib + 100)
@@ -203,23 +203,18 @@ def search_memory(name: str, parts: int = 200, part_rows: int = 10_000) -> Itera
 
 
 def model_memory(name: str) -> Iterator[Row]:
-    from bench.minilm import PROGRAM, random_minilm  # takes seconds
-
-    with tempfile.TemporaryDirectory() as folder:
-        embed, flags = random_minilm(folder)
-        for batch, length in (8, 128), (32, 512):
-            ids = rng.integers(0, 30_000, (batch, length))
-            inputs = {"ids": ids, "mask": np.ones_like(ids)}
-            with Server(*flags) as server:
-                explain = pb.ExplainRequest(program=PROGRAM, inputs=request("", inputs).inputs)
-                planned = server.stub.Explain(explain).peak_memory_bytes / MIB
-                before = server.resident_mib()
-                server.forget_peak()
-                got = server.run(PROGRAM, inputs)["embedding"]
-                grown = server.resident_mib(peak=True) - before
-            check_close(name, got[:2], embed(ids[:2]).numpy())
-            detail = f"`Explain`'s peak; the resident set grew by {grown:.0f}"
-            yield Row(f"{name}, {batch} x {length} tokens, MiB", planned, detail)
+    for batch, length in (8, 128), (32, 512):
+        inputs = minilm.random_inputs(rng, batch, length)
+        with Server(*minilm.server_flags()) as server:
+            explain = pb.ExplainRequest(program=minilm.PROGRAM, inputs=request("", inputs).inputs)
+            planned = server.stub.Explain(explain).peak_memory_bytes / MIB
+            before = server.resident_mib()
+            server.forget_peak()
+            got = server.run(minilm.PROGRAM, inputs)["embedding"]
+            grown = server.resident_mib(peak=True) - before
+        check_close(name, got[:2], minilm.embeddings(inputs["ids"][:2], inputs["mask"][:2]))
+        detail = f"`Explain`'s peak; the resident set grew by {grown:.0f}"
+        yield Row(f"{name}, {batch} x {length} tokens, MiB", planned, detail)
 
 
 def rows(options: argparse.Namespace) -> Iterator[Row]:

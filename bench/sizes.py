@@ -1,4 +1,4 @@
-"""A call at a size that the server has not seen, over the same call at a size that it has.
+"""What changing sizes cost: a length that the server has not seen, and a tensor that grows.
 
 A size is new only once, so there is no best time to take. Each is called twice in a row instead,
 and the figure is the median ratio of those pairs.
@@ -6,14 +6,15 @@ and the figure is the median ratio of those pairs.
 
 import argparse
 import statistics
-import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
-from bench import llama, minilm
-from bench.measure import Row, check_close, duration, require
+from bench import minilm
+from bench.llama import chosen_llama
+from bench.llama_peer import open_context
+from bench.measure import Row, check_close, duration, normal, require, times
 from bench.server import TIMEOUT, Server, request, unpack
 
 Pairs = list[tuple[float, float]]  # seconds at a new size, and at the same size again
@@ -32,49 +33,62 @@ def time_pair(server: Server, requests: list[object], output: str, pairs: Pairs)
     return results[0]
 
 
-def sentences(folder: str, rng: np.random.Generator, rounds: int) -> Pairs:
+def sentences(name: str, options: argparse.Namespace, rounds: int) -> Row:
     """Lengths of ordinary sentences, in random order. Each round has a new server."""
-    embed, flags = minilm.random_minilm(folder)
+    rng = np.random.default_rng(options.seed)
     pairs: Pairs = []
     for _ in range(rounds):
         answers = []
-        with Server(*flags) as server:
+        with Server(*minilm.server_flags()) as server:
             for index, length in enumerate([64, *rng.permutation(range(8, 64))]):
-                ids = rng.integers(1000, 30_000, (1, length))
-                call = request(minilm.PROGRAM, {"ids": ids, "mask": np.ones_like(ids)})
+                inputs = minilm.random_inputs(rng, 1, length)
+                call = request(minilm.PROGRAM, inputs)
                 # The first call compiles the program, which is not what a new size costs.
                 got = time_pair(server, [call, call], "embedding", pairs if index else [])
-                answers.append((ids, got))
-        for ids, got in answers:  # afterwards, since PyTorch's threads would slow the server
-            check_close("MiniLM", got, embed(ids).numpy())
-    return pairs
+                answers.append((inputs, got))
+        for inputs, got in answers:  # afterwards, since the peer's threads would slow the server
+            check_close(name, got, minilm.embeddings(**inputs))
+    return summary(name, pairs)
 
 
-def tokens(folder: str, rng: np.random.Generator, rounds: int) -> Pairs:
+def tokens(name: str, options: argparse.Namespace, rounds: int) -> Row:
     """Two chats go in step, so that both calls really append. They take turns to go first."""
-    logits_of, flags = llama.random_llama(folder)
-    prompt, steps = rng.integers(1000, 40_000, 64), rng.integers(1000, 40_000, (40 * rounds, 1))
+    llama, rng = chosen_llama(options), np.random.default_rng(options.seed)
+    prompt, steps = llama.random_ids(rng, 64), llama.random_ids(rng, 40 * rounds)
     pairs: Pairs = []
     answers = []
-    names = ["cache.a", "cache.b"]
-    with Server(*flags) as server:
-        for index, ids in enumerate([prompt, *steps]):
-            names.reverse()
-            calls = [
-                request(
-                    llama.PROGRAM,
-                    {"ids": ids, "past": name if index else llama.EMPTY_CACHE},
-                    store={"present": name},
-                    ttl={"seconds": TIMEOUT},
-                )
-                for name in names
-            ]
+    caches = ["cache.a", "cache.b"]
+    with Server(*llama.flags) as server:
+        for index, ids in enumerate([prompt, *steps[:, None]]):
+            caches.reverse()
+            calls = [llama.step(ids, cache, first=index == 0) for cache in caches]
             # The prompt and the first single token compile the program.
-            answers.append(time_pair(server, calls, "token", pairs if index > 1 else []))
-    logits = logits_of(np.concatenate([prompt, *steps]))[len(prompt) - 1 :]
-    for token, want in zip(answers, logits, strict=True):
-        require(want.max() - want[token] < 0.02, "a Llama token: wrong result")
-    return pairs
+            answers.append(int(time_pair(server, calls, "token", pairs if index > 1 else [])))
+    with open_context(llama, 1, len(prompt) + len(steps), flash=False) as context:
+        for ids, answer in zip([prompt, *steps[:, None]], answers, strict=True):
+            context.feed({0: ids.tolist()}, {0: answer})
+    return summary(name, pairs)
+
+
+def appends(name: str, options: argparse.Namespace, rounds: int) -> Row:
+    """The mean time of an append, so that a rare copy of the whole tensor counts."""
+    rng = np.random.default_rng(options.seed)
+    block, count = normal(rng, (100, 384), "f16"), 100 * rounds
+    blocks = {"small": 30, "large": 3000}
+    seconds = dict.fromkeys(blocks, 0.0)
+    with Server() as server:
+        for corpus, size in blocks.items():
+            server.put_blocks(corpus, (100 * size, 384), "f16", [block] * size)
+        for _ in range(count):
+            for corpus in blocks:
+                call = request(f"concat([{corpus}, x])", {"x": block}, store={"result": corpus})
+                start = time.perf_counter()
+                server.stub.Run(call, timeout=TIMEOUT)
+                seconds[corpus] += (time.perf_counter() - start) / count
+        for corpus, size in blocks.items():
+            want = block.tobytes() * (size + count)
+            require(server.download(corpus) == want, f"{name}: wrong result")
+    return Row(name, seconds["small"] / seconds["large"], times(seconds), at_least=0.7)
 
 
 def summary(name: str, pairs: Pairs) -> Row:
@@ -85,13 +99,11 @@ def summary(name: str, pairs: Pairs) -> Row:
 
 
 def rows(options: argparse.Namespace) -> Iterator[Row]:
-    workloads: dict[str, Callable[[str, np.random.Generator, int], Pairs]] = {
+    workloads = {
         "MiniLM at a new length, over a repeated one": sentences,
         "A Llama token at a new length, over a repeated one": tokens,
+        "Appending 100 rows of 384 f16: to 3,000 rows, over to 300,000": appends,
     }
     for name, measure in workloads.items():
         if options.only.search(name):
-            with tempfile.TemporaryDirectory() as folder:
-                rng = np.random.default_rng(options.seed)
-                pairs = measure(folder, rng, max(round(3 * options.effort), 1))
-            yield summary(name, pairs)
+            yield measure(name, options, max(round(3 * options.effort), 1))
