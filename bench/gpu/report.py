@@ -22,9 +22,10 @@ PARTS = {
     "service": ("Server and client", "service_check", "check_service"),
     "programs": ("Single programs", "benchmark", "run_benchmark"),
     "models": ("Models", "models", "run_models"),
+    "cohorts": ("Cohorts", "cohorts", "run_cohorts"),
     "first_call": ("The first call", "first_call", "run_first_calls"),
 }
-BENCHMARKS = ["programs", "models", "first_call"]
+BENCHMARKS = ["programs", "models", "cohorts", "first_call"]
 
 
 def parse_options() -> argparse.Namespace:

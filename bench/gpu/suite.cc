@@ -15,6 +15,7 @@
 #include "kernels/cuda/gpu_device.h"
 #include "kernels/cuda/testing/kernel_suite.h"
 #include "kernels/cuda/testing/programs.h"
+#include "kernels/runtime/run.h"
 #include "kernels/runtime/testing/device_suite.h"
 
 namespace halfpipe::cuda {
@@ -104,6 +105,34 @@ TEST_P(LargeSuite, ManyBandsAndChunksMatchOneCpuThread) {
       ASSERT_EQ(got.status(), absl::OkStatus()) << program;
       for (const auto& [name, tensor] : want) {
         EXPECT_EQ(FirstDifference(got->at(name), tensor), "") << program;
+      }
+    }
+  }
+}
+
+TEST_P(LargeSuite, ACohortWithLargeWeightsMatchesOneCpuThread) {
+  const Residents weights = {{"w", TensorHandle(RandomIntegers({kF16, {4104, 1024}}, 1))},
+                             {"corpus", TensorHandle(RandomIntegers({kF16, {600'000, 64}}, 2))}};
+  const auto device = GetParam().open({});
+  for (const char* program : {"f32(sign(x @ w.T) @ w) + x", "f32(w @ x.T)",
+                              "scores, ids = topk(f32(x[:, :64] @ corpus.T), 10)"}) {
+    // The stacks have 8 and 64 rows, and so take different kernels.
+    for (const int64_t step : {0, 2}) {
+      std::vector<Job> jobs;
+      for (int64_t i = 0; i < 8; ++i) {
+        const Tensor x = RandomIntegers({kF16, {1 + step * i, 1024}}, 3 + i);
+        jobs.push_back(JobFor(program, {{"x", x}}, weights));
+      }
+      // The last round replays graphs.
+      RunAsCohort(*device, jobs);
+      RunAsCohort(*device, jobs);
+      const std::vector<Outputs> got = RunAsCohort(*device, jobs);
+      for (size_t member = 0; member < jobs.size(); ++member) {
+        ASSERT_EQ(got[member].status(), absl::OkStatus()) << program;
+        const std::vector<Tensor> want = RunToEnd(*MakeCpuDevice(1), jobs[member]).value();
+        for (size_t i = 0; i < want.size(); ++i) {
+          EXPECT_EQ(FirstDifference((*got[member])[i], want[i]), "") << program;
+        }
       }
     }
   }

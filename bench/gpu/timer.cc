@@ -35,6 +35,7 @@
 #include "kernels/cuda/gpu_device.h"
 #include "kernels/cuda/lowering.h"
 #include "kernels/cuda/testing/event_timer.h"
+#include "kernels/cuda/testing/programs.h"
 #include "kernels/cuda/tuning_without.h"
 
 ABSL_FLAG(std::string, cases, "", "A file of more cases, one a line. # starts a comment line.");
@@ -46,6 +47,7 @@ ABSL_FLAG(int, repeats, 30, "Timed runs of each variant.");
 ABSL_FLAG(bool, cold, true, "Empty L2 before each timed run, which also hides the first launch.");
 ABSL_FLAG(std::string, kernel_cache, "", "A folder that keeps compiled kernels.");
 ABSL_FLAG(bool, cpu, false, "Use one CPU thread and the host's clock, not cuda:0 and its events.");
+ABSL_FLAG(int, cohort, 0, "Also time so many calls of each case: in turn, and as one cohort.");
 ABSL_FLAG(bool, driven, false, "Take commands from standard input, for the first variant.");
 
 namespace halfpipe::cuda {
@@ -156,6 +158,15 @@ class Bench {
     return flushed_;
   }
 
+  // The time of `work` by the host's clock.
+  absl::StatusOr<double> Milliseconds(absl::FunctionRef<absl::Status()> work) const {
+    const auto start = std::chrono::steady_clock::now();
+    HP_RETURN_IF_ERROR(work());
+    const std::chrono::duration<double, std::milli> time = std::chrono::steady_clock::now() - start;
+    if (gpu_ != nullptr) HP_RETURN_IF_ERROR(TakeTimedSeconds().status());
+    return time.count();
+  }
+
  private:
   // A kernel that does not compile is left for its own case to report.
   void CompileSideBySide(const std::vector<Tuning>& tunings, const std::vector<TimerCase>& cases) {
@@ -220,6 +231,30 @@ double Distance(const Contender& got, const Contender& want) {
   return difference == 0 ? 0 : difference / norm;
 }
 
+// The median hides the first rounds, which compile and make graphs.
+absl::Status PrintCohortMedians(const Bench& bench, Device& device, const Job& job) {
+  const std::vector<Job> jobs(GetFlag(FLAGS_cohort), job);
+  const auto in_turn = [&] {
+    absl::Status status;
+    for (const Job& one : jobs) status.Update(RunAndKeepAll(device, one).status());
+    return status;
+  };
+  const auto together = [&] {
+    absl::Status status;
+    for (const Outputs& outputs : RunAsCohort(device, jobs)) status.Update(outputs.status());
+    return status;
+  };
+  std::vector<double> in_turn_ms;
+  std::vector<double> together_ms;
+  for (int round = 0; round < std::max(GetFlag(FLAGS_repeats), 1); ++round) {
+    HP_ASSIGN_OR_RETURN(in_turn_ms.emplace_back(), bench.Milliseconds(in_turn));
+    HP_ASSIGN_OR_RETURN(together_ms.emplace_back(), bench.Milliseconds(together));
+  }
+  absl::PrintF("    %d calls in turn %9.4f ms  as a cohort %9.4f ms\n", jobs.size(),
+               Median(in_turn_ms), Median(together_ms));
+  return absl::OkStatus();
+}
+
 // The variants take turns, so that all meet the same clock speeds.
 absl::Status PrintMedians(Bench& bench, const std::vector<std::string>& variants,
                           const TimerCase& timed) {
@@ -237,6 +272,8 @@ absl::Status PrintMedians(Bench& bench, const std::vector<std::string>& variants
     absl::PrintF("  device %9.4f ms  call %9.4f ms  waits %d  distance %.1e  off: %s\n",
                  Median(times.device_ms), Median(times.call_ms), times.waits,
                  Distance(contenders[i], contenders.front()), variants[i]);
+    if (GetFlag(FLAGS_cohort) <= 0) continue;
+    HP_RETURN_IF_ERROR(PrintCohortMedians(bench, bench.device(i), contenders[i].job));
   }
   return absl::OkStatus();
 }

@@ -40,10 +40,12 @@ halfpipe_library(cuda
           gpu_device.cc
           kernel_wait.cc
           lowering.cc
+          runner/flight.cc
           runner/gpu_runner.cc
           runner/input_copies.cc
           runner/job_layout.cc
           runner/job_memory.cc
+          runner/joint_flight.cc
           self_check.cc
           steps/attention/attention_step.cc
           steps/attention/flash_attention.cc
@@ -54,9 +56,11 @@ halfpipe_library(cuda
           steps/launch.cc
           steps/matmul/faster_route.cc
           steps/matmul/gemm.cc
+          steps/matmul/joint_product.cc
           steps/matmul/multiplier.cc
           steps/matmul/product_scheme.cc
           steps/matmul/product_step.cc
+          steps/matmul/row_stack.cc
           steps/matmul/sibling_products.cc
           steps/rank/running_top_k.cc
           steps/rank/top_k_step.cc
@@ -102,6 +106,7 @@ halfpipe_test(cuda
           driver/once_cache_test.cc
           failures_test.cc
           gpu_device_test.cc
+          runner/joint_flight_test.cc
           runner/model_counts_test.cc
           runner/replay_test.cc
           self_check_test.cc

@@ -1,9 +1,11 @@
 #include "kernels/cuda/estimate.h"
 
 #include <algorithm>
+#include <optional>
 
 #include "kernels/cuda/lowering.h"
 #include "kernels/cuda/runner/job_layout.h"
+#include "kernels/cuda/runner/shared_weight.h"
 
 namespace halfpipe::cuda {
 namespace {
@@ -26,6 +28,10 @@ double TransferSeconds(int64_t bytes) {
   return kTransferSeconds + static_cast<double>(bytes) / kTransferBytesPerSecond;
 }
 
+double MemorySeconds(const Properties& gpu, double bytes) {
+  return bytes / std::max(gpu.memory_bytes_per_second, 1e11) / kShareOfPeak;
+}
+
 double KernelSeconds(const Properties& gpu, const Plan& plan, const Work& work) {
   const bool has_wide_tensor_cores = gpu.architecture >= 90 && gpu.architecture < 110;
   // Some drivers report no clocks.
@@ -33,8 +39,32 @@ double KernelSeconds(const Properties& gpu, const Plan& plan, const Work& work) 
   const double arithmetic =
       work.tensor_core_flops / (cycles * (has_wide_tensor_cores ? 4096 : 1024)) +
       work.other_flops / (cycles * 128);
-  const double memory = work.memory_bytes / std::max(gpu.memory_bytes_per_second, 1e11);
-  return kStepSeconds * plan.kernel_count() + std::max(arithmetic, memory) / kShareOfPeak;
+  return kStepSeconds * plan.kernel_count() +
+         std::max(arithmetic / kShareOfPeak, MemorySeconds(gpu, work.memory_bytes));
+}
+
+// In a cohort, all that the jobs do besides reading weights happens in turn, and alone it overlaps
+// on several streams. So even a pair gains only if the weights take half of `busy_seconds`. That
+// also keeps out a job that would hold up the others with a compile or a long upload.
+void EstimateSharing(const Properties& gpu, const Job& job, double busy_seconds,
+                     Device::Estimate& estimate) {
+  std::optional<SharedWeight> largest;
+  int64_t most_rows = 0;
+  double bytes = 0;
+  for (const Stage& stage : job.plan->stages) {
+    for (const Step& step : stage.steps) {
+      const std::optional<SharedWeight> shared = SharedWeightOf(job, step);
+      if (!shared) continue;
+      const Lines& weight = shared->read.weight;
+      bytes += static_cast<double>(weight.elements() * SizeOf(weight.dtype));
+      most_rows = std::max(most_rows, shared->read.rows);
+      if (!largest || weight.elements() > largest->read.weight.elements()) largest = shared;
+    }
+  }
+  // Smaller weights stay in L2 from one call to the next.
+  if (!largest || bytes < gpu.l2_bytes || 2 * MemorySeconds(gpu, bytes) < busy_seconds) return;
+  estimate.shared_weight = largest->storage;
+  estimate.shared_rows = most_rows;
 }
 
 class Estimator {
@@ -59,14 +89,17 @@ class Estimator {
       AddDownloads(stage);
       max_workers = std::max(max_workers, stage.banding.slots);
     }
+    const double busy_seconds =
+        KernelSeconds(gpu_.properties(), plan_, lowered->work) + transfer_seconds_;
     const double seconds = kJobSeconds + kFlightSeconds * static_cast<double>(layout.flights) +
-                           KernelSeconds(gpu_.properties(), plan_, lowered->work) +
-                           transfer_seconds_ +
+                           busy_seconds +
                            compile_seconds_ / static_cast<double>(1 + *lowered->times_passed_over);
     const bool fits = resident_bytes_ + layout.peak_bytes <= gpu_.properties().memory_limit_bytes;
-    return {.seconds = fits ? seconds : kNeverSeconds,
-            .host_bytes = host_bytes_,
-            .max_workers = max_workers};
+    Device::Estimate estimate = {.seconds = fits ? seconds : kNeverSeconds,
+                                 .host_bytes = host_bytes_,
+                                 .max_workers = max_workers};
+    EstimateSharing(gpu_.properties(), job_, busy_seconds + compile_seconds_, estimate);
+    return estimate;
   }
 
  private:

@@ -48,6 +48,10 @@ class GpuDevice final : public Device {
     return MakeRunner(gpu_, *this, job);
   }
 
+  std::unique_ptr<JointPass> Join(std::span<const JobPass> members) override {
+    return JoinFlights(*gpu_, members);
+  }
+
  private:
   const std::shared_ptr<Gpu> gpu_;
   const Description description_;

@@ -152,6 +152,14 @@ absl::StatusOr<DeviceMemory> Context::AllocateOn(CUstream stream, int64_t bytes)
   return DeviceMemory(*this, static_cast<Word>(*address), bytes);
 }
 
+bool Context::MakeRoom(int64_t bytes) {
+  if (bytes > properties_.memory_limit_bytes) return false;
+  while (used_bytes_ + bytes > properties_.memory_limit_bytes) {
+    if (!reclaim_()) return false;
+  }
+  return true;
+}
+
 void Context::FreeOn(CUstream stream, Word address, int64_t bytes) {
   const Scope scope(*this);
   Check(driver_.cuMemFreeAsync(address, stream), "freeing memory").IgnoreError();

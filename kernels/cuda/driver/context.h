@@ -102,6 +102,9 @@ class Context final : private MemoryOwner {
   // The same without a wait, so other streams may use the block only once `stream` has been waited
   // for. That wait must also come before the block is destroyed.
   absl::StatusOr<DeviceMemory> AllocateOn(CUstream stream, int64_t bytes);
+  // Frees cached memory until `bytes` more could be allocated. Returns false if there is too
+  // little.
+  bool MakeRoom(int64_t bytes);
   // Frees a block once `stream` has done the work that is queued on it.
   void FreeOn(CUstream stream, Word address, int64_t bytes);
 

@@ -23,6 +23,7 @@
 namespace halfpipe::cuda {
 
 class GemmPlan;
+class StackedProduct;
 
 // The measured seconds of a class of product; see EnqueueFasterRoute().
 struct RouteTimes {
@@ -52,6 +53,7 @@ class Gpu {
   OnceCache<GemmPlan>& gemm_plans() { return gemm_plans_; }
   cublasLtHandle_t cublas() const { return cublas_; }
   OnceCache<RouteTimes>& route_times() { return route_times_; }
+  OnceCache<StackedProduct>& stacked_products() { return stacked_products_; }
   CopyCache& copies() { return copies_; }
   const CopyCache& copies() const { return copies_; }
   ReplayCache& replays() { return *replays_; }
@@ -82,6 +84,7 @@ class Gpu {
   Tuning tuning_;
   CopyCache copies_;
   OnceCache<RouteTimes> route_times_{4 * kMiB};
+  OnceCache<StackedProduct> stacked_products_{4 * kMiB};  // about a thousand shapes
   // The members after this one need the context, so they must be destroyed before it.
   std::unique_ptr<Context> context_;
   cublasLtHandle_t cublas_ = nullptr;

@@ -17,14 +17,16 @@ std::unique_ptr<Replay> ReplayCache::Remove(size_t index) {
   return replay;
 }
 
-std::unique_ptr<Replay> ReplayCache::Take(const std::shared_ptr<const Plan>& plan) {
+std::unique_ptr<Replay> ReplayCache::Take(const std::shared_ptr<const Plan>& plan,
+                                          Replay::User user) {
   const std::shared_ptr<const Plan>& base = plan->base != nullptr ? plan->base : plan;
   const MutexLock lock(mutex_);
   for (size_t index = oldest_first_.size(); index-- > 0;) {
+    if (oldest_first_[index]->user != user) continue;
     const std::weak_ptr<const Plan>& other = oldest_first_[index]->base;
     if (!other.owner_before(base) && !base.owner_before(other)) return Remove(index);
   }
-  return std::make_unique<Replay>(context_, base);
+  return std::make_unique<Replay>(context_, base, user);
 }
 
 void ReplayCache::Return(std::unique_ptr<Replay> replay) {

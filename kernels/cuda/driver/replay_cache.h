@@ -16,11 +16,15 @@ namespace halfpipe::cuda {
 // The two stay together because the graphs hold addresses in the block: with the same block, few
 // of their nodes need a patch.
 struct Replay {
-  Replay(Context& context, std::weak_ptr<const Plan> base)
-      : base(std::move(base)), graphs(context) {}
+  // The joint flights of a cohort have launches of their own, and no block.
+  enum class User : uint8_t { kJob, kCohort };
+
+  Replay(Context& context, std::weak_ptr<const Plan> base, User user)
+      : base(std::move(base)), user(user), graphs(context) {}
 
   // The plan, or the one that it was resized from.
   const std::weak_ptr<const Plan> base;
+  const User user;
   // The job's temporaries. Its contents mean nothing to the next job.
   DeviceMemory block;
   GraphCache graphs;
@@ -33,7 +37,7 @@ class ReplayCache {
       : context_(context), limit_bytes_(limit_bytes) {}
 
   // An empty one if none is idle.
-  std::unique_ptr<Replay> Take(const std::shared_ptr<const Plan>& plan);
+  std::unique_ptr<Replay> Take(const std::shared_ptr<const Plan>& plan, Replay::User user);
   // All work that uses the replay must have ended.
   void Return(std::unique_ptr<Replay> replay);
   // Returns false if there is none.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <span>
 
 #include "kernels/cuda/driver/gpu.h"
 #include "kernels/runtime/device.h"
@@ -10,5 +11,8 @@ namespace halfpipe::cuda {
 
 // `device` is the key under which a Storage keeps its copy on `gpu`.
 std::unique_ptr<Runner> MakeRunner(std::shared_ptr<Gpu> gpu, const Device& device, const Job& job);
+
+// As Device::Join(), for runners on `gpu`.
+std::unique_ptr<JointPass> JoinFlights(Gpu& gpu, std::span<const JobPass> members);
 
 }  // namespace halfpipe::cuda

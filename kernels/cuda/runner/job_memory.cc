@@ -12,12 +12,16 @@ JobMemory::JobMemory(std::shared_ptr<Gpu> gpu, const Job& job, JobLayout layout)
     : gpu_(std::move(gpu)),
       plan_(*job.plan),
       layout_(std::move(layout)),
-      replay_(gpu_->replays().Take(job.plan)),
+      replay_(gpu_->replays().Take(job.plan, Replay::User::kJob)),
       addresses_(plan_.buffers.size()) {
   replay_->graphs.BeginJob();
 }
 
 JobMemory::~JobMemory() { gpu_->replays().Return(std::move(replay_)); }
+
+int64_t JobMemory::BytesToCome() const {
+  return layout_.peak_bytes - std::min(replay_->block.bytes(), layout_.block_bytes);
+}
 
 absl::Status JobMemory::FitBlock(Stream& stream) {
   // A running job's block cannot be reclaimed, so it must not be far too large.

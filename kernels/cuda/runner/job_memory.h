@@ -23,6 +23,10 @@ class JobMemory {
 
   const JobLayout& layout() const { return layout_; }
   GraphCache& graphs() { return replay_->graphs; }
+  // The address of the job's block, after the first stage has been entered.
+  Word block() const { return replay_->block.address(); }
+  // At most how much more memory its buffers will take than they do now.
+  int64_t BytesToCome() const;
 
   // Frees what the previous stage was the last to need, and allocates what this one needs.
   absl::Status EnterStage(int stage, Stream& stream);

@@ -4,11 +4,13 @@
 #include <set>
 #include <sstream>
 #include <string>
+#include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "gtest/gtest.h"
 #include "kernels/compiler/planner/plan_cache.h"
 #include "kernels/compiler/testing/fake_residents.h"
+#include "kernels/cuda/driver/gpu.h"
 #include "kernels/cuda/testing/fake_gpus.h"
 #include "kernels/cuda/testing/programs.h"
 #include "kernels/runtime/execution.h"
@@ -29,6 +31,8 @@ TensorHandle Blank(const TensorType& type) { return TensorHandle(Tensor::Allocat
 
 class ModelCountsTest : public ::testing::Test {
  protected:
+  static constexpr int kLayers = 4;  // of the Llama
+
   ModelCountsTest() {
     fake::SetFaults(faults_);
     gpu_ = fake::OpenGpu(0);
@@ -48,6 +52,23 @@ class ModelCountsTest : public ::testing::Test {
   void AddLayer(const std::string& name, const Shape& shape) {
     AddWeight(name + ".weight", shape);
     AddWeight(name + ".bias", {shape.front()});
+  }
+
+  // Returns its program.
+  std::string AddLlama() {
+    AddWeight("lm.model.embed_tokens.weight", {4096, 576});
+    AddWeight("lm.model.norm.weight", {576});
+    for (int i = 0; i < kLayers; ++i) {
+      const auto add = [&](const char* name, const Shape& shape) {
+        AddWeight(absl::StrCat("lm.model.layers.", i, ".", name, ".weight"), shape);
+      };
+      for (const char* name : {"input_layernorm", "post_attention_layernorm"}) add(name, {576});
+      for (const char* name : {"self_attn.q_proj", "self_attn.o_proj"}) add(name, {576, 576});
+      for (const char* name : {"self_attn.k_proj", "self_attn.v_proj"}) add(name, {192, 576});
+      for (const char* name : {"mlp.gate_proj", "mlp.up_proj"}) add(name, {1536, 576});
+      add("mlp.down_proj", {576, 1536});
+    }
+    return "rope_base = 10000; eps = 1e-6\n" + Example("llama.hp");
   }
 
   // All of `inputs` are resident. The outputs in `stored` are kept, and the others streamed.
@@ -111,20 +132,7 @@ TEST_F(ModelCountsTest, MiniLmIsOneFlight) {
 }
 
 TEST_F(ModelCountsTest, ATokenOfALlamaReusesTheGraphsAndTheBlockOfTheLast) {
-  constexpr int kLayers = 4;
-  AddWeight("lm.model.embed_tokens.weight", {4096, 576});
-  AddWeight("lm.model.norm.weight", {576});
-  for (int i = 0; i < kLayers; ++i) {
-    const auto add = [&](const char* name, const Shape& shape) {
-      AddWeight(absl::StrCat("lm.model.layers.", i, ".", name, ".weight"), shape);
-    };
-    for (const char* name : {"input_layernorm", "post_attention_layernorm"}) add(name, {576});
-    for (const char* name : {"self_attn.q_proj", "self_attn.o_proj"}) add(name, {576, 576});
-    for (const char* name : {"self_attn.k_proj", "self_attn.v_proj"}) add(name, {192, 576});
-    for (const char* name : {"mlp.gate_proj", "mlp.up_proj"}) add(name, {1536, 576});
-    add("mlp.down_proj", {576, 1536});
-  }
-  const std::string text = "rope_base = 10000; eps = 1e-6\n" + Example("llama.hp");
+  const std::string text = AddLlama();
   const TensorHandle ids = Blank({kI64, {1}});
   const TensorHandle cache = Blank({kF16, {200, kLayers, 2, 3, 64}});
   const auto token = [&](int64_t position) {
@@ -139,6 +147,48 @@ TEST_F(ModelCountsTest, ATokenOfALlamaReusesTheGraphsAndTheBlockOfTheLast) {
     EXPECT_EQ(counts.allocations, 1);
     EXPECT_EQ(counts.graphs_made, 0);
     EXPECT_GT(counts.launches_in_graphs, 0);
+  }
+}
+
+TEST_F(ModelCountsTest, EightConversationsReadEachWeightOnceAndWaitOnce) {
+  constexpr int kConversations = 8;
+  const std::string text = AddLlama();
+  const TensorHandle ids = Blank({kI64, {1}});
+  std::vector<TensorHandle> caches;
+  caches.reserve(kConversations);
+  for (int i = 0; i < kConversations; ++i)
+    caches.push_back(Blank({kF16, {200, kLayers, 2, 3, 64}}));
+  const auto tokens = [&](int64_t step) {
+    std::vector<Job> jobs;
+    for (int i = 0; i < kConversations; ++i) {
+      // They come in another order each time.
+      const int64_t which = (i + 3 * step) % kConversations;
+      const TensorHandle past =
+          caches[which].Prefix({kF16, {70 + 7 * which + step, kLayers, 2, 3, 64}});
+      jobs.push_back(JobOn(text, {{"ids", ids}, {"past", past}}, {"present"}));
+    }
+    fake::SetFaults(faults_);
+    for (const Outputs& outputs : RunAsCohort(*gpu_, jobs))
+      EXPECT_EQ(outputs.status(), absl::OkStatus());
+    return fake::GetCounts();
+  };
+  for (int64_t step = 0; step < 4; ++step) tokens(step);
+  for (int64_t step = 4; step < 7; ++step) {
+    const fake::Counts counts = tokens(step);
+    for (const auto& [name, weight] : weights_) {
+      if (weight.type().shape.size() == 1) continue;
+      const auto copy = std::static_pointer_cast<GpuCopy>(weight.storage()->CopyOn(gpu_.get()));
+      // Each conversation also gathers its token's embedding.
+      const int gathers = name == "lm.model.embed_tokens.weight" ? kConversations : 0;
+      EXPECT_EQ(counts.users.at(copy->address()), 1 + gathers) << name;
+    }
+    // The others are for the caches' new rows.
+    EXPECT_EQ(counts.waits, 1 + kConversations);
+    EXPECT_EQ(counts.allocations, kConversations);
+    EXPECT_EQ(counts.graphs_made, 0);
+    EXPECT_LE(counts.launches, 125 * kLayers);
+    EXPECT_EQ(counts.launches_in_graphs, counts.launches);
+    EXPECT_LT(counts.nodes_patched, counts.launches / 3);
   }
 }
 

@@ -32,6 +32,16 @@ struct Work {
 
 class StepProduct;
 
+// Queues all that a step does after its product, for sums that were computed elsewhere.
+class SumsReceiver {
+ public:
+  virtual ~SumsReceiver() = default;
+
+  // `sums` are f32, and have the first element of `chunk` at index 0. The chunks divide one axis of
+  // the box, and come in order.
+  virtual absl::Status Receive(const Box& chunk, const View& sums) = 0;
+};
+
 // One step may take several launches. Immutable; the plan must outlive it.
 class StepKernel {
  public:
@@ -52,6 +62,12 @@ class StepKernel {
   // step's accesses, with the box's first element at index 0.
   virtual absl::Status Enqueue(const LaunchContext& launch, const Shape& shape,
                                std::span<const View> views) const = 0;
+  // In place of Enqueue(), for a step that has a product. The arguments outlive the result.
+  virtual std::unique_ptr<SumsReceiver> MakeReceiver(const LaunchContext& /*launch*/,
+                                                     const Shape& /*shape*/,
+                                                     std::span<const View> /*views*/) const {
+    return nullptr;
+  }
 };
 
 // What every kernel is made from, besides the parameters of its kind of step.

@@ -364,6 +364,8 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t oper
   }
 
   ++Shared().counts.products;
+  gpu.CountUser(std::array{std::bit_cast<CUdeviceptr>(a), std::bit_cast<CUdeviceptr>(b),
+                           std::bit_cast<CUdeviceptr>(d)});
   const bool tf32 = Shared().faults.tf32_gpu == gpu.ordinal;
   const float scale = *static_cast<const float*>(alpha);
   const float carry = *static_cast<const float*>(beta);

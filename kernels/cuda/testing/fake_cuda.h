@@ -7,6 +7,7 @@
 
 #include <array>
 #include <cstdint>
+#include <map>
 #include <string>
 
 #include "kernels/cuda/driver/driver.h"
@@ -68,6 +69,9 @@ struct Counts {
   int64_t graph_launches = 0;
   int64_t launches_in_graphs = 0;  // also counted in `launches`
   int64_t nodes_patched = 0;
+  // With Faults::skips_kernels: by the address of each allocation, the launches and products that
+  // were given an address in it.
+  std::map<CUdeviceptr, int64_t> users;
   ptx::BankConflicts bank_conflicts;
   // What the latest kernel to fail did wrong.
   std::string kernel_error;

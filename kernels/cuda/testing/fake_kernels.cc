@@ -1,4 +1,5 @@
 // The calls of the fake CUDA driver that load and launch kernels, and describe tensors for them.
+#include <algorithm>
 #include <bit>
 #include <cstring>
 #include <limits>
@@ -121,6 +122,10 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
     bytes.resize(range.end);
     std::memcpy(&bytes[range.begin], *parameters++, range.end - range.begin);
   }
+  std::vector<CUdeviceptr> words(bytes.size() / sizeof(CUdeviceptr));
+  std::ranges::copy_n(bytes.begin(), std::ssize(words) * int64_t{sizeof(CUdeviceptr)},
+                      std::as_writable_bytes(std::span(words)).begin());
+  entry.gpu().CountUser(words);
   return entry.Enqueue(stream, [=, &gpu = entry.gpu()] {
     if (!gpu.Owns(module)) return Crash(gpu, "a kernel to unload before it had run");
     ptx::Launch with_parameters = launch;

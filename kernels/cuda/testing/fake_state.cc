@@ -1,5 +1,7 @@
 #include "kernels/cuda/testing/fake_state.h"
 
+#include <iterator>
+#include <set>
 #include <utility>
 #include <vector>
 
@@ -42,6 +44,18 @@ bool FakeGpu::Holds(CUdeviceptr address, int64_t bytes) const {
   if (found == memory.begin()) return false;
   --found;
   return found->second.usable && address + bytes <= found->first + found->second.bytes;
+}
+
+void FakeGpu::CountUser(std::span<const CUdeviceptr> words) const {
+  if (!Shared().faults.skips_kernels) return;
+  std::set<CUdeviceptr> used;
+  for (const CUdeviceptr word : words) {
+    if (const auto after = memory.upper_bound(word); after != memory.begin()) {
+      const auto& [address, allocation] = *std::prev(after);
+      if (std::cmp_less(word - address, allocation.bytes)) used.insert(address);
+    }
+  }
+  for (const CUdeviceptr address : used) ++Shared().counts.users[address];
 }
 
 bool FakeGpu::Owns(const void* handle) const {

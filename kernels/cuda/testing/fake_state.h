@@ -6,6 +6,7 @@
 #include <deque>
 #include <functional>
 #include <map>
+#include <span>
 
 #include "absl/strings/string_view.h"
 #include "kernels/base/mutex.h"
@@ -46,6 +47,8 @@ struct FakeGpu {
     return (architecture() == 90 ? 227 : architecture() == 80 ? 163 : 64) << 10;
   }
   bool Holds(CUdeviceptr address, int64_t bytes) const;
+  // For Counts::users. Words that are no address are ignored.
+  void CountUser(std::span<const CUdeviceptr> words) const;
 
   template <typename Handle, typename T>
   void Create(Handle* handle, T* object) {

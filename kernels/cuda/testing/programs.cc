@@ -1,5 +1,7 @@
 #include "kernels/cuda/testing/programs.h"
 
+#include <algorithm>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -7,6 +9,7 @@
 #include "kernels/base/status_macros.h"
 #include "kernels/compiler/planner/stages.h"
 #include "kernels/ops/testing.h"
+#include "kernels/runtime/cohort.h"
 #include "kernels/runtime/execution.h"
 #include "kernels/runtime/run.h"
 
@@ -55,6 +58,34 @@ absl::StatusOr<TensorHandle> RunAndKeep(Device& device, Job job) {
   }
   HP_RETURN_IF_ERROR(execution.status());
   return execution.result(0);
+}
+
+std::vector<Outputs> RunAsCohort(Device& device, std::span<const Job> jobs) {
+  Cohort cohort(device, [] {});
+  std::vector<std::shared_ptr<Execution>> members;
+  std::vector<Outputs> outputs;
+  for (const Job& job : jobs) {
+    members.push_back(std::make_shared<Execution>(device, job, JobProgress::Events()));
+    cohort.Add({members.back(), [] {}});
+    outputs.emplace_back(std::vector<Tensor>(job.plan->outputs.size()));
+  }
+  // Pieces are taken after each tile, so no member leaves early to wait for its caller.
+  while (cohort.RunTile(0) != TileResult::kFinished) {
+    for (size_t member = 0; member < jobs.size(); ++member) {
+      while (const std::optional<Piece> piece = members[member]->TakePiece()) {
+        const TensorType& type = jobs[member].plan->outputs[piece->output].type;
+        Tensor& whole = (*outputs[member])[piece->output];
+        if (piece->offset == 0) whole = Tensor::Allocate(type).value();
+        std::copy_n(piece->elements.data(), piece->elements.bytes(),
+                    whole.mutable_data() + piece->offset * SizeOf(type.dtype));
+      }
+    }
+  }
+  for (size_t member = 0; member < jobs.size(); ++member) {
+    if (const absl::Status status = members[member]->status(); !status.ok())
+      outputs[member] = status;
+  }
+  return outputs;
 }
 
 std::string FirstSignedDifference(const Tensor& got, const Tensor& want) {

@@ -4,7 +4,9 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <span>
 #include <string>
+#include <vector>
 
 #include "absl/strings/string_view.h"
 #include "kernels/runtime/device.h"
@@ -23,6 +25,11 @@ Job InManyStages(Job job);
 
 // Runs the job in this thread, and leaves its first output wherever the device does.
 absl::StatusOr<TensorHandle> RunAndKeep(Device& device, Job job);
+
+// In the order of Plan::outputs. Those that are kept stay on the device, and are left empty.
+using Outputs = absl::StatusOr<std::vector<Tensor>>;
+// Runs the jobs as one cohort, in this thread.
+std::vector<Outputs> RunAsCohort(Device& device, std::span<const Job> jobs);
 
 enum class Zeros : uint8_t { kAlike, kSigned };
 

@@ -94,7 +94,6 @@ constexpr const char* kTwoLayers = "h = f16(relu(x @ w.T)); y = f32(h @ v) + x";
 }  // namespace
 
 TEST_P(DeviceSuite, ACohortSharesWeightsAndChangesNoResult) {
-  if (!GetParam().shares_weights) GTEST_SKIP() << "the device makes no joint passes";
   for (const char* text : {
            kTwoLayers,
            "y = f32(w @ x.T) * 2",
@@ -116,7 +115,6 @@ TEST_P(DeviceSuite, ACohortSharesWeightsAndChangesNoResult) {
 }
 
 TEST_P(DeviceSuite, ABadIndexFailsOnlyItsOwnMemberOfACohort) {
-  if (!GetParam().shares_weights) GTEST_SKIP() << "the device makes no joint passes";
   for (const char* text :
        {"y = (x + v[ids[:, 0]]) @ w.T", "y = f32(x @ w.T) + v[:, 0][ids + arange(211)]"}) {
     SCOPED_TRACE(text);
@@ -129,7 +127,6 @@ TEST_P(DeviceSuite, ABadIndexFailsOnlyItsOwnMemberOfACohort) {
 }
 
 TEST_P(DeviceSuite, MembersJoinAndLeaveACohortAtAnyTile) {
-  if (!GetParam().shares_weights) GTEST_SKIP() << "the device makes no joint passes";
   bool reached_end = false;
   for (int tiles = 0; !reached_end; tiles += 1 + tiles / 8) {
     SCOPED_TRACE(tiles);

@@ -24,7 +24,6 @@ struct DeviceUnderTest {
   bool rounds_attention_weights = false;
   // Whether a row has the same bits in a cohort as alone. If not, the tests use exact sums.
   bool keeps_bits_in_company = false;
-  bool shares_weights = keeps_bits_in_company;
 
   friend std::ostream& operator<<(std::ostream& out, const DeviceUnderTest& device) {
     return out << device.name;

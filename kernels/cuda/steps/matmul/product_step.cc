@@ -14,7 +14,47 @@ bool IsPlain(const Tape& tape) {
          (tape.back().kind == Instruction::Kind::kYield || IsFloat(tape.back().dtype));
 }
 
-// The parts of an operand that a box of this `shape` reads.
+class StoringReceiver final : public SumsReceiver {
+ public:
+  StoringReceiver(const StepTape& tape, const LaunchContext& launch, std::span<const View> views)
+      : tape_(tape), launch_(launch), views_(views) {}
+
+  absl::Status Receive(const Box& chunk, const View& sums) override {
+    return tape_.Launch(launch_, chunk, views_, sums);
+  }
+
+ private:
+  const StepTape& tape_;
+  const LaunchContext& launch_;
+  const std::span<const View> views_;
+};
+
+class ProductKernel final : public StepKernel {
+ public:
+  ProductKernel(const StepContext& context, const ProductStep& product)
+      : product_(context, product) {}
+
+  std::vector<const std::string*> sources() const override { return product_.sources(); }
+  Work work() const override { return product_.work(); }
+  const StepProduct* product() const override { return &product_; }
+  int64_t footprint_bytes() const override { return kBytes<ProductKernel> + product_.heap_bytes(); }
+
+  absl::Status Enqueue(const LaunchContext& launch, const Shape& shape,
+                       std::span<const View> views) const override {
+    return product_.Enqueue(launch, shape, views);
+  }
+
+  std::unique_ptr<SumsReceiver> MakeReceiver(const LaunchContext& launch, const Shape& /*shape*/,
+                                             std::span<const View> views) const override {
+    return std::make_unique<StoringReceiver>(product_.tape(), launch, views);
+  }
+
+ private:
+  const StepProduct product_;
+};
+
+}  // namespace
+
 std::vector<OperandPart> PartsOf(const StepContext& context, const ProductStep::Factor& factor,
                                  const Shape& shape, std::span<const View> views) {
   std::vector<OperandPart> parts;
@@ -34,27 +74,6 @@ std::vector<OperandPart> PartsOf(const StepContext& context, const ProductStep::
   }
   return parts;
 }
-
-class ProductKernel final : public StepKernel {
- public:
-  ProductKernel(const StepContext& context, const ProductStep& product)
-      : product_(context, product) {}
-
-  std::vector<const std::string*> sources() const override { return product_.sources(); }
-  Work work() const override { return product_.work(); }
-  const StepProduct* product() const override { return &product_; }
-  int64_t footprint_bytes() const override { return kBytes<ProductKernel> + product_.heap_bytes(); }
-
-  absl::Status Enqueue(const LaunchContext& launch, const Shape& shape,
-                       std::span<const View> views) const override {
-    return product_.Enqueue(launch, shape, views);
-  }
-
- private:
-  const StepProduct product_;
-};
-
-}  // namespace
 
 StepProduct::StepProduct(const StepContext& context, const ProductStep& product)
     : context_(context),

@@ -32,6 +32,7 @@ class StepProduct {
 
   int64_t heap_bytes() const { return tape_.heap_bytes() + (fused_ ? fused_->heap_bytes() : 0); }
   const LoopNest& nest() const { return context_.nest; }
+  const StepTape& tape() const { return tape_; }
   int64_t depth() const { return product_.depth; }
 
   // Whether the two have the same shape, and the same kernel for the first route.
@@ -57,6 +58,10 @@ class StepProduct {
   const std::optional<ProductScheme> scheme_;
   const std::optional<FusedKernel> fused_;
 };
+
+// The parts of an operand that a box of this `shape` reads.
+std::vector<OperandPart> PartsOf(const StepContext& context, const ProductStep::Factor& factor,
+                                 const Shape& shape, std::span<const View> views);
 
 // Calls `enqueue` with false, and again with true if cuBLASLt had no algorithm for that. The flag
 // is for a Multiplier. Starting over is safe, since no step reads what it writes.

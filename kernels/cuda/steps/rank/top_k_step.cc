@@ -93,33 +93,77 @@ class TopKKernel final : public StepKernel {
     return Rank(launch, shape, limit, views);
   }
 
+  std::unique_ptr<SumsReceiver> MakeReceiver(const LaunchContext& launch, const Shape& shape,
+                                             std::span<const View> views) const override {
+    return std::make_unique<Ranking>(*this, launch, shape, views);
+  }
+
  private:
+  // Ranks one box. Each group of its rows comes as chunks of columns, in order.
+  class Ranking final : public SumsReceiver {
+   public:
+    Ranking(const TopKKernel& kernel, const LaunchContext& launch, const Shape& shape,
+            std::span<const View> views)
+        : kernel_(kernel), launch_(launch), row_length_(shape.back()), views_(views) {}
+
+    absl::Status Receive(const Box& chunk, const View& sums) override {
+      const bool are_scores = kernel_.context_.nest.tape.size() == 2;
+      if (are_scores && kernel_.selector_ && sums.strides.back() == 1) return Add(chunk, sums);
+      HP_ASSIGN_OR_RETURN(const ScratchArray scores,
+                          ScratchArray::Make(launch_, LaneType(kernel_.lane_), chunk.shape));
+      HP_RETURN_IF_ERROR(
+          kernel_.product_->tape().Launch(launch_, chunk, views_, sums, scores.view));
+      return Add(chunk, scores.view);
+    }
+
+    absl::Status Add(const Box& chunk, const View& scores) {
+      const TopKStep& top_k = kernel_.top_k_;
+      Box rows = chunk;
+      rows.start.back() = 0;
+      rows.shape.back() = row_length_;
+      const View values = views_[top_k.values].From(rows.start);
+      const View positions = views_[top_k.positions].From(rows.start);
+      const bool is_first = chunk.start.back() == 0;
+      if (kernel_.selector_) {
+        if (is_first)
+          selection_.emplace(launch_, *kernel_.selector_, rows.shape, values, positions);
+        return selection_->Add(scores, chunk.shape.back());
+      }
+      if (is_first) {
+        sort_.emplace(launch_, ElementCount(rows.shape) / row_length_, top_k.k, kernel_.lane_);
+      }
+      HP_RETURN_IF_ERROR(sort_->Add(scores, chunk.shape.back()));
+      if (chunk.start.back() + chunk.shape.back() < row_length_) return absl::OkStatus();
+      Shape ranks = rows.shape;
+      ranks.back() = top_k.k;
+      return LaunchTape(
+          launch_, kernel_.writer_, ranks,
+          std::array{sort_->Values(ranks), sort_->Positions(ranks), values, positions});
+    }
+
+   private:
+    const TopKKernel& kernel_;
+    const LaunchContext& launch_;
+    const int64_t row_length_;
+    const std::span<const View> views_;
+    // One of these two has the best so far.
+    std::optional<RunningSelection> selection_;
+    std::optional<RunningTopK> sort_;
+  };
+
   // Goes through the box in chunks of at most `limit`.
   absl::Status Rank(const LaunchContext& launch, const Shape& shape, const Shape& limit,
                     std::span<const View> views) const {
     Shape whole_rows = limit;
     whole_rows.back() = shape.back();
-    return ForEachChunk(shape, whole_rows, [&](const Box& rows) -> absl::Status {
-      const auto add_chunks = [&](auto& top) {
-        return ForEachChunk(rows.shape, limit, [&](const Box& columns) -> absl::Status {
-          Box chunk = {rows.start, columns.shape};
-          chunk.start.back() = columns.start.back();
-          HP_ASSIGN_OR_RETURN(const ScratchArray scores, Scores(launch, chunk, views));
-          return top.Add(scores.view, chunk.shape.back());
-        });
-      };
-      const View values = views[top_k_.values].From(rows.start);
-      const View positions = views[top_k_.positions].From(rows.start);
-      if (selector_) {
-        RunningSelection top(launch, *selector_, rows.shape, values, positions);
-        return add_chunks(top);
-      }
-      RunningTopK top(launch, ElementCount(rows.shape) / shape.back(), top_k_.k, lane_);
-      HP_RETURN_IF_ERROR(add_chunks(top));
-      Shape ranks = rows.shape;
-      ranks.back() = top_k_.k;
-      return LaunchTape(launch, writer_, ranks,
-                        std::array{top.Values(ranks), top.Positions(ranks), values, positions});
+    return ForEachChunk(shape, whole_rows, [&](const Box& rows) {
+      Ranking ranking(*this, launch, shape, views);
+      return ForEachChunk(rows.shape, limit, [&](const Box& columns) -> absl::Status {
+        Box chunk = {rows.start, columns.shape};
+        chunk.start.back() = columns.start.back();
+        HP_ASSIGN_OR_RETURN(const ScratchArray scores, Scores(launch, chunk, views));
+        return ranking.Add(chunk, scores.view);
+      });
     });
   }
 
