@@ -200,8 +200,8 @@ struct PlanCache::State {
   PlanOrNull Resize(size_t hash, const Entry& entry, const CompiledProgram& compiled,
                     std::vector<int64_t> sizes, std::span<const int64_t> values,
                     CompileMeter& meter) {
-    HP_ASSIGN_OR_RETURN(Plan made, compiled.plans().Instantiate(sizes, values, meter));
-    auto plan = std::make_shared<Plan>(std::move(made));
+    HP_ASSIGN_OR_RETURN(std::shared_ptr<Plan> plan,
+                        compiled.plans().Instantiate(sizes, values, meter));
     HP_RETURN_IF_ERROR(Lower(*plan, meter));
     ++resized;
     const int64_t bytes = kBytes<ResizedPlan> + HeapBytes(sizes) + plan->footprint_bytes();

@@ -8,6 +8,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "kernels/compiler/expand/change_log.h"
+#include "kernels/compiler/plan/describe.h"
 #include "kernels/compiler/testing/fake_residents.h"
 
 namespace halfpipe {
@@ -132,6 +133,45 @@ TEST_F(PlanCacheTest, ThePlanAfterAnAppendCanBeMadeAhead) {
   cache_.ResizeAhead(*plan);
   residents_.types["log"].shape = {50};
   EXPECT_EQ(cache_.Find(kText, inputs_, residents_, storing)->outputs[0].type.elements(), 54);
+}
+
+// The cache is small, so it keeps dropping plans whose outlines the next resize takes over.
+TEST_F(PlanCacheTest, APlanMadeFromAnUnusedOneEqualsANewCompile) {
+  constexpr absl::string_view kText =
+      "e = exp(x) / sum(exp(x)) + log[-1]; longer = concat([log, f16(e)]); return longer";
+  const Storing storing{.outputs = {"longer"}};
+  int lowerings = 0;
+  PlanCache small(1 << 17, [&](const Plan& plan, CompileMeter& /*meter*/) {
+    plan.memo.GetOrMake<int>(this, [&] { return std::make_shared<const int>(++lowerings); });
+    return absl::OkStatus();
+  });
+  const auto summary = [](const Plan& plan) {
+    std::vector<std::string> lines =
+        DescribeKernels(plan, std::vector<std::string>(plan.kernel_count()));
+    for (const Binding& binding : plan.bindings) lines.push_back(binding.type.ToString());
+    for (const Buffer& buffer : plan.buffers) {
+      lines.push_back(absl::StrCat(buffer.elements, " ", buffer.cell, " ", buffer.reads.size()));
+    }
+    for (const Stage& stage : plan.stages) lines.push_back(absl::StrCat(stage.rows));
+    lines.push_back(absl::StrCat(plan.outputs[0].prefix_elements));
+    return lines;
+  };
+  std::shared_ptr<const Plan> held;
+  std::vector<std::string> held_summary;
+  for (int call = 0; call < 100; ++call) {
+    residents_.types["log"] = {DType::kF16, {100 + call}};
+    // Another size of `x` changes the temporaries, and so the stages.
+    inputs_["x"].shape = {call % 7 == 6 || call % 11 == 10 ? 9 : 4};
+    const auto plan = small.GetOrCompile(kText, inputs_, residents_, nullptr, storing).value();
+    const auto anew = PlanCache(0).GetOrCompile(kText, inputs_, residents_, nullptr, storing);
+    ASSERT_EQ(summary(*plan), summary(*anew.value()));
+    ASSERT_EQ(lowerings, call + 1);
+    if (call != 10) continue;
+    held = plan;
+    held_summary = summary(*plan);
+  }
+  EXPECT_EQ(small.stats().misses, 1);
+  EXPECT_EQ(summary(*held), held_summary);
 }
 
 TEST_F(PlanCacheTest, ANewSizeNeedsNoCompile) {

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "kernels/base/check.h"
+#include "kernels/base/mutex.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/compiler/planner/fuse/fuse.h"
 #include "kernels/compiler/planner/simplify/simplify.h"
@@ -28,6 +29,31 @@ void ForEachSizeOutsideSteps(Plan& plan, SizeVisitor visit) {
 
 }  // namespace
 
+// The outline of a resized plan that is no longer used, for the next resize to fill in. A program
+// that appends needs a new plan for each call, and copying a model's outline, with hundreds of
+// names and lists of readers, would be much of that work. Thread-safe.
+class PlanTemplate::Spare {
+ public:
+  // Null if there is none.
+  std::unique_ptr<Plan> Take() {
+    const MutexLock lock(mutex_);
+    return std::move(plan_);
+  }
+
+  // `plan` must have the base plan's stages.
+  void Put(std::unique_ptr<Plan> plan) {
+    plan->memo = {};  // first, since lowerings point to the steps
+    plan->lowered_bytes = 0;
+    plan->own_steps = std::vector<Step>();
+    const MutexLock lock(mutex_);
+    if (plan_ == nullptr) plan_.swap(plan);
+  }
+
+ private:
+  Mutex mutex_;
+  std::unique_ptr<Plan> plan_ ABSL_GUARDED_BY(mutex_);
+};
+
 absl::StatusOr<PlanTemplate> PlanTemplate::Make(Graph graph, SizeTrace& trace,
                                                 const Storing& storing, const Tactics& tactics,
                                                 CompileMeter& meter) {
@@ -50,6 +76,9 @@ absl::StatusOr<PlanTemplate> PlanTemplate::Make(Graph graph, SizeTrace& trace,
   ForEachSizeOutsideSteps(plan, [&](int64_t size) { made.other_sizes_.push_back(size); });
   made.ResolveSizes(values, plan);
   HP_RETURN_IF_ERROR(made.AddSteps(std::move(steps), values, meter));
+  made.outline_bytes_ = plan.outline_bytes();
+  const auto appends = [](const Plan::Output& output) { return output.prefix != kNoBuffer; };
+  if (std::ranges::any_of(plan.outputs, appends)) made.spare_ = std::make_shared<Spare>();
   return made;
 }
 
@@ -98,21 +127,25 @@ bool PlanTemplate::Differs(const VariableStep& step, std::span<const int64_t> va
   });
 }
 
-absl::StatusOr<Plan> PlanTemplate::Instantiate(std::span<const int64_t> sizes,
-                                               std::span<const int64_t> values,
-                                               CompileMeter& meter) const {
+absl::StatusOr<std::shared_ptr<Plan>> PlanTemplate::Instantiate(std::span<const int64_t> sizes,
+                                                                std::span<const int64_t> values,
+                                                                CompileMeter& meter) const {
   const auto differs = [&](const VariableStep& step) { return Differs(step, values); };
   const int64_t new_steps = std::ranges::count_if(variable_steps_, differs);
   const int step_count = base_->kernel_count();
-  meter.Hold(base_->outline_bytes() + new_steps * kBytes<Step>);
+  meter.Hold(outline_bytes_ + new_steps * kBytes<Step>);
   const MemoryCharge charge(meter, step_count * kBytes<StepList::value_type>);
   HP_RETURN_IF_ERROR(meter.Spend(0));
 
-  Plan plan{.bindings = base_->bindings,
-            .literals = base_->literals,
-            .buffers = base_->buffers,
-            .outputs = base_->outputs,
-            .base = base_};
+  std::unique_ptr<Plan> owner = spare_ != nullptr ? spare_->Take() : nullptr;
+  if (owner == nullptr) {
+    owner = std::make_unique<Plan>(Plan{.bindings = base_->bindings,
+                                        .literals = base_->literals,
+                                        .buffers = base_->buffers,
+                                        .outputs = base_->outputs,
+                                        .base = base_});
+  }
+  Plan& plan = *owner;
   for (const int index : variable_bindings_) {
     TensorType& type = plan.bindings[index].type;
     std::ranges::copy(sizes.first(type.shape.size()), type.shape.begin());
@@ -144,10 +177,11 @@ absl::StatusOr<Plan> PlanTemplate::Instantiate(std::span<const int64_t> sizes,
     for (Buffer& buffer : plan.buffers) {
       buffer = {buffer.role, buffer.index, buffer.dtype, buffer.elements, buffer.is_output};
     }
+    plan.stages.clear();
     HP_RETURN_IF_ERROR(ArrangeStages(steps, plan, meter));
-    return plan;
+    return std::shared_ptr<Plan>(std::move(owner));
   }
-  plan.stages = base_->stages;
+  if (plan.stages.empty()) plan.stages = base_->stages;
   auto next = steps.begin();
   for (Stage& stage : plan.stages) {
     for (std::reference_wrapper<const Step>& step : stage.steps) step = *next++;
@@ -155,7 +189,10 @@ absl::StatusOr<Plan> PlanTemplate::Instantiate(std::span<const int64_t> sizes,
   if (kDebugChecks) {
     for (const Step& step : steps) step.Verify(plan.buffers);
   }
-  return plan;
+  return std::shared_ptr<Plan>(owner.release(), [weak = std::weak_ptr(spare_)](Plan* unused) {
+    std::unique_ptr<Plan> outline(unused);
+    if (const std::shared_ptr<Spare> spare = weak.lock()) spare->Put(std::move(outline));
+  });
 }
 
 int64_t PlanTemplate::NanosecondsToEvaluate() const {
@@ -179,6 +216,7 @@ int64_t PlanTemplate::NanosecondsToInstantiate(std::span<const int64_t> values) 
 int64_t PlanTemplate::footprint_bytes() const {
   int64_t bytes = HeapBytes(variable_bindings_) + HeapBytes(program_.variables) +
                   HeapBytes(variable_steps_) + HeapBytes(other_sizes_);
+  if (spare_ != nullptr) bytes += kBytes<Spare> + kAllocationOverhead + outline_bytes_;
   for (const VariableStep& step : variable_steps_) {
     bytes += step.pattern.heap_bytes() + HeapBytes(step.variables);
   }

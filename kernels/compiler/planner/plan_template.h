@@ -38,14 +38,17 @@ class PlanTemplate {
   std::optional<std::vector<int64_t>> Evaluate(std::span<const int64_t> sizes) const {
     return program_.Evaluate(sizes);
   }
-  absl::StatusOr<Plan> Instantiate(std::span<const int64_t> sizes, std::span<const int64_t> values,
-                                   CompileMeter& meter) const;
+  // Thread-safe. The plan may outlive the template.
+  absl::StatusOr<std::shared_ptr<Plan>> Instantiate(std::span<const int64_t> sizes,
+                                                    std::span<const int64_t> values,
+                                                    CompileMeter& meter) const;
 
   // Rough times, the second with lowering included.
   int64_t NanosecondsToEvaluate() const;
   int64_t NanosecondsToInstantiate(std::span<const int64_t> values) const;
 
  private:
+  class Spare;
   struct VariableStep {
     StepTemplate pattern;
     std::vector<int32_t> variables;
@@ -58,6 +61,8 @@ class PlanTemplate {
   void ResolveSizes(std::span<const int64_t> values, Plan& plan) const;
 
   std::shared_ptr<Plan> base_;
+  int64_t outline_bytes_ = 0;     // of `base_`
+  std::shared_ptr<Spare> spare_;  // null unless the program appends
   std::vector<int> variable_bindings_;
   SizeProgram program_;
   std::vector<VariableStep> variable_steps_;
