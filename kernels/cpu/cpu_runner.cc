@@ -26,16 +26,13 @@ class CpuRunner final : public Runner {
         plan_(*job.plan),
         lowered_(std::move(lowered)),
         threads_(threads),
+        rearranger_(job, *lowered_->wishes),
         whole_(plan_.buffers.size()) {}
 
-  absl::Status BindArguments() {
-    for (size_t id = 0; id < plan_.buffers.size(); ++id) {
-      const Buffer& buffer = plan_.buffers[id];
-      if (buffer.role == Buffer::Role::kLiteral) whole_[id] = plan_.literals[buffer.index];
-      if (buffer.role != Buffer::Role::kBinding) continue;
-      HP_ASSIGN_OR_RETURN(whole_[id], job_.arguments[buffer.index].handle.Host());
-    }
-    return absl::OkStatus();
+  absl::StatusOr<Readiness> GetReady() override {
+    if (rearranger_.Step()) return Readiness::kNotYet;
+    HP_RETURN_IF_ERROR(BindArguments());
+    return Readiness::kReady;
   }
 
   absl::StatusOr<Banding> BeginStage(int index) override {
@@ -48,7 +45,7 @@ class CpuRunner final : public Runner {
     streamed_.clear();
     for (const BufferId id : plan_.stages[index].allocated) {
       if (job_.HoldsWhole(id)) {
-        HP_ASSIGN_OR_RETURN(whole_[id], Allocate(id, stage_rows_));
+        HP_ASSIGN_OR_RETURN(whole_[id], AllocateBytes(plan_.buffers[id].bytes()));
       } else {
         streamed_.push_back(id);
       }
@@ -110,12 +107,12 @@ class CpuRunner final : public Runner {
 
   absl::StatusOr<Tensor> Fetch(const Band& band, BufferId buffer, int64_t first, int64_t count,
                                int /*worker*/) override {
-    if (whole_[buffer].data() != nullptr) return whole_[buffer].Slice(first, {count});
+    if (whole_[buffer] != nullptr) return Whole(buffer).Slice(first, {count});
     return std::exchange(slots_[band.slot][buffer], {});
   }
 
   absl::StatusOr<TensorHandle> Keep(const Plan::Output& output) override {
-    return TensorHandle(whole_[output.buffer].Slice(0, output.buffer_type().shape));
+    return TensorHandle(Whole(output.buffer).Slice(0, output.buffer_type().shape));
   }
 
  private:
@@ -133,11 +130,28 @@ class CpuRunner final : public Runner {
     const Band band_;
   };
 
+  absl::Status BindArguments() {
+    interleaved_.resize(job_.arguments.size());
+    for (size_t id = 0; id < job_.arguments.size(); ++id) {
+      HP_ASSIGN_OR_RETURN(HostBytes bytes, job_.arguments[id].handle.storage()->OnHost());
+      if (!bytes.is_row_major()) interleaved_[id] = {bytes.data.get(), bytes.interleaving};
+      whole_[id] = std::move(bytes.data);
+    }
+    for (size_t id = job_.arguments.size(); id < plan_.buffers.size(); ++id) {
+      const Buffer& buffer = plan_.buffers[id];
+      if (buffer.role == Buffer::Role::kLiteral)
+        whole_[id] = plan_.literals[buffer.index].shared_data();
+    }
+    return absl::OkStatus();
+  }
+
   absl::StatusOr<Tensor> Allocate(BufferId id, int64_t rows) const {
     const Buffer& buffer = plan_.buffers[id];
-    const int64_t elements =
-        rows == stage_rows_ ? buffer.elements : buffer.elements / stage_rows_ * rows;
-    return Tensor::Allocate({buffer.dtype, {elements}});
+    return Tensor::Allocate({buffer.dtype, {buffer.elements / stage_rows_ * rows}});
+  }
+
+  Tensor Whole(BufferId id) const {
+    return {{plan_.buffers[id].dtype, {plan_.buffers[id].elements}}, whole_[id]};
   }
 
   std::byte* SlotStart(const Band& band) const {
@@ -145,10 +159,13 @@ class CpuRunner final : public Runner {
   }
 
   Region RegionOf(BufferId id, const Band& band) {
-    const Buffer& buffer = plan_.buffers[id];
-    if (!buffer.band_local || whole_[id].data() != nullptr) {
-      return {.data = whole_[id].mutable_data(), .is_whole = true};
+    if (id < std::ssize(interleaved_)) {
+      const InterleavedMemory& interleaved = interleaved_[id];
+      return {whole_[id].get(), 0, /*is_whole=*/true, interleaved.data ? &interleaved : nullptr};
     }
+    const Buffer& buffer = plan_.buffers[id];
+    if (!buffer.band_local || whole_[id] != nullptr)
+      return {whole_[id].get(), 0, /*is_whole=*/true};
     std::byte* data = buffer.cell >= 0 ? SlotStart(band) + stage_->slot.cell_offset(buffer.cell)
                                        : slots_[band.slot].at(id).mutable_data();
     return {data, band.begin * (buffer.elements / stage_rows_)};
@@ -168,7 +185,9 @@ class CpuRunner final : public Runner {
   const Plan& plan_;
   const std::shared_ptr<const LoweredPlan> lowered_;
   const int threads_;
-  std::vector<Tensor> whole_;  // by buffer
+  Rearranger rearranger_;
+  std::vector<std::shared_ptr<std::byte>> whole_;  // by buffer
+  std::vector<InterleavedMemory> interleaved_;     // by argument; with no data if that is row-major
 
   const LoweredStage* stage_ = nullptr;
   int64_t stage_rows_ = 0;
@@ -184,9 +203,7 @@ class CpuRunner final : public Runner {
 absl::StatusOr<std::unique_ptr<Runner>> MakeRunner(const Job& job,
                                                    std::shared_ptr<const LoweredPlan> lowered,
                                                    int threads) {
-  auto runner = std::make_unique<CpuRunner>(job, std::move(lowered), threads);
-  HP_RETURN_IF_ERROR(runner->BindArguments());
-  return runner;
+  return std::make_unique<CpuRunner>(job, std::move(lowered), threads);
 }
 
 std::unique_ptr<JointPass> JoinPasses(std::span<const JobPass> passes, int threads) {

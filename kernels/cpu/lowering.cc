@@ -170,6 +170,12 @@ absl::StatusOr<LoweredPlan> Lower(const Plan& plan, const LoweredPlan* base, int
     lowered.seconds += work / threads + overhead;
     lowered.one_thread_seconds += work + overhead;
   }
+  if (base != nullptr) {
+    lowered.wishes = base->wishes;
+  } else {
+    lowered.wishes = std::make_shared<const std::vector<BindingWish>>(WishesOf(plan));
+    meter.Hold(HeapBytes(*lowered.wishes) + 2 * kAllocationOverhead);
+  }
   lowered.steps = std::move(kernels).TakeSteps();
   return lowered;
 }

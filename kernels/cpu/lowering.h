@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "kernels/cpu/common/kernel.h"
+#include "kernels/cpu/weight_layouts.h"
 #include "kernels/runtime/device.h"
 #include "kernels/runtime/slot_layout.h"
 #include "kernels/runtime/weight_read.h"
@@ -50,6 +51,8 @@ struct LoweredPlan {
   std::vector<LoweredStep> steps;  // in running order
   std::vector<LoweredStage> stages;
   std::vector<LoweredWeight> weights;  // in running order
+  // A resized plan shares those of its base. They are only a matter of speed.
+  std::shared_ptr<const std::vector<BindingWish>> wishes;
   double seconds = 0;
   double one_thread_seconds = 0;
 };

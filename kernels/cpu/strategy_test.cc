@@ -90,6 +90,7 @@ TEST_P(Strategies, AllGiveTheSameBitsWhereverTheyCanRun) {
   const bool has_streaming_kernels = simd::BestMicrokernels().f32.along_rows[0] != nullptr;
   for (const Strategy* strategy : AllStrategies()) {
     if (strategy->name().starts_with("streaming") && !has_streaming_kernels) continue;
+    if (strategy->name().starts_with("streaming interleaved")) continue;  // in layout_test.cc
     EXPECT_GT(times_forced[strategy->name()], 0) << strategy->name();
   }
 }

@@ -95,10 +95,10 @@ class GrowingCopyTest : public ::testing::Test {
     const int64_t bytes = old_bytes + rows * kRowBytes;
     if (!storage_->Grow(bytes)) {
       const std::shared_ptr<std::byte> larger = AllocateGrowableBytes(bytes).value();
-      std::copy_n(storage_->HostBytes()->get(), old_bytes, larger.get());
+      std::copy_n(storage_->OnHost()->data.get(), old_bytes, larger.get());
       storage_->MoveTo(larger, bytes);
     }
-    std::memset(storage_->HostBytes()->get() + old_bytes, ++mark_, bytes - old_bytes);
+    std::memset(storage_->OnHost()->data.get() + old_bytes, ++mark_, bytes - old_bytes);
   }
 
   TensorHandle FirstRows(int64_t rows) const { return {{kI32, {rows, kRow}}, storage_}; }

@@ -10,6 +10,7 @@
 #include "kernels/base/mutex.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/runtime/outbox.h"
+#include "kernels/runtime/outputs.h"
 #include "kernels/tensor/memory.h"
 
 namespace halfpipe {
@@ -21,19 +22,13 @@ class Execution::State {
         job_(std::move(job)),
         plan_(*job_.plan),
         events_(std::move(events)),
-        results_(plan_.outputs.size()),
+        outputs_(job_),
         last_slot_(device.description().parallelism, 0) {
     HP_DCHECK(job_.arguments.size() == plan_.bindings.size());
     HP_DCHECK(job_.deliveries.size() == plan_.outputs.size());
     for (int index = 0; index < std::ssize(job_.arguments); ++index) {
       if (job_.arguments[index].arriving && plan_.buffers[index].elements > 0)
         arrivals_[index] = {};
-    }
-    for (int index = 0; index < std::ssize(plan_.outputs); ++index) {
-      const Buffer& buffer = plan_.buffers[plan_.outputs[index].buffer];
-      if (job_.deliveries[index] == Delivery::kStream && buffer.last_write_stage >= 0) {
-        streamed_[buffer.last_write_stage][plan_.outputs[index].buffer].push_back(index);
-      }
     }
   }
 
@@ -83,7 +78,7 @@ class Execution::State {
     return status_;
   }
 
-  TensorHandle result(int output) const { return results_[output]; }
+  TensorHandle result(int output) const { return outputs_.kept(output); }
 
   bool Watch() {
     const MutexLock lock(mutex_);
@@ -139,10 +134,11 @@ class Execution::State {
   }
 
  private:
-  // An error or a cancel leads from either of the first two straight to the last.
+  // An error or a cancel leads from any of these straight to the last.
   enum class Phase : uint8_t {
     kPreparing,  // until the device is ready for the first stage
     kRunning,    // in stage `stage_`
+    kCopying,    // see Outputs::CopyPiece()
     kFinished,
   };
   // The state of one band in flight.
@@ -228,7 +224,10 @@ class Execution::State {
   }
 
   bool HasWork() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    constexpr int64_t kMostUnsentCopies = 4;
     if (!status_.ok()) return running_ == 0;
+    if (phase_ == Phase::kCopying)
+      return running_ == 0 && outbox_.open_parcels() < kMostUnsentCopies;
     return CanAdvance() || CanStartBand() || std::ranges::any_of(slots_, &Slot::has_work);
   }
 
@@ -238,6 +237,8 @@ class Execution::State {
     HP_DCHECK(worker >= 0 && worker < std::ssize(last_slot_));
     if (!status_.ok()) {
       Close();
+    } else if (phase_ == Phase::kCopying) {
+      CopyPiece();
     } else if (CanAdvance()) {
       Advance(worker);
     } else if (const size_t own = last_slot_[worker];
@@ -270,8 +271,10 @@ class Execution::State {
     std::vector<Piece> pieces;
     std::optional<Banding> banding;  // of the next stage, once it has begun
     const bool ok = Unlocked([&]() -> absl::Status {
-      if (!prepares) HP_RETURN_IF_ERROR(Fetch(whole_stage, /*in_order=*/false, worker, pieces));
-      if (ends_job) return CollectResults(pieces);
+      if (!prepares)
+        HP_RETURN_IF_ERROR(
+            outputs_.Fetch(*runner_, whole_stage, /*in_order=*/false, worker, pieces));
+      if (ends_job) return outputs_.Collect(runner_.get(), pieces);
       if (prepares) {
         HP_ASSIGN_OR_RETURN(const Runner::Readiness readiness, GetReady());
         if (readiness == Runner::Readiness::kNotYet) return absl::OkStatus();
@@ -280,6 +283,10 @@ class Execution::State {
       return absl::OkStatus();
     });
     if (ok && !pieces.empty()) outbox_.Fill(outbox_.Open(), std::move(pieces));
+    if (ok && ends_job && outputs_.has_more_to_copy()) {
+      phase_ = Phase::kCopying;
+      return;
+    }
     if (!ok || ends_job) return Close();
     if (!banding) return;  // the next RunTile() asks the device again
     HP_DCHECK(banding->rows > 0 && banding->slots > 0 && banding->passes > 0);
@@ -288,7 +295,7 @@ class Execution::State {
     banding_ = *banding;
     slots_.assign(banding_.slots, {});
     stage_rows_ = plan_.stages[stage_].rows;
-    stage_streams_ = streamed_.contains(stage_);
+    stage_streams_ = outputs_.StreamsFrom(stage_);
     SetNextRow(0);
   }
 
@@ -297,6 +304,17 @@ class Execution::State {
       HP_ASSIGN_OR_RETURN(runner_, device_.Prepare(job_));
     }
     return runner_->GetReady();
+  }
+
+  void CopyPiece() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    std::vector<Piece> pieces(1);
+    const auto copy = [&]() -> absl::Status {
+      HP_ASSIGN_OR_RETURN(pieces[0], outputs_.CopyPiece());
+      return absl::OkStatus();
+    };
+    if (!Unlocked(copy)) return;
+    outbox_.Fill(outbox_.Open(), std::move(pieces));
+    if (!outputs_.has_more_to_copy()) Close();
   }
 
   void Close() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
@@ -396,75 +414,23 @@ class Execution::State {
   void EndBand(Slot& slot, int worker) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (stage_streams_) {
       std::vector<Piece> pieces;
-      if (!Unlocked([&] { return Fetch(slot.band, /*in_order=*/true, worker, pieces); })) return;
+      if (!Unlocked([&] {
+            return outputs_.Fetch(*runner_, slot.band, /*in_order=*/true, worker, pieces);
+          }))
+        return;
       outbox_.Fill(slot.parcel, std::move(pieces));
     }
     slot.in_use = false;
     --bands_in_flight_;
   }
 
-  // Outputs that are written in order leave band by band, and the others when their stage ends.
-  absl::Status Fetch(const Band& band, bool in_order, int worker,
-                     std::vector<Piece>& pieces) const {
-    const auto found = streamed_.find(band.stage);
-    if (found == streamed_.end()) return absl::OkStatus();
-    for (const auto& [id, outputs] : found->second) {
-      const Buffer& buffer = plan_.buffers[id];
-      if (buffer.written_in_order != in_order) continue;
-      const int64_t row_elements = buffer.elements / plan_.stages[band.stage].rows;
-      const int64_t first = band.begin * row_elements;
-      const int64_t count = in_order ? band.end * row_elements - first : buffer.elements;
-      HP_ASSIGN_OR_RETURN(const Tensor elements, runner_->Fetch(band, id, first, count, worker));
-      for (const int output : outputs) pieces.push_back({output, first, elements});
-    }
-    return absl::OkStatus();
-  }
-
-  absl::Status CollectResults(std::vector<Piece>& pieces) {
-    for (int index = 0; index < std::ssize(plan_.outputs); ++index) {
-      const Plan::Output& output = plan_.outputs[index];
-      const Buffer& buffer = plan_.buffers[output.buffer];
-      if (job_.deliveries[index] == Delivery::kKeep) {
-        HP_ASSIGN_OR_RETURN(results_[index], Keep(output));
-      } else if (buffer.role != Buffer::Role::kComputed && buffer.elements > 0) {
-        HP_ASSIGN_OR_RETURN(const Tensor input, InputOnHost(buffer));
-        pieces.push_back({index, 0, input.Slice(0, {buffer.elements})});
-      }
-    }
-    return absl::OkStatus();
-  }
-
-  absl::StatusOr<Tensor> InputOnHost(const Buffer& buffer) const {
-    if (buffer.role == Buffer::Role::kLiteral) return plan_.literals[buffer.index];
-    return job_.arguments[buffer.index].handle.Host();
-  }
-
-  absl::StatusOr<TensorHandle> Keep(const Plan::Output& output) const {
-    const Buffer& buffer = plan_.buffers[output.buffer];
-    if (buffer.elements == 0) {
-      HP_ASSIGN_OR_RETURN(const Tensor empty, Tensor::Allocate(output.buffer_type()));
-      return TensorHandle(empty);
-    }
-    switch (buffer.role) {
-      case Buffer::Role::kComputed:
-        return runner_->Keep(output);
-      case Buffer::Role::kBinding:
-        return job_.arguments[buffer.index].handle.Prefix(output.buffer_type());
-      case Buffer::Role::kLiteral:
-        return TensorHandle(plan_.literals[buffer.index].Slice(0, output.buffer_type().shape));
-    }
-    HP_UNREACHABLE();
-  }
-
   Device& device_;
   const Job job_;
   const Plan& plan_;
   const Events events_;
-  // By the stage that writes them last: the streamed buffers, each with the outputs that it backs.
-  std::map<int, std::map<BufferId, std::vector<int>>> streamed_;
-  // These two change only in Advance() and Close(), when no other call into the device is running.
+  // These two change only when no other call into the device is running.
   std::unique_ptr<Runner> runner_;
-  std::vector<TensorHandle> results_;
+  Outputs outputs_;
   // They change under the lock. Spinning workers read them, so they have their own cache line.
   alignas(kCacheLineBytes) std::atomic<Activity> activity_ = Activity::kHasWork;
   std::atomic<bool> has_failed_ = false;

@@ -7,9 +7,11 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
 
 #include "absl/status/statusor.h"
 #include "kernels/base/mutex.h"
+#include "kernels/tensor/interleaving.h"
 
 namespace halfpipe {
 
@@ -24,15 +26,27 @@ class DeviceCopy {
   virtual absl::Status Download(std::byte* to, int64_t bytes) const = 0;
 };
 
-// The order of the elements in memory. It is the same in every copy. Each reader switches on it
-// without a default, so a new layout does not compile until all of them handle it.
-enum class StorageLayout : uint8_t {
-  kRowMajor,
+// A storage's bytes on the host. Their layout does not change while this, or any copy of `data`,
+// exists. Offsets and sizes count bytes in row-major order, and are whole elements.
+struct HostBytes {
+  std::shared_ptr<std::byte> data;
+  Interleaving interleaving;
+
+  bool is_row_major() const { return interleaving.groups == 0; }
+  void Read(int64_t offset, int64_t bytes, std::byte* to) const;
+  void Write(int64_t offset, int64_t bytes, const std::byte* from) const;
 };
 
-// A byte never changes while a job can read it, but the storage may grow and shrink at its end. It
-// does so on the host, and a device's copy catches up when a job needs the new bytes. At least one
-// place, the host or a device, always holds all of them. Thread-safe.
+// The layout that a job would read a storage fastest in.
+struct LayoutWish {
+  int64_t element_bytes = 0;
+  int64_t row_length = 0;  // of interleaved rows, or 0 for row-major
+};
+
+// An element never changes while a job can read it, but the storage may grow and shrink at its end.
+// It does so on the host, and a device's copy, which is always row-major, catches up when a job
+// needs the new bytes. At least one place, the host or a device, always holds all of them.
+// Thread-safe.
 class Storage {
  public:
   struct Replica {
@@ -41,29 +55,35 @@ class Storage {
   };
 
   // Adopts host memory.
-  Storage(std::shared_ptr<std::byte> host, int64_t capacity_bytes,
-          StorageLayout layout = StorageLayout::kRowMajor);
+  Storage(std::shared_ptr<std::byte> host, int64_t capacity_bytes);
   // For a result whose only copy is on `device`.
   Storage(const Device* device, std::shared_ptr<DeviceCopy> copy, int64_t capacity_bytes);
 
   int64_t capacity_bytes() const { return capacity_bytes_; }
-  StorageLayout layout() const { return layout_; }
 
-  // The bytes in host memory, in layout(). If only a device has them, the first call downloads
-  // them, and they stay.
-  absl::StatusOr<std::shared_ptr<std::byte>> HostBytes();
+  // If only a device has the bytes, the first call downloads them, and they stay on the host.
+  absl::StatusOr<HostBytes> OnHost();
   bool on_host() const;
+
+  // Counts one job's wish for its first `bytes`. Returns whether Rearrange() is due, which takes
+  // two wishes in a row, or four against the present layout. So a matrix that is used once is left
+  // as it is, and jobs that disagree do not convert it back and forth.
+  bool Vote(const LayoutWish& wish, int64_t bytes);
+  // Converts about `most_bytes` more, in place, and returns how many that was. It is 0 if nothing
+  // is left to do, and while anyone holds the bytes.
+  int64_t Rearrange(const LayoutWish& wish, int64_t bytes, int64_t most_bytes);
 
   // The next three are for the storage's one owner, which calls them one at a time, once the bytes
   // are on the host. Readers go on meanwhile.
   //
   // Adds uninitialized bytes at the end, for the owner to fill. False if there is no room.
   bool Grow(int64_t capacity_bytes);
-  // Grows by changing to other memory, which starts with the same bytes. Returns the old memory,
-  // which readers may still hold, in a form that AttachTo() takes.
+  // Grows by changing to other memory, which starts with the same elements, row-major. Returns the
+  // old memory, which readers may still hold, in a form that AttachTo() takes.
   std::shared_ptr<std::byte> MoveTo(std::shared_ptr<std::byte> host, int64_t capacity_bytes);
-  // Drops bytes that nobody reads any more. Returns whether their memory was freed.
-  bool Truncate(int64_t capacity_bytes);
+  // Drops bytes that nobody reads any more. If their memory could be freed, returns how many bytes
+  // are left: the new capacity, with the rest of an interleaved group that it cuts.
+  std::optional<int64_t> Truncate(int64_t capacity_bytes);
 
   Replica ReplicaOn(const Device* device) const;
   // Null if `device` holds no copy.
@@ -73,12 +93,17 @@ class Storage {
   bool DropCopy(const Device* device);
 
  private:
+  // How many groups the wish would add, or if negative, remove.
+  int64_t GroupsToChange(const LayoutWish& wish, int64_t bytes) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
   std::atomic<int64_t> capacity_bytes_;
-  const StorageLayout layout_ = StorageLayout::kRowMajor;
   mutable Mutex mutex_;
   // An empty tensor may be on the host and yet have no memory.
   bool on_host_ ABSL_GUARDED_BY(mutex_);
   std::shared_ptr<std::byte> host_ ABSL_GUARDED_BY(mutex_);
+  Interleaving interleaving_ ABSL_GUARDED_BY(mutex_);  // of `host_`
+  int votes_ ABSL_GUARDED_BY(mutex_) = 0;              // above 0 for interleaving, below 0 against
   std::map<const Device*, Replica> copies_ ABSL_GUARDED_BY(mutex_);
 };
 

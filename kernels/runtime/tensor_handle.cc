@@ -16,21 +16,16 @@ TensorHandle::TensorHandle(TensorType type, std::shared_ptr<Storage> storage)
 }
 
 absl::StatusOr<Tensor> TensorHandle::Host() const {
-  HP_ASSIGN_OR_RETURN(std::shared_ptr<std::byte> bytes, storage_->HostBytes());
-  switch (storage_->layout()) {
-    case StorageLayout::kRowMajor:
-      return Tensor(type_, std::move(bytes));
-  }
-  HP_UNREACHABLE();
+  HP_ASSIGN_OR_RETURN(HostBytes bytes, storage_->OnHost());
+  if (bytes.is_row_major()) return Tensor(type_, std::move(bytes.data));
+  HP_ASSIGN_OR_RETURN(Tensor copy, Tensor::Allocate(type_));
+  bytes.Read(0, copy.bytes(), copy.mutable_data());
+  return copy;
 }
 
 TensorHandle TensorHandle::Prefix(TensorType type) const {
   HP_DCHECK(type.dtype == type_.dtype && type.elements() <= type_.elements());
-  switch (storage_->layout()) {
-    case StorageLayout::kRowMajor:
-      return {std::move(type), storage_};
-  }
-  HP_UNREACHABLE();
+  return {std::move(type), storage_};
 }
 
 }  // namespace halfpipe

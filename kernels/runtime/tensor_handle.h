@@ -23,7 +23,8 @@ class TensorHandle {
   const TensorType& type() const { return type_; }
   const std::shared_ptr<Storage>& storage() const { return storage_; }
 
-  // The elements on the host, in row-major order. It may block, to download them.
+  // The elements on the host, in row-major order. It may block, to download them. It copies
+  // interleaved ones, so whoever may meet a large weight reads Storage::OnHost() piece by piece.
   absl::StatusOr<Tensor> Host() const;
 
   // The leading elements in row-major order, as many as `type` holds, over the same storage.

@@ -19,6 +19,7 @@ std::optional<WeightRead> WeightReadOf(const Plan& plan, const Step& step) {
     const Shape& strides = access.layout.strides;
     const size_t line_axis = is_left ? m : m + 1;
     const WeightRead read{access.buffer,
+                          factor.front().access,
                           side,
                           {buffer.dtype, access.layout.offset, strides[line_axis],
                            factor.front().depth_stride, step.shape[line_axis], product->depth},

@@ -28,6 +28,7 @@ struct WeightRead {
   enum class Side : uint8_t { kLeft, kRight };
 
   BufferId binding = kNoBuffer;
+  int access = 0;
   Side side = Side::kRight;
   Lines weight;
   // The lines of the other operand, counted across its batch. They are called its rows, as they

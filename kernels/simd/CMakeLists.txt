@@ -4,8 +4,8 @@ pkg_check_modules(sleef REQUIRED IMPORTED_TARGET sleef)
 
 halfpipe_library(simd
   SOURCES convert.cc lanes/float_kernels.cc lanes/integer_kernels.cc lanes/lane_kernels.cc
-          lanes/reduce_kernels.cc matmul/microkernel.cc matmul/pair_matrix.cc matmul/widen_matrix.cc
-          non_temporal.cc processor.cc attention/online_softmax.cc
+          lanes/reduce_kernels.cc matmul/group_kernels.cc matmul/matrix.cc matmul/microkernel.cc
+          matmul/pair_matrix.cc matmul/widen_matrix.cc non_temporal.cc processor.cc attention/online_softmax.cc
   PUBLIC halfpipe_ops hwy::hwy
   PRIVATE PkgConfig::sleef)
 # Highway includes each source again for every instruction set.

@@ -5,7 +5,7 @@ find_package(PkgConfig REQUIRED)
 pkg_check_modules(libzip REQUIRED IMPORTED_TARGET GLOBAL libzip>=1.7)
 
 halfpipe_library(tensor
-  SOURCES dtype.cc memory.cc tensor.cc
+  SOURCES dtype.cc interleaving.cc memory.cc tensor.cc
           file/byte_source.cc file/checkpoint_folder.cc file/descriptor.cc file/json.cc file/npy.cc
           file/npz.cc file/output_file.cc file/safetensors.cc file/stored_tensor.cc
           file/tensor_file.cc file/zip.cc

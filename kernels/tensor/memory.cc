@@ -339,6 +339,14 @@ std::shared_ptr<std::byte> Attachable(std::shared_ptr<std::byte> data) {
   return {address, Sublease{std::move(data)}};
 }
 
+bool IsSoleOwner(const std::shared_ptr<std::byte>& data) {
+  if (data.use_count() != 1) return false;
+  // use_count() orders nothing. Dropping a reference does: it acquires what earlier drops released.
+  std::shared_ptr(data).reset();
+  const Sublease* const sublease = std::get_deleter<Sublease>(data);
+  return sublease == nullptr || IsSoleOwner(sublease->memory);
+}
+
 void AttachTo(const std::shared_ptr<std::byte>& data, std::shared_ptr<const void> token) {
   Lease* const lease = std::get_deleter<Lease>(data);
   (lease != nullptr ? lease->token : std::get_deleter<Sublease>(data)->token) = std::move(token);

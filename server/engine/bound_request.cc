@@ -381,7 +381,7 @@ Tensor BoundRequest::KeepingCharged(Tensor tensor) const {
 absl::Status BoundRequest::FindLostTensor() const {
   absl::Status lost;
   ForEachResident([&](const Operand& operand) {
-    if (!lost.ok() || !absl::IsDataLoss(operand.handle.Host().status())) return;
+    if (!lost.ok() || !absl::IsDataLoss(operand.handle.storage()->OnHost().status())) return;
     lost = absl::DataLossError(absl::StrCat("the only copy of the tensor ",
                                             Quoted(operand.resident->name()),
                                             " was on a GPU that is lost; store it again"));

@@ -226,12 +226,13 @@ absl::StatusOr<Call::Results> Call::Collect(const BoundRequest& bound,
     if (!results.kept[index]) continue;
     HP_ASSIGN_OR_RETURN(results.returned.emplace_back(), results.kept[index].Host());
   }
-  // Host() downloads them here, on the device's worker, since Commit() must not block.
+  // OnHost() downloads them here, on the device's worker, since Commit() must not block.
   for (const BoundRequest::Store& store : bound.stores()) {
     if (!bound.NeedsOnHost(store)) continue;
     const TensorHandle& handle = store.input ? store.input->handle : results.kept[store.output];
-    HP_RETURN_IF_ERROR(handle.Host().status());
-    if (store.prefix != nullptr) HP_RETURN_IF_ERROR(store.prefix->handle.Host().status());
+    HP_RETURN_IF_ERROR(handle.storage()->OnHost().status());
+    if (store.prefix != nullptr)
+      HP_RETURN_IF_ERROR(store.prefix->handle.storage()->OnHost().status());
   }
   return results;
 }

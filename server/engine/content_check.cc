@@ -34,21 +34,28 @@ TileResult ContentCheck::RunTile(int /*worker*/) {
 }
 
 absl::StatusOr<TileResult> ContentCheck::HashSome(const Claim& claim) {
-  HP_ASSIGN_OR_RETURN(const Tensor tensor, claim.handle.Host());
-  if (!hasher_) hasher_.emplace(tensor.type());
-  if (hashed_bytes_ < tensor.bytes()) {
-    const int64_t ready = claim.arrived ? *claim.arrived * SizeOf(tensor.dtype()) : tensor.bytes();
+  HP_ASSIGN_OR_RETURN(const HostBytes host, claim.handle.storage()->OnHost());
+  const TensorType& type = claim.handle.type();
+  if (!hasher_) hasher_.emplace(type);
+  if (hashed_bytes_ < type.bytes()) {
+    const int64_t ready = claim.arrived ? *claim.arrived * SizeOf(type.dtype) : type.bytes();
     HP_DCHECK(ready >= hashed_bytes_);  // `arrived` never decreases
     const int64_t bytes = std::min(ready - hashed_bytes_, kHashTileBytes);
     if (bytes == 0) return TileResult::kWaitingForCaller;
-    hasher_->Add({tensor.data() + hashed_bytes_, static_cast<size_t>(bytes)});
+    if (host.is_row_major()) {
+      hasher_->Add({host.data.get() + hashed_bytes_, static_cast<size_t>(bytes)});
+    } else {
+      std::vector<std::byte> in_order(bytes);
+      host.Read(hashed_bytes_, bytes, in_order.data());
+      hasher_->Add(in_order);
+    }
     hashed_bytes_ += bytes;
     return TileResult::kRan;
   }
   if (const std::string name = hasher_->Name(); name != claim.name) {
     return absl::InvalidArgumentError(
         absl::StrCat("the name ", Quoted(claim.name), " is not that of its content, an ",
-                     tensor.type().ToString(), " whose name is ", Quoted(name)));
+                     type.ToString(), " whose name is ", Quoted(name)));
   }
   hasher_.reset();
   hashed_bytes_ = 0;

@@ -1,10 +1,12 @@
 #include "server/store/charged_tensor.h"
 
 #include <algorithm>
+#include <optional>
 #include <set>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "kernels/base/arithmetic.h"
 #include "kernels/base/check.h"
 #include "kernels/base/mutex.h"
 #include "kernels/base/status_macros.h"
@@ -58,8 +60,9 @@ class SharedRows {
     lengths_.erase(lengths_.find(bytes));
     if (lengths_.empty()) return;
     const int64_t longest = *lengths_.rbegin();
-    if (longest < storage_->capacity_bytes() && storage_->Truncate(longest)) {
-      charge_.Split(std::max<int64_t>(charge_.bytes() - longest, 0));
+    if (longest >= storage_->capacity_bytes()) return;
+    if (const std::optional<int64_t> kept = storage_->Truncate(longest)) {
+      charge_.Split(std::max<int64_t>(charge_.bytes() - *kept, 0));
     }
   }
 
@@ -123,8 +126,7 @@ absl::StatusOr<Append> Append::Begin(const ChargedTensor& base, Tensor tail, Ten
     append.claim_ = std::make_shared<TensorCharge>(rows, bytes);
   }
   // After the claim, since an earlier append may move the rows.
-  HP_ASSIGN_OR_RETURN(const Tensor old, base.handle.Host());
-  append.source_ = old.shared_data();
+  HP_ASSIGN_OR_RETURN(append.source_, base.handle.storage()->OnHost());
   if (append.claim_ != nullptr && rows->Grow(bytes, paid)) {
     append.target_ = append.source_;
     append.done_bytes_ = prefix_bytes;
@@ -134,19 +136,19 @@ absl::StatusOr<Append> Append::Begin(const ChargedTensor& base, Tensor tail, Ten
   const std::string what = absl::StrCat("copying ", base.handle.type().ToString(), " to extend it");
   HP_ASSIGN_OR_RETURN(append.target_charge_, budget.Reserve(prefix_bytes, what));
   append.target_charge_.Join(std::move(paid));
-  HP_ASSIGN_OR_RETURN(append.target_, bytes <= kMostPackedBytes ? AllocateBytes(bytes)
-                                                                : AllocateGrowableBytes(bytes));
+  HP_ASSIGN_OR_RETURN(append.target_.data, bytes <= kMostPackedBytes
+                                               ? AllocateBytes(bytes)
+                                               : AllocateGrowableBytes(bytes));
   return append;
 }
 
 int64_t Append::CopySome(int64_t most_bytes) {
   const int64_t begin = done_bytes_;
-  const int64_t end = begin + std::min(most_bytes, bytes_left());
+  const int64_t end =
+      begin + RoundUp(std::clamp<int64_t>(most_bytes, 0, bytes_left()), SizeOf(type_.dtype));
   const int64_t middle = std::clamp(prefix_bytes(), begin, end);
-  if (begin < middle) std::copy_n(source_.get() + begin, middle - begin, target_.get() + begin);
-  if (middle < end) {
-    std::copy_n(tail_.data() + (middle - prefix_bytes()), end - middle, target_.get() + middle);
-  }
+  if (begin < middle) source_.Read(begin, middle - begin, target_.data.get() + begin);
+  if (middle < end) target_.Write(middle, end - middle, tail_.data() + (middle - prefix_bytes()));
   done_bytes_ = end;
   return end - begin;
 }
@@ -154,11 +156,11 @@ int64_t Append::CopySome(int64_t most_bytes) {
 ChargedTensor Append::Finish() && {
   HP_DCHECK(bytes_left() == 0);
   if (claim_ == nullptr) {
-    return ChargedTensor::Adopt(TensorHandle(Tensor(type_, std::move(target_))),
+    return ChargedTensor::Adopt(TensorHandle(Tensor(type_, std::move(target_.data))),
                                 std::move(target_charge_));
   }
-  if (target_ != source_) {
-    claim_->rows()->MoveTo(std::move(target_), type_.bytes(), std::move(target_charge_));
+  if (target_.data != source_.data) {
+    claim_->rows()->MoveTo(std::move(target_.data), type_.bytes(), std::move(target_charge_));
   }
   return {std::move(claim_), TensorHandle(type_, base_.handle.storage())};
 }

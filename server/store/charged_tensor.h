@@ -72,7 +72,8 @@ class Append {
                                       Reservation paid, MemoryBudget& budget);
 
   int64_t bytes_left() const { return type_.bytes() - done_bytes_; }
-  // Copies up to `most_bytes` of what is left, and returns how many bytes that was.
+  // Copies `most_bytes` of what is left, rounded up to whole elements, and returns how many bytes
+  // that was.
   int64_t CopySome(int64_t most_bytes);
   // Once nothing is left.
   ChargedTensor Finish() &&;
@@ -86,8 +87,8 @@ class Append {
   // The new version's claim on the place after the old rows. It is null for a fork.
   std::shared_ptr<const TensorCharge> claim_;
   Reservation target_charge_;  // of `target_`, if that is new memory
-  std::shared_ptr<std::byte> source_;
-  std::shared_ptr<std::byte> target_;
+  HostBytes source_;
+  HostBytes target_;  // `source_`, or new row-major memory
   Tensor tail_;
   int64_t done_bytes_ = 0;
 };

@@ -86,8 +86,8 @@ void QuerySet::WidenQueries() {
   simd::Prefetcher none;
   for (int64_t row = 0, run = 0; row < rows_; row += run) {
     run = std::min(rows_ - row, walk.rows.RunFrom(first_row_ + row));
-    simd::WidenMatrix({walk.Address(region, walk.OffsetAt(first_row_ + row, 0)), walk.dtype,
-                       walk.rows.stride(), step_.query_stride},
+    simd::WidenMatrix(walk.MatrixAt(region, walk.OffsetAt(first_row_ + row, 0), walk.rows.stride(),
+                                    step_.query_stride),
                       run, step_.depth, features_ + row * pitch, pitch, none);
   }
 }
@@ -183,7 +183,8 @@ void QuerySet::MultiplyValues(int64_t first_key, int64_t keys, simd::Summaries t
     const simd::Microkernels::ByRows& in_place =
         microkernels_.in_place(run.matrix.dtype).along_rows;
     const bool is_in_place = groups_.size() == 1 && in_place[0] != nullptr &&
-                             run.matrix.column_stride == 1 && width % widest == 0;
+                             run.matrix.interleaved == nullptr && run.matrix.column_stride == 1 &&
+                             width % widest == 0;
     count = std::min({panel_keys, keys - key, is_in_place ? run.length : panel_keys});
     for (int64_t feature = 0; feature < width; feature += widest) {
       const Rect part{key, count, feature, std::min(widest, width - feature)};
@@ -270,8 +271,10 @@ int64_t QuerySet::TicksToMultiply(int64_t elements) const {
 void QuerySet::WidenMask(const std::byte* mask, int64_t first_key) {
   const int64_t keys = std::min(end_key_ - first_key, kBlockKeys);
   const int64_t stride = step_.mask->position_stride;
-  const simd::Matrix from = simd::Matrix{mask, mask_type(), 0, stride}.From(0, first_key);
-  if (stride == 1) {
+  const simd::Matrix from =
+      simd::Matrix{mask, mask_type(), 0, stride, memory_.RegionOf(step_.mask->access).interleaved}
+          .From(0, first_key);
+  if (stride == 1 && from.interleaved == nullptr) {
     simd::FindLoadKernel(from.dtype)(mask_row_, from.data, nullptr, nullptr, keys);
   } else if (from.dtype == DType::kBool) {
     for (int64_t key = 0; key < keys; ++key) {

@@ -17,9 +17,9 @@ Spans::Run Spans::RunFrom(const BandMemory& memory, int64_t row, int64_t positio
   const Walk& walk = walks_[span.access];
   const int64_t length = *end - position;
   const int64_t offset = walk.OffsetAt(row, 0) + (span.length - length) * span.position_stride;
-  return {{walk.Address(memory.RegionOf(walk.index), offset), walk.dtype, span.position_stride,
-           span.feature_stride},
-          length};
+  return {
+      walk.MatrixAt(memory.RegionOf(walk.index), offset, span.position_stride, span.feature_stride),
+      length};
 }
 
 int64_t Spans::SharingRows(const LoopNest& nest) const {

@@ -4,6 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "kernels/tensor/interleaving.h"
+
 namespace halfpipe::cpu {
 
 // Rows of consecutive elements, `pitch` bytes apart.
@@ -26,6 +28,9 @@ struct Region {
   // If false, this is one band's part, which the next step will soon read and so should stay in
   // cache.
   bool is_whole = false;
+  // Set if the buffer is an interleaved weight. Addresses are then computed as if it were
+  // row-major, and are read only through this.
+  const InterleavedMemory* interleaved = nullptr;
 };
 
 }  // namespace halfpipe::cpu

@@ -45,8 +45,13 @@ bool ChainedStrategy::IsFastFor(const Batch& shape) const {
   return (!transposed_ || RunsBetterTransposed(shape.first)) && IsFastForChain(FirstChainOf(shape));
 }
 
-Tiling ChainedStrategy::TilingFor(const Batch& /*shape*/) const {
+Tiling ChainedStrategy::TilingFor(const Batch& shape) const {
+  // Few rows times `w.T` make few tiles, which must be equal, and need only whole groups of
+  // columns.
+  constexpr int64_t kFewRows = 32;
+  const Product chain = FirstChainOf(shape);
   Tiling tiling = PanelTiling();
+  if (chain.rows <= kFewRows && chain.b.row_stride == 1) tiling.column_step = Interleaving::kRows;
   // Transposed, a tile's rows are the microkernel's columns.
   if (transposed_) tiling.row_step = tiling.column_step;
   return tiling;

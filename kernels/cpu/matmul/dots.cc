@@ -82,10 +82,10 @@ class DotsStrategy final : public Strategy {
     thread_local Scratch scratch;
     HP_ASSIGN_OR_RETURN(float* by_sum, scratch.Get<float>(2 * each * pitch));
     for (int64_t sum = 0; sum < each; ++sum) {
-      const simd::Matrix lefts{a.From(sum / columns, 0).data, a.dtype, a.column_stride,
-                               batch.a_stride};
-      const simd::Matrix rights{b.From(0, sum % columns).data, b.dtype, b.row_stride,
-                                batch.b_stride};
+      const simd::Matrix lefts =
+          a.From(sum / columns, 0).WithStrides(a.column_stride, batch.a_stride);
+      const simd::Matrix rights =
+          b.From(0, sum % columns).WithStrides(b.row_stride, batch.b_stride);
       HP_RETURN_IF_ERROR(DotProducts(lefts, rights, batch.count, depth, by_sum + sum * pitch));
     }
     if (each == 1) return StripOfFloats(by_sum, 1);

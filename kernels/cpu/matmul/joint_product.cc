@@ -142,10 +142,9 @@ class JointProduct final : public JointPass {
       });
     }
     stacked = {id_, area.row};
-    return strategy_.Multiply(
-        {{simd::MatrixOfFloats(rows, whole_.depth), whole_.b.From(0, area.column), area.rows,
-          area.columns, whole_.depth}},
-        {});
+    Batch tile{{simd::MatrixOfFloats(rows, whole_.depth), whole_.b.From(0, area.column), area.rows,
+                area.columns, whole_.depth}};
+    return StrategyForLayouts(tile, strategy_, /*forced=*/"").Multiply(tile, {});
   }
 
   static inline std::atomic<uint64_t> last_id = 0;

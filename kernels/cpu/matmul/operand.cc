@@ -42,7 +42,8 @@ Operand::Block Operand::At(const BandMemory& memory, const Rect& area, int64_t k
   const Walk& walk = walks_[part->access];
   const int64_t offset =
       walk.OffsetAt(area.row, area.column) + (k - part->depth_begin) * part->depth_stride;
-  block.matrix.data = walk.Address(memory.RegionOf(walk.index), offset);
+  block.matrix = walk.MatrixAt(memory.RegionOf(walk.index), offset, block.matrix.row_stride,
+                               block.matrix.column_stride);
   block.depth = part->depth_end - k;
   if (seam_axis_ == line_axis()) block.lines = end_of(*part) - position;
   if (seam_axis_ + 1 == m_axis()) block.products = end_of(*part) - position;

@@ -53,6 +53,7 @@ class ProductKernel final : public Kernel {
   ProductKernel(const StepContext& context, const ProductStep& product)
       : nest_(context.nest),
         step_(product),
+        tuning_(context.tuning),
         program_(CompileTape(context.plan, nest_,
                              {.supplied = nest_.InstructionsOf(Instruction::Kind::kReceive),
                               .roots = OutputsOf(nest_),
@@ -70,7 +71,7 @@ class ProductKernel final : public Kernel {
     return {.passes = splits_depth_ ? 2 : 1,
             .workspace_row_bytes = splits_depth_ ? chains_row_bytes() : 0,
             .good_rows = std::min(rows(), tiling_.most_rows),
-            .row_multiple = nest_.shape.size() > 2 ? rows() : 1,
+            .row_multiple = nest_.shape.size() > 2 ? rows() : tiling_.row_step,
             .seconds = SecondsToMultiply(size(), nest_.row_count())};
   }
 
@@ -181,9 +182,14 @@ class ProductKernel final : public Kernel {
     return BatchOf(left, right, area, count);
   }
 
-  // The strategy was chosen for the largest part of a concat. Another part that it cannot run goes
-  // to the general one, which takes one product at a time, so this may shorten the batch.
+  // The strategy was chosen for row-major operands, and for the largest part of a concat. Another
+  // part that it cannot run goes to the general one, which takes one product at a time, so this may
+  // shorten the batch.
   const Strategy& StrategyFor(Batch& batch) const {
+    if (batch.first.a.interleaved != nullptr || batch.first.b.interleaved != nullptr) {
+      const Strategy& strategy = StrategyForLayouts(batch, strategy_, tuning_.strategy);
+      if (strategy.CanRun(batch)) return strategy;
+    }
     if ((!left_.has_seams() && !right_.has_seams()) || strategy_.CanRun(batch)) return strategy_;
     batch.count = 1;
     return Panels(Orientation::kAsGiven);
@@ -284,6 +290,7 @@ class ProductKernel final : public Kernel {
 
   const LoopNest& nest_;
   const ProductStep& step_;
+  const Tuning& tuning_;
   const TapeProgram program_;
   const Operand left_;
   const Operand right_;

@@ -45,8 +45,7 @@ absl::StatusOr<Strip> AcrossLanes(const Batch& batch, const Microkernels& micro)
   for (int64_t first = 0; first < batch.count; first += lanes) {
     const int64_t count = std::min(lanes, batch.count - first);
     const auto spread = [&](const Matrix& factor, int64_t stride, int64_t span, float* to) {
-      const Matrix spans{factor.data, factor.dtype, 1, stride};
-      simd::WidenMatrix(spans, span, count, to, lanes, none);
+      simd::WidenMatrix(factor.WithStrides(1, stride), span, count, to, lanes, none);
     };
     spread(batch[first].a, batch.a_stride, a_span, a_lanes);
     spread(batch[first].b, batch.b_stride, b_span, b_lanes);

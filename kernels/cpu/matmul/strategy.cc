@@ -16,10 +16,12 @@ std::span<const Strategy* const> AllStrategies() {
   static const std::array all = {&Dots(),
                                  &SmallBatchAcrossLanes(),
                                  &SmallBatch(),
+                                 &StreamingGroups(kTransposed),
                                  &StreamingRows(kTransposed),
                                  &StreamingColumns(kTransposed),
                                  &PanelsOfPairs(kTransposed),
                                  &Panels(kTransposed),
+                                 &StreamingGroups(kAsGiven),
                                  &StreamingRows(kAsGiven),
                                  &StreamingColumns(kAsGiven),
                                  &PanelsOfPairs(kAsGiven),
@@ -39,6 +41,20 @@ const Strategy& ChooseStrategy(const Batch& shape, int64_t most_rows, const std:
     if (strategy->CanRun(shape) && strategy->IsFastFor(in_band)) return *strategy;
   }
   HP_UNREACHABLE();
+}
+
+const Strategy& StrategyForLayouts(Batch& tile, const Strategy& planned,
+                                   const std::string& forced) {
+  // The strategies for batches pack their operands, from any layout.
+  if (tile.count > 1) return planned;
+  for (simd::Matrix* matrix : {&tile.first.a, &tile.first.b}) {
+    const InterleavedMemory* memory = matrix->interleaved;
+    if (memory != nullptr && matrix->row_stride >= 0 && matrix->column_stride >= 0 &&
+        matrix->data >= memory->data + memory->layout.bytes()) {
+      matrix->interleaved = nullptr;
+    }
+  }
+  return ChooseStrategy(tile, tile.first.rows, forced);
 }
 
 }  // namespace halfpipe::cpu

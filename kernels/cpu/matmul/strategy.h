@@ -66,13 +66,18 @@ std::span<const Strategy* const> AllStrategies();
 // into.
 const Strategy& ChooseStrategy(const Batch& shape, int64_t most_rows, const std::string& forced);
 
-// The strategies are in dots.cc, small_batch.cc, streaming.cc and panels.cc. The last four can also
-// compute the transposed product and transpose the result back, which fills the vectors when there
-// are few columns.
+// The strategy for one tile, for which lowering chose `planned` without knowing the operands'
+// layouts. It drops the interleaving from an operand whose part of the tile is all row-major.
+const Strategy& StrategyForLayouts(Batch& tile, const Strategy& planned, const std::string& forced);
+
+// The strategies are in dots.cc, small_batch.cc, streaming_groups.cc, streaming.cc and panels.cc.
+// The last five can also compute the transposed product and transpose the result back, which fills
+// the vectors when there are few columns.
 enum class Orientation : uint8_t { kAsGiven, kTransposed };
 const Strategy& Dots();
 const Strategy& SmallBatchAcrossLanes();
 const Strategy& SmallBatch();
+const Strategy& StreamingGroups(Orientation orientation);
 const Strategy& StreamingRows(Orientation orientation);
 const Strategy& StreamingColumns(Orientation orientation);
 const Strategy& PanelsOfPairs(Orientation orientation);

@@ -125,8 +125,8 @@ class StreamingRowsStrategy final : public ChainedStrategy {
   const char* base_name() const override { return "streaming rows"; }
 
   bool CanRunChain(const Product& chain) const override {
-    return chain.b.column_stride == 1 && chain.columns >= PanelColumns() &&
-           KernelsFor(chain)[0] != nullptr;
+    return chain.b.interleaved == nullptr && chain.b.column_stride == 1 &&
+           chain.columns >= PanelColumns() && KernelsFor(chain)[0] != nullptr;
   }
 
   // Each group of rows widens `b` again. From three groups on, widening it once into a panel wins.
@@ -162,7 +162,7 @@ class StreamingColumnsStrategy final : public ChainedStrategy {
   const char* base_name() const override { return "streaming columns"; }
 
   bool CanRunChain(const Product& chain) const override {
-    return chain.b.row_stride == 1 && chain.columns >= kStreams &&
+    return chain.b.interleaved == nullptr && chain.b.row_stride == 1 && chain.columns >= kStreams &&
            chain.depth >= DepthStep(chain) && MostRows(chain) > 0;
   }
 

@@ -37,7 +37,7 @@ std::byte* ConcatReader::DenseAddress(const Rect& block, DType dtype) const {
       parts, [&](int access) { return walks[access].access->window->end <= first; });
   HP_DCHECK(part != parts.end());
   const Walk& walk = walks[*part];
-  const bool is_dense = walk.IsEvenOver(block) &&
+  const bool is_dense = regions[*part].interleaved == nullptr && walk.IsEvenOver(block) &&
                         (block.columns == 1 || walk.columns.stride() == 1) &&
                         (block.rows == 1 || walk.rows.stride() == block.columns);
   if (last >= walk.access->window->end || walk.dtype != dtype || !is_dense) return nullptr;

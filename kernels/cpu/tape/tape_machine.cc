@@ -1,5 +1,8 @@
 #include "kernels/cpu/tape/tape_machine.h"
 
+#include <algorithm>
+#include <utility>
+
 #include "absl/container/inlined_vector.h"
 #include "kernels/base/check.h"
 #include "kernels/base/status_macros.h"
@@ -36,10 +39,17 @@ class Machine {
     HP_ASSIGN_OR_RETURN(registers_, registers.Get<std::byte>(program_.register_bytes));
     HP_ASSIGN_OR_RETURN(places_, places.Get<Place>(std::ssize(program_.locations)));
     HP_ASSIGN_OR_RETURN(regions_, regions.Get<Region>(std::ssize(program_.walks)));
+    bool stages = false;
     for (size_t index = 0; index < program_.walks.size(); ++index) {
       const BufferId buffer = program_.walks[index].access->buffer;
       regions_[index] = buffer == kNoBuffer ? Region() : memory.RegionOf(static_cast<int>(index));
+      stages |= regions_[index].interleaved != nullptr;
     }
+    if (!stages) return absl::OkStatus();
+    const auto is_staged = [&](const Location& location) { return IsStaged(location); };
+    const int64_t count = std::ranges::count_if(program_.locations, is_staged);
+    thread_local Scratch staging;
+    HP_ASSIGN_OR_RETURN(staging_, staging.Get<std::byte>(count * staged_bytes()));
     return absl::OkStatus();
   }
 
@@ -48,6 +58,7 @@ class Machine {
     for (const int location : program_.moving_locations) {
       places_[location].data = Locate(program_.locations[location], block).data;
     }
+    if (staging_ != nullptr) Stage(block);
     const int64_t* flat_count = flat_counts_;
     for (const Operation& operation : program_.operations) {
       if (const int64_t count = *flat_count++; count > 0) {
@@ -55,15 +66,15 @@ class Machine {
         operation.kernel(places_[out].data, places_[a].data, places_[b].data, places_[c].data,
                          count);
       } else if (operation.kind == Operation::Kind::kKernel) {
-        RunByRows(operation, ExtentOf(operation, block));
+        RunByRows(operation, ExtentOf(operation.spread, block));
       } else if (operation.kind == Operation::Kind::kReduce) {
         Reduce(operation, block);
       } else if (operation.kind == Operation::Kind::kNonTemporalStore) {
         StoreNonTemporal(operation, block);
       } else if (operation.kind == Operation::Kind::kCollectParts) {
-        CollectParts(operation, ExtentOf(operation, block));
+        CollectParts(operation, ExtentOf(operation.spread, block));
       } else {
-        HP_RETURN_IF_ERROR(Move(operation, ExtentOf(operation, block)));
+        HP_RETURN_IF_ERROR(Move(operation, ExtentOf(operation.spread, block)));
       }
     }
     for (int index = 0; index < std::ssize(program_.results); ++index) {
@@ -73,10 +84,30 @@ class Machine {
   }
 
  private:
-  static Rect ExtentOf(const Operation& operation, Rect block) {
-    if (operation.spread < Spread::kPerElement) block.columns = 1;
-    if (operation.spread < Spread::kPerRow) block.rows = 1;
+  static Rect ExtentOf(Spread spread, Rect block) {
+    if (spread < Spread::kPerElement) block.columns = 1;
+    if (spread < Spread::kPerRow) block.rows = 1;
     return block;
+  }
+
+  // The loops cannot read an interleaved weight in place, so each block of it is copied first.
+  bool IsStaged(const Location& location) const {
+    return location.kind == Location::Kind::kMemory &&
+           regions_[location.index].interleaved != nullptr;
+  }
+  int64_t staged_bytes() const {
+    return RoundUp(program_.block_lanes * kBytes<float>, kCacheLineBytes);
+  }
+
+  void Stage(const Rect& block) {
+    std::byte* next = staging_;
+    for (const int index : program_.moving_locations) {
+      const Location& location = program_.locations[index];
+      if (!IsStaged(location)) continue;
+      places_[index].data = std::exchange(next, next + staged_bytes());
+      Collect(program_.walks[location.index], regions_[location.index],
+              ExtentOf(location.spread, block), places_[index]);
+    }
   }
 
   // Works out what all blocks of this size have in common: pitches, and which operations need only
@@ -86,9 +117,12 @@ class Machine {
     for (size_t index = 0; index < program_.locations.size(); ++index) {
       const Location& location = program_.locations[index];
       places_[index] = {Locate(location, block), location.spread, SizeOf(location.dtype)};
+      if (IsStaged(location) && location.spread != Spread::kUniform) {
+        places_[index].pitch = ExtentOf(location.spread, block).columns * SizeOf(location.dtype);
+      }
     }
     std::ranges::transform(program_.operations, flat_counts_, [&](const Operation& operation) {
-      const Rect extent = ExtentOf(operation, block);
+      const Rect extent = ExtentOf(operation.spread, block);
       const auto is_flat = [&](int location) {
         const Place& place = places_[location];
         return place.pitch ==
@@ -188,8 +222,8 @@ class Machine {
     if (operation.kind == Operation::Kind::kScatter) Scatter(walk, in, extent, region);
     if (operation.kind == Operation::Kind::kOffsets) WriteOffsets(walk, extent, out);
     if (operation.kind == Operation::Kind::kTranspose) {
-      const simd::Matrix from{walk.Address(region, walk.OffsetAt(extent.row, extent.column)),
-                              walk.dtype, walk.rows.stride(), walk.columns.stride()};
+      const simd::Matrix from = walk.MatrixAt(region, walk.OffsetAt(extent.row, extent.column),
+                                              walk.rows.stride(), walk.columns.stride());
       // The hardware prefetcher does not predict the next block, whose lines are far apart.
       simd::Prefetcher ahead =
           from.From(0, extent.columns)
@@ -205,8 +239,9 @@ class Machine {
   const Rect area_;
   const std::span<const Strip> supplied_;
   std::byte* registers_ = nullptr;
-  Place* places_ = nullptr;    // by location
-  Region* regions_ = nullptr;  // by walk
+  std::byte* staging_ = nullptr;  // null unless a region is interleaved
+  Place* places_ = nullptr;       // by location
+  Region* regions_ = nullptr;     // by walk
   // By operation: the element count if one call of its loop covers the whole block, or else 0.
   int64_t* flat_counts_ = nullptr;
   Rect fitted_;

@@ -96,8 +96,8 @@ void CollectConverted(const Walk& walk, Region from, const Rect& block, Strip to
 void CollectFloats(const Walk& walk, Region from, const Rect& block, Strip to) {
   simd::Prefetcher none;
   ForEachEvenPart(walk, block, [&](const Rect& part, int64_t offset) {
-    const simd::Matrix matrix{walk.Address(from, offset), walk.dtype, walk.rows.stride(),
-                              walk.columns.stride()};
+    const simd::Matrix matrix =
+        walk.MatrixAt(from, offset, walk.rows.stride(), walk.columns.stride());
     simd::WidenMatrix(matrix, part.rows, part.columns,
                       reinterpret_cast<float*>(to.Row(part.row)) + part.column,
                       to.pitch / kBytes<float>, none);
@@ -155,7 +155,13 @@ Walk::Walk(const Plan& plan, const LoopNest& nest, const Frame& frame, int index
       columns(nest.shape, access->layout.strides, frame.outer_rank, nest.shape.size()) {}
 
 void Collect(const Walk& walk, Region from, const Rect& block, Strip to) {
-  Move(walk, from, block, to, /*to_strip=*/true);
+  if (from.interleaved == nullptr) return Move(walk, from, block, to, /*to_strip=*/true);
+  ForEachEvenPart(walk, block, [&](const Rect& part, int64_t offset) {
+    for (int64_t row = 0; row < part.rows; ++row, offset += walk.rows.stride()) {
+      from.interleaved->Read(offset - from.first, walk.columns.stride(), part.columns,
+                             to.Row(part.row + row) + part.column * SizeOf(walk.dtype));
+    }
+  });
 }
 
 void CollectLanes(const Walk& walk, Region from, const Rect& block, Strip to) {
@@ -193,8 +199,9 @@ absl::Status Gather(const Walk& walk, Region from, const Rect& block, Strip indi
   };
   if (!index_per_element) {
     for (int64_t row = 0; row < block.rows; ++row) {
-      Collect(walk, {from.data, from.first - shift(row, 0)},
-              {block.row + row, 1, block.column, block.columns}, {to.Row(row)});
+      Region shifted = from;
+      shifted.first -= shift(row, 0);
+      Collect(walk, shifted, {block.row + row, 1, block.column, block.columns}, {to.Row(row)});
     }
     return absl::OkStatus();
   }
@@ -205,8 +212,12 @@ absl::Status Gather(const Walk& walk, Region from, const Rect& block, Strip indi
         int64_t at = offset - from.first + (row - part.row) * walk.rows.stride();
         for (int64_t column = part.column; column < part.column + part.columns;
              ++column, at += step) {
-          std::memcpy(to.Row(row) + column * sizeof(T),
-                      from.data + (at + shift(row, column)) * sizeof(T), sizeof(T));
+          std::byte* target = to.Row(row) + column * sizeof(T);
+          if (from.interleaved != nullptr) [[unlikely]] {
+            from.interleaved->Read(at + shift(row, column), 1, 1, target);
+          } else {
+            std::memcpy(target, from.data + (at + shift(row, column)) * sizeof(T), sizeof(T));
+          }
         }
       }
     });

@@ -10,6 +10,7 @@
 #include "kernels/compiler/plan/plan.h"
 #include "kernels/cpu/common/grid.h"
 #include "kernels/cpu/common/strip.h"
+#include "kernels/simd/matmul/matrix.h"
 
 namespace halfpipe::cpu {
 
@@ -69,6 +70,10 @@ struct Walk {
   }
   std::byte* Address(Region region, int64_t offset) const {
     return region.data + (offset - region.first) * SizeOf(dtype);
+  }
+  simd::Matrix MatrixAt(Region region, int64_t offset, int64_t row_stride,
+                        int64_t column_stride) const {
+    return {Address(region, offset), dtype, row_stride, column_stride, region.interleaved};
   }
   // Whether one row stride and one column stride reach all of the block.
   bool IsEvenOver(const Rect& block) const {

@@ -1,6 +1,8 @@
 #include "kernels/cuda/runner/input_copies.h"
 
+#include <algorithm>
 #include <utility>
+#include <vector>
 
 #include "absl/cleanup/cleanup.h"
 #include "kernels/base/check.h"
@@ -33,14 +35,10 @@ absl::StatusOr<Runner::Readiness> InputCopies::Bring(std::chrono::milliseconds p
   return Runner::Readiness::kReady;
 }
 
-// Whether an input's copy is kept for later jobs. Kernels read that copy as it is stored.
+// Whether an input's copy is kept for later jobs.
 bool InputCopies::StaysOnGpu(BufferId id) const {
   const Job::Argument& argument = job_.arguments[id];
-  switch (argument.handle.storage()->layout()) {
-    case StorageLayout::kRowMajor:
-      return argument.resident && !argument.arriving;
-  }
-  HP_UNREACHABLE();
+  return argument.resident && !argument.arriving;
 }
 
 // Takes a reference to the argument's copy on this GPU. Returns whether that has all its rows.
@@ -58,18 +56,30 @@ bool InputCopies::HoldCopy(BufferId id) {
 absl::Status InputCopies::CatchUp(BufferId id) {
   const std::shared_ptr<Storage>& storage = job_.arguments[id].handle.storage();
   const int64_t bytes = plan_.buffers[id].bytes();
-  HP_ASSIGN_OR_RETURN(const std::shared_ptr<std::byte> host, storage->HostBytes());
+  HP_ASSIGN_OR_RETURN(const HostBytes host, storage->OnHost());
   lagging_[id] = nullptr;
   Storage::Replica old = storage->ReplicaOn(&device_);
   HP_ASSIGN_OR_RETURN(const std::shared_ptr<GpuCopy> copy, CopyWithRoom(*storage, bytes, old));
   const int64_t kept = old.current_bytes;
+  const int64_t plain = std::clamp(host.interleaving.bytes(), kept, bytes);  // row-major from here
   HP_RETURN_IF_ERROR(gpu_->WithStream([&](Stream& stream) {
     if (kept > 0 && copy != old.copy) {
       const Word source = static_cast<const GpuCopy&>(*old.copy).address();
       HP_RETURN_IF_ERROR(stream.Copy(copy->address(), source, kept));
     }
-    return stream.Upload(copy->address() + kept, host.get() + kept, bytes - kept);
+    if (plain == bytes) return absl::OkStatus();
+    return stream.Upload(copy->address() + plain, host.data.get() + plain, bytes - plain);
   }));
+  // The GPU's copy is row-major, so interleaved rows go through a buffer.
+  constexpr int64_t kPieceBytes = 1 << 20;
+  std::vector<std::byte> piece;
+  for (int64_t offset = kept; offset < plain; offset += kPieceBytes) {
+    piece.resize(std::min(kPieceBytes, plain - offset));
+    host.Read(offset, std::ssize(piece), piece.data());
+    HP_RETURN_IF_ERROR(gpu_->WithStream([&](Stream& stream) {
+      return stream.Upload(copy->address() + offset, piece.data(), std::ssize(piece));
+    }));
+  }
   whole_[id] = copy;
   storage->SetReplica(&device_, {copy, bytes});
   gpu_->copies().Add(storage, &device_, *copy);

@@ -40,6 +40,24 @@ TEST_P(DeviceSuite, GathersFromThePartsOfAConcat) {
   }
 }
 
+TEST_P(DeviceSuite, GathersFromAnInterleavedTableAndReturnsIt) {
+  const char* text = "rows = a[ids]; return rows, a";
+  const NamedTensors inputs = TablesAnd({0, 39, -1, 17, 5});
+  const NamedTensors expected = InterpretProgram(text, inputs).value();
+  for (const Delivery delivery : {Delivery::kKeep, Delivery::kStream}) {
+    Job job = MakeJob(text, inputs, delivery).value();
+    for (size_t id = 0; id < job.arguments.size(); ++id) {
+      if (job.plan->bindings[id].name != "a") continue;
+      job.arguments[id] = {Interleaved(inputs.at("a"), 6), /*resident=*/true};
+      ASSERT_EQ(job.arguments[id].handle.storage()->OnHost()->interleaving.groups, 2);
+    }
+    const NamedTensors outputs = RunJob(device(), job).value();
+    for (const auto& [name, wanted] : expected) {
+      EXPECT_EQ(FirstDifference(outputs.at(name), wanted), "") << name;
+    }
+  }
+}
+
 TEST_P(DeviceSuite, ChecksAnIndexAgainstTheWholeConcat) {
   for (const double index : {49, -50}) {
     const absl::Status status = RunProgram(device(), "concat([a, b])[ids]", TablesAnd({3, index}),

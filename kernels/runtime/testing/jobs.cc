@@ -1,6 +1,7 @@
 #include "kernels/runtime/testing/jobs.h"
 
 #include <random>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -52,6 +53,15 @@ absl::StatusOr<NamedTensors> RunJob(Device& device, const Job& job) {
     named[job.plan->outputs[index].name] = outputs[index];
   }
   return named;
+}
+
+TensorHandle Interleaved(const Tensor& tensor, int64_t row_length, int64_t most_groups) {
+  const std::span bytes(tensor.data(), tensor.bytes());
+  TensorHandle copy(Tensor::FromBytes(tensor.type(), bytes).value());
+  const LayoutWish wish{SizeOf(tensor.dtype()), row_length};
+  while (most_groups-- > 0 && copy.storage()->Rearrange(wish, tensor.bytes(), 1) > 0) {
+  }
+  return copy;
 }
 
 Tensor RandomIntegers(const TensorType& type, uint64_t seed, int most) {

@@ -26,6 +26,10 @@ absl::StatusOr<NamedTensors> RunProgram(Device& device, absl::string_view text,
                                         Delivery delivery = Delivery::kKeep,
                                         const Tactics& tactics = {});
 
+// A copy of a float tensor, with its first `most_groups` groups of such rows interleaved.
+TensorHandle Interleaved(const Tensor& tensor, int64_t row_length,
+                         int64_t most_groups = kMaxElements);
+
 // Whole numbers from -`most` to `most`, whose sums are exact in any order.
 Tensor RandomIntegers(const TensorType& type, uint64_t seed, int most = 3);
 // Evenly spread from -1 to 1.

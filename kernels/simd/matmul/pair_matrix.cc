@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <optional>
 
 #include "kernels/base/arithmetic.h"
 #include "kernels/base/check.h"
@@ -181,8 +182,18 @@ bool PairWithAvx512(const Matrix& from, int64_t rows, int64_t columns, Pairing p
 }  // namespace
 
 bool PairMatrix(const Matrix& from, int64_t rows, int64_t columns, Pairing pairing, float* to,
-                int64_t pitch, [[maybe_unused]] Prefetcher& ahead) {
+                int64_t pitch, Prefetcher& ahead) {
   HP_DCHECK(CanPair(from));
+  if (from.interleaved != nullptr) {
+    // Each part is padded to whole vectors, so each must start on one.
+    const std::optional<GroupedColumns> grouped = GroupedColumns::Of(from, rows);
+    bool paired = pairing == Pairing::kRows && grouped && grouped->first_whole() == 0;
+    if (!paired) return false;
+    grouped->ForEachPlain(columns, [&](const Matrix& plain, int64_t column, int64_t count) {
+      paired = paired && PairMatrix(plain, rows, count, pairing, to + column, pitch, ahead);
+    });
+    return paired;
+  }
   const int64_t lanes = BestMicrokernels().lanes;
 #ifdef __x86_64__
   if (lanes == kLanes) return PairWithAvx512(from, rows, columns, pairing, to, pitch, ahead);

@@ -21,7 +21,8 @@ inline bool CanPair(const Matrix& matrix) {
 
 // Joins neighbouring columns or rows, the earlier in the upper half of a 32-bit word. Zeros pad an
 // odd count, and the rest of each row's last vector. Returns false, leaving `to` undefined, if an
-// element is outside the range above. `ahead` is ticked as in WidenMatrix(), counting words instead
+// element is outside the range above, and for interleaved memory unless it is read as `w.T` is,
+// from the start of a group. `ahead` is ticked as in WidenMatrix(), counting words instead
 // of elements.
 bool PairMatrix(const Matrix& from, int64_t rows, int64_t columns, Pairing pairing, float* to,
                 int64_t pitch, Prefetcher& ahead);

@@ -122,6 +122,27 @@ void CopyColumns(const Copy<T> copy, Prefetcher& ahead) {
 }
 #endif
 
+// A group of interleaved rows is one dense run, so it needs none of CopyRows()'s bookkeeping.
+template <typename T>
+void CopyGroup(const Copy<T> copy, Prefetcher& ahead) {
+  constexpr int64_t kGroup = Interleaving::kRows;
+  constexpr int64_t kRowsPerTick = kElementsPerTick / kGroup;
+  const T* from = copy.from;
+  float* to = copy.to;
+  for (int64_t left = copy.rows; left > 0; left -= kRowsPerTick) {
+    ahead.Tick();
+    HWY_UNROLL(4)
+    for (int64_t row = std::min(left, kRowsPerTick); row > 0; --row) {
+      HWY_UNROLL(4)
+      for (int64_t i = 0; i < kGroup; i += kVectorLanes) {
+        hn::StoreU(Widen(FloatTag(), from + i), FloatTag(), to + i);
+      }
+      from += kGroup;
+      to += copy.pitch;
+    }
+  }
+}
+
 template <typename T>
 void WidenAs(const Matrix& from, int64_t rows, int64_t columns, float* to, int64_t pitch,
              Prefetcher& ahead) {
@@ -132,7 +153,10 @@ void WidenAs(const Matrix& from, int64_t rows, int64_t columns, float* to, int64
                      columns,
                      to,
                      pitch};
-  if (from.column_stride == 1) return CopyRows(copy, ahead);
+  if (from.column_stride == 1) {
+    const bool is_group = columns == Interleaving::kRows && from.row_stride == columns;
+    return is_group ? CopyGroup(copy, ahead) : CopyRows(copy, ahead);
+  }
 #if HWY_TARGET != HWY_SCALAR
   if (from.row_stride == 1) return CopyColumns(copy, ahead);
 #endif
@@ -154,8 +178,37 @@ namespace halfpipe::simd {
 
 HWY_EXPORT(WidenAny);
 
+namespace {
+
+void WidenInterleaved(const Matrix& from, int64_t rows, int64_t columns, float* to, int64_t pitch,
+                      Prefetcher& ahead) {
+  if (const auto grouped = GroupedColumns::Of(from, rows)) {
+    return grouped->ForEachPlain(columns, [&](const Matrix& plain, int64_t column, int64_t count) {
+      WidenMatrix(plain, rows, count, to + column, pitch, ahead);
+    });
+  }
+  if (const auto grouped = GroupedColumns::Of(from.Transposed(), columns)) {
+    return grouped->ForEachPlain(rows, [&](const Matrix& plain, int64_t row, int64_t count) {
+      WidenMatrix(plain.Transposed(), count, columns, to + row * pitch, pitch, ahead);
+    });
+  }
+  constexpr int64_t kStaged = 256;
+  alignas(kCacheLineBytes) std::array<std::byte, kStaged * sizeof(float)> staged;
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t column = 0; column < columns; column += kStaged) {
+      const int64_t count = std::min(kStaged, columns - column);
+      from.interleaved->Read(from.interleaved->IndexAt(from.From(row, column).data),
+                             from.column_stride, count, staged.data());
+      WidenMatrix({staged.data(), from.dtype, 0, 1}, 1, count, to + row * pitch + column, 0, ahead);
+    }
+  }
+}
+
+}  // namespace
+
 void WidenMatrix(const Matrix& from, int64_t rows, int64_t columns, float* to, int64_t pitch,
                  Prefetcher& ahead) {
+  if (from.interleaved != nullptr) return WidenInterleaved(from, rows, columns, to, pitch, ahead);
   HWY_DYNAMIC_DISPATCH(WidenAny)(from, rows, columns, to, pitch, ahead);
 }
 

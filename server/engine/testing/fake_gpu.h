@@ -66,6 +66,7 @@ class FakeGpu final : public Device {
    public:
     FakeRunner(FakeGpu& gpu, std::unique_ptr<Runner> cpu) : gpu_(gpu), cpu_(std::move(cpu)) {}
 
+    absl::StatusOr<Readiness> GetReady() override { return cpu_->GetReady(); }
     absl::StatusOr<Banding> BeginStage(int stage) override { return cpu_->BeginStage(stage); }
     absl::Status BeginBand(const Band& band) override { return cpu_->BeginBand(band); }
     int64_t TileCount(const Band& band, int pass) const override {

@@ -1,0 +1,51 @@
+// The microkernels that multiply a few rows by interleaved weights, in place. A group's layout
+// is already that of a panel, so they only widen it, in registers.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+#include "halfpipe/dtype.h"
+
+namespace halfpipe::simd {
+
+// c = a @ b, where `b` is several groups of 16 columns, each anywhere in memory. Each element is
+// one chain of multiply-adds in the order of the depth, as in a MicroProduct. Pitches are in
+// floats.
+struct GroupProduct {
+  static constexpr int kMostGroups = 8;
+
+  const float* a = nullptr;
+  int64_t a_pitch = 0;
+  int64_t depth = 0;
+  std::array<const std::byte*, kMostGroups> b = {};
+  float* c = nullptr;
+  int64_t c_pitch = 0;
+  std::array<int64_t, kMostGroups> c_columns = {};  // where each group's sums go in a row of `c`
+  // For each cache line that it reads of a group, the kernel prefetches one address. That starts
+  // `ahead_bytes` after the group's start, and advances by `ahead_step` bytes.
+  int64_t ahead_bytes = 0;
+  int64_t ahead_step = 0;
+};
+
+struct GroupKernels {
+  using Kernel = void (*)(const GroupProduct& product);
+  struct ForRows {
+    // As many as the registers and the CPU's memory streams allow.
+    int groups = 0;
+    Kernel kernel = nullptr;
+    // The same number of groups, with one row less.
+    Kernel shorter = nullptr;
+    // How far ahead it should prefetch when it reads memory only once.
+    int64_t ahead_bytes = 0;
+  };
+  static constexpr int kRowLimit = 9;
+
+  int most_rows = 0;                            // 0 without SIMD
+  std::array<ForRows, kRowLimit> by_rows = {};  // indexed by rows - 1
+};
+
+const GroupKernels& BestGroupKernels(DType dtype);
+
+}  // namespace halfpipe::simd
