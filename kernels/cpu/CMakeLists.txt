@@ -1,6 +1,6 @@
 halfpipe_library(cpu
-  SOURCES attention/attention_kernel.cc attention/attention_tiles.cc attention/query_set.cc
-          attention/spans.cc cpu_device.cc cpu_runner.cc lowering.cc matmul/blocking.cc
+  SOURCES attention/attention_kernel.cc attention/attention_tiles.cc attention/block_prefetcher.cc
+          attention/query_set.cc attention/spans.cc cpu_device.cc cpu_runner.cc lowering.cc matmul/blocking.cc
           matmul/chained_strategy.cc matmul/dots.cc matmul/joint_product.cc
           matmul/operand.cc matmul/panels.cc
           matmul/product_kernel.cc matmul/product_tiles.cc matmul/small_batch.cc matmul/strategy.cc

@@ -27,7 +27,8 @@ class CpuRunner final : public Runner {
         lowered_(std::move(lowered)),
         threads_(threads),
         rearranger_(job, *lowered_->wishes),
-        whole_(plan_.buffers.size()) {}
+        whole_(plan_.buffers.size()),
+        regions_(plan_.buffers.size()) {}
 
   absl::StatusOr<Readiness> GetReady() override {
     if (rearranger_.Step()) return Readiness::kNotYet;
@@ -46,12 +47,15 @@ class CpuRunner final : public Runner {
     for (const BufferId id : plan_.stages[index].allocated) {
       if (job_.HoldsWhole(id)) {
         HP_ASSIGN_OR_RETURN(whole_[id], AllocateBytes(plan_.buffers[id].bytes()));
+        regions_[id] = {whole_[id].get(), 0, /*is_whole=*/true};
       } else {
         streamed_.push_back(id);
       }
     }
     slots_.assign(stage_->banding.slots, {});
     HP_ASSIGN_OR_RETURN(slot_memory_, AllocateBytes(stage_->slot.bytes() * stage_->banding.slots));
+    for (const auto& [id, offset] : stage_->cell_buffers)
+      regions_[id] = {slot_memory_.get() + offset};
     return stage_->banding;
   }
 
@@ -67,8 +71,8 @@ class CpuRunner final : public Runner {
     return lowered.kernel->TileCount(ShareOf(band, lowered), lowered.pass);
   }
 
-  bool IsBrief(const Band& /*band*/, int pass) const override {
-    return stage_->passes[pass].is_brief;
+  bool IsBrief(const Band& band, int pass) const override {
+    return IsBrief(band, stage_->passes[pass]);
   }
 
   std::optional<Sharing> SharingOf(const Band& band, int pass) const override {
@@ -88,8 +92,8 @@ class CpuRunner final : public Runner {
 
   JointMember MemberOf(const Band& band, int pass) {
     const LoweredStage::Pass& lowered = stage_->passes[pass];
-    JointMember member{lowered.kernel, &lowered_->weights[lowered.weight].read,
-                       ShareOf(band, lowered),
+    JointMember member{lowered.kernel, *lowered.kernel->multiplication(),
+                       &lowered_->weights[lowered.weight].read, ShareOf(band, lowered),
                        std::make_unique<Memory>(*this, *lowered.step, band)};
     member.share.memory = member.memory.get();
     member.share.workspace = SlotStart(band) + stage_->workspace_offset;
@@ -134,13 +138,18 @@ class CpuRunner final : public Runner {
     interleaved_.resize(job_.arguments.size());
     for (size_t id = 0; id < job_.arguments.size(); ++id) {
       HP_ASSIGN_OR_RETURN(HostBytes bytes, job_.arguments[id].handle.storage()->OnHost());
-      if (!bytes.is_row_major()) interleaved_[id] = {bytes.data.get(), bytes.interleaving};
+      regions_[id] = {bytes.data.get(), 0, /*is_whole=*/true};
+      if (!bytes.is_row_major()) {
+        interleaved_[id] = {bytes.data.get(), bytes.interleaving};
+        regions_[id].interleaved = &interleaved_[id];
+      }
       whole_[id] = std::move(bytes.data);
     }
     for (size_t id = job_.arguments.size(); id < plan_.buffers.size(); ++id) {
       const Buffer& buffer = plan_.buffers[id];
-      if (buffer.role == Buffer::Role::kLiteral)
-        whole_[id] = plan_.literals[buffer.index].shared_data();
+      if (buffer.role != Buffer::Role::kLiteral) continue;
+      whole_[id] = plan_.literals[buffer.index].shared_data();
+      regions_[id] = {whole_[id].get(), 0, /*is_whole=*/true};
     }
     return absl::OkStatus();
   }
@@ -159,26 +168,31 @@ class CpuRunner final : public Runner {
   }
 
   Region RegionOf(BufferId id, const Band& band) {
-    if (id < std::ssize(interleaved_)) {
-      const InterleavedMemory& interleaved = interleaved_[id];
-      return {whole_[id].get(), 0, /*is_whole=*/true, interleaved.data ? &interleaved : nullptr};
-    }
+    if (regions_[id].data != nullptr) return regions_[id];
     const Buffer& buffer = plan_.buffers[id];
-    if (!buffer.band_local || whole_[id] != nullptr)
-      return {whole_[id].get(), 0, /*is_whole=*/true};
+    if (!buffer.band_local) return {};  // it is empty
     std::byte* data = buffer.cell >= 0 ? SlotStart(band) + stage_->slot.cell_offset(buffer.cell)
                                        : slots_[band.slot].at(id).mutable_data();
     return {data, band.begin * (buffer.elements / stage_rows_)};
   }
 
+  // A shorter step loses more by moving its data between cores than it gains from a second one.
+  // Where other jobs keep the workers busy, any step that is not long goes to one.
+  bool IsBrief(const Band& band, const LoweredStage::Pass& pass) const {
+    constexpr float kBriefSeconds = 4e-6F;
+    constexpr float kBriefSecondsInCompany = 50e-6F;
+    return pass.seconds <= (band.jobs >= 2 * threads_ ? kBriefSecondsInCompany : kBriefSeconds);
+  }
+
   // While many bands remain, each worker runs a band of its own, in few tiles. The last bands are
-  // cut finer, so that all workers can help to finish them.
+  // cut finer, so that all workers can help to finish them. The jobs of a cohort are like bands.
   Share ShareOf(const Band& band, const LoweredStage::Pass& pass) const {
     const Banding& banding = stage_->banding;
     const bool others_are_busy =
         banding.slots == threads_ && stage_rows_ - band.end >= threads_ * banding.rows;
-    return {band.begin * pass.step_rows, band.end * pass.step_rows,
-            others_are_busy || pass.is_brief ? 1 : threads_};
+    const bool is_one_workers = others_are_busy || IsBrief(band, pass);
+    const int workers = std::min(threads_, static_cast<int>(DivideUp(2 * threads_, band.jobs)));
+    return {band.begin * pass.step_rows, band.end * pass.step_rows, is_one_workers ? 1 : workers};
   }
 
   const Job& job_;
@@ -187,7 +201,10 @@ class CpuRunner final : public Runner {
   const int threads_;
   Rearranger rearranger_;
   std::vector<std::shared_ptr<std::byte>> whole_;  // by buffer
-  std::vector<InterleavedMemory> interleaved_;     // by argument; with no data if that is row-major
+  // By buffer, for those that are in the same place for every band. A model's weights push all else
+  // out of the caches, so this table saves several misses for each access.
+  std::vector<Region> regions_;
+  std::vector<InterleavedMemory> interleaved_;  // by argument; unused for a row-major one
 
   const LoweredStage* stage_ = nullptr;
   int64_t stage_rows_ = 0;

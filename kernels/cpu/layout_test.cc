@@ -42,7 +42,7 @@ Job WithWeight(Job job, const Job::Argument& weight) {
 
 HP_TEST_ON_EVERY_TARGET(Layouts);
 
-TEST_P(Layouts, EveryNumberOfRowsStreamsInterleavedGroups) {
+TEST_P(Layouts, EveryNumberOfRowsMultipliesInterleavedGroups) {
   const auto device = MakeCpuDevice(2);
   std::minstd_rand random(1);
   for (int64_t rows = 1; rows <= 21; ++rows) {

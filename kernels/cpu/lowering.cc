@@ -16,8 +16,6 @@ namespace {
 constexpr int64_t kCachedBandBytes = 512 << 10;
 constexpr int64_t kMostBandBytes = 16 << 20;
 constexpr int64_t kMostBytesInFlight = 128 << 20;
-// A shorter step loses more by moving its data between cores than it gains from a second one.
-constexpr double kBriefSeconds = 4e-6;
 
 // What the kernels of a stage need, in terms of the stage's rows.
 struct RowNeeds {
@@ -122,7 +120,7 @@ absl::StatusOr<double> LowerStage(const Plan& plan, const Stage& stage, int thre
     const size_t first_pass = lowered.passes.size();
     for (int pass = 0; pass < needs.passes; ++pass) {
       lowered.passes.push_back(
-          {&step, added.kernel.get(), pass, step_rows, needs.seconds <= kBriefSeconds});
+          {&step, added.kernel.get(), pass, step_rows, static_cast<float>(needs.seconds)});
     }
     if (added.weight) {
       const Kernel::Multiplication product = *added.kernel->multiplication();
@@ -156,8 +154,8 @@ absl::StatusOr<double> LowerStage(const Plan& plan, const Stage& stage, int thre
 absl::StatusOr<LoweredPlan> Lower(const Plan& plan, const LoweredPlan* base, int threads,
                                   const Tuning& tuning, CompileMeter& meter) {
   constexpr double kSecondsPerPass = 1e-6;
-  // Each LoweredStage owns two vectors.
-  meter.Hold(std::ssize(plan.stages) * (kBytes<LoweredStage> + 2 * kAllocationOverhead) +
+  // Each LoweredStage owns three vectors.
+  meter.Hold(std::ssize(plan.stages) * (kBytes<LoweredStage> + 3 * kAllocationOverhead) +
              plan.kernel_count() * kBytes<LoweredStep>);
   HP_RETURN_IF_ERROR(meter.Spend(0));
   LoweredPlan lowered{.stages = std::vector<LoweredStage>(plan.stages.size())};
@@ -169,6 +167,14 @@ absl::StatusOr<LoweredPlan> Lower(const Plan& plan, const LoweredPlan* base, int
     const double overhead = kSecondsPerPass * stage.banding.passes;
     lowered.seconds += work / threads + overhead;
     lowered.one_thread_seconds += work + overhead;
+  }
+  for (BufferId id = 0; id < std::ssize(plan.buffers); ++id) {
+    const Buffer& buffer = plan.buffers[id];
+    if (buffer.cell < 0) continue;
+    LoweredStage& stage = lowered.stages[buffer.first_stage];
+    if (stage.banding.rows < plan.stages[buffer.first_stage].rows) continue;
+    meter.Hold(kGrowingBytes<std::pair<BufferId, int64_t>>);
+    stage.cell_buffers.emplace_back(id, stage.slot.cell_offset(buffer.cell));
   }
   if (base != nullptr) {
     lowered.wishes = base->wishes;

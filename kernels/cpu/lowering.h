@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "kernels/cpu/common/kernel.h"
@@ -20,8 +21,7 @@ struct LoweredStage {
     const Kernel* kernel = nullptr;
     int pass = 0;           // counted within the kernel
     int64_t step_rows = 1;  // rows of the step in one row of the stage
-    // Whether the whole step takes a few microseconds, so that one worker runs all its tiles.
-    bool is_brief = false;
+    float seconds = 0;      // of the whole step, on one core
     int weight = -1;  // if the pass starts to multiply by one: an index into LoweredPlan::weights
   };
 
@@ -30,6 +30,8 @@ struct LoweredStage {
   // The layout of a slot's memory, in bytes: the band's cells, and then the kernels' workspace.
   SlotLayout slot;
   int64_t workspace_offset = 0;
+  // If the stage is one band: the buffers that live in its cells, with their offsets in the slot.
+  std::vector<std::pair<BufferId, int64_t>> cell_buffers;
 };
 
 struct LoweredStep {

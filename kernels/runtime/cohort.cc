@@ -17,10 +17,12 @@ Cohort::Cohort(Device& device, std::function<void()> runnable)
 
 void Cohort::Add(Member member) {
   const MutexLock lock(mutex_);
-  // A job without company never stops.
-  if (!entries_.empty()) member.execution->StartStopping();
-  if (entries_.size() == 1) entries_.front()->execution->StartStopping();
   entries_.push_back(std::make_shared<Entry>(std::move(member)));
+  ++joined_;
+  if (entries_.size() == 1) return;
+  for (const std::shared_ptr<Entry>& entry : entries_) {
+    entry->execution->StartStopping(static_cast<int>(entries_.size()));
+  }
 }
 
 void Cohort::NoteWork() {

@@ -10,6 +10,7 @@
 
 #include "kernels/base/mutex.h"
 #include "kernels/runtime/execution.h"
+#include "kernels/tensor/memory.h"
 
 namespace halfpipe {
 
@@ -36,6 +37,9 @@ class Cohort {
   // caller.
   TileResult RunTile(int worker);
   bool worth_a_turn() const { return !starved_; }
+  // Whether it has only ever had one member. That never stops, so its owner may run its tiles
+  // directly, which is quicker, until it has finished or waits for its caller.
+  bool is_solo() const { return joined_ == 1; }
   // To be called on each member's `runnable` event, and when a member is cancelled.
   void NoteWork();
 
@@ -76,7 +80,9 @@ class Cohort {
   // RunTile() has found no work, so `runnable_` is due when there is some.
   std::atomic<bool> starved_ = false;
 
-  Mutex mutex_{Mutex::Waiting::kSpinFirst};
+  std::atomic<int> joined_ = 0;
+
+  alignas(kCacheLineBytes) Mutex mutex_{Mutex::Waiting::kSpinFirst};
   Entries entries_ ABSL_GUARDED_BY(mutex_);
   // By worker: the member that it last ran, whose data is in its cache. Never dereferenced.
   std::vector<const Entry*> last_run_ ABSL_GUARDED_BY(mutex_);

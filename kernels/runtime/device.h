@@ -64,6 +64,8 @@ struct Band {
   int slot = 0;
   int64_t begin = 0;
   int64_t end = 0;
+  // How many jobs run side by side, in its cohort. With many, a pass needs few tiles.
+  int jobs = 1;
 };
 
 // One job on one device. Stages run one after another, and so do the passes of a band; all other

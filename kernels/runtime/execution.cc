@@ -86,14 +86,14 @@ class Execution::State {
     return activity() != Activity::kBusy;
   }
 
-  void StartStopping() {
+  void StartStopping(int jobs) {
     const MutexLock lock(mutex_);
-    stopping_ = true;
+    jobs_ = jobs;
   }
 
   void EndStopping() {
     MutexLock lock(mutex_);
-    stopping_ = false;
+    jobs_ = 1;
     for (Slot& slot : slots_) {
       if (slot.sharing && status_.ok()) OfferTiles(slot);
     }
@@ -129,7 +129,9 @@ class Execution::State {
     status_.Update(status);
     Slot& slot = slots_[stop.pass.band.slot];
     slot.pass += stop.sharing.passes;
-    slot.is_between_passes = true;
+    // Often another shared product follows, and the band need not go to a worker in between.
+    if (slot.pass < banding_.passes) slot.sharing = runner_->SharingOf(slot.band, slot.pass);
+    slot.is_between_passes = !slot.sharing;
     Publish(lock);
   }
 
@@ -355,7 +357,7 @@ class Execution::State {
     last_slot_[worker] = index;
     Slot& slot = slots_[index];
     slot = {.in_use = true,
-            .band = {stage_, index, next_row_, NextBandEnd()},
+            .band = {stage_, index, next_row_, NextBandEnd(), jobs_},
             .parcel = stage_streams_ ? outbox_.Open() : 0};
     ++bands_in_flight_;
     SetNextRow(slot.band.end);
@@ -381,7 +383,7 @@ class Execution::State {
   // offering to other workers, and then to the next pass's tiles, a stop, or the band's end.
   void GoOn(Slot& slot, int worker) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     constexpr int kMostBriefPasses = 32;
-    const bool stopping = stopping_;
+    const bool stopping = jobs_ > 1;
     const int end = std::min(banding_.passes, slot.pass + kMostBriefPasses);
     const auto runs_here = [&](int pass) {
       return pass < end && runner_->IsBrief(slot.band, pass) &&
@@ -401,7 +403,7 @@ class Execution::State {
       slot.pass = pass;
     }
     if (slot.pass == banding_.passes) return EndBand(slot, worker);
-    if (stopping_) slot.sharing = runner_->SharingOf(slot.band, slot.pass);
+    if (jobs_ > 1) slot.sharing = runner_->SharingOf(slot.band, slot.pass);
     if (!slot.sharing) OfferTiles(slot);
   }
 
@@ -436,7 +438,7 @@ class Execution::State {
   std::atomic<bool> has_failed_ = false;
 
   alignas(kCacheLineBytes) Mutex mutex_{Mutex::Waiting::kSpinFirst};
-  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
+  int jobs_ ABSL_GUARDED_BY(mutex_) = 1;  // of its cohort; bands stop if there are several
   Phase phase_ ABSL_GUARDED_BY(mutex_) = Phase::kPreparing;
   absl::Status status_ ABSL_GUARDED_BY(mutex_);
   int running_ ABSL_GUARDED_BY(mutex_) = 0;  // calls into the device
@@ -476,7 +478,7 @@ TensorHandle Execution::result(int output) const { return state_->result(output)
 
 Execution::Activity Execution::activity() const { return state_->activity(); }
 bool Execution::Watch() { return state_->Watch(); }
-void Execution::StartStopping() { state_->StartStopping(); }
+void Execution::StartStopping(int jobs) { state_->StartStopping(jobs); }
 std::optional<Execution::Stop> Execution::stop() const { return state_->stop(); }
 void Execution::EndStopping() { state_->EndStopping(); }
 bool Execution::BeginJoint(const Stop& stop) { return state_->BeginJoint(stop); }

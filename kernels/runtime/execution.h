@@ -97,8 +97,9 @@ class Execution final : public JobProgress {
   bool has_failed() const;
   // Returns false if the job is busy, and then the `runnable` event fires when it has work again.
   bool Watch();
-  // Until EndStopping(), bands stop before passes that they could share.
-  void StartStopping();
+  // Until EndStopping(), bands stop before passes that they could share. `jobs` is the size of the
+  // cohort, and calling this again updates it.
+  void StartStopping(int jobs);
   // The oldest stopped band, if the activity is kStopped.
   std::optional<Stop> stop() const;
   void EndStopping();

@@ -99,6 +99,12 @@ class Batcher::Member final : public BatchedJob, public std::enable_shared_from_
     if (state_ == State::kNew) Enter();
     if (poll_time_ != kNever && Now() >= poll_time_) lines_->Handle(Lines::Event::kPoll, *this);
     if (state_ == State::kAlone) return RunAlone(worker);
+    if (IsSolo()) {
+      const TileResult result = execution_->RunTile(worker);
+      // If company came meanwhile, the job may have stopped, and no event would wake this task.
+      if (result == TileResult::kRan || (result == TileResult::kWaitingForTiles && IsSolo()))
+        return result;
+    }
     Group* const group = driven_;
     const TileResult result = group ? group->RunTile(*this, worker) : TileResult::kFinished;
     // With no cohort to work for, it waits until Lines changes its state, and wakes it.
@@ -106,7 +112,7 @@ class Batcher::Member final : public BatchedJob, public std::enable_shared_from_
   }
 
   bool worth_a_turn() const override {
-    if (state_ == State::kAlone) return execution_->worth_a_turn();
+    if (state_ == State::kAlone || IsSolo()) return execution_->worth_a_turn();
     Group* const group = driven_;
     return group == nullptr || group->cohort().worth_a_turn();
   }
@@ -130,9 +136,11 @@ class Batcher::Member final : public BatchedJob, public std::enable_shared_from_
   // A member goes through these in order, and may skip any.
   enum class State : uint8_t { kNew, kWaiting, kInCohort, kAlone };
 
+  bool IsSolo() const { return state_ == State::kInCohort && own_.load()->cohort().is_solo(); }
+
   void OnRunnable() {
     Group* const group = driven_;
-    if (state_ == State::kInCohort && group != nullptr) return group->cohort().NoteWork();
+    if (group != nullptr) group->cohort().NoteWork();
     Wake();
   }
 
@@ -161,6 +169,7 @@ class Batcher::Member final : public BatchedJob, public std::enable_shared_from_
   // Lines writes these under its lock. Workers read the atomic ones for each tile, without it.
   std::atomic<State> state_ = State::kNew;
   std::atomic<Group*> driven_ = nullptr;
+  std::atomic<Group*> own_ = nullptr;  // from kInCohort on
   std::atomic<double> poll_time_ = kNever;
   std::atomic<double> start_time_ = 0;
   CohortPolicy::CohortId cohort_ = 0;
@@ -238,14 +247,16 @@ void Batcher::Lines::Apply(const CohortPolicy::Decision& decision, double now, M
     const std::shared_ptr<Member>& member = changed.emplace_back(members_.at(id));
     member->cohort_ = decision.cohort;
     member->start_time_ = now;
-    member->state_ = Member::State::kInCohort;
     ++running.members;
     running.group->cohort().Add(
         {member->execution_, [member] { member->lines_->Handle(Event::kLeaveCohort, *member); }});
   }
   // Only now, or a worker could take the first member past a product that the others would share.
   for (const CohortPolicy::CallId id : decision.joining) {
-    members_.at(id)->Drive(running.group, kNever);
+    Member& member = *members_.at(id);
+    member.Drive(running.group, kNever);
+    member.own_ = running.group.get();
+    member.state_ = Member::State::kInCohort;
   }
 }
 

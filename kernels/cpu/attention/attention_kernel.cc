@@ -9,6 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/cpu/attention/attention_tiles.h"
+#include "kernels/cpu/attention/block_prefetcher.h"
 #include "kernels/cpu/attention/query_set.h"
 #include "kernels/cpu/common/kernel.h"
 #include "kernels/cpu/tape/tape_machine.h"
@@ -34,7 +35,8 @@ class AttentionKernel final : public Kernel {
                 .width = operands_.width,
                 .keys = step.key_count,
                 .mean_visible_keys = step.MeanVisibleKeys(nest_),
-                .tape_seconds = SecondsPerElement(program_)}) {}
+                .tape_seconds = SecondsPerElement(program_)}),
+        prefetcher_(context, operands_, sharing_rows_) {}
 
   Needs needs() const override {
     const int64_t summaries = tiles_.splits_keys() ? 1 + tiles_.round_blocks() : 1;
@@ -63,17 +65,17 @@ class AttentionKernel final : public Kernel {
     // The last causal queries have the most work, so they go first.
     const Grid grid = Cut(share, pass);
     const Rect cell = grid[tiles_.splits_keys() ? tile : grid.size() - 1 - tile];
-    const int64_t end = cell.row + cell.rows;
     if (Merges(pass)) return MergeSaved(share, cell);
-
-    QuerySet queries(operands_, *share.memory);
-    Rect area = cell;
-    for (area.row = std::max(cell.row, share.begin); area.row < end; area.row += area.rows) {
-      const int64_t sharing = std::min(end - area.row, sharing_rows_ - area.row % sharing_rows_);
-      area.rows = EvenPart(sharing, tiles_.set_rows());
-      HP_RETURN_IF_ERROR(queries.Load(area.row, area.rows));
-      HP_RETURN_IF_ERROR(
-          Summarize(share, area, queries, /*ends_tile=*/area.row + area.rows == end));
+    // Unless the keys are split, a query's blocks must all be merged in one go.
+    if (prefetcher_.most_rows() == 0 || (!tiles_.splits_keys() && cell.columns > 1)) {
+      return SummarizeSets(share, cell, QuerySet::Prefetching::kOn);
+    }
+    const Grid parts{cell, prefetcher_.most_rows(), 1};
+    for (int64_t index = 0; index < parts.size(); ++index) {
+      const Rect part = parts[index];
+      prefetcher_.Prefetch(*share.memory, std::max(part.row, share.begin), part.row + part.rows,
+                           part.column);
+      HP_RETURN_IF_ERROR(SummarizeSets(share, part, QuerySet::Prefetching::kOff));
     }
     return absl::OkStatus();
   }
@@ -97,6 +99,21 @@ class AttentionKernel final : public Kernel {
   }
 
   // In the methods below, the columns of `area` are blocks of keys.
+
+  absl::Status SummarizeSets(const Share& share, const Rect& cell,
+                             QuerySet::Prefetching prefetching) const {
+    const int64_t end = cell.row + cell.rows;
+    QuerySet queries(operands_, *share.memory, prefetching);
+    Rect area = cell;
+    for (area.row = std::max(cell.row, share.begin); area.row < end; area.row += area.rows) {
+      const int64_t sharing = std::min(end - area.row, sharing_rows_ - area.row % sharing_rows_);
+      area.rows = EvenPart(sharing, tiles_.set_rows());
+      HP_RETURN_IF_ERROR(queries.Load(area.row, area.rows));
+      HP_RETURN_IF_ERROR(
+          Summarize(share, area, queries, /*ends_tile=*/area.row + area.rows == end));
+    }
+    return absl::OkStatus();
+  }
 
   absl::Status Summarize(const Share& share, const Rect& area, QuerySet& queries,
                          bool ends_tile) const {
@@ -148,6 +165,7 @@ class AttentionKernel final : public Kernel {
   const AttentionOperands operands_;
   const int64_t sharing_rows_;
   const AttentionTiles tiles_;
+  const BlockPrefetcher prefetcher_;
 };
 
 }  // namespace

@@ -250,7 +250,7 @@ simd::Prefetcher QuerySet::PrefetcherFor(const Spans& spans, RowAndBlock place, 
                                          int64_t ticks) const {
   const int64_t first_key = place.block * kBlockKeys;
   const int64_t end_key = place.row == first_row_ ? end_key_ : step_.key_count;
-  if (first_key >= end_key) return {};
+  if (first_key >= end_key || prefetching_ == Prefetching::kOff) return {};
   const Spans::Run run = spans.RunFrom(memory_, place.row, first_key);
   const int64_t keys = std::min({run.length, end_key - first_key, kBlockKeys});
   if (run.matrix.column_stride != 1 || run.matrix.row_stride != features) {

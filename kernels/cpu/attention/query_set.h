@@ -41,8 +41,11 @@ class QuerySet {
   // The most queries of a set, such that its scratch stays in L2.
   static int64_t MostRows(int64_t depth, int64_t width);
 
-  QuerySet(const AttentionOperands& operands, const BandMemory& memory)
-      : operands_(operands), step_(operands.step), memory_(memory) {}
+  // Off if the caller has fetched the keys and values already.
+  enum class Prefetching : uint8_t { kOn, kOff };
+
+  QuerySet(const AttentionOperands& operands, const BandMemory& memory, Prefetching prefetching)
+      : operands_(operands), step_(operands.step), memory_(memory), prefetching_(prefetching) {}
 
   // Takes the queries of these rows of the step, in place of any earlier ones.
   absl::Status Load(int64_t first_row, int64_t rows);
@@ -97,6 +100,7 @@ class QuerySet {
   const AttentionOperands& operands_;
   const AttentionStep& step_;
   const BandMemory& memory_;
+  const Prefetching prefetching_;
   const simd::Microkernels& microkernels_ = simd::BestMicrokernels();
   const simd::OnlineSoftmax& softmax_ = simd::BestOnlineSoftmax();
 

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstring>
 #include <utility>
 
 #include "kernels/base/mutex.h"
@@ -25,20 +26,46 @@ int64_t RowsOf(const JointMember& member) {
   return HasWeightOnLeft(member) ? member.read->rows : member.share.rows();
 }
 
-// Writes `count` of a member's rows, from `first` on, as dense f32.
-void CopyRows(const JointMember& member, int64_t first, int64_t count, float* to) {
-  const Kernel::Multiplication product = *member.kernel->multiplication();
-  const int64_t begin = member.share.begin;
-  if (HasWeightOnLeft(member)) {
-    product.right->Join(*member.memory, {begin, 1, first, count}, /*count=*/1, to);
-    return;
-  }
-  const int64_t matrix_rows = product.left->matrix_rows();
-  const int64_t end = begin + first + count;
-  for (Rect area{begin + first, 0, 0, 1}; area.row < end; area.row += area.rows) {
-    area.rows = std::min(end - area.row, matrix_rows - area.row % matrix_rows);
-    product.left->Join(*member.memory, area, /*count=*/1, to);
-    to += area.rows * member.read->weight.depth;
+const Operand& RowsOperandOf(const JointMember& member) {
+  return HasWeightOnLeft(member) ? *member.product.right : *member.product.left;
+}
+
+// The rows are stacked in their own 16-bit type if all members have the same one, and else in f32.
+DType StackType(const std::vector<JointMember>& members) {
+  const DType dtype = RowsOperandOf(members.front()).first_dtype();
+  const auto agrees = [dtype](const JointMember& member) {
+    const Operand& operand = RowsOperandOf(member);
+    return operand.has_plain_lines() && operand.first_dtype() == dtype;
+  };
+  return std::ranges::all_of(members, agrees) ? dtype : DType::kF32;
+}
+
+// Writes `count` of a member's rows, from `first` on, end to end.
+void CopyRows(const JointMember& member, int64_t first, int64_t count, DType dtype, std::byte* to) {
+  const Operand& operand = RowsOperandOf(member);
+  const int64_t depth = member.read->weight.depth;
+  const int64_t row_bytes = depth * SizeOf(dtype);
+  for (int64_t done = 0, rows = 0; done < count; done += rows, to += rows * row_bytes) {
+    rows = count - done;
+    Rect area{member.share.begin, 1, first + done, rows};
+    if (!HasWeightOnLeft(member)) {
+      const int64_t row = member.share.begin + first + done;
+      rows = std::min(rows, operand.matrix_rows() - row % operand.matrix_rows());
+      area = {row, rows, 0, 1};
+    }
+    if (dtype == DType::kF32) {
+      operand.Join(*member.memory, area, /*count=*/1, reinterpret_cast<float*>(to));
+      continue;
+    }
+    const simd::Matrix from = operand.At(*member.memory, area).matrix;
+    for (int64_t row = 0; row < rows; ++row) {
+      const std::byte* start = from.From(row, 0).data;
+      if (from.interleaved != nullptr) {
+        from.interleaved->Read(from.interleaved->IndexAt(start), 1, depth, to + row * row_bytes);
+      } else {
+        std::memcpy(to + row * row_bytes, start, row_bytes);
+      }
+    }
   }
 }
 
@@ -93,21 +120,21 @@ class JointProduct final : public JointPass {
   // The left operand has no data yet.
   static Product ProductOf(const std::vector<JointMember>& members, const Lines& weight) {
     const JointMember& first = members.front();
-    const Kernel::Multiplication product = *first.kernel->multiplication();
-    const Operand& operand = HasWeightOnLeft(first) ? *product.left : *product.right;
+    const Operand& operand = HasWeightOnLeft(first) ? *first.product.left : *first.product.right;
     int64_t rows = 0;
     for (const JointMember& member : members) rows += RowsOf(member);
-    return {simd::MatrixOfFloats(nullptr, weight.depth),
-            operand.At(*first.memory, {.row = first.share.begin}).matrix.Transposed(), rows,
-            weight.count, weight.depth};
+    return {{nullptr, StackType(members), weight.depth, 1},
+            operand.At(*first.memory, {.row = first.share.begin}).matrix.Transposed(),
+            rows,
+            weight.count,
+            weight.depth};
   }
 
   ProductTiles Cut(int workers) const {
     constexpr int64_t kMostStackedFloats = 16 * kMostSharedDepth;
     double epilogue_seconds = 0;
     for (const JointMember& member : members_) {
-      epilogue_seconds =
-          std::max(epilogue_seconds, member.kernel->multiplication()->epilogue_seconds);
+      epilogue_seconds = std::max(epilogue_seconds, member.product.epilogue_seconds);
     }
     Tiling tiling = strategy_.TilingFor({whole_});
     tiling.most_rows = std::min(tiling.most_rows, kMostStackedFloats / whole_.depth);
@@ -135,15 +162,20 @@ class JointProduct final : public JointPass {
     thread_local Scratch scratch;
     thread_local std::pair<uint64_t, int64_t> stacked;  // the product's id, and the first row
     const bool is_stacked = std::exchange(stacked, {}) == std::pair(id_, area.row);
-    HP_ASSIGN_OR_RETURN(float* rows, scratch.Get<float>(area.rows * whole_.depth));
+    const int64_t row_bytes = whole_.depth * SizeOf(whole_.a.dtype);
+    HP_ASSIGN_OR_RETURN(std::byte * rows, scratch.Get<std::byte>(area.rows * row_bytes));
     if (!is_stacked) {
       ForEachMember(area, [&](size_t index, const Rect& own, int64_t row_in_tile) {
-        CopyRows(members_[index], own.row, own.rows, rows + row_in_tile * whole_.depth);
+        CopyRows(members_[index], own.row, own.rows, whole_.a.dtype,
+                 rows + row_in_tile * row_bytes);
       });
     }
     stacked = {id_, area.row};
-    Batch tile{{simd::MatrixOfFloats(rows, whole_.depth), whole_.b.From(0, area.column), area.rows,
-                area.columns, whole_.depth}};
+    Batch tile{{{rows, whole_.a.dtype, whole_.depth, 1},
+                whole_.b.From(0, area.column),
+                area.rows,
+                area.columns,
+                whole_.depth}};
     return StrategyForLayouts(tile, strategy_, /*forced=*/"").Multiply(tile, {});
   }
 

@@ -12,11 +12,12 @@ namespace halfpipe::cpu {
 
 // With more rows a product is bound by arithmetic, and gains little from company.
 inline constexpr int64_t kMostSharedRows = 64;
-// A tile copies at least 16 rows, which at this K take 2 MiB.
+// A tile copies at least 16 rows, which at this K take up to 2 MiB.
 inline constexpr int64_t kMostSharedDepth = 32 << 10;
 
 struct JointMember {
   const Kernel* kernel = nullptr;
+  Kernel::Multiplication product;
   const WeightRead* read = nullptr;
   Share share;  // with its memory and workspace
   std::unique_ptr<const BandMemory> memory;

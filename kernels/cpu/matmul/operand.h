@@ -32,6 +32,9 @@ class Operand {
   Operand(const LoopNest& nest, std::span<const Walk> walks, const ProductStep::Factor& factor,
           Side side);
 
+  // Whether it is one part, whose lines are contiguous along K.
+  bool has_plain_lines() const { return !has_seams() && factor_.front().depth_stride == 1; }
+  DType first_dtype() const { return walks_[factor_.front().access].dtype; }
   // The rows of one matrix of the batch.
   int64_t matrix_rows() const { return nest_.shape[m_axis()]; }
   bool has_seams() const { return factor_.size() > 1; }

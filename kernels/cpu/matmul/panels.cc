@@ -3,6 +3,7 @@
 // packed whole, so weights are stored once, as they were sent, and 16-bit ones are read from memory
 // as 16 bits.
 #include <algorithm>
+#include <utility>
 
 #include "kernels/base/status_macros.h"
 #include "kernels/cpu/common/grid.h"
@@ -73,11 +74,14 @@ class ChainMultiplier {
       if (depth_in_block == 0 && panel.column == 0 && !PackA(panel)) return false;
       const Rect next = After(panel);
       const int64_t words = WordsOf(panel.rows);
-      Prefetcher ahead = PrefetcherOf(next, words * panel.columns / simd::kElementsPerTick +
-                                                groups_.size() * (words / simd::kDepthPerTick));
+      const simd::Matrix b = product_.b.From(panel.row, panel.column);
+      const std::byte* groups = GroupsToPack(b, panel);
+      const int64_t packing_ticks = groups ? 0 : words * panel.columns / simd::kElementsPerTick;
+      Prefetcher ahead =
+          PrefetcherOf(next, packing_ticks + groups_.size() * (words / simd::kDepthPerTick));
       const int64_t vectors = DivideUp(panel.columns, micro_.lanes);
-      if (!Packing::PackB(product_.b.From(panel.row, panel.column), panel.rows, panel.columns,
-                          packed_b, vectors * micro_.lanes, ahead)) {
+      if (groups == nullptr &&
+          !Packing::PackB(b, panel.rows, panel.columns, packed_b, vectors * micro_.lanes, ahead)) {
         return false;
       }
       const simd::MicroProduct whole{
@@ -89,7 +93,13 @@ class ChainMultiplier {
           .c_pitch = pitch,
           .starts_chain = panel.row == 0 && start == ChainStart::kFromZero};
       groups_.ForEach(whole, [&](const simd::MicroProduct& part, int64_t rows) {
-        kernels[vectors - 1][rows - 1](part, ahead.done() ? next_a_ : ahead);
+        Prefetcher& ticked = ahead.done() ? next_a_ : ahead;
+        if (groups == nullptr) return kernels[vectors - 1][rows - 1](part, ticked);
+        simd::MicroProduct packing = part;
+        packing.b = std::exchange(groups, nullptr);
+        packing.b_pitch = Interleaving::kRows * b.column_stride;
+        packing.panel = packed_b;
+        micro_.in_place(b.dtype).packing_groups[rows - 1](packing, ticked);
       });
       panel = next;
     }
@@ -98,6 +108,19 @@ class ChainMultiplier {
 
  private:
   static int64_t WordsOf(int64_t depth) { return DivideUp(depth, Packing::kDepthPerWord); }
+
+  // If the first group of rows can pack the panel as it goes, returns where that starts in memory.
+  const std::byte* GroupsToPack(const simd::Matrix& b, const Rect& panel) const {
+    if (Packing::kDepthPerWord > 1 || b.interleaved == nullptr) return nullptr;
+    const auto grouped = simd::GroupedColumns::Of(b, panel.rows);
+    const bool is_whole = grouped && grouped->first_whole() == 0 &&
+                          grouped->end() >= panel.columns &&
+                          panel.columns == micro_.max_vectors * micro_.lanes;
+    const int64_t first_rows = DivideUp(product_.rows, groups_.size());
+    if (!is_whole || micro_.in_place(b.dtype).packing_groups[first_rows - 1] == nullptr)
+      return nullptr;
+    return grouped->PlainAt(0).data;
+  }
 
   Rect PanelAt(int64_t depth, int64_t column) const {
     return {depth, std::min(blocking_.panel_depth, product_.depth - depth), column,

@@ -113,7 +113,7 @@ class ProductKernel final : public Kernel {
   }
 
   std::optional<Multiplication> multiplication() const override {
-    return Multiplication{&left_, &right_, 0, needs().passes, SecondsPerElement(program_)};
+    return Multiplication{&left_, &right_, 0, splits_depth_ ? 2 : 1, SecondsPerElement(program_)};
   }
 
   absl::Status TakeSums(const Share& share, const Rect& area, const Strip& sums) const override {

@@ -1,7 +1,6 @@
 // Products of a few rows with interleaved weights, which are read from memory once, in place, and
 // need no transposing.
 #include <algorithm>
-#include <cstdlib>
 #include <optional>
 
 #include "kernels/base/status_macros.h"
@@ -18,11 +17,8 @@ constexpr int64_t kGroupColumns = Interleaving::kRows;
 // `b` starts the first of `groups` groups, which are `group_bytes` apart.
 //
 // The groups are cut into as many ranges as the microkernel takes at once, and each call takes one
-// from each. That makes long sequential memory streams. If the ranges overlap, some sums are just
-// computed twice.
-//
-// With too many rows for one call, several pass over the same groups. The first reads them from
-// memory and the others from L2, and each prefetches its share of the next groups.
+// from each. That makes long sequential memory streams. Where a range runs out, the last group is
+// just computed again.
 absl::Status MultiplyGroups(const Product& chain, const std::byte* b, int64_t groups,
                             int64_t group_bytes, float* sums, int64_t pitch) {
   simd::GroupProduct product{.depth = chain.depth, .c_pitch = pitch};
@@ -37,26 +33,19 @@ absl::Status MultiplyGroups(const Product& chain, const std::byte* b, int64_t gr
   }
 
   const simd::GroupKernels& all = simd::BestGroupKernels(chain.b.dtype);
-  const int64_t passes = DivideUp(chain.rows, all.most_rows);
-  const int64_t most_rows = DivideUp(chain.rows, passes);
-  const int64_t full_passes = chain.rows - passes * (most_rows - 1);
-  const simd::GroupKernels::ForRows& kernels = all.by_rows[most_rows - 1];
-  const int64_t range = DivideUp(groups, kernels.groups);
-  const int64_t lines = chain.depth * kGroupColumns * SizeOf(chain.b.dtype) / kCacheLineBytes;
-  product.ahead_step = DivideUp(kCacheLineBytes, passes);
-  for (int64_t call = 0; call < range; ++call) {
-    for (int stream = 0; stream < kernels.groups; ++stream) {
-      const int64_t group = std::min(stream * range + call, groups - 1);
-      product.b[stream] = b + group * group_bytes;
-      product.c_columns[stream] = group * kGroupColumns;
-    }
-    for (int64_t pass = 0, row = 0; pass < passes; ++pass) {
-      product.a = a + row * product.a_pitch;
-      product.c = sums + row * pitch;
-      product.ahead_bytes =
-          passes == 1 ? kernels.ahead_bytes : group_bytes + pass * lines * product.ahead_step;
-      (pass < full_passes ? kernels.kernel : kernels.shorter)(product);
-      row += pass < full_passes ? most_rows : most_rows - 1;
+  for (int64_t row = 0; row < chain.rows; row += all.most_rows) {
+    const auto [streams, kernel] =
+        all.by_rows[std::min<int64_t>(chain.rows - row, all.most_rows) - 1];
+    const int64_t range = DivideUp(groups, streams);
+    product.a = a + row * product.a_pitch;
+    product.c = sums + row * pitch;
+    for (int64_t call = 0; call < range; ++call) {
+      for (int stream = 0; stream < streams; ++stream) {
+        const int64_t group = std::min(stream * range + call, groups - 1);
+        product.b[stream] = b + group * group_bytes;
+        product.c_columns[stream] = group * kGroupColumns;
+      }
+      kernel(product);
     }
   }
   return absl::OkStatus();
@@ -74,10 +63,9 @@ class StreamingGroupsStrategy final : public ChainedStrategy {
            simd::BestGroupKernels(chain.b.dtype).most_rows > 0;
   }
 
-  // Each pass widens the weights again. With many passes, widening them once into a panel wins.
+  // More rows would widen the weights again, so for them a panel wins.
   bool IsFastForChain(const Product& chain) const override {
-    static const int kMostPasses = getenv("MP") ? atoi(getenv("MP")) : 4;
-    return chain.rows <= kMostPasses * simd::BestGroupKernels(chain.b.dtype).most_rows;
+    return chain.rows <= simd::BestGroupKernels(chain.b.dtype).most_rows;
   }
 
   absl::Status MultiplyChain(const Product& chain, float* sums, int64_t pitch,

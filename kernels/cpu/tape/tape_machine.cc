@@ -31,18 +31,25 @@ class Machine {
   }
 
   absl::Status Start(const BandMemory& memory) {
-    thread_local Scratch registers;
-    thread_local Scratch places;
-    thread_local Scratch regions;
-    thread_local Scratch counts;
-    HP_ASSIGN_OR_RETURN(flat_counts_, counts.Get<int64_t>(std::ssize(program_.operations)));
-    HP_ASSIGN_OR_RETURN(registers_, registers.Get<std::byte>(program_.register_bytes));
-    HP_ASSIGN_OR_RETURN(places_, places.Get<Place>(std::ssize(program_.locations)));
-    HP_ASSIGN_OR_RETURN(regions_, regions.Get<Region>(std::ssize(program_.walks)));
+    // One allocation, in which each array starts on a cache line.
+    int64_t bytes = 0;
+    const auto reserve = [&bytes](int64_t more) {
+      return std::exchange(bytes, bytes + RoundUp(more, kCacheLineBytes));
+    };
+    const int64_t counts = reserve(std::ssize(program_.operations) * kBytes<int64_t>);
+    const int64_t places = reserve(std::ssize(program_.locations) * kBytes<Place>);
+    const int64_t regions = reserve(std::ssize(program_.walks) * kBytes<Region>);
+    const int64_t registers = reserve(program_.register_bytes);
+    thread_local Scratch scratch;
+    HP_ASSIGN_OR_RETURN(std::byte* const start, scratch.Get<std::byte>(bytes));
+    flat_counts_ = reinterpret_cast<int64_t*>(start + counts);
+    places_ = reinterpret_cast<Place*>(start + places);
+    regions_ = reinterpret_cast<Region*>(start + regions);
+    registers_ = start + registers;
+
     bool stages = false;
-    for (size_t index = 0; index < program_.walks.size(); ++index) {
-      const BufferId buffer = program_.walks[index].access->buffer;
-      regions_[index] = buffer == kNoBuffer ? Region() : memory.RegionOf(static_cast<int>(index));
+    for (const int index : program_.buffer_walks) {
+      regions_[index] = memory.RegionOf(index);
       stages |= regions_[index].interleaved != nullptr;
     }
     if (!stages) return absl::OkStatus();
@@ -214,13 +221,16 @@ class Machine {
       return absl::OkStatus();
     }
     const Walk& walk = program_.walks[operation.walk];
+    if (operation.kind == Operation::Kind::kOffsets) {
+      WriteOffsets(walk, extent, out);
+      return absl::OkStatus();
+    }
     const Region region = regions_[operation.walk];
     if (operation.kind == Operation::Kind::kGather) {
       return Gather(walk, region, extent, in, in.spread == operation.spread, out);
     }
     if (operation.kind == Operation::Kind::kCollect) Collect(walk, region, extent, out);
     if (operation.kind == Operation::Kind::kScatter) Scatter(walk, in, extent, region);
-    if (operation.kind == Operation::Kind::kOffsets) WriteOffsets(walk, extent, out);
     if (operation.kind == Operation::Kind::kTranspose) {
       const simd::Matrix from = walk.MatrixAt(region, walk.OffsetAt(extent.row, extent.column),
                                               walk.rows.stride(), walk.columns.stride());
@@ -241,7 +251,7 @@ class Machine {
   std::byte* registers_ = nullptr;
   std::byte* staging_ = nullptr;  // null unless a region is interleaved
   Place* places_ = nullptr;       // by location
-  Region* regions_ = nullptr;     // by walk
+  Region* regions_ = nullptr;     // by walk; set only for TapeProgram::buffer_walks
   // By operation: the element count if one call of its loop covers the whole block, or else 0.
   int64_t* flat_counts_ = nullptr;
   Rect fitted_;

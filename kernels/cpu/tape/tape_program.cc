@@ -82,6 +82,7 @@ class Compiler {
     }
     if (!recipe_.is_epilogue && !recipe_.columnwise) ChooseStreams();
     if (HasEvenRowsThroughout()) program_.frame.plane_rows = kMaxElements;
+    ListBufferWalks();
     AssignRegisters(recipe_.block_columns, program_);
     return std::move(program_);
   }
@@ -97,6 +98,18 @@ class Compiler {
       }
       if (instruction.kind == Kind::kStore) stores_[instruction.operands[0]] = index;
       program_.cost += instruction.kind == Kind::kApply ? InfoOf(instruction.op).cost : 2;
+    }
+  }
+
+  void ListBufferWalks() {
+    std::vector<int>& walks = program_.buffer_walks;
+    for (size_t index = 0; index < tape_.size(); ++index) {
+      if (uses_[index] == 0 || !tape_[index].has_access()) continue;
+      const int access = tape_[index].argument;
+      if (nest_.accesses[access].buffer != kNoBuffer) walks.push_back(access);
+    }
+    for (const std::vector<int>& parts : program_.concats) {
+      walks.insert(walks.end(), parts.begin(), parts.end());
     }
   }
 
@@ -393,8 +406,9 @@ class Compiler {
 }  // namespace
 
 int64_t TapeProgram::heap_bytes() const {
-  int64_t bytes = HeapBytes(walks) + HeapBytes(locations) + HeapBytes(moving_locations) +
-                  HeapBytes(operations) + HeapBytes(results) + HeapBytes(concats);
+  int64_t bytes = HeapBytes(walks) + HeapBytes(buffer_walks) + HeapBytes(locations) +
+                  HeapBytes(moving_locations) + HeapBytes(operations) + HeapBytes(results) +
+                  HeapBytes(concats);
   for (const std::vector<int>& parts : concats) bytes += HeapBytes(parts);
   for (const Walk& walk : walks) bytes += walk.rows.heap_bytes() + walk.columns.heap_bytes();
   return bytes;

@@ -85,7 +85,8 @@ inline constexpr int64_t kMostStreams = 8;
 // The plan must outlive it.
 struct TapeProgram {
   Frame frame;
-  std::vector<Walk> walks;                // by access
+  std::vector<Walk> walks;        // by access
+  std::vector<int> buffer_walks;  // those through which the operations read or write a buffer
   std::vector<std::vector<int>> concats;  // the walks of each one's parts
   std::vector<Location> locations;
   std::vector<int> moving_locations;  // those whose address changes from block to block

@@ -36,10 +36,6 @@ constexpr int GroupsFor(int rows, bool few_streams) {
   return std::min(fitting, rows > 2 ? 4 : few_streams ? 2 : GroupProduct::kMostGroups);
 }
 
-// A kernel that is bound by memory prefetches into L1, from close by. One with more arithmetic
-// must look further ahead, and would evict `a` from L1.
-constexpr bool PrefetchesFar(int rows) { return rows > 2; }
-
 // NOLINTBEGIN(modernize-avoid-c-arrays): as a template argument, a vector loses its alignment.
 
 template <typename T, int kRows, int kGroups>
@@ -64,7 +60,6 @@ template <typename T, int kRows, int kGroups>
 void MultiplyGroups(const GroupProduct& product) {
   constexpr int kVectors = kGroups * kGroupVectors;
   constexpr int64_t kStepBytes = Interleaving::kRows * sizeof(T);
-  constexpr int64_t kStepsPerLine = kCacheLineBytes / kStepBytes;
   const FloatTag d;
   FloatVector sums[kRows][kVectors];
   HWY_UNROLL(9)
@@ -79,20 +74,19 @@ void MultiplyGroups(const GroupProduct& product) {
   const float* a = product.a;
   const int64_t a_pitch = product.a_pitch;
   const int64_t end = product.depth * kStepBytes;
-  int64_t offset = 0;
-  for (int64_t ahead = product.ahead_bytes; offset + kCacheLineBytes <= end;
-       ahead += product.ahead_step) {
+  // A kernel that is bound by memory prefetches into L1, from close by. One with more arithmetic
+  // must look further ahead, and would evict `a` from L1.
+  constexpr int64_t kAheadBytes = kRows > 2 ? 2048 : 512;
+  constexpr int kLocality = kRows > 2 ? 2 : 3;
+  // Unrolled, GCC rotates the accumulators among registers, and the moves take vector ports.
+  HWY_UNROLL(1)
+  for (int64_t offset = 0; offset < end; offset += kStepBytes, ++a) {
     HWY_UNROLL(8)
     for (int group = 0; group < kGroups; ++group) {
-      __builtin_prefetch(groups[group] + ahead, /*rw=*/0, PrefetchesFar(kRows) ? 2 : 3);
+      __builtin_prefetch(groups[group] + offset + kAheadBytes, /*rw=*/0, kLocality);
     }
-    HWY_UNROLL(2)
-    for (int64_t step = 0; step < kStepsPerLine; ++step, ++a, offset += kStepBytes) {
-      AddStep<T, kRows, kGroups>(a, a_pitch, groups, offset, sums);
-    }
-  }
-  if (kStepsPerLine > 1 && offset < end)
     AddStep<T, kRows, kGroups>(a, a_pitch, groups, offset, sums);
+  }
 
   HWY_UNROLL(8)
   for (int v = 0; v < kVectors; ++v) {
@@ -110,14 +104,7 @@ constexpr int kMostRows =
 template <typename T, bool kFewStreams, int kRows>
 constexpr GroupKernels::ForRows KernelsForRows() {
   constexpr int kGroups = GroupsFor(kRows, kFewStreams);
-  GroupKernels::ForRows kernels{kGroups, MultiplyGroups<T, kRows, kGroups>, nullptr,
-                                PrefetchesFar(kRows) ? 2048 : 512};
-  // Rows are divided evenly among calls, so a shorter one follows only a call of over half the
-  // most.
-  if constexpr (kRows > 1 && 2 * kRows > kMostRows + 1) {
-    kernels.shorter = MultiplyGroups<T, kRows - 1, kGroups>;
-  }
-  return kernels;
+  return {kGroups, MultiplyGroups<T, kRows, kGroups>};
 }
 
 template <typename T, bool kFewStreams, int... kRow>

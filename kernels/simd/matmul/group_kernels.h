@@ -23,10 +23,6 @@ struct GroupProduct {
   float* c = nullptr;
   int64_t c_pitch = 0;
   std::array<int64_t, kMostGroups> c_columns = {};  // where each group's sums go in a row of `c`
-  // For each cache line that it reads of a group, the kernel prefetches one address. That starts
-  // `ahead_bytes` after the group's start, and advances by `ahead_step` bytes.
-  int64_t ahead_bytes = 0;
-  int64_t ahead_step = 0;
 };
 
 struct GroupKernels {
@@ -35,10 +31,6 @@ struct GroupKernels {
     // As many as the registers and the CPU's memory streams allow.
     int groups = 0;
     Kernel kernel = nullptr;
-    // The same number of groups, with one row less.
-    Kernel shorter = nullptr;
-    // How far ahead it should prefetch when it reads memory only once.
-    int64_t ahead_bytes = 0;
   };
   static constexpr int kRowLimit = 9;
 

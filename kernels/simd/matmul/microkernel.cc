@@ -17,6 +17,7 @@
 #include "kernels/simd/matmul/pair_emulation-inl.h"
 #include "kernels/simd/real-inl.h"
 #include "kernels/simd/widen-inl.h"
+#include "kernels/tensor/interleaving.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace halfpipe::simd::HWY_NAMESPACE {
@@ -69,7 +70,8 @@ HWY_INLINE void AddRow(const float* a, int64_t a_pitch, const T* row,
   AddOuterProduct<kRows, kVectors, Words>(a, a_pitch, b, sums);
 }
 
-// OnPanel, AlongRows and DownColumns are the loops over K, one for each layout of `b`.
+// OnPanel, AlongRows, PackingGroups and DownColumns are the loops over K, one for each layout of
+// `b`.
 
 template <class Words>
 struct OnPanel {
@@ -102,6 +104,35 @@ struct AlongRows {
     for (int64_t k = 0; k < product.depth; ++k, b += product.b_pitch) {
       if (k % kDepthPerTick == 0) ahead.Tick();
       AddRow<T, kRows, kVectors>(product.a + k, product.a_pitch, b, sums);
+    }
+  }
+};
+
+template <typename T>
+struct PackingGroups {
+  template <int kRows, int kVectors>
+  static HWY_INLINE void Add(const MicroProduct& product, Prefetcher& ahead,
+                             FloatVector (&sums)[kRows][kVectors]) {
+    constexpr int64_t kGroup = Interleaving::kRows;
+    const float* a = product.a;
+    const auto* from = static_cast<const T*>(product.b);
+    float* to = product.panel;
+    const int64_t a_pitch = product.a_pitch;
+    const int64_t b_pitch = product.b_pitch;
+    for (int64_t left = product.depth; left > 0; left -= kDepthPerTick) {
+      ahead.Tick();
+      const float* const a_end = a + std::min(left, kDepthPerTick);
+      HWY_UNROLL(1)
+      for (; a < a_end; ++a, from += kGroup) {
+        FloatVector b[kVectors];
+        HWY_UNROLL(4)
+        for (int v = 0; v < kVectors; ++v, to += kVectorLanes) {
+          const int64_t column = v * kVectorLanes;
+          b[v] = Widen(FloatTag(), from + column / kGroup * b_pitch + column % kGroup);
+          hn::Store(b[v], FloatTag(), to);
+        }
+        AddOuterProduct<kRows, kVectors>(a, a_pitch, b, sums);
+      }
     }
   }
 };
@@ -223,9 +254,11 @@ constexpr Microkernels::InPlace ListInPlace() {
 #else
   constexpr int kRows = Microkernels::kMaxRows;
   constexpr int kVectors = Microkernels::kColumnsInPlace / kVectorLanes;
-  return {ListByRows<AlongRows<T>, kMaxVectors>(kBelow<kRows>),
-          ListByRows<DownColumns<T>, kVectors>(
-              kBelow<std::min(kRows, kRows * kMaxVectors / kVectors)>)};
+  return {
+      ListByRows<AlongRows<T>, kMaxVectors>(kBelow<kRows>),
+      ListByRows<DownColumns<T>, kVectors>(kBelow<std::min(kRows, kRows * kMaxVectors / kVectors)>),
+      {nullptr, nullptr, nullptr, kKernel<PackingGroups<T>, 4, kMaxVectors>,
+       kKernel<PackingGroups<T>, 5, kMaxVectors>, kKernel<PackingGroups<T>, 6, kMaxVectors>}};
 #endif
 }
 
