@@ -1,19 +1,16 @@
 #include "kernels/runtime/cohort.h"
 
 #include <algorithm>
+#include <numeric>
 #include <optional>
 #include <utility>
-
-#include "absl/container/inlined_vector.h"
 
 namespace halfpipe {
 
 using Activity = Execution::Activity;
 
 Cohort::Cohort(Device& device, std::function<void()> runnable)
-    : device_(device),
-      runnable_(std::move(runnable)),
-      last_run_(device.description().parallelism) {}
+    : device_(device), workers_(device.description().parallelism), runnable_(std::move(runnable)) {}
 
 void Cohort::Add(Member member) {
   const MutexLock lock(mutex_);
@@ -37,18 +34,18 @@ TileResult Cohort::RunTile(int worker) {
   }
   if (joint_ != nullptr && joint_->started < joint_->tiles) return RunJointTile(worker);
 
-  // A worker stays with its member. Failing that it takes one that has no worker, and only then
-  // helps another.
-  const auto rank = [&](const Entry& entry) {
-    mutex_.AssumeHeld();
-    return &entry == last_run_[worker] ? -1 : entry.workers.load();
-  };
+  // Each worker starts at its own part of the members, whose data is then in its cache. It prefers
+  // a member that has no other worker.
+  const int64_t count = std::ssize(entries_);
+  const int64_t home = worker * count / workers_;
   std::shared_ptr<Entry>* best = nullptr;
   bool all_stopped = !is_meeting_;
-  for (auto entry = entries_.begin(); entry != entries_.end(); ++entry) {
+  for (int64_t step = 0; step < count; ++step) {
+    const auto entry = entries_.begin() + (home + step) % count;
     switch ((*entry)->execution->activity()) {
       case Activity::kHasWork:
-        if (best == nullptr || rank(**entry) < rank(**best)) best = &*entry;
+        if ((*entry)->workers == 0) return RunMember(*entry, worker);
+        if (best == nullptr || (*entry)->workers < (*best)->workers) best = &*entry;
         break;
       case Activity::kBusy:
         all_stopped = false;
@@ -65,7 +62,6 @@ TileResult Cohort::RunTile(int worker) {
 }
 
 TileResult Cohort::RunMember(std::shared_ptr<Entry> entry, int worker) {
-  last_run_[worker] = entry.get();
   ++entry->workers;
   mutex_.Unlock();
   entry->execution->RunTile(worker);
@@ -132,7 +128,16 @@ std::unique_ptr<Cohort::Joint> Cohort::Begin(std::vector<Joint::Part> group) {
     return nullptr;
   }
   joint->tiles = joint->pass->tile_count();
+  joint->next.resize(workers_);
+  std::iota(joint->next.begin(), joint->next.end(), 0);
   return joint;
+}
+
+int64_t Cohort::Joint::Take(int worker) {
+  const int64_t workers = std::ssize(next);
+  while (next[worker] >= tiles) worker = static_cast<int>((worker + 1) % workers);
+  ++started;
+  return std::exchange(next[worker], next[worker] + workers);
 }
 
 TileResult Cohort::Meet() {
@@ -150,7 +155,7 @@ TileResult Cohort::Meet() {
 
 TileResult Cohort::RunJointTile(int worker) {
   Joint& joint = *joint_;
-  const int64_t tile = joint.started++;
+  const int64_t tile = joint.Take(worker);
   const auto has_failed = [](const Joint::Part& part) { return part.execution->has_failed(); };
   const bool is_wanted = !std::ranges::all_of(joint.parts, has_failed);
   if (is_wanted) {

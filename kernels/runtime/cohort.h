@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/container/inlined_vector.h"
 #include "kernels/base/mutex.h"
 #include "kernels/runtime/execution.h"
 #include "kernels/tensor/memory.h"
@@ -60,6 +61,11 @@ class Cohort {
     int64_t tiles = 0;
     int64_t started = 0;
     int64_t ended = 0;
+    // By worker. Tiles are dealt out in turn, so that a worker gets the same part of each product.
+    absl::InlinedVector<int64_t, 16> next;
+
+    // Takes the worker's own next tile, or else another's. There must be one.
+    int64_t Take(int worker);
   };
   using Entries = std::vector<std::shared_ptr<Entry>>;
 
@@ -76,6 +82,7 @@ class Cohort {
   std::unique_ptr<Joint> Begin(std::vector<Joint::Part> group);
 
   Device& device_;
+  const int workers_;
   const std::function<void()> runnable_;
   // RunTile() has found no work, so `runnable_` is due when there is some.
   std::atomic<bool> starved_ = false;
@@ -84,8 +91,6 @@ class Cohort {
 
   alignas(kCacheLineBytes) Mutex mutex_{Mutex::Waiting::kSpinFirst};
   Entries entries_ ABSL_GUARDED_BY(mutex_);
-  // By worker: the member that it last ran, whose data is in its cache. Never dereferenced.
-  std::vector<const Entry*> last_run_ ABSL_GUARDED_BY(mutex_);
   // From when a worker finds all members stopped until the joint pass has ended.
   bool is_meeting_ ABSL_GUARDED_BY(mutex_) = false;
   std::unique_ptr<Joint> joint_ ABSL_GUARDED_BY(mutex_);

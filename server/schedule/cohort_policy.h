@@ -25,7 +25,7 @@ class CohortPolicy {
 
   static constexpr int kMostCalls = 32;
   // A cohort is full with this many rows. More would delay its members, and be no more efficient.
-  static constexpr int64_t kMostRows = 192;
+  static constexpr int64_t kMostRows = 384;
   // As parts of the last cohort's time: how long the next waits for its callers, and for how long
   // after its start it takes them in.
   static constexpr double kWait = 0.1;

@@ -99,7 +99,7 @@ class JointProduct final : public JointPass {
   int64_t tile_count() const override { return tiles_.size(); }
 
   void RunTile(int64_t tile, int /*worker*/) override {
-    const Rect area = tiles_[tile];
+    const Rect area = tiles_.ByColumns(tile);
     const absl::StatusOr<Strip> sums = Multiply(area);
     ForEachMember(area, [&](size_t index, const Rect& own, int64_t row_in_tile) {
       const absl::Status status =
@@ -138,6 +138,13 @@ class JointProduct final : public JointPass {
     }
     Tiling tiling = strategy_.TilingFor({whole_});
     tiling.most_rows = std::min(tiling.most_rows, kMostStackedFloats / whole_.depth);
+    // Each tile stacks and packs its rows. So if every worker can have enough of them to pay for
+    // reading the weight, the rows are divided, and the columns as little as possible.
+    constexpr int64_t kAmpleRows = 48;
+    if (whole_.rows >= workers * kAmpleRows) {
+      tiling.most_rows = std::min(tiling.most_rows, DivideUp(whole_.rows, workers));
+      workers = 1;
+    }
     return {{whole_.rows, whole_.columns, whole_.depth, epilogue_seconds, strategy_.costs()},
             whole_.depth,
             tiling,

@@ -30,6 +30,11 @@ class ProductTiles {
 
   int64_t size() const { return grid_.size(); }
   Rect operator[](int64_t index) const;
+  // The same tiles in another order, in which consecutive ones have different rows.
+  Rect ByColumns(int64_t index) const {
+    const int64_t groups = grid_.whole.rows;
+    return (*this)[index % groups * (size() / groups) + index / groups];
+  }
 
  private:
   int64_t GroupOf(int64_t row) const;
