@@ -1,6 +1,6 @@
 halfpipe_library(runtime
-  SOURCES cohort.cc device.cc execution.cc outbox.cc outputs.cc run.cc storage.cc
-          tensor_handle.cc weight_read.cc
+  SOURCES cohort.cc device.cc execution.cc meeting.cc outbox.cc outputs.cc run.cc
+          storage.cc tensor_handle.cc weight_read.cc
   PUBLIC halfpipe_plan
   PRIVATE absl::strings)
 

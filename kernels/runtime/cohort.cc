@@ -1,7 +1,5 @@
 #include "kernels/runtime/cohort.h"
 
-#include <algorithm>
-#include <numeric>
 #include <optional>
 #include <utility>
 
@@ -32,7 +30,7 @@ TileResult Cohort::RunTile(int worker) {
     mutex_.Unlock();
     return TileResult::kFinished;
   }
-  if (joint_ != nullptr && joint_->started < joint_->tiles) return RunJointTile(worker);
+  if (meeting_ != nullptr && meeting_->has_tile()) return RunJointTile(worker);
 
   // Each worker starts at its own part of the members, whose data is then in its cache. It prefers
   // a member that has no other worker.
@@ -99,93 +97,44 @@ TileResult Cohort::Wait() {
   return TileResult::kRan;
 }
 
-std::vector<Cohort::Joint::Part> Cohort::NextGroup(const Entries& entries) {
-  std::vector<Joint::Part> group;
-  group.reserve(entries.size());
-  for (const std::shared_ptr<Entry>& entry : entries) {
-    if (const auto stop = entry->execution->stop()) group.push_back({entry->execution, *stop});
-  }
-  if (group.empty()) return group;
-  const auto progress = [](const Joint::Part& part) {
-    return std::pair(part.stop.sharing.order, part.stop.pass.band.begin);
-  };
-  const Sharing::Weight weight = std::ranges::min_element(group, {}, progress)->stop.sharing.weight;
-  std::erase_if(group, [&](const Joint::Part& part) { return part.stop.sharing.weight != weight; });
-  return group;
-}
-
-std::unique_ptr<Cohort::Joint> Cohort::Begin(std::vector<Joint::Part> group) {
-  auto joint = std::make_unique<Joint>();
-  absl::InlinedVector<JobPass, 32> passes;
-  for (Joint::Part& part : group) {
-    if (!part.execution->BeginJoint(part.stop)) continue;
-    passes.push_back(part.stop.pass);
-    joint->parts.push_back(std::move(part));
-  }
-  if (passes.size() > 1) joint->pass = device_.Join(passes);
-  if (joint->pass == nullptr) {
-    for (const Joint::Part& part : joint->parts) part.execution->AbandonJoint(part.stop);
-    return nullptr;
-  }
-  joint->tiles = joint->pass->tile_count();
-  joint->next.resize(workers_);
-  std::iota(joint->next.begin(), joint->next.end(), 0);
-  return joint;
-}
-
-int64_t Cohort::Joint::Take(int worker) {
-  const int64_t workers = std::ssize(next);
-  while (next[worker] >= tiles) worker = static_cast<int>((worker + 1) % workers);
-  ++started;
-  return std::exchange(next[worker], next[worker] + workers);
-}
-
 TileResult Cohort::Meet() {
   is_meeting_ = true;
-  std::vector<Joint::Part> group = NextGroup(entries_);
+  std::vector<Meeting::Part> stopped;
+  stopped.reserve(entries_.size());
+  for (const std::shared_ptr<Entry>& entry : entries_) {
+    if (const auto stop = entry->execution->stop()) stopped.push_back({entry->execution, *stop});
+  }
   mutex_.Unlock();
-  std::unique_ptr<Joint> joint = Begin(std::move(group));
-  mutex_.Lock();
-  is_meeting_ = joint != nullptr;
-  joint_ = std::move(joint);
-  mutex_.Unlock();
-  NoteWork();
+  Publish(Meeting::Begin(device_, std::move(stopped)));
   return TileResult::kRan;
 }
 
-TileResult Cohort::RunJointTile(int worker) {
-  Joint& joint = *joint_;
-  const int64_t tile = joint.Take(worker);
-  const auto has_failed = [](const Joint::Part& part) { return part.execution->has_failed(); };
-  const bool is_wanted = !std::ranges::all_of(joint.parts, has_failed);
-  if (is_wanted) {
-    const MutexUnlock unlock(mutex_);
-    joint.pass->RunTile(tile, worker);
-  } else {
-    joint.tiles = joint.started;
+void Cohort::Publish(std::unique_ptr<Meeting> meeting) {
+  {
+    const MutexLock lock(mutex_);
+    is_meeting_ = meeting != nullptr;
+    meeting_ = std::move(meeting);
   }
-  if (++joint.ended < joint.tiles) {
+  NoteWork();
+}
+
+TileResult Cohort::RunJointTile(int worker) {
+  Meeting& meeting = *meeting_;
+  const int64_t tile = meeting.TakeTile(worker);
+  if (!meeting.GiveUp()) {
+    const MutexUnlock unlock(mutex_);
+    meeting.RunTile(tile, worker);
+  }
+  if (!meeting.EndTile()) {
     mutex_.Unlock();
     return TileResult::kRan;
   }
-  const std::unique_ptr<Joint> ended = std::move(joint_);
+  std::unique_ptr<Meeting> ended = std::move(meeting_);
+  // Any other member must get its chance to catch up.
+  const bool has_all = ended->size() == entries_.size();
   mutex_.Unlock();
-
-  // The pass may use the members' runners until it is destroyed.
-  absl::InlinedVector<absl::Status, 32> statuses;
-  for (int member = 0; member < std::ssize(ended->parts); ++member) {
-    statuses.push_back(has_failed(ended->parts[member]) ? absl::OkStatus()
-                                                        : ended->pass->status(member));
-  }
-  ended->pass.reset();
-  for (size_t member = 0; member < statuses.size(); ++member) {
-    const Joint::Part& part = ended->parts[member];
-    part.execution->EndJoint(part.stop, statuses[member]);
-  }
-  mutex_.Lock();
-  is_meeting_ = false;
-  mutex_.Unlock();
-  NoteWork();
+  if (!has_all || !ended->Continue()) std::exchange(ended, nullptr)->End();
+  Publish(std::move(ended));
   return TileResult::kRan;
 }
 

@@ -8,9 +8,9 @@
 #include <utility>
 #include <vector>
 
-#include "absl/container/inlined_vector.h"
 #include "kernels/base/mutex.h"
 #include "kernels/runtime/execution.h"
+#include "kernels/runtime/meeting.h"
 #include "kernels/tensor/memory.h"
 
 namespace halfpipe {
@@ -50,36 +50,15 @@ class Cohort {
 
     std::atomic<int> workers = 0;  // how many are in its RunTile()
   };
-  struct Joint {
-    struct Part {
-      std::shared_ptr<Execution> execution;
-      Execution::Stop stop;
-    };
-
-    std::vector<Part> parts;
-    std::unique_ptr<JointPass> pass;
-    int64_t tiles = 0;
-    int64_t started = 0;
-    int64_t ended = 0;
-    // By worker. Tiles are dealt out in turn, so that a worker gets the same part of each product.
-    absl::InlinedVector<int64_t, 16> next;
-
-    // Takes the worker's own next tile, or else another's. There must be one.
-    int64_t Take(int worker);
-  };
   using Entries = std::vector<std::shared_ptr<Entry>>;
 
-  // These unlock the mutex.
+  // All but the first unlock the mutex.
+  void Publish(std::unique_ptr<Meeting> meeting) ABSL_LOCKS_EXCLUDED(mutex_);
   TileResult RunMember(std::shared_ptr<Entry> entry, int worker) ABSL_UNLOCK_FUNCTION(mutex_);
   TileResult RunJointTile(int worker) ABSL_UNLOCK_FUNCTION(mutex_);
   TileResult Dismiss(Entries::iterator entry) ABSL_UNLOCK_FUNCTION(mutex_);
   TileResult Wait() ABSL_UNLOCK_FUNCTION(mutex_);
   TileResult Meet() ABSL_UNLOCK_FUNCTION(mutex_);
-
-  // Of the stopped members that are furthest behind and read the same weight.
-  static std::vector<Joint::Part> NextGroup(const Entries& entries);
-  // Null if the members have resumed, each by itself.
-  std::unique_ptr<Joint> Begin(std::vector<Joint::Part> group);
 
   Device& device_;
   const int workers_;
@@ -91,9 +70,9 @@ class Cohort {
 
   alignas(kCacheLineBytes) Mutex mutex_{Mutex::Waiting::kSpinFirst};
   Entries entries_ ABSL_GUARDED_BY(mutex_);
-  // From when a worker finds all members stopped until the joint pass has ended.
+  // From when a worker finds all members stopped until the meeting has ended.
   bool is_meeting_ ABSL_GUARDED_BY(mutex_) = false;
-  std::unique_ptr<Joint> joint_ ABSL_GUARDED_BY(mutex_);
+  std::unique_ptr<Meeting> meeting_ ABSL_GUARDED_BY(mutex_);  // null between its passes
 };
 
 }  // namespace halfpipe

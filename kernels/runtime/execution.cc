@@ -104,7 +104,7 @@ class Execution::State {
     const MutexLock lock(mutex_);
     if (activity() != Activity::kStopped) return std::nullopt;
     const Slot& slot = *OldestStopped();
-    return Stop{{runner_.get(), slot.band, slot.pass}, *slot.sharing};
+    return Stop{{runner_.get(), slot.band, slot.pass}, *slot.sharing, banding_.passes};
   }
 
   void AbandonJoint(const Stop& stop) {
@@ -128,7 +128,7 @@ class Execution::State {
     --running_;
     status_.Update(status);
     Slot& slot = slots_[stop.pass.band.slot];
-    slot.pass += stop.sharing.passes;
+    slot.pass = stop.pass.pass + stop.sharing.passes;
     // Often another shared product follows, and the band need not go to a worker in between.
     if (slot.pass < banding_.passes) slot.sharing = runner_->SharingOf(slot.band, slot.pass);
     slot.is_between_passes = !slot.sharing;

@@ -78,6 +78,7 @@ class Execution final : public JobProgress {
   struct Stop {
     JobPass pass;
     Sharing sharing;
+    int end_pass = 0;  // of the band
   };
 
   // Cheap: the device prepares the job in the first tile. `device` outlives the execution.

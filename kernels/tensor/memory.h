@@ -32,7 +32,7 @@ bool ResizeInPlace(const std::shared_ptr<std::byte>& data, int64_t bytes);
 // Returns `data` as a pointer that AttachTo() takes, wherever the memory came from.
 std::shared_ptr<std::byte> Attachable(std::shared_ptr<std::byte> data);
 
-// For a pointer from Attachable(): whether no other keeps the memory alive. If so, all that their
+// Whether no other pointer keeps the memory alive. If so, all that their
 // holders did with it happens before the return.
 bool IsSoleOwner(const std::shared_ptr<std::byte>& data);
 

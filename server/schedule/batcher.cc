@@ -72,7 +72,7 @@ class Batcher::Member final : public BatchedJob, public std::enable_shared_from_
   Member(std::shared_ptr<Lines> lines, const Device::Estimate& estimate,
          std::function<void()> runnable)
       : lines_(std::move(lines)),
-        call_{lines_->NewId(), estimate.shared_weight, estimate.shared_rows},
+        call_{lines_->NewId(), estimate.shared_weight, estimate.shared_rows, estimate.seconds},
         runnable_(std::move(runnable)) {}
 
   // The second half of the constructor. A worker that is running the job for another call may fire

@@ -36,7 +36,9 @@ class BatcherTest : public testing::Test {
   }
 
   std::shared_ptr<BatchedJob> Enter(const Job& job) {
-    std::shared_ptr<BatchedJob> call = batcher_.Make(job, device_.EstimateJob(job), {});
+    Device::Estimate estimate = device_.EstimateJob(job);
+    estimate.seconds = 0;  // so that no cohort takes in a newcomer, however quick this machine is
+    std::shared_ptr<BatchedJob> call = batcher_.Make(job, estimate, {});
     call->Enter();
     return call;
   }

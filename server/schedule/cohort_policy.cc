@@ -41,7 +41,7 @@ CohortPolicy::Decision CohortPolicy::Leave(const Call& call, CohortId cohort, do
 }
 
 CohortPolicy::CohortId CohortPolicy::Place(Line& line, double now) {
-  // With this many rows a product is bound by arithmetic, so more are not worth an idle device.
+  // With this many rows a product is bound by arithmetic, so more are not worth a wait or a detour.
   constexpr int64_t kAmpleRows = 48;
   const int calls = static_cast<int>(line.waiting.size());
   int64_t rows = 0;
@@ -51,8 +51,8 @@ CohortPolicy::CohortId CohortPolicy::Place(Line& line, double now) {
   if (calls < kMostCalls && rows < kMostRows) {
     if (!line.running.empty()) {
       const auto& [newest, running] = *line.running.rbegin();
-      const bool has_room = running.joined + calls <= std::min(running.expected, kMostCalls) &&
-                            running.rows + rows <= kMostRows;
+      const bool has_room =
+          running.joined + calls <= kMostCalls && running.rows < kAmpleRows && rows < kAmpleRows;
       if (!has_room || now >= running.open_until) return 0;
       id = newest;
     } else if (calls < line.expected && rows < kAmpleRows &&
@@ -62,10 +62,8 @@ CohortPolicy::CohortId CohortPolicy::Place(Line& line, double now) {
   }
   if (id == 0) {
     id = ++last_cohort_;
-    const bool follows_last = now < line.end + line.seconds && rows < kAmpleRows;
-    line.running[id] = {.start = now,
-                        .open_until = now + kLateEntry * line.seconds,
-                        .expected = follows_last ? line.expected : 0};
+    const double seconds = now < line.end + line.seconds ? line.seconds : line.waiting[0].seconds;
+    line.running[id] = {.start = now, .open_until = now + kLateEntry * seconds};
   }
   Running& running = line.running.at(id);
   running.members += calls;

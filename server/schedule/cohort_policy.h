@@ -2,11 +2,11 @@
 // or clock, so tests can simulate it.
 //
 // Calls that read the same weights form a line. A call that finds its line idle starts at once.
-// While a cohort runs, newcomers wait, and start together when it ends or when they fill one.
+// A newcomer joins a cohort that has only just begun, and catches up. Later ones wait, and start
+// together when it ends or when they fill one.
 //
 // The callers of a cohort, such as conversations, often come straight back. So the next cohort
-// waits for them for up to a tenth of the last one's time, and lets in those that are only a little
-// late.
+// waits for them for up to a tenth of the last one's time.
 #pragma once
 
 #include <cstdint>
@@ -26,15 +26,16 @@ class CohortPolicy {
   static constexpr int kMostCalls = 32;
   // A cohort is full with this many rows. More would delay its members, and be no more efficient.
   static constexpr int64_t kMostRows = 384;
-  // As parts of the last cohort's time: how long the next waits for its callers, and for how long
-  // after its start it takes them in.
+  // How long a cohort waits for callers to return, as a part of the last one's time.
   static constexpr double kWait = 0.1;
+  // For how long it takes in newcomers, as a part of the time that it is expected to take.
   static constexpr double kLateEntry = 0.25;
 
   struct Call {
     CallId id = 0;
     const void* weight = nullptr;
     int64_t rows = 1;
+    double seconds = 0;  // its estimated time alone
   };
   // What follows from an event, in the line of the call that it was about.
   struct Decision {
@@ -61,9 +62,7 @@ class CohortPolicy {
     int members = 0;  // that have not left
     int joined = 0;
     int64_t rows = 0;
-    // Until then it takes in calls, up to the number that it expected.
-    double open_until = 0;
-    int expected = 0;
+    double open_until = 0;  // for newcomers
   };
   struct Line {
     std::vector<Call> waiting;

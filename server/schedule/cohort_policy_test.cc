@@ -61,7 +61,7 @@ class CohortSimulation {
  private:
   void Arrive(const Caller& caller) {
     const CohortPolicy::CallId id = calls.size() + 1;
-    Call& call = calls[id] = {{id, caller.weight, caller.rows}, caller, now_};
+    Call& call = calls[id] = {{id, caller.weight, caller.rows, /*seconds=*/1}, caller, now_};
     if (caller.patience != kNever) {
       events_.emplace(now_ + caller.patience, [this, &call] { End(call); });
     }
@@ -127,6 +127,14 @@ TEST(CohortPolicyTest, ConversationsThatStartApartEndUpInOneCohort) {
     simulation.Run();
     EXPECT_LE(simulation.cohorts.size(), 34) << slowest;
   }
+}
+
+TEST(CohortPolicyTest, OnlyACohortThatHasJustBegunTakesInANewcomer) {
+  CohortSimulation simulation;
+  for (const double start : {0.0, 0.2, 0.3}) simulation.Add({.start = start});
+  simulation.Run();
+  EXPECT_EQ(simulation.calls.at(2).cohort, simulation.calls.at(1).cohort);
+  EXPECT_GE(simulation.calls.at(3).start, simulation.calls.at(1).end);
 }
 
 TEST(CohortPolicyTest, ACallerThatStaysAwayCostsATenthOfACohortOnce) {

@@ -8,6 +8,7 @@
 #include "absl/strings/str_split.h"
 #include "halfpipe/tensor_file.h"
 #include "kernels/base/status_macros.h"
+#include "server/store/huge_pages.h"
 #include "server/store/names.h"
 
 namespace halfpipe {
@@ -34,6 +35,8 @@ absl::StatusOr<LoadReport> Load(const LoadSource& source, std::optional<DType> f
     return absl::OkStatus();
   };
   HP_ASSIGN_OR_RETURN(TensorFile file, ReadTensorFile(source.path, {float_dtype, reserve}));
+
+  GatherOnHugePages(file.tensors);
 
   LoadReport report{.warnings = std::move(file.warnings)};
   for (FileTensor& loaded : file.tensors) {

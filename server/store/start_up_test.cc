@@ -3,15 +3,19 @@
 #include <gtest/gtest.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <cstring>
 #include <filesystem>
 #include <fstream>
 #include <map>
+#include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "halfpipe/tensor_file.h"
 #include "kernels/tensor/memory.h"
 #include "server/memory/byte_size.h"
 #include "server/memory/host_limits.h"
+#include "server/store/huge_pages.h"
 #include "server/store/load.h"
 #include "server/store/programs.h"
 
@@ -42,6 +46,23 @@ TEST(ByteSizeTest, ReadsAndWritesUnits) {
   EXPECT_EQ(FormatBytes(1023), "1023 B");
   EXPECT_EQ(FormatBytes(3 * kGiB / 2), "1.50 GiB");
   EXPECT_EQ(AbslUnparseFlag({64 * kMiB}), "64MiB");
+}
+
+TEST(HugePagesTest, TensorsInOneBlockKeepTheirElementsAndAnOwnerEach) {
+  constexpr int64_t kBytes = kMiB + 100;
+  std::vector<FileTensor> tensors(5);
+  for (int fill = 1; FileTensor & each : tensors) {
+    each.tensor = *Tensor::Allocate({DType::kF16, {kBytes / 2}});
+    std::memset(each.tensor.mutable_data(), fill++, kBytes);
+  }
+  GatherOnHugePages(tensors);
+  EXPECT_EQ(tensors[1].tensor.data() - tensors[0].tensor.data(), kMiB + sysconf(_SC_PAGESIZE));
+  tensors[2] = {};
+  for (const int index : {0, 1, 3, 4}) {
+    const Tensor& tensor = tensors[index].tensor;
+    EXPECT_EQ(std::count(tensor.data(), tensor.data() + kBytes, std::byte(index + 1)), kBytes);
+    EXPECT_TRUE(IsSoleOwner(tensor.shared_data()));
+  }
 }
 
 TEST(MemoryBudgetTest, RefusesWithTheAmountTheLimitAndTheFlag) {

@@ -96,6 +96,7 @@ constexpr const char* kTwoLayers = "h = f16(relu(x @ w.T)); y = f32(h @ v) + x";
 TEST_P(DeviceSuite, ACohortSharesWeightsAndChangesNoResult) {
   for (const char* text : {
            kTwoLayers,
+           "p = x @ w.T; q = x @ v.T; r = x @ b.T; return p, q, r",
            "y = f32(w @ x.T) * 2",
            "y = x[:, 8:] @ b[3:200, 8:].T",
            "y = concat([x[:, 70:], x[:, :70]], axis=1) @ w.T",

@@ -74,16 +74,12 @@ void MultiplyGroups(const GroupProduct& product) {
   const float* a = product.a;
   const int64_t a_pitch = product.a_pitch;
   const int64_t end = product.depth * kStepBytes;
-  // A kernel that is bound by memory prefetches into L1, from close by. One with more arithmetic
-  // must look further ahead, and would evict `a` from L1.
-  constexpr int64_t kAheadBytes = kRows > 2 ? 2048 : 512;
-  constexpr int kLocality = kRows > 2 ? 2 : 3;
   // Unrolled, GCC rotates the accumulators among registers, and the moves take vector ports.
   HWY_UNROLL(1)
   for (int64_t offset = 0; offset < end; offset += kStepBytes, ++a) {
     HWY_UNROLL(8)
     for (int group = 0; group < kGroups; ++group) {
-      __builtin_prefetch(groups[group] + offset + kAheadBytes, /*rw=*/0, kLocality);
+      __builtin_prefetch(groups[group] + offset + GroupKernels::AheadBytes(kRows));
     }
     AddStep<T, kRows, kGroups>(a, a_pitch, groups, offset, sums);
   }

@@ -34,6 +34,10 @@ struct GroupKernels {
   };
   static constexpr int kRowLimit = 9;
 
+  // How far ahead a kernel prefetches, also past the end of a group into the one that follows it.
+  // With more rows it has fewer streams, and must look further along each.
+  static constexpr int64_t AheadBytes(int64_t rows) { return rows > 2 ? 2048 : 512; }
+
   int most_rows = 0;                            // 0 without SIMD
   std::array<ForRows, kRowLimit> by_rows = {};  // indexed by rows - 1
 };
