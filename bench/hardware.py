@@ -72,6 +72,17 @@ def two_threads(name: str, run: Race) -> Row:
     return Row(name, seconds["one"] / seconds["two"], at_least=1.85, unrecorded=times(seconds))
 
 
+def tiny_steps(name: str, run: Race, steps: int = 2001) -> Row:
+    """A chain of 4 x 4 products, none of which can be fused with the next."""
+    x, shift = normal(rng, (1, 4), "f32"), np.roll(np.eye(4, dtype=np.float32), 1, axis=1)
+    with Timer() as timer:
+        program = f"for i in range({steps}):\n    x = x @ shift\nreturn x"
+        got = timer.load(program, {"x": x, "shift": shift})
+        check_close("a chain of products", got, np.roll(x, steps).ravel(), 0)
+        seconds = run({"Halfpipe": timer.contender()})
+    return Row(name, seconds["Halfpipe"] / steps * 1e6, at_most=1)
+
+
 def tenfold(name: str, run: Race, load: Callable[[Timer, int], Contender], size: int) -> Row:
     with Timer() as small, Timer() as large:
         seconds = run({f"{size:,}:": load(small, size), f"{10 * size:,}:": load(large, 10 * size)})
@@ -92,6 +103,8 @@ def rows(options: argparse.Namespace) -> Iterator[Row]:
         for dtype in HALVES:
             if options.only.search(name := pattern.format(dtype)):
                 yield measure(name, run, dtype)
+    if options.only.search(name := "One of 2,001 tiny dependent steps, with its hand-over, µs"):
+        yield tiny_steps(name, run)
     if options.only.search(name := "Two threads against one") and THREADS > 1:
         yield two_threads(name, run)
     if options.only.search(name := "Ten times the rows, against 1024 x 1024 weights"):

@@ -15,7 +15,8 @@
 #include <cstdlib>
 #include <functional>
 #include <iostream>
-#include <set>
+#include <map>
+#include <span>
 #include <string>
 #include <thread>
 #include <vector>
@@ -123,10 +124,14 @@ class Timer {
     const auto name = Read<std::string>();
     TensorType type{Must(ParseDType(Read<std::string>()))};
     residents_.erase(name);
-    if (Read<bool>()) residents_.insert(name);
+    const bool is_resident = Read<bool>();
     for (int rank = Read<int>(); rank > 0; --rank) type.shape.push_back(Read<int64_t>());
     Tensor& tensor = tensors_[name] = Must(Tensor::Allocate(type));
     ReadAfterLine(tensor.mutable_data(), tensor.bytes());
+    if (!is_resident) return;
+    // A copy, since a weight is interleaved only if nobody else holds its memory.
+    const std::span bytes(tensor.data(), tensor.bytes());
+    residents_[name] = TensorHandle(Must(Tensor::FromBytes(type, bytes)));
   }
 
   void ReadProgram() {
@@ -147,7 +152,7 @@ class Timer {
       const std::string& name = job_.plan->bindings[index].name;
       Job::Argument& argument = job_.arguments[index];
       argument.resident = residents_.contains(name);
-      if (!argument.resident) argument.handle = TensorHandle(tensors_.at(name));
+      argument.handle = argument.resident ? residents_.at(name) : TensorHandle(tensors_.at(name));
     }
   }
 
@@ -212,7 +217,7 @@ class Timer {
   const int threads_;
   const std::unique_ptr<Device> device_;
   NamedTensors tensors_;
-  std::set<std::string> residents_;
+  std::map<std::string, TensorHandle> residents_;
   std::string text_;
   Job job_;
 };

@@ -192,7 +192,10 @@ Engine::Options EngineOptions(const std::vector<LoadSource>& sources, Metrics& m
   Engine::Options options{
       .memory_limit = GetFlag(FLAGS_memory_limit).bytes,
       .dispatch = {.gpu_only = GetFlag(FLAGS_device) == "cuda",
-                   .max_queue = GetFlag(FLAGS_max_queue)},
+                   .max_queue = GetFlag(FLAGS_max_queue),
+                   .spinning = HasCpuToSpare(ReadCgroupLimits(), GetFlag(FLAGS_threads))
+                                   ? Spinning::kFreely
+                                   : Spinning::kBriefly},
       .on_fallback = [&](const Caller& caller, const std::string& device, const absl::Status& why) {
         metrics.CountFallback(device);
         LogOutcome(LogLevel::kWarning, caller.request_id,
@@ -370,6 +373,9 @@ int main(int argc, char** argv) {
   usage.version_string = [] { return "halfpipe-server " HALFPIPE_VERSION "\n"; };
   absl::SetFlagsUsageConfig(usage);
   const std::vector<char*> arguments = absl::ParseCommandLine(argc, argv);
+
+  // By default almost every thread gets an arena, and each keeps the most that it ever held.
+  mallopt(M_ARENA_MAX, std::max(absl::GetFlag(FLAGS_threads), 2));
 
   halfpipe::StartLog(absl::GetFlag(FLAGS_log_level));
   halfpipe::AdoptLibraryLogs();

@@ -26,7 +26,7 @@ class CpuRunner final : public Runner {
         plan_(*job.plan),
         lowered_(std::move(lowered)),
         threads_(threads),
-        rearranger_(job, *lowered_->wishes),
+        rearranger_(job, lowered_->wishes),
         whole_(plan_.buffers.size()),
         regions_(plan_.buffers.size()) {}
 
@@ -245,16 +245,20 @@ void EstimateSharing(const Job& job, const LoweredPlan& lowered, Device::Estimat
   double seconds = 0;
   for (const LoweredWeight& weight : lowered.weights) {
     const Storage* storage = SharedStorage(job, weight.read);
+    if (job.arguments[weight.read.binding].resident)
+      most_rows = std::max(most_rows, weight.read.rows);
     if (storage == nullptr) continue;
     elements += static_cast<double>(weight.read.weight.elements());
     seconds += weight.seconds;
-    most_rows = std::max(most_rows, weight.read.rows);
     if (weight.read.weight.elements() <= most_elements) continue;
     most_elements = weight.read.weight.elements();
     largest = storage;
   }
   if (elements < kLeastElements || seconds < kLeastPartOfTime * lowered.one_thread_seconds) return;
+  // A long prompt may end with a product of one row, but that does not make it a token.
+  if (most_rows > kMostSharedRows) return;
   estimate.shared_weight = largest;
+  estimate.shared_elements = elements;
   estimate.shared_rows = most_rows;
 }
 

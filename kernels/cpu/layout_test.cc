@@ -156,16 +156,19 @@ TEST_F(ResidentWeight, StaysAsItIsWhileAnyoneReadsIt) {
   EXPECT_EQ(Run("w @ x.T"), 20);
 }
 
-TEST_F(ResidentWeight, GoesBackToRowMajorOnlyIfScansPrevail) {
+TEST_F(ResidentWeight, GoesBackToRowMajorOnlyIfScansLoseMoreThanProductsGain) {
   const char* scan = "sum(w * w, axis=1)";
-  for (int call = 0; call < 2; ++call) Run("x @ w.T");
-  for (int call = 0; call < 5; ++call) {
+  for (int round = 0; round < 4; ++round) {
+    for (int call = 0; call < 4; ++call) Run("x @ w.T");
     EXPECT_EQ(Run(scan), 20);
-    EXPECT_EQ(Run("x @ w.T"), 20);
     EXPECT_EQ(Run("w[7] + w[300]"), 20);
+    EXPECT_EQ(Run("x[:, :1] * ones([2, 333]) @ w"), 20);
   }
-  for (int call = 0; call < 3; ++call) EXPECT_EQ(Run(scan), 20);
-  EXPECT_EQ(Run("x[:, :1] * ones([2, 333]) @ w"), 0);
+  for (int round = 0; round < 5; ++round) {
+    Run("x @ w.T");
+    Run(scan);
+  }
+  EXPECT_EQ(Run("x @ w.T"), 0);
 }
 
 }  // namespace

@@ -176,12 +176,8 @@ absl::StatusOr<LoweredPlan> Lower(const Plan& plan, const LoweredPlan* base, int
     meter.Hold(kGrowingBytes<std::pair<BufferId, int64_t>>);
     stage.cell_buffers.emplace_back(id, stage.slot.cell_offset(buffer.cell));
   }
-  if (base != nullptr) {
-    lowered.wishes = base->wishes;
-  } else {
-    lowered.wishes = std::make_shared<const std::vector<BindingWish>>(WishesOf(plan));
-    meter.Hold(HeapBytes(*lowered.wishes) + 2 * kAllocationOverhead);
-  }
+  lowered.wishes = WishesOf(plan, base != nullptr ? &base->wishes : nullptr);
+  meter.Hold(HeapBytes(lowered.wishes));
   lowered.steps = std::move(kernels).TakeSteps();
   return lowered;
 }

@@ -53,8 +53,7 @@ struct LoweredPlan {
   std::vector<LoweredStep> steps;  // in running order
   std::vector<LoweredStage> stages;
   std::vector<LoweredWeight> weights;  // in running order
-  // A resized plan shares those of its base. They are only a matter of speed.
-  std::shared_ptr<const std::vector<BindingWish>> wishes;
+  std::vector<BindingWish> wishes;
   double seconds = 0;
   double one_thread_seconds = 0;
 };

@@ -26,24 +26,33 @@ int64_t RowLengthFor(const WeightRead& read) {
                                                                                           : 0;
 }
 
-// An upper bound, which counts an element again for each use.
-double ElementsTouched(const Step& step, int access) {
+// Packing an operand of `@` costs about the same in either layout. Any other read is slower in an
+// interleaved one. For those this is an upper bound, which counts an element again for each use.
+double ElementsReadSlowly(const Step& step, int access) {
+  if (const ProductStep* product = step.product()) {
+    const auto is_part = [access](const ProductStep::Part& part) { return part.access == access; };
+    if (std::ranges::any_of(product->left, is_part) || std::ranges::any_of(product->right, is_part))
+      return 0;
+  }
   const auto is_access = [access](const Instruction& instruction) {
     return instruction.has_access() && instruction.argument == access;
   };
-  return std::ranges::any_of(step.tape, is_access)
-             ? static_cast<double>(step.elements())
-             : std::max(step.flops() / 2, static_cast<double>(step.elements()));
+  const auto elements = static_cast<double>(step.elements());
+  return std::ranges::any_of(step.tape, is_access) ? elements
+                                                   : std::max(step.flops() / 2, elements);
 }
 
 std::optional<LayoutWish> WishFor(const Plan& plan, BufferId binding) {
-  // Reading an element against its layout costs about this many times what a product gains.
-  constexpr double kPenalty = 16;
+  // In multiples of a product's gain. One row on its own brings in the 16 of its group, while a
+  // scan uses them all.
+  constexpr double kLossPerElement = 16;
+  constexpr double kLossOfScan = 3;
+  constexpr int64_t kLeastBytes = 48 << 10;
   const Buffer& buffer = plan.buffers[binding];
-  const auto elements = static_cast<double>(buffer.elements);
+  if (!IsFloat(buffer.dtype) || buffer.bytes() < kLeastBytes) return std::nullopt;
   int64_t row_length = 0;
   double multiplied = 0;
-  double other = 0;
+  double slow = 0;
   for (const Buffer::Read& read : buffer.reads) {
     const Step& step = plan.stages[read.stage].steps[read.step];
     const std::optional<WeightRead> weight = WeightReadOf(plan, step);
@@ -52,21 +61,34 @@ std::optional<LayoutWish> WishFor(const Plan& plan, BufferId binding) {
       row_length = length;
       multiplied += static_cast<double>(weight->weight.elements());
     } else {
-      other += std::min(elements, ElementsTouched(step, read.access));
+      slow += ElementsReadSlowly(step, read.access);
     }
   }
-  if (multiplied > kPenalty * other) return LayoutWish{SizeOf(buffer.dtype), row_length};
-  if (kPenalty * other >= elements) return LayoutWish{};
+  const auto elements = static_cast<double>(buffer.elements);
+  const auto balance = static_cast<float>(std::min(multiplied / elements, 1.0) -
+                                          std::min(kLossPerElement * slow / elements, kLossOfScan));
+  if (balance > 0) return LayoutWish{SizeOf(buffer.dtype), row_length, balance};
+  if (balance < 0) return LayoutWish{.strength = -balance};
   return std::nullopt;
 }
 
 }  // namespace
 
-std::vector<BindingWish> WishesOf(const Plan& plan) {
-  constexpr int64_t kLeastBytes = 48 << 10;
+std::vector<BindingWish> WishesOf(const Plan& plan, const std::vector<BindingWish>* base) {
+  std::vector<bool> is_new(plan.bindings.size(), base == nullptr);
+  for (const Step& step : plan.own_steps) {
+    for (const Access& access : step.accesses) {
+      if (access.buffer != kNoBuffer && access.buffer < std::ssize(is_new))
+        is_new[access.buffer] = true;
+    }
+  }
   std::vector<BindingWish> wishes;
-  for (BufferId id = 0; id < std::ssize(plan.bindings); ++id) {
-    if (!IsFloat(plan.buffers[id].dtype) || plan.buffers[id].bytes() < kLeastBytes) continue;
+  if (base != nullptr) {
+    wishes = *base;
+    std::erase_if(wishes, [&](const BindingWish& wish) { return is_new[wish.binding]; });
+  }
+  for (BufferId id = 0; id < std::ssize(is_new); ++id) {
+    if (!is_new[id]) continue;
     if (const std::optional<LayoutWish> wish = WishFor(plan, id)) wishes.push_back({id, *wish});
   }
   return wishes;

@@ -14,9 +14,10 @@ struct BindingWish {
   LayoutWish layout;
 };
 
-// Interleaved, for a large binding that the plan mostly multiplies by, summing along its rows.
-// Row-major, for one that it reads much of in any other way. None, if it only picks a few elements.
-std::vector<BindingWish> WishesOf(const Plan& plan);
+// For each large binding: interleaved, if the plan mostly multiplies by it, summing along its rows,
+// and row-major if it mostly reads it in other ways. `base` has the wishes of Plan::base, or is
+// null. They hold for the bindings that only shared steps read.
+std::vector<BindingWish> WishesOf(const Plan& plan, const std::vector<BindingWish>* base);
 
 // Casts one job's votes, and does the conversions that are then due. It skips a matrix that another
 // call is reading, and leaves the rest of a large model to the next jobs.

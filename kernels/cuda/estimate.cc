@@ -50,6 +50,7 @@ void EstimateSharing(const Properties& gpu, const Job& job, double busy_seconds,
                      Device::Estimate& estimate) {
   std::optional<SharedWeight> largest;
   int64_t most_rows = 0;
+  double elements = 0;
   double bytes = 0;
   for (const Stage& stage : job.plan->stages) {
     for (const Step& step : stage.steps) {
@@ -57,6 +58,7 @@ void EstimateSharing(const Properties& gpu, const Job& job, double busy_seconds,
       if (!shared) continue;
       const Lines& weight = shared->read.weight;
       bytes += static_cast<double>(weight.elements() * SizeOf(weight.dtype));
+      elements += static_cast<double>(weight.elements());
       most_rows = std::max(most_rows, shared->read.rows);
       if (!largest || weight.elements() > largest->read.weight.elements()) largest = shared;
     }
@@ -64,6 +66,7 @@ void EstimateSharing(const Properties& gpu, const Job& job, double busy_seconds,
   // Smaller weights stay in L2 from one call to the next.
   if (!largest || bytes < gpu.l2_bytes || 2 * MemorySeconds(gpu, bytes) < busy_seconds) return;
   estimate.shared_weight = largest->storage;
+  estimate.shared_elements = elements;
   estimate.shared_rows = most_rows;
 }
 

@@ -59,6 +59,22 @@ TileResult Cohort::RunTile(int worker) {
   return all_stopped ? Meet() : Wait();
 }
 
+TileResult Cohort::End(Execution& member, int worker) {
+  if (member.activity() == Activity::kHasWork) {
+    member.RunTile(worker);
+    return TileResult::kRan;
+  }
+  mutex_.Lock();
+  const auto is_member = [&](const auto& entry) { return entry->execution.get() == &member; };
+  const auto entry = std::ranges::find_if(entries_, is_member);
+  const bool is_leaving = entry == entries_.end();
+  if (!is_leaving && member.activity() == Activity::kFinished) return Dismiss(entry);
+  if (meeting_ != nullptr && meeting_->has_tile() && meeting_->all_failed())
+    return RunJointTile(worker);
+  mutex_.Unlock();
+  return is_leaving || !member.Watch() ? TileResult::kWaitingForCaller : TileResult::kRan;
+}
+
 TileResult Cohort::RunMember(std::shared_ptr<Entry> entry, int worker) {
   ++entry->workers;
   mutex_.Unlock();

@@ -37,6 +37,9 @@ class Cohort {
   // As for a JobProgress. It gives kFinished while there are no members, and never waits for a
   // caller.
   TileResult RunTile(int worker);
+  // Works only towards the end of one member, which is cancelled or has failed, and so may go
+  // before all other tasks. On kWaitingForCaller, its `runnable` event or Member::left follows.
+  TileResult End(Execution& member, int worker);
   bool worth_a_turn() const { return !starved_; }
   // Whether it has only ever had one member. That never stops, so its owner may run its tiles
   // directly, which is quicker, until it has finished or waits for its caller.

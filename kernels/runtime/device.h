@@ -35,6 +35,8 @@ struct Job {
     bool resident = false;
     // Its host memory is still being filled; see Execution::InputArrived().
     bool arriving = false;
+    // The caller will want all of it in row-major order afterwards, which is then best in place.
+    bool downloaded = false;
   };
 
   std::shared_ptr<const Plan> plan;
@@ -140,8 +142,9 @@ class Device {
     // The most tiles that can run at once. Any more workers would only spin.
     int max_workers = std::numeric_limits<int>::max();
     // Set if the job would gain from running in a cohort: the largest resident weight that it could
-    // share, and the most rows that it multiplies by any.
+    // share, the elements of all that it reads, and the most rows that it multiplies by any.
     const Storage* shared_weight = nullptr;
+    double shared_elements = 0;
     int64_t shared_rows = 0;
   };
 

@@ -138,9 +138,9 @@ class Execution::State {
  private:
   // An error or a cancel leads from any of these straight to the last.
   enum class Phase : uint8_t {
-    kPreparing,  // until the device is ready for the first stage
-    kRunning,    // in stage `stage_`
-    kCopying,    // see Outputs::CopyPiece()
+    kPreparing,   // until the device is ready for the first stage
+    kRunning,     // in stage `stage_`
+    kConverting,  // see Outputs::ConvertSome()
     kFinished,
   };
   // The state of one band in flight.
@@ -228,7 +228,7 @@ class Execution::State {
   bool HasWork() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     constexpr int64_t kMostUnsentCopies = 4;
     if (!status_.ok()) return running_ == 0;
-    if (phase_ == Phase::kCopying)
+    if (phase_ == Phase::kConverting)
       return running_ == 0 && outbox_.open_parcels() < kMostUnsentCopies;
     return CanAdvance() || CanStartBand() || std::ranges::any_of(slots_, &Slot::has_work);
   }
@@ -239,8 +239,8 @@ class Execution::State {
     HP_DCHECK(worker >= 0 && worker < std::ssize(last_slot_));
     if (!status_.ok()) {
       Close();
-    } else if (phase_ == Phase::kCopying) {
-      CopyPiece();
+    } else if (phase_ == Phase::kConverting) {
+      ConvertOutputs();
     } else if (CanAdvance()) {
       Advance(worker);
     } else if (const size_t own = last_slot_[worker];
@@ -285,8 +285,8 @@ class Execution::State {
       return absl::OkStatus();
     });
     if (ok && !pieces.empty()) outbox_.Fill(outbox_.Open(), std::move(pieces));
-    if (ok && ends_job && outputs_.has_more_to_copy()) {
-      phase_ = Phase::kCopying;
+    if (ok && ends_job && outputs_.has_more_to_convert()) {
+      phase_ = Phase::kConverting;
       return;
     }
     if (!ok || ends_job) return Close();
@@ -308,15 +308,15 @@ class Execution::State {
     return runner_->GetReady();
   }
 
-  void CopyPiece() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    std::vector<Piece> pieces(1);
-    const auto copy = [&]() -> absl::Status {
-      HP_ASSIGN_OR_RETURN(pieces[0], outputs_.CopyPiece());
-      return absl::OkStatus();
+  void ConvertOutputs() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    std::vector<Piece> pieces;
+    const auto convert = [&] {
+      runner_.reset();
+      return outputs_.ConvertSome(pieces);
     };
-    if (!Unlocked(copy)) return;
-    outbox_.Fill(outbox_.Open(), std::move(pieces));
-    if (!outputs_.has_more_to_copy()) Close();
+    if (!Unlocked(convert)) return;
+    if (!pieces.empty()) outbox_.Fill(outbox_.Open(), std::move(pieces));
+    if (!outputs_.has_more_to_convert()) Close();
   }
 
   void Close() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {

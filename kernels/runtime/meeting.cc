@@ -52,8 +52,10 @@ int64_t Meeting::TakeTile(int worker) {
   return std::exchange(next_tiles_[worker], next_tiles_[worker] + workers);
 }
 
+bool Meeting::all_failed() const { return std::ranges::all_of(parts_, HasFailed); }
+
 bool Meeting::GiveUp() {
-  if (!std::ranges::all_of(parts_, HasFailed)) return false;
+  if (!all_failed()) return false;
   tiles_ = started_;
   return true;
 }

@@ -12,7 +12,7 @@
 namespace halfpipe {
 
 // The members count as running until End(). Calls of RunTile() may be concurrent with each other
-// and with the four methods that count tiles, which the cohort calls under its lock.
+// and with the methods that count tiles, which the cohort calls under its lock.
 class Meeting {
  public:
   struct Part {
@@ -33,6 +33,7 @@ class Meeting {
   int64_t TakeTile(int worker);
   // Returns whether that was the last.
   bool EndTile() { return ++ended_ == tiles_; }
+  bool all_failed() const;
   // If every member is cancelled, drops the tiles that have not started, and returns true.
   bool GiveUp();
   void RunTile(int64_t tile, int worker) { pass_->RunTile(tile, worker); }

@@ -39,6 +39,9 @@ absl::Status Outputs::Collect(Runner* runner, std::vector<Piece>& pieces) {
     const Buffer& buffer = plan_.buffers[output.buffer];
     if (job_.deliveries[index] == Delivery::kKeep) {
       HP_ASSIGN_OR_RETURN(kept_[index], Keep(runner, output));
+      if (buffer.role == Buffer::Role::kBinding && job_.arguments[buffer.index].downloaded) {
+        restores_.push_back(kept_[index]);
+      }
     } else if (buffer.role != Buffer::Role::kComputed && buffer.elements > 0) {
       HP_RETURN_IF_ERROR(StreamInput(index, pieces));
     }
@@ -62,19 +65,25 @@ absl::Status Outputs::StreamInput(int output, std::vector<Piece>& pieces) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<Piece> Outputs::CopyPiece() {
+absl::Status Outputs::ConvertSome(std::vector<Piece>& pieces) {
   // Small, because nothing reserves this memory: a weight's layout must cause no refusal.
   constexpr int64_t kPieceBytes = 256 << 10;
+  if (!restores_.empty()) {
+    const TensorHandle& handle = restores_.back();
+    if (handle.storage()->Rearrange({}, handle.type().bytes(), kPieceBytes) == 0)
+      restores_.pop_back();
+    return absl::OkStatus();
+  }
   Copy& copy = copies_.back();
   const Buffer& buffer = plan_.buffers[plan_.outputs[copy.output].buffer];
   const int64_t size = SizeOf(buffer.dtype);
   const int64_t count = std::min(kPieceBytes / size, buffer.elements - copy.next);
   HP_ASSIGN_OR_RETURN(Tensor elements, Tensor::Allocate({buffer.dtype, {count}}));
   copy.bytes.Read(copy.next * size, count * size, elements.mutable_data());
-  Piece piece{copy.output, copy.next, std::move(elements)};
+  pieces.push_back({copy.output, copy.next, std::move(elements)});
   copy.next += count;
   if (copy.next == buffer.elements) copies_.pop_back();
-  return piece;
+  return absl::OkStatus();
 }
 
 absl::StatusOr<TensorHandle> Outputs::Keep(Runner* runner, const Plan::Output& output) const {

@@ -23,10 +23,12 @@ class Outputs {
   // After the last stage. `runner` may be null if there were no stages.
   absl::Status Collect(Runner* runner, std::vector<Piece>& pieces);
 
-  // A streamed output that is an interleaved argument is not among Collect()'s pieces. It is copied
-  // to row-major order one piece at a time, as fast as it is read.
-  bool has_more_to_copy() const { return !copies_.empty(); }
-  absl::StatusOr<Piece> CopyPiece();
+  // An output that is an interleaved argument takes more work after Collect(), and after the runner
+  // has let go of it. One that is streamed is copied to row-major order a piece at a time, as fast
+  // as it is read. One that is downloaded whole is converted back in place, unless others are
+  // reading it.
+  bool has_more_to_convert() const { return !copies_.empty() || !restores_.empty(); }
+  absl::Status ConvertSome(std::vector<Piece>& pieces);
 
   const TensorHandle& kept(int output) const { return kept_[output]; }
 
@@ -46,6 +48,7 @@ class Outputs {
   std::map<int, std::map<BufferId, std::vector<int>>> streamed_;
   std::vector<TensorHandle> kept_;
   std::vector<Copy> copies_;
+  std::vector<TensorHandle> restores_;
 };
 
 }  // namespace halfpipe

@@ -65,12 +65,11 @@ int64_t Storage::GroupsToChange(const LayoutWish& wish, int64_t bytes) const {
 }
 
 bool Storage::Vote(const LayoutWish& wish, int64_t bytes) {
-  constexpr int kQuorum = 2;
   const MutexLock lock(mutex_);
   const int64_t change = GroupsToChange(wish, bytes);
-  const int vote = wish.row_length == 0 || change < 0 ? -1 : 1;
-  votes_ = std::clamp(votes_ + vote, -kQuorum, kQuorum);
-  return change != 0 && votes_ == vote * kQuorum;
+  const float sign = wish.row_length == 0 || change < 0 ? -1 : 1;
+  votes_ = std::clamp(votes_ + sign * wish.strength, -kQuorum, kQuorum);
+  return change != 0 && sign * votes_ >= kQuorum;
 }
 
 int64_t Storage::Rearrange(const LayoutWish& wish, int64_t bytes, int64_t most_bytes) {

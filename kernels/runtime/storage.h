@@ -41,6 +41,9 @@ struct HostBytes {
 struct LayoutWish {
   int64_t element_bytes = 0;
   int64_t row_length = 0;  // of interleaved rows, or 0 for row-major
+  // The time that the other layout would cost the job, where 1 is what a product with all of the
+  // storage gains from interleaving.
+  float strength = 1;
 };
 
 // An element never changes while a job can read it, but the storage may grow and shrink at its end.
@@ -65,9 +68,9 @@ class Storage {
   absl::StatusOr<HostBytes> OnHost();
   bool on_host() const;
 
-  // Counts one job's wish for its first `bytes`. Returns whether Rearrange() is due, which takes
-  // two wishes in a row, or four against the present layout. So a matrix that is used once is left
-  // as it is, and jobs that disagree do not convert it back and forth.
+  // Counts one job's wish for its first `bytes`, and returns whether Rearrange() is due. A new
+  // matrix needs two products, so one that is used once is left as it is. To change the layout back
+  // takes wishes worth several conversions, so jobs that disagree do not convert it back and forth.
   bool Vote(const LayoutWish& wish, int64_t bytes);
   // Converts about `most_bytes` more, in place, and returns how many that was. It is 0 if nothing
   // is left to do, and while anyone holds the bytes.
@@ -93,6 +96,8 @@ class Storage {
   bool DropCopy(const Device* device);
 
  private:
+  static constexpr float kQuorum = 6;
+
   // How many groups the wish would add, or if negative, remove.
   int64_t GroupsToChange(const LayoutWish& wish, int64_t bytes) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -103,7 +108,8 @@ class Storage {
   bool on_host_ ABSL_GUARDED_BY(mutex_);
   std::shared_ptr<std::byte> host_ ABSL_GUARDED_BY(mutex_);
   Interleaving interleaving_ ABSL_GUARDED_BY(mutex_);  // of `host_`
-  int votes_ ABSL_GUARDED_BY(mutex_) = 0;              // above 0 for interleaving, below 0 against
+  // Above 0 for interleaving, and below 0 against.
+  float votes_ ABSL_GUARDED_BY(mutex_) = kQuorum - 1.5F;
   std::map<const Device*, Replica> copies_ ABSL_GUARDED_BY(mutex_);
 };
 

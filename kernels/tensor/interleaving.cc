@@ -39,11 +39,11 @@ void ConvertGroup(const Interleaving& layout, std::byte* group, std::byte* scrat
       const int64_t count = std::min(kStretch, layout.row_length - column);
       for (int64_t row = 0; row < kGroupRows; ++row) {
         const int64_t plain = (row * layout.row_length + column) * layout.element_bytes;
-        const int64_t mixed = (column * kGroupRows + row) * layout.element_bytes;
+        const int64_t grouped = (column * kGroupRows + row) * layout.element_bytes;
         if (interleaves) {
-          CopyStrided<T>(scratch + plain, 1, group + mixed, kGroupRows, count);
+          CopyStrided<T>(scratch + plain, 1, group + grouped, kGroupRows, count);
         } else {
-          CopyStrided<T>(scratch + mixed, kGroupRows, group + plain, 1, count);
+          CopyStrided<T>(scratch + grouped, kGroupRows, group + plain, 1, count);
         }
       }
     }
@@ -58,10 +58,11 @@ void ForEachRun(const InterleavedMemory& memory, int64_t first, int64_t count, V
   int64_t row = first / layout.row_length;
   int64_t column = first % layout.row_length;
   for (int64_t done = 0; done < count; ++row, column = 0) {
-    const bool is_mixed = row < layout.rows();
-    const int64_t length = std::min(count - done, is_mixed ? layout.row_length - column : count);
+    const bool is_interleaved = row < layout.rows();
+    const int64_t length =
+        std::min(count - done, is_interleaved ? layout.row_length - column : count);
     visit(done, memory.data + layout.PositionOf(row, column) * layout.element_bytes,
-          is_mixed ? kGroupRows : 1, length);
+          is_interleaved ? kGroupRows : 1, length);
     done += length;
   }
 }

@@ -204,6 +204,7 @@ absl::Status BoundRequest::BindStores() {
       job_.deliveries.push_back(request_.delivery);
       if (const Operand* alias = OperandIn(output.buffer); alias != nullptr && alias->resident) {
         charges_->returned.push_back(alias->resident_charge());
+        job_.arguments[alias->argument].downloaded |= keeps(index);
       }
     } else {
       stores_.push_back({.name = store->second, .output = index});
@@ -378,6 +379,20 @@ Tensor BoundRequest::KeepingCharged(Tensor tensor) const {
   return {both->second.type(), std::shared_ptr<std::byte>(both, both->second.mutable_data())};
 }
 
+absl::StatusOr<Tensor> BoundRequest::Download(const TensorHandle& output, MemoryBudget& budget) {
+  // Holding the bytes keeps their layout as it is.
+  HP_ASSIGN_OR_RETURN(const HostBytes bytes, output.storage()->OnHost());
+  if (!bytes.is_row_major()) {
+    HP_ASSIGN_OR_RETURN(
+        Reservation copy,
+        budget.Reserve(
+            output.type().bytes(),
+            "returning a weight whole while other calls read it (RunStream needs no copy)"));
+    charges_->call.Join(std::move(copy));
+  }
+  return output.Host();
+}
+
 absl::Status BoundRequest::FindLostTensor() const {
   absl::Status lost;
   ForEachResident([&](const Operand& operand) {
@@ -422,9 +437,8 @@ absl::StatusOr<PendingWrites::Source> BoundRequest::Join(const Store& store,
   HP_DCHECK(store.prefix->resident != nullptr);
   const ChargedTensor base{store.prefix->resident_charge(), store.prefix->handle};
   if (tail.type().elements() == 0) return base.Prefix(TypeOf(store));
-  HP_ASSIGN_OR_RETURN(Tensor rows, tail.Host());
-  return Append::Begin(base, std::move(rows), TypeOf(store),
-                       charges_->call.Split(tail.type().bytes()), budget);
+  return Append::Begin(base, tail, TypeOf(store), charges_->call.Split(tail.type().bytes()),
+                       budget);
 }
 
 absl::StatusOr<PendingWrites> BoundRequest::MakeWrites(const std::vector<TensorHandle>& results,

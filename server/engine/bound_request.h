@@ -104,6 +104,10 @@ class BoundRequest {
   // that the call returns. So whatever memory it lies in stays charged while it is in use.
   Tensor KeepingCharged(Tensor tensor) const;
 
+  // A kept output on the host. If it is a weight that is still interleaved, because another call
+  // was reading it, the copy is reserved from `budget`.
+  absl::StatusOr<Tensor> Download(const TensorHandle& output, MemoryBudget& budget);
+
   // DATA_LOSS that names a resident argument whose only copy is lost, or else OK.
   absl::Status FindLostTensor() const;
   absl::Status CheckInputsArrived() const;

@@ -214,8 +214,7 @@ absl::Status Call::AfterJob(BoundRequest& bound, JobTask& job) {
   return AbandonForCpu(failure) ? FallBack(bound, failure) : failure;
 }
 
-absl::StatusOr<Call::Results> Call::Collect(const BoundRequest& bound,
-                                            const JobProgress& execution) {
+absl::StatusOr<Call::Results> Call::Collect(BoundRequest& bound, const JobProgress& execution) {
   HP_RETURN_IF_ERROR(execution.status());
   Results results;
   results.kept.resize(bound.job().deliveries.size());
@@ -224,7 +223,8 @@ absl::StatusOr<Call::Results> Call::Collect(const BoundRequest& bound,
   }
   for (const int index : bound.returned()) {
     if (!results.kept[index]) continue;
-    HP_ASSIGN_OR_RETURN(results.returned.emplace_back(), results.kept[index].Host());
+    HP_ASSIGN_OR_RETURN(results.returned.emplace_back(),
+                        bound.Download(results.kept[index], engine_.budget_));
   }
   // OnHost() downloads them here, on the device's worker, since Commit() must not block.
   for (const BoundRequest::Store& store : bound.stores()) {

@@ -112,7 +112,7 @@ class Call : public std::enable_shared_from_this<Call> {
   };
 
   static bool CanFollow(Phase from, Phase to);
-  static absl::StatusOr<Results> Collect(const BoundRequest& bound, const JobProgress& execution);
+  absl::StatusOr<Results> Collect(BoundRequest& bound, const JobProgress& execution);
 
   // The call's continuations. One runs at a time, and passes control to the next, directly or
   // through a task, until one calls Report(). One that returns an error has not passed control on.

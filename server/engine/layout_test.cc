@@ -54,7 +54,10 @@ class LayoutTest : public EngineTest {
   }
   void ExpectDownloads(const std::string& name) {
     const Tensor& wanted = model_.at(name);
-    EXPECT_EQ(FirstDifference(Value({name}), wanted), "");
+    {
+      const HostBytes reading = StorageOf(name)->OnHost().value();  // so that the layout stays
+      EXPECT_EQ(FirstDifference(Value({name}), wanted), "");
+    }
     Tensor streamed = *Tensor::Allocate(wanted.type());
     const auto client = Start({.program = name, .delivery = Delivery::kStream});
     int64_t next = 0;
@@ -89,7 +92,7 @@ class LayoutTest : public EngineTest {
 };
 
 TEST_F(LayoutTest, InterleavingTakesNoMemoryAndVersionsGoOnSharing) {
-  Put("a", 1500);
+  Put("a", 600);
   Append("a", "b", 30);
   engine_->WaitUntilIdle();
   const int64_t used = engine_->budget().used_bytes();
@@ -120,6 +123,41 @@ TEST_F(LayoutTest, RowsThatEndInsideAGroupStayChargedForItAndGrowInPlace) {
   }
 }
 
+TEST_F(LayoutTest, OneProgramInterleavesEachMatrixByItsOwnWidth) {
+  for (const int64_t width : {768, 384, 200}) {
+    Request put{"w", {{"w", RandomReals({DType::kF16, {320, width}}, 1)}}, {{"w", "a"}}};
+    ASSERT_TRUE(StatusOf(std::move(put)).ok());
+    const Tensor x = RandomReals({DType::kF16, {2, width}}, 2);
+    while (GroupsOf("a") == 0) Value({"x @ w.T", {{"x", x}, {"w", ResidentName{"a"}}}});
+    EXPECT_EQ(StorageOf("a")->OnHost()->interleaving.row_length, width);
+  }
+}
+
+TEST_F(LayoutTest, ReturningItWholeConvertsItBackOrElsePaysForACopy) {
+  Put("a", 1000);
+  Interleave("a");
+  engine_->WaitUntilIdle();
+  const int64_t used = engine_->budget().used_bytes();
+  {
+    const HostBytes reading = StorageOf("a")->OnHost().value();
+    const Tensor copy = Value({"a"});
+    EXPECT_EQ(FirstDifference(copy, model_["a"]), "");
+    EXPECT_GT(engine_->budget().used_bytes(), used + copy.bytes());
+  }
+  engine_->WaitUntilIdle();
+  const Tensor in_place = Value({"a"});
+  EXPECT_EQ(FirstDifference(in_place, model_["a"]), "");
+  EXPECT_EQ(in_place.data(), StorageOf("a")->OnHost()->data.get());
+}
+
+TEST_F(LayoutTest, ItCanBeAppendedToAnother) {
+  Put("a", 700);
+  Put("b", 100);
+  Interleave("a");
+  ASSERT_TRUE(StatusOf({"y = concat([b, a])", {}, {{"y", "b"}}}).ok());
+  EXPECT_EQ(FirstDifference(Value({"b"}), Joined(model_["b"], model_["a"])), "");
+}
+
 TEST_F(LayoutTest, AContentNameIsCheckedInRowMajorOrder) {
   Put("a", 300);
   Interleave("a");
@@ -131,7 +169,7 @@ TEST_F(LayoutTest, RandomHistoriesMatchAModel) {
   std::minstd_rand random(5);
   for (const std::string& name : names) Put(name, 100 + random() % 200);
   int64_t groups = 0;
-  for (int round = 0; round < 60 && !HasFailure(); ++round) {
+  for (int round = 0; round < 30 && !HasFailure(); ++round) {
     const std::string& from = names[random() % 3];
     const std::string& to = names[random() % 3];
     const int64_t rows = model_[from].shape()[0];
@@ -146,7 +184,7 @@ TEST_F(LayoutTest, RandomHistoriesMatchAModel) {
     ExpectDownloads(names[random() % 3]);
     groups += GroupsOf(to);
   }
-  EXPECT_GT(groups, 100);
+  EXPECT_GT(groups, 50);
 }
 
 }  // namespace

@@ -82,6 +82,11 @@ int DefaultThreads(const CgroupLimits& limits) {
   return std::max(1, static_cast<int>(std::min(cpus, limits.cpus.value_or(cpus))));
 }
 
+bool HasCpuToSpare(const CgroupLimits& limits, int threads) {
+  const int cpus = AffinityCpus();
+  return threads <= cpus && (!limits.cpus || *limits.cpus >= std::min(cpus, threads + 1));
+}
+
 int64_t DefaultMemoryLimit(const CgroupLimits& limits) {
   const int64_t host = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
   return std::min(host, limits.memory_bytes.value_or(host)) / 4 * 3;

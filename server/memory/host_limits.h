@@ -18,6 +18,9 @@ CgroupLimits ReadCgroupLimits(const std::filesystem::path& root = "/");
 
 // The CPUs of the affinity mask, or the quota rounded down if that is less. At least 1.
 int DefaultThreads(const CgroupLimits& limits);
+// Whether this many threads can spin with no harm to useful work: each has a core, and together
+// with the threads that serve RPCs they cannot use up the quota.
+bool HasCpuToSpare(const CgroupLimits& limits, int threads);
 // Three quarters of the host's memory or the group's, whichever is less.
 int64_t DefaultMemoryLimit(const CgroupLimits& limits);
 

@@ -26,6 +26,7 @@ namespace {
 // Messages up to this size are handled on gRPC's thread. It covers a full chunk, which is copied
 // into place faster than another thread could be woken.
 constexpr int64_t kMostBytesInCallback = kMiB + 4 * kKiB;
+constexpr int64_t kMostRequestBytesInCallback = 64 * kKiB;
 // The largest request that a status or health method accepts.
 constexpr int64_t kMostQuestionBytes = 4 * kKiB;
 // The memory that gRPC and the server hold for an idle call.
@@ -185,7 +186,10 @@ absl::Status Reactor::Deliver(Handler& to, Incoming message) {
     message.Attach(std::make_shared<Reservation>(std::move(charge)));
     message.ChargeParsingTo(budget, /*free_bytes=*/0, method_.overdraft_bytes);
   }
-  if (bytes <= kMostBytesInCallback) return to.OnMessage(std::move(message));
+  // A chunk is only copied, but a request of that size may take many milliseconds to parse and
+  // bind.
+  if (bytes <= (to.admitted() ? kMostBytesInCallback : kMostRequestBytesInCallback))
+    return to.OnMessage(std::move(message));
   to.RunAside(bytes, [&to, message = std::move(message)]() mutable {
     return to.OnMessage(std::move(message));
   });

@@ -17,9 +17,9 @@
 namespace halfpipe {
 
 // A cohort, and the calls that found no work in it and may have parked.
-class Batcher::Group {
+class Batcher::DrivenCohort {
  public:
-  explicit Group(Device& device) : cohort_(device, [this] { WakeStarved(); }) {}
+  explicit DrivenCohort(Device& device) : cohort_(device, [this] { WakeStarved(); }) {}
 
   Cohort& cohort() { return cohort_; }
   // Returns kFinished if the cohort is empty.
@@ -34,11 +34,11 @@ class Batcher::Group {
 };
 
 // The policy, and the calls and cohorts that it knows by number.
-class Batcher::Lines {
+class Batcher::Registry {
  public:
   enum class Event : uint8_t { kArrive, kPoll, kCancel, kLeaveCohort };
 
-  explicit Lines(Device& device) : device_(device) {}
+  explicit Registry(Device& device) : device_(device) {}
 
   Device& device() const { return device_; }
   CohortPolicy::CallId NewId() { return ++last_id_; }
@@ -47,8 +47,9 @@ class Batcher::Lines {
 
  private:
   struct Running {
-    std::shared_ptr<Group> group;
+    std::shared_ptr<DrivenCohort> driven;
     int members = 0;
+    std::weak_ptr<Member> first;
   };
   using Members = std::vector<std::shared_ptr<Member>>;
 
@@ -69,10 +70,11 @@ class Batcher::Lines {
 
 class Batcher::Member final : public BatchedJob, public std::enable_shared_from_this<Member> {
  public:
-  Member(std::shared_ptr<Lines> lines, const Device::Estimate& estimate,
+  Member(std::shared_ptr<Registry> registry, const Device::Estimate& estimate,
          std::function<void()> runnable)
-      : lines_(std::move(lines)),
-        call_{lines_->NewId(), estimate.shared_weight, estimate.shared_rows, estimate.seconds},
+      : registry_(std::move(registry)),
+        call_{registry_->NewId(), estimate.shared_weight, estimate.shared_rows, estimate.seconds,
+              estimate.shared_elements},
         runnable_(std::move(runnable)) {}
 
   // The second half of the constructor. A worker that is running the job for another call may fire
@@ -81,7 +83,7 @@ class Batcher::Member final : public BatchedJob, public std::enable_shared_from_
     const auto runnable = [weak = weak_from_this()] {
       if (const std::shared_ptr<Member> self = weak.lock()) self->OnRunnable();
     };
-    execution_ = std::make_shared<Execution>(lines_->device(), std::move(job),
+    execution_ = std::make_shared<Execution>(registry_->device(), std::move(job),
                                              Events{runnable, std::move(piece_ready)});
   }
 
@@ -91,35 +93,39 @@ class Batcher::Member final : public BatchedJob, public std::enable_shared_from_
     if (runnable_) runnable_();
   }
 
-  void Enter() override { lines_->Handle(Lines::Event::kArrive, *this); }
+  void Enter() override { registry_->Handle(Registry::Event::kArrive, *this); }
   double wake_time() const override { return poll_time_; }
   double start_time() const override { return start_time_; }
 
   TileResult RunTile(int worker) override {
     if (state_ == State::kNew) Enter();
-    if (poll_time_ != kNever && Now() >= poll_time_) lines_->Handle(Lines::Event::kPoll, *this);
+    if (poll_time_ != kNever && Now() >= poll_time_)
+      registry_->Handle(Registry::Event::kPoll, *this);
     if (state_ == State::kAlone) return RunAlone(worker);
+    if (state_ == State::kInCohort && execution_->has_failed()) {
+      return own_.load()->cohort().End(*execution_, worker);
+    }
     if (IsSolo()) {
       const TileResult result = execution_->RunTile(worker);
       // If company came meanwhile, the job may have stopped, and no event would wake this task.
       if (result == TileResult::kRan || (result == TileResult::kWaitingForTiles && IsSolo()))
         return result;
     }
-    Group* const group = driven_;
-    const TileResult result = group ? group->RunTile(*this, worker) : TileResult::kFinished;
-    // With no cohort to work for, it waits until Lines changes its state, and wakes it.
+    DrivenCohort* const driven = driven_;
+    const TileResult result = driven ? driven->RunTile(*this, worker) : TileResult::kFinished;
+    // With no cohort to work for, it waits until Registry changes its state, and wakes it.
     return result == TileResult::kFinished ? TileResult::kWaitingForCaller : result;
   }
 
   bool worth_a_turn() const override {
     if (state_ == State::kAlone || IsSolo()) return execution_->worth_a_turn();
-    Group* const group = driven_;
-    return group == nullptr || group->cohort().worth_a_turn();
+    DrivenCohort* const driven = driven_;
+    return driven == nullptr || driven->cohort().worth_a_turn();
   }
 
   void Cancel(const absl::Status& reason) override {
     execution_->Cancel(reason);
-    lines_->Handle(Lines::Event::kCancel, *this);
+    registry_->Handle(Registry::Event::kCancel, *this);
     OnRunnable();
   }
 
@@ -131,7 +137,7 @@ class Batcher::Member final : public BatchedJob, public std::enable_shared_from_
   TensorHandle result(int output) const override { return execution_->result(output); }
 
  private:
-  friend class Lines;
+  friend class Registry;
 
   // A member goes through these in order, and may skip any.
   enum class State : uint8_t { kNew, kWaiting, kInCohort, kAlone };
@@ -139,8 +145,8 @@ class Batcher::Member final : public BatchedJob, public std::enable_shared_from_
   bool IsSolo() const { return state_ == State::kInCohort && own_.load()->cohort().is_solo(); }
 
   void OnRunnable() {
-    Group* const group = driven_;
-    if (group != nullptr) group->cohort().NoteWork();
+    DrivenCohort* const driven = driven_;
+    if (driven != nullptr) driven->cohort().NoteWork();
     Wake();
   }
 
@@ -154,32 +160,32 @@ class Batcher::Member final : public BatchedJob, public std::enable_shared_from_
   }
 
   // Returns whether anything changed.
-  bool Drive(const std::shared_ptr<Group>& group, double poll_time) {
-    if (group.get() == driven_ && poll_time == poll_time_) return false;
-    if (group != nullptr) groups_.push_back(group);
-    driven_ = group.get();
+  bool Drive(const std::shared_ptr<DrivenCohort>& driven, double poll_time) {
+    if (driven.get() == driven_ && poll_time == poll_time_) return false;
+    if (driven != nullptr) ever_driven_.push_back(driven);
+    driven_ = driven.get();
     poll_time_ = poll_time;
     return true;
   }
 
-  const std::shared_ptr<Lines> lines_;
+  const std::shared_ptr<Registry> registry_;
   const CohortPolicy::Call call_;
   std::shared_ptr<Execution> execution_;
 
-  // Lines writes these under its lock. Workers read the atomic ones for each tile, without it.
+  // Registry writes these under its lock. Workers read the atomic ones for each tile, without it.
   std::atomic<State> state_ = State::kNew;
-  std::atomic<Group*> driven_ = nullptr;
-  std::atomic<Group*> own_ = nullptr;  // from kInCohort on
+  std::atomic<DrivenCohort*> driven_ = nullptr;
+  std::atomic<DrivenCohort*> own_ = nullptr;  // from kInCohort on
   std::atomic<double> poll_time_ = kNever;
   std::atomic<double> start_time_ = 0;
   CohortPolicy::CohortId cohort_ = 0;
-  std::vector<std::shared_ptr<Group>> groups_;  // all that `driven_` has pointed to
+  std::vector<std::shared_ptr<DrivenCohort>> ever_driven_;  // all that `driven_` has pointed to
 
   Mutex wake_mutex_{Mutex::Waiting::kSpinFirst};
   std::function<void()> runnable_ ABSL_GUARDED_BY(wake_mutex_);
 };
 
-TileResult Batcher::Group::RunTile(Member& member, int worker) {
+TileResult Batcher::DrivenCohort::RunTile(Member& member, int worker) {
   const TileResult result = cohort_.RunTile(worker);
   if (result != TileResult::kWaitingForTiles) return result;
   {
@@ -192,7 +198,7 @@ TileResult Batcher::Group::RunTile(Member& member, int worker) {
   return cohort_.worth_a_turn() ? TileResult::kRan : result;
 }
 
-void Batcher::Group::WakeStarved() {
+void Batcher::DrivenCohort::WakeStarved() {
   MutexLock lock(mutex_);
   const auto starved = std::exchange(starved_, {});
   lock.Unlock();
@@ -201,7 +207,7 @@ void Batcher::Group::WakeStarved() {
   }
 }
 
-void Batcher::Lines::Handle(Event event, Member& member) {
+void Batcher::Registry::Handle(Event event, Member& member) {
   using enum Member::State;
   Members changed;
   {
@@ -222,7 +228,7 @@ void Batcher::Lines::Handle(Event event, Member& member) {
   for (const std::shared_ptr<Member>& each : changed) each->Wake();
 }
 
-CohortPolicy::Decision Batcher::Lines::Remove(Member& member, double now) {
+CohortPolicy::Decision Batcher::Registry::Remove(Member& member, double now) {
   if (member.cohort_ == 0) {
     member.start_time_ = now;
   } else if (--running_.at(member.cohort_).members == 0) {
@@ -234,33 +240,38 @@ CohortPolicy::Decision Batcher::Lines::Remove(Member& member, double now) {
   return policy_.Leave(member.call_, member.cohort_, now);
 }
 
-void Batcher::Lines::Apply(const CohortPolicy::Decision& decision, double now, Members& changed) {
+void Batcher::Registry::Apply(const CohortPolicy::Decision& decision, double now,
+                              Members& changed) {
   for (const CohortPolicy::CallId id : decision.waiting) {
     const std::shared_ptr<Member>& member = members_.at(id);
-    const auto ahead = decision.ahead != 0 ? running_.at(decision.ahead).group : nullptr;
+    const auto ahead = decision.ahead != 0 ? running_.at(decision.ahead).driven : nullptr;
     if (member->Drive(ahead, decision.poll_time)) changed.push_back(member);
   }
   if (decision.joining.empty()) return;
   Running& running = running_[decision.cohort];
-  if (running.group == nullptr) running.group = std::make_shared<Group>(device_);
+  if (running.driven == nullptr) running.driven = std::make_shared<DrivenCohort>(device_);
+  // A first member that has been running by itself may have parked without the cohort knowing.
+  if (const std::shared_ptr<Member> first = running.first.lock()) changed.push_back(first);
+  if (running.members == 0) running.first = members_.at(decision.joining.front());
   for (const CohortPolicy::CallId id : decision.joining) {
     const std::shared_ptr<Member>& member = changed.emplace_back(members_.at(id));
     member->cohort_ = decision.cohort;
     member->start_time_ = now;
     ++running.members;
-    running.group->cohort().Add(
-        {member->execution_, [member] { member->lines_->Handle(Event::kLeaveCohort, *member); }});
+    running.driven->cohort().Add({member->execution_, [member] {
+                                    member->registry_->Handle(Event::kLeaveCohort, *member);
+                                  }});
   }
   // Only now, or a worker could take the first member past a product that the others would share.
   for (const CohortPolicy::CallId id : decision.joining) {
     Member& member = *members_.at(id);
-    member.Drive(running.group, kNever);
-    member.own_ = running.group.get();
+    member.Drive(running.driven, kNever);
+    member.own_ = running.driven.get();
     member.state_ = Member::State::kInCohort;
   }
 }
 
-Batcher::Batcher(Device& device) : lines_(std::make_shared<Lines>(device)) {}
+Batcher::Batcher(Device& device) : registry_(std::make_shared<Registry>(device)) {}
 
 bool Batcher::Suits(const Job& job, const Device::Estimate& estimate) {
   return estimate.shared_weight != nullptr &&
@@ -270,7 +281,7 @@ bool Batcher::Suits(const Job& job, const Device::Estimate& estimate) {
 std::shared_ptr<BatchedJob> Batcher::Make(Job job, const Device::Estimate& estimate,
                                           JobProgress::Events events) {
   HP_DCHECK(estimate.shared_weight != nullptr);
-  auto member = std::make_shared<Member>(lines_, estimate, std::move(events.runnable));
+  auto member = std::make_shared<Member>(registry_, estimate, std::move(events.runnable));
   member->Adopt(std::move(job), std::move(events.piece_ready));
   return member;
 }

@@ -34,11 +34,11 @@ class Batcher {
                                    JobProgress::Events events);
 
  private:
-  class Lines;
-  class Group;
+  class Registry;
+  class DrivenCohort;
   class Member;
 
-  std::shared_ptr<Lines> lines_;
+  std::shared_ptr<Registry> registry_;
 };
 
 }  // namespace halfpipe

@@ -20,6 +20,8 @@ namespace halfpipe {
 namespace {
 
 constexpr int kWorkers = 3;
+// A call of this many rows joins no running cohort, but waits for its end.
+constexpr int64_t kAmpleRows = 48;
 
 class BatcherTest : public testing::Test {
  protected:
@@ -35,10 +37,15 @@ class BatcherTest : public testing::Test {
     return job;
   }
 
-  std::shared_ptr<BatchedJob> Enter(const Job& job) {
+  Device::Estimate EstimateOf(const Job& job) const {
+    // With this estimate, every call comes in time to join a cohort, however slow this machine is.
     Device::Estimate estimate = device_.EstimateJob(job);
-    estimate.seconds = 0;  // so that no cohort takes in a newcomer, however quick this machine is
-    std::shared_ptr<BatchedJob> call = batcher_.Make(job, estimate, {});
+    estimate.seconds = 1000;
+    return estimate;
+  }
+
+  std::shared_ptr<BatchedJob> Enter(const Job& job) {
+    std::shared_ptr<BatchedJob> call = batcher_.Make(job, EstimateOf(job), {});
     call->Enter();
     return call;
   }
@@ -69,13 +76,15 @@ TEST_F(BatcherTest, SuitsOnlyJobsOfFewRowsThatMostlyReadResidentWeights) {
   EXPECT_TRUE(suits(JobFor(0, 40)));
   EXPECT_TRUE(suits(JobFor(0, 2, "w @ table[i].T")));
   EXPECT_FALSE(suits(JobFor(0, 500)));
+  EXPECT_FALSE(suits(JobFor(
+      0, 70, "h = f16(table[i][:, :240] @ w[:80, :240].T); y = f16(table[0] * sum(h)) @ w.T")));
   EXPECT_FALSE(suits(JobFor(0, 1, "table[i] @ w.T + sum(sin(arange(10000000) / 7))")));
   Job sent = JobFor(0);
   for (Job::Argument& argument : sent.arguments) argument.resident = false;
   EXPECT_FALSE(suits(sent));
 }
 
-TEST_F(BatcherTest, CallsOfDifferentSizesThatWaitedShareOnePass) {
+TEST_F(BatcherTest, CallsOfDifferentSizesShareOnePass) {
   std::vector<Job> jobs;
   Calls calls;
   for (int index = 0; index < 5; ++index) {
@@ -83,22 +92,22 @@ TEST_F(BatcherTest, CallsOfDifferentSizesThatWaitedShareOnePass) {
   }
   Finish(calls);
   EXPECT_EQ(device_.joint_passes, 1);
-  EXPECT_EQ(device_.joined_members, 4);
+  EXPECT_EQ(device_.joined_members, 5);
   for (int index = 0; index < 5; ++index) ExpectAsAlone(*calls[index], jobs[index]);
 }
 
 TEST_F(BatcherTest, ACallThatGetsNoTurnsHoldsUpNoOther) {
-  const Calls calls = {Enter(JobFor(0)), Enter(JobFor(1))};
+  const Calls calls = {Enter(JobFor(0, kAmpleRows)), Enter(JobFor(1, kAmpleRows))};
   Finish({calls[1]});
-  ExpectAsAlone(*calls[1], JobFor(1));
+  ExpectAsAlone(*calls[1], JobFor(1, kAmpleRows));
   EXPECT_EQ(calls[0]->RunTile(0), TileResult::kFinished);
-  ExpectAsAlone(*calls[0], JobFor(0));
+  ExpectAsAlone(*calls[0], JobFor(0, kAmpleRows));
 }
 
 TEST_F(BatcherTest, ACallerThatDoesNotReadHoldsUpNoOther) {
   Job streamed = JobFor(0, 1, "y = (table[i] @ w.T)[0, :1] * f32(arange(2000000))");
   streamed.deliveries = {Delivery::kStream};
-  const auto slow = batcher_.Make(streamed, device_.EstimateJob(JobFor(0)), {});
+  const auto slow = batcher_.Make(streamed, EstimateOf(JobFor(0)), {});
   slow->Enter();
   const auto other = Enter(JobFor(1));
   Finish({other});
@@ -114,16 +123,20 @@ TEST_F(BatcherTest, ACallerThatDoesNotReadHoldsUpNoOther) {
 
 TEST_F(BatcherTest, ACancelledCallHarmsNoOther) {
   Calls calls;
-  for (int index = 0; index < 5; ++index) calls.push_back(Enter(JobFor(index)));
+  for (int index = 0; index < 5; ++index) calls.push_back(Enter(JobFor(index, kAmpleRows)));
   calls[4]->Cancel(absl::CancelledError("while it waits"));
   EXPECT_EQ(calls[4]->RunTile(0), TileResult::kFinished);
   calls[0]->Cancel(absl::CancelledError("while it runs alone"));
   Finish({calls[0]});
-  while (calls[1]->RunTile(0) != TileResult::kRan) std::this_thread::yield();
-  calls[1]->Cancel(absl::CancelledError("while it runs with others"));
+  ASSERT_EQ(calls[3]->RunTile(0), TileResult::kRan);
+  calls[3]->Cancel(absl::CancelledError("while it runs with others"));
+  Finish({calls[3]});
+  // A cancelled call goes before all others, so it must not have done their work.
+  EXPECT_EQ(device_.joint_passes, 0);
   Finish(calls);
-  for (const int index : {0, 1, 4}) EXPECT_TRUE(absl::IsCancelled(calls[index]->status()));
-  for (const int index : {2, 3}) ExpectAsAlone(*calls[index], JobFor(index));
+  EXPECT_EQ(device_.joined_members, 2);
+  for (const int index : {0, 3, 4}) EXPECT_TRUE(absl::IsCancelled(calls[index]->status()));
+  for (const int index : {1, 2}) ExpectAsAlone(*calls[index], JobFor(index, kAmpleRows));
 }
 
 // Workers park tasks here, so a lost wake-up or alarm would hang it.
@@ -134,7 +147,7 @@ TEST_F(BatcherTest, CallersThatComeAndGoOnRealWorkersAllGetTheirAnswers) {
   for (int index = 0; index < 4; ++index) {
     wanted.push_back(RunToEnd(*cpu_, jobs.emplace_back(JobFor(index, 1 + index)))->at(0));
   }
-  Dispatcher::DeviceQueue queue(device_, /*max_queue=*/100);
+  Dispatcher::DeviceQueue queue(device_, {});
   const auto call_repeatedly = [&](uint64_t caller) {
     std::mt19937 random(caller);
     for (uint64_t round = 0; round < 20 + 5 * caller; ++round) {

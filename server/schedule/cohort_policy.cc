@@ -8,7 +8,7 @@ namespace halfpipe {
 
 CohortPolicy::Key CohortPolicy::KeyOf(const Call& call) {
   constexpr int64_t kFewRows = 4;
-  return {call.weight, call.rows <= kFewRows};
+  return {call.weight, call.elements, call.rows <= kFewRows};
 }
 
 CohortPolicy::Decision CohortPolicy::Arrive(const Call& call, double now) {
@@ -19,7 +19,7 @@ CohortPolicy::Decision CohortPolicy::Arrive(const Call& call, double now) {
     });
   }
   Line& line = lines_[KeyOf(call)];
-  line.waiting.push_back(call);
+  line.waiting.push_back({call, now + PatienceFor(call.seconds)});
   return Decide(line, now);
 }
 
@@ -40,6 +40,16 @@ CohortPolicy::Decision CohortPolicy::Leave(const Call& call, CohortId cohort, do
   return Decide(line, now);
 }
 
+double CohortPolicy::StartTime(const Line& line) {
+  double time = kNever;
+  for (const Waiting& call : line.waiting) {
+    time = std::min(time, call.latest_start);
+    if (line.running.empty())
+      time = std::min(time, line.end + std::min(kWait * line.seconds, call.seconds));
+  }
+  return time;
+}
+
 CohortPolicy::CohortId CohortPolicy::Place(Line& line, double now) {
   // With this many rows a product is bound by arithmetic, so more are not worth a wait or a detour.
   constexpr int64_t kAmpleRows = 48;
@@ -48,21 +58,22 @@ CohortPolicy::CohortId CohortPolicy::Place(Line& line, double now) {
   for (const Call& call : line.waiting) rows += call.rows;
 
   CohortId id = 0;
-  if (calls < kMostCalls && rows < kMostRows) {
+  if (calls < kMostCalls && rows < kMostRows && now < StartTime(line)) {
     if (!line.running.empty()) {
       const auto& [newest, running] = *line.running.rbegin();
       const bool has_room =
           running.joined + calls <= kMostCalls && running.rows < kAmpleRows && rows < kAmpleRows;
       if (!has_room || now >= running.open_until) return 0;
       id = newest;
-    } else if (calls < line.expected && rows < kAmpleRows &&
-               now < line.end + kWait * line.seconds) {
+    } else if (calls < line.expected && rows < kAmpleRows) {
       return 0;
     }
   }
   if (id == 0) {
     id = ++last_cohort_;
-    const double seconds = now < line.end + line.seconds ? line.seconds : line.waiting[0].seconds;
+    const double estimate = line.waiting.front().seconds;
+    const double seconds =
+        now < line.end + line.seconds ? std::min(line.seconds, PatienceFor(estimate)) : estimate;
     line.running[id] = {.start = now, .open_until = now + kLateEntry * seconds};
   }
   Running& running = line.running.at(id);
@@ -82,11 +93,10 @@ CohortPolicy::Decision CohortPolicy::Decide(Line& line, double now) {
   }
   if (decision.cohort != 0) {
     line.waiting.clear();
-  } else if (!line.running.empty()) {
-    decision.ahead = line.running.begin()->first;
-  } else {
-    decision.poll_time = line.end + kWait * line.seconds;
+    return decision;
   }
+  if (!line.running.empty()) decision.ahead = line.running.begin()->first;
+  decision.poll_time = StartTime(line);
   return decision;
 }
 

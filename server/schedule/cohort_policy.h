@@ -3,15 +3,16 @@
 //
 // Calls that read the same weights form a line. A call that finds its line idle starts at once.
 // A newcomer joins a cohort that has only just begun, and catches up. Later ones wait, and start
-// together when it ends or when they fill one.
+// together when it ends, when they fill one, or when one of them runs out of patience.
 //
 // The callers of a cohort, such as conversations, often come straight back. So the next cohort
 // waits for them for up to a tenth of the last one's time.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <map>
-#include <utility>
+#include <tuple>
 #include <vector>
 
 #include "server/schedule/policy.h"
@@ -31,18 +32,25 @@ class CohortPolicy {
   // For how long it takes in newcomers, as a part of the time that it is expected to take.
   static constexpr double kLateEntry = 0.25;
 
+  // The longest that a call waits in line, from its estimated time alone. After that it starts
+  // beside the cohorts ahead of it, and so gets its fair share of the workers however slow those
+  // are.
+  static double PatienceFor(double seconds) { return std::max(5 * seconds, 5e-3); }
+
   struct Call {
     CallId id = 0;
     const void* weight = nullptr;
     int64_t rows = 1;
     double seconds = 0;  // its estimated time alone
+    // Of all the weights that it reads. This tells programs apart, and does not vary with sizes.
+    double elements = 0;
   };
   // What follows from an event, in the line of the call that it was about.
   struct Decision {
     // These calls join this cohort, which may be new.
     std::vector<CallId> joining;
     CohortId cohort = 0;
-    // These calls go on waiting: for the cohort `ahead` to end, or if that is 0, for Poll() at
+    // These calls go on waiting: for the cohort `ahead` to end, if that is not 0, or for Poll() at
     // `poll_time`.
     std::vector<CallId> waiting;
     CohortId ahead = 0;
@@ -57,6 +65,9 @@ class CohortPolicy {
   size_t line_count() const { return lines_.size(); }
 
  private:
+  struct Waiting : Call {
+    double latest_start = 0;
+  };
   struct Running {
     double start = 0;
     int members = 0;  // that have not left
@@ -65,7 +76,7 @@ class CohortPolicy {
     double open_until = 0;  // for newcomers
   };
   struct Line {
-    std::vector<Call> waiting;
+    std::vector<Waiting> waiting;
     std::map<CohortId, Running> running;
     // Of the last cohort that ended: its callers and those that waited for it, and its times.
     int expected = 0;
@@ -73,10 +84,12 @@ class CohortPolicy {
     double seconds = 0;
   };
   // Calls of a few rows, such as tokens, have a line of their own, so that no prompt delays them.
-  using Key = std::pair<const void*, bool>;
+  using Key = std::tuple<const void*, double, bool>;
 
   static Key KeyOf(const Call& call);
   Decision Decide(Line& line, double now);
+  // When the waiting calls start, unless an event comes first.
+  static double StartTime(const Line& line);
   // The cohort that the waiting calls join now, or 0.
   CohortId Place(Line& line, double now);
 

@@ -25,6 +25,7 @@ class CohortSimulation {
     int64_t rows = 1;
     const void* weight = nullptr;
     double patience = kNever;  // it cancels each call after this long
+    double delay = 0;          // what it adds to its cohort's time, beyond its estimate
   };
   struct Call {
     CohortPolicy::Call known;
@@ -80,8 +81,7 @@ class CohortSimulation {
 
   void Apply(const CohortPolicy::Decision& decision) {
     for (const CohortPolicy::CallId id : decision.waiting) {
-      EXPECT_NE(decision.ahead != 0, decision.poll_time != kNever);
-      if (decision.poll_time == kNever) continue;
+      EXPECT_LE(decision.poll_time, calls.at(id).arrival + CohortPolicy::PatienceFor(1));
       events_.emplace(decision.poll_time, [this, &call = calls.at(id)] {
         if (call.cohort == 0 && call.end == kNever) Apply(policy.Poll(call.known, now_));
       });
@@ -95,7 +95,7 @@ class CohortSimulation {
       EXPECT_TRUE(call.cohort == 0 && call.end == kNever);
       call.cohort = decision.cohort;
       call.start = now_;
-      cohort.end += kSecondsPerRow * static_cast<double>(call.known.rows);
+      cohort.end += kSecondsPerRow * static_cast<double>(call.known.rows) + call.caller.delay;
       cohort.members.push_back(id);
     }
     events_.emplace(cohort.end, [this, &cohort] {
@@ -151,6 +151,18 @@ TEST(CohortPolicyTest, ACallerThatStaysAwayCostsATenthOfACohortOnce) {
   EXPECT_NEAR(waits[0] + 0.01, 0.1 * (1 + 2 * CohortSimulation::kSecondsPerRow), 1e-9);
 }
 
+TEST(CohortPolicyTest, ASlowCohortDelaysOthersByNoMoreThanTheirOwnTimeAllows) {
+  CohortSimulation simulation;
+  simulation.Add({.delay = 100});
+  simulation.Add({.start = 30});
+  simulation.Add({.start = 31});
+  simulation.Add({.start = 101.5});
+  simulation.Run();
+  EXPECT_EQ(simulation.calls.at(2).start, 30 + CohortPolicy::PatienceFor(1));
+  EXPECT_EQ(simulation.calls.at(3).cohort, simulation.calls.at(2).cohort);
+  EXPECT_LE(simulation.calls.at(4).start, 101.5 + 1);
+}
+
 TEST(CohortPolicyTest, NeitherAPromptNorAnotherModelDelaysAToken) {
   const int other_model = 0;
   CohortSimulation simulation;
@@ -194,7 +206,7 @@ TEST(CohortPolicyTest, CallsThatJoinAndLeaveAtRandomAllEndInBoundedCohorts) {
       longest = std::max(longest, cohort.end - cohort.start);
     }
     for (const auto& [id, call] : simulation.calls) {
-      EXPECT_LE(std::min(call.start, call.end) - call.arrival, (1 + CohortPolicy::kWait) * longest);
+      EXPECT_LE(std::min(call.start, call.end), call.arrival + CohortPolicy::PatienceFor(1));
     }
     // A new line clears out those that have gone quiet.
     simulation.policy.Arrive({}, simulation.now() + longest);

@@ -9,16 +9,16 @@
 
 namespace halfpipe {
 
-Dispatcher::DeviceQueue::DeviceQueue(Device& device, int max_queue)
+Dispatcher::DeviceQueue::DeviceQueue(Device& device, const Options& options)
     : device(device),
       batcher(device),
       pool(absl::StrCat("hp-", device.description().name), device.description().parallelism,
-           max_queue) {}
+           options.max_queue, options.spinning) {}
 
 Dispatcher::Dispatcher(std::span<const std::unique_ptr<Device>> devices, const Options& options)
     : options_(options) {
   for (const std::unique_ptr<Device>& device : devices) {
-    device_queues_.emplace_back(*device, options.max_queue);
+    device_queues_.emplace_back(*device, options);
   }
 }
 

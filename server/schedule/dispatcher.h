@@ -21,9 +21,10 @@ class Dispatcher {
     // Jobs that name no device run on a GPU, however small they are.
     bool gpu_only = false;
     int max_queue = 2048;
+    Spinning spinning = Spinning::kFreely;
   };
   struct DeviceQueue {
-    DeviceQueue(Device& device, int max_queue);
+    DeviceQueue(Device& device, const Options& options);
 
     Device& device;
     Batcher batcher;

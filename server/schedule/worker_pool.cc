@@ -12,13 +12,12 @@
 namespace halfpipe {
 namespace {
 
-// How long a worker spins before it gives up, while waiting for other workers' tiles and for a new
-// task. Waking a thread takes tens of microseconds, which a model would pay at each of its steps.
+// The longest spins: while waiting for other workers' tiles, and for a new task.
 constexpr double kSpinForTiles = 500e-6;
-constexpr double kSpinForTasks = 50e-6;
-// It waits this long for tiles even if another task has work. That is often just another member of
-// the same cohort, and switching costs about as much.
-constexpr double kSpinBeforeSwitching = 30e-6;
+constexpr double kSpinForTasks = 1e-3;
+// A worker waits this long for tiles in any case, even if another task has work. That is often just
+// another member of the same cohort, and switching costs about as much.
+constexpr double kBriefSpin = 30e-6;
 
 // Returns whether `done` came true. Yields the core regularly, as gRPC's threads may need it.
 template <typename Condition>
@@ -46,8 +45,8 @@ double Now() {
   return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
-WorkerPool::WorkerPool(const std::string& name, int workers, int max_queue)
-    : policy_(workers, max_queue) {
+WorkerPool::WorkerPool(const std::string& name, int workers, int max_queue, Spinning spinning)
+    : spinning_(spinning), policy_(workers, max_queue) {
   constexpr size_t kMostNameBytes = 15;
   for (int worker = 0; worker < workers; ++worker) {
     threads_.emplace_back([this, worker] { Work(worker); });
@@ -161,28 +160,32 @@ void WorkerPool::RecruitAndUnlock(bool is_new) {
 
 void WorkerPool::Work(int worker) {
   const MutexLock lock(mutex_);
-  bool just_worked = false;
+  std::optional<double> busy_since;
   while (!is_drained()) {
     const double now = Now();
     RingAlarms(now);
     const std::optional<Policy::Turn> turn = policy_.BeginTurn(now);
     if (turn) {
+      busy_since = busy_since.value_or(now);
       TakeTurn(*turn, now, worker);
-    } else {
-      WaitForWork(/*spin=*/just_worked && !has_spinner_);
+      continue;
     }
-    just_worked = turn.has_value();
+    // A caller often comes straight back. Waiting for it costs at most a tenth of the work done.
+    const bool spins = spinning_ == Spinning::kFreely && busy_since && !has_spinner_;
+    WaitForWork(spins ? std::clamp((now - *busy_since) / 10, kBriefSpin, kSpinForTasks) : 0);
+    busy_since.reset();
   }
   wake_.NotifyAll();
 }
 
-void WorkerPool::WaitForWork(bool spin) {
+void WorkerPool::WaitForWork(double spin_seconds) {
   has_work_.store(false, std::memory_order_relaxed);
-  if (spin) {
+  if (spin_seconds > 0) {
+    if (!alarms_.empty()) spin_seconds = std::min(spin_seconds, alarms_.begin()->first - Now());
     has_spinner_ = true;
     {
       const MutexUnlock unlock(mutex_);
-      SpinUntil([&] { return has_work_.load(std::memory_order_relaxed); }, kSpinForTasks);
+      SpinUntil([&] { return has_work_.load(std::memory_order_relaxed); }, spin_seconds);
     }
     has_spinner_ = false;
     return;
@@ -241,8 +244,10 @@ WorkerPool::TurnEnd WorkerPool::RunTiles(Task& task, double start, int worker) {
       case TileResult::kWaitingForCaller:
         return {Policy::Outcome::kParked, wakes};
       case TileResult::kWaitingForTiles:
-        if (SpinUntil([&] { return task.worth_a_turn(); }, kSpinBeforeSwitching)) break;
-        SpinUntil([&] { return task.worth_a_turn() || wanted_elsewhere(); }, kSpinForTiles);
+        if (SpinUntil([&] { return task.worth_a_turn(); }, kBriefSpin)) break;
+        if (spinning_ == Spinning::kFreely) {
+          SpinUntil([&] { return task.worth_a_turn() || wanted_elsewhere(); }, kSpinForTiles);
+        }
         if (!task.worth_a_turn()) return {Policy::Outcome::kParked, wakes};
         break;
       case TileResult::kRan:

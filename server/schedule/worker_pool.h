@@ -45,11 +45,16 @@ class Task {
   std::atomic<bool> finished_ = false;
 };
 
+// How workers wait. Waking a thread takes tens of microseconds, which a model would pay at each of
+// its steps and calls. But spinning uses up a CPU quota, and takes a core that may be shared.
+enum class Spinning : uint8_t { kFreely, kBriefly };
+
 // A worker takes the pool's lock between turns, not for each of a turn's many tiles. Thread-safe.
 class WorkerPool {
  public:
   // `name` shows in thread listings.
-  WorkerPool(const std::string& name, int workers, int max_queue);
+  WorkerPool(const std::string& name, int workers, int max_queue,
+             Spinning spinning = Spinning::kBriefly);
   // Waits for every task to finish.
   ~WorkerPool();
 
@@ -84,7 +89,7 @@ class WorkerPool {
   void Unpark(Task& task) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void RingAlarms(double now) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // These two release the lock while they wait or work.
-  void WaitForWork(bool spin) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void WaitForWork(double spin_seconds) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void TakeTurn(const Policy::Turn& turn, double start, int worker)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   TurnEnd RunTiles(Task& task, double start, int worker) ABSL_LOCKS_EXCLUDED(mutex_);
@@ -92,6 +97,7 @@ class WorkerPool {
   // busy one to end its turn early.
   void RecruitAndUnlock(bool is_new) ABSL_UNLOCK_FUNCTION(mutex_);
 
+  const Spinning spinning_;
   mutable Mutex mutex_{Mutex::Waiting::kSpinFirst};
   CondVar wake_;
   Policy policy_ ABSL_GUARDED_BY(mutex_);

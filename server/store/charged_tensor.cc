@@ -4,6 +4,7 @@
 #include <optional>
 #include <set>
 #include <utility>
+#include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "kernels/base/arithmetic.h"
@@ -111,15 +112,16 @@ bool ChargedTensor::is_shared() const {
          (charge != nullptr && charge->rows() != nullptr && charge->rows()->has_several_versions());
 }
 
-absl::StatusOr<Append> Append::Begin(const ChargedTensor& base, Tensor tail, TensorType type,
-                                     Reservation paid, MemoryBudget& budget) {
+absl::StatusOr<Append> Append::Begin(const ChargedTensor& base, const TensorHandle& tail,
+                                     TensorType type, Reservation paid, MemoryBudget& budget) {
   Append append;
   append.type_ = std::move(type);
-  append.tail_ = std::move(tail);
+  HP_ASSIGN_OR_RETURN(append.tail_, tail.storage()->OnHost());
+  append.tail_bytes_ = tail.type().bytes();
   append.base_ = base;
   const int64_t bytes = append.type_.bytes();
   const int64_t prefix_bytes = append.prefix_bytes();
-  HP_DCHECK(append.tail_.bytes() > 0 && prefix_bytes <= base.handle.type().bytes());
+  HP_DCHECK(append.tail_bytes_ > 0 && prefix_bytes <= base.handle.type().bytes());
 
   const std::shared_ptr<SharedRows>& rows = base.charge->rows();
   if (rows != nullptr && rows->TryAddLonger(prefix_bytes, bytes)) {
@@ -148,9 +150,17 @@ int64_t Append::CopySome(int64_t most_bytes) {
       begin + RoundUp(std::clamp<int64_t>(most_bytes, 0, bytes_left()), SizeOf(type_.dtype));
   const int64_t middle = std::clamp(prefix_bytes(), begin, end);
   if (begin < middle) source_.Read(begin, middle - begin, target_.data.get() + begin);
-  if (middle < end) target_.Write(middle, end - middle, tail_.data() + (middle - prefix_bytes()));
+  if (middle < end) CopyTail(middle, end);
   done_bytes_ = end;
   return end - begin;
+}
+
+void Append::CopyTail(int64_t begin, int64_t end) {
+  const int64_t offset = begin - prefix_bytes();
+  if (tail_.is_row_major()) return target_.Write(begin, end - begin, tail_.data.get() + offset);
+  std::vector<std::byte> in_order(end - begin);
+  tail_.Read(offset, end - begin, in_order.data());
+  target_.Write(begin, end - begin, in_order.data());
 }
 
 ChargedTensor Append::Finish() && {

@@ -68,8 +68,8 @@ class Append {
   // The result has `type`: leading elements of `base`, and then all of `tail`. `paid` is a
   // reservation of the tail's bytes. If the old rows must be copied too, because another version
   // has claimed the place after them or their memory cannot grow, that is reserved from `budget`.
-  static absl::StatusOr<Append> Begin(const ChargedTensor& base, Tensor tail, TensorType type,
-                                      Reservation paid, MemoryBudget& budget);
+  static absl::StatusOr<Append> Begin(const ChargedTensor& base, const TensorHandle& tail,
+                                      TensorType type, Reservation paid, MemoryBudget& budget);
 
   int64_t bytes_left() const { return type_.bytes() - done_bytes_; }
   // Copies `most_bytes` of what is left, rounded up to whole elements, and returns how many bytes
@@ -80,7 +80,9 @@ class Append {
 
  private:
   Append() = default;
-  int64_t prefix_bytes() const { return type_.bytes() - tail_.bytes(); }
+  int64_t prefix_bytes() const { return type_.bytes() - tail_bytes_; }
+  // `begin` and `end` count bytes of the result.
+  void CopyTail(int64_t begin, int64_t end);
 
   TensorType type_;
   ChargedTensor base_;
@@ -89,7 +91,8 @@ class Append {
   Reservation target_charge_;  // of `target_`, if that is new memory
   HostBytes source_;
   HostBytes target_;  // `source_`, or new row-major memory
-  Tensor tail_;
+  HostBytes tail_;
+  int64_t tail_bytes_ = 0;
   int64_t done_bytes_ = 0;
 };
 

@@ -50,8 +50,9 @@ class ChargedTensorTest : public testing::Test {
 
   absl::StatusOr<Append> Begin(const ChargedTensor& base, const std::string& text) {
     HP_ASSIGN_OR_RETURN(Reservation paid, budget_.Reserve(std::ssize(text) * kRowBytes, ""));
-    return Append::Begin(base, Spell(text), Rows(base.handle.type().shape[0] + std::ssize(text)),
-                         std::move(paid), budget_);
+    return Append::Begin(base, TensorHandle(Spell(text)),
+                         Rows(base.handle.type().shape[0] + std::ssize(text)), std::move(paid),
+                         budget_);
   }
 
   ChargedTensor Extend(const ChargedTensor& base, const std::string& text) {

@@ -65,6 +65,15 @@ TEST(HugePagesTest, TensorsInOneBlockKeepTheirElementsAndAnOwnerEach) {
   }
 }
 
+TEST(HostLimitsTest, ThreadsMaySpinOnlyWithCoresAndQuotaToSpare) {
+  const int cores = DefaultThreads({});
+  EXPECT_TRUE(HasCpuToSpare({}, cores));
+  EXPECT_TRUE(HasCpuToSpare({.cpus = cores}, cores));
+  EXPECT_FALSE(HasCpuToSpare({}, cores + 1));
+  EXPECT_FALSE(HasCpuToSpare({.cpus = 0.5}, 1));
+  EXPECT_FALSE(HasCpuToSpare({.cpus = cores - 0.5}, cores));
+}
+
 TEST(MemoryBudgetTest, RefusesWithTheAmountTheLimitAndTheFlag) {
   MemoryBudget budget(8 * kMiB);
   Reservation held = *budget.Reserve(6 * kMiB, "");

@@ -1,6 +1,6 @@
 // The general strategy, in the manner of BLIS. A block of `a` is packed into L2, and is multiplied
 // by one packed panel of `b` at a time, while the next panel is prefetched. Neither operand is ever
-// packed whole, so weights are stored once, as they were sent, and 16-bit ones are read from memory
+// packed whole, so weights are stored once, and 16-bit ones are read from memory
 // as 16 bits.
 #include <algorithm>
 #include <utility>
