@@ -1,6 +1,6 @@
 halfpipe_library(store
-  SOURCES memory/byte_size.cc memory/host_limits.cc memory/memory_budget.cc store/charged_tensor.cc
-          store/eviction_order.cc store/huge_pages.cc store/index_holes.cc store/load.cc store/names.cc
+  SOURCES memory/byte_size.cc memory/host_limits.cc memory/huge_pages.cc memory/memory_budget.cc
+          store/charged_tensor.cc store/eviction_order.cc store/index_holes.cc store/load.cc store/names.cc
           store/live_types.cc store/programs.cc store/resident_tensor.cc store/slab.cc store/snapshot.cc
           store/tensor_store.cc store/write_queue.cc
   PUBLIC halfpipe_runtime halfpipe_plan halfpipe_content_name absl::hash absl::time

@@ -8,7 +8,7 @@
 #include "absl/strings/str_split.h"
 #include "halfpipe/tensor_file.h"
 #include "kernels/base/status_macros.h"
-#include "server/store/huge_pages.h"
+#include "server/memory/huge_pages.h"
 #include "server/store/names.h"
 
 namespace halfpipe {

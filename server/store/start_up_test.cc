@@ -15,7 +15,7 @@
 #include "kernels/tensor/memory.h"
 #include "server/memory/byte_size.h"
 #include "server/memory/host_limits.h"
-#include "server/store/huge_pages.h"
+#include "server/memory/huge_pages.h"
 #include "server/store/load.h"
 #include "server/store/programs.h"
 

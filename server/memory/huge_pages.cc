@@ -1,4 +1,4 @@
-#include "server/store/huge_pages.h"
+#include "server/memory/huge_pages.h"
 
 #include <sys/mman.h>
 #include <unistd.h>
@@ -8,17 +8,18 @@
 
 #include "kernels/base/arithmetic.h"
 #include "kernels/tensor/memory.h"
-#include "server/store/charged_tensor.h"
+#include "server/memory/byte_size.h"
 
 namespace halfpipe {
 
 void GatherOnHugePages(std::span<FileTensor> tensors) {
   constexpr int64_t kHugePageBytes = 2 * kMiB;
+  constexpr int64_t kLeastBytes = 32 * kKiB;  // the store packs smaller ones in its slabs
   const int64_t page_bytes = sysconf(_SC_PAGESIZE);
   // 0 for a tensor that stays where it is.
   const auto room_for = [&](const FileTensor& file_tensor) {
     const int64_t bytes = file_tensor.tensor.bytes();
-    return bytes > kMostPackedBytes && bytes < kHugePageBytes ? RoundUp(bytes, page_bytes) : 0;
+    return bytes > kLeastBytes && bytes < kHugePageBytes ? RoundUp(bytes, page_bytes) : 0;
   };
   int64_t total = 0;
   for (const FileTensor& each : tensors) total += room_for(each);
