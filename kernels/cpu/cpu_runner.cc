@@ -191,7 +191,8 @@ class CpuRunner final : public Runner {
     const bool others_are_busy =
         banding.slots == threads_ && stage_rows_ - band.end >= threads_ * banding.rows;
     const bool is_one_workers = others_are_busy || IsBrief(band, pass);
-    const int workers = std::min(threads_, static_cast<int>(DivideUp(2 * threads_, band.jobs)));
+    const int workers =
+        std::min(threads_, static_cast<int>(DivideUp(int64_t{2} * threads_, band.jobs)));
     return {band.begin * pass.step_rows, band.end * pass.step_rows, is_one_workers ? 1 : workers};
   }
 

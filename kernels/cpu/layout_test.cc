@@ -64,8 +64,7 @@ TEST_P(Layouts, EveryNumberOfRowsMultipliesInterleavedGroups) {
     const InterleavedMemory memory{bytes.data.get(), bytes.interleaving};
     tile.first.b = {memory.data, dtype, 1, depth, &memory};
     if (rows <= simd::BestGroupKernels(dtype).most_rows) {
-      EXPECT_EQ(StrategyForLayouts(tile, Panels(Orientation::kAsGiven), "").name(),
-                "streaming interleaved groups");
+      EXPECT_EQ(StrategyForLayouts(tile, "").name(), "streaming interleaved groups");
     }
   }
 }

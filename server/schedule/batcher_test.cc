@@ -144,6 +144,7 @@ TEST_F(BatcherTest, CallersThatComeAndGoOnRealWorkersAllGetTheirAnswers) {
   constexpr int kCallers = 6;
   std::vector<Job> jobs;
   std::vector<Tensor> wanted;
+  wanted.reserve(4);
   for (int index = 0; index < 4; ++index) {
     wanted.push_back(RunToEnd(*cpu_, jobs.emplace_back(JobFor(index, 1 + index)))->at(0));
   }

@@ -183,7 +183,7 @@ class JointProduct final : public JointPass {
                 area.rows,
                 area.columns,
                 whole_.depth}};
-    return StrategyForLayouts(tile, strategy_, /*forced=*/"").Multiply(tile, {});
+    return StrategyForLayouts(tile, /*forced=*/"").Multiply(tile, {});
   }
 
   static inline std::atomic<uint64_t> last_id = 0;

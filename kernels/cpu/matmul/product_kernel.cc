@@ -186,9 +186,10 @@ class ProductKernel final : public Kernel {
   // part that it cannot run goes to the general one, which takes one product at a time, so this may
   // shorten the batch.
   const Strategy& StrategyFor(Batch& batch) const {
-    if (batch.first.a.interleaved != nullptr || batch.first.b.interleaved != nullptr) {
-      const Strategy& strategy = StrategyForLayouts(batch, strategy_, tuning_.strategy);
-      if (strategy.CanRun(batch)) return strategy;
+    // The strategies for batches pack their operands, from any layout.
+    if (batch.count == 1 &&
+        (batch.first.a.interleaved != nullptr || batch.first.b.interleaved != nullptr)) {
+      return StrategyForLayouts(batch, tuning_.strategy);
     }
     if ((!left_.has_seams() && !right_.has_seams()) || strategy_.CanRun(batch)) return strategy_;
     batch.count = 1;

@@ -43,10 +43,8 @@ const Strategy& ChooseStrategy(const Batch& shape, int64_t most_rows, const std:
   HP_UNREACHABLE();
 }
 
-const Strategy& StrategyForLayouts(Batch& tile, const Strategy& planned,
-                                   const std::string& forced) {
-  // The strategies for batches pack their operands, from any layout.
-  if (tile.count > 1) return planned;
+const Strategy& StrategyForLayouts(Batch& tile, const std::string& forced) {
+  HP_DCHECK(tile.count == 1);
   for (simd::Matrix* matrix : {&tile.first.a, &tile.first.b}) {
     const InterleavedMemory* memory = matrix->interleaved;
     if (memory != nullptr && matrix->row_stride >= 0 && matrix->column_stride >= 0 &&

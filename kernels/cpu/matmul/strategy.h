@@ -66,9 +66,9 @@ std::span<const Strategy* const> AllStrategies();
 // into.
 const Strategy& ChooseStrategy(const Batch& shape, int64_t most_rows, const std::string& forced);
 
-// The strategy for one tile, for which lowering chose `planned` without knowing the operands'
-// layouts. It drops the interleaving from an operand whose part of the tile is all row-major.
-const Strategy& StrategyForLayouts(Batch& tile, const Strategy& planned, const std::string& forced);
+// Chooses again for one product of a tile, since lowering did not know the operands' layouts. It
+// drops the interleaving from an operand whose part of the tile is all row-major.
+const Strategy& StrategyForLayouts(Batch& tile, const std::string& forced);
 
 // The strategies are in dots.cc, small_batch.cc, streaming_groups.cc, streaming.cc and panels.cc.
 // The last five can also compute the transposed product and transpose the result back, which fills
