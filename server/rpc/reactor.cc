@@ -26,7 +26,7 @@ namespace {
 // Messages up to this size are handled on gRPC's thread. It covers a full chunk, which is copied
 // into place faster than another thread could be woken.
 constexpr int64_t kMostBytesInCallback = kMiB + 4 * kKiB;
-constexpr int64_t kMostRequestBytesInCallback = 64 * kKiB;
+constexpr int64_t kMostRequestBytesInCallback = 256 * kKiB;
 // The largest request that a status or health method accepts.
 constexpr int64_t kMostQuestionBytes = 4 * kKiB;
 // The memory that gRPC and the server hold for an idle call.
