@@ -18,8 +18,9 @@ halfpipe_test(store
           store/tensor_store_test.cc store/write_queue_test.cc
   DEPS halfpipe_store)
 halfpipe_test(engine
-  SOURCES engine/call_test.cc engine/layout_test.cc engine/plan_ahead_test.cc engine/resident_bindings_test.cc
-          engine/state_test.cc schedule/batcher_test.cc schedule/cohort_policy_test.cc
+  SOURCES engine/append_test.cc engine/call_test.cc engine/layout_test.cc engine/plan_ahead_test.cc
+          engine/racing_writers_test.cc engine/resident_bindings_test.cc
+          schedule/batcher_test.cc schedule/cohort_policy_test.cc
           schedule/compile_queue_test.cc schedule/policy_test.cc schedule/worker_pool_test.cc
   DEPS halfpipe_engine halfpipe_cpu halfpipe_runtime_testing)
 

@@ -1,19 +1,16 @@
-// Resident tensors that grow, and calls that race to replace them.
+// Calls that race to replace a resident tensor.
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
 #include <algorithm>
 #include <array>
 #include <cstring>
-#include <future>
 #include <map>
-#include <numeric>
 #include <random>
 #include <thread>
 
 #include "absl/strings/str_cat.h"
-#include "kernels/tensor/content_name.h"
-#include "server/engine/testing/engine_test.h"
+#include "server/engine/testing/state_test.h"
 
 namespace halfpipe {
 namespace {
@@ -21,64 +18,8 @@ namespace {
 using testing::ElementsAre;
 using testing::HasSubstr;
 
-// The model of a tensor: a number for each row, which determines all of the row's bytes.
-using Ids = std::vector<int32_t>;
-constexpr int64_t kRowBytes = 4 * kKiB;
-constexpr int32_t kTorn = -1;
-
-void WriteRow(int32_t id, std::byte* row) {
-  std::memset(row, id, kRowBytes);
-  std::memcpy(row, &id, sizeof id);
-}
-
-Tensor RowsOf(const Ids& ids) {
-  Tensor tensor = *Tensor::Allocate({DType::kI32, {std::ssize(ids), kRowBytes / 4}});
-  for (size_t i = 0; i < ids.size(); ++i) WriteRow(ids[i], tensor.mutable_data() + i * kRowBytes);
-  return tensor;
-}
-
-Ids IdsOf(const Tensor& tensor) {
-  Ids ids(tensor.bytes() / kRowBytes);
-  std::vector<std::byte> want(kRowBytes);
-  for (size_t i = 0; i < ids.size(); ++i) {
-    const std::byte* const row = tensor.data() + i * kRowBytes;
-    std::memcpy(&ids[i], row, sizeof ids[i]);
-    WriteRow(ids[i], want.data());
-    if (std::memcmp(row, want.data(), kRowBytes) != 0) ids[i] = kTorn;
-  }
-  return ids;
-}
-
-Ids Counting(int32_t first, int64_t count) {
-  Ids ids(count);
-  std::iota(ids.begin(), ids.end(), first);
-  return ids;
-}
-
-Ids operator+(Ids first, const Ids& second) {
-  first.insert(first.end(), second.begin(), second.end());
-  return first;
-}
-
-Request Putting(const std::string& name, const Ids& ids) {
-  return {"rows", {{"rows", RowsOf(ids)}}, {{"result", name}}};
-}
-
-Request Appending(const std::string& from, const Ids& ids, const std::string& to) {
-  return {
-      "concat([t, rows])", {{"t", ResidentName{from}}, {"rows", RowsOf(ids)}}, {{"result", to}}};
-}
-
-Request Reading(const std::string& name) { return {"t", {{"t", ResidentName{name}}}}; }
-
-class StateTest : public EngineTest {
+class RacingWritersTest : public StateTest {
  protected:
-  Ids Read(const std::string& name) { return IdsOf(Start(Reading(name))->AwaitOutputs()->at(0)); }
-
-  const std::byte* AddressOf(const std::string& name) {
-    return engine_->store().snapshot().Lookup(name)->Read().handle.Host()->data();
-  }
-
   // Starts a request as a stream, and sends its `rows`.
   std::shared_ptr<Client> Stream(Request request) {
     const Tensor rows = std::get<Tensor>(request.inputs.at("rows"));
@@ -101,85 +42,7 @@ class StateTest : public EngineTest {
   }
 };
 
-TEST_F(StateTest, ATensorThatFillsMostOfTheBudgetGrowsAndShrinksInPlace) {
-  StartEngine();
-  const auto held = engine_->budget().Reserve(244 * kMiB, "");
-  Ids want = Counting(0, 2048);
-  ASSERT_TRUE(StatusOf(Putting("t", want)).ok());
-  const std::byte* const address = AddressOf("t");
-  for (const int64_t count : {1, 0, 100, 7}) {
-    ASSERT_EQ(StatusOf(Appending("t", Counting(5000, count), "t")), absl::OkStatus());
-    ASSERT_EQ(StatusOf({"t[:-3]", {}, {{"result", "t"}}}), absl::OkStatus());
-    want = want + Counting(5000, count);
-    want.resize(want.size() - 3);
-  }
-  EXPECT_EQ(AddressOf("t"), address);
-  EXPECT_EQ(Read("t"), want);
-  EXPECT_EQ(engine_->budget().used_bytes() - held->bytes(),
-            std::ssize(want) * kRowBytes + ResidentTensor::OverheadBytes("t", RowsOf(want).type()));
-}
-
-TEST_F(StateTest, AForkThatDoesNotFitStoresNothing) {
-  StartEngine();
-  const auto held = engine_->budget().Reserve(244 * kMiB, "");
-  ASSERT_TRUE(StatusOf(Putting("t", Counting(0, 2048))).ok());
-  const int64_t used = engine_->budget().used_bytes();
-  const absl::Status status =
-      StatusOf({"a = concat([t, rows]); b = concat([t, -rows]); return a, b",
-                {{"rows", RowsOf({7})}},
-                {{"a", "t"}, {"b", "fork"}}});
-  EXPECT_THAT(status.ToString(), HasSubstr("RESOURCE_EXHAUSTED: copying i32[2048, 1024]"));
-  EXPECT_EQ(engine_->budget().used_bytes(), used);
-  EXPECT_EQ(Read("t"), Counting(0, 2048));
-  EXPECT_TRUE(StatusOf(Appending("t", {8}, "t")).ok());
-}
-
-TEST_F(StateTest, AReplyKeepsItsRowsWhenTheTensorIsCutAndRegrown) {
-  StartEngine();
-  const Ids ids = Counting(0, 600);
-  const Request store_and_return{
-      "a = rows + 0; b = a; return a, b", {{"rows", RowsOf(ids)}}, {{"a", "t"}}};
-  for (const bool is_download : {false, true}) {
-    Tensor reply = Start(store_and_return)->AwaitOutputs()->at(0);
-    if (is_download) reply = Start(Reading("t"))->AwaitOutputs()->at(0);
-    ASSERT_TRUE(StatusOf({"t[:100]", {}, {{"result", "t"}}}).ok());
-    ASSERT_TRUE(StatusOf(Appending("t", {7, 7}, "t")).ok());
-    EXPECT_EQ(IdsOf(reply), ids);
-    EXPECT_EQ(Read("t"), Counting(0, 100) + Ids(2, 7));
-  }
-}
-
-TEST_F(StateTest, AReplyOfOtherValuesDoesNotHoldTheOldRows) {
-  StartEngine();
-  ASSERT_TRUE(StatusOf(Putting("t", Counting(0, 600))).ok());
-  const std::byte* const address = AddressOf("t");
-  const auto reply =
-      Start({"a = t[:-2]; b = max(t); return a, b", {}, {{"a", "t"}}})->AwaitOutputs();
-  ASSERT_TRUE(StatusOf(Appending("t", {7}, "t")).ok());
-  EXPECT_EQ(AddressOf("t"), address);
-}
-
-TEST_F(StateTest, AnAppendUnderAContentNameIsVerifiedWhole) {
-  StartEngine();
-  ASSERT_TRUE(StatusOf(Putting("t", {1, 2})).ok());
-  EXPECT_TRUE(absl::IsInvalidArgument(StatusOf(Appending("t", {3}, ContentName(RowsOf({3}))))));
-  EXPECT_TRUE(StatusOf(Appending("t", {3}, ContentName(RowsOf({1, 2, 3})))).ok());
-}
-
-TEST_F(StateTest, AResultThatLivedOnAGpuGrowsOnTheHostAndKeepsItsCopy) {
-  StartEngine(1);
-  Request request{
-      "rows + 0", {{"rows", RowsOf(Counting(0, 20))}}, {{"result", "t"}}, absl::Hours(1), "cuda"};
-  ASSERT_TRUE(StatusOf(request).ok());
-  request.program = "concat([t, rows + 0])";
-  ASSERT_TRUE(StatusOf(request).ok());
-  const TensorHandle grown = engine_->store().snapshot().Lookup("t")->Read().handle;
-  EXPECT_EQ(grown.storage()->ReplicaOn(gpus_[0]).current_bytes, 20 * kRowBytes);
-  gpus_[0]->lost = true;
-  EXPECT_EQ(Read("t"), Counting(0, 20) + Counting(0, 20));
-}
-
-TEST_F(StateTest, UpdatesTakeTurnsInOrderAndOneThatWaitsCanBeCancelled) {
+TEST_F(RacingWritersTest, UpdatesTakeTurnsInOrderAndOneThatWaitsCanBeCancelled) {
   StartEngine();
   ASSERT_TRUE(StatusOf(Putting("t", Counting(0, 600))).ok());
   const std::byte* const address = AddressOf("t");
@@ -200,7 +63,7 @@ TEST_F(StateTest, UpdatesTakeTurnsInOrderAndOneThatWaitsCanBeCancelled) {
   EXPECT_EQ(engine_->reruns(), 0);
 }
 
-TEST_F(StateTest, APlainStoreOvertakesAnUpdateOnlyOnce) {
+TEST_F(RacingWritersTest, APlainStoreOvertakesAnUpdateOnlyOnce) {
   StartEngine();
   ASSERT_TRUE(StatusOf(Putting("t", {1})).ok());
   const auto update = Start(Appending("t", {9}, "t"));
@@ -220,7 +83,7 @@ TEST_F(StateTest, APlainStoreOvertakesAnUpdateOnlyOnce) {
   EXPECT_EQ(engine_->reruns(), 1);
 }
 
-TEST_F(StateTest, AnUpdateThatRunsAgainReturnsItsNewOutputs) {
+TEST_F(RacingWritersTest, AnUpdateThatRunsAgainReturnsItsNewOutputs) {
   StartEngine();
   ASSERT_TRUE(StatusOf(Putting("t", {1})).ok());
   const auto update = Start({"a = t + 0; b = t[::-1]; return a, b", {}, {{"a", "t"}}});
@@ -229,7 +92,7 @@ TEST_F(StateTest, AnUpdateThatRunsAgainReturnsItsNewOutputs) {
   EXPECT_THAT(IdsOf(update->AwaitOutputs()->at(0)), ElementsAre(3, 2));
 }
 
-TEST_F(StateTest, AnUpdateOfADeletedTensorFindsItMissing) {
+TEST_F(RacingWritersTest, AnUpdateOfADeletedTensorFindsItMissing) {
   StartEngine();
   ASSERT_TRUE(StatusOf(Putting("t", {1})).ok());
   const auto update = Start(Appending("t", {2}, "t"));
@@ -240,33 +103,7 @@ TEST_F(StateTest, AnUpdateOfADeletedTensorFindsItMissing) {
   EXPECT_THAT(status.ToString(), HasSubstr("another call replaced or deleted"));
 }
 
-TEST_F(StateTest, ACompilePinsNoTensorAndSeesOneMoment) {
-  StartEngine();
-  ASSERT_TRUE(StatusOf(Putting("t", Counting(0, 2048))).ok());
-  const std::byte* const address = AddressOf("t");
-  // The compile asks whether it is wanted as it goes, and by the twentieth time it has read `t`.
-  int asked = 0;
-  const auto meddle = [&] {
-    if (++asked != 20) return absl::OkStatus();
-    HP_RETURN_IF_ERROR(StatusOf({"t[:-3]", {}, {{"result", "t"}}}));
-    return StatusOf(Appending("t", {7}, "t"));
-  };
-  // Both are compiled first, since the only thread for compiles may be the one that meddles.
-  ASSERT_TRUE(StatusOf({"t[:-3]", {}, {{"result", "t"}}}).ok());
-  ASSERT_TRUE(StatusOf(Appending("t", {1, 2, 3}, "t")).ok());
-  ASSERT_TRUE(StatusOf(Appending("t", {4}, "t")).ok());
-  std::promise<absl::StatusOr<Explanation>> explained;
-  engine_->Explain(
-      {}, {"y = t\nfor i in range(2000): y = y + i\ny"}, meddle,
-      [&](absl::StatusOr<Explanation> result) { explained.set_value(std::move(result)); });
-  const absl::StatusOr<Explanation> explanation = explained.get_future().get();
-  ASSERT_TRUE(explanation.ok()) << explanation.status();
-  ASSERT_GT(asked, 20);
-  EXPECT_EQ(explanation->plan->outputs[0].type.shape[0], 2047);
-  EXPECT_EQ(AddressOf("t"), address);
-}
-
-TEST_F(StateTest, AStreamHoldsNoTurnUntilItCommits) {
+TEST_F(RacingWritersTest, AStreamHoldsNoTurnUntilItCommits) {
   StartEngine();
   ASSERT_TRUE(StatusOf(Putting("t", Counting(0, 600))).ok());
   const std::byte* const address = AddressOf("t");
@@ -278,7 +115,7 @@ TEST_F(StateTest, AStreamHoldsNoTurnUntilItCommits) {
   EXPECT_EQ(AddressOf("t"), address);
 }
 
-TEST_F(StateTest, AStreamIsAbortedOnlyIfItsClientHasSeenWhatWouldChange) {
+TEST_F(RacingWritersTest, AStreamIsAbortedOnlyIfItsClientHasSeenWhatWouldChange) {
   StartEngine();
   const auto race = [&](const std::string& returned) {
     EXPECT_TRUE(StatusOf(Putting("t", {1})).ok());
@@ -298,7 +135,7 @@ TEST_F(StateTest, AStreamIsAbortedOnlyIfItsClientHasSeenWhatWouldChange) {
 
 // Each thread keeps an exact model of some names of its own. They all append to `log` and fork
 // from it, so their versions share rows across threads, and they all fight over `contested`.
-class StatePropertyTest : public StateTest {
+class StatePropertyTest : public RacingWritersTest {
  protected:
   struct Kept {
     Ids ids;
