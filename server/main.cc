@@ -80,8 +80,7 @@ ABSL_FLAG(
     "A folder that keeps up to 256 MiB of compiled GPU kernels across restarts. Empty: none.");
 ABSL_FLAG(std::string, gpu_off, "",
           "What GPUs must not use, with commas: specialized kernels by name or all, graphs, and "
-          "the timing "
-          "that picks each product's kernel.");
+          "the timing that picks each product's kernel.");
 ABSL_FLAG(int, threads, halfpipe::DefaultThreads(halfpipe::ReadCgroupLimits()),
           "CPU compute threads. The default follows the affinity mask and the cgroup's quota.");
 ABSL_FLAG(halfpipe::ByteSize, memory_limit,
@@ -133,8 +132,6 @@ absl::Status CheckFlags() {
   const int64_t message_bytes = GetFlag(FLAGS_max_message_size).bytes;
   absl::Status status = Require(device == "auto" || device == "cpu" || device == "cuda",
                                 "--device must be auto, cpu or cuda");
-  const absl::Status switches = cuda::TuningWithout(GetFlag(FLAGS_gpu_off)).status();
-  status.Update(Require(switches.ok(), absl::StrCat("--gpu_off: ", switches.message())));
   status.Update(Require(GetFlag(FLAGS_threads) >= 1 && GetFlag(FLAGS_threads) <= 4096,
                         "--threads must be from 1 to 4096"));
   status.Update(Require(GetFlag(FLAGS_memory_limit).bytes >= kMiB,
@@ -165,11 +162,12 @@ absl::StatusOr<std::optional<DType>> LoadDType() {
 }
 
 absl::StatusOr<std::vector<std::unique_ptr<Device>>> OpenDevices() {
+  const absl::StatusOr<cuda::Tuning> tuning = cuda::TuningWithout(GetFlag(FLAGS_gpu_off));
+  HP_RETURN_IF_ERROR(Require(tuning.ok(), absl::StrCat("--gpu_off: ", tuning.status().message())));
   std::vector<std::unique_ptr<Device>> devices;
   devices.push_back(MakeCpuDevice(GetFlag(FLAGS_threads)));
   if (GetFlag(FLAGS_device) != "cpu") {
-    CudaDevices found = FindCudaDevices(*devices.front(), GetFlag(FLAGS_kernel_cache),
-                                        *cuda::TuningWithout(GetFlag(FLAGS_gpu_off)));
+    CudaDevices found = FindCudaDevices(*devices.front(), GetFlag(FLAGS_kernel_cache), *tuning);
     for (const std::string& warning : found.warnings) Log(LogLevel::kWarning, warning);
     const std::string why = absl::StrJoin(found.problems, "; ");
     if (!found.devices.empty()) {
