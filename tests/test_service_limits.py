@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 
 import grpc
 import numpy as np
@@ -109,6 +110,18 @@ def test_an_unread_log_stops_neither_calls_nor_the_exit():
         assert pb_grpc.ComputeServiceStub(channel).Run(request("x", {"x": ONE})).outputs
         process.terminate()
         assert process.wait(TIMEOUT) == 0
+
+
+def test_a_stream_of_failures_is_logged_whole_but_in_batches(start_server):
+    server, calls, start = start_server("--device=cpu"), 500, time.monotonic()
+    for _ in range(calls):
+        with refused("INVALID_ARGUMENT"):
+            server.channel.unary_unary(RUN)(b"\xff", timeout=TIMEOUT)
+    eventually(lambda: server.log().count("status=INVALID_ARGUMENT") == calls)
+    threads = (psutil.Process(each.id) for each in psutil.Process(server.process.pid).threads())
+    writer = next(thread for thread in threads if thread.name() == "hp-log")
+    # After the first 50 lines it writes a batch every 20 ms, with up to two waits for each.
+    assert writer.num_ctx_switches().voluntary < 150 + 100 * (time.monotonic() - start)
 
 
 UPLOAD_FOREVER = """

@@ -1,5 +1,6 @@
 #include "server/telemetry/log.h"
 
+#include <pthread.h>
 #include <spdlog/async.h>
 #include <spdlog/sinks/stdout_sinks.h>
 #include <spdlog/spdlog.h>
@@ -9,6 +10,7 @@
 #include <atomic>
 #include <chrono>
 #include <thread>
+#include <utility>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
@@ -26,6 +28,30 @@ constexpr std::array kLevels = {spdlog::level::debug, spdlog::level::info, spdlo
 std::atomic<bool> stopped = false;
 
 spdlog::level::level_enum ToSpdlog(LogLevel level) { return kLevels[static_cast<size_t>(level)]; }
+
+// An overloaded server logs each call that it refuses. Waking the log's thread for every line would
+// preempt a worker each time, so a steady stream of lines is written in batches.
+class BatchingSink final : public spdlog::sinks::stderr_sink_mt {
+ public:
+  void log(const spdlog::details::log_msg& line) override {
+    spdlog::sinks::stderr_sink_mt::log(line);
+    const Duration gap = line.time - std::exchange(last_time_, line.time);
+    excess_ = std::clamp(excess_ + kPause - gap, Duration::zero(), 2 * kBurst);
+    if (excess_ > kBurst && spdlog::thread_pool()->queue_size() == 0) {
+      std::this_thread::sleep_for(kPause);
+    }
+  }
+
+ private:
+  using Duration = spdlog::log_clock::duration;
+
+  static constexpr Duration kPause = std::chrono::milliseconds(20);
+  static constexpr Duration kBurst = 50 * kPause;
+
+  // A leaky bucket that each line fills by one pause, so that a short burst is not delayed.
+  Duration excess_{};
+  spdlog::log_clock::time_point last_time_;
+};
 
 }  // namespace
 
@@ -45,8 +71,9 @@ std::string AbslUnparseFlag(LogLevel level) {
 
 void StartLog(LogLevel least) {
   constexpr size_t kMostWaitingLines = 2048;
-  spdlog::init_thread_pool(kMostWaitingLines, /*thread_count=*/1);
-  spdlog::set_default_logger(spdlog::create_async_nb<spdlog::sinks::stderr_sink_mt>("halfpipe"));
+  spdlog::init_thread_pool(kMostWaitingLines, /*thread_count=*/1,
+                           [] { pthread_setname_np(pthread_self(), "hp-log"); });
+  spdlog::set_default_logger(spdlog::create_async_nb<BatchingSink>("halfpipe"));
   spdlog::set_pattern("%Y-%m-%dT%H:%M:%S.%eZ %l %v", spdlog::pattern_time_type::utc);
   spdlog::set_level(ToSpdlog(least));
 }
