@@ -15,20 +15,34 @@
 #include "server/schedule/worker_pool.h"
 
 namespace halfpipe {
+namespace {
+
+// How far a cohort may fall behind by lending its turns, as a part of its calls' estimated work.
+constexpr double kMostLent = 0.1;
+
+}  // namespace
 
 // A cohort, and the calls that found no work in it and may have parked.
-class Batcher::DrivenCohort {
+class Batcher::DrivenCohort : public std::enable_shared_from_this<DrivenCohort> {
  public:
-  explicit DrivenCohort(Device& device) : cohort_(device, [this] { WakeStarved(); }) {}
+  DrivenCohort(Device& device, CohortPolicy::Key line)
+      : cohort_(device, [this] { WakeStarved(); }), line_(std::move(line)) {}
 
   Cohort& cohort() { return cohort_; }
-  // Returns kFinished if the cohort is empty.
-  TileResult RunTile(Member& member, int worker);
+  void AddSlack(double seconds) { slack_ += seconds; }
+  // Returns kFinished if the cohort is empty. The tile may be one of the cohort that the worker
+  // `last` ran, and otherwise this one takes that place.
+  TileResult RunTile(Member& member, int worker, std::shared_ptr<DrivenCohort>& last);
 
  private:
+  // Returns whether it ran a tile of `other`.
+  bool LendTile(DrivenCohort& other, int worker);
   void WakeStarved();
 
   Cohort cohort_;
+  const CohortPolicy::Key line_;
+  // The worker-seconds that it may still lend. What it borrows adds to them.
+  std::atomic<double> slack_ = 0;
   Mutex mutex_{Mutex::Waiting::kSpinFirst};
   std::vector<std::pair<const Member*, std::weak_ptr<Member>>> starved_ ABSL_GUARDED_BY(mutex_);
 };
@@ -38,10 +52,13 @@ class Batcher::Registry {
  public:
   enum class Event : uint8_t { kArrive, kPoll, kCancel, kLeaveCohort };
 
-  explicit Registry(Device& device) : device_(device) {}
+  explicit Registry(Device& device)
+      : device_(device), last_cohorts_(device.description().parallelism) {}
 
   Device& device() const { return device_; }
   CohortPolicy::CallId NewId() { return ++last_id_; }
+  // Only that worker may use it.
+  std::shared_ptr<DrivenCohort>& LastCohortOf(int worker) { return last_cohorts_[worker]; }
   // Ignores an event that does not apply to the member's state.
   void Handle(Event event, Member& member);
 
@@ -60,6 +77,7 @@ class Batcher::Registry {
 
   Device& device_;
   std::atomic<CohortPolicy::CallId> last_id_ = 0;
+  std::vector<std::shared_ptr<DrivenCohort>> last_cohorts_;
 
   // The members' states change under it too. No callback runs under it.
   Mutex mutex_;
@@ -112,7 +130,9 @@ class Batcher::Member final : public BatchedJob, public std::enable_shared_from_
         return result;
     }
     DrivenCohort* const driven = driven_;
-    const TileResult result = driven ? driven->RunTile(*this, worker) : TileResult::kFinished;
+    const TileResult result = driven
+                                  ? driven->RunTile(*this, worker, registry_->LastCohortOf(worker))
+                                  : TileResult::kFinished;
     // With no cohort to work for, it waits until Registry changes its state, and wakes it.
     return result == TileResult::kFinished ? TileResult::kWaitingForCaller : result;
   }
@@ -185,7 +205,12 @@ class Batcher::Member final : public BatchedJob, public std::enable_shared_from_
   std::function<void()> runnable_ ABSL_GUARDED_BY(wake_mutex_);
 };
 
-TileResult Batcher::DrivenCohort::RunTile(Member& member, int worker) {
+TileResult Batcher::DrivenCohort::RunTile(Member& member, int worker,
+                                          std::shared_ptr<DrivenCohort>& last) {
+  if (last.get() != this) {
+    if (last != nullptr && LendTile(*last, worker)) return TileResult::kRan;
+    last = shared_from_this();
+  }
   const TileResult result = cohort_.RunTile(worker);
   if (result != TileResult::kWaitingForTiles) return result;
   {
@@ -196,6 +221,16 @@ TileResult Batcher::DrivenCohort::RunTile(Member& member, int worker) {
   }
   // Work may have come before the member was listed.
   return cohort_.worth_a_turn() ? TileResult::kRan : result;
+}
+
+bool Batcher::DrivenCohort::LendTile(DrivenCohort& other, int worker) {
+  if (slack_ <= 0 || other.line_ != line_) return false;
+  const double start = Now();
+  if (other.cohort_.RunTile(worker) != TileResult::kRan) return false;
+  const double seconds = Now() - start;
+  AddSlack(-seconds);
+  other.AddSlack(seconds);
+  return true;
 }
 
 void Batcher::DrivenCohort::WakeStarved() {
@@ -249,15 +284,19 @@ void Batcher::Registry::Apply(const CohortPolicy::Decision& decision, double now
   }
   if (decision.joining.empty()) return;
   Running& running = running_[decision.cohort];
-  if (running.driven == nullptr) running.driven = std::make_shared<DrivenCohort>(device_);
   // A first member that has been running by itself may have parked without the cohort knowing.
   if (const std::shared_ptr<Member> first = running.first.lock()) changed.push_back(first);
-  if (running.members == 0) running.first = members_.at(decision.joining.front());
+  if (running.members == 0) {
+    const std::shared_ptr<Member>& first = members_.at(decision.joining.front());
+    running.driven = std::make_shared<DrivenCohort>(device_, CohortPolicy::KeyOf(first->call_));
+    running.first = first;
+  }
   for (const CohortPolicy::CallId id : decision.joining) {
     const std::shared_ptr<Member>& member = changed.emplace_back(members_.at(id));
     member->cohort_ = decision.cohort;
     member->start_time_ = now;
     ++running.members;
+    running.driven->AddSlack(kMostLent * member->call_.seconds * device_.description().parallelism);
     running.driven->cohort().Add({member->execution_, [member] {
                                     member->registry_->Handle(Event::kLeaveCohort, *member);
                                   }});

@@ -23,7 +23,11 @@ class BatchedJob : public JobProgress {
 
 // Each call stays a task of its own, with its own deadline and share of the workers. Its turns go
 // to its whole cohort, or while it waits, to the cohort ahead of it. So a client with a small share
-// holds up no other. Thread-safe.
+// holds up no other.
+//
+// Under overload a line has many cohorts, and a worker that changed between them at every turn
+// would always find its caches cold. So they lend each other turns, and each worker stays with one
+// until another has fallen behind its share by a tenth of its calls' work. Thread-safe.
 class Batcher {
  public:
   // `device` outlives all jobs.

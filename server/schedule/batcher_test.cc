@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <functional>
 #include <latch>
 #include <memory>
 #include <random>
@@ -14,6 +15,7 @@
 #include "kernels/runtime/run.h"
 #include "kernels/runtime/testing/counting_device.h"
 #include "kernels/runtime/testing/jobs.h"
+#include "server/schedule/cohort_policy.h"
 #include "server/schedule/tasks.h"
 
 namespace halfpipe {
@@ -22,6 +24,8 @@ namespace {
 constexpr int kWorkers = 3;
 // A call of this many rows joins no running cohort, but waits for its end.
 constexpr int64_t kAmpleRows = 48;
+// With this estimate, every call comes in time to join a cohort, however slow this machine is.
+constexpr double kAges = 1000;
 
 class BatcherTest : public testing::Test {
  protected:
@@ -37,17 +41,37 @@ class BatcherTest : public testing::Test {
     return job;
   }
 
-  Device::Estimate EstimateOf(const Job& job) const {
-    // With this estimate, every call comes in time to join a cohort, however slow this machine is.
+  Device::Estimate EstimateOf(const Job& job, double seconds = kAges) const {
     Device::Estimate estimate = device_.EstimateJob(job);
-    estimate.seconds = 1000;
+    estimate.seconds = seconds;
     return estimate;
   }
 
-  std::shared_ptr<BatchedJob> Enter(const Job& job) {
-    std::shared_ptr<BatchedJob> call = batcher_.Make(job, EstimateOf(job), {});
+  std::shared_ptr<BatchedJob> Enter(const Job& job, double seconds = kAges) {
+    std::shared_ptr<BatchedJob> call = batcher_.Make(job, EstimateOf(job, seconds), {});
     call->Enter();
     return call;
+  }
+
+  // Enough calls to start a cohort beside any that are running.
+  Calls EnterFullCohort(double index) {
+    Calls calls(CohortPolicy::kMostRows / kAmpleRows);
+    for (auto& call : calls) call = Enter(JobFor(index, kAmpleRows));
+    return calls;
+  }
+
+  // Whether a worker that has begun one cohort finishes it in the turns of `others`.
+  bool AreTurnsLentBy(const std::function<Calls()>& others) {
+    const Job job = JobFor(0, kAmpleRows);
+    const auto lone = Enter(job);
+    const Calls begun = EnterFullCohort(0);
+    EXPECT_EQ(begun[0]->RunTile(0), TileResult::kRan);
+    Finish(others());
+    const bool is_finished = begun[0]->RunTile(0) == TileResult::kFinished;
+    Finish(begun);
+    Finish({lone});
+    ExpectAsAlone(*begun.back(), job);
+    return is_finished;
   }
 
   static void Finish(const Calls& calls) {
@@ -102,6 +126,24 @@ TEST_F(BatcherTest, ACallThatGetsNoTurnsHoldsUpNoOther) {
   ExpectAsAlone(*calls[1], JobFor(1, kAmpleRows));
   EXPECT_EQ(calls[0]->RunTile(0), TileResult::kFinished);
   ExpectAsAlone(*calls[0], JobFor(0, kAmpleRows));
+}
+
+TEST_F(BatcherTest, AWorkerStaysWithItsCohortInTheTurnsOfAnother) {
+  EXPECT_TRUE(AreTurnsLentBy([&] { return EnterFullCohort(1); }));
+}
+
+TEST_F(BatcherTest, ACohortLendsOnlyAPartOfItsOwnWork) {
+  constexpr double kInstant = 1e-12;
+  EXPECT_FALSE(AreTurnsLentBy([&] {
+    const Job job = JobFor(1, kAmpleRows);
+    Calls calls = {Enter(job, kInstant), Enter(job, kInstant)};
+    std::this_thread::sleep_for(std::chrono::duration<double>(CohortPolicy::PatienceFor(kInstant)));
+    return calls;
+  }));
+}
+
+TEST_F(BatcherTest, TokensLendNoTurnsToPrompts) {
+  EXPECT_FALSE(AreTurnsLentBy([&] { return Calls{Enter(JobFor(1)), Enter(JobFor(2))}; }));
 }
 
 TEST_F(BatcherTest, ACallerThatDoesNotReadHoldsUpNoOther) {
@@ -177,6 +219,23 @@ TEST_F(BatcherTest, CallersThatComeAndGoOnRealWorkersAllGetTheirAnswers) {
     }
   }
   EXPECT_GT(device_.joint_passes, 0);
+}
+
+TEST_F(BatcherTest, AFloodOfSeveralCohortsOnRealWorkersGetsItsAnswers) {
+  constexpr int kCalls = 4 * CohortPolicy::kMostCalls;
+  const Job job = JobFor(3);
+  std::latch ended(kCalls);
+  Dispatcher::DeviceQueue queue(device_, {});
+  std::vector<std::shared_ptr<JobTask>> tasks(kCalls);
+  for (auto& task : tasks) {
+    task = std::make_shared<JobTask>(Dispatcher::Placement{&queue, device_.EstimateJob(job)}, job,
+                                     JobTask::Events{{}, [&](JobTask&) { ended.count_down(); }});
+  }
+  for (uint64_t index = 0; index < kCalls; ++index) {
+    EXPECT_TRUE(JobTask::Start(tasks[index], {.client = index % 7, .seconds = 1e-3}).ok());
+  }
+  ended.wait();
+  for (const auto& task : tasks) ExpectAsAlone(task->execution(), job);
 }
 
 }  // namespace

@@ -57,6 +57,12 @@ class CohortPolicy {
     double poll_time = kNever;
   };
 
+  // Names a line. Calls of a few rows, such as tokens, have their own, so that no prompt delays
+  // them.
+  using Key = std::tuple<const void*, double, bool>;
+
+  static Key KeyOf(const Call& call);
+
   Decision Arrive(const Call& call, double now);
   Decision Poll(const Call& call, double now);
   // The call has finished, is cancelled, or goes on alone. `cohort` is 0 if it was waiting.
@@ -83,10 +89,7 @@ class CohortPolicy {
     double end = 0;
     double seconds = 0;
   };
-  // Calls of a few rows, such as tokens, have a line of their own, so that no prompt delays them.
-  using Key = std::tuple<const void*, double, bool>;
 
-  static Key KeyOf(const Call& call);
   Decision Decide(Line& line, double now);
   // When the waiting calls start, unless an event comes first.
   static double StartTime(const Line& line);
