@@ -20,6 +20,8 @@ constexpr double kTolerableWait = 0.25;
 constexpr double kMostWaitOfDeadline = 0.75;
 // A refused client that has not tried again for this long has given up.
 constexpr double kRetryTime = 1;
+// No estimate is corrected by more than this factor.
+constexpr double kMostError = 8;
 
 }  // namespace
 
@@ -69,7 +71,9 @@ double Policy::ExpectedWait(const Ticket& ticket) const {
   return wait * slowness_ / workers_;
 }
 
-absl::StatusOr<Policy::TaskId> Policy::Submit(const Ticket& ticket, double now) {
+absl::StatusOr<Policy::TaskId> Policy::Submit(Ticket ticket, double now) {
+  const double correction = ticket.works_for_others ? CohortCorrection() : 1;
+  ticket.seconds *= correction;
   if (!ticket.admitted) {
     const absl::Status verdict = Admit(ticket, now);
     if (const auto known = clients_.find(ticket.client); known != clients_.end()) {
@@ -90,7 +94,8 @@ absl::StatusOr<Policy::TaskId> Policy::Submit(const Ticket& ticket, double now) 
   }
   ++client.tasks;
   const TaskId id = ++last_id_;
-  Task& task = tasks_[id] = {ticket, ticket.seconds * std::min(workers_, ticket.max_workers)};
+  Task& task =
+      tasks_[id] = {ticket, ticket.seconds * std::min(workers_, ticket.max_workers), correction};
   ready_clients_.erase({client.time, ticket.client});
   List(id, task, client);
   return id;
@@ -191,14 +196,27 @@ void Policy::Charge(Client& client, const Turn& turn, double seconds) {
 
 void Policy::Calibrate(const Task& task) {
   constexpr double kWeight = 0.1;
-  constexpr double kMostError = 8;
-  if (task.work <= 0 || task.served < kQuantum || task.ticket.works_for_others) return;
   // A task that was cut short gives only a lower bound, which counts if it is above the expected
   // time. Otherwise estimates that are far too low would never be corrected, because every admitted
   // task would be cut short by its deadline.
   if (task.urgent && task.served < task.work * slowness_) return;
+  if (task.ticket.works_for_others) {
+    // Slow enough to span the largest cohort, all of whose turns one member may have taken.
+    constexpr double kDecay = 0.97;
+    cohorts_served_ = kDecay * cohorts_served_ + task.served;
+    cohorts_work_ = kDecay * cohorts_work_ + task.work / task.correction;
+    return;
+  }
+  if (task.work <= 0 || task.served < kQuantum) return;
   const double error = std::clamp(task.served / task.work, 1 / kMostError, kMostError);
   slowness_ += kWeight * (error - slowness_);
+}
+
+double Policy::CohortCorrection() const {
+  // As if this much work had gone as expected, so that a few brief tasks prove nothing.
+  constexpr double kPriorWork = 0.1;
+  const double error = (cohorts_served_ + kPriorWork) / (cohorts_work_ * slowness_ + kPriorWork);
+  return std::clamp(error, 1.0, kMostError);
 }
 
 bool Policy::EndTurn(const Turn& turn, Outcome outcome, double seconds) {

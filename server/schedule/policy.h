@@ -31,7 +31,8 @@ struct Ticket {
   int max_workers = std::numeric_limits<int>::max();
   // It continues a call that was already admitted, so it is never refused.
   bool admitted = false;
-  // Its turns go to a whole cohort, so their length says nothing about its estimate.
+  // Its turns go to a whole cohort, so only the sum over many such tasks can be compared with
+  // their estimates.
   bool works_for_others = false;
 };
 
@@ -59,7 +60,7 @@ class Policy {
   Policy(int workers, int max_queue);
 
   // RESOURCE_EXHAUSTED if the queue is full, or holds more than fits before the task's deadline.
-  absl::StatusOr<TaskId> Submit(const Ticket& ticket, double now);
+  absl::StatusOr<TaskId> Submit(Ticket ticket, double now);
   // Makes a parked task runnable. This and Expedite() ignore a task that has finished.
   void Wake(TaskId id);
   // The task was cancelled, and needs only a moment to end: it goes before all others.
@@ -80,9 +81,10 @@ class Policy {
   // Work is measured in worker-seconds.
   struct Task {
     Ticket ticket;
-    double work = 0;    // estimated
-    double served = 0;  // done so far
-    int workers = 0;    // its open turns
+    double work = 0;        // estimated
+    double correction = 1;  // the factor that Submit() applied to the estimate
+    double served = 0;      // done so far
+    int workers = 0;        // its open turns
     bool parked = false;
     bool urgent = false;  // cancelled or past its deadline, so it goes first in order to end
     bool finished = false;
@@ -124,8 +126,11 @@ class Policy {
   void List(TaskId id, const Task& task, Client& client);
   Turn Choose() const;
   void Charge(Client& client, const Turn& turn, double seconds);
-  // Updates `slowness_` from a finished task.
+  // Learns from a finished task how far off the estimates are.
   void Calibrate(const Task& task);
+  // How much slower than `slowness_` says the tasks that work for others have been. It is at least
+  // 1: they are often quicker together, but the next may share less.
+  double CohortCorrection() const;
 
   const int workers_;
   const int max_queue_;
@@ -143,6 +148,9 @@ class Policy {
   double fair_time_ = 0;
   // A moving average of the ratio of actual to estimated time.
   double slowness_ = 1;
+  // Decaying sums of the actual and the estimated work of tasks that work for others.
+  double cohorts_served_ = 0;
+  double cohorts_work_ = 0;
 };
 
 }  // namespace halfpipe

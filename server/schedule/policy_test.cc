@@ -34,6 +34,7 @@ class Simulation {
     // It waits this long for its caller when it is half done.
     double stall = 0;
     int64_t bytes = 0;
+    bool works_for_others = false;
   };
   struct Call : Job {
     std::vector<absl::StatusCode> ends;
@@ -97,7 +98,10 @@ class Simulation {
   }
 
   Ticket TicketOf(const Call& call, int device) const {
-    return {call.client, call.estimate / devices_[device].workers, call.deadline};
+    return {.client = call.client,
+            .seconds = call.estimate / devices_[device].workers,
+            .deadline = call.deadline,
+            .works_for_others = call.works_for_others};
   }
 
   void Arrive(Call& call) {
@@ -290,17 +294,41 @@ TEST(PolicyTest, OverloadKeepsItsGoodputAndRefusesTheRest) {
 }
 
 TEST(PolicyTest, OverloadRecoversFromEstimatesThatAreFarTooLow) {
-  Simulation simulation({2}, 2048);
-  for (uint64_t i = 0; i < 4000; ++i) {
-    const double arrival = static_cast<double>(i) * 5e-3;
-    simulation.Add({i, arrival, /*work=*/0.1, /*estimate=*/0.02, /*deadline=*/arrival + 1});
+  for (const bool in_cohorts : {false, true}) {
+    Simulation simulation({2}, 2048);
+    for (uint64_t i = 0; i < 4000; ++i) {
+      const double arrival = static_cast<double>(i) * 5e-3;
+      simulation.Add({.client = i,
+                      .arrival = arrival,
+                      .work = 0.1,
+                      .estimate = 0.02,
+                      .deadline = arrival + 1,
+                      .works_for_others = in_cohorts});
+    }
+    simulation.Run();
+    const auto served_late = [](const auto& call) {
+      return call->arrival >= 10 && call->ends.at(0) == absl::StatusCode::kOk;
+    };
+    // Of the 200 that fit in the second half.
+    EXPECT_GE(std::ranges::count_if(simulation.calls(), served_late), 180) << in_cohorts;
   }
-  simulation.Run();
-  const auto served_late = [](const auto& call) {
-    return call->arrival >= 10 && call->ends.at(0) == absl::StatusCode::kOk;
+}
+
+TEST(PolicyTest, ACohortCorrectsOnlyLaterCohortsAndOnlyUpwards) {
+  // The wait behind a task of 1 s, after cohorts of four such in which one member took every turn.
+  const auto wait_after = [](double cohort_seconds, bool works_for_others) {
+    Policy policy(1, 100);
+    for (int i = 0; i < 100; ++i) {
+      EXPECT_TRUE(policy.Submit({.seconds = 1, .works_for_others = true}, 0).ok());
+      policy.EndTurn(*policy.BeginTurn(0), Outcome::kFinished, i % 4 == 0 ? cohort_seconds : 0);
+    }
+    EXPECT_TRUE(policy.Submit({.seconds = 1, .works_for_others = works_for_others}, 0).ok());
+    return policy.ExpectedWait({.client = 1, .seconds = 100});
   };
-  // Of the 200 that fit in the second half.
-  EXPECT_GE(std::ranges::count_if(simulation.calls(), served_late), 180);
+  EXPECT_NEAR(wait_after(12, true), 3, 0.2);
+  EXPECT_EQ(wait_after(12, false), 1);
+  EXPECT_EQ(wait_after(1, true), 1);
+  EXPECT_EQ(wait_after(1, false), 1);
 }
 
 TEST(PolicyTest, OneRefusalEachDoesNotMakeClientsAFlood) {
