@@ -18,6 +18,7 @@ LAYERS = (
     "kernels/simd/",
     "kernels/simd/lanes/",
     "kernels/simd/matmul/",
+    "kernels/simd/rank/",
     "kernels/simd/attention/",
     "kernels/compiler/",
     "kernels/compiler/syntax/",

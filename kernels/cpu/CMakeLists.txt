@@ -5,7 +5,8 @@ halfpipe_library(cpu
           matmul/operand.cc matmul/panels.cc
           matmul/product_kernel.cc matmul/product_tiles.cc matmul/small_batch.cc matmul/strategy.cc
           matmul/streaming.cc matmul/streaming_groups.cc
-          rank/ranking.cc rank/running_ranking.cc rank/sorting_ranking.cc
+          rank/column_argmax.cc rank/ranking.cc rank/running_ranking.cc
+          rank/short_row_ranking.cc rank/sorting_ranking.cc
           rank/top_k_kernel.cc reduce/columnwise.cc reduce/reduce_kernel.cc tape/concat.cc
           tape/map_kernel.cc tape/registers.cc tape/row_kernel.cc tape/tape_machine.cc
           tape/tape_program.cc tape/walk.cc weight_layouts.cc
@@ -15,7 +16,7 @@ set_source_files_properties(tape/walk.cc PROPERTIES COMPILE_OPTIONS -ftree-vecto
 
 halfpipe_test(cpu
   SOURCES attention_test.cc concat_test.cc cpu_device_test.cc layout_test.cc strategy_test.cc
-          $<TARGET_OBJECTS:halfpipe_device_suite>
+          rank_test.cc $<TARGET_OBJECTS:halfpipe_device_suite>
   DEPS halfpipe_cpu halfpipe_runtime_testing halfpipe_simd)
 halfpipe_test(cpu_guard
   SOURCES guard_test.cc $<TARGET_OBJECTS:halfpipe_guard_suite>

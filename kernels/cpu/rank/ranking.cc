@@ -2,56 +2,51 @@
 
 #include "kernels/cpu/common/scratch.h"
 #include "kernels/simd/lanes/lane_kernels.h"
+#include "kernels/simd/rank/across_lanes.h"
 
 namespace halfpipe::cpu {
 
-Ranking::Ranking(const StepContext& context, const TopKStep& top_k)
+Ranks::Ranks(const StepContext& context, const TopKStep& top_k)
     : rows_(context.nest.row_count()),
-      k_(top_k.k),
       length_(context.nest.row_length()),
-      integers_(context.nest.tape.back().lane == Lane::kInteger),
+      k_(top_k.k),
+      are_integers_(context.nest.tape.back().lane == Lane::kInteger),
       values_(context.plan, context.nest, Frame(context.nest), top_k.values),
-      indices_(context.plan, context.nest, Frame(context.nest), top_k.positions) {}
-
-double Ranking::seconds() const {
-  constexpr double kSecondsPerRank = 50e-9;
-  return kSecondsPerRank * static_cast<double>(rows_ * k());
+      positions_(context.plan, context.nest, Frame(context.nest), top_k.positions) {
+  // Both results are dense.
+  HP_DCHECK(rows_ == 1 || (values_.rows.Steps(k_) && positions_.rows.Steps(k_)));
+  HP_DCHECK(k_ == 1 || (values_.columns.Steps(1) && positions_.columns.Steps(1)));
 }
 
-absl::Status Ranking::Store(const Share& share, const Rect& ranks,
-                            absl::FunctionRef<const Ranked*(int64_t row)> sorted) const {
-  thread_local Scratch scratch;
-  const int64_t count = ranks.rows * ranks.columns;
-  HP_ASSIGN_OR_RETURN(int64_t* indices, scratch.Get<int64_t>(3 * count));
-  int64_t* lanes = indices + count;
-  int64_t* values = lanes + count;
-  for (int64_t row = 0, next = 0; row < ranks.rows; ++row) {
-    const Ranked* entry = sorted(ranks.row + row) + ranks.column;
-    for (int64_t rank = 0; rank < ranks.columns; ++rank, ++entry, ++next) {
-      indices[next] = entry->place / 2;
-      if (integers_) {
-        lanes[next] = entry->key;
-      } else {
-        reinterpret_cast<float*>(lanes)[next] = entry->real();
-      }
-    }
-  }
-  simd::FindStoreKernel(values_.dtype)(values, lanes, nullptr, nullptr, count);
-  const auto write = [&](const Walk& walk, int64_t* elements) {
-    Scatter(walk, {reinterpret_cast<std::byte*>(elements), ranks.columns * SizeOf(walk.dtype)},
-            ranks, share.memory->RegionOf(walk.index));
+absl::Status Ranks::Store(const Share& share, const Rect& area,
+                          absl::FunctionRef<void(void* scores, int64_t* columns)> fill) const {
+  const auto start_in = [&](const Walk& walk) {
+    return walk.StripAt(share.memory->RegionOf(walk.index), area).data;
   };
-  write(values_, values);
-  write(indices_, indices);
+  auto* columns = reinterpret_cast<int64_t*>(start_in(positions_));
+  if (values_.dtype == LaneType(LaneOf(values_.dtype))) {
+    fill(start_in(values_), columns);
+    return absl::OkStatus();
+  }
+  const int64_t count = area.rows * area.columns;
+  thread_local Scratch scratch;
+  HP_ASSIGN_OR_RETURN(int64_t* lanes, scratch.Get<int64_t>(count));
+  fill(lanes, columns);
+  simd::FindStoreKernel(values_.dtype)(start_in(values_), lanes, nullptr, nullptr, count);
   return absl::OkStatus();
 }
 
-std::unique_ptr<Ranking> MakeRanking(const StepContext& context, const TopKStep& top_k) {
-  // The running ranking sorts up to 2k entries in one tile. At this k that takes about 10 ms,
-  // during which the call cannot be cancelled.
-  constexpr int64_t kMostRunning = 1 << 16;
-  return top_k.k <= kMostRunning ? MakeRunningRanking(context, top_k)
-                                 : MakeSortingRanking(context, top_k);
+std::unique_ptr<Ranking> MakeRanking(const Ranks& ranks) {
+  // The running ranking has a fixed cost for each row, of about this many comparisons across lanes.
+  // A vector holds half as many integers as floats.
+  const int64_t most_comparisons = ranks.are_integers() ? 768 : 1536;
+  // The running ranking sorts a row's candidates in one tile, during which the call cannot be
+  // cancelled. At this k that takes 2 ms, or over 10 for integers that are far apart.
+  constexpr int64_t kMostRunning = 1 << 17;
+  if (ranks.length() <= simd::kLongestShortRow && ranks.length() * ranks.k() <= most_comparisons) {
+    return MakeShortRowRanking(ranks);
+  }
+  return ranks.k() <= kMostRunning ? MakeRunningRanking(ranks) : MakeSortingRanking(ranks);
 }
 
 }  // namespace halfpipe::cpu

@@ -1,8 +1,6 @@
 // Selects the k best elements of each row, for a top-k.
 #pragma once
 
-#include <bit>
-#include <cmath>
 #include <cstdint>
 #include <memory>
 
@@ -10,27 +8,33 @@
 #include "absl/status/status.h"
 #include "kernels/cpu/common/kernel.h"
 #include "kernels/cpu/tape/walk.h"
+#include "kernels/simd/rank/keys.h"
 
 namespace halfpipe::cpu {
 
-// An element of a row, encoded so that the best sorts first, and ties go to the lowest column.
-struct Ranked {
-  int64_t key;    // ordered as the values are, with NaN on top and both zeros as 0
-  int64_t place;  // twice the column, plus 1 if the value is -0, so that its sign survives
+// The sizes of a top-k, and where its results go.
+class Ranks {
+ public:
+  Ranks(const StepContext& context, const TopKStep& top_k);
 
-  static Ranked Of(int64_t value, int64_t column) { return {value, 2 * column}; }
-  static Ranked Of(float value, int64_t column) {
-    const int64_t size = std::bit_cast<int32_t>(std::isnan(value) ? NAN : std::abs(value));
-    return {value < 0 ? -size : size, 2 * column + (value == 0 && std::signbit(value) ? 1 : 0)};
-  }
+  int64_t rows() const { return rows_; }
+  int64_t length() const { return length_; }
+  int64_t k() const { return k_; }
+  // Whether the scores are i64 lanes, and not f32.
+  bool are_integers() const { return are_integers_; }
 
-  float real() const {
-    const auto size = std::bit_cast<float>(static_cast<int32_t>(std::abs(key)));
-    return key < 0 || place % 2 == 1 ? -size : size;
-  }
-  bool operator<(const Ranked& other) const {
-    return key != other.key ? key > other.key : place < other.place;
-  }
+  // Stores a rectangle of rows and ranks, which is either whole rows or a part of one. `fill`
+  // writes its scores, as lanes, and their columns, to two dense arrays.
+  absl::Status Store(const Share& share, const Rect& area,
+                     absl::FunctionRef<void(void* scores, int64_t* columns)> fill) const;
+
+ private:
+  int64_t rows_;
+  int64_t length_;
+  int64_t k_;
+  bool are_integers_;
+  Walk values_;
+  Walk positions_;
 };
 
 // A ranking keeps its state at the start of the share's workspace. The caller runs pass 0 to
@@ -39,56 +43,36 @@ struct Ranked {
 class Ranking {
  public:
   // A bound on the memory of a ranking itself, without its workspace.
-  static constexpr int64_t kMostBytes = 320;
+  static constexpr int64_t kMostBytes = 384;
 
   virtual ~Ranking() = default;
 
   virtual int64_t workspace_row_bytes() const = 0;
-  virtual int closing_passes() const = 0;
+  virtual int closing_passes() const { return 1; }
+  // A rough estimate for the whole step on one core.
+  virtual double seconds() const = 0;
   virtual int64_t TileCount(const Share& share, int pass) const = 0;
   virtual absl::Status RunTile(const Share& share, int pass, int64_t tile) const = 0;
   virtual void Offer(const Share& share, const Rect& block, Strip lanes) const = 0;
-
-  // A rough estimate for the whole step on one core.
-  double seconds() const;
-
- protected:
-  Ranking(const StepContext& context, const TopKStep& top_k);
-
-  int64_t k() const { return k_; }
-  int64_t length() const { return length_; }
-
-  // Calls `visit(row, lanes)` with the lanes as floats or as integers.
-  template <typename Visit>
-  void ForEachRow(const Rect& block, Strip lanes, Visit visit) const {
-    for (int64_t row = 0; row < block.rows; ++row) {
-      if (integers_) {
-        visit(block.row + row, reinterpret_cast<const int64_t*>(lanes.Row(row)));
-      } else {
-        visit(block.row + row, reinterpret_cast<const float*>(lanes.Row(row)));
-      }
-    }
-  }
-
-  // Writes the values and positions of a rectangle of rows and ranks. `sorted` returns a row's
-  // entries, best first.
-  absl::Status Store(const Share& share, const Rect& ranks,
-                     absl::FunctionRef<const Ranked*(int64_t row)> sorted) const;
-
- private:
-  int64_t rows_;
-  int64_t k_;
-  int64_t length_;
-  bool integers_;
-  Walk values_;
-  Walk indices_;
 };
 
-// Keeps at most 2k candidates for each row, and sorts them within one tile.
-std::unique_ptr<Ranking> MakeRunningRanking(const StepContext& context, const TopKStep& top_k);
+// For short rows. Keeps every score, and then ranks a different row in each lane.
+std::unique_ptr<Ranking> MakeShortRowRanking(const Ranks& ranks);
+// Keeps a few times k candidates for each row, and sorts them within one tile.
+std::unique_ptr<Ranking> MakeRunningRanking(const Ranks& ranks);
 // For a very large k. Keeps every element, and merge-sorts each row over many tiles.
-std::unique_ptr<Ranking> MakeSortingRanking(const StepContext& context, const TopKStep& top_k);
-// Whichever suits the step.
-std::unique_ptr<Ranking> MakeRanking(const StepContext& context, const TopKStep& top_k);
+std::unique_ptr<Ranking> MakeSortingRanking(const Ranks& ranks);
+// Whichever suits the sizes.
+std::unique_ptr<Ranking> MakeRanking(const Ranks& ranks);
+
+// Makes a ranking with the narrowest keys that hold its scores and columns.
+template <template <class Format> class KeyedRanking>
+std::unique_ptr<Ranking> MakeWithKeys(const Ranks& ranks) {
+  if (ranks.are_integers()) return std::make_unique<KeyedRanking<simd::IntegerKeys>>(ranks);
+  if (ranks.length() > simd::FloatKeys::kMostColumns) {
+    return std::make_unique<KeyedRanking<simd::WideFloatKeys>>(ranks);
+  }
+  return std::make_unique<KeyedRanking<simd::FloatKeys>>(ranks);
+}
 
 }  // namespace halfpipe::cpu

@@ -1,138 +1,139 @@
-// For a small k, each row keeps its k best so far by insertion sort. For a larger k it collects 2k
-// candidates, and then keeps the better half. The worst one kept is the floor: SIMD code skips the
-// scores below it without taking the row's lock.
+// Each row collects 2k candidates, and then prunes them to about k. The worst one kept is the
+// floor: SIMD code filters out the scores below it without taking the row's lock.
 #include <algorithm>
+#include <array>
 #include <atomic>
-#include <limits>
 #include <new>
 
 #include "kernels/base/mutex.h"
 #include "kernels/cpu/rank/ranking.h"
-#include "kernels/simd/lanes/lane_kernels.h"
+#include "kernels/simd/rank/select.h"
+#include "kernels/simd/rank/sort.h"
+#include "kernels/tensor/memory.h"
 
 namespace halfpipe::cpu {
 namespace {
 
-constexpr int64_t kLowestKey = std::numeric_limits<int64_t>::min();
-constexpr int64_t kMostKeptSorted = 16;
+// The candidates of one row, whose keys follow it in memory. Several tiles may offer to it.
+template <class Format>
+class alignas(kCacheLineBytes) Candidates {
+ public:
+  using Key = typename Format::Key;
 
-int64_t SkipBelow(const int64_t* lanes, int64_t count, int64_t floor) {
-  return std::find_if(lanes, lanes + count, [floor](int64_t lane) { return lane >= floor; }) -
-         lanes;
-}
-
-int64_t SkipBelow(const float* lanes, int64_t count, int64_t floor) {
-  if (floor == kLowestKey || count < 16) return 0;
-  // No number compares below NaN, though all rank below it, so infinity stands in for that floor.
-  const float bound = Ranked{floor, 0}.real();
-  return simd::SkipBelow(lanes, count, std::isnan(bound) ? INFINITY : bound);
-}
-
-// The candidates of one row, whose entries follow it in memory. Several tiles may offer to it.
-struct Row {
-  Mutex mutex;
-  // The floor is the k-th best so far. Its key changes only under the lock, but is read without.
-  std::atomic<int64_t> floor_key = kLowestKey;
-  int64_t floor_place ABSL_GUARDED_BY(mutex) = std::numeric_limits<int64_t>::max();
-  int64_t count ABSL_GUARDED_BY(mutex) = 0;
-
-  Ranked* entries() { return reinterpret_cast<Ranked*>(this + 1); }
-
-  // Returns whether entry `k` - 1 is now the worst of the best `k`. `entry` is above the floor.
-  bool Add(const Ranked& entry, int64_t k) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
-    Ranked* best = entries();
-    if (k <= kMostKeptSorted) {
-      count = std::min(count + 1, k);
-      Ranked* place = best + count - 1;
-      for (; place > best && entry < place[-1]; --place) *place = place[-1];
-      *place = entry;
-      return count == k;
-    }
-    best[count++] = entry;
-    if (count < 2 * k) return false;
-    std::nth_element(best, best + k - 1, best + count);
-    count = k;
-    return true;
+  // Without the lock, this may pair an order with the place of a later floor. That is a floor too:
+  // either the later one has the same order, or it precedes every key of this order.
+  Key floor() const {
+    const uint64_t order = floor_order_.load(std::memory_order_acquire);
+    return Format::Join(order, floor_place_.load(std::memory_order_relaxed));
   }
+
+  void Add(const Key* added, int64_t count, int64_t k, const simd::SelectKernels<Format>& kernels) {
+    const MutexLock lock(mutex_);
+    std::copy_n(added, count, keys() + count_);
+    count_ += count;
+    if (count_ < 2 * k) return;
+    const auto pruned = kernels.prune(keys(), count_, k);
+    count_ = pruned.count;
+    const Key raised = std::min(pruned.floor, floor());
+    floor_place_.store(Format::PlaceOf(raised), std::memory_order_relaxed);
+    floor_order_.store(Format::OrderOf(raised), std::memory_order_release);
+  }
+
+  // Returns at least the best k, in order.
+  const Key* Sort(int64_t k, const simd::SelectKernels<Format>& kernels) {
+    mutex_.AssumeHeld();  // all offers have ended
+    if (count_ > simd::MostKept(k)) count_ = kernels.prune(keys(), count_, k).count;
+    simd::SortKeys(keys(), count_);
+    return keys();
+  }
+
+ private:
+  Key* keys() { return reinterpret_cast<Key*>(this + 1); }
+
+  Mutex mutex_{Mutex::Waiting::kSpinFirst};
+  int64_t count_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::atomic<uint64_t> floor_order_ = Format::OrderOf(Format::Last());
+  std::atomic<uint64_t> floor_place_ = Format::PlaceOf(Format::Last());
 };
 
+template <class Format>
 class RunningRanking final : public Ranking {
  public:
-  RunningRanking(const StepContext& context, const TopKStep& top_k)
-      : Ranking(context, top_k),
-        row_bytes_(
-            static_cast<int64_t>(sizeof(Row) + std::min(2 * k(), length()) * sizeof(Ranked))) {}
+  explicit RunningRanking(const Ranks& ranks)
+      : ranks_(ranks),
+        kernels_(simd::FindSelectKernels<Format>()),
+        row_bytes_(kBytes<Row> + simd::RoomToSort(most_candidates()) * kBytes<Key>) {}
 
   int64_t workspace_row_bytes() const override { return row_bytes_; }
-  int closing_passes() const override { return 1; }
+
+  double seconds() const override {
+    constexpr double kSecondsPerRow = 100e-9;
+    constexpr double kSecondsPerCandidate = 5e-9;
+    return static_cast<double>(ranks_.rows()) *
+           (kSecondsPerRow + kSecondsPerCandidate * static_cast<double>(most_candidates()));
+  }
+
   int64_t TileCount(const Share& share, int /*pass*/) const override { return Cut(share).size(); }
 
   absl::Status RunTile(const Share& share, int pass, int64_t tile) const override {
-    const Rect ranks = Cut(share)[tile];
+    const Rect area = Cut(share)[tile];
     if (pass == 0) {
-      for (int64_t row = 0; row < ranks.rows; ++row) new (&RowOf(share, ranks.row + row)) Row;
+      for (int64_t row = 0; row < area.rows; ++row) new (&RowOf(share, area.row + row)) Row;
       return absl::OkStatus();
     }
-    return Store(share, ranks, [&](int64_t index) {
-      Row& row = RowOf(share, index);
-      row.mutex.AssumeHeld();  // all offers have ended
-      if (k() > kMostKeptSorted) std::sort(row.entries(), row.entries() + row.count);
-      return row.entries();
+    const int64_t k = ranks_.k();
+    return ranks_.Store(share, area, [&](void* scores, int64_t* columns) {
+      for (int64_t row = 0; row < area.rows; ++row) {
+        kernels_.decode(RowOf(share, area.row + row).Sort(k, kernels_), k,
+                        static_cast<Score*>(scores) + row * k, columns + row * k);
+      }
     });
   }
 
   void Offer(const Share& share, const Rect& block, Strip lanes) const override {
-    ForEachRow(block, lanes, [&](int64_t row, const auto* elements) {
-      OfferRow(RowOf(share, row), elements, block.column, block.columns);
-    });
+    const int64_t k = ranks_.k();
+    alignas(kCacheLineBytes) std::array<Key, simd::RoomToSort(simd::kMostFiltered)> keys;
+    for (int64_t index = 0; index < block.rows; ++index) {
+      Row& row = RowOf(share, block.row + index);
+      const auto* scores = reinterpret_cast<const Score*>(lanes.Row(index));
+      for (int64_t done = 0; done < block.columns; done += simd::kMostFiltered) {
+        int64_t count =
+            kernels_.filter(scores + done, std::min(simd::kMostFiltered, block.columns - done),
+                            block.column + done, row.floor(), k, keys.data());
+        if (count > 2 * k) count = kernels_.prune(keys.data(), count, k).count;
+        if (count > 0) row.Add(keys.data(), count, k, kernels_);
+      }
+    }
   }
 
  private:
+  using Score = typename Format::Score;
+  using Key = typename Format::Key;
+  using Row = Candidates<Format>;
+
+  // A row holds fewer than 2k when Offer() adds up to 2k more.
+  int64_t most_candidates() const {
+    return std::min(2 * ranks_.k() + std::min(2 * ranks_.k(), simd::kMostFiltered),
+                    ranks_.length());
+  }
+
   Grid Cut(const Share& share) const {
-    return {{share.begin, share.rows(), 0, k()}, DivideUp(4096, k()), k()};
+    return {{share.begin, share.rows(), 0, ranks_.k()}, DivideUp(4096, ranks_.k()), ranks_.k()};
   }
 
   Row& RowOf(const Share& share, int64_t row) const {
     return *reinterpret_cast<Row*>(share.workspace + (row - share.begin) * row_bytes_);
   }
 
-  template <typename T>
-  void OfferRow(Row& row, const T* lanes, int64_t first_column, int64_t count) const {
-    int64_t i = SkipBelow(lanes, count, row.floor_key.load(std::memory_order_relaxed));
-    if (i == count) return;
-    if (count == length()) {
-      row.mutex.AssumeHeld();  // no other tile has a part of this row
-      return AddCandidates(row, lanes, first_column, i, count);
-    }
-    const MutexLock lock(row.mutex);
-    AddCandidates(row, lanes, first_column, i, count);
-  }
-
-  // Adds those of lanes `i` to `count` that beat the floor.
-  template <typename T>
-  void AddCandidates(Row& row, const T* lanes, int64_t first_column, int64_t i, int64_t count) const
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(row.mutex) {
-    Ranked floor{row.floor_key.load(std::memory_order_relaxed), row.floor_place};
-    while (i < count) {
-      const Ranked entry = Ranked::Of(lanes[i], first_column + i);
-      ++i;
-      if (entry < floor) {
-        if (row.Add(entry, k())) floor = row.entries()[k() - 1];
-      } else if (entry.key < floor.key) {
-        i += SkipBelow(lanes + i, count - i, floor.key);
-      }
-    }
-    row.floor_key.store(floor.key, std::memory_order_relaxed);
-    row.floor_place = floor.place;
-  }
-
-  int64_t row_bytes_;
+  const Ranks ranks_;
+  const simd::SelectKernels<Format> kernels_;
+  const int64_t row_bytes_;
 };
 
 }  // namespace
 
-std::unique_ptr<Ranking> MakeRunningRanking(const StepContext& context, const TopKStep& top_k) {
-  return std::make_unique<RunningRanking>(context, top_k);
+std::unique_ptr<Ranking> MakeRunningRanking(const Ranks& ranks) {
+  return MakeWithKeys<RunningRanking>(ranks);
 }
 
 }  // namespace halfpipe::cpu

@@ -4,8 +4,10 @@
 #include <string>
 
 #include "kernels/cpu/common/kernel.h"
+#include "kernels/cpu/rank/column_argmax.h"
 #include "kernels/cpu/rank/ranking.h"
 #include "kernels/cpu/tape/row_kernel.h"
+#include "kernels/tensor/memory.h"
 
 namespace halfpipe::cpu {
 namespace {
@@ -17,8 +19,8 @@ class TopKKernel final : public Kernel {
   TopKKernel(const StepContext& context, const TopKStep& top_k)
       : scoring_(top_k.source ? MakeKernel(context, *top_k.source) : MakeRowKernel(context)),
         scoring_passes_(scoring_->needs().passes),
-        scoring_row_bytes_(RoundUp(scoring_->needs().workspace_row_bytes, alignof(Ranked))),
-        ranking_(MakeRanking(context, top_k)) {}
+        scoring_row_bytes_(RoundUp(scoring_->needs().workspace_row_bytes, kCacheLineBytes)),
+        ranking_(MakeRanking(Ranks(context, top_k))) {}
 
   Needs needs() const override {
     Needs needs = scoring_->needs();
@@ -86,6 +88,7 @@ class TopKKernel final : public Kernel {
 }  // namespace
 
 std::unique_ptr<Kernel> MakeKernel(const StepContext& context, const TopKStep& top_k) {
+  if (std::unique_ptr<Kernel> kernel = MakeColumnArgmax(context, top_k)) return kernel;
   return std::make_unique<TopKKernel>(context, top_k);
 }
 
