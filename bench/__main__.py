@@ -18,6 +18,7 @@ PARTS = {
     "generation": "a Llama's prompts and tokens beside llama.cpp, and against the memory's speed",
     "batching": "many callers at once, beside llama.cpp's and ONNX Runtime's batches",
     "peers": "products, fused work, search and MiniLM beside PyTorch, JAX and ONNX Runtime",
+    "everyday": "ordinary one-line programs beside PyTorch",
     "shapes": "200 random products beside the same peers",
     "hardware": "against the machine's FMA peak and memory bandwidth; scaling",
     "wire": "small calls and streams against bare gRPC",
@@ -26,7 +27,7 @@ PARTS = {
     "soak": "64 clients with mixed calls, conversations, changing weights, cancels and deadlines",
 }
 GROUPS = {
-    "speed": ["generation", "batching", "peers", "shapes", "hardware", "wire", "sizes"],
+    "speed": ["generation", "batching", "peers", "everyday", "shapes", "hardware", "wire", "sizes"],
     "service": ["service", "soak"],
 }
 # The packages that a part's figures are compared with.
@@ -34,6 +35,7 @@ PEERS = {
     "generation": ["llama-cpp-python"],
     "batching": ["llama-cpp-python", "onnxruntime"],
     "peers": ["torch", "jax", "onnxruntime"],
+    "everyday": ["torch"],
     "shapes": ["torch", "jax", "onnxruntime"],
     "wire": ["torch"],
 }
@@ -45,7 +47,7 @@ def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="bench/run",
         description=__doc__,
-        epilog=f"parts:\n{parts}\n\n`speed` is the first seven, and `service` takes `soak` along.",
+        epilog=f"parts:\n{parts}\n\n`speed` is the first eight, and `service` takes `soak` along.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
@@ -96,8 +98,9 @@ def print_table(rows: Iterator[Row]) -> tuple[list[Row], str]:
     seen, lines = [], ["| Test | Figure | Goal | Measured |\n| --- | ---: | --- | --- |"]
     print(lines[0], flush=True)
     for row in rows:
-        seen.append(row)
-        lines.append(markdown(row, for_docs=True))
+        if row.recorded:
+            seen.append(row)
+            lines.append(markdown(row, for_docs=True))
         print(markdown(row, for_docs=False), flush=True)
     return seen, "\n".join(lines)
 

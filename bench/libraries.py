@@ -11,7 +11,7 @@ import onnx
 import onnxruntime
 import torch
 
-from bench.measure import THREADS
+from bench.measure import THREADS, dtype_name
 
 Call = Callable[[], Any]
 
@@ -24,8 +24,10 @@ for trim_or_mmap_threshold in (-1, -3):
 
 
 def to_torch(array: np.ndarray) -> torch.Tensor:
-    dtype = torch.float16 if array.dtype == np.float16 else torch.bfloat16
-    return torch.from_numpy(array.view(np.int16)).view(dtype).clone()  # clone() aligns it
+    """The copy is aligned as PyTorch's own tensors are."""
+    if dtype_name(array) == "bf16":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).clone()
+    return torch.from_numpy(array).clone()
 
 
 def with_jax(function: Callable[..., Any], *arrays: np.ndarray) -> Call:

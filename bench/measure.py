@@ -16,7 +16,15 @@ BIN = Path(os.environ.get("HALFPIPE_BIN", ROOT / "build/release/bin")).resolve()
 THREADS = len(os.sched_getaffinity(0))
 MIB = 1 << 20
 HALVES = ("f16", "bf16")
-DTYPES = {"f16": np.float16, "bf16": ml_dtypes.bfloat16, "f32": np.float32, "i64": np.int64}
+FLOATS = (*HALVES, "f32")
+DTYPES = {
+    "f16": np.float16,
+    "bf16": ml_dtypes.bfloat16,
+    "f32": np.float32,
+    "i32": np.int32,
+    "i64": np.int64,
+    "bool": np.bool_,
+}
 
 # Works for about that many seconds, and returns the best time of one run.
 Contender = Callable[[float], float]
@@ -32,6 +40,8 @@ class Row:
     # Printed after `detail`, but not recorded in the docs: times of a case that another row also
     # times. The machine's speed drifts, so the page would give that case several different times.
     unrecorded: str = ""
+    # If false, the whole row is only printed.
+    recorded: bool = True
 
     @property
     def met(self) -> bool:

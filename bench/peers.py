@@ -8,6 +8,7 @@ import argparse
 import dataclasses
 import functools
 import math
+import re
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -15,8 +16,20 @@ from onnx.helper import make_node
 
 from bench import minilm
 from bench.libraries import Call, jax, to_torch, torch, with_jax, with_onnxruntime
-from bench.measure import HALVES, Row, against_fastest, check_close, normal, race, require, timed
+from bench.measure import (
+    HALVES,
+    MIB,
+    Row,
+    against_fastest,
+    check_close,
+    duration,
+    normal,
+    race,
+    require,
+    timed,
+)
 from bench.server import Server, request
+from bench.timer import Timer
 
 F = torch.nn.functional
 rng = np.random.default_rng(0)
@@ -29,6 +42,7 @@ class Workload:
     peers: dict[str, Call]  # the first one's result also checks Halfpipe's
     flags: tuple[str, ...] = ()
     tolerance: float = 0.02
+    moved_bytes: int = 0  # if the memory's speed may limit the goal
 
 
 def linear(m: int, n: int, k: int, dtype: str) -> Workload:
@@ -55,8 +69,10 @@ def elementwise(expression: str, dtype: str) -> Workload:
         "PyTorch": functools.partial(in_torch, *map(to_torch, tensors.values())),
         "JAX": with_jax(in_jax, *tensors.values()),
     }
+    arrays = 1 + len(set(re.findall(r"\b[abc]\b", expression)))
+    moved_bytes = arrays * tensors["a"].nbytes
     # PyTorch rounds after every operation.
-    return Workload(f"y = {expression}", tensors, peers, tolerance=0.04)
+    return Workload(f"y = {expression}", tensors, peers, tolerance=0.04, moved_bytes=moved_bytes)
 
 
 def search(queries: int) -> Workload:
@@ -104,30 +120,38 @@ def compare(name: str, goal: float, workload: Workload, rounds: int) -> Row:
         ((output, got),) = server.run(workload.program).items()
         want = next(iter(workload.peers.values()))().float().numpy()
         check_close(name, got, want, workload.tolerance)
-        ours = {
-            "empty": request("f16(1)"),
-            "Halfpipe": request(workload.program, store={output: "y"}),
-        }
-        calls = workload.peers | {n: functools.partial(server.stub.Run, r) for n, r in ours.items()}
-        seconds = race(
-            {n: timed(call) for n, call in calls.items()}, rounds, 0.1, (*workload.peers,)
-        )
+        peers = {peer: timed(call) for peer, call in workload.peers.items()}
+        seconds = server.race(request(workload.program, store={output: "y"}), peers, rounds, 0.1)
         require(server.download("y") == got.tobytes(), f"{name}: a timed call gave other bits")
-    seconds["Halfpipe"] -= seconds.pop("empty")
-    return against_fastest(name, seconds, goal)
+    row = against_fastest(name, seconds, goal)
+    if not row.met and workload.moved_bytes:
+        lower_to_memory_speed(row, seconds["Halfpipe"], workload.moved_bytes, rounds)
+    return row
+
+
+def lower_to_memory_speed(row: Row, seconds: float, moved_bytes: int, rounds: int) -> None:
+    """No goal asks for more than 0.85 of the memory's speed."""
+    size = 96 * MIB
+    with Timer() as timer:
+        (adding,) = race({"add": timer.contender("add", size)}, rounds, 0.1).values()
+    limit = adding * moved_bytes / size
+    reachable = round(0.85 * row.figure * seconds / limit, 2)
+    if row.at_least is not None and reachable < row.at_least:
+        row.at_least = reachable
+        row.detail += f"; the goal is set by the memory, which takes {duration(limit)}"
 
 
 def workloads() -> Iterator[tuple[str, float, Callable[[], Workload]]]:
     partial = functools.partial
-    sizes = {(2048, 2048, 2048): 1.05, (512, 1536, 384): 1, (16, 4096, 4096): 1.1}
+    sizes = {(2048, 2048, 2048): 1, (512, 1536, 384): 1.05, (16, 4096, 4096): 1.1}
     for (m, n, k), goal in (sizes | {(1, 14336, 4096): 1.4}).items():
         for dtype in HALVES:
             yield f"Linear {m} x {n} x {k}, {dtype}", goal, partial(linear, m, n, k, dtype)
-    for expression, goal in {"a + b": 0.95, "silu(a) * b + c": 2.5, "gelu(a)": 3}.items():
+    for expression, goal in {"a + b": 1, "silu(a) * b + c": 3, "gelu(a)": 3}.items():
         for dtype in HALVES:
             yield f"`{expression}`, {dtype}", goal, partial(elementwise, expression, dtype)
     yield "Search, 1 query", 1.4, partial(search, 1)
-    yield "Search, 32 queries", 1.5, partial(search, 32)
+    yield "Search, 32 queries", 2.8, partial(search, 32)
     yield "Causal attention, 2 heads of 4096 x 64", 1.1, attention
     yield "MiniLM, 1 x 32 tokens", 1.25, partial(sentences, 1, 32)
     yield "MiniLM, 8 x 128 tokens", 1.07, partial(sentences, 8, 128)

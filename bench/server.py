@@ -1,5 +1,6 @@
 """Starts servers on loopback, and calls Halfpipe through stock gRPC stubs."""
 
+import functools
 import re
 import subprocess
 import sys
@@ -12,7 +13,7 @@ from typing import Any, Self
 import grpc
 import numpy as np
 
-from bench.measure import BIN, DTYPES, MIB, ROOT, dtype_name, require
+from bench.measure import BIN, DTYPES, MIB, ROOT, Contender, dtype_name, race, require, timed
 
 # grpcio-tools compiles the contract as it is imported.
 sys.path.append(str(ROOT / "proto"))
@@ -123,3 +124,13 @@ class Server(Process):
     def run(self, program: str, inputs: Arrays | None = None) -> dict[str, np.ndarray]:
         reply = self.stub.Run(request(program, inputs), timeout=TIMEOUT)
         return {name: unpack(tensor) for name, tensor in reply.outputs.items()}
+
+    def race(
+        self, call: Any, peers: Mapping[str, Contender], rounds: int, budget: float
+    ) -> dict[str, float]:
+        """The best times of the peers, and of a request, less that of an empty one."""
+        ours = {"empty": request("f16(1)"), "Halfpipe": call}
+        runs = {name: timed(functools.partial(self.stub.Run, each)) for name, each in ours.items()}
+        seconds = race({**peers, **runs}, rounds, budget, (*peers,))
+        seconds["Halfpipe"] -= seconds.pop("empty")
+        return seconds
