@@ -1,10 +1,12 @@
 halfpipe_library(cpu
   SOURCES attention/attention_kernel.cc attention/attention_tiles.cc attention/block_prefetcher.cc
           attention/query_set.cc attention/spans.cc cpu_device.cc cpu_runner.cc lowering.cc matmul/blocking.cc
-          matmul/chained_strategy.cc matmul/dots.cc matmul/joint_product.cc
-          matmul/operand.cc matmul/panels.cc
-          matmul/product_kernel.cc matmul/product_tiles.cc matmul/small_batch.cc matmul/strategy.cc
-          matmul/streaming.cc matmul/streaming_groups.cc
+          matmul/joint_product.cc matmul/operand.cc matmul/product_kernel.cc matmul/product_tiles.cc
+          matmul/strategies/chained_strategy.cc matmul/strategies/dots.cc
+          matmul/strategies/matrices.cc matmul/strategies/panels.cc matmul/strategies/small_batch.cc
+          matmul/strategies/stationary.cc matmul/strategies/streaming.cc
+          matmul/strategies/streaming_groups.cc matmul/strategies/triangle.cc matmul/strategy.cc
+          matmul/symmetry.cc
           rank/column_argmax.cc rank/ranking.cc rank/running_ranking.cc
           rank/short_row_ranking.cc rank/sorting_ranking.cc
           rank/top_k_kernel.cc reduce/columnwise.cc reduce/reduce_kernel.cc tape/concat.cc

@@ -31,9 +31,11 @@ Banding BandsFor(int64_t stage_rows, const RowNeeds& needs, int threads) {
   const int64_t wanted =
       std::max({kCachedBandBytes / row_bytes, std::min(needs.good_rows, kMostBandBytes / row_bytes),
                 int64_t{1}});
-  const int64_t rows =
-      std::min(stage_rows,
-               EvenPart(stage_rows, wanted, needs.row_multiple <= wanted ? needs.row_multiple : 1));
+  // A matrix that is too large for a band is cut evenly, so that few bands have parts of two.
+  const int64_t period = stage_rows % needs.row_multiple == 0 ? needs.row_multiple : stage_rows;
+  const int64_t rows = std::min(stage_rows, needs.row_multiple <= wanted
+                                                ? EvenPart(stage_rows, wanted, needs.row_multiple)
+                                                : EvenPart(period, wanted));
   const int64_t affordable = std::max<int64_t>(kMostBytesInFlight / (rows * row_bytes), 1);
   return {rows,
           static_cast<int>(std::min<int64_t>({threads, DivideUp(stage_rows, rows), affordable}))};

@@ -91,7 +91,85 @@ TEST_P(Strategies, AllGiveTheSameBitsWhereverTheyCanRun) {
   for (const Strategy* strategy : AllStrategies()) {
     if (strategy->name().starts_with("streaming") && !has_streaming_kernels) continue;
     if (strategy->name().starts_with("streaming interleaved")) continue;  // in layout_test.cc
+    if (strategy == &Triangle()) continue;  // in the tests of symmetry
     EXPECT_GT(times_forced[strategy->name()], 0) << strategy->name();
+  }
+}
+
+// Widths around each length of vector, with each type of result and way to lay it out.
+TEST_P(Strategies, StationaryStoresWhatTheTapeWould) {
+  constexpr std::array kForms = {"$0($1)", "$0($1 + 1)",
+                                 "concat([$0($1), $0(-a[..., :1])], axis=-1)"};
+  std::minstd_rand random(2);
+  for (const int64_t n : {1, 2, 3, 4, 5, 8, 9, 16, 17, 32, 40, 64, 65, 131, 700}) {
+    for (const DType result : {kF16, kBf16, kF32}) {
+      const int64_t count = random() % 2 == 0 && n < 700 ? 1 + random() % 40 : 1;
+      const int64_t m = 1 + random() % (count > 1 ? 11 : 110);
+      const int64_t k = 1 + random() % (count == 1 && random() % 2 == 0 ? 700 : 20);
+      const DType dtype = std::array{kBf16, kF16, kF32}[random() % 3];
+      const bool turn_a = random() % 3 == 0;
+      const NamedTensors inputs = {
+          {"x", RandomReals({dtype, turn_a ? Shape{count, k, m} : Shape{count, m, k}}, 1)},
+          {"b", RandomReals({dtype, {count, k, 2 * n}}, 2)}};
+      const std::string right =
+          absl::Substitute(std::array{"b[..., :$0]", "b[0, ::-1, ::2]",
+                                      "reshape(b, [2, -1, $1, $0])[1]"}[random() % 3],
+                           n, k);
+      const std::string program = absl::StrCat(
+          "a = x", turn_a ? ".mT" : "",
+          "\ny = ", absl::Substitute(kForms[random() % 3], DTypeName(result), "a @ " + right));
+      const auto run = [&](const Tuning& tuning) {
+        return RunProgram(*MakeCpuDevice(2, tuning), program, inputs).value().at("y");
+      };
+      ASSERT_EQ(FirstDifference(run({.strategy = "stationary right operand"}), run(kPlain)), "")
+          << program << " of " << count << " x " << m << " x " << n << " x " << k << " "
+          << DTypeName(dtype);
+    }
+  }
+}
+
+TEST_P(Strategies, SymmetryGivesTheBitsOfTheWholeProduct) {
+  // Only the triangle depends on the instruction set.
+  std::vector<Shape> shapes = {{1, 128, 32}, {3, 130, 45}};
+  if (GetParam() == hwy::SupportedAndGeneratedTargets().front())
+    shapes.insert(shapes.end(), {{1, 2 * kChainDepth + 9, 70}, {2, 190, 131}, {1, 300, 300}});
+  for (const Shape& shape : shapes) {
+    const Tensor x = RandomReals({kF16, shape}, 1);
+    const NamedTensors inputs = {{"x", x}, {"copy", RandomReals(x.type(), 1)}};
+    for (const char* form : {"x.mT @ $0", "f32(x.mT @ $0) + x[:, :1]"}) {
+      const Tensor expected = RunWith(kPlain, absl::Substitute(form, "copy"), inputs).result;
+      for (const bool splits : {false, true}) {
+        if (!splits && shape[1] > kChainDepth) continue;
+        const Outcome half =
+            RunWith({Triangle().name(), splits}, absl::Substitute(form, "x"), inputs);
+        EXPECT_THAT(half.algorithm, testing::HasSubstr(shape[2] > 128 ? "symmetric" : "triangle"));
+        EXPECT_EQ(FirstDifference(half.result, expected), "") << form << " of " << shape[2];
+      }
+    }
+  }
+}
+
+TEST(Symmetry, IsNotAssumedOfAStepThatSharesTheKernel) {
+  for (const int64_t size : {40, 140}) {
+    const NamedTensors inputs = {{"x", RandomReals({kF16, {128, size}}, 1)},
+                                 {"z", RandomReals({kF16, {128, size}}, 2)}};
+    const char* program = "first = x.T @ x; y = x.T @ z; last = z.T @ z; return first, y, last";
+    EXPECT_EQ(FirstDifference(RunProgram(*MakeCpuDevice(2), program, inputs).value().at("y"),
+                              RunWith({}, "x.T @ z", inputs).result),
+              "");
+  }
+}
+
+// Where subnormals are slow, packed panels multiply them in f64.
+TEST(Strategy, SubnormalFactorsKeepTheirBits) {
+  for (const DType dtype : {kBf16, kF32}) {
+    const Tensor tiny =
+        RunWith({}, "x * 2.0 ** -127", {{"x", RandomReals({dtype, {128, 260}}, 1)}}).result;
+    const NamedTensors inputs = {{"a", tiny}, {"b", RandomReals({dtype, {260, 128}}, 2)}};
+    const auto run = [&](const Tuning& tuning) {
+      return RunProgram(*MakeCpuDevice(1, tuning), "y = f32(a @ b)", inputs).value().at("y");
+    };
+    EXPECT_EQ(FirstDifference(run(kPlain), run({.strategy = "stationary right operand"})), "");
   }
 }
 
@@ -163,8 +241,13 @@ TEST(Strategy, FollowsFromTheShapeAndTheLayout) {
            {"x[:2, :512] @ x", "streaming rows"},
            {"f32(x[:32, :128] @ wide)", "streaming rows"},  // in bands of four rows
            {"w @ x[0]", "streaming columns, transposed"},
-           {"tiny @ tiny", "small batch across lanes"},
-           {"small @ small", "small batch"},
+           {"tiny @ tiny.mT", "small batch across lanes"},
+           {"tiny @ tiny", "stationary right operand"},
+           {"small @ small", "stationary right operand"},
+           {"w[:, :8] @ x[:8]", "stationary right operand"},
+           {"x @ x.T", "packed panels, symmetric"},
+           {"wide[:64] @ wide[:64].T", "upper triangle, split along K"},
+           {"x @ x[::-1].T", "packed panels"},
            {"x[:, None] @ x[..., None]", "dot products across lanes"},
            {"v @ v", "dot products across lanes, split along K"}}) {
     EXPECT_EQ(ChosenFor(expression, types), "strategy: " + strategy) << expression;

@@ -5,7 +5,8 @@ pkg_check_modules(sleef REQUIRED IMPORTED_TARGET sleef)
 halfpipe_library(simd
   SOURCES convert.cc lanes/float_kernels.cc lanes/integer_kernels.cc lanes/lane_kernels.cc
           lanes/reduce_kernels.cc matmul/group_kernels.cc matmul/matrix.cc matmul/microkernel.cc
-          matmul/pair_matrix.cc matmul/widen_matrix.cc non_temporal.cc processor.cc attention/online_softmax.cc
+          matmul/pair_matrix.cc matmul/strided_product.cc matmul/subnormal_kernels.cc
+          matmul/widen_matrix.cc non_temporal.cc processor.cc attention/online_softmax.cc
           rank/across_lanes.cc rank/select.cc rank/sort.cc
   PUBLIC halfpipe_ops hwy::hwy
   PRIVATE PkgConfig::sleef)
@@ -36,5 +37,5 @@ endif()
 
 halfpipe_test(simd
   SOURCES convert_test.cc lanes/lane_kernels_test.cc lanes/reduce_kernels_test.cc
-          matmul/pair_matrix_test.cc rank/keys_test.cc
+          matmul/pair_matrix_test.cc matmul/subnormal_kernels_test.cc rank/keys_test.cc
   DEPS halfpipe_simd)

@@ -33,4 +33,6 @@ bool HasBf16Dot() {
 // Intel cores.
 bool PairsAreQuicker() { return IsAmd() && HasBf16Dot(); }
 
+bool SubnormalsAreSlow() { return !IsAmd(); }
+
 }  // namespace halfpipe::simd

@@ -16,4 +16,7 @@ bool HasBf16Dot();
 // Whether the CPU has that instruction, and it is faster than two multiply-adds.
 bool PairsAreQuicker();
 
+// Whether a multiply-add that meets a subnormal takes a microcode assist.
+bool SubnormalsAreSlow();
+
 }  // namespace halfpipe::simd

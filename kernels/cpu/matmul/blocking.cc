@@ -24,6 +24,12 @@ int64_t PanelColumns() {
   return micro.max_vectors * micro.lanes;
 }
 
+bool IsBatchOfSmallProducts(const Batch& shape) {
+  constexpr int64_t kMostFloats = 4096;
+  const auto& [a, b, rows, columns, depth] = shape.first;
+  return shape.count > 1 && depth <= kMostFloats / (rows + columns);
+}
+
 Tiling PanelTiling() {
   return {.most_elements = Caches().l2 * 2 / 5, .column_step = PanelColumns()};
 }

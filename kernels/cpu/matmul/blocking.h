@@ -18,6 +18,10 @@ const CacheFloats& Caches();
 // The columns that the widest microkernel covers.
 int64_t PanelColumns();
 
+// Whether each product's operands fit L1 together. Setting up any other strategy's loops would then
+// take longer than running them.
+bool IsBatchOfSmallProducts(const Batch& shape);
+
 // Tiles that are whole panels wide and whose sums fit L2. Each strategy starts from it.
 Tiling PanelTiling();
 

@@ -11,9 +11,12 @@
 #include "kernels/base/mutex.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/cpu/common/scratch.h"
+#include "kernels/cpu/matmul/blocking.h"
 #include "kernels/cpu/matmul/operand.h"
 #include "kernels/cpu/matmul/product_tiles.h"
 #include "kernels/cpu/matmul/strategy.h"
+#include "kernels/cpu/matmul/symmetry.h"
+#include "kernels/simd/matmul/microkernel.h"
 
 namespace halfpipe::cpu {
 namespace {
@@ -30,9 +33,14 @@ const Operand& RowsOperandOf(const JointMember& member) {
   return HasWeightOnLeft(member) ? *member.product.right : *member.product.left;
 }
 
-// The rows are stacked in their own 16-bit type if all members have the same one, and else in f32.
-DType StackType(const std::vector<JointMember>& members) {
+// Rows for packed panels are widened as they are stacked, and then need no packing, unless f32
+// would crowd L2 or rule out the bf16 dot instruction. Others keep their type if all members have
+// the same.
+DType StackType(const std::vector<JointMember>& members, int64_t rows, int64_t depth) {
   const DType dtype = RowsOperandOf(members.front()).first_dtype();
+  const bool pairs = dtype == DType::kBf16 && simd::BestMicrokernels().pairs_are_faster;
+  const bool fits = std::min(rows, Tiling().most_rows) * depth <= Caches().l2 / 2;
+  if (rows > 2 * simd::Microkernels::kMaxRows && fits && !pairs) return DType::kF32;
   const auto agrees = [dtype](const JointMember& member) {
     const Operand& operand = RowsOperandOf(member);
     return operand.has_plain_lines() && operand.first_dtype() == dtype;
@@ -76,15 +84,8 @@ absl::Status HandOver(const JointMember& member, const Rect& area, const Strip& 
     return member.kernel->TakeSums(member.share,
                                    {begin + area.row, area.rows, area.column, area.columns}, sums);
   }
-  thread_local Scratch scratch;
-  HP_ASSIGN_OR_RETURN(float* transposed, scratch.Get<float>(area.rows * area.columns));
-  simd::Prefetcher none;
-  const simd::Matrix matrix =
-      simd::MatrixOfFloats(reinterpret_cast<const float*>(sums.data), sums.pitch / kBytes<float>);
-  simd::WidenMatrix(matrix.Transposed(), area.columns, area.rows, transposed, area.rows, none);
-  return member.kernel->TakeSums(member.share,
-                                 {begin + area.column, area.columns, area.row, area.rows},
-                                 StripOfFloats(transposed, area.rows));
+  return TakeTransposedSums(*member.kernel, member.share,
+                            {begin + area.column, area.columns, area.row, area.rows}, sums);
 }
 
 class JointProduct final : public JointPass {
@@ -123,7 +124,7 @@ class JointProduct final : public JointPass {
     const Operand& operand = HasWeightOnLeft(first) ? *first.product.left : *first.product.right;
     int64_t rows = 0;
     for (const JointMember& member : members) rows += RowsOf(member);
-    return {{nullptr, StackType(members), weight.depth, 1},
+    return {{nullptr, StackType(members, rows, weight.depth), weight.depth, 1},
             operand.At(*first.memory, {.row = first.share.begin}).matrix.Transposed(),
             rows,
             weight.count,
@@ -183,7 +184,9 @@ class JointProduct final : public JointPass {
                 area.rows,
                 area.columns,
                 whole_.depth}};
-    return StrategyForLayouts(tile, /*forced=*/"").Multiply(tile, {});
+    // The last rows of an interleaved weight may be row-major.
+    const bool is_mixed = whole_.b.interleaved != nullptr;
+    return (is_mixed ? StrategyForLayouts(tile, /*forced=*/"") : strategy_).Multiply(tile, {});
   }
 
   static inline std::atomic<uint64_t> last_id = 0;

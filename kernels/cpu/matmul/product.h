@@ -40,6 +40,8 @@ struct Batch {
   // From one product to the next, in elements.
   int64_t a_stride = 0;
   int64_t b_stride = 0;
+  // Whether `a` is `b` transposed. It is set only in a shape, which has no data to tell by.
+  bool is_gram = false;
 
   // Chains `begin` to `end` of a product, as products of their own. If they are several, all must
   // have the full depth of a chain.

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstring>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "absl/container/inlined_vector.h"
@@ -14,6 +15,7 @@
 #include "kernels/cpu/matmul/operand.h"
 #include "kernels/cpu/matmul/product_tiles.h"
 #include "kernels/cpu/matmul/strategy.h"
+#include "kernels/cpu/matmul/symmetry.h"
 #include "kernels/cpu/tape/tape_machine.h"
 
 namespace halfpipe::cpu {
@@ -43,7 +45,9 @@ Batch ShapeOf(const LoopNest& nest, const Operand& left, const Operand& right, i
 // Split-K. A small result has too few tiles to occupy the cores, and with an extreme K even the
 // smallest tile would run too long.
 bool ShouldSplitDepth(const LoopNest& nest, int64_t depth) {
-  return (nest.elements() <= 64 * 64 && depth >= 2 * kChainDepth) || depth > 16 * kChainDepth;
+  const bool is_small = nest.elements() <= 64 * 64 ||
+                        std::max(nest.row_count(), nest.row_length()) <= kMostTriangleRows;
+  return (is_small && depth >= 2 * kChainDepth) || depth > 16 * kChainDepth;
 }
 
 // If the depth is split, pass 0 leaves each chain's sums in the workspace, and pass 1 adds them in
@@ -64,30 +68,37 @@ class ProductKernel final : public Kernel {
         splits_depth_(context.tuning.split_depth.value_or(ShouldSplitDepth(nest_, product.depth))),
         strategy_(
             ChooseStrategy(ShapeForStrategy(), context.most_share_rows, context.tuning.strategy)),
-        tiling_(strategy_.TilingFor(ShapeForStrategy())),
-        plain_store_(PlainStoreOf(program_)) {}
+        symmetry_(Symmetry::Of(context, product)),
+        tiling_(ChooseTiling()),
+        plain_store_(PlainStore()) {}
 
   Needs needs() const override {
     return {.passes = splits_depth_ ? 2 : 1,
             .workspace_row_bytes = splits_depth_ ? chains_row_bytes() : 0,
-            .good_rows = std::min(rows(), tiling_.most_rows),
+            .good_rows = std::min(rows(), tiling_.good_rows),
             .row_multiple = nest_.shape.size() > 2 ? rows() : tiling_.row_step,
             .seconds = SecondsToMultiply(size(), nest_.row_count())};
   }
 
   std::string algorithm() const override {
-    return absl::StrCat("strategy: ", strategy_.name(), splits_depth_ ? ", split along K" : "");
+    return absl::StrCat("strategy: ", strategy_.name(), splits_depth_ ? ", split along K" : "",
+                        symmetry_ ? ", symmetric" : "");
   }
 
   int64_t footprint_bytes() const override { return kBytes<ProductKernel> + program_.heap_bytes(); }
 
   int64_t TileCount(const Share& share, int pass) const override {
-    return pass == 0 ? Cut(share).size() * depth_parts() : CutForAdding(share).size();
+    if (pass == 0) return Cut(share).size() * depth_parts();
+    return symmetry_ ? Cut(share).size() : CutForAdding(share).size();
   }
 
   absl::Status RunTile(const Share& share, int pass, int64_t tile) const override {
-    if (pass == 1) return AddChains(share, CutForAdding(share)[tile]);
-    const Rect whole = Cut(share)[tile / depth_parts()];
+    if (pass == 1 && !symmetry_) return AddChains(share, CutForAdding(share)[tile]);
+    const ProductTiles tiles = Cut(share);
+    Rect whole = tiles[tile % tiles.size()];
+    if (Mirrors(share)) whole = symmetry_->UpperPart(whole);
+    if (whole.columns == 0) return absl::OkStatus();
+    if (pass == 1) return AddChains(share, whole);
     const int64_t end = whole.row + whole.rows;
     for (Rect area = whole; area.row < end; area.row += area.rows) {
       area.rows = std::min(end - area.row, rows() - area.row % rows());
@@ -105,7 +116,7 @@ class ProductKernel final : public Kernel {
       for (Rect part = area; part.column < end_column; part.column += part.columns) {
         if (part.column > area.column) right = right_.At(*share.memory, part);
         part.columns = std::min(end_column - part.column, right.lines);
-        HP_RETURN_IF_ERROR(splits_depth_ ? MultiplyChains(share, part, tile % depth_parts())
+        HP_RETURN_IF_ERROR(splits_depth_ ? MultiplyChains(share, part, tile / tiles.size())
                                          : Multiply(share, part, BatchOf(left, right, part, 1)));
       }
     }
@@ -132,8 +143,24 @@ class ProductKernel final : public Kernel {
   }
 
   Batch ShapeForStrategy() const {
-    if (!splits_depth_) return shape_;
-    return Batch::OfChains(shape_.first, 0, std::max<int64_t>(full_chains(), 1));
+    Batch shape = shape_;
+    if (splits_depth_)
+      shape = Batch::OfChains(shape_.first, 0, std::max<int64_t>(full_chains(), 1));
+    shape.is_gram = IsGram(nest_, step_);
+    return shape;
+  }
+
+  Tiling ChooseTiling() const {
+    Tiling tiling = strategy_.TilingFor(ShapeForStrategy());
+    if (splits_depth_) tiling.least_products = 1;  // the batch is then of chains, not of matrices
+    return symmetry_ ? symmetry_->Adjusted(tiling) : tiling;
+  }
+
+  bool Mirrors(const Share& share) const { return symmetry_ && symmetry_->HoldsFor(share); }
+
+  absl::Status Finish(const Share& share, const Rect& area, const Strip& sums) const {
+    HP_RETURN_IF_ERROR(TakeSums(share, area, sums));
+    return Mirrors(share) ? symmetry_->Mirror(*this, share, area, sums) : absl::OkStatus();
   }
 
   ProductSize size() const {
@@ -143,9 +170,7 @@ class ProductKernel final : public Kernel {
   ProductTiles Cut(const Share& share) const {
     const int64_t tile_depth =
         splits_depth_ ? std::min(tiling_.most_products * kChainDepth, step_.depth) : step_.depth;
-    Tiling tiling = tiling_;
-    if (splits_depth_) tiling.least_products = 1;  // the batch is then of chains, not of matrices
-    return {size(), tile_depth, tiling, share};
+    return {size(), tile_depth, tiling_, share};
   }
 
   // From depth `k` to the next seam. `area` lies within one matrix, and crosses no other seam.
@@ -218,12 +243,13 @@ class ProductKernel final : public Kernel {
       const Strategy& strategy = StrategyFor(next);
       done += next.count;
       area.rows = next.count * batch.first.rows;
-      Strip output;
-      if (plain_store_ != nullptr && next.count == 1) {
-        output = plain_store_->StripAt(share.memory->RegionOf(plain_store_->index), area);
+      Output output;
+      if (plain_store_ != nullptr && plain_store_->IsEvenOver(area) && !Mirrors(share)) {
+        output = {plain_store_->StripAt(share.memory->RegionOf(plain_store_->index), area),
+                  plain_store_->dtype};
       }
       HP_ASSIGN_OR_RETURN(const Strip sums, strategy.Multiply(next, output));
-      if (sums.data != output.data) HP_RETURN_IF_ERROR(TakeSums(share, area, sums));
+      if (sums.data != output.rows.data) HP_RETURN_IF_ERROR(Finish(share, area, sums));
     }
     return absl::OkStatus();
   }
@@ -275,18 +301,16 @@ class ProductKernel final : public Kernel {
             area.columns);
       }
     }
-    return TakeSums(share, area, totals);
+    return Finish(share, area, totals);
   }
 
-  // If the tape only stores the f32 sums in contiguous rows, returns that store's walk, and
+  // If the tape only stores the sums as floats in contiguous rows, returns that store's walk, and
   // otherwise null. The strategy may then write the result directly.
-  static const Walk* PlainStoreOf(const TapeProgram& program) {
-    if (program.operations.size() != 1) return nullptr;
-    const Operation& only = program.operations[0];
-    if (only.kind != Operation::Kind::kScatter) return nullptr;
-    const Walk& walk = program.walks[only.walk];
-    const bool is_sums = program.locations[only.locations[1]].kind == Location::Kind::kSupplied;
-    return is_sums && walk.columns.Steps(1) ? &walk : nullptr;
+  const Walk* PlainStore() const {
+    const Instruction& last = nest_.tape.back();
+    if (nest_.tape.size() != 2 || last.kind != Instruction::Kind::kStore) return nullptr;
+    const Walk& walk = program_.walks[last.argument];
+    return IsFloat(walk.dtype) && walk.columns.Steps(1) ? &walk : nullptr;
   }
 
   const LoopNest& nest_;
@@ -298,6 +322,7 @@ class ProductKernel final : public Kernel {
   const Batch shape_;
   const bool splits_depth_;
   const Strategy& strategy_;
+  const std::optional<Symmetry> symmetry_;
   const Tiling tiling_;
   const Walk* const plain_store_;
 };

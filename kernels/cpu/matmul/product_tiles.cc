@@ -13,10 +13,9 @@ constexpr double kSecondsPerWork = 2e-11;
 constexpr double kLeastTileWork = 3e5;
 constexpr double kMostTileWork = 3e8;
 // Cores seldom run equally fast. To balance the load each gets several tiles, provided that those
-// keep at least this much work and this many columns.
+// keep at least this much work, and Tiling::good_columns.
 constexpr int kTilesPerWorker = 8;
 constexpr double kAmpleTileWork = 1e7;
-constexpr int64_t kAmpleColumns = 256;
 
 double WorkOfSum(const ProductSize& size) {
   return static_cast<double>(size.depth) + size.costs.per_sum + size.tape_seconds / kSecondsPerWork;
@@ -70,7 +69,7 @@ ProductTiles::ProductTiles(const ProductSize& size, int64_t tile_depth, const Ti
   const double column_work = tile_work / static_cast<double>(size.columns);
   const int64_t most_columns =
       std::min({Fitting(column_work, most_work) + 1,
-                std::max(Fitting(column_work, good_work) + 1, kAmpleColumns),
+                std::max(Fitting(column_work, good_work) + 1, tiling.good_columns),
                 tiling.most_elements / group_rows_});
   if (group_rows_ == size.rows) {
     period_ = group_rows_ *= std::max(Fitting(tile_work, good_work), tiling.least_products);

@@ -15,15 +15,16 @@ std::span<const Strategy* const> AllStrategies() {
   using enum Orientation;
   static const std::array all = {&Dots(),
                                  &SmallBatchAcrossLanes(),
-                                 &SmallBatch(),
+                                 &Triangle(),
                                  &StreamingGroups(kTransposed),
                                  &StreamingRows(kTransposed),
                                  &StreamingColumns(kTransposed),
-                                 &PanelsOfPairs(kTransposed),
-                                 &Panels(kTransposed),
                                  &StreamingGroups(kAsGiven),
                                  &StreamingRows(kAsGiven),
                                  &StreamingColumns(kAsGiven),
+                                 &Stationary(),
+                                 &PanelsOfPairs(kTransposed),
+                                 &Panels(kTransposed),
                                  &PanelsOfPairs(kAsGiven),
                                  &Panels(kAsGiven)};
   return all;

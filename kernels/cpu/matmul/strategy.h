@@ -17,8 +17,12 @@ struct Tiling {
   // A tile's f32 sums should stay in L2, beside the packed rows of `a`.
   int64_t most_rows = 264;
   int64_t most_elements = 0;
+  // Bands should have this many rows, which pay for packing `b`.
+  int64_t good_rows = 264;
   // With fewer rows, packing `b` would dominate. This minimum holds even if tiles then run long.
   int64_t least_rows = 16;
+  // Tiles are made narrower than this only to occupy the workers, not to balance their load.
+  int64_t good_columns = 256;
   // Tiles should be multiples of these, to fill the microkernel.
   int64_t row_step = 1;
   int64_t column_step = 1;
@@ -36,6 +40,12 @@ struct Costs {
   double per_product = 2000;        // to set up the loops
 };
 
+// Where the result of a product belongs, if its sums need no more than rounding to `dtype`.
+struct Output {
+  Strip rows;
+  DType dtype = DType::kF32;
+};
+
 // Stateless. Only Multiply() reads the operands; the others get a `shape`, whose data is null.
 class Strategy {
  public:
@@ -51,8 +61,8 @@ class Strategy {
 
   // Returns the sums as f32 rows, one product after another. Rows shorter than kNarrowRow have no
   // padding between them. The sums are in thread-local scratch, valid until this thread's next
-  // call. If `output` is not null, the strategy may instead write them there and return `output`.
-  virtual absl::StatusOr<Strip> Multiply(const Batch& batch, Strip output) const = 0;
+  // call. If `output` has rows, the strategy may instead store the result there, and return those.
+  virtual absl::StatusOr<Strip> Multiply(const Batch& batch, Output output) const = 0;
   // The same for one product whose K is cut into `pieces` anywhere, as a concat's is. They may have
   // any types and strides. The sums have the bits that the uncut product would give.
   virtual absl::StatusOr<Strip> MultiplyPieces(std::span<const Product> pieces) const;
@@ -70,13 +80,13 @@ const Strategy& ChooseStrategy(const Batch& shape, int64_t most_rows, const std:
 // drops the interleaving from an operand whose part of the tile is all row-major.
 const Strategy& StrategyForLayouts(Batch& tile, const std::string& forced);
 
-// The strategies are in dots.cc, small_batch.cc, streaming_groups.cc, streaming.cc and panels.cc.
-// The last five can also compute the transposed product and transpose the result back, which fills
-// the vectors when there are few columns.
+// These are in strategies/. The last five can also compute the transposed product and transpose the
+// result back, which fills the vectors when there are few columns.
 enum class Orientation : uint8_t { kAsGiven, kTransposed };
 const Strategy& Dots();
 const Strategy& SmallBatchAcrossLanes();
-const Strategy& SmallBatch();
+const Strategy& Triangle();
+const Strategy& Stationary();
 const Strategy& StreamingGroups(Orientation orientation);
 const Strategy& StreamingRows(Orientation orientation);
 const Strategy& StreamingColumns(Orientation orientation);

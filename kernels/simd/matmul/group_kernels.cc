@@ -14,6 +14,7 @@
 #include "hwy/foreach_target.h"  // IWYU pragma: keep
 
 #include "hwy/highway.h"
+#include "kernels/simd/matmul/registers-inl.h"
 #include "kernels/simd/real-inl.h"
 #include "kernels/simd/widen-inl.h"
 
@@ -26,7 +27,6 @@ template <typename T, bool kFewStreams>
 constexpr GroupKernels kTable = {};
 #else
 
-constexpr int kRegisters = HWY_TARGET <= HWY_AVX3 || HWY_ARCH_ARM_A64 ? 32 : 16;
 constexpr int kGroupVectors = Interleaving::kRows / kVectorLanes;
 
 // Each vector of columns takes an accumulator for each row, and a register for `b`. One more holds

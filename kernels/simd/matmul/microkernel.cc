@@ -15,6 +15,7 @@
 #include "hwy/highway.h"
 #include "kernels/simd/matmul/column_block-inl.h"
 #include "kernels/simd/matmul/pair_emulation-inl.h"
+#include "kernels/simd/matmul/registers-inl.h"
 #include "kernels/simd/real-inl.h"
 #include "kernels/simd/widen-inl.h"
 #include "kernels/tensor/interleaving.h"
@@ -22,10 +23,6 @@
 HWY_BEFORE_NAMESPACE();
 namespace halfpipe::simd::HWY_NAMESPACE {
 namespace {
-
-// With 6 rows, a width of V vectors takes 6 * V accumulators, V registers for `b` and one for `a`:
-// 15 of 16 registers for two vectors, and 29 of 32 for four.
-constexpr int kMaxVectors = HWY_TARGET <= HWY_AVX3 || HWY_ARCH_ARM_A64 ? 4 : 2;
 
 // The multiply-add for each format of a packed 32-bit word: one f32, or a pair of bf16.
 
@@ -70,7 +67,7 @@ HWY_INLINE void AddRow(const float* a, int64_t a_pitch, const T* row,
   AddOuterProduct<kRows, kVectors, Words>(a, a_pitch, b, sums);
 }
 
-// OnPanel, AlongRows, PackingGroups and DownColumns are the loops over K, one for each layout of
+// OnPanel, AlongRows, Packing and DownColumns are the loops over K, one for each layout of
 // `b`.
 
 template <class Words>
@@ -109,7 +106,7 @@ struct AlongRows {
 };
 
 template <typename T>
-struct PackingGroups {
+struct Packing {
   template <int kRows, int kVectors>
   static HWY_INLINE void Add(const MicroProduct& product, Prefetcher& ahead,
                              FloatVector (&sums)[kRows][kVectors]) {
@@ -119,16 +116,17 @@ struct PackingGroups {
     float* to = product.panel;
     const int64_t a_pitch = product.a_pitch;
     const int64_t b_pitch = product.b_pitch;
+    const int64_t group_pitch = product.group_pitch;
     for (int64_t left = product.depth; left > 0; left -= kDepthPerTick) {
       ahead.Tick();
       const float* const a_end = a + std::min(left, kDepthPerTick);
       HWY_UNROLL(1)
-      for (; a < a_end; ++a, from += kGroup) {
+      for (; a < a_end; ++a, from += b_pitch) {
         FloatVector b[kVectors];
         HWY_UNROLL(4)
         for (int v = 0; v < kVectors; ++v, to += kVectorLanes) {
           const int64_t column = v * kVectorLanes;
-          b[v] = Widen(FloatTag(), from + column / kGroup * b_pitch + column % kGroup);
+          b[v] = Widen(FloatTag(), from + column / kGroup * group_pitch + column % kGroup);
           hn::Store(b[v], FloatTag(), to);
         }
         AddOuterProduct<kRows, kVectors>(a, a_pitch, b, sums);
@@ -257,8 +255,8 @@ constexpr Microkernels::InPlace ListInPlace() {
   return {
       ListByRows<AlongRows<T>, kMaxVectors>(kBelow<kRows>),
       ListByRows<DownColumns<T>, kVectors>(kBelow<std::min(kRows, kRows * kMaxVectors / kVectors)>),
-      {nullptr, nullptr, nullptr, kKernel<PackingGroups<T>, 4, kMaxVectors>,
-       kKernel<PackingGroups<T>, 5, kMaxVectors>, kKernel<PackingGroups<T>, 6, kMaxVectors>}};
+      {nullptr, nullptr, nullptr, kKernel<Packing<T>, 4, kMaxVectors>,
+       kKernel<Packing<T>, 5, kMaxVectors>, kKernel<Packing<T>, 6, kMaxVectors>}};
 #endif
 }
 

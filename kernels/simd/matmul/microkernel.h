@@ -24,7 +24,9 @@ struct MicroProduct {
   float* c = nullptr;
   int64_t c_pitch = 0;
   bool starts_chain = false;  // if so, the sums start from zero instead of from `c`
-  float* panel = nullptr;     // see InPlace::packing_groups
+  // These two are for InPlace::packing.
+  int64_t group_pitch = 0;
+  float* panel = nullptr;
 };
 
 // A microkernel calls Prefetcher::Tick() once in this many steps along K.
@@ -48,10 +50,10 @@ struct Microkernels {
     // `b` at a time, and must be at least that long; a partial last line is read overlapping the
     // one before it. `a` is packed to match: for each such span of K, its rows end to end.
     ByRows down_columns = {};
-    // `b` is interleaved groups, `b_pitch` apart and together `max_vectors` wide. The kernel also
-    // stores them, widened, to MicroProduct::panel for the rows that follow, which hides that work
-    // behind its own. It is null for fewer than four rows.
-    ByRows packing_groups = {};
+    // `b` is `max_vectors` wide, in groups of 16 contiguous columns that are `group_pitch` apart,
+    // so it may be row-major or interleaved. The kernel also stores it, widened, to `panel` for the
+    // rows that follow, which hides that work behind its own. It is null for fewer than four rows.
+    ByRows packing = {};
   };
 
   const InPlace& in_place(DType dtype) const {

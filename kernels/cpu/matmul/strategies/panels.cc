@@ -3,16 +3,20 @@
 // packed whole, so weights are stored once, and 16-bit ones are read from memory
 // as 16 bits.
 #include <algorithm>
-#include <utility>
+#include <array>
+#include <cmath>
+#include <optional>
 
 #include "kernels/base/status_macros.h"
 #include "kernels/cpu/common/grid.h"
 #include "kernels/cpu/common/scratch.h"
 #include "kernels/cpu/matmul/blocking.h"
-#include "kernels/cpu/matmul/chained_strategy.h"
-#include "kernels/cpu/matmul/packing.h"
-#include "kernels/cpu/matmul/row_groups.h"
+#include "kernels/cpu/matmul/strategies/chained_strategy.h"
+#include "kernels/cpu/matmul/strategies/packing.h"
+#include "kernels/cpu/matmul/strategies/row_groups.h"
 #include "kernels/simd/matmul/microkernel.h"
+#include "kernels/simd/matmul/subnormal_kernels.h"
+#include "kernels/simd/processor.h"
 
 namespace halfpipe::cpu {
 namespace {
@@ -49,24 +53,64 @@ Blocking BlockingFor(const Product& product, const Microkernels& micro, int64_t 
   return {width, depth, EvenPart(product.depth, panels * depth, depth)};
 }
 
+// Rows of f32 need no packing, unless a pitch with a large power of two in it crowds them into few
+// sets of L2.
+bool IsReadInPlace(const simd::Matrix& a, int64_t rows) {
+  return a.dtype == DType::kF32 && a.interleaved == nullptr && a.column_stride == 1 &&
+         (a.row_stride & -a.row_stride) <= Caches().l2 / 2 / rows;
+}
+
+// Judges by a sample whether so many elements are subnormal in f32 that computing in f64 is faster.
+bool HasManySubnormals(const simd::Matrix& matrix, int64_t rows, int64_t columns) {
+  constexpr int64_t kSide = 4;
+  if (matrix.dtype == DType::kF16) return false;
+  std::array<float, kSide * kSide> sample;
+  Prefetcher none;
+  simd::WidenMatrix(matrix.WithStrides((rows - 1) / (kSide - 1) * matrix.row_stride,
+                                       (columns - 1) / (kSide - 1) * matrix.column_stride),
+                    kSide, kSide, sample.data(), kSide, none);
+  const auto is_subnormal = [](float element) { return std::fpclassify(element) == FP_SUBNORMAL; };
+  return std::ranges::count_if(sample, is_subnormal) > kSide;
+}
+
+const Microkernels::ByVectors& KernelsForFloats(const Product& chain) {
+  // A smaller product is not worth the sample's cache misses.
+  constexpr int64_t kLeastMultiplyAdds = 1 << 22;
+  const auto& [a, b, rows, columns, depth] = chain;
+  if (rows * columns * depth >= kLeastMultiplyAdds && simd::SubnormalsAreSlow() &&
+      (HasManySubnormals(a, rows, depth) || HasManySubnormals(b, depth, columns))) {
+    if (const auto* kernels = simd::SubnormalKernels(IsHalf(a.dtype) && IsHalf(b.dtype)))
+      return *kernels;
+  }
+  return simd::BestMicrokernels().on_panel;
+}
+
+// A panel as Microkernels::InPlace::packing reads it.
+struct Unpacked {
+  const std::byte* data = nullptr;
+  int64_t pitch = 0;
+  int64_t group_pitch = 0;
+};
+
 // Computes one chain of each element. A panel is a Rect of `b`.
 template <class Packing>
 class ChainMultiplier {
  public:
-  ChainMultiplier(const Product& product, const Microkernels& micro)
+  ChainMultiplier(const Product& product, const Microkernels::ByVectors& kernels)
       : product_(product),
-        micro_(micro),
-        blocking_(BlockingFor(product, micro, Packing::kDepthPerWord)),
-        a_pitch_(OddLinesOf(WordsOf(blocking_.block_depth))),
+        micro_(simd::BestMicrokernels()),
+        kernels_(kernels),
+        blocking_(BlockingFor(product, micro_, Packing::kDepthPerWord)),
+        packs_a_(!IsReadInPlace(product.a, product.rows)),
+        a_pitch_(packs_a_ ? OddLinesOf(WordsOf(blocking_.block_depth)) : product.a.row_stride),
         groups_(product.rows) {}
 
   // Returns false, with the sums unfinished, on meeting elements that the packing cannot hold.
   absl::StatusOr<bool> Run(float* sums, int64_t pitch, ChainStart start) {
-    const int64_t a_floats = product_.rows * a_pitch_;
+    const int64_t a_floats = packs_a_ ? product_.rows * a_pitch_ : 0;
     const int64_t b_floats = blocking_.panel_columns * WordsOf(blocking_.panel_depth);
     HP_ASSIGN_OR_RETURN(packed_a_, PackingScratch(a_floats + b_floats));
     float* packed_b = packed_a_ + a_floats;
-    const Microkernels::ByVectors& kernels = Packing::Kernels(micro_);
 
     Rect panel = PanelAt(0, 0);
     while (panel.rows > 0) {
@@ -75,17 +119,18 @@ class ChainMultiplier {
       const Rect next = After(panel);
       const int64_t words = WordsOf(panel.rows);
       const simd::Matrix b = product_.b.From(panel.row, panel.column);
-      const std::byte* groups = GroupsToPack(b, panel);
-      const int64_t packing_ticks = groups ? 0 : words * panel.columns / simd::kElementsPerTick;
+      std::optional<Unpacked> unpacked = ToPackOnFirstUse(b, panel);
+      const int64_t packing_ticks = unpacked ? 0 : words * panel.columns / simd::kElementsPerTick;
       Prefetcher ahead =
           PrefetcherOf(next, packing_ticks + groups_.size() * (words / simd::kDepthPerTick));
       const int64_t vectors = DivideUp(panel.columns, micro_.lanes);
-      if (groups == nullptr &&
+      if (!unpacked &&
           !Packing::PackB(b, panel.rows, panel.columns, packed_b, vectors * micro_.lanes, ahead)) {
         return false;
       }
       const simd::MicroProduct whole{
-          .a = packed_a_ + WordsOf(depth_in_block),
+          .a = packs_a_ ? packed_a_ + WordsOf(depth_in_block)
+                        : reinterpret_cast<const float*>(product_.a.data) + panel.row,
           .a_pitch = a_pitch_,
           .b = packed_b,
           .depth = words,
@@ -94,12 +139,14 @@ class ChainMultiplier {
           .starts_chain = panel.row == 0 && start == ChainStart::kFromZero};
       groups_.ForEach(whole, [&](const simd::MicroProduct& part, int64_t rows) {
         Prefetcher& ticked = ahead.done() ? next_a_ : ahead;
-        if (groups == nullptr) return kernels[vectors - 1][rows - 1](part, ticked);
+        if (!unpacked) return kernels_[vectors - 1][rows - 1](part, ticked);
         simd::MicroProduct packing = part;
-        packing.b = std::exchange(groups, nullptr);
-        packing.b_pitch = Interleaving::kRows * b.column_stride;
+        packing.b = unpacked->data;
+        packing.b_pitch = unpacked->pitch;
+        packing.group_pitch = unpacked->group_pitch;
         packing.panel = packed_b;
-        micro_.in_place(b.dtype).packing_groups[rows - 1](packing, ticked);
+        micro_.in_place(b.dtype).packing[rows - 1](packing, ticked);
+        unpacked.reset();
       });
       panel = next;
     }
@@ -109,17 +156,22 @@ class ChainMultiplier {
  private:
   static int64_t WordsOf(int64_t depth) { return DivideUp(depth, Packing::kDepthPerWord); }
 
-  // If the first group of rows can pack the panel as it goes, returns where that starts in memory.
-  const std::byte* GroupsToPack(const simd::Matrix& b, const Rect& panel) const {
-    if (Packing::kDepthPerWord > 1 || b.interleaved == nullptr) return nullptr;
-    const auto grouped = simd::GroupedColumns::Of(b, panel.rows);
-    const bool is_whole = grouped && grouped->first_whole() == 0 &&
-                          grouped->end() >= panel.columns &&
-                          panel.columns == micro_.max_vectors * micro_.lanes;
+  // If the first group of rows can pack the panel as it goes, returns where that is in memory.
+  std::optional<Unpacked> ToPackOnFirstUse(const simd::Matrix& b, const Rect& panel) const {
     const int64_t first_rows = DivideUp(product_.rows, groups_.size());
-    if (!is_whole || micro_.in_place(b.dtype).packing_groups[first_rows - 1] == nullptr)
-      return nullptr;
-    return grouped->PlainAt(0).data;
+    if (&kernels_ != &micro_.on_panel || panel.columns < micro_.max_vectors * micro_.lanes ||
+        micro_.in_place(b.dtype).packing[first_rows - 1] == nullptr) {
+      return std::nullopt;
+    }
+    if (b.interleaved == nullptr) {
+      if (b.column_stride != 1) return std::nullopt;
+      return Unpacked{b.data, b.row_stride, Interleaving::kRows};
+    }
+    const auto grouped = simd::GroupedColumns::Of(b, panel.rows);
+    if (!grouped || grouped->first_whole() > 0 || grouped->end() < panel.columns)
+      return std::nullopt;
+    return Unpacked{grouped->PlainAt(0).data, Interleaving::kRows,
+                    Interleaving::kRows * b.column_stride};
   }
 
   Rect PanelAt(int64_t depth, int64_t column) const {
@@ -152,8 +204,8 @@ class ChainMultiplier {
     Prefetcher ahead;
     if (start == 0)
       ahead = PrefetcherOf(first_panel, product_.rows * WordsOf(depth) / simd::kElementsPerTick);
-    if (!Packing::PackA(product_.a.From(0, start), product_.rows, depth, packed_a_, a_pitch_,
-                        ahead)) {
+    if (packs_a_ && !Packing::PackA(product_.a.From(0, start), product_.rows, depth, packed_a_,
+                                    a_pitch_, ahead)) {
       return false;
     }
     if (start + depth == product_.depth) return true;
@@ -166,7 +218,9 @@ class ChainMultiplier {
 
   const Product product_;
   const Microkernels& micro_;
+  const Microkernels::ByVectors& kernels_;
   const Blocking blocking_;
+  const bool packs_a_;
   const int64_t a_pitch_;
   const RowGroups groups_;
   float* packed_a_ = nullptr;
@@ -209,7 +263,7 @@ class PanelsOfPairsStrategy final : public ChainedStrategy {
     if (start == ChainStart::kFromSums) return MultiplyByPanels(chain, sums, pitch, start);
     HP_ASSIGN_OR_RETURN(
         const bool done,
-        ChainMultiplier<Paired>(chain, simd::BestMicrokernels()).Run(sums, pitch, start));
+        ChainMultiplier<Paired>(chain, simd::BestMicrokernels().on_pairs).Run(sums, pitch, start));
     // If packing met a value for which the dot instruction might differ from f32 multiply-adds, the
     // chain starts again in f32.
     return done ? absl::OkStatus() : MultiplyByPanels(chain, sums, pitch);
@@ -219,7 +273,7 @@ class PanelsOfPairsStrategy final : public ChainedStrategy {
 }  // namespace
 
 absl::Status MultiplyByPanels(const Product& chain, float* sums, int64_t pitch, ChainStart start) {
-  return ChainMultiplier<Widened>(chain, simd::BestMicrokernels()).Run(sums, pitch, start).status();
+  return ChainMultiplier<Widened>(chain, KernelsForFloats(chain)).Run(sums, pitch, start).status();
 }
 
 const Strategy& Panels(Orientation orientation) { return InstanceOf<PanelsStrategy>(orientation); }

@@ -55,7 +55,7 @@ class DotsStrategy final : public Strategy {
   }
 
   // Each element of the result packs its operands again. With several elements, that pays off only
-  // if the batch fills the vectors well and K is too large for SmallBatch().
+  // if the batch fills the vectors well and K is large.
   bool IsFastFor(const Batch& shape) const override {
     const Product& product = shape.first;
     const int64_t sums = product.rows * product.columns;
@@ -73,7 +73,7 @@ class DotsStrategy final : public Strategy {
     return tiling;
   }
 
-  absl::StatusOr<Strip> Multiply(const Batch& batch, Strip output) const override {
+  absl::StatusOr<Strip> Multiply(const Batch& batch, Output output) const override {
     // The last product of a batch, or a partial chain, may come alone and would fill only one lane.
     if (batch.count == 1) return Panels(Orientation::kAsGiven).Multiply(batch, output);
     const auto& [a, b, rows, columns, depth] = batch.first;

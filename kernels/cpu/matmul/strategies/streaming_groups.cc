@@ -6,7 +6,7 @@
 #include "kernels/base/status_macros.h"
 #include "kernels/cpu/common/scratch.h"
 #include "kernels/cpu/matmul/blocking.h"
-#include "kernels/cpu/matmul/chained_strategy.h"
+#include "kernels/cpu/matmul/strategies/chained_strategy.h"
 #include "kernels/simd/matmul/group_kernels.h"
 
 namespace halfpipe::cpu {

@@ -1,4 +1,4 @@
-#include "kernels/cpu/matmul/chained_strategy.h"
+#include "kernels/cpu/matmul/strategies/chained_strategy.h"
 
 #include <algorithm>
 
@@ -21,6 +21,9 @@ bool RunsBetterTransposed(const Product& product) {
   const int64_t lanes = simd::BestMicrokernels().lanes;
   if (2 * product.columns <= lanes) return product.rows > product.columns;
   const int64_t panel = PanelColumns();
+  // Interleaved rows are stored transposed already.
+  if (product.a.interleaved != nullptr && product.columns < panel && product.rows >= panel)
+    return true;
   return product.columns < panel && product.columns % (2 * lanes) != 0 && product.rows >= panel &&
          product.depth >= 64;
 }
@@ -42,7 +45,8 @@ Product ChainedStrategy::FirstChainOf(const Batch& shape) const {
 bool ChainedStrategy::CanRun(const Batch& shape) const { return CanRunChain(FirstChainOf(shape)); }
 
 bool ChainedStrategy::IsFastFor(const Batch& shape) const {
-  return (!transposed_ || RunsBetterTransposed(shape.first)) && IsFastForChain(FirstChainOf(shape));
+  return !IsBatchOfSmallProducts(shape) && (!transposed_ || RunsBetterTransposed(shape.first)) &&
+         IsFastForChain(FirstChainOf(shape));
 }
 
 Tiling ChainedStrategy::TilingFor(const Batch& shape) const {
@@ -52,16 +56,26 @@ Tiling ChainedStrategy::TilingFor(const Batch& shape) const {
   const Product chain = FirstChainOf(shape);
   Tiling tiling = PanelTiling();
   if (chain.rows <= kFewRows && chain.b.row_stride == 1) tiling.column_step = Interleaving::kRows;
+  // Few rows times `w` are bound by memory, which is faster the longer the runs of `w` are.
+  constexpr int64_t kRunBytes = 4 << 10;
+  if (chain.rows <= kFewRows && chain.b.column_stride == 1) {
+    const int64_t run = kRunBytes / SizeOf(chain.b.dtype);
+    if (transposed_) tiling.most_rows = tiling.good_rows = run;
+    if (!transposed_) tiling.good_columns = run;
+  }
   // Transposed, a tile's rows are the microkernel's columns.
   if (transposed_) tiling.row_step = tiling.column_step;
   return tiling;
 }
 
-bool ChainedStrategy::CanWriteTo(const Product& product, Strip output) const {
-  // Rows that are whole pages apart fall in the same cache sets, and evict each other.
+bool ChainedStrategy::CanWriteTo(const Product& product, Output output) const {
+  // Rows that are whole pages apart fall in the same cache sets, and evict each other. That matters
+  // if they are read again, for a second panel along K.
   constexpr int64_t kPageBytes = 4096;
-  return output.data != nullptr && !transposed_ && product.depth <= kChainDepth &&
-         product.columns % simd::BestMicrokernels().lanes == 0 && output.pitch % kPageBytes != 0;
+  constexpr int64_t kOnePanelDepth = 128;
+  return output.rows.data != nullptr && output.dtype == DType::kF32 && !transposed_ &&
+         product.depth <= kChainDepth && product.columns % simd::BestMicrokernels().lanes == 0 &&
+         (output.rows.pitch % kPageBytes != 0 || product.depth <= kOnePanelDepth);
 }
 
 // Returns the sums as they are computed, in rows `pitch` floats apart. A free area of the same size
@@ -91,12 +105,13 @@ absl::StatusOr<float*> ChainedStrategy::SumChains(std::span<const Product> piece
   return total;
 }
 
-absl::StatusOr<Strip> ChainedStrategy::Multiply(const Batch& batch, Strip output) const {
+absl::StatusOr<Strip> ChainedStrategy::Multiply(const Batch& batch, Output output) const {
   HP_DCHECK(batch.count == 1);
   if (!CanWriteTo(batch.first, output)) return MultiplyPieces({&batch.first, 1});
-  HP_RETURN_IF_ERROR(MultiplyChain(batch.first, reinterpret_cast<float*>(output.data),
-                                   output.pitch / int64_t{sizeof(float)}, ChainStart::kFromZero));
-  return output;
+  HP_RETURN_IF_ERROR(MultiplyChain(batch.first, reinterpret_cast<float*>(output.rows.data),
+                                   output.rows.pitch / int64_t{sizeof(float)},
+                                   ChainStart::kFromZero));
+  return output.rows;
 }
 
 absl::StatusOr<Strip> ChainedStrategy::MultiplyPieces(std::span<const Product> pieces) const {

@@ -23,7 +23,7 @@ class ChainedStrategy : public Strategy {
   bool CanRun(const Batch& shape) const final;
   bool IsFastFor(const Batch& shape) const final;
   Tiling TilingFor(const Batch& shape) const final;
-  absl::StatusOr<Strip> Multiply(const Batch& batch, Strip output) const final;
+  absl::StatusOr<Strip> Multiply(const Batch& batch, Output output) const final;
   absl::StatusOr<Strip> MultiplyPieces(std::span<const Product> pieces) const final;
 
  private:
@@ -38,7 +38,7 @@ class ChainedStrategy : public Strategy {
 
   Product Oriented(const Product& product) const;
   Product FirstChainOf(const Batch& shape) const;
-  bool CanWriteTo(const Product& product, Strip output) const;
+  bool CanWriteTo(const Product& product, Output output) const;
   absl::StatusOr<float*> SumChains(std::span<const Product> pieces, int64_t pitch) const;
 
   const bool transposed_;

@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "kernels/simd/matmul/microkernel.h"
 #include "kernels/simd/matmul/pair_matrix.h"
 #include "kernels/simd/matmul/widen_matrix.h"
 
@@ -15,9 +14,6 @@ namespace halfpipe::cpu {
 struct Widened {
   static constexpr int64_t kDepthPerWord = 1;
 
-  static const simd::Microkernels::ByVectors& Kernels(const simd::Microkernels& micro) {
-    return micro.on_panel;
-  }
   static bool PackA(const simd::Matrix& a, int64_t rows, int64_t depth, float* to, int64_t pitch,
                     simd::Prefetcher& ahead) {
     simd::WidenMatrix(a, rows, depth, to, pitch, ahead);
@@ -36,9 +32,6 @@ struct Widened {
 struct Paired {
   static constexpr int64_t kDepthPerWord = 2;
 
-  static const simd::Microkernels::ByVectors& Kernels(const simd::Microkernels& micro) {
-    return micro.on_pairs;
-  }
   static bool PackA(const simd::Matrix& a, int64_t rows, int64_t depth, float* to, int64_t pitch,
                     simd::Prefetcher& ahead) {
     return simd::PairMatrix(a, rows, depth, simd::Pairing::kColumns, to, pitch, ahead);

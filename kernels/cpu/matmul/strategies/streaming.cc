@@ -6,8 +6,8 @@
 #include "kernels/base/status_macros.h"
 #include "kernels/cpu/common/scratch.h"
 #include "kernels/cpu/matmul/blocking.h"
-#include "kernels/cpu/matmul/chained_strategy.h"
-#include "kernels/cpu/matmul/row_groups.h"
+#include "kernels/cpu/matmul/strategies/chained_strategy.h"
+#include "kernels/cpu/matmul/strategies/row_groups.h"
 #include "kernels/simd/matmul/microkernel.h"
 #include "kernels/simd/processor.h"
 
