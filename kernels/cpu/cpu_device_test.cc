@@ -13,6 +13,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/substitute.h"
 #include "kernels/cpu/lowering.h"
+#include "kernels/cpu/testing.h"
 #include "kernels/runtime/testing/device_suite.h"
 #include "kernels/simd/testing.h"
 
@@ -32,20 +33,6 @@ INSTANTIATE_TEST_SUITE_P(Cpu, DeviceSuite,
                          testing::Values(CpuUnderTest("OneThread", 1, 100),
                                          CpuUnderTest("ThreeThreads", 3, 600)),
                          testing::PrintToStringParamName());
-
-Tensor Compute(const std::string& expression, const NamedTensors& inputs = {}, int threads = 2) {
-  const absl::StatusOr<NamedTensors> outputs =
-      RunProgram(*MakeCpuDevice(threads), "y = " + expression, inputs, Delivery::kStream);
-  EXPECT_TRUE(outputs.ok()) << outputs.status();
-  return outputs.ok() ? outputs->at("y") : Tensor();
-}
-
-void ExpectAsInterpreted(const std::string& expression, const NamedTensors& inputs) {
-  EXPECT_EQ(FirstDifference(Compute(expression, inputs),
-                            InterpretProgram("y = " + expression, inputs).value().at("y")),
-            "")
-      << expression;
-}
 
 HP_TEST_ON_EVERY_TARGET(CpuProducts);
 
@@ -138,70 +125,12 @@ TEST_P(CpuProducts, GiveASmallMatrixTheSameBitsInABatch) {
   }
 }
 
-// Such a result is stored around the caches, and its blocks may be taken out of order.
-TEST(Cpu, ComputesEveryElementOfAResultBeyondTheCaches) {
-  constexpr int64_t kRows = 2111;
-  constexpr int64_t kColumns = 3001;
-  const Tensor x =
-      Compute(absl::Substitute("f32(arange($0)[:, None] * $1 + arange($1))", kRows, kColumns));
-  for (const int64_t streams : {1, 16}) {
-    simd::SetPreferredStreamsForTest(streams);
-    for (const char* expression : {"x + 1", "x + f32(arange(3001) >= 0)"}) {
-      const NamedTensors outputs =
-          RunProgram(*MakeCpuDevice(2), absl::StrCat("y = ", expression), {{"x", x}}).value();
-      float expected = 0;
-      const auto is_wrong = [&](float element) { return element != ++expected; };
-      EXPECT_EQ(std::ranges::count_if(outputs.at("y").view<float>(), is_wrong), 0) << expression;
-      EXPECT_EQ(expected, kRows * kColumns);
-    }
-  }
-  simd::SetPreferredStreamsForTest(0);
-}
-
 TEST(Cpu, SumsLandInTheirPlaceWithinAWiderResult) {
   const NamedTensors inputs = {{"a", RandomIntegers({kF32, {3, 50, 700}}, 1)},
                                {"b", RandomIntegers({kF32, {3, 700, 160}}, 2)}};
   ExpectAsInterpreted("concat([a[..., :5], a @ b, a[..., :3]], axis=-1)", inputs);
   ExpectAsInterpreted("transpose(a[:, :2] @ b, [1, 0, 2])", inputs);
   ExpectAsInterpreted("(a @ b)[:, ::-1]", inputs);
-}
-
-HP_TEST_ON_EVERY_TARGET(CpuReductions);
-
-TEST_P(CpuReductions, HaveTheSameBitsInAnyLayoutAndCompany) {
-  for (const int64_t length : {5, 700, 4127, 8195, 8198, 8263}) {
-    SCOPED_TRACE(length);
-    const Tensor x = RandomReals({kF32, {130, length}}, 1);
-    const Tensor sums = Compute("sum(x * 3, axis=1)", {{"x", x}});
-    const Tensor turned = Compute("x.T", {{"x", x}});
-    EXPECT_EQ(FirstDifference(Compute("sum(x * 3, axis=0)", {{"x", turned}}, 3), sums), "");
-    EXPECT_EQ(FirstDifference(Compute("sum(x[7] * 3)", {{"x", x}}, 1), sums.Slice(7, {})), "");
-  }
-}
-
-TEST(Cpu, ReducesDownColumnsAsAlongRows) {
-  for (const Shape& shape : {Shape{2, 515, 1100}, Shape{1, 8300, 129}}) {
-    const Tensor x = RandomReals({kF16, shape}, 1);
-    const NamedTensors inputs = {{"x", x}, {"t", Compute("x.mT", {{"x", x}})}};
-    for (const char* pattern : {"softmax($0, axis=$1)",
-                                "min($0, axis=$1, keepdims=True) * max($0, axis=$1, keepdims=True)",
-                                "$0 - mean($0 * $0, axis=$1, keepdims=True)"}) {
-      const std::string along = absl::StrCat("(", absl::Substitute(pattern, "t", 2), ").mT");
-      EXPECT_EQ(FirstDifference(Compute(absl::Substitute(pattern, "x", 1), inputs, 3),
-                                Compute(along, inputs)),
-                "")
-          << pattern << " on " << x.type().ToString();
-    }
-  }
-}
-
-TEST(Cpu, GivesTheSameNanInAnyLayout) {
-  Tensor x = RandomReals({kF32, {4096, 128}}, 1);
-  x.mutable_view<float>()[5 * 128 + 2] = NAN;
-  const Tensor wide = Compute("max(x, axis=0)", {{"x", x}});
-  const Tensor narrow = Compute("max(x[:, :8], axis=0)", {{"x", x}});
-  EXPECT_TRUE(std::isnan(wide.ValueAt(2)));
-  EXPECT_EQ(std::memcmp(wide.data(), narrow.data(), narrow.bytes()), 0);
 }
 
 TEST(Cpu, ALongTapeMakesForSmallTiles) {
@@ -262,34 +191,6 @@ TEST(Cpu, BandsMayCutRowsAndMatrices) {
                                   {"b", RandomIntegers({kF32, {100'001, 3}}, 2)}});
   ExpectAsInterpreted("max(a @ b, axis=-1)", {{"a", RandomIntegers({kF32, {3, 301, 2}}, 1)},
                                               {"b", RandomIntegers({kF32, {3, 2, 700}}, 2)}});
-}
-
-// Stored, a large result is written around the caches. Its slices are too small for that.
-TEST(Cpu, GivesResultsBeyondTheCachesTheBitsOfSmallOnes) {
-  constexpr int64_t kRows = 6301;
-  const NamedTensors inputs = {{"x", RandomReals({kF16, {kRows, 1001}}, 1)},
-                               {"v", RandomReals({kF32, {1001}}, 2)}};
-  for (const char* expression :
-       {"f32(x) + 1", "x * v", "f32(x)", "softmax(f32(x))", "f32(x[:, :2]) @ (v + f32([[1], [2]]))",
-        "concat([x, gelu(x)], axis=1)", "i32(x * 100)"}) {
-    SCOPED_TRACE(expression);
-    const std::string program = absl::StrCat("y = ", expression);
-    const Tensor whole = RunProgram(*MakeCpuDevice(3), program, inputs, Delivery::kKeep)->at("y");
-    EXPECT_EQ(FirstDifference(Compute(expression, inputs), whole), "");
-    for (const int64_t first : {int64_t{0}, kRows / 2, kRows - 300}) {
-      NamedTensors part = inputs;
-      part["x"] = inputs.at("x").Slice(first * 1001, {300, 1001});
-      const int64_t width = whole.shape()[1];
-      EXPECT_EQ(
-          FirstDifference(Compute(expression, part), whole.Slice(first * width, {300, width})), "");
-    }
-  }
-}
-
-TEST(Cpu, RanksMoreThanOneTileCanSort) {
-  const NamedTensors inputs = {{"x", RandomIntegers({kF32, {2, 140'001}}, 1, 500)}};
-  ExpectAsInterpreted("topk(x, 70000)[1]", inputs);
-  ExpectAsInterpreted("topk(i32(x[0]), 140001)[0]", inputs);
 }
 
 int64_t PeakMebibytes(const std::string& text, const InputTypes& types) {

@@ -20,6 +20,9 @@ constexpr int64_t kMostBytesInFlight = 128 << 20;
 // What the kernels of a stage need, in terms of the stage's rows.
 struct RowNeeds {
   int64_t bytes = 0;
+  // What a row writes to buffers that are filled out of order. Those are held whole, so this takes
+  // room in the caches, but smaller bands would save no memory.
+  int64_t scattered_bytes = 0;
   int64_t workspace_bytes = 0;
   int64_t good_rows = 1;
   // Bands should be a multiple of this many rows, so that they split no matrix of a batch.
@@ -29,8 +32,8 @@ struct RowNeeds {
 Banding BandsFor(int64_t stage_rows, const RowNeeds& needs, int threads) {
   const int64_t row_bytes = std::max<int64_t>(needs.bytes, 1);
   const int64_t wanted =
-      std::max({kCachedBandBytes / row_bytes, std::min(needs.good_rows, kMostBandBytes / row_bytes),
-                int64_t{1}});
+      std::max({kCachedBandBytes / (row_bytes + needs.scattered_bytes),
+                std::min(needs.good_rows, kMostBandBytes / row_bytes), int64_t{1}});
   // A matrix that is too large for a band is cut evenly, so that few bands have parts of two.
   const int64_t period = stage_rows % needs.row_multiple == 0 ? needs.row_multiple : stage_rows;
   const int64_t rows = std::min(stage_rows, needs.row_multiple <= wanted
@@ -110,7 +113,10 @@ absl::StatusOr<double> LowerStage(const Plan& plan, const Stage& stage, int thre
   meter.Hold(std::ssize(stage.cell_row_bytes) * kGrowingBytes<int64_t>);
   double seconds = 0;
   RowNeeds row{.bytes = std::reduce(stage.cell_row_bytes.begin(), stage.cell_row_bytes.end())};
-  for (const BufferId id : stage.allocated) row.bytes += plan.buffers[id].bytes() / stage.rows;
+  for (const BufferId id : stage.allocated) {
+    const Buffer& buffer = plan.buffers[id];
+    (buffer.written_in_order ? row.bytes : row.scattered_bytes) += buffer.bytes() / stage.rows;
+  }
   const int64_t most_band_rows =
       std::clamp<int64_t>(kMostBandBytes / std::max<int64_t>(row.bytes, 1), 1, stage.rows);
   for (const Step& step : stage.steps) {

@@ -146,14 +146,18 @@ HP_BODY Real IntToBf16(Integer x) {
   return RoundToBf16(FromBits(bits + (beyond > 0 ? 1U : 0U) - (beyond < 0 ? 1U : 0U)));
 }
 
+// These two have no branch, so that loops over them vectorize. NaN gives 0.
 HP_BODY Integer FloatToI64(Real x) {
   constexpr Integer kLargest = 0x7fffffffffffffffLL;
-  if (Abs(x) < 0x1p63F) return static_cast<Integer>(x);
-  if (x > 0) return kLargest;
-  return x < 0 ? -kLargest - 1 : 0;
+  const Integer beyond = x > 0 ? kLargest : -kLargest - 1;
+  const auto within = static_cast<Integer>(Abs(x) < 0x1p63F ? x : 0.0F);
+  return Abs(x) >= 0x1p63F ? beyond : within;
 }
 HP_BODY Integer FloatToI32(Real x) {
-  return IntMaximum(-0x80000000LL, IntMinimum(0x7fffffffLL, FloatToI64(x)));
+  constexpr int kLargest = 0x7fffffff;
+  const int beyond = x > 0 ? kLargest : -kLargest - 1;
+  const int within = static_cast<int>(Abs(x) < 0x1p31F ? x : 0.0F);
+  return Abs(x) >= 0x1p31F ? beyond : within;
 }
 
 // The sign of the exact a - b, as -1, 0 or 1; NaN if b is NaN.

@@ -145,15 +145,24 @@ HP_BODY Real Expm1OfNegative(Real x) {
   return MulAdd(reduced, scale, scale - 1.0F);
 }
 
-// The logarithm of x to some base. `of_two` and `of_e` are the logarithms of 2 and e to that base.
-HP_BODY Real Logarithm(Real x, float of_two, float of_e) {
+// A positive finite number as 2^n m, with m between the square roots of 1/2 and 2.
+struct Binade {
+  Real n;
+  Real m;
+};
+HP_BODY Binade BinadeOf(Real x) {
   constexpr unsigned kRootOfHalfBits = 0x3f3504f3U;
   const auto subnormal = x < 1.17549435e-38F;
-  // Splits x into 2^n m, with m between the square roots of 1/2 and 2.
   const Word bits = BitsOf(Select(subnormal, x * 8388608.0F, x)) + (0x3f800000U - kRootOfHalfBits);
   const Real m = FromBits((bits & 0x007fffffU) + kRootOfHalfBits);
   const Real n = FromBits((bits >> 23) | 0x4b000000U) -
                  Select(subnormal, 8388608.0F + 127 + 23, 8388608.0F + 127);
+  return {n, m};
+}
+
+// The logarithm of x to some base. `of_two` and `of_e` are the logarithms of 2 and e to that base.
+HP_BODY Real Logarithm(Real x, float of_two, float of_e) {
+  const auto [n, m] = BinadeOf(x);
   // log(m) is 2 atanh(s); within 1.5e-7.
   const Real s = (m - 1.0F) / (m + 1.0F);
   const Real of_m = s * Polynomial(s * s, 2 * of_e, 0.66655612F * of_e, 0.412023842F * of_e);

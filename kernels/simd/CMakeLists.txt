@@ -3,11 +3,12 @@ find_package(PkgConfig REQUIRED)
 pkg_check_modules(sleef REQUIRED IMPORTED_TARGET sleef)
 
 halfpipe_library(simd
-  SOURCES convert.cc lanes/float_kernels.cc lanes/integer_kernels.cc lanes/lane_kernels.cc
-          lanes/reduce_kernels.cc matmul/group_kernels.cc matmul/matrix.cc matmul/microkernel.cc
+  SOURCES convert.cc lanes/column_kernels.cc lanes/float_kernels.cc lanes/integer_kernels.cc
+          lanes/lane_kernels.cc lanes/lookup_kernels.cc lanes/reduce_kernels.cc
+          matmul/group_kernels.cc matmul/matrix.cc matmul/microkernel.cc
           matmul/pair_matrix.cc matmul/strided_product.cc matmul/subnormal_kernels.cc
           matmul/widen_matrix.cc non_temporal.cc processor.cc attention/online_softmax.cc
-          rank/across_lanes.cc rank/select.cc rank/sort.cc
+          rank/across_lanes.cc rank/select.cc rank/sort.cc strided_copy.cc
   PUBLIC halfpipe_ops hwy::hwy
   PRIVATE PkgConfig::sleef)
 # Highway includes each source again for every instruction set.
@@ -23,7 +24,8 @@ if(HALFPIPE_SANITIZE MATCHES "address")
   # Guarding the scope of every inlined vector triples the time to compile.
   target_compile_options(halfpipe_simd PRIVATE -fno-sanitize-address-use-after-scope)
 endif()
-set_source_files_properties(lanes/integer_kernels.cc PROPERTIES COMPILE_OPTIONS -ftree-vectorize)
+set_source_files_properties(lanes/integer_kernels.cc PROPERTIES
+  COMPILE_OPTIONS "-ftree-vectorize;-fopenmp-simd;-fno-trapping-math")
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(extensions avx avx512f)
   set(widths 32 64)
@@ -38,4 +40,5 @@ endif()
 halfpipe_test(simd
   SOURCES convert_test.cc lanes/lane_kernels_test.cc lanes/reduce_kernels_test.cc
           matmul/pair_matrix_test.cc matmul/subnormal_kernels_test.cc rank/keys_test.cc
+          strided_copy_test.cc
   DEPS halfpipe_simd)

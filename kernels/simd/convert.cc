@@ -16,12 +16,14 @@ HWY_BEFORE_NAMESPACE();
 namespace halfpipe::simd::HWY_NAMESPACE {
 namespace {
 
-HWY_INLINE Real Same(Real x) { return x; }
-
-void FromF16(const Half* from, float* to, int64_t count) { MapVectors<Same>(to, count, from); }
-void FromBf16(const BFloat16* from, float* to, int64_t count) { MapVectors<Same>(to, count, from); }
-void ToF16(const float* from, Half* to, int64_t count) { MapVectors<Same>(to, count, from); }
-void ToBf16(const float* from, BFloat16* to, int64_t count) { MapVectors<Same>(to, count, from); }
+void FromF16(const Half* from, float* to, int64_t count) { MapVectors<Same>(to, count, {}, from); }
+void FromBf16(const BFloat16* from, float* to, int64_t count) {
+  MapVectors<Same>(to, count, {}, from);
+}
+void ToF16(const float* from, Half* to, int64_t count) { MapVectors<Same>(to, count, {}, from); }
+void ToBf16(const float* from, BFloat16* to, int64_t count) {
+  MapVectors<Same>(to, count, {}, from);
+}
 
 }  // namespace
 }  // namespace halfpipe::simd::HWY_NAMESPACE

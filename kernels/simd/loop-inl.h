@@ -11,6 +11,7 @@
 
 #include "hwy/highway.h"
 #include "kernels/simd/real-inl.h"
+#include "kernels/simd/traffic.h"
 #include "kernels/simd/widen-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -90,39 +91,47 @@ HWY_INLINE Word CarryIntoBf16(Real x) { return BitsOf(x) + 0x7fffU + ((BitsOf(x)
 // elements takes a shift and a mask, and no shuffle. Rounding needs no NaN check: a NaN result is
 // an operand's or the hardware's default, and the low 16 bits of both are zero, so nothing carries.
 template <auto kBody, typename... Operands>
-HWY_INLINE void MapBf16Pairs(BFloat16* out, const Operands*... operands) {
+HWY_INLINE void MapBf16Pairs(BFloat16* out, bool non_temporal, const Operands*... operands) {
   const hn::ScalableTag<uint16_t> d16;
   const Real even = kBody(FromBits(LoadPairs(operands) << 16)...);
   const Real odd = kBody(FromBits(LoadPairs(operands) & 0xffff0000U)...);
   const auto low = hn::BitCast(d16, (CarryIntoBf16(even) >> 16).lanes);
   const auto high = hn::BitCast(d16, CarryIntoBf16(odd).lanes);
-  hn::StoreU(hn::OddEven(high, low), d16, reinterpret_cast<uint16_t*>(out));
+  Put(hn::OddEven(high, low), d16, reinterpret_cast<uint16_t*>(out), non_temporal);
 }
 #endif
 
+HWY_INLINE Real Same(Real x) { return x; }
+
 // out[i] = kBody(operands[i]...). The tail runs the same vector code, so it gets the same bits.
 template <auto kBody, typename Out, typename... Operands>
-HWY_INLINE void MapVectors(Out* out, int64_t count, Operands... operands) {
+HWY_INLINE void MapVectors(Out* out, int64_t count, const Traffic& traffic, Operands... operands) {
   const FloatTag df;
+  // Only with wide vectors is the body fast enough for loop overhead to matter.
+  constexpr bool kUnrolls = kVectorLanes >= 8;
+  const bool non_temporal = traffic.non_temporal;
+  PacedPrefetch ahead(traffic.prefetch, count / (kUnrolls ? 2 * kVectorLanes : kVectorLanes));
   int64_t i = 0;
 #if HWY_TARGET != HWY_SCALAR
   constexpr bool kAllBf16 =
       std::is_same_v<Out, BFloat16> && (std::is_same_v<Operands, const BFloat16*> && ...);
-  if constexpr (kAllBf16) {
+  if constexpr (kAllBf16 && kUnrolls) {
     for (; i + 2 * kVectorLanes <= count; i += 2 * kVectorLanes) {
-      MapBf16Pairs<kBody>(out + i, (operands + i)...);
+      ahead.Tick();
+      MapBf16Pairs<kBody>(out + i, non_temporal, (operands + i)...);
     }
-  } else if constexpr (kVectorLanes >= 8) {
-    // Unrolled by two. Only with wide vectors is the body fast enough for loop overhead to matter.
+  } else if constexpr (kUnrolls) {
     for (; i + 2 * kVectorLanes <= count; i += 2 * kVectorLanes) {
+      ahead.Tick();
       const Real first = kBody(VectorAt(operands, i)...);
       const Real second = kBody(VectorAt(operands, i + kVectorLanes)...);
-      NarrowPair(df, first.lanes, second.lanes, out + i);
+      NarrowPair(df, first.lanes, second.lanes, out + i, non_temporal);
     }
   }
 #endif
   for (; i + kVectorLanes <= count; i += kVectorLanes) {
-    Narrow(df, kBody(VectorAt(operands, i)...).lanes, out + i);
+    if constexpr (!kUnrolls) ahead.Tick();
+    Narrow(df, kBody(VectorAt(operands, i)...).lanes, out + i, non_temporal);
   }
 #if HWY_TARGET != HWY_SCALAR
   if (i < count) NarrowFew(kBody(FewAt(operands, i, count - i)...).lanes, out + i, count - i);

@@ -20,13 +20,18 @@ namespace {
 namespace hn = hwy::HWY_NAMESPACE;
 
 // Streams whole cache lines only. The partial lines at either end get ordinary stores.
-void StreamBytes(uint8_t* to, const uint8_t* from, int64_t bytes) {
+void StreamBytes(uint8_t* to, const uint8_t* from, int64_t bytes, CacheLines prefetch) {
   const hn::CappedTag<uint8_t, kCacheLineBytes> d;
   const int64_t head = std::min(bytes, -reinterpret_cast<intptr_t>(to) & (kCacheLineBytes - 1));
   const int64_t end = head + (bytes - head) / kCacheLineBytes * kCacheLineBytes;
   if (head > 0) std::memcpy(to, from, head);
-  for (int64_t i = head; i < end; i += hn::MaxLanes(d)) {
-    hn::Stream(hn::LoadU(d, from + i), d, to + i);
+  PacedPrefetch ahead(prefetch, (end - head) / kCacheLineBytes);
+  for (int64_t line = head; line < end; line += kCacheLineBytes) {
+    ahead.Tick();
+    HWY_UNROLL(4)
+    for (int64_t i = 0; i < kCacheLineBytes; i += hn::MaxLanes(d)) {
+      hn::Stream(hn::LoadU(d, from + line + i), d, to + line + i);
+    }
   }
   if (end < bytes) std::memcpy(to + end, from + end, bytes - end);
 }
@@ -40,9 +45,9 @@ namespace halfpipe::simd {
 
 HWY_EXPORT(StreamBytes);
 
-void NonTemporalCopy(std::byte* to, const std::byte* from, int64_t bytes) {
+void NonTemporalCopy(std::byte* to, const std::byte* from, int64_t bytes, CacheLines prefetch) {
   HWY_DYNAMIC_DISPATCH(StreamBytes)
-  (reinterpret_cast<uint8_t*>(to), reinterpret_cast<const uint8_t*>(from), bytes);
+  (reinterpret_cast<uint8_t*>(to), reinterpret_cast<const uint8_t*>(from), bytes, prefetch);
 }
 
 void FinishNonTemporalCopies() { hwy::FlushStream(); }

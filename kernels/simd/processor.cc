@@ -21,6 +21,10 @@ int64_t PreferredStreams() {
 
 void SetPreferredStreamsForTest(int64_t streams) { preferred_streams_for_test = streams; }
 
+// A core of an Intel server writes to memory faster than to its L3, so anything beyond L2 counts.
+// AMD's L3 is several times faster than memory, and is worth using while it also holds the inputs.
+int64_t NonTemporalBytes() { return IsAmd() ? 12 << 20 : 3 << 20; }
+
 bool HasBf16Dot() {
 #ifdef __x86_64__
   return __builtin_cpu_supports("avx512bf16");

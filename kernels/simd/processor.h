@@ -11,6 +11,9 @@ int64_t PreferredStreams();
 // Overrides PreferredStreams(), to test another vendor's path. 0 restores it.
 void SetPreferredStreamsForTest(int64_t streams);
 
+// The least size of a result that is faster to write around the caches, if nothing reads it soon.
+int64_t NonTemporalBytes();
+
 // Whether the CPU has the dot instruction of AVX512-BF16.
 bool HasBf16Dot();
 // Whether the CPU has that instruction, and it is faster than two multiply-adds.

@@ -10,7 +10,8 @@
 //   Bits    Narrow<T>(df, Vec<DF> v)
 //   void    NarrowPair(df, first, second, T* to)   two Narrows side by side, in fewer instructions
 //
-// Pointers need only the alignment of T.
+// Pointers need only the alignment of T. The two that write memory also take `non_temporal`, for
+// which `to` must be aligned to all that they write.
 #if defined(HALFPIPE_SIMD_WIDEN_INL_H_) == defined(HWY_TARGET_TOGGLE)
 #ifdef HALFPIPE_SIMD_WIDEN_INL_H_
 #undef HALFPIPE_SIMD_WIDEN_INL_H_
@@ -102,23 +103,35 @@ HWY_INLINE hn::Vec<DF> Widen(DF df, const T* from) {
   }
 }
 
+// There are no non-temporal stores for vectors under 16 bytes.
+template <class D>
+HWY_INLINE void Put(hn::Vec<D> v, D d, hn::TFromD<D>* to, bool non_temporal) {
+  if constexpr (hn::MaxLanes(D()) * sizeof(*to) >= 16) {
+    if (non_temporal) return hn::Stream(v, d, to);
+  }
+  hn::StoreU(v, d, to);
+}
+
 template <class DF, typename T>
-HWY_INLINE void Narrow(DF df, hn::Vec<DF> v, T* to) {
+HWY_INLINE void Narrow(DF df, hn::Vec<DF> v, T* to, bool non_temporal = false) {
   if constexpr (std::is_same_v<T, float>) {
-    hn::StoreU(v, df, to);
+    Put(v, df, to, non_temporal);
   } else {
-    hn::StoreU(Narrow<T>(df, v), BitsTag<DF>(), reinterpret_cast<uint16_t*>(to));
+    Put(Narrow<T>(df, v), BitsTag<DF>(), reinterpret_cast<uint16_t*>(to), non_temporal);
   }
 }
 
 template <class DF, typename T>
-HWY_INLINE void NarrowPair(DF df, hn::Vec<DF> first, hn::Vec<DF> second, T* to) {
+HWY_INLINE void NarrowPair(DF df, hn::Vec<DF> first, hn::Vec<DF> second, T* to,
+                           bool non_temporal = false) {
 #if HWY_TARGET == HWY_AVX2
   // One pack and one permute narrow both vectors at once.
   if constexpr (std::is_same_v<T, BFloat16> && hn::MaxLanes(DF()) == 8) {
     const __m256i packed =
         _mm256_packs_epi32(RoundedBits<T>(df, first).raw, RoundedBits<T>(df, second).raw);
-    _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm256_permute4x64_epi64(packed, 0xd8));
+    const hn::Repartition<uint16_t, DF> d16;
+    Put(hn::Vec<decltype(d16)>{_mm256_permute4x64_epi64(packed, 0xd8)}, d16,
+        reinterpret_cast<uint16_t*>(to), non_temporal);
     return;
   }
 #elif HWY_TARGET == HWY_AVX3
@@ -133,13 +146,18 @@ HWY_INLINE void NarrowPair(DF df, hn::Vec<DF> first, hn::Vec<DF> second, T* to) 
       const auto is_nan = hn::RebindMask(du, hn::IsNaN(v));
       return hn::BitCast(d16, hn::IfThenElse(is_nan, hn::Set(du, ~0U), bits + half));
     };
-    hn::StoreU(hn::ConcatOdd(d16, carried(second), carried(first)), d16,
-               reinterpret_cast<uint16_t*>(to));
+    Put(hn::ConcatOdd(d16, carried(second), carried(first)), d16, reinterpret_cast<uint16_t*>(to),
+        non_temporal);
     return;
   }
 #endif
-  Narrow(df, first, to);
-  Narrow(df, second, to + hn::Lanes(df));
+  if (non_temporal) {
+    Narrow(df, first, to, /*non_temporal=*/true);
+    Narrow(df, second, to + hn::Lanes(df), /*non_temporal=*/true);
+  } else {
+    Narrow(df, first, to);
+    Narrow(df, second, to + hn::Lanes(df));
+  }
 }
 
 }  // namespace halfpipe::simd::HWY_NAMESPACE

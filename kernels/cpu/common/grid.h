@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 
 #include "kernels/base/arithmetic.h"
@@ -20,6 +21,16 @@ struct Rect {
   int64_t column = 0;
   int64_t columns = 0;
 };
+
+// A range of elements in rows of `width`: the end of a row, whole rows, and the start of another.
+// A part that the range lacks has no rows.
+inline std::array<Rect, 3> RectsOf(int64_t begin, int64_t end, int64_t width) {
+  const int64_t body = std::min(RoundUp(begin, width), end);
+  const int64_t tail = std::max(end / width * width, body);
+  return {Rect{begin / width, body > begin ? 1 : 0, begin % width, body - begin},
+          Rect{body / width, (tail - body) / width, 0, width},
+          Rect{tail / width, end > tail ? 1 : 0, 0, end - tail}};
+}
 
 // A rectangle cut into equal smaller ones, which are numbered row by row. Those at the far edges
 // may be smaller.

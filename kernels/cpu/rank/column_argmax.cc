@@ -5,8 +5,8 @@
 #include <utility>
 
 #include "kernels/base/status_macros.h"
+#include "kernels/cpu/common/transposed.h"
 #include "kernels/cpu/rank/ranking.h"
-#include "kernels/cpu/reduce/columnwise.h"
 #include "kernels/cpu/tape/tape_machine.h"
 #include "kernels/simd/rank/across_lanes.h"
 #include "kernels/tensor/memory.h"
@@ -21,24 +21,13 @@ constexpr int64_t kMostRowsAtOnce = 2048;
 // A tile takes whole rows of the step, so it may have to run longer than most.
 constexpr double kLongestColumnTile = 2e-3;
 
-bool ReadsAcrossRows(const LoopNest& nest) {
-  const size_t rank = nest.shape.size();
-  int votes = 0;
-  for (const Access& access : nest.accesses) {
-    const Shape& strides = access.layout.strides;
-    if (access.is_written || strides[rank - 2] == 0 || strides[rank - 1] == 0) continue;
-    votes += std::abs(strides[rank - 2]) < std::abs(strides[rank - 1]) ? 1 : -1;
-  }
-  return votes > 0;
-}
-
 template <typename Score>
 class ColumnArgmax final : public Kernel {
  public:
   ColumnArgmax(const StepContext& context, const Ranks& ranks)
       : ranks_(ranks),
         nest_(Transposed(context.nest)),
-        program_(CompileTape(context.plan, nest_, {.roots = OutputsOf(nest_), .columnwise = true})),
+        program_(CompileTape(context.plan, nest_, {.roots = OutputsOf(nest_)})),
         kernels_(simd::FindAcrossLanesKernels<Score>()) {}
 
   bool HasShortTiles() const { return RowsLasting(kLongestColumnTile) >= kLeastRowsAtOnce; }

@@ -1,8 +1,8 @@
-// Reductions. A row that fits one block of the tape is reduced within that block, in one pass.
-// Longer rows, and those that run columnwise, take sweeps of two passes: the first computes the
-// elements and reduces fixed segments of them, on any core, and the second combines each row's
-// partial results in order. A reduction that needs another's result, as a softmax's sum needs its
-// maximum, goes in a later sweep, which computes the elements again.
+// Reductions along rows. A row that fits one block of the tape is reduced within that block, in one
+// pass. Longer rows take sweeps of two passes: the first computes the elements and reduces fixed
+// segments of them, on any core, and the second combines each row's partial results in order. A
+// reduction that needs another's result, as a softmax's sum needs its maximum, goes in a later
+// sweep, which computes the elements again.
 #include <algorithm>
 #include <cstring>
 #include <optional>
@@ -11,41 +11,19 @@
 
 #include "kernels/base/status_macros.h"
 #include "kernels/cpu/common/kernel.h"
-#include "kernels/cpu/reduce/columnwise.h"
+#include "kernels/cpu/reduce/column_kernel.h"
+#include "kernels/cpu/reduce/levels.h"
 #include "kernels/cpu/tape/row_kernel.h"
 #include "kernels/cpu/tape/tape_machine.h"
-#include "kernels/tensor/memory.h"
 
 namespace halfpipe::cpu {
 namespace {
 
 using Kind = Instruction::Kind;
 
-// The longest row that fits a block.
-constexpr int64_t kLongestRow = 8192;
-constexpr int64_t kSegment = 1024;
 constexpr int64_t kLaneBytes = sizeof(int64_t);  // room for an f32 or an i64
 
-// Groups the reductions by dependency depth: those of level n need results of level n - 1.
-std::vector<std::vector<int>> ReductionsByLevel(const Tape& tape) {
-  std::vector<std::vector<int>> levels;
-  std::vector<size_t> depths(tape.size(), 0);
-  for (int index = 0; index < std::ssize(tape); ++index) {
-    for (const int operand : tape[index].operands) {
-      if (operand >= 0) depths[index] = std::max(depths[index], depths[operand]);
-    }
-    if (tape[index].kind != Kind::kReduce) continue;
-    if (depths[index] == levels.size()) levels.emplace_back();
-    levels[depths[index]++].push_back(index);
-  }
-  return levels;
-}
-
 void Combine(Op op, const std::byte* partials, int64_t count, std::byte* total) {
-  if (count == 1) {  // only a columnwise row has one segment, and it reduces floats
-    std::memcpy(total, partials, sizeof(float));
-    return;
-  }
   if (op != Op::kAdd) return simd::FindReduceKernel(op)(total, partials, 1, count);
   double sum = 0;
   for (int64_t i = 0; i < count; ++i) sum += reinterpret_cast<const float*>(partials)[i];
@@ -55,30 +33,21 @@ void Combine(Op op, const std::byte* partials, int64_t count, std::byte* total) 
 class LongRowKernel final : public Kernel {
  public:
   LongRowKernel(const Plan& plan, const LoopNest& nest)
-      : nest_(nest),
-        columnwise_(RunsBetterColumnwise(nest) ? std::optional(Transposed(nest)) : std::nullopt),
-        // A short row that runs columnwise is one segment, to get the same bits as it would
-        // row-wise.
-        segment_(nest.row_length() > kLongestRow ? kSegment : nest.row_length()),
-        segments_(DivideUp(nest.row_length(), segment_)) {
-    Recipe recipe;
-    const auto compile = [&](bool by_element) {
-      recipe.columnwise = by_element && columnwise_;
-      recipe.block_columns = recipe.columnwise ? 0 : kSegment;
-      return CompileTape(plan, recipe.columnwise ? *columnwise_ : nest, recipe);
-    };
+      : nest_(nest), segments_(DivideUp(nest.row_length(), kSegment)) {
+    Recipe recipe{.segment = kSegment};
     for (const std::vector<int>& level : ReductionsByLevel(nest.tape)) {
       recipe.roots = level;
-      sweeps_.push_back({compile(/*by_element=*/true), level, std::ssize(recipe.supplied)});
+      sweeps_.push_back({CompileTape(plan, nest, recipe), level, std::ssize(recipe.supplied)});
       recipe.supplied.insert(recipe.supplied.end(), level.begin(), level.end());
       widest_level_ = std::max(widest_level_, std::ssize(level));
     }
     totals_ = std::ssize(recipe.supplied);
+    recipe.segment = 0;
     for (const bool per_row : {true, false}) {
       recipe.roots = nest.InstructionsOf(Kind::kStore);
       std::erase_if(recipe.roots, [&](int store) { return nest.tape[store].per_row != per_row; });
       if (recipe.roots.empty()) continue;
-      (per_row ? row_stores_ : element_stores_) = compile(!per_row);
+      (per_row ? row_stores_ : element_stores_) = CompileTape(plan, nest, recipe);
     }
   }
 
@@ -90,7 +59,6 @@ class LongRowKernel final : public Kernel {
       needs.good_rows = std::max(needs.good_rows, program.good_rows);
       needs.seconds += SecondsPerElement(program) * static_cast<double>(nest_.elements());
     }
-    if (columnwise_) needs.good_rows = std::min(columnwise_->shape.back(), kMostAcross);
     return needs;
   }
 
@@ -98,7 +66,6 @@ class LongRowKernel final : public Kernel {
     int64_t bytes = kBytes<LongRowKernel> + HeapBytes(sweeps_);
     for (const Sweep& sweep : sweeps_)
       bytes += sweep.program.heap_bytes() + HeapBytes(sweep.reductions);
-    if (columnwise_) bytes += HeapBytes(*columnwise_);
     if (row_stores_) bytes += row_stores_->heap_bytes();
     if (element_stores_) bytes += element_stores_->heap_bytes();
     return bytes;
@@ -108,20 +75,22 @@ class LongRowKernel final : public Kernel {
 
   absl::Status RunTile(const Share& share, int pass, int64_t tile) const override {
     const Rect area = Cut(share, pass)[tile];
-    if (columnwise_ && !Combines(pass)) return SweepColumnwise(share, pass, area);
     const std::vector<Strip> totals = TotalsFrom(share, area.row, totals_);
     if (SweepOf(pass) == nullptr) return RunTape(*element_stores_, share, area, totals);
 
     const Sweep& sweep = *SweepOf(pass);
     if (!Combines(pass)) {
-      return RunTape(sweep.program, *share.memory, area, totals,
-                     [&](const Rect& block, int result, Strip lanes) {
-                       for (int64_t row = 0; row < block.rows; ++row) {
-                         std::byte* partials = Partials(share, block.row + row, result);
-                         std::memcpy(partials + block.column / kSegment * lanes.pitch,
-                                     lanes.Row(row), lanes.pitch);
-                       }
-                     });
+      return RunTape(
+          sweep.program, *share.memory, area, totals,
+          [&](const Rect& block, int result, Strip lanes) {
+            for (int64_t row = 0; row < block.rows; ++row) {
+              std::byte* partials = Partials(share, block.row + row, result);
+              std::memcpy(
+                  partials + block.column / kSegment *
+                                 SizeOf(LaneType(nest_.tape[sweep.reductions[result]].lane)),
+                  lanes.Row(row), lanes.pitch);
+            }
+          });
     }
     for (int64_t row = area.row; row < area.row + area.rows; ++row) {
       for (int64_t i = 0; i < std::ssize(sweep.reductions); ++i) {
@@ -162,31 +131,6 @@ class LongRowKernel final : public Kernel {
     return totals;
   }
 
-  // `area` is one segment of some rows.
-  absl::Status SweepColumnwise(const Share& share, int pass, Rect area) const {
-    int64_t known = totals_;
-    std::vector<Op> ops;
-    if (const Sweep* sweep = SweepOf(pass)) {
-      known = sweep->first_total;
-      for (const int index : sweep->reductions) ops.push_back(nest_.tape[index].op);
-    }
-    const auto save = [&](int result, const float* lanes) {
-      for (int64_t row = 0; row < area.rows; ++row) {
-        auto* partials = reinterpret_cast<float*>(Partials(share, area.row + row, result));
-        partials[area.column / segment_] = lanes[row];
-      }
-    };
-    const int64_t across = columnwise_->shape.back();
-    for (const int64_t end = area.row + area.rows; area.row < end; area.row += area.rows) {
-      area.rows = std::min({end - area.row, across - area.row % across, kMostAcross});
-      const Rect transposed{area.row / across * nest_.row_length() + area.column, area.columns,
-                            area.row % across, area.rows};
-      HP_RETURN_IF_ERROR(RunColumnwise(ProgramOf(pass), *share.memory, transposed,
-                                       TotalsFrom(share, area.row, known), ops, save));
-    }
-    return absl::OkStatus();
-  }
-
   const TapeProgram& ProgramOf(int pass) const {
     const Sweep* sweep = SweepOf(pass);
     return sweep != nullptr ? sweep->program : *element_stores_;
@@ -196,23 +140,11 @@ class LongRowKernel final : public Kernel {
     constexpr int64_t kPartialsPerTile = 1 << 15;
     if (Combines(pass))
       return {{share.begin, share.rows(), 0, 1}, DivideUp(kPartialsPerTile, segments_)};
-    if (columnwise_) {
-      // A tile's rows are adjacent in memory, so fewer rows mean shorter contiguous reads. Rows are
-      // cut only if there are too few segments to occupy the workers, or to bound the tile.
-      constexpr int64_t kMostElements = 1 << 21;
-      const int64_t parts = DivideUp(share.workers, segments_);
-      const int64_t rows = std::min(DivideUp(share.rows(), parts), kMostElements / segment_);
-      return {{share.begin, share.rows(), 0, nest_.row_length()},
-              RoundUp(rows, kCacheLineBytes),
-              segment_};
-    }
     return TilesOf(ProgramOf(pass), {share.begin, share.rows(), 0, nest_.row_length()},
                    share.workers, kSegment);
   }
 
   const LoopNest& nest_;
-  const std::optional<LoopNest> columnwise_;  // the transposed step
-  const int64_t segment_;
   const int64_t segments_;
   std::vector<Sweep> sweeps_;
   int64_t widest_level_ = 0;
@@ -224,9 +156,8 @@ class LongRowKernel final : public Kernel {
 }  // namespace
 
 std::unique_ptr<Kernel> MakeKernel(const StepContext& context, const ReduceStep& /*reduce*/) {
-  if (context.nest.row_length() <= kLongestRow && !RunsBetterColumnwise(context.nest)) {
-    return MakeRowKernel(context);
-  }
+  if (RunsBetterColumnwise(context.nest)) return MakeColumnKernel(context);
+  if (context.nest.row_length() <= kLongestRow) return MakeRowKernel(context);
   return std::make_unique<LongRowKernel>(context.plan, context.nest);
 }
 

@@ -35,17 +35,12 @@ class MapKernel final : public Kernel {
   }
 
  private:
-  // A map's share is a range of elements: the end of a row, whole rows, and the start of another.
   std::array<Grid, 3> Cut(const Share& share) const {
-    const int64_t width = program_.frame.columns;
-    const int64_t body = std::min(RoundUp(share.begin, width), share.end);
-    const int64_t tail = std::max(share.end / width * width, body);
+    const auto [head, body, tail] = RectsOf(share.begin, share.end, program_.frame.columns);
     const auto tiles = [&](const Rect& area) {
       return TilesOf(program_, area, share.workers, kTileColumnStep);
     };
-    return {tiles({share.begin / width, 1, share.begin % width, body - share.begin}),
-            tiles({body / width, (tail - body) / width, 0, width}),
-            tiles({tail / width, 1, 0, share.end - tail})};
+    return {tiles(head), tiles(body), tiles(tail)};
   }
 
   const LoopNest& nest_;

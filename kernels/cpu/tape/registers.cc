@@ -58,39 +58,37 @@ std::vector<RegisterClass> ShareRegisters(TapeProgram& program) {
   return registers;
 }
 
-void SizeBlocks(int64_t block_columns, int64_t lane_bytes, TapeProgram& program) {
+void SizeBlocks(int64_t lane_bytes, TapeProgram& program) {
   constexpr int64_t kLeastLanes = 512;
-  constexpr int64_t kMostLanes = 8192;
   constexpr int64_t kMostRows = 1024;
-  // Leave room in L1 for operands that are read in place, since later operations may read them too.
-  lane_bytes += program.operations.size() > 1 ? 4 : 1;
-  const auto fitting = static_cast<int64_t>(std::bit_floor<uint64_t>(kCachedBytes / lane_bytes));
-  // Several memory streams, or reads and non-temporal stores, overlap only if the loop switches
-  // between them often, so blocks are kept small. That does not apply if `block_columns` is given:
-  // rows that are reduced gain more from sharing a block. Nor are blocks of a frame with rows made
-  // as small, since cutting a row into unequal blocks costs more than it gains.
-  const bool non_temporal =
-      std::ranges::count(program.operations, Operation::Kind::kNonTemporalStore, &Operation::kind) >
-      0;
-  const bool interleaves = (program.streams > 1 || non_temporal) && block_columns == 0;
-  const int64_t small_block =
-      program.streams > 1 && program.frame.outer_rank == 0 ? kLeastLanes : 2 * kLeastLanes;
-  const int64_t lanes = std::clamp(fitting, kLeastLanes, interleaves ? small_block : kMostLanes);
-  if (block_columns == 0) block_columns = program.good_rows > 1 ? 64 : lanes;
-  program.block_columns = std::min(block_columns, program.frame.columns);
-  const int64_t rows = std::min(program.good_rows, kMostBytes / lane_bytes / program.block_columns);
+  constexpr int64_t kTransposedColumns = 256;
+  // A single loop has no value to keep in L1, and the pause between blocks is long enough to drain
+  // its loads. So its blocks are bounded only by a copy's size, or by how far ahead is worth
+  // prefetching. Several loops must leave room in L1 for the operands that they read in place.
+  int64_t fitting = kCachedBytes / (lane_bytes + 4);
+  if (program.operations.size() <= 1 && program.good_rows == 1) {
+    fitting = program.prefetches.empty() && lane_bytes == 0 ? 64 << 10 : 8 << 10;
+  }
+  const int64_t lanes =
+      std::max(static_cast<int64_t>(std::bit_floor<uint64_t>(fitting)), kLeastLanes);
+  const int64_t wanted = program.good_rows > 1 ? kTransposedColumns : lanes;
+  const int64_t step = std::max<int64_t>(program.segment, 1);
+  program.block_columns =
+      std::min(std::max(wanted / step, int64_t{1}) * step, program.frame.columns);
+  const int64_t rows =
+      std::min(program.good_rows, kMostBytes / (lane_bytes + 4) / program.block_columns);
   program.block_lanes = std::max(lanes, std::max<int64_t>(rows, 1) * program.block_columns);
   program.block_rows = std::min(kMostRows, program.block_lanes);
 }
 
 }  // namespace
 
-void AssignRegisters(int64_t block_columns, TapeProgram& program) {
+void AssignRegisters(TapeProgram& program) {
   const std::vector<RegisterClass> registers = ShareRegisters(program);
   int64_t lane_bytes = 0;
   for (const auto& [spread, bytes] : registers)
     lane_bytes += spread == Spread::kPerElement ? bytes : 0;
-  SizeBlocks(block_columns, lane_bytes, program);
+  SizeBlocks(lane_bytes, program);
 
   std::vector<int64_t> offsets;
   for (const auto& [spread, bytes] : registers) {

@@ -8,7 +8,6 @@
 
 namespace halfpipe::cpu {
 
-// `block_columns` is as in Recipe.
-void AssignRegisters(int64_t block_columns, TapeProgram& program);
+void AssignRegisters(TapeProgram& program);
 
 }  // namespace halfpipe::cpu

@@ -12,7 +12,7 @@ class RowKernel final : public Kernel {
         reduces_(nest_.Has(Instruction::Kind::kReduce)),
         program_(CompileTape(
             context.plan, nest_,
-            {.roots = OutputsOf(nest_), .block_columns = reduces_ ? nest_.row_length() : 0})) {}
+            {.roots = OutputsOf(nest_), .segment = reduces_ ? nest_.row_length() : 0})) {}
 
   Needs needs() const override {
     return {.good_rows = program_.good_rows,

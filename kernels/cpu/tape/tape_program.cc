@@ -3,73 +3,53 @@
 #include "kernels/cpu/tape/tape_program.h"
 
 #include <algorithm>
-#include <bit>
 #include <map>
-#include <optional>
-#include <set>
 #include <utility>
 
 #include "kernels/base/check.h"
+#include "kernels/cpu/tape/memory_traffic.h"
 #include "kernels/cpu/tape/registers.h"
 #include "kernels/ops/rounded_table.h"
-#include "kernels/simd/processor.h"
+#include "kernels/simd/strided_copy.h"
 
 namespace halfpipe::cpu {
 namespace {
 
 using Kind = Instruction::Kind;
 using simd::Form;
-
-constexpr int64_t kBeyondL2Bytes = 2 << 20;
-constexpr int64_t kBeyondCachesBytes = 24 << 20;
+using simd::FormOf;
 
 constexpr DType LaneTypeFor(DType dtype) { return LaneType(LaneOf(dtype)); }
 
-// The best form in which a loop can take elements of `dtype`. With kLanes, they may first need
-// converting to f32 or i64.
-constexpr Form FormOf(DType dtype) {
-  switch (dtype) {
-    case DType::kF16:
-      return Form::kF16;
-    case DType::kBf16:
-      return Form::kBf16;
-    case DType::kF32:
-    case DType::kI32:
-    case DType::kI64:
-    case DType::kBool:
-      break;
-  }
-  return Form::kLanes;
-}
-
 class Compiler {
  public:
-  Compiler(const Plan& plan, const LoopNest& nest, const Recipe& recipe)
-      : plan_(plan),
+  Compiler(std::span<const Buffer> buffers, const LoopNest& nest, const Recipe& recipe)
+      : buffers_(buffers),
         nest_(nest),
         recipe_(recipe),
         tape_(nest.tape),
         program_{.frame = Frame(nest, recipe.is_epilogue),
-                 .locations = {Location{.kind = Location::Kind::kFixed}}},
+                 .locations = {Location{.kind = Location::Kind::kFixed}},
+                 .segment = recipe.segment,
+                 .caller_accumulates = recipe.caller_accumulates},
         narrow_(program_.frame.columns < kNarrowRow),
-        looks_up_(nest.Has(Kind::kLookup)),
         values_(tape_.size(), 0),
         uses_(tape_.size(), 0),
+        wrapping_uses_(tape_.size(), 0),
         stores_(tape_.size(), -1) {
     program_.walks.reserve(nest.accesses.size());
     program_.moving_locations.reserve(nest.accesses.size() + recipe.supplied.size());
     program_.locations.reserve(tape_.size() + 1);
     program_.operations.reserve(tape_.size());
     for (int index = 0; std::cmp_less(index, nest.accesses.size()); ++index) {
-      program_.walks.emplace_back(plan, nest, program_.frame, index);
+      program_.walks.emplace_back(buffers, nest, program_.frame, index);
     }
   }
 
   TapeProgram Run() && {
     for (int64_t index = 0; index < std::ssize(recipe_.supplied); ++index) {
       const Instruction& supplied = tape_[recipe_.supplied[index]];
-      const bool per_row = supplied.kind == Kind::kReduce && !recipe_.columnwise;
-      const Spread spread = per_row ? Spread::kPerRow : Spread::kPerElement;
+      const Spread spread = supplied.kind == Kind::kReduce ? Spread::kPerRow : Spread::kPerElement;
       values_[recipe_.supplied[index]] =
           AddLocation({Location::Kind::kSupplied, spread, LaneType(supplied.lane), index});
     }
@@ -80,10 +60,11 @@ class Compiler {
     for (const int root : recipe_.roots) {
       if (tape_[root].kind != Kind::kStore) program_.results.push_back(values_[root]);
     }
-    if (!recipe_.is_epilogue && !recipe_.columnwise) ChooseStreams();
     if (HasEvenRowsThroughout()) program_.frame.plane_rows = kMaxElements;
+    if (recipe_.caller_accumulates) LendGatheredRows();
     ListBufferWalks();
-    AssignRegisters(recipe_.block_columns, program_);
+    PlanTraffic(buffers_, program_);
+    AssignRegisters(program_);
     return std::move(program_);
   }
 
@@ -97,8 +78,21 @@ class Compiler {
         if (operand >= 0) ++uses_[operand];
       }
       if (instruction.kind == Kind::kStore) stores_[instruction.operands[0]] = index;
+      if (instruction.kind == Kind::kStore
+              ? instruction.dtype == DType::kI32
+              : instruction.kind == Kind::kApply && instruction.op == Op::kWrapToI32) {
+        ++wrapping_uses_[instruction.operands[0]];
+      }
       program_.cost += instruction.kind == Kind::kApply ? InfoOf(instruction.op).cost : 2;
     }
+  }
+
+  void LendGatheredRows() {
+    if (program_.operations.empty() || program_.results.size() > 1) return;
+    Operation& last = program_.operations.back();
+    if (last.kind != Operation::Kind::kGather || last.locations[0] != program_.results[0]) return;
+    last.lends_rows = true;
+    last.effort = 0;
   }
 
   void ListBufferWalks() {
@@ -121,35 +115,8 @@ class Compiler {
     });
   }
 
-  // Whether the access is one sequential memory stream through a buffer of at least `bytes`.
-  bool IsLongRun(const Walk& walk, int64_t bytes) const {
-    if (walk.access->buffer == kNoBuffer) return false;
-    const Buffer& buffer = plan_.buffers[walk.access->buffer];
-    const bool is_dense = walk.columns.Steps(1) && (program_.frame.outer_rank == 0 ||
-                                                    walk.rows.Steps(program_.frame.columns));
-    return is_dense && buffer.cell < 0 && buffer.bytes() >= bytes;
-  }
-
-  void ChooseStreams() {
-    // A concat's parts are read one after another, so together they are one stream.
-    std::set<int> streams;
-    for (int access = 0; access < std::ssize(program_.walks); ++access) {
-      if (!IsLongRun(program_.walks[access], kBeyondL2Bytes)) continue;
-      const std::optional<Window>& window = nest_.accesses[access].window;
-      streams.insert(window ? window->position : access);
-    }
-    const int64_t long_streams = std::ssize(streams);
-    if (long_streams == 0 || program_.good_rows > 1) return;
-    program_.streams = std::clamp<int64_t>(
-        std::bit_floor<uint64_t>(simd::PreferredStreams() / long_streams), 1, kMostStreams);
-  }
-
-  // Whether a store should bypass the caches, because its buffer would be evicted before it is
-  // read. That takes an extra copy from a register, which slows tapes with table lookups, as those
-  // are already bound by their stores.
-  bool IsNonTemporal(int access, Spread spread) const {
-    return !looks_up_ && spread == Spread::kPerElement &&
-           IsLongRun(program_.walks[access], kBeyondCachesBytes);
+  bool IsNonTemporal(int access) const {
+    return BypassesCaches(buffers_[nest_.accesses[access].buffer]);
   }
 
   Location location(int index) const { return program_.locations[index]; }
@@ -163,10 +130,16 @@ class Compiler {
     return index;
   }
 
+  void Push(Operation operation) {
+    if (operation.spread != Spread::kPerElement && operation.kind != Operation::Kind::kReduce)
+      operation.effort = 0;
+    program_.operations.push_back(operation);
+  }
+
   // Adds an operation whose result goes to a new register, and returns that.
   int Add(Operation operation, DType dtype) {
     operation.locations[0] = AddLocation({Location::Kind::kRegister, operation.spread, dtype});
-    program_.operations.push_back(operation);
+    Push(operation);
     return operation.locations[0];
   }
 
@@ -184,6 +157,7 @@ class Compiler {
       operation.locations[1] = Lanes(value);
     } else {
       operation.kernel = simd::FindLoadKernel(held.dtype);
+      operation.effort = kLightEffort;
     }
     return converted = Add(operation, LaneTypeFor(held.dtype));
   }
@@ -215,14 +189,16 @@ class Compiler {
   }
 
   // If the access is transposed, that is, contiguous from row to row, asks for taller blocks and
-  // adds to the cost. Returns whether it can use a SIMD transpose.
+  // adds to the cost. Returns whether both its sides are long enough for a SIMD transpose.
   bool CrossesRows(int access) {
     const Walk& walk = program_.walks[access];
     if (!walk.columns.is_even() || walk.columns.stride() <= 1 || walk.rows.stride() != 1)
       return false;
     program_.good_rows = 32;
     program_.cost += 4;
-    return program_.frame.even_rows;
+    constexpr int64_t kMostInterleaved = 4;  // simd::CopyPatch() is faster for so few
+    return program_.frame.even_rows &&
+           std::min(walk.columns.stride(), program_.frame.columns) > kMostInterleaved;
   }
 
   int Emit(int index) {
@@ -243,22 +219,18 @@ class Compiler {
         return EmitLoad(access);
       case Kind::kLoadParts:
         return EmitLoadParts(access);
-      case Kind::kGather: {
-        const Spread spread = std::max(SpreadOf(access), location(operand).spread);
-        return Add({Operation::Kind::kGather, spread, {0, Lanes(operand)}, access},
-                   instruction.dtype);
-      }
+      case Kind::kGather:
+        return EmitGather(index, operand);
       case Kind::kReduce:
-        if (recipe_.columnwise) return Lanes(operand, Spread::kPerElement);
-        return Add({.kind = Operation::Kind::kReduce,
-                    .spread = Spread::kPerRow,
-                    .locations = {0, Lanes(operand, Spread::kPerElement)},
-                    .reduce = simd::FindReduceKernel(instruction.op)},
-                   LaneType(instruction.lane));
+        return EmitReduce(instruction.op, operand);
       case Kind::kStore:
         EmitStore(operand, access);
         return 0;
       case Kind::kYield:
+        if (recipe_.caller_accumulates && location(operand).spread == Spread::kPerElement &&
+            IsHalf(location(operand).dtype)) {
+          return operand;
+        }
         return Lanes(operand, Spread::kPerElement);
       case Kind::kApply:
       case Kind::kLookup:
@@ -267,6 +239,38 @@ class Compiler {
         break;
     }
     HP_UNREACHABLE();
+  }
+
+  int EmitGather(int index, int indices) {
+    const int access = tape_[index].argument;
+    const Walk& walk = program_.walks[access];
+    const Operation gather{.kind = Operation::Kind::kGather,
+                           .spread = std::max(SpreadOf(access), location(indices).spread),
+                           .locations = {0, indices},
+                           .walk = access,
+                           .effort = kLightEffort};
+    const int store = DirectStoreOf(index, gather.spread);
+    if (store < 0 || program_.walks[store].dtype != walk.dtype || walk.dtype == DType::kBool) {
+      return Add(gather, walk.dtype);
+    }
+    // Only whole vectors can go around the caches from here.
+    const bool copies_vectors =
+        location(indices).spread < gather.spread && walk.columns.Steps(1) &&
+        program_.frame.columns * SizeOf(walk.dtype) % simd::kLeastStreamedBytes == 0;
+    return copies_vectors || !IsNonTemporal(store) ? AddInPlace(gather, store)
+                                                   : Add(gather, walk.dtype);
+  }
+
+  int EmitReduce(Op op, int value) {
+    const Location held = location(value);
+    if (held.spread != Spread::kPerElement || held.dtype == DType::kBool)
+      value = Lanes(value, Spread::kPerElement);
+    return Add({.kind = Operation::Kind::kReduce,
+                .spread = Spread::kPerRow,
+                .locations = {0, value},
+                .reduce = simd::FindReduceKernel(op, FormOf(location(value).dtype)),
+                .effort = kLightEffort},
+               LaneTypeFor(held.dtype));
   }
 
   int EmitLoad(int access) {
@@ -298,78 +302,141 @@ class Compiler {
                transposes && IsFloat(dtype) ? DType::kF32 : dtype);
   }
 
+  // Adds an operation whose result goes straight to the buffer of a store.
+  int AddInPlace(Operation operation, int access) {
+    operation.locations[0] = Memory(access, operation.spread);
+    operation.non_temporal = IsNonTemporal(access);
+    Push(operation);
+    return operation.locations[0];
+  }
+
   void EmitStore(int value, int access) {
-    if (location(value).kind == Location::Kind::kMemory && location(value).index == access) return;
+    const Location held = location(value);
+    if (held.kind == Location::Kind::kMemory && held.index == access) return;
     const Spread spread = SpreadOfStore(access);
     const DType dtype = program_.walks[access].dtype;
-    if (location(value).dtype != dtype || location(value).spread != spread ||
-        dtype == DType::kBool) {
-      Operation convert{.spread = spread,
-                        .locations = {0, Lanes(value, spread)},
-                        .kernel = simd::FindStoreKernel(dtype)};
-      if (IsInPlace(access, spread) && !IsNonTemporal(access, spread)) {
-        convert.locations[0] = Memory(access, spread);
-        program_.operations.push_back(convert);
+    const bool in_place = IsInPlace(access, spread);
+    const bool is_ready = held.dtype == dtype && held.spread == spread;
+    if (!is_ready || dtype == DType::kBool) {
+      Operation convert{.spread = spread, .effort = kLightEffort};
+      if (is_ready) {  // `x & x` turns any true byte into 1
+        convert.locations = {0, value, value};
+        convert.kernel = simd::FindOpKernel(Op::kAnd, Form::kBool, {Form::kBool, Form::kBool});
+      } else {
+        convert.locations = {0, Lanes(value, spread)};
+        convert.kernel = simd::FindStoreKernel(dtype);
+      }
+      if (in_place) {
+        AddInPlace(convert, access);
         return;
       }
       value = Add(convert, dtype);
     }
     CrossesRows(access);
-    const auto kind = IsNonTemporal(access, spread) ? Operation::Kind::kNonTemporalStore
-                                                    : Operation::Kind::kScatter;
-    program_.operations.push_back({kind, spread, {0, value}, access});
+    if (in_place && spread == Spread::kPerElement && IsNonTemporal(access)) {
+      Push({.kind = Operation::Kind::kNonTemporalStore,
+            .spread = spread,
+            .locations = {0, value},
+            .walk = access,
+            .effort = kLightEffort});
+    } else {
+      Push({Operation::Kind::kScatter, spread, {0, value}, access});
+    }
   }
 
-  // The access of a store that instruction `index` can write its result to directly, or -1.
+  // The access of a store that instruction `index` can write its result to directly, or -1. Other
+  // users then read it from there, which they must not if it is rounded or bypasses the caches.
   int DirectStoreOf(int index, Spread spread) const {
     if (stores_[index] < 0) return -1;
     const Instruction& store = tape_[stores_[index]];
-    const bool fits =
-        store.dtype == LaneTypeFor(store.dtype) || (IsHalf(store.dtype) && uses_[index] == 1);
-    return fits && SpreadOfStore(store.argument) == spread && IsInPlace(store.argument, spread)
+    const bool is_readable =
+        store.dtype == LaneTypeFor(store.dtype) && !IsNonTemporal(store.argument);
+    return (uses_[index] == 1 || is_readable) && SpreadOfStore(store.argument) == spread &&
+                   IsInPlace(store.argument, spread)
                ? store.argument
                : -1;
+  }
+
+  bool FitsI32(int value) const {
+    const Location held = location(value);
+    if (held.kind != Location::Kind::kFixed) return held.dtype == DType::kI32;
+    return std::in_range<int32_t>(*static_cast<const int64_t*>(held.fixed));
+  }
+
+  // The narrowest type that holds the result of instruction `index`, or all that its users need.
+  DType NarrowTypeOf(int index, Op op, const Operation& operation) const {
+    const OpInfo& info = InfoOf(op);
+    if (simd::IsLogicOp(op)) return DType::kBool;
+    if (info.result_lane() == Lane::kFloat) return DType::kF32;
+    bool fits = !info.has(OpTrait::kMayOverflow) && op != Op::kFloatToI64;
+    for (int i = 0; i < info.arity(); ++i) {
+      fits = fits && (info.lane(i) == Lane::kFloat || FitsI32(operation.locations[i + 1]));
+    }
+    return fits || wrapping_uses_[index] == uses_[index] ? DType::kI32 : DType::kI64;
   }
 
   // How a loop takes its operands, from fastest to always available: as stored, widened to lanes,
   // or widened and broadcast.
   enum class Operands : uint8_t { kAsHeld, kWidened, kSpreadOut };
 
-  Form FormFor(int value, Spread spread, Operands operands) const {
+  Form FormFor(int value, Op op, Spread spread, Operands operands) const {
     const Location held = location(value);
-    if (held.spread == spread)
-      return operands == Operands::kAsHeld ? FormOf(held.dtype) : Form::kLanes;
+    if (held.spread == spread) {
+      const bool is_usable = held.dtype != DType::kBool || simd::IsLogicOp(op);
+      return operands == Operands::kAsHeld && is_usable ? FormOf(held.dtype) : Form::kLanes;
+    }
     const bool spreads =
         operands == Operands::kSpreadOut || (narrow_ && held.spread == Spread::kPerRow);
     return spreads ? Form::kLanes : Form::kScalar;
   }
 
+  // Whether instruction `index`, which has been emitted, gives only 0 and 1.
+  bool IsBool(int index) const {
+    return location(values_[index]).dtype == DType::kBool ||
+           (tape_[index].kind == Kind::kApply && InfoOf(tape_[index].op).is_predicate());
+  }
+
+  int EmitWrap(int value) {
+    const Location held = location(value);
+    if (held.dtype == DType::kI32) return value;
+    return Add({.spread = held.spread,
+                .locations = {0, value},
+                .kernel = simd::FindStoreKernel(DType::kI32),
+                .effort = kLightEffort},
+               DType::kI32);
+  }
+
   int EmitKernel(int index) {
     const Instruction& instruction = tape_[index];
-    const int arity = InfoOf(instruction.op).arity();
-    Operation operation;
+    const bool looks_up = instruction.kind == Kind::kLookup;
+    Op op = instruction.op;
+    if (op == Op::kWrapToI32) return EmitWrap(values_[instruction.operands[0]]);
+    if (op == Op::kFloatToI64 && IsBool(instruction.operands[0])) op = Op::kFloatToI32;
+    const int arity = InfoOf(op).arity();
+    constexpr int kLookupEffort = 16;
+    Operation operation{.effort = looks_up ? kLookupEffort : InfoOf(op).cost + 1};
     for (int i = 0; i < arity; ++i) {
       operation.locations[i + 1] = values_[instruction.operands[i]];
       operation.spread = std::max(operation.spread, location(operation.locations[i + 1]).spread);
     }
-    int store = DirectStoreOf(index, operation.spread);
     std::array<Form, 3> forms = {};
     const auto find = [&](Operands operands, Form out) {
       for (int i = 0; i < arity; ++i) {
-        forms[i] = FormFor(operation.locations[i + 1], operation.spread, operands);
+        forms[i] = FormFor(operation.locations[i + 1], op, operation.spread, operands);
       }
-      operation.kernel = instruction.kind == Kind::kLookup
-                             ? simd::FindLookupKernel(instruction.dtype, out, forms[0])
-                             : simd::FindOpKernel(instruction.op, out, forms);
+      operation.kernel = looks_up ? simd::FindLookupKernel(instruction.dtype, out, forms[0])
+                                  : simd::FindOpKernel(op, out, forms);
       return operation.kernel != nullptr;
     };
-    const auto find_any = [&](Form out) {
-      return find(Operands::kAsHeld, out) || find(Operands::kWidened, out) ||
-             find(Operands::kSpreadOut, out);
+    const auto find_for = [&](DType dtype) {
+      return find(Operands::kAsHeld, FormOf(dtype)) || find(Operands::kWidened, FormOf(dtype)) ||
+             find(Operands::kSpreadOut, FormOf(dtype));
     };
-    if (store < 0 || !find_any(FormOf(program_.walks[store].dtype))) {
+    int store = DirectStoreOf(index, operation.spread);
+    DType dtype = NarrowTypeOf(index, op, operation);
+    if (store < 0 || !find_for(program_.walks[store].dtype)) {
       store = -1;
-      find_any(Form::kLanes);
+      if (!find_for(dtype)) find_for(dtype = LaneTypeFor(dtype));
     }
 
     for (int i = 0; i < arity; ++i) {
@@ -377,28 +444,24 @@ class Compiler {
       if (forms[i] == Form::kScalar) operand = Lanes(operand);
       if (forms[i] == Form::kLanes) operand = Lanes(operand, operation.spread);
     }
-    if (instruction.kind == Kind::kLookup) {
-      operation.locations[2] =
-          AddLocation({.kind = Location::Kind::kFixed,
-                       .fixed = RoundedTable(instruction.op, instruction.dtype)});
+    if (looks_up) {
+      operation.locations[2] = AddLocation(
+          {.kind = Location::Kind::kFixed, .fixed = RoundedTable(op, instruction.dtype)});
     }
-    if (store < 0) return Add(operation, LaneType(instruction.lane));
-    if (IsNonTemporal(store, operation.spread)) return Add(operation, program_.walks[store].dtype);
-    operation.locations[0] = Memory(store, operation.spread);
-    program_.operations.push_back(operation);
-    return operation.locations[0];
+    return store < 0 ? Add(operation, dtype) : AddInPlace(operation, store);
   }
 
-  const Plan& plan_;
+  const std::span<const Buffer> buffers_;
   const LoopNest& nest_;
   const Recipe& recipe_;
   const Tape& tape_;
   TapeProgram program_;
   const bool narrow_;
-  const bool looks_up_;
-  // By instruction: the location of its value, its use count, and a store of it or -1.
+  // By instruction: the location of its value, its use count, how many of those uses keep only its
+  // low 32 bits, and a store of it or -1.
   std::vector<int> values_;
   std::vector<int> uses_;
+  std::vector<int> wrapping_uses_;
   std::vector<int> stores_;
   std::map<std::pair<int, Spread>, int> conversions_;
 };
@@ -408,14 +471,15 @@ class Compiler {
 int64_t TapeProgram::heap_bytes() const {
   int64_t bytes = HeapBytes(walks) + HeapBytes(buffer_walks) + HeapBytes(locations) +
                   HeapBytes(moving_locations) + HeapBytes(operations) + HeapBytes(results) +
-                  HeapBytes(concats);
+                  HeapBytes(concats) + HeapBytes(prefetches);
   for (const std::vector<int>& parts : concats) bytes += HeapBytes(parts);
   for (const Walk& walk : walks) bytes += walk.rows.heap_bytes() + walk.columns.heap_bytes();
   return bytes;
 }
 
-TapeProgram CompileTape(const Plan& plan, const LoopNest& nest, const Recipe& recipe) {
-  return Compiler(plan, nest, recipe).Run();
+TapeProgram CompileTape(std::span<const Buffer> buffers, const LoopNest& nest,
+                        const Recipe& recipe) {
+  return Compiler(buffers, nest, recipe).Run();
 }
 
 std::vector<int> OutputsOf(const LoopNest& nest) {

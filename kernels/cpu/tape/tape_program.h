@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "kernels/compiler/plan/plan.h"
@@ -36,13 +37,16 @@ struct Location {
   const void* fixed = nullptr;
 };
 
+// The Operation::effort of a loop that does little but load and store.
+inline constexpr int kLightEffort = 2;
+
 // One loop over a block. kKernel is elementwise, kReduce reduces each row, and kSplat broadcasts.
 struct Operation {
   enum class Kind : uint8_t {
     kKernel,
     kReduce,
     kSplat,
-    // The rest use `walk`. See walk.h for the functions that implement them.
+    // The rest use `walk`. See walk.h and gather.h for the functions that implement them.
     kCollect,
     kTranspose,     // a kCollect of a transposed float matrix, by SIMD, which also widens to f32
     kCollectParts,  // a kCollect of a concat, whose position is `walk`; see concat.h
@@ -60,7 +64,26 @@ struct Operation {
   simd::LaneKernel kernel = nullptr;
   simd::ReduceKernel reduce = nullptr;
   int concat = 0;  // an index into TapeProgram::concats
+  // For a kKernel or kGather whose result is in a buffer: whether that bypasses the caches.
+  bool non_temporal = false;
+  // For a kGather that is the only result for a caller that accumulates: it may hand over the
+  // addresses of the table's rows, and copy nothing.
+  bool lends_rows = false;
+  // Roughly the time for one element, if the loop can prefetch meanwhile, and otherwise 0. The
+  // operations share the prefetching for the next block in this proportion.
+  int effort = 0;
 };
+
+// An access whose part of the next block is prefetched.
+struct Prefetch {
+  int walk = 0;
+  // For a gather of rows, the location of its indices, which is in a buffer.
+  int indices = 0;
+  // For a non-temporal store, which reads only the lines that it fills in part.
+  bool ends_only = false;
+};
+
+inline constexpr size_t kMostPrefetches = 8;
 
 // Which part of a tape to compile, and how. Both lists hold positions in the tape.
 struct Recipe {
@@ -69,20 +92,18 @@ struct Recipe {
   // The instructions to compute, with all that they depend on. A root that is not a store, such as
   // a kReduce or a kYield, is a result for the caller.
   std::vector<int> roots;
-  // The width of a block, unless the frame is narrower. With 0, the compiler chooses.
-  int64_t block_columns = 0;
-  // The nest is transposed, so reductions run down its columns, and the caller performs them. A
-  // supplied reduction is one row with a pitch of 0, and a reduction that is a root yields its
-  // operand unreduced. Blocks then come in row order.
-  bool columnwise = false;
+  // Reductions give one result for each `segment` columns, so blocks are a multiple of that wide.
+  // If it is less than a row, the reductions must be roots. 0 if there are none.
+  int64_t segment = 0;
+  // The caller chooses the order of the blocks, and accumulates the results with loops of its own.
+  // Those take 16-bit floats as they are, and do a share of the prefetching.
+  bool caller_accumulates = false;
   // The tape runs on the sums of a product, which come one matrix at a time and are already in
   // cache.
   bool is_epilogue = false;
 };
 
-inline constexpr int64_t kMostStreams = 8;
-
-// The plan must outlive it.
+// The nest must outlive it.
 struct TapeProgram {
   Frame frame;
   std::vector<Walk> walks;        // by access
@@ -92,13 +113,15 @@ struct TapeProgram {
   std::vector<int> moving_locations;  // those whose address changes from block to block
   std::vector<Operation> operations;
   std::vector<int> results;  // locations
-  // Blocks are taken in rotation from this many parts of a tile, so that the number of memory
-  // streams comes near simd::PreferredStreams().
-  int64_t streams = 1;
+  std::vector<Prefetch> prefetches;
+  int64_t effort = 0;  // of all operations, and of a caller that accumulates
   // The most elements, rows and columns of a block.
   int64_t block_lanes = 0;
   int64_t block_rows = 0;
   int64_t block_columns = 0;
+  // These two are as in Recipe.
+  int64_t segment = 0;
+  bool caller_accumulates = false;
   // With a transposed access, blocks with fewer rows than this use only part of each cache line.
   int64_t good_rows = 1;
   int64_t register_bytes = 0;
@@ -109,7 +132,12 @@ struct TapeProgram {
   int64_t heap_bytes() const;
 };
 
-TapeProgram CompileTape(const Plan& plan, const LoopNest& nest, const Recipe& recipe);
+// `buffers` are those that the nest's accesses name.
+TapeProgram CompileTape(std::span<const Buffer> buffers, const LoopNest& nest,
+                        const Recipe& recipe);
+inline TapeProgram CompileTape(const Plan& plan, const LoopNest& nest, const Recipe& recipe) {
+  return CompileTape(plan.buffers, nest, recipe);
+}
 
 // The roots that make a recipe run all of a tape: its stores and its yield.
 std::vector<int> OutputsOf(const LoopNest& nest);

@@ -1,80 +1,28 @@
 #include "kernels/cpu/tape/walk.h"
 
 #include <algorithm>
-#include <cstdlib>
-#include <cstring>
-#include <utility>
+#include <bit>
 
-#include "kernels/base/check.h"
-#include "kernels/runtime/errors.h"
 #include "kernels/simd/matmul/widen_matrix.h"
-#include "kernels/tensor/memory.h"
+#include "kernels/simd/strided_copy.h"
 
 namespace halfpipe::cpu {
 namespace {
 
-// Calls `visitor` with an unsigned integer of `bytes` bytes.
-template <typename Visitor>
-decltype(auto) VisitSize(int64_t bytes, Visitor visitor) {
-  if (bytes == 1) return visitor(uint8_t{});
-  if (bytes == 2) return visitor(uint16_t{});
-  if (bytes == 4) return visitor(uint32_t{});
-  HP_DCHECK(bytes == 8);
-  return visitor(uint64_t{});
-}
-
-// A two-dimensional strided array. Strides are in bytes.
-struct Patch {
-  std::byte* data;
-  int64_t row_stride;
-  int64_t column_stride;
-};
-
-template <size_t kBytes>
-void CopyPatch(Patch from, Patch to, int64_t rows, int64_t columns) {
-  constexpr int64_t kShortRun = 8;
-  if (from.column_stride == kBytes && to.column_stride == kBytes && columns >= kShortRun) {
-    for (int64_t row = 0; row < rows; ++row) {
-      std::memcpy(to.data + row * to.row_stride, from.data + row * from.row_stride,
-                  columns * kBytes);
-    }
-    return;
-  }
-  if (columns < kShortRun && rows > columns) {
-    std::swap(rows, columns);
-    std::swap(from.row_stride, from.column_stride);
-    std::swap(to.row_stride, to.column_stride);
-  }
-  // A transposing copy goes 8 columns at a time, whose cache lines fit L1 even if they all map to
-  // one set.
-  const auto crosses = [](const Patch& patch) {
-    return std::abs(patch.column_stride) > std::max(std::abs(patch.row_stride), kCacheLineBytes);
-  };
-  const int64_t width = crosses(from) || crosses(to) ? kShortRun : columns;
-  for (int64_t first = 0; first < columns; first += width) {
-    const int64_t end = std::min(first + width, columns);
-    for (int64_t row = 0; row < rows; ++row) {
-      const std::byte* source = from.data + row * from.row_stride;
-      std::byte* target = to.data + row * to.row_stride;
-#pragma GCC unroll 4
-      for (int64_t column = first; column < end; ++column) {
-        std::memcpy(target + column * to.column_stride, source + column * from.column_stride,
-                    kBytes);
-      }
-    }
-  }
+// Avoids a division, since sizes are powers of two.
+int64_t ElementsIn(int64_t bytes, int64_t element_bytes) {
+  return bytes >> std::countr_zero(static_cast<uint64_t>(element_bytes));
 }
 
 void Move(const Walk& walk, Region region, const Rect& block, Strip strip, bool to_strip) {
-  VisitSize(SizeOf(walk.dtype), [&]<typename T>(T) {
-    constexpr int64_t kBytes = sizeof(T);
-    ForEachEvenPart(walk, block, [&](const Rect& part, int64_t offset) {
-      const Patch walked{walk.Address(region, offset), walk.rows.stride() * kBytes,
-                         walk.columns.stride() * kBytes};
-      const Patch dense{strip.Row(part.row) + part.column * kBytes, strip.pitch, kBytes};
-      CopyPatch<kBytes>(to_strip ? walked : dense, to_strip ? dense : walked, part.rows,
-                        part.columns);
-    });
+  const int64_t bytes = SizeOf(walk.dtype);
+  ForEachEvenPart(walk, block, [&](const Rect& part, int64_t offset) {
+    const simd::Patch walked{walk.Address(region, offset), walk.rows.stride(),
+                             walk.columns.stride()};
+    const simd::Patch dense{strip.Row(part.row) + part.column * bytes,
+                            ElementsIn(strip.pitch, bytes), 1};
+    simd::CopyPatch(to_strip ? walked : dense, to_strip ? dense : walked, part.rows, part.columns,
+                    bytes);
   });
 }
 
@@ -102,10 +50,6 @@ void CollectFloats(const Walk& walk, Region from, const Rect& block, Strip to) {
                       reinterpret_cast<float*>(to.Row(part.row)) + part.column,
                       to.pitch / kBytes<float>, none);
   });
-}
-
-int64_t IndexAt(Strip indices, int64_t row, int64_t column) {
-  return reinterpret_cast<const int64_t*>(indices.Row(row))[column];
 }
 
 }  // namespace
@@ -147,10 +91,10 @@ int64_t Axes::UnevenOffsetAt(int64_t index) const {
   return offset + index * axes_[0].stride;
 }
 
-Walk::Walk(const Plan& plan, const LoopNest& nest, const Frame& frame, int index)
+Walk::Walk(std::span<const Buffer> buffers, const LoopNest& nest, const Frame& frame, int index)
     : access(&nest.accesses[index]),
       index(index),
-      dtype(access->buffer == kNoBuffer ? DType::kI64 : plan.buffers[access->buffer].dtype),
+      dtype(access->buffer == kNoBuffer ? DType::kI64 : buffers[access->buffer].dtype),
       rows(nest.shape, access->layout.strides, 0, frame.outer_rank),
       columns(nest.shape, access->layout.strides, frame.outer_rank, nest.shape.size()) {}
 
@@ -184,47 +128,6 @@ void Scatter(const Walk& walk, Strip from, const Rect& block, Region to) {
   Move(walk, to, block, from, /*to_strip=*/false);
 }
 
-absl::Status Gather(const Walk& walk, Region from, const Rect& block, Strip indices,
-                    bool index_per_element, Strip to) {
-  const int64_t limit = walk.access->gathered.size;
-  for (int64_t row = 0; row < block.rows; ++row) {
-    for (int64_t column = 0; column < (index_per_element ? block.columns : 1); ++column) {
-      const int64_t index = IndexAt(indices, row, column);
-      if (index < -limit || index >= limit) return IndexOutOfRange(index, limit);
-    }
-  }
-  const auto shift = [&](int64_t row, int64_t column) {
-    const int64_t index = IndexAt(indices, row, column);
-    return (index < 0 ? index + limit : index) * walk.access->gathered.stride;
-  };
-  if (!index_per_element) {
-    for (int64_t row = 0; row < block.rows; ++row) {
-      Region shifted = from;
-      shifted.first -= shift(row, 0);
-      Collect(walk, shifted, {block.row + row, 1, block.column, block.columns}, {to.Row(row)});
-    }
-    return absl::OkStatus();
-  }
-  VisitSize(SizeOf(walk.dtype), [&]<typename T>(T) {
-    ForEachEvenPart(walk, block, [&](const Rect& part, int64_t offset) {
-      const int64_t step = walk.columns.stride();
-      for (int64_t row = part.row; row < part.row + part.rows; ++row) {
-        int64_t at = offset - from.first + (row - part.row) * walk.rows.stride();
-        for (int64_t column = part.column; column < part.column + part.columns;
-             ++column, at += step) {
-          std::byte* target = to.Row(row) + column * sizeof(T);
-          if (from.interleaved != nullptr) [[unlikely]] {
-            from.interleaved->Read(at + shift(row, column), 1, 1, target);
-          } else {
-            std::memcpy(target, from.data + (at + shift(row, column)) * sizeof(T), sizeof(T));
-          }
-        }
-      }
-    });
-  });
-  return absl::OkStatus();
-}
-
 void WriteOffsets(const Walk& walk, const Rect& block, Strip to) {
   const int64_t step = walk.columns.stride();
   ForEachEvenPart(walk, block, [&](Rect part, int64_t offset) {
@@ -237,16 +140,9 @@ void WriteOffsets(const Walk& walk, const Rect& block, Strip to) {
 }
 
 void Splat(Strip from, int64_t element_bytes, const Rect& block, Strip to) {
-  const int64_t columns = block.columns;
-  VisitSize(element_bytes, [&]<typename T>(T value) {
-    for (int64_t row = 0; row < block.rows; ++row) {
-      std::memcpy(&value, from.Row(row), sizeof(T));
-      std::byte* target = to.Row(row);
-      for (int64_t column = 0; column < columns; ++column) {
-        std::memcpy(target + column * sizeof(T), &value, sizeof(T));
-      }
-    }
-  });
+  simd::CopyPatch({from.data, ElementsIn(from.pitch, element_bytes), 0},
+                  {to.data, ElementsIn(to.pitch, element_bytes), 1}, block.rows, block.columns,
+                  element_bytes);
 }
 
 }  // namespace halfpipe::cpu

@@ -4,9 +4,9 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include "absl/container/inlined_vector.h"
-#include "absl/status/status.h"
 #include "kernels/compiler/plan/plan.h"
 #include "kernels/cpu/common/grid.h"
 #include "kernels/cpu/common/strip.h"
@@ -63,7 +63,9 @@ class Axes {
 
 // How one access moves through its buffer along the frame's rows and columns.
 struct Walk {
-  Walk(const Plan& plan, const LoopNest& nest, const Frame& frame, int index);
+  Walk(std::span<const Buffer> buffers, const LoopNest& nest, const Frame& frame, int index);
+  Walk(const Plan& plan, const LoopNest& nest, const Frame& frame, int index)
+      : Walk(plan.buffers, nest, frame, index) {}
 
   int64_t OffsetAt(int64_t row, int64_t column) const {
     return access->layout.offset + rows.OffsetAt(row) + columns.OffsetAt(column);
@@ -110,10 +112,6 @@ void Collect(const Walk& walk, Region from, const Rect& block, Strip to);
 void Scatter(const Walk& walk, Strip from, const Rect& block, Region to);
 // Like Collect(), with each element converted to an f32 or i64 lane.
 void CollectLanes(const Walk& walk, Region from, const Rect& block, Strip to);
-// Like Collect(), with each element displaced along Access::gathered by a bounds-checked index.
-// `indices` holds i64 lanes: one for each element, or else one for each row.
-absl::Status Gather(const Walk& walk, Region from, const Rect& block, Strip indices,
-                    bool index_per_element, Strip to);
 // Writes the walk's offsets as i64 lanes.
 void WriteOffsets(const Walk& walk, const Rect& block, Strip to);
 // Fills each row of `to` with the first element of that row of `from`.

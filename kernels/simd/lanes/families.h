@@ -10,14 +10,16 @@ namespace halfpipe::simd {
 
 // float_kernels.cc
 LaneKernel FindFloatKernel(Op op, Form out, std::array<Form, 3> operands);
+LaneKernel FindFloatLoadKernel(DType dtype);
+LaneKernel FindFloatStoreKernel(DType dtype);
 
-// integer_kernels.cc. Its loads and stores cover bool too.
+// integer_kernels.cc, which covers bool bytes too.
 LaneKernel FindIntegerKernel(Op op, Form out, std::array<Form, 3> operands);
 LaneKernel FindIntegerLoadKernel(DType dtype);
 LaneKernel FindIntegerStoreKernel(DType dtype);
-ReduceKernel FindIntegerReduceKernel(Op op);
+ReduceKernel FindIntegerReduceKernel(Op op, Form operand);
 
 // reduce_kernels.cc
-ReduceKernel FindFloatReduceKernel(Op op);
+ReduceKernel FindFloatReduceKernel(Op op, Form operand);
 
 }  // namespace halfpipe::simd

@@ -9,6 +9,7 @@
 #include "kernels/ops/bodies.h"
 #include "kernels/simd/lanes/families.h"
 #include "kernels/simd/lanes/variants.h"
+#include "kernels/tensor/visit.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/simd/lanes/float_kernels.cc"
@@ -16,6 +17,7 @@
 
 #include "hwy/highway.h"
 #include "kernels/simd/lanes/vector_bodies-inl.h"
+#include "kernels/simd/lanes/vector_pow-inl.h"
 #include "kernels/simd/loop-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -47,14 +49,15 @@ HWY_INLINE auto Operand(const void* data) {
 
 template <Op kOp, Form kOut, Form kA, Form kB, Form kC>
 void Kernel(void* out, const void* a, [[maybe_unused]] const void* b,
-            [[maybe_unused]] const void* c, int64_t count) {
+            [[maybe_unused]] const void* c, int64_t count, const Traffic& traffic) {
   auto* results = static_cast<ElementOf<kOut>*>(out);
   if constexpr (InfoOf(kOp).arity() == 1) {
-    MapVectors<kBodyOf<kOp>>(results, count, Operand<kA>(a));
+    MapVectors<kBodyOf<kOp>>(results, count, traffic, Operand<kA>(a));
   } else if constexpr (InfoOf(kOp).arity() == 2) {
-    MapVectors<kBodyOf<kOp>>(results, count, Operand<kA>(a), Operand<kB>(b));
+    MapVectors<kBodyOf<kOp>>(results, count, traffic, Operand<kA>(a), Operand<kB>(b));
   } else {
-    MapVectors<kBodyOf<kOp>>(results, count, Operand<kA>(a), Operand<kB>(b), Operand<kC>(c));
+    MapVectors<kBodyOf<kOp>>(results, count, traffic, Operand<kA>(a), Operand<kB>(b),
+                             Operand<kC>(c));
   }
 }
 
@@ -71,6 +74,20 @@ const LaneKernel* Kernels() {
   return kKernels.data();
 }
 
+template <typename To, typename From>
+void ConvertKernel(void* out, const void* a, const void* /*b*/, const void* /*c*/, int64_t count,
+                   const Traffic& traffic) {
+  MapVectors<Same>(static_cast<To*>(out), count, traffic, static_cast<const From*>(a));
+}
+
+LaneKernel LoadKernel(DType dtype) {
+  return VisitFloatType(dtype, []<typename T>(T) -> LaneKernel { return ConvertKernel<float, T>; });
+}
+
+LaneKernel StoreKernel(DType dtype) {
+  return VisitFloatType(dtype, []<typename T>(T) -> LaneKernel { return ConvertKernel<T, float>; });
+}
+
 }  // namespace
 }  // namespace halfpipe::simd::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -79,10 +96,15 @@ HWY_AFTER_NAMESPACE();
 namespace halfpipe::simd {
 
 HWY_EXPORT(Kernels);
+HWY_EXPORT(LoadKernel);
+HWY_EXPORT(StoreKernel);
 
 LaneKernel FindFloatKernel(Op op, Form out, std::array<Form, 3> operands) {
   return FindVariant({op, out, operands}, kVariants<false>, HWY_DYNAMIC_DISPATCH(Kernels)());
 }
+
+LaneKernel FindFloatLoadKernel(DType dtype) { return HWY_DYNAMIC_DISPATCH(LoadKernel)(dtype); }
+LaneKernel FindFloatStoreKernel(DType dtype) { return HWY_DYNAMIC_DISPATCH(StoreKernel)(dtype); }
 
 }  // namespace halfpipe::simd
 #endif

@@ -1,15 +1,20 @@
 // Kernels that touch integers or bool bytes. They are plain loops over the scalar bodies, which
 // the compiler vectorizes for each target.
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <tuple>
+#include <type_traits>
 #include <utility>
 
+#include "kernels/base/arithmetic.h"
 #include "kernels/ops/bodies.h"
 #include "kernels/simd/lanes/families.h"
 #include "kernels/simd/lanes/variants.h"
+#include "kernels/simd/non_temporal.h"
+#include "kernels/tensor/memory.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/simd/lanes/integer_kernels.cc"
@@ -21,6 +26,7 @@ HWY_BEFORE_NAMESPACE();
 namespace halfpipe::simd::HWY_NAMESPACE {
 namespace {
 
+namespace hn = hwy::HWY_NAMESPACE;
 using bodies::Integer;
 
 // Elements move through memcpy because a result may overwrite an operand of another type.
@@ -36,52 +42,65 @@ HWY_INLINE void Write(void* array, int64_t i, T element) {
   std::memcpy(static_cast<T*>(array) + i, &element, sizeof(T));
 }
 
-template <typename T, Form kForm>
+// The type of an element in `kForm`, for a body that takes or gives a `Lane`.
+template <Form kForm, typename Lane>
+using Element = std::conditional_t<kForm == Form::kI32, int32_t, Lane>;
+
+template <typename Lane, Form kForm>
 class Operand {
  public:
   HWY_INLINE explicit Operand(const void* data)
-      : data_(data), scalar_(kForm == Form::kScalar ? Read<T>(data, 0) : T{}) {}
-  HWY_INLINE T operator[](int64_t i) const {
-    return kForm == Form::kScalar ? scalar_ : Read<T>(data_, i);
-  }
-  HWY_INLINE bool IsOutrunBy(const void* out, size_t element_bytes) const {
-    return element_bytes > sizeof(T) && out == data_;
+      : data_(data), scalar_(kForm == Form::kScalar ? Read<Lane>(data, 0) : Lane{}) {}
+  HWY_INLINE Lane operator[](int64_t i) const {
+    return kForm == Form::kScalar ? scalar_ : Read<Element<kForm, Lane>>(data_, i);
   }
 
  private:
   const void* data_;
-  T scalar_;
+  Lane scalar_;
 };
 
-template <auto kBody, typename... Operands>
-HWY_INLINE void MapElements(void* out, int64_t count, Operands... operands) {
-  using Result = decltype(kBody(operands[0]...));
-  // When a wider result overwrites its operand in place, a forward loop would destroy elements that
-  // it has yet to read, so this one runs backward.
-  if ((operands.IsOutrunBy(out, sizeof(Result)) || ...)) {
-    for (int64_t i = count - 1; i >= 0; --i) Write(out, i, kBody(operands[i]...));
-  } else {
-    for (int64_t i = 0; i < count; ++i) Write(out, i, kBody(operands[i]...));
+// Where the operands and the result are i32, the compiler narrows the body's arithmetic to match.
+template <auto kBody, Form kOut, typename... Operands>
+HWY_INLINE void MapElements(void* out, int64_t count, const Traffic& traffic,
+                            Operands... operands) {
+  using Result = Element<kOut, decltype(kBody(operands[0]...))>;
+  constexpr int64_t kResultBytes = sizeof(Result);
+  // The loop stops after each chunk to prefetch, and to send a non-temporal result on its way.
+  constexpr int64_t kChunk = std::min<int64_t>(256, 512 / kResultBytes);
+  alignas(kCacheLineBytes) std::array<std::byte, kChunk * kResultBytes> staged;
+  PacedPrefetch ahead(traffic.prefetch, DivideUp(count, kChunk));
+  for (int64_t first = 0; first < count; first += kChunk) {
+    ahead.Tick();
+    const int64_t size = std::min(kChunk, count - first);
+    std::byte* const home = static_cast<std::byte*>(out) + first * kResultBytes;
+    std::byte* const to = traffic.non_temporal ? staged.data() : home;
+#pragma omp simd
+    for (int64_t i = 0; i < size; ++i) {
+      Write(to, i, static_cast<Result>(kBody(operands[first + i]...)));
+    }
+    if (to != home) NonTemporalCopy(home, to, size * kResultBytes);
   }
 }
 
 template <typename Result, typename... Operands>
 std::tuple<Operands...> OperandsOf(Result (*body)(Operands...));
 
-template <auto kBody, Form kA = Form::kLanes, Form kB = Form::kLanes, Form kC = Form::kLanes>
+template <auto kBody, Form kOut = Form::kLanes, Form kA = Form::kLanes, Form kB = Form::kLanes,
+          Form kC = Form::kLanes>
 void Kernel(void* out, const void* a, [[maybe_unused]] const void* b,
-            [[maybe_unused]] const void* c, int64_t count) {
+            [[maybe_unused]] const void* c, int64_t count, const Traffic& traffic) {
   using Types = decltype(OperandsOf(kBody));
   const Operand<std::tuple_element_t<0, Types>, kA> first(a);
   if constexpr (std::tuple_size_v<Types> == 1) {
-    MapElements<kBody>(out, count, first);
+    MapElements<kBody, kOut>(out, count, traffic, first);
   } else {
     const Operand<std::tuple_element_t<1, Types>, kB> second(b);
     if constexpr (std::tuple_size_v<Types> == 2) {
-      MapElements<kBody>(out, count, first, second);
+      MapElements<kBody, kOut>(out, count, traffic, first, second);
     } else {
       const Operand<std::tuple_element_t<2, Types>, kC> third(c);
-      MapElements<kBody>(out, count, first, second, third);
+      MapElements<kBody, kOut>(out, count, traffic, first, second, third);
     }
   }
 }
@@ -94,11 +113,21 @@ constexpr std::nullptr_t kBodyOf = nullptr;
 HP_INTEGER_OPS(HP_BODY_OF)
 #undef HP_BODY_OF
 
+HWY_INLINE uint8_t AndBytes(uint8_t a, uint8_t b) { return std::min(a, b) != 0 ? 1 : 0; }
+HWY_INLINE uint8_t OrBytes(uint8_t a, uint8_t b) { return (a | b) != 0 ? 1 : 0; }
+HWY_INLINE uint8_t NotByte(uint8_t a) { return a == 0 ? 1 : 0; }
+template <>
+constexpr auto kBodyOf<Op::kAnd> = AndBytes;
+template <>
+constexpr auto kBodyOf<Op::kOr> = OrBytes;
+template <>
+constexpr auto kBodyOf<Op::kNot> = NotByte;
+
 constexpr const auto& kList = kVariants</*kInteger=*/true>;
 
 template <size_t... kI>
 constexpr std::array<LaneKernel, sizeof...(kI)> ListKernels(std::index_sequence<kI...> /*all*/) {
-  return {Kernel<kBodyOf<kList[kI].op>, kList[kI].operands[0], kList[kI].operands[1],
+  return {Kernel<kBodyOf<kList[kI].op>, kList[kI].out, kList[kI].operands[0], kList[kI].operands[1],
                  kList[kI].operands[2]>...};
 }
 
@@ -142,20 +171,59 @@ Conversions ConversionsOf(DType dtype) {
 LaneKernel LoadKernel(DType dtype) { return ConversionsOf(dtype).load; }
 LaneKernel StoreKernel(DType dtype) { return ConversionsOf(dtype).store; }
 
-template <auto kCombine>
-void ReduceRows(void* out, const void* lanes, int64_t rows, int64_t length) {
+template <Op kOp, class V>
+HWY_INLINE V Combined(V a, V b) {
+  if constexpr (kOp == Op::kIntAdd) return hn::Add(a, b);
+  return kOp == Op::kIntMaximum ? hn::Max(a, b) : hn::Min(a, b);
+}
+
+template <class D, typename T>
+HWY_INLINE hn::Vec<D> LoadAs(D d, const T* from) {
+  if constexpr (std::is_same_v<T, hn::TFromD<D>>) {
+    return hn::LoadU(d, from);
+  } else {
+    return hn::PromoteTo(d, hn::LoadU(hn::Rebind<T, D>(), from));
+  }
+}
+
+template <Op kOp, typename T>
+void ReduceRows(void* out, const void* operand, int64_t rows, int64_t length,
+                const Traffic& traffic) {
+  using Total = std::conditional_t<kOp == Op::kIntAdd, int64_t, T>;
+  const hn::ScalableTag<Total> d;
+  constexpr int64_t kLanes = hn::MaxLanes(d);
+  PacedPrefetch ahead(traffic.prefetch, rows * (length / (2 * kLanes) + 1));
   for (int64_t row = 0; row < rows; ++row) {
-    const auto* elements = static_cast<const int64_t*>(lanes) + row * length;
-    Integer total = elements[0];
-    for (int64_t i = 1; i < length; ++i) total = kCombine(total, elements[i]);
+    const T* elements = static_cast<const T*>(operand) + row * length;
+    Integer total = kOp == Op::kIntAdd ? 0 : elements[0];
+    int64_t i = 0;
+    if (length >= 2 * kLanes) {
+      auto totals = hn::Set(d, static_cast<Total>(total));
+      for (; i + 2 * kLanes <= length; i += 2 * kLanes) {
+        ahead.Tick();
+        totals = Combined<kOp>(
+            totals, Combined<kOp>(LoadAs(d, elements + i), LoadAs(d, elements + i + kLanes)));
+      }
+      std::array<Total, kLanes> lanes;
+      hn::StoreU(totals, d, lanes.data());
+      for (const Total lane : lanes) total = kBodyOf<kOp>(total, lane);
+    }
+    ahead.Tick();
+    for (; i < length; ++i) total = kBodyOf<kOp>(total, elements[i]);
     Write(out, row, total);
   }
 }
 
-ReduceKernel RowKernel(Op op) {
-  if (op == Op::kIntAdd) return ReduceRows<bodies::IntAdd>;
-  if (op == Op::kIntMaximum) return ReduceRows<bodies::IntMaximum>;
-  return op == Op::kIntMinimum ? ReduceRows<bodies::IntMinimum> : nullptr;
+template <typename T>
+ReduceKernel RowKernelOf(Op op) {
+  if (op == Op::kIntAdd) return ReduceRows<Op::kIntAdd, T>;
+  if (op == Op::kIntMaximum) return ReduceRows<Op::kIntMaximum, T>;
+  return op == Op::kIntMinimum ? ReduceRows<Op::kIntMinimum, T> : nullptr;
+}
+
+ReduceKernel RowKernel(Op op, Form operand) {
+  if (operand == Form::kI32) return RowKernelOf<int32_t>(op);
+  return operand == Form::kLanes ? RowKernelOf<int64_t>(op) : nullptr;
 }
 
 }  // namespace
@@ -176,7 +244,9 @@ LaneKernel FindIntegerKernel(Op op, Form out, std::array<Form, 3> operands) {
 
 LaneKernel FindIntegerLoadKernel(DType dtype) { return HWY_DYNAMIC_DISPATCH(LoadKernel)(dtype); }
 LaneKernel FindIntegerStoreKernel(DType dtype) { return HWY_DYNAMIC_DISPATCH(StoreKernel)(dtype); }
-ReduceKernel FindIntegerReduceKernel(Op op) { return HWY_DYNAMIC_DISPATCH(RowKernel)(op); }
+ReduceKernel FindIntegerReduceKernel(Op op, Form operand) {
+  return HWY_DYNAMIC_DISPATCH(RowKernel)(op, operand);
+}
 
 }  // namespace halfpipe::simd
 #endif

@@ -2,15 +2,18 @@
 //
 // Every loop touches exactly `count` elements, needs only their natural alignment, and gives an
 // element the same bits wherever it stands in the array. `out` may alias an input if their elements
-// have the same size, or, in a kernel from FindOpKernel(), if both have Form::kLanes.
+// have the same size.
 #pragma once
 
 #include <array>
+#include <cstddef>
 #include <cstdint>
+#include <span>
 #include <string>
 
 #include "halfpipe/dtype.h"
 #include "kernels/ops/op.h"
+#include "kernels/simd/traffic.h"
 
 namespace halfpipe::simd {
 
@@ -20,9 +23,33 @@ enum class Form : uint8_t {
   kScalar,  // one f32 or i64 for all elements; operands only
   kF16,     // an array of 16-bit floats, widened or rounded in registers
   kBf16,
+  kI32,   // an array of i32; a result wraps
+  kBool,  // an array of bytes, of which any but 0 is true; a result is 0 or 1
 };
 
-using LaneKernel = void (*)(void* out, const void* a, const void* b, const void* c, int64_t count);
+// The form in which a loop reads or writes elements of `dtype` where they are.
+constexpr Form FormOf(DType dtype) {
+  switch (dtype) {
+    case DType::kF16:
+      return Form::kF16;
+    case DType::kBf16:
+      return Form::kBf16;
+    case DType::kI32:
+      return Form::kI32;
+    case DType::kBool:
+      return Form::kBool;
+    case DType::kF32:
+    case DType::kI64:
+      break;
+  }
+  return Form::kLanes;
+}
+
+// Whether the operands and the result are all bools, so that the operation can run on bytes.
+constexpr bool IsLogicOp(Op op) { return !InfoOf(op).involves('f') && !InfoOf(op).involves('i'); }
+
+// Its parameters are the result, three operands and the count.
+using LaneKernel = LoopPointer<void*, const void*, const void*, const void*, int64_t>;
 
 // Never null if all forms are kLanes. Other combinations exist only where they are worth their
 // compile time (see variants.h), and are otherwise null. Pass kLanes for unused operands.
@@ -44,15 +71,23 @@ LaneKernel FindStoreKernel(DType dtype);
 // read in vectors of ReductionLanes(length) lanes. While four vectors are left they go to four
 // accumulators, which are then added as (0 + 1) + (2 + 3). Any other whole vectors follow, and then
 // the leftover elements, in the highest lanes. Last, the upper half of the vector is added to the
-// lower half until one lane is left.
+// lower half until one lane is left. Every NaN that a maximum or minimum gives has the same bits.
 inline constexpr int64_t kLongestSerialRow = 4;
 int64_t ReductionLanes(int64_t length);
-using ReduceKernel = void (*)(void* out, const void* lanes, int64_t rows, int64_t length);
-// `op` is kAdd, kMaximum, kMinimum or one of their integer twins. A sum starts from +0.
-ReduceKernel FindReduceKernel(Op op);
+// Its parameters are `out`, the operand, `rows` and `length`.
+using ReduceKernel = LoopPointer<void*, const void*, int64_t, int64_t>;
+// `op` is kAdd, kMaximum, kMinimum or one of their integer twins. A sum starts from +0. Null unless
+// `operand` is kLanes, or a narrower array of numbers of the same kind.
+ReduceKernel FindReduceKernel(Op op, Form operand = Form::kLanes);
 
-// The position of the first lane that is NaN or at least `bound`, or `count` if there is none.
-int64_t SkipBelow(const float* lanes, int64_t count, float bound);
+// Reduces each of `width` columns to one lane of `out`, with the bits that a ReduceKernel gives for
+// a row. Its parameters are `out`, the address of each row, and `width`. There are fewer rows than
+// twice ReductionChains(), and none overlaps `out`.
+using ColumnKernel = LoopPointer<void*, std::span<const std::byte* const>, int64_t>;
+// Null for kI32 too.
+ColumnKernel FindColumnKernel(Op op, Form operand);
+// The lanes of all four accumulators.
+inline int64_t ReductionChains() { return 4 * ReductionLanes(kMaxElements); }
 
 // The instruction set in use, as in "AVX2".
 std::string InstructionSet();

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <cstring>
 #include <limits>
+#include <numbers>
 #include <random>
 #include <vector>
 
@@ -15,6 +16,7 @@
 #include "kernels/ops/rounded_table.h"
 #include "kernels/ops/testing.h"
 #include "kernels/simd/lanes/variants.h"
+#include "kernels/simd/non_temporal.h"
 #include "kernels/simd/testing.h"
 #include "kernels/tensor/visit.h"
 
@@ -108,6 +110,8 @@ Array RandomArray(DType dtype, char letter, int64_t count, std::mt19937& random)
 DType LaneType(Lane lane) { return lane == Lane::kFloat ? DType::kF32 : DType::kI64; }
 
 DType ElementType(Form form, Lane lane) {
+  if (form == Form::kI32) return DType::kI32;
+  if (form == Form::kBool) return DType::kBool;
   if (form == Form::kF16) return DType::kF16;
   return form == Form::kBf16 ? DType::kBf16 : LaneType(lane);
 }
@@ -170,6 +174,25 @@ TEST_P(LaneKernelsTest, EveryOperationMatchesTheDefinitionAtLength) {
   }
 }
 
+TEST_P(LaneKernelsTest, TrafficChangesNoResult) {
+  constexpr int64_t kCount = 320;
+  std::mt19937 random(8);
+  const std::vector<const std::byte*> lines(37, reinterpret_cast<const std::byte*>(&random));
+  Array operand = RandomArray(DType::kI64, 'i', kCount, random);
+  for (const bool integer : {false, true}) {
+    ForEachVariant(integer, [&](const Variant& variant) {
+      const LaneKernel kernel = FindOpKernel(variant.op, variant.out, variant.operands);
+      alignas(64) std::array<int64_t, kCount> plain = {};
+      alignas(64) std::array<int64_t, kCount> streamed = {};
+      kernel(plain.data(), operand.data(), operand.data(), operand.data(), kCount);
+      kernel(streamed.data(), operand.data(), operand.data(), operand.data(), kCount,
+             {lines, /*non_temporal=*/true});
+      FinishNonTemporalCopies();
+      ASSERT_TRUE(plain == streamed) << testing::PrintToString(variant);
+    });
+  }
+}
+
 // Awkward values send a whole vector to the scalar fmod, so these stay within the fast path.
 TEST_P(LaneKernelsTest, RemaindersAreExactBesideAMultiple) {
   std::mt19937 random(4);
@@ -201,12 +224,13 @@ TEST_P(LaneKernelsTest, FormsThatDoNotPayAreAbsent) {
   EXPECT_EQ(FindLookupKernel(DType::kF16, kBf16, kF16), nullptr);
 }
 
-TEST_P(LaneKernelsTest, ResultsMayOverwriteAnyOperand) {
+TEST_P(LaneKernelsTest, ResultsMayOverwriteAnOperandOfTheirSize) {
   constexpr int64_t kCount = 63;
   std::mt19937 random(3);
   for (const OpInfo& info : kOps) {
     const LaneKernel kernel = FindOpKernel(info.op, Form::kLanes, {});
     for (int shared = 0; shared < info.arity(); ++shared) {
+      if (info.lane(shared) != info.result_lane()) continue;
       // All have room for lanes of either kind.
       std::vector<Array> in(3, Array(DType::kI64, kCount));
       for (int k = 0; k < info.arity(); ++k) {
@@ -267,6 +291,63 @@ TEST_P(LaneKernelsTest, SmallPowersKeepTheBoundUpToOverflow) {
     for (size_t i = 0; i < bases.size(); ++i) {
       ASSERT_TRUE(IsWithinBound(Op::kPow, got[i], ExactResult(Op::kPow, bases[i], exponent)))
           << bases[i] << " ** " << exponent << " is not " << got[i];
+    }
+  }
+}
+
+TEST_P(LaneKernelsTest, PowersKeepTheBoundForEveryFormula) {
+  std::mt19937 random(9);
+  const LaneKernel kernel = FindOpKernel(Op::kPow, Form::kLanes, {});
+  std::vector<float> as;
+  std::vector<float> bs;
+  for (const float x : AccuracySamples(9)) {
+    // The last exponent takes the result anywhere in the range of f32, and a little beyond.
+    const float reach = std::uniform_real_distribution(-155.0F, 132.0F)(random);
+    const std::array exponents = {0.5F, -0.5F, -1.0F, -2.0F,
+                                  2.0F, 7.0F,  -4.0F, reach / std::log2(std::abs(x))};
+    as.insert(as.end(), {x, 2});
+    bs.insert(bs.end(), {exponents[random() % exponents.size()], x});
+  }
+  std::vector<float> got(as.size());
+  kernel(got.data(), as.data(), bs.data(), nullptr, std::ssize(as));
+  for (size_t i = 0; i < as.size(); ++i) {
+    float alone = 0;
+    kernel(&alone, &as[i], &bs[i], nullptr, 1);
+    if (!IsWithinBound(Op::kPow, got[i], ExactResult(Op::kPow, as[i], bs[i])) ||
+        !SameFloat(alone, got[i])) {
+      FAIL() << as[i] << " ** " << bs[i] << " is not " << got[i] << ", or alone " << alone;
+    }
+  }
+}
+
+TEST_P(LaneKernelsTest, WholePowersThatFitAreExact) {
+  const LaneKernel kernel = FindOpKernel(Op::kPow, Form::kLanes, {});
+  for (int whole = -40; whole <= 40; ++whole) {
+    const auto base = static_cast<float>(whole);
+    float want = 1;
+    for (int times = 0; times < 24 && std::abs(want) < 0x1p24F; ++times, want *= base) {
+      const auto exponent = static_cast<float>(times);
+      float got = 0;
+      kernel(&got, &base, &exponent, nullptr, 1);
+      ASSERT_EQ(got, want) << base << " ** " << exponent;
+    }
+  }
+}
+
+TEST_P(LaneKernelsTest, SinusoidsKeepTheBoundBesideTheirZeros) {
+  std::vector<float> angles;
+  for (int quarter = 0; quarter < 70'000; ++quarter) {
+    angles.push_back(static_cast<float>(quarter * std::numbers::pi / 2));
+  }
+  std::vector<float> got(angles.size());
+  for (const Op op : {Op::kSin, Op::kCos}) {
+    FindOpKernel(op, Form::kLanes, {})(got.data(), angles.data(), nullptr, nullptr,
+                                       std::ssize(got));
+    EXPECT_EQ(got[0], op == Op::kCos ? 1 : 0);
+    for (size_t i = 0; i < got.size(); ++i) {
+      if (!IsWithinBound(op, got[i], ExactResult(op, angles[i], 0)) || std::abs(got[i]) > 1) {
+        FAIL() << InfoOf(op).id << " of " << angles[i] << " is not " << got[i];
+      }
     }
   }
 }

@@ -1,10 +1,15 @@
-// Sums, maxima and minima of rows of float lanes.
+// Sums, maxima and minima of rows of floats.
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 #include <cstdint>
+#include <span>
+#include <type_traits>
 
+#include "halfpipe/convert.h"
 #include "halfpipe/half.h"
+#include "kernels/base/arithmetic.h"
 #include "kernels/ops/bodies.h"
 #include "kernels/simd/lanes/families.h"
 
@@ -19,7 +24,12 @@ HWY_BEFORE_NAMESPACE();
 namespace halfpipe::simd::HWY_NAMESPACE {
 namespace {
 
-// Each reduction has Pair(), for two floats or vectors, and Row(), for a row of at least Lanes(d).
+// Each reduction has
+//   Pair()    for two floats or vectors
+//   Row()     which reduces a row of at least Lanes(d) elements to one vector of partial results
+//   Join()    for two such vectors
+//   Finish()  which turns what Join() gives into floats
+//   Unified() which gives NaN the same bits whatever the order
 struct Sum {
   // As in NumPy, a sum starts from +0 and so is never -0.
   static constexpr float kIdentity = 0;
@@ -29,8 +39,8 @@ struct Sum {
     return a + b;
   }
 
-  template <class D>
-  static HWY_INLINE float Row(D d, const float* row, int64_t length) {
+  template <class D, typename T>
+  static HWY_INLINE hn::Vec<D> Row(D d, const T* row, int64_t length, PacedPrefetch& ahead) {
     constexpr int64_t kLanes = hn::MaxLanes(D());
     auto total = hn::Zero(d);
     int64_t i = 0;
@@ -40,76 +50,144 @@ struct Sum {
       auto third = total;
       auto fourth = total;
       for (; i + 4 * kLanes <= length; i += 4 * kLanes) {
-        total += hn::LoadU(d, row + i);
-        second += hn::LoadU(d, row + i + kLanes);
-        third += hn::LoadU(d, row + i + 2 * kLanes);
-        fourth += hn::LoadU(d, row + i + 3 * kLanes);
+        ahead.Tick();
+        total += Widen(d, row + i);
+        second += Widen(d, row + i + kLanes);
+        third += Widen(d, row + i + 2 * kLanes);
+        fourth += Widen(d, row + i + 3 * kLanes);
       }
       total = (total + second) + (third + fourth);
     }
-    for (; i + kLanes <= length; i += kLanes) total += hn::LoadU(d, row + i);
+    for (; i + kLanes <= length; i += kLanes) total += Widen(d, row + i);
     if (i < length) {
       const auto counted = hn::FirstN(d, kLanes - (length - i));
-      total += hn::IfThenZeroElse(counted, hn::LoadU(d, row + length - kLanes));
+      total += hn::IfThenZeroElse(counted, Widen(d, row + length - kLanes));
     }
-    return Fold(d, total);
+    return total;
   }
 
-  // Adds the lanes in a fixed order. Highway's SumOfLanes does not specify its order.
   template <class D>
-  static HWY_INLINE float Fold(D /*d*/, hn::Vec<D> lanes) {
-    if constexpr (hn::MaxLanes(D()) == 1) {
-      return hn::GetLane(lanes);
-    } else {
-#if HWY_TARGET != HWY_SCALAR
-      const hn::Half<D> dh;
-      return Fold(dh, hn::LowerHalf(dh, lanes) + hn::UpperHalf(dh, lanes));
-#endif
-    }
+  static HWY_INLINE hn::Vec<D> Join(D /*d*/, hn::Vec<D> a, hn::Vec<D> b) {
+    return a + b;
+  }
+  template <class D>
+  static HWY_INLINE hn::Vec<D> Finish(D /*d*/, hn::Vec<D> total) {
+    return total;
+  }
+  template <class D>
+  static HWY_INLINE hn::Vec<D> Unified(D /*d*/, hn::Vec<D> total) {
+    return total;
   }
 };
 
+// The hardware's maximum is wrong for NaN and for zeros of both signs. Row() tracks those on the
+// side, which is faster than handling them at every step. Its partial results are integers that
+// order as the floats do, with NaN beyond all others.
 template <bool kHighest>
 struct Extreme {
   static constexpr float kIdentity = kHighest ? -HUGE_VALF : HUGE_VALF;
+  static constexpr int32_t kNanKey = kHighest ? INT32_MAX : INT32_MIN;
 
   static HWY_INLINE float Pair(float a, float b) {
     return kHighest ? bodies::Maximum(a, b) : bodies::Minimum(a, b);
   }
   static HWY_INLINE Real Pair(Real a, Real b) { return kHighest ? Maximum(a, b) : Minimum(a, b); }
 
-  // Compares the bits as integers, which is faster than handling NaN at every step. The signed
-  // maximum is the positive float furthest from zero, if there is one, and the unsigned maximum is
-  // the negative one furthest from zero. A NaN is furthest of all, so it shows up in one of the
-  // two. If all signs agree, the unsigned minimum is the float nearest to zero.
-  template <class D>
-  static HWY_INLINE float Row(D d, const float* row, int64_t length) {
+  template <class D, typename T>
+  static HWY_INLINE hn::Vec<D> Row(D d, const T* row, int64_t length, PacedPrefetch& ahead) {
     constexpr int64_t kLanes = hn::MaxLanes(D());
+    auto best = Widen(d, row + length - kLanes);
+    auto signs = best;
+    auto numbers = hn::Eq(best, best);
+    int64_t i = 0;
+    for (; i + 4 * kLanes <= length; i += 4 * kLanes) {
+      ahead.Tick();
+      const auto a = Widen(d, row + i);
+      const auto b = Widen(d, row + i + kLanes);
+      const auto c = Widen(d, row + i + 2 * kLanes);
+      const auto e = Widen(d, row + i + 3 * kLanes);
+      best = Better(best, Better(Better(a, b), Better(c, e)));
+      signs = Signs(Signs(Signs(Signs(signs, a), b), c), e);
+      numbers = hn::And(numbers, hn::And(hn::And(hn::And(a == a, b == b), c == c), e == e));
+    }
+    for (; i + kLanes < length; i += kLanes) {
+      const auto a = Widen(d, row + i);
+      best = Better(best, a);
+      signs = Signs(signs, a);
+      numbers = hn::And(numbers, a == a);
+    }
     const hn::RebindToSigned<D> di;
-    const hn::RebindToUnsigned<D> du;
-    auto negative = hn::BitCast(du, hn::LoadU(d, row + length - kLanes));
-    auto nearest = negative;
-    auto positive = hn::BitCast(di, negative);
-    HWY_UNROLL(4)
-    for (int64_t i = 0; i + kLanes < length; i += kLanes) {
-      const auto bits = hn::BitCast(du, hn::LoadU(d, row + i));
-      negative = hn::Max(negative, bits);
-      nearest = hn::Min(nearest, bits);
-      positive = hn::Max(positive, hn::BitCast(di, bits));
-    }
-    const auto nan =
-        hn::Or(hn::IsNaN(hn::BitCast(d, positive)), hn::IsNaN(hn::BitCast(d, negative)));
-    if (!hn::AllFalse(d, nan)) return NAN;
-    if constexpr (kHighest) {
-      const int32_t best = hn::GetLane(hn::MaxOfLanes(di, positive));
-      if (best >= 0) return std::bit_cast<float>(best);
-    } else {
-      const uint32_t best = hn::GetLane(hn::MaxOfLanes(du, negative));
-      if (best >= kSignBit) return std::bit_cast<float>(best);
-    }
-    return std::bit_cast<float>(hn::GetLane(hn::MinOfLanes(du, nearest)));
+    return hn::IfThenElse(numbers, Reordered(d, hn::CopySign(best, signs)),
+                          hn::BitCast(d, hn::Set(di, kNanKey)));
+  }
+
+  template <class D>
+  static HWY_INLINE hn::Vec<D> Join(D d, hn::Vec<D> a, hn::Vec<D> b) {
+    const hn::RebindToSigned<D> di;
+    return hn::BitCast(d, Better(hn::BitCast(di, a), hn::BitCast(di, b)));
+  }
+  template <class D>
+  static HWY_INLINE hn::Vec<D> Finish(D d, hn::Vec<D> keys) {
+    return Unified(d, Reordered(d, keys));
+  }
+  template <class D>
+  static HWY_INLINE hn::Vec<D> Unified(D d, hn::Vec<D> best) {
+    return hn::IfThenElse(hn::IsNaN(best), hn::Set(d, NAN), best);
+  }
+
+ private:
+  template <class V>
+  static HWY_INLINE V Better(V a, V b) {
+    return kHighest ? hn::Max(a, b) : hn::Min(a, b);
+  }
+  // A maximum is negative if all elements are, and a minimum if any is.
+  template <class V>
+  static HWY_INLINE V Signs(V a, V b) {
+    return kHighest ? hn::And(a, b) : hn::Or(a, b);
+  }
+  // From floats to ordered integers, or back.
+  template <class D>
+  static HWY_INLINE hn::Vec<D> Reordered(D d, hn::Vec<D> v) {
+    const hn::RebindToSigned<D> di;
+    const auto flips = hn::And(hn::ShiftRight<31>(hn::BitCast(di, v)), hn::Set(di, INT32_MAX));
+    return hn::Xor(v, hn::BitCast(d, flips));
   }
 };
+
+// Joins the upper half of the lanes to the lower until one is left. Highway's own reductions do not
+// specify their order.
+template <class Combine, class D>
+HWY_INLINE float FoldLanes(D d, hn::Vec<D> lanes) {
+  if constexpr (hn::MaxLanes(D()) == 1) {
+    return hn::GetLane(Combine::Finish(d, lanes));
+  } else {
+#if HWY_TARGET != HWY_SCALAR
+    const hn::Half<D> dh;
+    return FoldLanes<Combine>(
+        dh, Combine::Join(dh, hn::LowerHalf(dh, lanes), hn::UpperHalf(dh, lanes)));
+#endif
+  }
+}
+
+// FoldLanes() of Lanes(d) vectors at once, which it overwrites. Each round packs the halved
+// vectors in pairs, and lane i of the last one belongs to vector i.
+template <class Combine, class D>
+HWY_INLINE hn::Vec<D> FoldEach(D d, float* vectors) {
+  constexpr int kLanes = hn::MaxLanes(D());
+  const hn::RebindToSigned<D> di;
+  HWY_UNROLL(4)
+  for (int half = kLanes / 2; half > 0; half /= 2) {
+    const auto is_upper = hn::RebindMask(d, hn::TestBit(hn::Iota(di, 0), hn::Set(di, half)));
+    const auto opposite = hn::IndicesFromVec(d, hn::Xor(hn::Iota(di, 0), hn::Set(di, half)));
+    for (int i = 0; i < half; ++i) {
+      const auto a = hn::Load(d, vectors + i * kLanes);
+      const auto b = hn::Load(d, vectors + (i + half) * kLanes);
+      const auto moved = hn::TableLookupLanes(hn::IfThenElse(is_upper, a, b), opposite);
+      hn::Store(Combine::Join(d, hn::IfThenElse(is_upper, b, a), moved), d, vectors + i * kLanes);
+    }
+  }
+  return Combine::Finish(d, hn::Load(d, vectors));
+}
 
 // Rows too short to fill a vector are reduced several at a time, one row in each lane.
 template <class Combine, int kLength>
@@ -128,54 +206,82 @@ void ReduceShortRows(float* out, const float* lanes, int64_t rows) {
     Real total = Combine::kIdentity;
     HWY_UNROLL(4)
     for (int i = 0; i < kLength; ++i) total = Combine::Pair(total, Real(columns[i]));
-    hn::StoreU(total.lanes, df, out + row);
+    hn::StoreU(Combine::Unified(df, total.lanes), df, out + row);
   }
   for (; row < rows; ++row) {
     float total = Combine::kIdentity;
     for (int i = 0; i < kLength; ++i) total = Combine::Pair(total, lanes[row * kLength + i]);
-    out[row] = total;
+    const hn::CappedTag<float, 1> d1;
+    out[row] = hn::GetLane(Combine::Unified(d1, hn::Set(d1, total)));
   }
 }
 
 // Uses the widest vectors that a row fills.
-template <class Combine, int64_t kLanes = kVectorLanes>
-void ReduceLongRows(float* out, const float* lanes, int64_t rows, int64_t length) {
+template <class Combine, typename T, int64_t kLanes = kVectorLanes>
+void ReduceLongRows(float* out, const T* from, int64_t rows, int64_t length, CacheLines prefetch) {
   if constexpr (kLanes > 4) {
-    if (length < kLanes) return ReduceLongRows<Combine, kLanes / 2>(out, lanes, rows, length);
+    if (length < kLanes)
+      return ReduceLongRows<Combine, T, kLanes / 2>(out, from, rows, length, prefetch);
   }
   const hn::CappedTag<float, kLanes> d;
-  for (int64_t row = 0; row < rows; ++row) out[row] = Combine::Row(d, lanes + row * length, length);
+  PacedPrefetch ahead(prefetch, rows * (length / (4 * kLanes) + 1));
+  HWY_ALIGN std::array<float, kLanes * kLanes> partials;
+  for (int64_t first = 0; first < rows; first += kLanes) {
+    const int64_t count = std::min(kLanes, rows - first);
+    for (int64_t i = 0; i < count; ++i) {
+      ahead.Tick();
+      hn::Store(Combine::Row(d, from + (first + i) * length, length, ahead), d,
+                &partials[i * kLanes]);
+    }
+    if (count == kLanes) {
+      hn::StoreU(FoldEach<Combine>(d, partials.data()), d, out + first);
+      continue;
+    }
+    for (int64_t i = 0; i < count; ++i) {
+      out[first + i] = FoldLanes<Combine>(d, hn::Load(d, &partials[i * kLanes]));
+    }
+  }
 }
 
-template <class Combine>
-void ReduceRows(void* out, const void* lanes, int64_t rows, int64_t length) {
+template <class Combine, typename T>
+void ReduceRows(void* out, const void* operand, int64_t rows, int64_t length,
+                const Traffic& traffic) {
   auto* to = static_cast<float*>(out);
-  const auto* from = static_cast<const float*>(lanes);
-  if (length == 1) return ReduceShortRows<Combine, 1>(to, from, rows);
-  if (length == 2) return ReduceShortRows<Combine, 2>(to, from, rows);
-  if (length == 3) return ReduceShortRows<Combine, 3>(to, from, rows);
+  const auto* from = static_cast<const T*>(operand);
+  if (length > kLongestSerialRow) {
+    return ReduceLongRows<Combine>(to, from, rows, length, traffic.prefetch);
+  }
   static_assert(kLongestSerialRow == 4);
-  if (length == 4) return ReduceShortRows<Combine, 4>(to, from, rows);
-  ReduceLongRows<Combine>(to, from, rows, length);
+  constexpr std::array kByLength = {ReduceShortRows<Combine, 1>, ReduceShortRows<Combine, 2>,
+                                    ReduceShortRows<Combine, 3>, ReduceShortRows<Combine, 4>};
+  constexpr int64_t kChunk = 128;
+  PacedPrefetch ahead(traffic.prefetch, DivideUp(rows, kChunk));
+  for (int64_t first = 0; first < rows; first += kChunk) {
+    ahead.Tick();
+    const int64_t count = std::min(kChunk, rows - first);
+    if constexpr (std::is_same_v<T, float>) {
+      kByLength[length - 1](to + first, from + first * length, count);
+    } else {
+      HWY_ALIGN std::array<float, kChunk * kLongestSerialRow> widened;
+      Convert(std::span(from + first * length, count * length), widened);
+      kByLength[length - 1](to + first, widened.data(), count);
+    }
+  }
 }
 
 int64_t LanesOfVector() { return kVectorLanes; }
 
-ReduceKernel RowKernel(Op op) {
-  if (op == Op::kAdd) return ReduceRows<Sum>;
-  if (op == Op::kMaximum) return ReduceRows<Extreme<true>>;
-  return op == Op::kMinimum ? ReduceRows<Extreme<false>> : nullptr;
+template <typename T>
+ReduceKernel RowKernelOf(Op op) {
+  if (op == Op::kAdd) return ReduceRows<Sum, T>;
+  if (op == Op::kMaximum) return ReduceRows<Extreme<true>, T>;
+  return op == Op::kMinimum ? ReduceRows<Extreme<false>, T> : nullptr;
 }
 
-int64_t SkipBelowIn(const float* lanes, int64_t count, float bound) {
-  const FloatTag df;
-  int64_t i = 0;
-  while (i + kVectorLanes <= count &&
-         hn::AllTrue(df, hn::Lt(hn::LoadU(df, lanes + i), hn::Set(df, bound)))) {
-    i += kVectorLanes;
-  }
-  while (i < count && lanes[i] < bound) ++i;
-  return i;
+ReduceKernel RowKernel(Op op, Form operand) {
+  if (operand == Form::kF16) return RowKernelOf<Half>(op);
+  if (operand == Form::kBf16) return RowKernelOf<BFloat16>(op);
+  return operand == Form::kLanes ? RowKernelOf<float>(op) : nullptr;
 }
 
 }  // namespace
@@ -186,7 +292,6 @@ HWY_AFTER_NAMESPACE();
 namespace halfpipe::simd {
 
 HWY_EXPORT(RowKernel);
-HWY_EXPORT(SkipBelowIn);
 HWY_EXPORT(LanesOfVector);
 
 int64_t ReductionLanes(int64_t length) {
@@ -195,11 +300,9 @@ int64_t ReductionLanes(int64_t length) {
                   static_cast<int64_t>(std::bit_floor<uint64_t>(length)));
 }
 
-int64_t SkipBelow(const float* lanes, int64_t count, float bound) {
-  return HWY_DYNAMIC_DISPATCH(SkipBelowIn)(lanes, count, bound);
+ReduceKernel FindFloatReduceKernel(Op op, Form operand) {
+  return HWY_DYNAMIC_DISPATCH(RowKernel)(op, operand);
 }
-
-ReduceKernel FindFloatReduceKernel(Op op) { return HWY_DYNAMIC_DISPATCH(RowKernel)(op); }
 
 }  // namespace halfpipe::simd
 #endif

@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "halfpipe/half.h"
 #include "kernels/ops/evaluate.h"
 #include "kernels/ops/testing.h"
 #include "kernels/simd/lanes/lane_kernels.h"
@@ -82,6 +83,34 @@ TEST_P(ReduceTest, ASumDependsOnItsRowAlone) {
     for (int64_t row = 0; row < kRows; ++row) {
       const auto start = lanes.begin() + row * length;
       ASSERT_EQ(Reduce(Op::kAdd, std::vector(start, start + length), length)[0], together[row]);
+    }
+  }
+}
+
+TEST_P(ReduceTest, NarrowOperandsAndColumnsGiveTheBitsOfRowsOfLanes) {
+  std::mt19937 random(4);
+  std::normal_distribution<float> normal;
+  for (const int64_t length : Lengths()) {
+    const int64_t rows = 1 + random() % kRows;
+    std::vector<Half> halves(rows * length);
+    for (Half& x : halves) x = Half(random() % 500 == 0 ? kNan : normal(random) * 100);
+    std::vector<float> lanes;
+    for (const Half x : halves) lanes.push_back(static_cast<float>(x));
+    std::vector<std::vector<Half>> turned(length);
+    std::vector<const std::byte*> addresses;
+    for (int64_t i = 0; i < length; ++i) {
+      for (int64_t row = 0; row < rows; ++row) turned[i].push_back(halves[row * length + i]);
+      addresses.push_back(reinterpret_cast<const std::byte*>(turned[i].data()));
+    }
+    for (const Op op : {Op::kAdd, Op::kMaximum, Op::kMinimum}) {
+      const std::vector<float> want = Reduce(op, lanes, length);
+      std::vector<float> got(rows);
+      FindReduceKernel(op, Form::kF16)(got.data(), halves.data(), rows, length);
+      ASSERT_TRUE(std::ranges::equal(got, want, SameFloat)) << InfoOf(op).id << " of " << length;
+      if (length >= 2 * ReductionChains()) continue;
+      std::ranges::fill(got, 77);
+      FindColumnKernel(op, Form::kF16)(got.data(), addresses, rows);
+      ASSERT_TRUE(std::ranges::equal(got, want, SameFloat)) << InfoOf(op).id << " down " << length;
     }
   }
 }

@@ -31,16 +31,20 @@ constexpr bool IsAnyOf(Op op, std::initializer_list<Op> ops) {
   return std::find(ops.begin(), ops.end(), op) != ops.end();
 }
 
-constexpr bool HasKernel(const Variant& variant) {
+// Broadcasting the only array would leave no loop, and a uniform condition is rare.
+constexpr bool HasUsefulScalars(const Variant& variant) {
+  return variant.out != Form::kScalar &&
+         variant.Count(Form::kScalar) < InfoOf(variant.op).arity() &&
+         (variant.operands[0] != Form::kScalar ||
+          !IsAnyOf(variant.op, {Op::kWhere, Op::kIntWhere}));
+}
+
+constexpr bool HasFloatKernel(const Variant& variant) {
   using enum Op;
   const Op op = variant.op;
   const int f16 = variant.Count(Form::kF16);
   const int bf16 = variant.Count(Form::kBf16);
-  if (variant.out == Form::kScalar || variant.Count(Form::kScalar) == InfoOf(op).arity()) {
-    return false;
-  }
-  if (f16 + bf16 == 0)
-    return variant.operands[0] != Form::kScalar || !IsAnyOf(op, {kWhere, kIntWhere});
+  if (f16 + bf16 == 0) return true;
   if (f16 > 0 && bf16 > 0) return false;
   if (IsAnyOf(op, {kAdd, kSubtract, kMultiply, kDivide, kMaximum, kMinimum})) return true;
   if (IsAnyOf(op, {kNegate, kAbs, kRelu})) return true;
@@ -48,17 +52,35 @@ constexpr bool HasKernel(const Variant& variant) {
   return f16 + bf16 == 1 && IsAnyOf(op, {kExp, kTanh, kSigmoid, kSilu, kGelu, kGeluTanh});
 }
 
-// Visits the float or the integer variants in ascending order.
+// Logic has a kernel on bytes. An integer operation has one on i64 lanes, and one in which every
+// array of integers is i32.
+constexpr bool HasIntegerKernel(const Variant& variant) {
+  const OpInfo& info = InfoOf(variant.op);
+  if (IsLogicOp(info.op)) return variant.Count(Form::kBool) == info.arity() + 1;
+  if (variant.Count(Form::kBool) > 0) return false;
+  if (variant.Count(Form::kI32) == 0) return true;
+  for (int position = 0; position <= info.arity(); ++position) {
+    const Form form = position < info.arity() ? variant.operands[position] : variant.out;
+    const Form narrow = info.lane(position) == Lane::kInteger ? Form::kI32 : Form::kLanes;
+    if (form != narrow && form != Form::kScalar) return false;
+  }
+  return true;
+}
+
+// Visits the variants of the float or the integer family in ascending order.
 template <typename Visit>
 constexpr void ForEachVariant(bool integer, Visit visit) {
+  const std::array choices = {Form::kLanes, Form::kScalar, integer ? Form::kI32 : Form::kF16,
+                              integer ? Form::kBool : Form::kBf16};
   for (const OpInfo& info : kOps) {
-    if (IsIntegerOp(info.op) != integer) continue;
+    if (IsIntegerOp(info.op) != integer && !IsLogicOp(info.op)) continue;
     // Two bits for each form, the result's first.
     const int unused_bits = 2 * (3 - info.arity());
     for (int forms = 0; forms < 256; forms += 1 << unused_bits) {
-      const auto form = [forms](int shift) { return static_cast<Form>((forms >> shift) & 3); };
+      const auto form = [&](int shift) { return choices[(forms >> shift) & 3]; };
       const Variant variant = {info.op, form(6), {form(4), form(2), form(0)}};
-      if (HasKernel(variant)) visit(variant);
+      if (!HasUsefulScalars(variant)) continue;
+      if (integer ? HasIntegerKernel(variant) : HasFloatKernel(variant)) visit(variant);
     }
   }
 }

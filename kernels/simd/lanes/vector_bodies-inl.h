@@ -106,7 +106,8 @@ HWY_INLINE Real CallSleef(Real first, Reals... others) {
 
 #define HP_INSTRUCTION(Id) \
   HWY_INLINE Real Id(Real x) { return EachLane<bodies::Id>(Spill(x)); }
-#define HP_UNARY(Id, ...) HP_INSTRUCTION(Id)
+#define HP_UNARY(Id, name, ...) \
+  HWY_INLINE Real Id(Real x) { return EachLane<name##f>(Spill(x)); }
 #define HP_LIMITED(Id, ...) HP_INSTRUCTION(Id)
 #define HP_BINARY(Id, ...) \
   HWY_INLINE Real Id(Real a, Real b) { return EachLane<bodies::Id>(Spill(a), Spill(b)); }
@@ -120,8 +121,8 @@ HP_INSTRUCTION(Trunc)
 // SLEEF's u10 and u35 mean errors of 1.0 and 3.5 ulp. docs/numerics.md allows at least 8.
 HP_UNARY(Expm1, expm1, u10)
 HP_UNARY(Log10, log10, u10)
-HP_UNARY(Sin, sin, u35)
-HP_UNARY(Cos, cos, u35)
+HP_UNARY(AnySin, sin, u35)
+HP_UNARY(AnyCos, cos, u35)
 HP_UNARY(Tan, tan, u35)
 HP_UNARY(Asin, asin, u35)
 HP_UNARY(Acos, acos, u35)
@@ -132,7 +133,6 @@ HP_LIMITED(Sinh, sinh, u35, 87.0F)
 HP_LIMITED(Cosh, cosh, u35, 87.0F)
 HP_LIMITED(Asinh, asinh, u10, 1e19F)
 HP_LIMITED(Acosh, acosh, u10, 1e19F)
-HP_BINARY(AnyPow, pow, u10)
 HP_BINARY(Atan2, atan2, u35)
 
 #undef HP_INSTRUCTION
@@ -152,11 +152,32 @@ HWY_INLINE Real Fmod(Real a, Real b) {
 HWY_INLINE Real Remainder(Real a, Real b) { return FlooredRemainder(Fmod(a, b), b); }
 HWY_INLINE Real FloorDivide(Real a, Real b) { return FlooredQuotient(a, b, Fmod(a, b)); }
 
-HWY_INLINE Real Pow(Real a, Real b) {
-  const Test small = hn::Or(b == 2.0F, b == 3.0F);
-  if (hn::AllTrue(FloatTag(), small)) return SquareOrCube(a, b);
-  return Select(small, SquareOrCube(a, b), AnyPow(a, b));
+// sin(x), or with one `quarter_turns` cos(x). Reducing the angle takes fused multiply-adds, and
+// more digits of pi for a huge x, so those cases go to `kAny`.
+template <auto kAny>
+HWY_INLINE Real Sinusoid(Real x, uint32_t quarter_turns) {
+  if constexpr (!kMulAddIsFused) return kAny(x);
+  constexpr float kRounder = 0x1.8p23F;
+  const Real size = Abs(x);
+  const Real shifted = MulAdd(size, 0.636619772F, kRounder);
+  const Real n = shifted - kRounder;
+  // size - n pi / 2, with pi / 2 in three parts.
+  const Real r =
+      MulAdd(n, 1.71512451e-15F, MulAdd(n, 4.37113883e-8F, MulAdd(n, -1.57079637F, size)));
+  // Taylor series, within 3e-8 for |r| <= pi / 4.
+  const Real square = r * r;
+  const Real sine =
+      MulAdd(r * square, Polynomial(square, -1.0F / 6, 1.0F / 120, -1.0F / 5040, 1.0F / 362880), r);
+  const Real cosine = Polynomial(square, 1.0F, -0.5F, 1.0F / 24, -1.0F / 720, 1.0F / 40320);
+  const Word quadrant = BitsOf(shifted) + quarter_turns;
+  const Test is_odd = hn::RebindMask(FloatTag(), hn::TestBit(quadrant.lanes, Word(1).lanes));
+  const Word sign = (quarter_turns == 0 ? BitsOf(x) ^ (quadrant << 30) : quadrant << 30) & kSignBit;
+  const Real result = FromBits(BitsOf(Select(is_odd, cosine, sine)) ^ sign);
+  const Test is_huge = Real(1e5F) < size;
+  return hn::AllFalse(FloatTag(), is_huge) ? result : Select(is_huge, kAny(x), result);
 }
+HWY_INLINE Real Sin(Real x) { return Sinusoid<AnySin>(x, 0); }
+HWY_INLINE Real Cos(Real x) { return Sinusoid<AnyCos>(x, 1); }
 
 }  // namespace halfpipe::simd::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

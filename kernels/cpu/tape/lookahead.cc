@@ -1,0 +1,116 @@
+#include "kernels/cpu/tape/lookahead.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <span>
+#include <utility>
+
+#include "kernels/cpu/tape/gather.h"
+#include "kernels/tensor/memory.h"
+
+namespace halfpipe::cpu {
+namespace {
+
+// Some elements along one axis, in ascending order.
+struct Steps {
+  int64_t count = 1;
+  int64_t stride = 0;
+
+  int64_t reach() const { return (count - 1) * stride; }
+};
+
+// Moves `offset` to the lowest of the elements.
+Steps Ascending(int64_t count, int64_t stride, int64_t& offset) {
+  if (count == 1 || stride == 0) return {};
+  if (stride < 0) offset += (count - 1) * stride;
+  return {count, std::abs(stride)};
+}
+
+int64_t PlaceInLine(const std::byte* address) {
+  return reinterpret_cast<intptr_t>(address) & (kCacheLineBytes - 1);
+}
+
+}  // namespace
+
+[[gnu::always_inline]] inline void Lookahead::AddRun(const std::byte* start, int64_t bytes) {
+  const int64_t before = PlaceInLine(start);
+  const int64_t count = std::min(DivideUp(before + bytes, kCacheLineBytes), kMostLines - size_);
+  const std::byte** line = &lines_[size_];
+  size_ += count;
+  for (int64_t i = 0; i < count; i += kLinesAtOnce) {
+#pragma GCC unroll 4
+    for (int64_t k = i; k < i + kLinesAtOnce; ++k) line[k] = start - before + k * kCacheLineBytes;
+  }
+}
+
+void Lookahead::AddRuns(Runs runs, bool ends_only) {
+  for (; runs.count > 0; --runs.count, runs.start += runs.stride) {
+    if (!ends_only) {
+      AddRun(runs.start, runs.bytes);
+      continue;
+    }
+    if (PlaceInLine(runs.start) != 0) AddRun(runs.start, 1);
+    if (PlaceInLine(runs.start + runs.bytes) != 0) AddRun(runs.start + runs.bytes - 1, 1);
+  }
+}
+
+// `part` has one row stride and one column stride, and starts at `offset`.
+Lookahead::Runs Lookahead::RunsOf(const Walk& walk, Region region, const Rect& part,
+                                  int64_t offset) {
+  const int64_t bytes = SizeOf(walk.dtype);
+  Steps inner = Ascending(part.columns, walk.columns.stride(), offset);
+  Steps outer = Ascending(part.rows, walk.rows.stride(), offset);
+  if (inner.count == 1 || (outer.count > 1 && outer.stride < inner.stride)) std::swap(inner, outer);
+  int64_t run = inner.reach() + 1;
+  if ((outer.stride - run) * bytes < kCacheLineBytes) run += std::exchange(outer, {}).reach();
+  // Elements that share no line are loaded independently, and so overlap unaided.
+  const int64_t count = inner.stride * bytes > kCacheLineBytes ? 0 : outer.count;
+  return {walk.Address(region, offset), run * bytes, count, outer.stride * bytes};
+}
+
+void Lookahead::AddBlock(const Prefetch& prefetch, const Rect& block, Pattern& pattern) {
+  const Region& region = regions_[prefetch.walk];
+  const bool ends_only = prefetch.ends_only && region.is_whole;
+  if (block.rows != pattern.block.rows || block.columns != pattern.block.columns ||
+      block.row < pattern.block.row || block.row + block.rows > pattern.end_row) {
+    const Walk& walk = program_.walks[prefetch.walk];
+    if (!walk.columns.is_even() || !walk.IsEvenOver(block)) {
+      return ForEachEvenPart(walk, block, [&](const Rect& part, int64_t offset) {
+        AddRuns(RunsOf(walk, region, part, offset), ends_only);
+      });
+    }
+    const int64_t bytes = SizeOf(walk.dtype);
+    pattern = {block, block.row + walk.rows.RunFrom(block.row), walk.rows.stride() * bytes,
+               walk.columns.stride() * bytes,
+               RunsOf(walk, region, block, walk.OffsetAt(block.row, block.column))};
+  }
+  Runs runs = pattern.runs;
+  runs.start += (block.row - pattern.block.row) * pattern.row_bytes +
+                (block.column - pattern.block.column) * pattern.column_bytes;
+  AddRuns(runs, ends_only);
+}
+
+void Lookahead::AddGatheredRows(const Prefetch& prefetch, Rect block) {
+  const Walk& walk = program_.walks[prefetch.walk];
+  const Walk& source = program_.walks[program_.locations[prefetch.indices].index];
+  const Indices indices{source.StripAt(regions_[source.index], block), source.dtype};
+  const int64_t bytes = block.columns * SizeOf(walk.dtype);
+  if (bytes < kCacheLineBytes || !GathersRuns(walk, regions_[walk.index], indices)) return;
+  std::array<const std::byte*, 256> runs;
+  block.rows = std::min(block.rows, std::ssize(runs));
+  if (FindRuns(walk, regions_[walk.index], block, indices, runs.data())) return;  // reported later
+  for (const std::byte* run : std::span(runs).first(block.rows)) AddRun(run, bytes);
+}
+
+simd::CacheLines Lookahead::LinesOf(const Rect& block) {
+  size_ = 0;
+  Pattern* pattern = patterns_.data();
+  for (const Prefetch& prefetch : program_.prefetches) {
+    if (regions_[prefetch.walk].interleaved != nullptr) continue;
+    prefetch.indices != 0 ? AddGatheredRows(prefetch, block)
+                          : AddBlock(prefetch, block, *pattern++);
+  }
+  return std::span(lines_).first(size_);
+}
+
+}  // namespace halfpipe::cpu
