@@ -30,6 +30,10 @@ void Combine(Op op, const std::byte* partials, int64_t count, std::byte* total) 
   *reinterpret_cast<float*>(total) = static_cast<float>(sum);
 }
 
+bool ReducesIntegers(const Instruction& instruction) {
+  return instruction.kind == Kind::kReduce && instruction.lane == Lane::kInteger;
+}
+
 class LongRowKernel final : public Kernel {
  public:
   LongRowKernel(const Plan& plan, const LoopNest& nest)
@@ -117,12 +121,12 @@ class LongRowKernel final : public Kernel {
   }
 
   // A row's workspace holds all its totals, and then the partial results of one sweep.
-  int64_t row_bytes() const { return (totals_ + widest_level_ * segments_) * kLaneBytes; }
+  int64_t row_bytes() const { return (totals_ + widest_level_ * partial_lanes_) * kLaneBytes; }
   std::byte* Total(const Share& share, int64_t row, int64_t index) const {
     return share.workspace + (row - share.begin) * row_bytes() + index * kLaneBytes;
   }
   std::byte* Partials(const Share& share, int64_t row, int64_t index) const {
-    return Total(share, row, totals_ + index * segments_);
+    return Total(share, row, totals_ + index * partial_lanes_);
   }
 
   std::vector<Strip> TotalsFrom(const Share& share, int64_t row, int64_t count) const {
@@ -151,6 +155,9 @@ class LongRowKernel final : public Kernel {
   int64_t totals_ = 0;
   std::optional<TapeProgram> row_stores_;
   std::optional<TapeProgram> element_stores_;
+  // The room for one reduction's partial results. Two floats share a lane.
+  const int64_t partial_lanes_ =
+      DivideUp(segments_, std::ranges::any_of(nest_.tape, ReducesIntegers) ? 1 : 2);
 };
 
 }  // namespace
