@@ -25,29 +25,41 @@ Rect InsideWindow(Rect rect, const Walk& position, int64_t first, const Window& 
   return rect;
 }
 
+// The coordinate at the far corner of `rect`, which has `first` at its near one.
+int64_t LastIn(const Rect& rect, const Walk& position, int64_t first) {
+  return first + (rect.rows - 1) * position.rows.stride() +
+         (rect.columns - 1) * position.columns.stride();
+}
+
 }  // namespace
+
+std::span<const int> ConcatReader::PartsFrom(int64_t coordinate) const {
+  const auto is_earlier = [&](int part) { return walks[part].access->window->end <= coordinate; };
+  return {std::ranges::partition_point(parts, is_earlier), parts.end()};
+}
 
 std::byte* ConcatReader::DenseAddress(const Rect& block, DType dtype) const {
   const Walk& along = walks[position];
   if (!along.IsEvenOver(block)) return nullptr;
   const int64_t first = along.OffsetAt(block.row, block.column);
-  const int64_t last =
-      first + (block.rows - 1) * along.rows.stride() + (block.columns - 1) * along.columns.stride();
-  const auto part = std::ranges::partition_point(
-      parts, [&](int access) { return walks[access].access->window->end <= first; });
-  HP_DCHECK(part != parts.end());
-  const Walk& walk = walks[*part];
-  const bool is_dense = regions[*part].interleaved == nullptr && walk.IsEvenOver(block) &&
+  const int64_t last = LastIn(block, along, first);
+  const std::span<const int> later = PartsFrom(first);
+  HP_DCHECK(!later.empty());
+  const int part = later.front();
+  const Walk& walk = walks[part];
+  const bool is_dense = regions[part].interleaved == nullptr && walk.IsEvenOver(block) &&
                         (block.columns == 1 || walk.columns.stride() == 1) &&
                         (block.rows == 1 || walk.rows.stride() == block.columns);
   if (last >= walk.access->window->end || walk.dtype != dtype || !is_dense) return nullptr;
-  return walk.StripAt(regions[*part], block).data;
+  return walk.StripAt(regions[part], block).data;
 }
 
 void ConcatReader::Collect(const Rect& block, DType dtype, Strip to) const {
   ForEachEvenPart(walks[position], block, [&](const Rect& even, int64_t first) {
-    for (const int part : parts) {
+    const int64_t last = LastIn(even, walks[position], first);
+    for (const int part : PartsFrom(first)) {
       const Walk& walk = walks[part];
+      if (walk.access->window->begin > last) break;
       const Rect inside = InsideWindow(even, walks[position], first, *walk.access->window);
       if (inside.rows == 0 || inside.columns == 0) continue;
       const Rect from{block.row + inside.row, inside.rows, block.column + inside.column,

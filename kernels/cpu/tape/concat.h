@@ -19,6 +19,8 @@ struct ConcatReader {
   int position;
   std::span<const int> parts;
 
+  // The part whose window has `coordinate`, and those after it.
+  std::span<const int> PartsFrom(int64_t coordinate) const;
   // The address of the block, if it lies in one part as dense rows of `dtype`. Otherwise null.
   std::byte* DenseAddress(const Rect& block, DType dtype) const;
   // Copies the block to `to`. `dtype` is either that of every part, or that of their lanes.
