@@ -36,6 +36,15 @@ def load_chain(timer: Timer, statements: int) -> Contender:
     return timer.contender("compile")
 
 
+def load_pieces(timer: Timer, pieces: int) -> Contender:
+    """Each piece is computed, so the concat cannot become a view."""
+    x = normal(rng, (4, 64), "f32")
+    program = f"parts = []\nfor i in range({pieces}):\n    parts += [x * i]\nconcat(parts)"
+    want = np.arange(pieces, dtype=np.float32)[:, None] * x.ravel()
+    check_close("a long concat", timer.load(program, {"x": x}), want.ravel(), 0)
+    return timer.contender("compile")
+
+
 def share(name: str, seconds: dict[str, float], amount: int, unit: str, goal: float) -> Row:
     rates = ", ".join(f"{who} {amount / each / 1e9:.1f} {unit}" for who, each in seconds.items())
     return Row(name, seconds["limit"] / seconds["Halfpipe"], at_least=goal, unrecorded=rates)
@@ -111,3 +120,5 @@ def rows(options: argparse.Namespace) -> Iterator[Row]:
         yield tenfold(name, run, lambda timer, m: load_product(timer, m, 1024, 1024), 1000)
     if options.only.search(name := "Ten times the statements, compiled and run"):
         yield tenfold(name, run, load_chain, 1000)
+    if options.only.search(name := "Ten times the pieces of a concat, compiled and run"):
+        yield tenfold(name, run, load_pieces, 1000)
