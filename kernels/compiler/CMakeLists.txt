@@ -18,11 +18,13 @@ halfpipe_library(plan
           plan/steps/attention.cc plan/steps/product.cc planner/compiled_program.cc planner/cuts.cc
           planner/fuse/define.cc planner/fuse/emit.cc planner/fuse/factors.cc planner/fuse/fuse.cc
           planner/fuse/fusion_state.cc planner/fuse/group.cc planner/fuse/inline_parts.cc
-          planner/fuse/traits.cc
+          planner/fuse/recompute.cc planner/fuse/traits.cc
           planner/make_plan.cc planner/plan_cache.cc planner/plan_template.cc
           planner/simplify/appends.cc planner/simplify/attend_by_parts.cc
-          planner/simplify/gather_by_parts.cc planner/simplify/nodes.cc
-          planner/simplify/simplify.cc planner/simplify/sources.cc
+          planner/simplify/gather_by_parts.cc planner/simplify/graph_editor.cc
+          planner/simplify/join_slices.cc planner/simplify/live_nodes.cc planner/simplify/nodes.cc
+          planner/simplify/push_selections.cc planner/simplify/selection.cc
+          planner/simplify/simplify.cc planner/simplify/sources.cc planner/simplify/split_sums.cc
           planner/stages.cc planner/step_template.cc
   PUBLIC halfpipe_language
   PRIVATE absl::flat_hash_map absl::flat_hash_set absl::hash absl::strings)
@@ -40,5 +42,6 @@ halfpipe_test(language
           expand/language_test.cc expand/updates_test.cc testing/examples.cc
   DEPS halfpipe_language_testing absl::str_format)
 halfpipe_test(plan
-  SOURCES planner/plan_cache_test.cc planner/plan_test.cc planner/state_test.cc
+  SOURCES planner/frugal_test.cc planner/plan_cache_test.cc planner/plan_test.cc
+          planner/state_test.cc
   DEPS halfpipe_plan halfpipe_language_testing)

@@ -14,6 +14,7 @@ halfpipe_library(cpu
           reduce/reduce_kernel.cc tape/block_runner.cc tape/concat.cc tape/gather.cc tape/lookahead.cc
           tape/map_kernel.cc tape/memory_traffic.cc tape/registers.cc tape/row_kernel.cc tape/tape_machine.cc
           tape/tape_program.cc tape/walk.cc weight_layouts.cc
+          reduce/segment_sum_kernel.cc
   PUBLIC halfpipe_runtime
   PRIVATE halfpipe_simd)
 set_source_files_properties(reduce/column_kernel.cc tape/walk.cc
@@ -22,7 +23,7 @@ set_source_files_properties(reduce/column_kernel.cc tape/walk.cc
 halfpipe_test(cpu
   SOURCES attention_test.cc concat_test.cc reduce_test.cc tape_test.cc
           cpu_device_test.cc layout_test.cc strategy_test.cc
-          rank_test.cc $<TARGET_OBJECTS:halfpipe_device_suite>
+          rank_test.cc split_sums_test.cc $<TARGET_OBJECTS:halfpipe_device_suite>
   DEPS halfpipe_cpu halfpipe_runtime_testing halfpipe_simd)
 halfpipe_test(cpu_guard
   SOURCES guard_test.cc $<TARGET_OBJECTS:halfpipe_guard_suite>

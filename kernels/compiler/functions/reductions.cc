@@ -155,6 +155,18 @@ NodeId Reversed(GraphBuilder& graph, NodeId x) {
   HP_UNREACHABLE();
 }
 
+// The flat position of the largest element, found row by row. A computed `x` can then pass band by
+// band, where one long row would be held whole.
+NodeId ArgmaxByRows(GraphBuilder& graph, NodeId x) {
+  const NodeId columns = graph.TopIndices(x, 1);
+  const SymShape rows = {graph.type(columns).elements()};
+  const NodeId row = graph.TopIndices(graph.Reshape(graph.TopValues(columns), rows), 1);
+  const NodeId column = graph.Gather(graph.Reshape(columns, rows), 0, row, {0, {0}});
+  const NodeId width = graph.FillWithBits(graph.type(row), graph.shape(x).back());
+  const NodeId start = graph.Apply(Op::kIntMultiply, DType::kI64, {row, width});
+  return graph.Apply(Op::kIntAdd, DType::kI64, {start, column});
+}
+
 // A norm's input rows, and the epsilon to add to each row's mean square.
 struct NormInput {
   NodeId x = 0;
@@ -231,9 +243,15 @@ absl::StatusOr<Value> Argmax(GraphBuilder& graph, Arguments arguments) {
   if (!axis.is_none()) HP_RETURN_IF_ERROR(ToInteger(graph, axis, "the axis").status());
   HP_ASSIGN_OR_RETURN(const Rows rows, Rows::Along(graph, arguments[0], axis));
   if (rows.length() == 0) return NothingToChoose(rows);
-  const NodeId x =
-      axis.is_none() ? graph.Reshape(rows.elements(), {rows.length()}) : rows.elements();
-  return rows.Reduced(graph.TopIndices(x, 1), arguments[2]);
+  const NodeId x = rows.elements();
+  if (!axis.is_none()) return rows.Reduced(graph.TopIndices(x, 1), arguments[2]);
+  constexpr int64_t kLarge = 1 << 22;
+  constexpr int64_t kLongRow = 256;
+  const bool by_rows =
+      graph.shape(x).size() > 1 && rows.length() >= kLarge && graph.shape(x).back() >= kLongRow;
+  return rows.Reduced(
+      by_rows ? ArgmaxByRows(graph, x) : graph.TopIndices(graph.Reshape(x, {rows.length()}), 1),
+      arguments[2]);
 }
 
 absl::StatusOr<Value> Argmin(GraphBuilder& graph, Arguments arguments) {

@@ -58,7 +58,8 @@ enum class NodeKind : uint8_t {
   // `index` is 1 for causal attention.
   kAttention,
   // Combines the last `index` axes, which stay with size 1, by `op`: kAdd, kMaximum, kMinimum or
-  // an integer twin. Those axes hold at least one element.
+  // an integer twin. Those axes hold at least one element. `constant` is 1 if the elements are the
+  // sums of a longer row's segments; see SegmentSumStep.
   kReduce,
   // The positions of the largest elements along the last axis, as many as this node's last size.
   // Descending; NaN ranks highest, -0 equals 0, and ties go to the lowest position.

@@ -26,6 +26,8 @@ struct Stage {
   // of each cell, per row of the stage. Buffers with disjoint lifetimes share a cell, as values
   // share a register.
   std::vector<int64_t> cell_row_bytes;
+  // How much its steps write outside the cells. That may be just some parts of a concat.
+  int64_t written_bytes = 0;
   // The bindings and literals that the stage reads.
   std::vector<BufferId> inputs;
   // The computed buffers to allocate before the stage and to free after it. Buffers that live in a

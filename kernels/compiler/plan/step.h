@@ -24,7 +24,7 @@ using AnyOfKinds = std::variant<Kinds...>;
 struct Step : LoopNest {
   // What the step does besides running its tape. Code reaches it only through Visit(), so a new
   // kind does not compile until it satisfies StepKind and each device has a MakeKernel() for it.
-  AnyOfKinds<MapStep, ReduceStep, ProductStep, TopKStep, AttentionStep> kind;
+  AnyOfKinds<MapStep, ReduceStep, SegmentSumStep, ProductStep, TopKStep, AttentionStep> kind;
   // For `explain`: the functions and operations that were fused, in order.
   std::vector<absl::string_view> fused;
 

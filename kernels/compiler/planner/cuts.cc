@@ -2,6 +2,9 @@
 // with larger bands. A stage grows until one row is heavy, needing more than `light_row_bytes`. It
 // is then cut before the recent step at which the fewest bytes are live, because buffers that cross
 // a cut must be held whole.
+//
+// A stage also ends between the parts of a long concat. Each band runs a share of every step, so in
+// one stage a thousand parts would be cut into as many slivers each as there are bands.
 #include "kernels/compiler/planner/cuts.h"
 
 #include <algorithm>
@@ -56,7 +59,51 @@ absl::StatusOr<std::vector<double>> CrossingBytes(StepSpan steps,
   return changes;
 }
 
+// The steps of a stage that each write one part of a buffer, out of order. Such a buffer is held
+// whole wherever the stage ends.
+class PartsWritten {
+ public:
+  // Returns whether the stage should end after the step, given the bytes that would then cross the
+  // cut besides those that entered the stage.
+  bool Add(const Step& step, const std::vector<Buffer>& buffers, double crossing) {
+    // Either enough for two bands, from so many parts that their slivers would be short, or so
+    // much work that the wait at the stage's end is nothing.
+    constexpr int kManyParts = 16;
+    constexpr int64_t kBytesForMany = 1 << 20;
+    constexpr int64_t kElementsForFew = 1 << 22;
+    const auto part = std::ranges::find_if(step.accesses, [&](const Access& access) {
+      if (!access.is_written) return false;
+      const Buffer& buffer = buffers[access.buffer];
+      return ElementsWritten(step, access, buffer) < buffer.elements &&
+             LocalRows(step, access, buffer) == 1;
+    });
+    if (part == step.accesses.end()) return false;
+    const Buffer& buffer = buffers[part->buffer];
+    const int64_t bytes = ElementsWritten(step, *part, buffer) * SizeOf(buffer.dtype);
+    bytes_ += bytes;
+    elements_ += step.elements();
+    const bool is_full =
+        (++count_ >= kManyParts && bytes_ + bytes > kBytesForMany) || elements_ >= kElementsForFew;
+    // A temporary that the parts share may cross too, if it is small beside their work.
+    return is_full &&
+           crossing <= static_cast<double>(buffer.bytes()) + static_cast<double>(elements_) / 4;
+  }
+
+ private:
+  int count_ = 0;
+  int64_t bytes_ = 0;
+  int64_t elements_ = 0;
+};
+
 }  // namespace
+
+int64_t ElementsWritten(const Step& step, const Access& access, const Buffer& buffer) {
+  int64_t elements = 1;
+  for (size_t axis = 0; axis < step.shape.size(); ++axis) {
+    if (access.layout.strides[axis] != 0) elements *= step.shape[axis];
+  }
+  return std::min(elements, buffer.elements);  // a top-k writes only the start of each row
+}
 
 void SharedRows::Add(const Step& step) {
   rows_ = std::gcd(rows_, step.row_count());
@@ -93,8 +140,18 @@ absl::StatusOr<std::vector<size_t>> StageEnds(StepSpan steps, const std::vector<
   std::vector<size_t> ends;
   size_t begin = 0;
   SharedRows shared(buffers);
+  PartsWritten parts;
+  const auto cut_before = [&](size_t step, size_t last) {
+    ends.push_back(begin = step);
+    shared = rows_of(begin, last + 1);
+    parts = {};
+  };
   for (size_t last = 0; last < steps.size(); ++last) {
-    HP_RETURN_IF_ERROR(meter.Spend(NanosecondsToScan(steps[last])));
+    HP_RETURN_IF_ERROR(meter.Spend(2 * NanosecondsToScan(steps[last])));
+    if (last > begin && parts.Add(steps[last - 1], buffers, crossing[last] - crossing[begin])) {
+      cut_before(last, last);
+      continue;
+    }
     shared.Add(steps[last]);
     if (last == begin || shared.is_light(light_row_bytes)) continue;
     size_t best = last;
@@ -103,8 +160,7 @@ absl::StatusOr<std::vector<size_t>> StageEnds(StepSpan steps, const std::vector<
         best = cut;
     }
     if (kHeavyRowPenalty * static_cast<double>(shared.row_bytes()) < crossing[best]) continue;
-    ends.push_back(begin = best);
-    shared = rows_of(begin, last + 1);
+    cut_before(best, last);
   }
   if (!steps.empty()) ends.push_back(steps.size());
   return ends;

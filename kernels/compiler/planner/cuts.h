@@ -39,6 +39,9 @@ class SharedRows {
   int64_t widest_row_ = 0;
 };
 
+// How many elements of its buffer a step writes through `access`.
+int64_t ElementsWritten(const Step& step, const Access& access, const Buffer& buffer);
+
 // The time to charge a CompileMeter for one pass over a step's accesses.
 inline int64_t NanosecondsToScan(const Step& step) { return 100 + 100 * std::ssize(step.accesses); }
 

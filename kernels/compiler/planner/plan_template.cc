@@ -8,6 +8,7 @@
 #include "kernels/base/mutex.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/compiler/planner/fuse/fuse.h"
+#include "kernels/compiler/planner/simplify/live_nodes.h"
 #include "kernels/compiler/planner/simplify/simplify.h"
 #include "kernels/compiler/planner/stages.h"
 

@@ -35,6 +35,16 @@ std::vector<BufferId> InputsInOrder(const Step& step, const Plan& plan) {
   return buffers;
 }
 
+// Whether the step leaves only a few statistics of `buffer`, a large computed one.
+bool Condenses(const Step& step, const Buffer& buffer) {
+  constexpr int64_t kLargeBytes = 4 << 20;
+  const auto stores_elements = [](const Instruction& instruction) {
+    return instruction.kind == Instruction::Kind::kStore && !instruction.per_row;
+  };
+  return buffer.role == Buffer::Role::kComputed && buffer.bytes() >= kLargeBytes &&
+         step.Has(Instruction::Kind::kReduce) && std::ranges::none_of(step.tape, stores_elements);
+}
+
 template <typename T>
 void AppendMetered(std::vector<T>& list, T element, CompileMeter& meter) {
   meter.Hold(list.empty() ? kBytes<T> + kAllocationOverhead : kGrowingBytes<T>);
@@ -107,8 +117,13 @@ absl::Status AssignCells(Stage& stage, std::vector<Buffer>& buffers, CompileMete
   for (const Step& step : stage.steps) {
     HP_RETURN_IF_ERROR(meter.Spend(2 * NanosecondsToScan(step)));
     for (const Access& access : step.accesses) {
-      if (!needs_cell(access.buffer) || buffers[access.buffer].cell >= 0) continue;
+      if (!access.is_written) continue;
       Buffer& buffer = buffers[access.buffer];
+      if (!needs_cell(access.buffer)) {
+        stage.written_bytes += ElementsWritten(step, access, buffer) * SizeOf(buffer.dtype);
+        continue;
+      }
+      if (buffer.cell >= 0) continue;
       const int64_t row_bytes = buffer.bytes() / stage.rows;
       if (free_cells.empty()) {
         free_cells.emplace(0, static_cast<int>(stage.cell_row_bytes.size()));
@@ -147,7 +162,8 @@ absl::Status ListLifetimes(Plan& plan, CompileMeter& meter) {
 }  // namespace
 
 // A topological order, depth first from the outputs, so that a large value is consumed soon after
-// it is produced.
+// it is produced. Every reduction of such a value runs as soon as it can, so that they all share
+// the value's stage.
 absl::StatusOr<std::vector<int>> RunningOrder(const Plan& plan, CompileMeter& meter) {
   const std::vector<Step>& steps = plan.own_steps;
   MemoryCharge charge(meter, TableBytes(std::ssize(steps), plan));
@@ -156,14 +172,23 @@ absl::StatusOr<std::vector<int>> RunningOrder(const Plan& plan, CompileMeter& me
   // needs all outputs.
   const int step_count = static_cast<int>(steps.size());
   std::vector<std::vector<int>> needs(steps.size() + plan.buffers.size() + 1);
+  // By vertex: the writers of a buffer that have not run, and the steps that condense it.
+  std::vector<int> writers_left(needs.size());
+  std::multimap<int, int> condensers;
   for (int index = 0; index < step_count; ++index) {
     const Step& step = steps[index];
     charge.Add(std::ssize(step.accesses) * kGrowingBytes<int>);
     HP_RETURN_IF_ERROR(meter.Spend(NanosecondsToScan(step)));
-    for (const BufferId input : InputsInOrder(step, plan))
+    for (const BufferId input : InputsInOrder(step, plan)) {
       needs[index].push_back(step_count + input);
+      if (!Condenses(step, plan.buffers[input])) continue;
+      charge.Add(kBytes<std::pair<int, int>> + 2 * kAllocationOverhead);
+      condensers.emplace(step_count + input, index);
+    }
     for (const Access& access : step.accesses) {
-      if (access.is_written) needs[step_count + access.buffer].push_back(index);
+      if (!access.is_written) continue;
+      needs[step_count + access.buffer].push_back(index);
+      ++writers_left[step_count + access.buffer];
     }
   }
   for (const Plan::Output& output : plan.outputs)
@@ -172,17 +197,32 @@ absl::StatusOr<std::vector<int>> RunningOrder(const Plan& plan, CompileMeter& me
   std::vector<int> order;
   std::vector<bool> seen(needs.size());
   std::vector<std::pair<int, size_t>> stack = {{static_cast<int>(needs.size()) - 1, 0}};
+  constexpr int64_t kNanosecondsPerEdge = 50;
+  const auto reach = [&](int task) {
+    if (!seen[task]) stack.emplace_back(task, 0);
+    seen[task] = true;
+  };
+  const auto is_written = [&](int buffer) { return writers_left[buffer] == 0; };
+  const auto run = [&](int step) {
+    order.push_back(step);
+    for (const Access& access : steps[step].accesses) {
+      if (!access.is_written || --writers_left[step_count + access.buffer] > 0) continue;
+      for (auto [at, end] = condensers.equal_range(step_count + access.buffer);
+           at != end && meter.Spend(kNanosecondsPerEdge).ok(); ++at) {
+        if (std::ranges::all_of(needs[at->second], is_written)) reach(at->second);
+      }
+    }
+  };
   while (!stack.empty()) {
-    constexpr int64_t kNanosecondsPerEdge = 50;
     HP_RETURN_IF_ERROR(meter.Spend(kNanosecondsPerEdge));
     auto& [task, next] = stack.back();
-    if (next == needs[task].size()) {
-      if (task < step_count) order.push_back(task);
-      stack.pop_back();
-    } else if (const int need = needs[task][next++]; !seen[need]) {
-      seen[need] = true;
-      stack.emplace_back(need, 0);
+    if (next < needs[task].size()) {
+      reach(needs[task][next++]);
+      continue;
     }
+    const int done = task;
+    stack.pop_back();
+    if (done < step_count) run(done);
   }
   return order;
 }

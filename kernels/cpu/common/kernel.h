@@ -104,6 +104,7 @@ struct StepContext {
 // One for each kind of step, in tape/, reduce/, matmul/, rank/ and attention/.
 std::unique_ptr<Kernel> MakeKernel(const StepContext& context, const MapStep& map);
 std::unique_ptr<Kernel> MakeKernel(const StepContext& context, const ReduceStep& reduce);
+std::unique_ptr<Kernel> MakeKernel(const StepContext& context, const SegmentSumStep& sum);
 std::unique_ptr<Kernel> MakeKernel(const StepContext& context, const ProductStep& product);
 std::unique_ptr<Kernel> MakeKernel(const StepContext& context, const TopKStep& top_k);
 std::unique_ptr<Kernel> MakeKernel(const StepContext& context, const AttentionStep& attention);

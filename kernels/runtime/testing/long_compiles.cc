@@ -52,6 +52,8 @@ std::vector<LongCompile> LongCompiles(int size) {
       {"a chain of rankings", Loop(2 * size, "x = topk(x.T, 8)[0]") + "x"},
       {"a long concat", "a = []\n" + Loop(2 * size, "a += [x * i]") + "concat(a)"},
       {"a concat of one part", "a = [x + 1]\n" + Loop(doublings - 3, "a += a") + "concat(a)"},
+      {"slices that double at each step",
+       "y = f32(arange(2 ** 40))\n" + Loop(size, "y = y[i * i + 1:] + y[:-i * i - 1]") + "y[:2]"},
       {"a value that is computed in each user",
        "m = f32(arange(8192))\nm = m * m[:, None]\n" + Loop(30, "m = m * 1.5 + i") + "a = []\n" +
            Loop(size / 4, "a += [sum(m[:1] * 0 + m + i, axis=1)]") + "concat(a)"},

@@ -36,4 +36,11 @@ struct ReduceStep {
   friend bool operator==(const ReduceStep&, const ReduceStep&) = default;
 };
 
+// The last step of a sum that the planner split: each row holds the sums of the segments of a
+// longer row. A device may add them just as it would have within that row, and so get the same
+// bits.
+//
+// The tape is a load, a sum and a store. Both buffers are f32, and are accessed whole and in order.
+struct SegmentSumStep : ReduceStep {};
+
 }  // namespace halfpipe

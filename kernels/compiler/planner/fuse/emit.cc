@@ -131,6 +131,7 @@ class StepEmitter {
   }
 
   static ReduceStep Finish(const Group::Reduce& /*reduce*/) { return {}; }
+  static SegmentSumStep Finish(const Group::SegmentSum& /*sum*/) { return {}; }
 
   ProductStep Finish(const Group::Product& product) {
     const auto factor = [&](const Operand& operand) {

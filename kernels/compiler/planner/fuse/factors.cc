@@ -6,8 +6,6 @@
 namespace halfpipe {
 namespace {
 
-constexpr int kNoAxis = -1;
-
 // The axis of the group along which the product's `axis` varies: kNoAxis if there is none, and
 // nullopt if there are several or strides cannot express it.
 std::optional<int> AxisFollowing(const SymShape& product_shape, size_t axis, const Group& group,
@@ -25,6 +23,19 @@ std::optional<int> AxisFollowing(const SymShape& product_shape, size_t axis, con
 }
 
 }  // namespace
+
+bool IsTallOperand(const Nodes& nodes, const Node& product, size_t side, const Tactics& tactics) {
+  const size_t m = product.type.shape.size() - 2;
+  const SymInt depth = nodes[product.operands[0]].type.shape.back();
+  const SymInt lines = product.type.shape[m + side];
+  const SymInt others = product.type.shape[m + 1 - side];
+  const Source source = SourceOf(nodes, product.operands[side]);
+  const SymShape& strides = source.layout.strides;
+  // The sums are f32, and may now be held whole in place of a 16-bit operand.
+  return IsComputedWhole(nodes[source.node]) && lines * depth >= tactics.large_elements &&
+         Abs(strides[m + side]) > Abs(strides[m + 1 - side]) && 2 * others <= depth &&
+         others < lines;
+}
 
 std::optional<Group::Product> FindFactors(const Nodes& nodes, const Node& product,
                                           const Group& group, const SymLayout& layout,
@@ -63,10 +74,16 @@ std::optional<Group::Product> FindFactors(const Nodes& nodes, const Node& produc
 
   // If the group reads the product transposed, it computes b.T @ a.T, which has the same bits. A
   // single column is not turned into a single row, which could not be cut into bands.
-  const bool transposed = *m_axis > *n_axis && (*n_axis != kNoAxis || group.is<Group::TopK>());
+  bool transposed = *m_axis > *n_axis && (*n_axis != kNoAxis || group.is<Group::TopK>());
+  if (later != kNoAxis && (transposed ? *m_axis : *n_axis) == later &&
+      IsTallOperand(nodes, product, transposed ? 0 : 1, tactics)) {
+    // It must not be on the right. Only a single row can still become a single column.
+    if (earlier != kNoAxis || group.is<Group::TopK>()) return std::nullopt;
+    transposed = !transposed;
+  }
   if (transposed) std::swap(left, right);
   return Group::Product{*std::move(left), *std::move(right), depth,
-                        transposed || *n_axis != kNoAxis};
+                        (transposed ? *m_axis : *n_axis) != kNoAxis};
 }
 
 std::optional<Group::Attention> FindAttentionOperands(const Nodes& nodes, const Node& attention,

@@ -8,9 +8,14 @@
 
 namespace halfpipe {
 
+// Whether operand `side` of the product, 0 or 1, is a large matrix that is computed row by row, and
+// the other has few rows, as in `q @ table[ids].T`. The step must then have it on the left, where
+// it passes band by band. On the right it would be held whole.
+bool IsTallOperand(const Nodes& nodes, const Node& product, size_t side, const Tactics& tactics);
+
 // For a group that reads `product` through `layout`. Returns nullopt if the product cannot be fused
-// there: if the group would compute an element twice, or if its last axes are not the product's
-// rows and columns, in either order.
+// there: if the group would compute an element twice, if its last axes are not the product's
+// rows and columns, in either order, or if that order would put a tall operand on the right.
 std::optional<Group::Product> FindFactors(const Nodes& nodes, const Node& product,
                                           const Group& group, const SymLayout& layout,
                                           const Tactics& tactics);

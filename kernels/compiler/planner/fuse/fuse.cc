@@ -14,8 +14,10 @@
 #include "kernels/base/check.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/compiler/planner/fuse/define.h"
+#include "kernels/compiler/planner/fuse/factors.h"
 #include "kernels/compiler/planner/fuse/fusion_state.h"
 #include "kernels/compiler/planner/fuse/inline_parts.h"
+#include "kernels/compiler/planner/fuse/recompute.h"
 #include "kernels/compiler/planner/fuse/traits.h"
 
 namespace halfpipe {
@@ -54,6 +56,7 @@ class Fuser {
     }
     for (auto id = static_cast<NodeId>(nodes_.size()); id-- > 0;) {
       HP_RETURN_IF_ERROR(meter_.Spend(kNanosecondsPerUse));
+      Prefetch(nodes_, id - kPrefetchDistance);
       Visit(id);
       state_.Forget(id);
     }
@@ -78,8 +81,9 @@ class Fuser {
   }
 
   int AddGroup(const SymShape& shape) {
-    charge_.Add(kGrowingBytes<NodeId>);
+    charge_.Add(kGrowingBytes<NodeId> + kGrowingBytes<Origin>);
     group_anchors_.push_back(kNoNode);
+    reduced_origins_.emplace_back();
     return state_.AddGroup(shape);
   }
 
@@ -90,24 +94,36 @@ class Fuser {
     return {index, group.TermFor(id, group.Squeeze(shape, DenseLayout(shape))).first};
   }
 
-  bool TryDefine(NodeId id, Use use) { return halfpipe::TryDefine(state_, id, use, tactics_); }
+  bool TryDefine(NodeId id, Use use) {
+    if (!halfpipe::TryDefine(state_, id, use, tactics_)) return false;
+    if (nodes_[id].kind == NodeKind::kReduce) {
+      reduced_origins_[use.group] = traits_[nodes_[id].operands[0]].origin;
+    }
+    return true;
+  }
 
   void Visit(NodeId id) {
     const Node& node = nodes_[id];
     Demand& demand = state_.demand(id);
     if (demand.uses.empty() && demand.stores.empty() && demand.top_values == kNoBuffer) return;
+    const bool adds_segments = node.kind == NodeKind::kReduce && node.constant != 0;
     if (IsInMemory(node) || node.kind == NodeKind::kTopValues ||
-        node.kind == NodeKind::kTopIndices) {
+        node.kind == NodeKind::kTopIndices || adds_segments) {
       CopyToOtherStores(id);
       LoadAllUses(id);
       if (node.kind == NodeKind::kTopValues)
         state_.demand(node.operands[0]).top_values = demand.buffer;
       if (node.kind == NodeKind::kTopIndices) AddTopK(id);
+      if (adds_segments) AddSegmentSum(id);
       return;
     }
     if (node.operands.empty() || node.kind == NodeKind::kView || traits_[id].worth_repeating() ||
-        (demand.stores.empty() && (IsWorthLoading(nodes_, id, tactics_) || FeedsOneMap(id)))) {
-      std::erase_if(demand.uses, [&](Use use) { return state_.Proceed() && TryDefine(id, use); });
+        (demand.stores.empty() && (IsWorthLoading(nodes_, id, tactics_) || FeedsOneMap(id) ||
+                                   ShouldRecompute(state_, id, traits_[id], tactics_)))) {
+      std::erase_if(demand.uses, [&](Use use) {
+        return state_.Proceed() && !ShouldHoist(state_, id, traits_[id], use, tactics_) &&
+               TryDefine(id, use);
+      });
       if (demand.uses.empty() && demand.stores.empty()) return;
     }
     // Stores are pushed down through concats and views. Beyond this many, the node is stored once
@@ -158,8 +174,26 @@ class Fuser {
 
   void LoadAllUses(NodeId id) {
     for (const Use use : std::exchange(state_.demand(id).uses, {})) {
-      if (state_.Proceed()) Load(id, use);
+      if (!state_.Proceed()) continue;
+      Load(id, use);
+      if (IsInMemory(nodes_[id]) && ShouldPack(state_, use, tactics_)) Pack(use);
     }
+  }
+
+  // Makes a load that moves only along the last axis read a contiguous copy, which a new group
+  // makes.
+  void Pack(Use use) {
+    Group::Term& load = state_.TermOf(use);
+    const SymShape shape = {state_.group(use.group).shape().back()};
+    const SymLayout strided{load.layout.offset, {load.layout.strides.back()}};
+    const int index = AddGroup(shape);
+    const Use copy{index, state_.group(index).TermFor(load.node, strided).first};
+    Load(load.node, copy);
+    load.access.buffer =
+        state_.AddBuffer(Buffer::Role::kComputed, 0, load.instruction.dtype, shape[0]);
+    load.access.layout.offset = 0;
+    load.access.layout.strides.back() = 1;
+    state_.group(index).AddStore(copy.term, {load.access.buffer, DenseLayout(shape)});
   }
 
   // Turns each store to another buffer into a copy step, so the node writes only its own buffer.
@@ -202,7 +236,14 @@ class Fuser {
   // its operand, which then writes in the permuted order and saves a copy.
   bool TryStoreOperand(NodeId id) {
     const NodeId operand = nodes_[id].operands[0];
-    if (traits_[operand].anchor == kNoNode) return false;
+    const NodeTraits& traits = traits_[operand];
+    if (traits.anchor == kNoNode) return false;
+    // A reduction down the columns should write only its statistics. A map can then compute the
+    // elements again, in the order of memory.
+    if (traits.origin.is_transposed && !traits_[id].origin.is_transposed &&
+        IsLargeAndLight(nodes_[operand], traits, tactics_)) {
+      return false;
+    }
     std::vector<SymAccess> stores = state_.demand(id).stores;
     for (SymAccess& store : stores) {
       std::optional<SymLayout> layout =
@@ -233,7 +274,16 @@ class Fuser {
       const auto is_seen = [&](const SymAccess& store) { return seen(store.layout).has_value(); };
       if (!group.CanStore(state_.TermOf(host).layout, type.elements())) return false;
       if (!std::ranges::all_of(demand.stores, is_seen)) return false;
-    } else if (traits_[id].worth_storing() && Repeats(host)) {
+    } else if ((traits_[id].worth_storing() && Repeats(host)) ||
+               ShouldHoist(state_, id, traits_[id], host, tactics_)) {
+      return false;
+    }
+    // A broadcast whose strides the host cannot follow would be stored in place of this node.
+    const auto follows = [&](NodeId operand) {
+      return nodes_[operand].kind != NodeKind::kView || traits_[operand].origin.source != kNoNode ||
+             seen(nodes_[operand].layout).has_value();
+    };
+    if (IsElementwise(nodes_[id]) && !std::ranges::all_of(nodes_[id].operands, follows)) {
       return false;
     }
     if (!TryDefine(id, host)) return false;
@@ -269,36 +319,67 @@ class Fuser {
 
   // Makes the node the root of a group that stores it.
   void Compute(NodeId id) {
-    const SymShape& shape = nodes_[id].type.shape;
-    const int sibling = state_.demand(id).is_output ? FindSibling(id) : -1;
-    const Use root = Root(id, sibling >= 0 ? sibling : AddGroup(shape));
-    group_anchors_[root.group] = std::max(group_anchors_[root.group], traits_[id].anchor);
-    Group& group = state_.group(root.group);
+    const bool transposes = IsBestTransposed(id);
+    const auto oriented = [&](SymShape items) {
+      if (transposes) std::swap(items.rbegin()[0], items.rbegin()[1]);
+      return items;
+    };
+    const SymShape shape = oriented(nodes_[id].type.shape);
+    const int sibling = transposes ? -1 : FindSibling(id);
+    const int index = sibling >= 0 ? sibling : AddGroup(shape);
+    group_anchors_[index] = std::max(group_anchors_[index], traits_[id].anchor);
+    Group& group = state_.group(index);
+    const auto in_group = [&](const SymLayout& layout) {
+      return group.Squeeze(shape, {layout.offset, oriented(layout.strides)});
+    };
+    const Use root{index, group.TermFor(id, in_group(DenseLayout(nodes_[id].type.shape))).first};
     for (const SymAccess& store : state_.demand(id).stores) {
-      group.AddStore(root.term, {store.buffer, group.Squeeze(shape, store.layout)});
+      group.AddStore(root.term, {store.buffer, in_group(store.layout)});
     }
     // The group has room, and has the node's shape.
     const bool defined = TryDefine(id, root);
     HP_DCHECK(defined);
   }
 
-  // Horizontal fusion: a recent group of the same shape that can compute this output in the same
-  // pass over memory, or -1.
+  // Whether the node is a product whose right operand is tall, or that product's epilogue.
+  bool IsBestTransposed(NodeId id) const {
+    if (!traits_[id].is_epilogue) return false;
+    const Node& anchor = nodes_[traits_[id].anchor];
+    return anchor.kind == NodeKind::kProduct && IsTallOperand(nodes_, anchor, 1, tactics_) &&
+           anchor.type.shape == nodes_[id].type.shape;
+  }
+
+  // Horizontal fusion: a recent group that can compute this output or reduction in the same pass
+  // over memory, or -1.
   int FindSibling(NodeId id) {
     constexpr int kRecentGroups = 8;
     const Node& node = nodes_[id];
-    if (IsReceived(node) || node.kind == NodeKind::kReduce) return -1;
+    const bool reduces = node.kind == NodeKind::kReduce;
+    if (!reduces && (IsReceived(node) || !state_.demand(id).is_output)) return -1;
     const SymShape shape = WithoutUnitAxes(node.type.shape);
     const int youngest = state_.group_count() - 1;
     for (int index = youngest; index > std::max(state_.demand(id).reader, youngest - kRecentGroups);
          --index) {
       const Group& group = state_.group(index);
-      if (group.shape() == shape && group.has_room() && group.takes_stores() &&
-          CanShareKernel(traits_[id].anchor, group_anchors_[index])) {
+      if (!group.has_room() || !group.takes_stores()) continue;
+      if (reduces ? ReducesSameRows(index, node)
+                  : group.shape() == shape &&
+                        CanShareKernel(traits_[id].anchor, group_anchors_[index])) {
         return index;
       }
     }
     return -1;
+  }
+
+  bool ReducesSameRows(int index, const Node& reduce) {
+    const Group& group = state_.group(index);
+    const Origin& origin = traits_[reduce.operands[0]].origin;
+    if (origin.source == kNoNode || origin.source != reduced_origins_[index].source ||
+        origin.is_transposed != reduced_origins_[index].is_transposed) {
+      return false;
+    }
+    return group.shape() == WithoutUnitAxes(nodes_[reduce.operands[0]].type.shape) &&
+           group.shape().size() == WithoutUnitAxes(reduce.type.shape).size() + group.row_rank();
   }
 
   bool CanShareKernel(NodeId a, NodeId b) const {
@@ -322,6 +403,19 @@ class Fuser {
     group.SetTopK({term, node.type.shape.back(), {values, ranks}, {state_.BufferOf(id), ranks}});
   }
 
+  void AddSegmentSum(NodeId id) {
+    const SymShape& shape = nodes_[id].type.shape;
+    const Use root = Root(id, AddGroup(shape));
+    Group& group = state_.group(root.group);
+    group.AddStore(root.term, {state_.BufferOf(id), group.Squeeze(shape, DenseLayout(shape))});
+    const bool defined = TryDefine(id, root);
+    HP_DCHECK(defined);
+    group.SetSegmentSum();
+    std::vector<Use>& uses = state_.demand(nodes_[id].operands[0]).uses;
+    Load(nodes_[id].operands[0], uses.back());
+    uses.pop_back();
+  }
+
   const Nodes& nodes_;
   const std::vector<NodeTraits> traits_;
   const Tactics& tactics_;
@@ -329,7 +423,9 @@ class Fuser {
   CompileMeter& meter_;
   MemoryCharge charge_;  // for the memory that is freed with the fuser
   FusionState state_;
+  // By group.
   std::vector<NodeId> group_anchors_;
+  std::vector<Origin> reduced_origins_;  // of the operand of its latest reduction
 };
 
 }  // namespace

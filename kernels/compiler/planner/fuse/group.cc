@@ -19,12 +19,6 @@ bool NoneZero(std::span<const SymInt> strides) {
 
 }  // namespace
 
-SymShape WithoutUnitAxes(const SymShape& shape) {
-  SymShape result;
-  std::ranges::remove_copy(shape, std::back_inserter(result), SymInt(1));
-  return result;
-}
-
 Group::Group(const SymShape& source_shape, CompileMeter& meter)
     : charge_(meter, kBytes<Group> + 2 * kAllocationOverhead),
       source_shape_(source_shape),

@@ -36,6 +36,7 @@ class Group {
   // The kinds of step that a group can become. It starts as a Map.
   struct Map {};
   struct Reduce {};
+  struct SegmentSum {};
   struct Product {
     // Each has K as an extra axis.
     Operand left;
@@ -63,7 +64,7 @@ class Group {
     SymInt scale_bits;
     bool has_columns = true;  // if false, E is 1 and the index space has no axis for it
   };
-  using Kind = std::variant<Map, Reduce, Product, TopK, Attention>;
+  using Kind = std::variant<Map, Reduce, SegmentSum, Product, TopK, Attention>;
 
   // Of terms and stores together. It bounds a kernel's registers, arguments and compile time.
   static constexpr size_t kMaxTerms = 160;
@@ -102,6 +103,8 @@ class Group {
   // the node. A value that is constant along a row counts as visited once per row.
   bool CanStore(const SymLayout& layout, SymInt elements) const;
   void AddStore(int term, SymAccess access);
+  // For a group that has only the load, the sum and the store of a SegmentSumStep.
+  void SetSegmentSum() { kind_ = SegmentSum(); }
   void SetTopK(TopK top_k);
   void SetProduct(Product product);
   void SetAttention(Attention attention);
@@ -135,7 +138,5 @@ class Group {
   size_t extra_parts_ = 0;
   Kind kind_;
 };
-
-SymShape WithoutUnitAxes(const SymShape& shape);
 
 }  // namespace halfpipe

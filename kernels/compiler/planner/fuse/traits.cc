@@ -42,15 +42,18 @@ absl::StatusOr<std::vector<NodeTraits>> TraitsOf(const Nodes& nodes, MemoryCharg
   constexpr int kMaxCost = 1000;
   constexpr int64_t kLarge = 1 << 24;
   constexpr int64_t kInflation = 256;
-  constexpr int64_t kNanosecondsPerNode = 80;
-  charge.Add(std::ssize(nodes) * (kBytes<NodeTraits> + kBytes<NodeId>));
+  constexpr int64_t kNanosecondsPerNode = 120;
+  charge.Add(std::ssize(nodes) * (kBytes<NodeTraits> + kBytes<NodeId> + kBytes<Origin>));
   HP_RETURN_IF_ERROR(charge.meter().Spend(0));
   std::vector<NodeId> anchors;
   anchors.reserve(nodes.size());
+  std::vector<Origin> origins;
+  origins.reserve(nodes.size());
   std::vector<NodeTraits> all;
   all.reserve(nodes.size());
   for (const Node& node : nodes) {
     HP_RETURN_IF_ERROR(charge.meter().Spend(kNanosecondsPerNode));
+    Prefetch(nodes, std::ssize(all) + kPrefetchDistance);
     const NodeId anchor = anchors.emplace_back(AnchorOf(node, nodes, anchors));
     const SymInt elements = node.type.elements();
     NodeTraits traits{.anchor = anchor,
@@ -65,7 +68,9 @@ absl::StatusOr<std::vector<NodeTraits>> TraitsOf(const Nodes& nodes, MemoryCharg
     traits.cost = std::min(traits.cost, kMaxCost);
     traits.inflated =
         traits.shallow && elements >= kLarge && elements >= kInflation * traits.source_elements;
-    all.push_back(traits);
+    traits.origin = origins.emplace_back(OriginOf(node, origins));
+    NodeTraits& added = all.emplace_back(traits);
+    added.is_repeatable = !added.origin.is_computed || all[added.origin.source].shallow;
   }
   return all;
 }

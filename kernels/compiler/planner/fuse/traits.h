@@ -10,6 +10,7 @@ namespace halfpipe {
 
 struct NodeTraits {
   NodeId anchor = kNoNode;  // see AnchorOf()
+  Origin origin;
   // It is its anchor, or a function of all the anchor's elements that the same step could store.
   bool is_epilogue = false;
   // The cost, in additions, of computing one element from scratch, with no intermediate stored.
@@ -17,7 +18,9 @@ struct NodeTraits {
   // It is made by elementwise operations, views and gathers from tensors in memory, constants,
   // iotas and broadcasts, so computing it again repeats no product or reduction.
   bool shallow = false;
-  // The element count of the largest of those sources.
+  // As `shallow`, but the broadcasts may be of anything, such as each column's mean.
+  bool is_repeatable = false;
+  // The element count of the largest of a shallow node's sources.
   SymInt source_elements = 0;
   // Shallow, large, and far larger than its sources, like a position bias for a long sequence.
   bool inflated = false;

@@ -128,10 +128,8 @@ class GatherSplitter {
 
 }  // namespace
 
-std::optional<NodeId> GatherByParts(const Nodes& nodes, const Node& gather, const Tactics& tactics,
-                                    AddNode add) {
+std::optional<NodeId> GatherByParts(const Nodes& nodes, const Node& gather, AddNode add) {
   Source table{gather.operands[0], gather.layout};
-  if (!IsWorthLoading(nodes, table.node, tactics)) return std::nullopt;
   SymShape shape = gather.type.shape;
   shape.push_back(gather.index_limit);
   table.layout.strides.push_back(gather.index_stride);

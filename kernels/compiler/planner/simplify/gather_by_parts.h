@@ -4,13 +4,11 @@
 #include <optional>
 
 #include "kernels/compiler/planner/simplify/nodes.h"
-#include "kernels/compiler/planner/tactics.h"
 
 namespace halfpipe {
 
-// Returns a node that equals `gather` and gathers from each part of its table, or nullopt if the
-// table is no concat that is worth it.
-std::optional<NodeId> GatherByParts(const Nodes& nodes, const Node& gather, const Tactics& tactics,
-                                    AddNode add);
+// For a gather from a concat. Returns an equal node that gathers from each part, or nullopt if that
+// would be more work.
+std::optional<NodeId> GatherByParts(const Nodes& nodes, const Node& gather, AddNode add);
 
 }  // namespace halfpipe

@@ -2,9 +2,25 @@
 
 #include <algorithm>
 #include <functional>
+#include <iterator>
 #include <numeric>
+#include <utility>
+
+#include "kernels/tensor/memory.h"
 
 namespace halfpipe {
+
+void Prefetch(const Nodes& nodes, int64_t id) {
+  if (id < 0 || id >= std::ssize(nodes)) return;
+  const auto* bytes = reinterpret_cast<const char*>(&nodes[id]);
+  for (int64_t at = 0; at < kBytes<Node>; at += kCacheLineBytes) __builtin_prefetch(bytes + at);
+}
+
+SymShape WithoutUnitAxes(const SymShape& shape) {
+  SymShape result;
+  std::ranges::remove_copy(shape, std::back_inserter(result), SymInt(1));
+  return result;
+}
 
 bool IsReshape(const Node& node, const Nodes& nodes) {
   return node.kind == NodeKind::kView && IsDense(node.type.shape, node.layout) &&
@@ -38,6 +54,27 @@ NodeId AnchorOf(const Node& node, const Nodes& nodes, const std::vector<NodeId>&
     for (const NodeId operand : node.operands) latest = std::max(latest, anchors[operand]);
   }
   return latest;
+}
+
+Origin OriginOf(const Node& node, const std::vector<Origin>& origins) {
+  if (node.kind == NodeKind::kConstant || node.kind == NodeKind::kIota) return {};
+  if (node.kind == NodeKind::kView) {
+    SymShape strides;
+    for (size_t axis = 0; axis < node.type.shape.size(); ++axis) {
+      if (node.type.shape[axis] == 1) continue;
+      if (node.layout.strides[axis] == 0) return {};
+      strides.push_back(node.layout.strides[axis]);
+    }
+    Origin origin = origins[node.operands[0]];
+    if (strides.size() < 2 || strides.back() == 1) return origin;
+    const auto is_shorter = [&](SymInt stride) { return Abs(stride) < Abs(strides.back()); };
+    origin.is_transposed ^= std::ranges::any_of(strides, is_shorter);
+    return origin;
+  }
+  if (!IsElementwise(node)) return {static_cast<NodeId>(origins.size()), !IsInMemory(node)};
+  return origins[std::ranges::max(node.operands, {}, [&](NodeId operand) {
+    return std::pair(origins[operand].is_computed, origins[operand].source);
+  })];
 }
 
 std::optional<SymLayout> ThroughInverse(const Node& view, const SymShape& operand_shape,

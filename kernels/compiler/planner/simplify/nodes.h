@@ -10,6 +10,7 @@
 namespace halfpipe {
 
 inline constexpr NodeId kNoNode = -1;
+inline constexpr int kNoAxis = -1;
 
 // Bounds each walk down the graph, so that planning stays linear on an adversarial chain.
 inline constexpr int kMaxWalkDepth = 8;
@@ -32,6 +33,18 @@ inline bool IsReceived(const Node& node) {
   return node.kind == NodeKind::kProduct || node.kind == NodeKind::kAttention;
 }
 
+// Whether a step must store the node before a product can read it.
+inline bool IsComputedWhole(const Node& node) {
+  return !node.operands.empty() && node.kind != NodeKind::kConcat;
+}
+
+// For a pass over the nodes, which calls this a few nodes ahead. A large graph is beyond the
+// caches, and the hardware cannot follow a deque from one node to the next.
+inline constexpr NodeId kPrefetchDistance = 4;
+void Prefetch(const Nodes& nodes, int64_t id);
+
+SymShape WithoutUnitAxes(const SymShape& shape);
+
 // Whether the node is a view of all of its operand's elements, in their order.
 bool IsReshape(const Node& node, const Nodes& nodes);
 
@@ -42,6 +55,18 @@ Node SliceOf(const Nodes& nodes, NodeId id, size_t axis, SymInt begin, SymInt en
 // operations and views alone, and so could be the epilogue of. Each of those is its own anchor.
 // Returns kNoNode if there is none. `anchors` holds the anchors of all the `nodes` before this one.
 NodeId AnchorOf(const Node& node, const Nodes& nodes, const std::vector<NodeId>& anchors);
+
+// The value that a node is an elementwise function of, apart from whatever is broadcast.
+struct Origin {
+  // Neither a view nor elementwise. Of several, the latest that is computed, or else the latest.
+  NodeId source = kNoNode;
+  bool is_computed = false;  // there is a source, and it is not in memory
+  // The node's last axis goes down the source's columns.
+  bool is_transposed = false;
+};
+
+// `origins` holds the origins of all the nodes before this one.
+Origin OriginOf(const Node& node, const std::vector<Origin>& origins);
 
 // Converts `onto`, a layout over the view's shape, to the same layout over the operand's shape.
 // Returns nullopt unless the view only permutes its operand and strides can express the result.

@@ -4,6 +4,7 @@
 #include <optional>
 #include <tuple>
 #include <utility>
+#include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
@@ -12,7 +13,12 @@
 #include "kernels/compiler/planner/simplify/appends.h"
 #include "kernels/compiler/planner/simplify/attend_by_parts.h"
 #include "kernels/compiler/planner/simplify/gather_by_parts.h"
+#include "kernels/compiler/planner/simplify/graph_editor.h"
+#include "kernels/compiler/planner/simplify/join_slices.h"
+#include "kernels/compiler/planner/simplify/live_nodes.h"
 #include "kernels/compiler/planner/simplify/nodes.h"
+#include "kernels/compiler/planner/simplify/push_selections.h"
+#include "kernels/compiler/planner/simplify/split_sums.h"
 
 namespace halfpipe {
 namespace {
@@ -61,6 +67,11 @@ class Simplifier {
         return AddGather(std::move(node));
       case NodeKind::kConcat:
         std::erase_if(node.operands, [&](NodeId id) { return nodes_[id].type.elements() == 0; });
+        // A step can read fewer parts in place.
+        if (node.operands.size() > kMaxParts) {
+          node.operands =
+              JoinSlices(nodes_, node, [this](Node run) { return Add(std::move(run)); });
+        }
         if (node.operands.size() == 1) return Retype(node.operands[0], node);
         break;
       case NodeKind::kReduce:
@@ -159,9 +170,9 @@ class Simplifier {
       SkipViews(node.operands[0], shape, node.layout);
       node.index_stride = node.layout.strides.back();
       node.layout.strides.pop_back();
-      const auto add = [this](Node added) { return Add(std::move(added)); };
-      if (const std::optional<NodeId> split = GatherByParts(nodes_, node, tactics_, add)) {
-        return *split;
+      if (IsWorthLoading(nodes_, node.operands[0], tactics_)) {
+        const auto add = [this](Node added) { return Add(std::move(added)); };
+        if (const std::optional<NodeId> split = GatherByParts(nodes_, node, add)) return *split;
       }
     }
     return Intern(std::move(node));
@@ -272,43 +283,42 @@ class Simplifier {
   absl::flat_hash_set<NodeId, Hash, Equal> known_;
 };
 
-}  // namespace
-
-absl::Status FreeNodes(Nodes& nodes, CompileMeter& meter) {
-  constexpr int64_t kNanosecondsPerNode = 100;
-  for (; !nodes.empty(); nodes.pop_back()) {
-    HP_RETURN_IF_ERROR(meter.Spend(kNanosecondsPerNode));
-    meter.Release(nodes.back().footprint_bytes());
-  }
-  return absl::OkStatus();
-}
-
-absl::Status Simplify(Graph& graph, const Storing& storing, const Tactics& tactics,
-                      CompileMeter& meter) {
+// Replaces the graph's nodes with their simplified forms. Returns whether any but an elementwise
+// operation or a concat reads a computed value.
+absl::StatusOr<bool> Rebuild(Graph& graph, const Storing& storing, const Tactics& tactics,
+                             CompileMeter& meter) {
   // For the table of known nodes, and for their new ids.
   MemoryCharge charge(meter, std::ssize(graph.nodes) * 2 * kGrowingBytes<NodeId>);
   HP_RETURN_IF_ERROR(meter.Spend(0));
   Simplifier simplifier(graph.nodes.size(), tactics, charge);
+  const Nodes& nodes = simplifier.nodes();
   std::vector<NodeId> renamed;
   renamed.reserve(graph.nodes.size());
   // A top-k over rows of length 1 folds to the row itself and index 0. Later passes rely on that,
-  // since they drop unit axes.
-  const auto ranks_one = [&](const Node& node) {
-    return node.kind == NodeKind::kTopIndices &&
-           graph.nodes[node.operands[0]].type.shape.back() == 1;
-  };
-  for (const Node& original : graph.nodes) {
+  // since they drop unit axes. This has the new operand of each such kTopIndices.
+  absl::flat_hash_map<NodeId, NodeId> rows_of_one;
+  bool reads_computed = false;
+  const auto is_computed = [&](NodeId id) { return !nodes[id].operands.empty(); };
+  // Each node is freed at once, so its successor takes memory that is still in the cache.
+  while (!graph.nodes.empty()) {
     HP_RETURN_IF_ERROR(meter.Spend(0));
-    if (ranks_one(original)) {
-      renamed.push_back(simplifier.Constant(original.type, {}));
-      continue;
-    }
-    Node node = original;
-    if (node.kind == NodeKind::kTopValues && ranks_one(graph.nodes[node.operands[0]])) {
+    Prefetch(graph.nodes, kPrefetchDistance);
+    meter.Release(graph.nodes.front().footprint_bytes());
+    Node node = std::move(graph.nodes.front());
+    graph.nodes.pop_front();
+    if (node.kind == NodeKind::kTopValues && rows_of_one.contains(node.operands[0])) {
       node.kind = NodeKind::kRetype;
-      node.operands = graph.nodes[node.operands[0]].operands;
+      node.operands = {rows_of_one.at(node.operands[0])};
+    } else {
+      for (NodeId& operand : node.operands) operand = renamed[operand];
     }
-    for (NodeId& operand : node.operands) operand = renamed[operand];
+    if (node.kind == NodeKind::kTopIndices && nodes[node.operands[0]].type.shape.back() == 1) {
+      charge.Add(kGrowingBytes<std::pair<NodeId, NodeId>>);
+      rows_of_one.emplace(renamed.size(), node.operands[0]);
+      node = {.type = node.type};
+    }
+    reads_computed = reads_computed || (!IsElementwise(node) && node.kind != NodeKind::kConcat &&
+                                        std::ranges::any_of(node.operands, is_computed));
     renamed.push_back(simplifier.Add(std::move(node)));
   }
   for (Graph::Output& output : graph.outputs) {
@@ -320,12 +330,40 @@ absl::Status Simplify(Graph& graph, const Storing& storing, const Tactics& tacti
       return binding.resident || storing.resident_inputs.contains(binding.name);
     };
     SplitAppend(
-        simplifier.nodes(), is_resident, [&](Node node) { return simplifier.Add(std::move(node)); },
-        output);
+        nodes, is_resident, [&](Node node) { return simplifier.Add(std::move(node)); }, output);
   }
-  HP_RETURN_IF_ERROR(FreeNodes(graph.nodes, meter));
+  HP_RETURN_IF_ERROR(meter.status());
   graph.nodes = simplifier.TakeNodes();
-  return absl::OkStatus();
+  return reads_computed;
+}
+
+// Computes only what is read, and a large value in blocks if it is only summed. Returns whether
+// that changed the graph, which is then out of order.
+absl::StatusOr<bool> TrimWork(Graph& graph, const Tactics& tactics, CompileMeter& meter) {
+  GraphEditor editor(graph, meter);
+  SumSplitter splitter(graph, editor, tactics);
+  for (auto id = static_cast<NodeId>(graph.nodes.size()); id-- > 0;) {
+    HP_RETURN_IF_ERROR(meter.Spend(NanosecondsFor(graph.nodes[id]) / 4));
+    if (!PushSelections(editor, id, editor.Visit(id), tactics)) continue;
+    if (std::optional<Node> split = splitter.Split(graph.nodes[id])) {
+      editor.Replace(id, *std::move(split));
+    }
+    editor.Keep(id);
+  }
+  return editor.has_changed();
+}
+
+}  // namespace
+
+absl::Status Simplify(Graph& graph, const Storing& storing, const Tactics& tactics,
+                      CompileMeter& meter) {
+  HP_ASSIGN_OR_RETURN(const bool reads_computed, Rebuild(graph, storing, tactics, meter));
+  if (!reads_computed) return absl::OkStatus();
+  HP_ASSIGN_OR_RETURN(const bool changed, TrimWork(graph, tactics, meter));
+  if (!changed) return absl::OkStatus();
+  HP_RETURN_IF_ERROR(SortLiveNodes(graph, meter));
+  // The appends are already split.
+  return Rebuild(graph, {}, tactics, meter).status();
 }
 
 }  // namespace halfpipe

@@ -10,13 +10,10 @@ namespace halfpipe {
 
 // Merges equal nodes, collapses chains of views, turns empty nodes into constants, and moves
 // elementwise work on a reshaped product or reduction to before the view, where it can fuse. It
-// also splits appends, and gathers and attention over concats. It fails only if the meter does, and
+// splits appends, and gathers and attention over concats. It moves slices and gathers towards the
+// loads, and cuts sums over large computed values into blocks. It fails only if the meter does, and
 // the graph is then unusable.
 absl::Status Simplify(Graph& graph, const Storing& storing, const Tactics& tactics,
                       CompileMeter& meter);
-
-// Empties `nodes` and releases their memory from `meter`. It is metered because a large graph takes
-// many milliseconds to free.
-absl::Status FreeNodes(Nodes& nodes, CompileMeter& meter);
 
 }  // namespace halfpipe

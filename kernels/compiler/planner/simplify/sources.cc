@@ -13,14 +13,15 @@ bool IsWideningCast(const Node& node, const Nodes& nodes) {
 }
 
 // Appends the parts of a concat, with nested concats along the same axis opened up. Returns false
-// if there are too many.
-bool FlattenConcat(const Nodes& nodes, const Node& concat, int depth, std::vector<NodeId>& parts) {
+// if there are more than `most`.
+bool FlattenConcat(const Nodes& nodes, const Node& concat, int depth, size_t most,
+                   std::vector<NodeId>& parts) {
   for (const NodeId part : concat.operands) {
     const Node& inner = nodes[IsWideningCast(nodes[part], nodes) ? nodes[part].operands[0] : part];
     if (inner.kind == NodeKind::kConcat && inner.index == concat.index && depth > 0) {
-      if (!FlattenConcat(nodes, inner, depth - 1, parts)) return false;
+      if (!FlattenConcat(nodes, inner, depth - 1, most, parts)) return false;
     } else {
-      if (parts.size() == kMaxParts) return false;
+      if (parts.size() == most) return false;
       parts.push_back(part);
     }
   }
@@ -46,10 +47,11 @@ Source SourceOf(const Nodes& nodes, NodeId id) {
   return {id, layout};
 }
 
-std::optional<Parts> PartsOf(const Nodes& nodes, const SymShape& shape, const Source& concat) {
+std::optional<Parts> PartsOf(const Nodes& nodes, const SymShape& shape, const Source& concat,
+                             size_t most_parts) {
   const Node& node = nodes[concat.node];
   std::vector<NodeId> ids;
-  if (!FlattenConcat(nodes, node, kMaxWalkDepth, ids)) return std::nullopt;
+  if (!FlattenConcat(nodes, node, kMaxWalkDepth, most_parts, ids)) return std::nullopt;
   const SymShape& whole = node.type.shape;
   const std::optional<SymLayout> position =
       Compose(shape, concat.layout, whole, CoordinateLayout(whole, node.index));
@@ -82,7 +84,7 @@ std::optional<Parts> PartsOf(const Nodes& nodes, const SymShape& shape, const So
 bool IsWorthLoading(const Nodes& nodes, NodeId id, const Tactics& tactics) {
   std::vector<NodeId> parts;
   if (nodes[id].kind != NodeKind::kConcat ||
-      !FlattenConcat(nodes, nodes[id], kMaxWalkDepth, parts)) {
+      !FlattenConcat(nodes, nodes[id], kMaxWalkDepth, kMaxParts, parts)) {
     return false;
   }
   SymInt bytes = 0;

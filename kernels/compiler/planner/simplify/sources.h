@@ -45,7 +45,8 @@ struct Parts {
 
 // For a concat that is read over `shape`. Returns nullopt if it has too many parts, or is not read
 // forwards along one axis in steps of 1.
-std::optional<Parts> PartsOf(const Nodes& nodes, const SymShape& shape, const Source& concat);
+std::optional<Parts> PartsOf(const Nodes& nodes, const SymShape& shape, const Source& concat,
+                             size_t most_parts = kMaxParts);
 
 // Whether the node is a concat that is cheaper to read part by part than to copy.
 bool IsWorthLoading(const Nodes& nodes, NodeId id, const Tactics& tactics);
