@@ -113,10 +113,12 @@ absl::StatusOr<double> LowerStage(const Plan& plan, const Stage& stage, int thre
   meter.Hold(std::ssize(stage.cell_row_bytes) * kGrowingBytes<int64_t>);
   double seconds = 0;
   RowNeeds row{.bytes = std::reduce(stage.cell_row_bytes.begin(), stage.cell_row_bytes.end())};
+  int64_t ordered_bytes = 0;
   for (const BufferId id : stage.allocated) {
-    const Buffer& buffer = plan.buffers[id];
-    (buffer.written_in_order ? row.bytes : row.scattered_bytes) += buffer.bytes() / stage.rows;
+    if (plan.buffers[id].written_in_order) ordered_bytes += plan.buffers[id].bytes();
   }
+  row.bytes += ordered_bytes / stage.rows;
+  row.scattered_bytes = std::max<int64_t>(stage.written_bytes - ordered_bytes, 0) / stage.rows;
   const int64_t most_band_rows =
       std::clamp<int64_t>(kMostBandBytes / std::max<int64_t>(row.bytes, 1), 1, stage.rows);
   for (const Step& step : stage.steps) {
