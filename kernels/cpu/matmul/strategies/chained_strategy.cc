@@ -70,12 +70,12 @@ Tiling ChainedStrategy::TilingFor(const Batch& shape) const {
 
 bool ChainedStrategy::CanWriteTo(const Product& product, Output output) const {
   // Rows that are whole pages apart fall in the same cache sets, and evict each other. That matters
-  // if they are read again, for a second panel along K.
+  // if they are read again, for many panels along K.
   constexpr int64_t kPageBytes = 4096;
-  constexpr int64_t kOnePanelDepth = 128;
+  constexpr int64_t kFewPanelsDepth = 1024;
   return output.rows.data != nullptr && output.dtype == DType::kF32 && !transposed_ &&
          product.depth <= kChainDepth && product.columns % simd::BestMicrokernels().lanes == 0 &&
-         (output.rows.pitch % kPageBytes != 0 || product.depth <= kOnePanelDepth);
+         (output.rows.pitch % kPageBytes != 0 || product.depth <= kFewPanelsDepth);
 }
 
 // Returns the sums as they are computed, in rows `pitch` floats apart. A free area of the same size

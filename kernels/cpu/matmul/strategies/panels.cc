@@ -1,7 +1,7 @@
-// The general strategy, in the manner of BLIS. A block of `a` is packed into L2, and is multiplied
-// by one packed panel of `b` at a time, while the next panel is prefetched. Neither operand is ever
-// packed whole, so weights are stored once, and 16-bit ones are read from memory
-// as 16 bits.
+// The general strategy, in the manner of BLIS. A block of `a` is packed into L2, unless it is rows
+// of f32 already, and is multiplied by one packed panel of `b` at a time, while the next panel is
+// prefetched. Neither operand is ever packed whole, so weights are stored once, and 16-bit ones are
+// read from memory as 16 bits.
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -30,6 +30,10 @@ struct Blocking {
   int64_t block_depth = 0;  // of `a`; a multiple of the panel's
 };
 
+bool IsReadInPlace(const simd::Matrix& a) {
+  return a.dtype == DType::kF32 && a.interleaved == nullptr && a.column_stride == 1;
+}
+
 Blocking BlockingFor(const Product& product, const Microkernels& micro, int64_t depth_per_word) {
   constexpr int64_t kDepthStep = 32;  // a cache line of 16-bit elements
   constexpr int64_t kFewRows = 40;
@@ -41,6 +45,12 @@ Blocking BlockingFor(const Product& product, const Microkernels& micro, int64_t 
     // at a time. So the panels are shallow.
     return {width, 2 * kDepthStep, 2 * kDepthStep};
   }
+  if (!has_few_rows && IsReadInPlace(product.a)) {
+    // Rows of a page or more stream well from L3, and use all the sets of L2 whatever their pitch.
+    constexpr int64_t kPageFloats = 1024;
+    const int64_t depth = EvenPart(product.depth, kPageFloats, kDepthStep);
+    return {width, depth, depth};
+  }
   // A block of `a` takes a quarter of L2. Packing a panel is fastest if it fits half of L1. With
   // many rows, though, deeper panels win, because the sums are loaded and stored less often.
   const int64_t block_depth = Caches().l2 / 4 / product.rows * depth_per_word;
@@ -51,13 +61,6 @@ Blocking BlockingFor(const Product& product, const Microkernels& micro, int64_t 
   const int64_t depth = EvenPart(product.depth, most_depth / kDepthStep * kDepthStep, kDepthStep);
   const int64_t panels = std::max<int64_t>(block_depth / depth, 1);
   return {width, depth, EvenPart(product.depth, panels * depth, depth)};
-}
-
-// Rows of f32 need no packing, unless a pitch with a large power of two in it crowds them into few
-// sets of L2.
-bool IsReadInPlace(const simd::Matrix& a, int64_t rows) {
-  return a.dtype == DType::kF32 && a.interleaved == nullptr && a.column_stride == 1 &&
-         (a.row_stride & -a.row_stride) <= Caches().l2 / 2 / rows;
 }
 
 // Judges by a sample whether so many elements are subnormal in f32 that computing in f64 is faster.
@@ -101,7 +104,7 @@ class ChainMultiplier {
         micro_(simd::BestMicrokernels()),
         kernels_(kernels),
         blocking_(BlockingFor(product, micro_, Packing::kDepthPerWord)),
-        packs_a_(!IsReadInPlace(product.a, product.rows)),
+        packs_a_(!IsReadInPlace(product.a)),
         a_pitch_(packs_a_ ? OddLinesOf(WordsOf(blocking_.block_depth)) : product.a.row_stride),
         groups_(product.rows) {}
 
