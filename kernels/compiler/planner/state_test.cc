@@ -63,7 +63,8 @@ TEST(State, OnlyTheLeadingRowsOfAResidentAreAPrefix) {
   for (const char* text :
        {"z = concat([t, rows])", "y = concat([sent, rows])", "y = concat([t[1:], rows])",
         "y = concat([t, t], axis=1)", "y = concat([t, f32(rows)])", "y = bf16(concat([t, rows]))",
-        "y = concat([t * 2, rows])", "y = t[:, :32]", "y = t[::2]", "y = t"}) {
+        "y = concat([t * 2, rows])", "y = concat([rows, t])", "y = concat([t, t])", "y = t[:, :32]",
+        "y = t[::2]", "y = t"}) {
     EXPECT_EQ(PlanWithState(text).outputs.at(0).prefix, kNoBuffer) << text;
   }
   EXPECT_NE(PlanWithState("y = concat([sent, rows])", {{"y"}, {"sent"}}).outputs.at(0).prefix,

@@ -48,7 +48,11 @@ void SplitAppend(const Nodes& nodes, absl::FunctionRef<bool(int binding)> is_res
   if (binding == nullptr || !is_resident(binding->index)) {
     return;
   }
-  output.prefix = {binding->index, nodes[head].type.elements(), whole};
+  // The new elements would be written twice, so sharing no more than as many saves nothing.
+  constexpr int64_t kFewElements = 1 << 16;
+  const SymInt shared = nodes[head].type.elements();
+  if (whole.elements() - shared >= Max(shared, kFewElements)) return;
+  output.prefix = {binding->index, shared, whole};
   if (tail.empty()) {
     output.node = add({.type = {whole.dtype, {0}}});
     return;
