@@ -131,7 +131,7 @@ class ChainMultiplier {
           !Packing::PackB(b, panel.rows, panel.columns, packed_b, vectors * micro_.lanes, ahead)) {
         return false;
       }
-      const simd::MicroProduct whole{
+      simd::MicroProduct whole{
           .a = packs_a_ ? packed_a_ + WordsOf(depth_in_block)
                         : reinterpret_cast<const float*>(product_.a.data) + panel.row,
           .a_pitch = a_pitch_,

@@ -19,15 +19,21 @@ class RowGroups {
 
   int64_t size() const { return size_; }
 
-  // Calls `multiply` with each group's part of the product, and its number of rows.
+  // Calls `multiply` with each group's part of the product, and its number of rows. `part` is
+  // changed and then restored. A copy would wait for the caller's stores to it, and so for all the
+  // cache misses before them.
   template <typename Multiply>
-  void ForEach(simd::MicroProduct part, Multiply multiply) const {
+  void ForEach(simd::MicroProduct& part, Multiply multiply) const {
+    const float* const a = part.a;
+    float* const c = part.c;
     for (int64_t index = 0; index < size_; ++index) {
       const int64_t rows = least_ + (index < spare_ ? 1 : 0);
       multiply(part, rows);
       part.a += rows * part.a_pitch;
       part.c += rows * part.c_pitch;
     }
+    part.a = a;
+    part.c = c;
   }
 
  private:

@@ -206,7 +206,7 @@ class StationaryStrategy final : public Strategy {
   Tiling TilingFor(const Batch& shape) const override {
     constexpr int64_t kMostRows = 8 << 10;
     constexpr int64_t kTileElements = 64 << 10;
-    constexpr int64_t kBatchSums = 16 << 10;
+    constexpr int64_t kBatchSums = 32 << 10;
     constexpr int64_t kBatchFactors = 256 << 10;
     const auto& [a, b, rows, columns, depth] = shape.first;
     Tiling tiling = PanelTiling();

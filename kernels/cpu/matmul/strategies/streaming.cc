@@ -27,6 +27,11 @@ absl::Status AlongRows(const Product& product, int64_t columns, const Microkerne
   const int64_t streams = kStreams * groups.size();
   const int64_t width = PanelColumns();
   const int64_t a_pitch = OddLinesOf(product.depth);
+  // Long rows are the many streams that some CPUs prefer. Their hardware prefetcher follows those,
+  // and more requests only get in its way.
+  constexpr int64_t kLongRowBytes = 2 << 10;
+  const bool prefetches = simd::PreferredStreams() == 1 || groups.size() > 1 ||
+                          columns * SizeOf(product.b.dtype) < kLongRowBytes;
   HP_ASSIGN_OR_RETURN(float* a, PackingScratch(product.rows * a_pitch));
   Prefetcher none;
   simd::WidenMatrix(product.a, product.rows, product.depth, a, a_pitch, none);
@@ -39,8 +44,11 @@ absl::Status AlongRows(const Product& product, int64_t columns, const Microkerne
                              .starts_chain = start == 0 && from == ChainStart::kFromZero};
     const int64_t ticks = columns / width * groups.size() * streams / simd::kDepthPerTick;
     const int64_t next = start + whole.depth;
-    Prefetcher ahead = product.b.From(next, 0).PrefetcherFor(
-        std::min(streams, product.depth - next), columns, ticks);
+    Prefetcher ahead;
+    if (prefetches) {
+      ahead = product.b.From(next, 0).PrefetcherFor(std::min(streams, product.depth - next),
+                                                    columns, ticks);
+    }
     for (int64_t column = 0; column < columns; column += width) {
       whole.b = product.b.From(start, column).data;
       whole.c = sums + column;
