@@ -37,7 +37,6 @@ def load_chain(timer: Timer, statements: int) -> Contender:
 
 
 def load_pieces(timer: Timer, pieces: int) -> Contender:
-    """Each piece is computed, so the concat cannot become a view."""
     x = normal(rng, (4, 64), "f32")
     program = f"parts = []\nfor i in range({pieces}):\n    parts += [x * i]\nconcat(parts)"
     want = np.arange(pieces, dtype=np.float32)[:, None] * x.ravel()

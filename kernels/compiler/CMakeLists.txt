@@ -22,7 +22,7 @@ halfpipe_library(plan
           planner/make_plan.cc planner/plan_cache.cc planner/plan_template.cc
           planner/simplify/appends.cc planner/simplify/attend_by_parts.cc
           planner/simplify/gather_by_parts.cc planner/simplify/graph_editor.cc
-          planner/simplify/join_slices.cc planner/simplify/live_nodes.cc planner/simplify/nodes.cc
+          planner/simplify/live_nodes.cc planner/simplify/nodes.cc
           planner/simplify/push_selections.cc planner/simplify/selection.cc
           planner/simplify/simplify.cc planner/simplify/sources.cc planner/simplify/split_sums.cc
           planner/stages.cc planner/step_template.cc

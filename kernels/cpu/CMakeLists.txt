@@ -1,7 +1,7 @@
 halfpipe_library(cpu
   SOURCES attention/attention_kernel.cc attention/attention_tiles.cc attention/block_prefetcher.cc
           attention/query_set.cc attention/spans.cc common/transposed.cc cpu_device.cc
-          cpu_runner.cc lowering.cc matmul/blocking.cc
+          cpu_runner.cc estimate.cc lowering.cc matmul/blocking.cc
           matmul/joint_product.cc matmul/operand.cc matmul/product_kernel.cc matmul/product_tiles.cc
           matmul/strategies/chained_strategy.cc matmul/strategies/dots.cc
           matmul/strategies/matrices.cc matmul/strategies/panels.cc matmul/strategies/small_batch.cc
@@ -11,14 +11,14 @@ halfpipe_library(cpu
           rank/column_argmax.cc rank/ranking.cc rank/running_ranking.cc
           rank/short_row_ranking.cc rank/sorting_ranking.cc
           rank/top_k_kernel.cc reduce/column_chains.cc reduce/column_kernel.cc reduce/column_nests.cc
-          reduce/reduce_kernel.cc tape/block_runner.cc tape/concat.cc tape/gather.cc tape/lookahead.cc
+          reduce/reduce_kernel.cc tape/block_runner.cc tape/concat.cc tape/fuse_runs.cc tape/gather.cc
+          tape/hoist.cc tape/lookahead.cc
           tape/map_kernel.cc tape/memory_traffic.cc tape/registers.cc tape/row_kernel.cc tape/tape_machine.cc
           tape/tape_program.cc tape/walk.cc weight_layouts.cc
           reduce/segment_sum_kernel.cc
   PUBLIC halfpipe_runtime
   PRIVATE halfpipe_simd)
-set_source_files_properties(reduce/column_kernel.cc tape/walk.cc
-  PROPERTIES COMPILE_OPTIONS -ftree-vectorize)
+set_source_files_properties(reduce/column_kernel.cc PROPERTIES COMPILE_OPTIONS -ftree-vectorize)
 
 halfpipe_test(cpu
   SOURCES attention_test.cc concat_test.cc reduce_test.cc tape_test.cc

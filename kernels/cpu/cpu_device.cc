@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "kernels/cpu/cpu_runner.h"
+#include "kernels/cpu/estimate.h"
 #include "kernels/cpu/lowering.h"
 #include "kernels/simd/lanes/lane_kernels.h"
 

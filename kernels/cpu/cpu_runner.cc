@@ -6,18 +6,12 @@
 #include <vector>
 
 #include "kernels/base/status_macros.h"
+#include "kernels/cpu/estimate.h"
 #include "kernels/cpu/matmul/joint_product.h"
 #include "kernels/tensor/memory.h"
 
 namespace halfpipe::cpu {
 namespace {
-
-// Null unless the weight is resident, and the product would gain from sharing it.
-const Storage* SharedStorage(const Job& job, const WeightRead& read) {
-  const Job::Argument& argument = job.arguments[read.binding];
-  const bool gains = read.rows <= kMostSharedRows && read.weight.depth <= kMostSharedDepth;
-  return gains && argument.resident ? argument.handle.storage().get() : nullptr;
-}
 
 class CpuRunner final : public Runner {
  public:
@@ -92,21 +86,16 @@ class CpuRunner final : public Runner {
 
   JointMember MemberOf(const Band& band, int pass) {
     const LoweredStage::Pass& lowered = stage_->passes[pass];
-    JointMember member{lowered.kernel, *lowered.kernel->multiplication(),
-                       &lowered_->weights[lowered.weight].read, ShareOf(band, lowered),
-                       std::make_unique<Memory>(*this, *lowered.step, band)};
-    member.share.memory = member.memory.get();
-    member.share.workspace = SlotStart(band) + stage_->workspace_offset;
-    return member;
+    auto memory = std::make_unique<Memory>(*this, *lowered.step, band);
+    return {lowered.kernel, *lowered.kernel->multiplication(),
+            &lowered_->weights[lowered.weight].read, RunningShare(band, lowered, *memory),
+            std::move(memory)};
   }
 
   absl::Status RunTile(const Band& band, int pass, int64_t tile, int /*worker*/) override {
     const LoweredStage::Pass& lowered = stage_->passes[pass];
     const Memory memory(*this, *lowered.step, band);
-    Share share = ShareOf(band, lowered);
-    share.memory = &memory;
-    share.workspace = SlotStart(band) + stage_->workspace_offset;
-    return lowered.kernel->RunTile(share, lowered.pass, tile);
+    return lowered.kernel->RunTile(RunningShare(band, lowered, memory), lowered.pass, tile);
   }
 
   absl::StatusOr<Tensor> Fetch(const Band& band, BufferId buffer, int64_t first, int64_t count,
@@ -196,6 +185,13 @@ class CpuRunner final : public Runner {
     return {band.begin * pass.step_rows, band.end * pass.step_rows, is_one_workers ? 1 : workers};
   }
 
+  Share RunningShare(const Band& band, const LoweredStage::Pass& pass, const Memory& memory) const {
+    Share share = ShareOf(band, pass);
+    share.memory = &memory;
+    share.workspace = SlotStart(band) + stage_->workspace_offset;
+    return share;
+  }
+
   const Job& job_;
   const Plan& plan_;
   const std::shared_ptr<const LoweredPlan> lowered_;
@@ -232,53 +228,6 @@ std::unique_ptr<JointPass> JoinPasses(std::span<const JobPass> passes, int threa
   }
   const auto& [runner, band, pass] = passes.front();
   return MakeJointProduct(std::move(members), runner->SharingOf(band, pass)->weight.lines, threads);
-}
-
-void EstimateSharing(const Job& job, const LoweredPlan& lowered, Device::Estimate& estimate) {
-  // Smaller weights stay in L2 from one call to the next.
-  constexpr int64_t kLeastElements = 512 << 10;
-  // A job's other work holds up its cohort, so there must not be much more of that.
-  constexpr double kLeastPartOfTime = 0.2;
-  const Storage* largest = nullptr;
-  int64_t most_elements = 0;
-  int64_t most_rows = 0;
-  double elements = 0;
-  double seconds = 0;
-  for (const LoweredWeight& weight : lowered.weights) {
-    const Storage* storage = SharedStorage(job, weight.read);
-    if (job.arguments[weight.read.binding].resident)
-      most_rows = std::max(most_rows, weight.read.rows);
-    if (storage == nullptr) continue;
-    elements += static_cast<double>(weight.read.weight.elements());
-    seconds += weight.seconds;
-    if (weight.read.weight.elements() <= most_elements) continue;
-    most_elements = weight.read.weight.elements();
-    largest = storage;
-  }
-  if (elements < kLeastElements || seconds < kLeastPartOfTime * lowered.one_thread_seconds) return;
-  // A long prompt may end with a product of one row, but that does not make it a token.
-  if (most_rows > kMostSharedRows) return;
-  estimate.shared_weight = largest;
-  estimate.shared_elements = elements;
-  estimate.shared_rows = most_rows;
-}
-
-int64_t PeakBytes(const Job& job, const LoweredPlan& lowered) {
-  const Plan& plan = *job.plan;
-  int64_t held = 0;
-  int64_t peak = 0;
-  for (size_t index = 0; index < lowered.stages.size(); ++index) {
-    const LoweredStage& stage = lowered.stages[index];
-    const int64_t rows = plan.stages[index].rows;
-    const int64_t unsent_rows = std::min(rows, stage.banding.unsent_bands() * stage.banding.rows);
-    for (const BufferId id : plan.stages[index].allocated) {
-      const int64_t bytes = plan.buffers[id].bytes();
-      held += job.HoldsWhole(id) ? bytes : bytes / rows * unsent_rows;
-    }
-    peak = std::max(peak, held + stage.slot.bytes() * stage.banding.slots);
-    for (const BufferId id : plan.stages[index].released) held -= plan.buffers[id].bytes();
-  }
-  return peak;
 }
 
 }  // namespace halfpipe::cpu

@@ -95,11 +95,9 @@ TEST(Ranking, RunsDownColumnsOfConcatsAndGathers) {
       {{"x", Scores("f16(x)", {9, 150})}});
 }
 
-// Threads share the row, and with several memory streams each takes its blocks out of order.
-TEST(Ranking, BreaksTiesByColumnInAnyOrderOfBlocks) {
-  simd::SetPreferredStreamsForTest(16);
+// Threads share the row, so its tiles end in any order.
+TEST(Ranking, BreaksTiesByColumnInAnyOrderOfTiles) {
   ExpectRanksOf("s, i = topk(x, 3000); a = argmax(x)", {{"x", Scores("f32(n)", {600'000})}});
-  simd::SetPreferredStreamsForTest(0);
 }
 
 TEST(Ranking, MergesMoreThanOneTileCanSort) {

@@ -72,6 +72,41 @@ TEST_P(CpuTapes, StoreAroundTheCachesWhatTheyStream) {
   }
 }
 
+// Bands end within rows, so blocks start at several columns as well as in several planes.
+TEST(Cpu, ComputesAValueThatRowsShareAgainWhenItChanges) {
+  const NamedTensors inputs = {{"x", RandomIntegers({kF32, {5, 700, 41}}, 1)},
+                               {"s", RandomIntegers({kF16, {5, 1, 41}}, 2)},
+                               {"wide", RandomIntegers({kF16, {9, 1000}}, 3)},
+                               {"long", RandomIntegers({kF32, {3, 20000}}, 4)}};
+  for (const char* expression :
+       {"x * (s + arange(41)) + s[0]", "sum(x * abs(s) - s[:, :, :1], axis=2)",
+        "long * (long[:, :1] + 1) - (sum(long, axis=1, keepdims=True) * 2)",
+        "i64(wide) * (arange(1000) * 3 + 1) - i64(wide) // (arange(1000) % 7)"}) {
+    ExpectAsInterpreted(expression, inputs);
+  }
+}
+
+// A value that is also an output has two readers, and so is fused with nothing.
+TEST_P(CpuTapes, FuseRunsWithNoChangeToABit) {
+  for (const Shape& shape : {Shape{5, 3}, Shape{3, 333}, Shape{2, 9219}}) {
+    const NamedTensors inputs = {{"a", RandomReals({kF16, shape}, 1)},
+                                 {"b", RandomReals({kF32, shape}, 2)}};
+    const std::string program = R"(c = b * 3
+d = 1 - c
+e = exp(d)
+f = a / e
+g = abs(f)
+h = max(g, axis=1, keepdims=True)
+i = f * f
+y = sum(i, axis=1, keepdims=True) * h + a + b * a + a - b + a - b + a * 2 - b
+return y)";
+    const auto device = MakeCpuDevice(1);
+    EXPECT_EQ(FirstDifference(RunProgram(*device, program, inputs)->at("y"),
+                              RunProgram(*device, program + ", c, d, e, f, g, i", inputs)->at("y")),
+              "");
+  }
+}
+
 TEST_P(CpuTapes, KeepIntegersNarrowOnlyWhereNoBitIsLost) {
   const NamedTensors inputs = {{"a", RandomIntegers({kI32, {7, 77}}, 1, INT32_MAX)},
                                {"b", RandomIntegers({kI32, {7, 77}}, 2, INT32_MAX)},

@@ -9,6 +9,9 @@
 
 namespace halfpipe {
 
+// With this many rows a product is bound by arithmetic, so they pay for reading its weight.
+inline constexpr int64_t kAmpleRows = 48;
+
 // A matrix seen as lines along K: the rows of a left operand, or the columns of a right one. The
 // offset and the strides are in elements.
 struct Lines {

@@ -4,7 +4,7 @@ pkg_check_modules(sleef REQUIRED IMPORTED_TARGET sleef)
 
 halfpipe_library(simd
   SOURCES convert.cc lanes/column_kernels.cc lanes/float_kernels.cc lanes/integer_kernels.cc
-          lanes/lane_kernels.cc lanes/lookup_kernels.cc lanes/reduce_kernels.cc
+          lanes/lane_kernels.cc lanes/lookup_kernels.cc lanes/reduce_kernels.cc lanes/run_kernel.cc
           matmul/group_kernels.cc matmul/matrix.cc matmul/microkernel.cc
           matmul/pair_matrix.cc matmul/strided_product.cc matmul/subnormal_kernels.cc
           matmul/widen_matrix.cc non_temporal.cc processor.cc attention/online_softmax.cc
@@ -38,7 +38,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 halfpipe_test(simd
-  SOURCES convert_test.cc lanes/lane_kernels_test.cc lanes/reduce_kernels_test.cc
+  SOURCES convert_test.cc lanes/accuracy_test.cc lanes/lane_kernels_test.cc lanes/reduce_kernels_test.cc
           matmul/pair_matrix_test.cc matmul/subnormal_kernels_test.cc rank/keys_test.cc
           strided_copy_test.cc
   DEPS halfpipe_simd)

@@ -6,6 +6,7 @@
 #define HALFPIPE_SIMD_LOOP_INL_H_
 #endif
 
+#include <algorithm>
 #include <cstdint>
 #include <type_traits>
 
@@ -103,32 +104,41 @@ HWY_INLINE void MapBf16Pairs(BFloat16* out, bool non_temporal, const Operands*..
 
 HWY_INLINE Real Same(Real x) { return x; }
 
-// out[i] = kBody(operands[i]...). The tail runs the same vector code, so it gets the same bits.
 template <auto kBody, typename Out, typename... Operands>
+HWY_INLINE void MapPair(Out* out, int64_t i, bool non_temporal, Operands... operands) {
+#if HWY_TARGET != HWY_SCALAR
+  if constexpr (std::is_same_v<Out, BFloat16> &&
+                (std::is_same_v<Operands, const BFloat16*> && ...)) {
+    return MapBf16Pairs<kBody>(out + i, non_temporal, (operands + i)...);
+  }
+#endif
+  const Real first = kBody(VectorAt(operands, i)...);
+  const Real second = kBody(VectorAt(operands, i + kVectorLanes)...);
+  NarrowPair(FloatTag(), first.lanes, second.lanes, out + i, non_temporal);
+}
+
+// out[i] = kBody(operands[i]...). The tail runs the same vector code, so it gets the same bits.
+// `kCost` is as in op.h. A cheap body is bound by its branches, and so stops to prefetch less
+// often.
+template <auto kBody, int kCost = 1, typename Out, typename... Operands>
 HWY_INLINE void MapVectors(Out* out, int64_t count, const Traffic& traffic, Operands... operands) {
   const FloatTag df;
   // Only with wide vectors is the body fast enough for loop overhead to matter.
   constexpr bool kUnrolls = kVectorLanes >= 8;
+  constexpr int64_t kPerTick = !kUnrolls ? kVectorLanes : kCost < 4 ? 128 : 2 * kVectorLanes;
   const bool non_temporal = traffic.non_temporal;
-  PacedPrefetch ahead(traffic.prefetch, count / (kUnrolls ? 2 * kVectorLanes : kVectorLanes));
+  PacedPrefetch ahead(traffic.prefetch, count / kPerTick);
   int64_t i = 0;
-#if HWY_TARGET != HWY_SCALAR
-  constexpr bool kAllBf16 =
-      std::is_same_v<Out, BFloat16> && (std::is_same_v<Operands, const BFloat16*> && ...);
-  if constexpr (kAllBf16 && kUnrolls) {
-    for (; i + 2 * kVectorLanes <= count; i += 2 * kVectorLanes) {
+  if constexpr (kUnrolls) {
+    for (const int64_t paired = count & -(2 * kVectorLanes); i < paired;) {
       ahead.Tick();
-      MapBf16Pairs<kBody>(out + i, non_temporal, (operands + i)...);
-    }
-  } else if constexpr (kUnrolls) {
-    for (; i + 2 * kVectorLanes <= count; i += 2 * kVectorLanes) {
-      ahead.Tick();
-      const Real first = kBody(VectorAt(operands, i)...);
-      const Real second = kBody(VectorAt(operands, i + kVectorLanes)...);
-      NarrowPair(df, first.lanes, second.lanes, out + i, non_temporal);
+      const int64_t end = std::min(i + kPerTick, paired);
+      do {
+        MapPair<kBody>(out, i, non_temporal, operands...);
+        i += 2 * kVectorLanes;
+      } while (kPerTick > 2 * kVectorLanes && i < end);
     }
   }
-#endif
   for (; i + kVectorLanes <= count; i += kVectorLanes) {
     if constexpr (!kUnrolls) ahead.Tick();
     Narrow(df, kBody(VectorAt(operands, i)...).lanes, out + i, non_temporal);

@@ -34,13 +34,15 @@ class PacedPrefetch {
  public:
   [[gnu::always_inline]] PacedPrefetch(CacheLines lines, int64_t ticks)
       : next_(lines.data()), end_(lines.data() + lines.size()) {
-    if (lines.empty() || ticks <= 0) return;
+    if (lines.empty()) return;
+    ticks = std::max<int64_t>(ticks, 1);
     // A 32-bit division is several times faster on older cores.
     per_tick_ = static_cast<uint32_t>(lines.size() + ticks - 1) / static_cast<uint32_t>(ticks);
   }
 
   [[gnu::always_inline]] void Tick() {
-    if (next_ == end_) return;
+    if (next_ == end_) [[likely]]
+      return;
     for (const auto* stop = next_ + std::min(per_tick_, end_ - next_); next_ != stop; ++next_) {
       __builtin_prefetch(*next_, /*rw=*/0, /*locality=*/2);
     }
@@ -49,7 +51,7 @@ class PacedPrefetch {
  private:
   const std::byte* const* next_;
   const std::byte* const* end_;
-  std::ptrdiff_t per_tick_ = 0;
+  std::ptrdiff_t per_tick_ = 1;
 };
 
 // A pointer to a loop whose last parameter is a Traffic, which callers may leave out.

@@ -107,7 +107,7 @@ HWY_INLINE hn::Vec<DF> Widen(DF df, const T* from) {
 template <class D>
 HWY_INLINE void Put(hn::Vec<D> v, D d, hn::TFromD<D>* to, bool non_temporal) {
   if constexpr (hn::MaxLanes(D()) * sizeof(*to) >= 16) {
-    if (non_temporal) return hn::Stream(v, d, to);
+    if (HWY_UNLIKELY(non_temporal)) return hn::Stream(v, d, to);
   }
   hn::StoreU(v, d, to);
 }
@@ -151,7 +151,7 @@ HWY_INLINE void NarrowPair(DF df, hn::Vec<DF> first, hn::Vec<DF> second, T* to,
     return;
   }
 #endif
-  if (non_temporal) {
+  if (HWY_UNLIKELY(non_temporal)) {
     Narrow(df, first, to, /*non_temporal=*/true);
     Narrow(df, second, to + hn::Lanes(df), /*non_temporal=*/true);
   } else {

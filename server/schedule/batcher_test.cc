@@ -22,8 +22,6 @@ namespace halfpipe {
 namespace {
 
 constexpr int kWorkers = 3;
-// A call of this many rows joins no running cohort, but waits for its end.
-constexpr int64_t kAmpleRows = 48;
 // With this estimate, every call comes in time to join a cohort, however slow this machine is.
 constexpr double kAges = 1000;
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "kernels/base/check.h"
+#include "kernels/runtime/weight_read.h"
 
 namespace halfpipe {
 
@@ -51,8 +52,7 @@ double CohortPolicy::StartTime(const Line& line) {
 }
 
 CohortPolicy::CohortId CohortPolicy::Place(Line& line, double now) {
-  // With this many rows a product is bound by arithmetic, so more are not worth a wait or a detour.
-  constexpr int64_t kAmpleRows = 48;
+  // More than kAmpleRows are not worth a wait or a detour.
   const int calls = static_cast<int>(line.waiting.size());
   int64_t rows = 0;
   for (const Call& call : line.waiting) rows += call.rows;

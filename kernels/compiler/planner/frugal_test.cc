@@ -114,10 +114,6 @@ std::string ConcatOfMany(int count, const std::string& part) {
                       "]\ny = concat(parts)\nreturn y");
 }
 
-TEST(Frugal, CopiesEvenlySpacedSlicesInOneStep) {
-  EXPECT_EQ(PlanOverTable(ConcatOfMany(1000, "t[None, 7 * i]")).kernel_count(), 1);
-}
-
 TEST(Frugal, EndsStagesBetweenTheManyPartsOfAConcat) {
   const Plan plan = PlanOverTable(ConcatOfMany(2000, "t[:16] * i"));
   int64_t written = 0;

@@ -141,7 +141,6 @@ class JointProduct final : public JointPass {
     tiling.most_rows = std::min(tiling.most_rows, kMostStackedFloats / whole_.depth);
     // Each tile stacks and packs its rows. So if every worker can have enough of them to pay for
     // reading the weight, the rows are divided, and the columns as little as possible.
-    constexpr int64_t kAmpleRows = 48;
     if (whole_.rows >= workers * kAmpleRows) {
       tiling.most_rows = std::min(tiling.most_rows, DivideUp(whole_.rows, workers));
       workers = 1;

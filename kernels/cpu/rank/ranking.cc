@@ -11,8 +11,8 @@ Ranks::Ranks(const StepContext& context, const TopKStep& top_k)
       length_(context.nest.row_length()),
       k_(top_k.k),
       are_integers_(context.nest.tape.back().lane == Lane::kInteger),
-      values_(context.plan, context.nest, Frame(context.nest), top_k.values),
-      positions_(context.plan, context.nest, Frame(context.nest), top_k.positions) {
+      values_(context.plan.buffers, context.nest, Frame(context.nest), top_k.values),
+      positions_(context.plan.buffers, context.nest, Frame(context.nest), top_k.positions) {
   // Both results are dense.
   HP_DCHECK(rows_ == 1 || (values_.rows.Steps(k_) && positions_.rows.Steps(k_)));
   HP_DCHECK(k_ == 1 || (values_.columns.Steps(1) && positions_.columns.Steps(1)));

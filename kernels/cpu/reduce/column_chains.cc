@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <span>
 
 #include "kernels/compiler/plan/tape.h"
@@ -15,32 +14,42 @@ ColumnLoops::ColumnLoops(Op op, DType operand)
       join(simd::FindOpKernel(op, simd::Form::kLanes, {})),
       of_operands(simd::FindColumnKernel(op, simd::FormOf(operand))),
       of_lanes(simd::FindColumnKernel(op, simd::Form::kLanes)),
+      several(LaneOf(operand) == Lane::kFloat ? simd::FindRunKernel() : nullptr),
       op(op),
+      form(simd::FormOf(operand)),
       lane_bytes(SizeOf(LaneType(LaneOf(operand)))) {}
 
-void ListChainBlocks(const Rect& area, int64_t most_rows, int64_t plane_rows,
-                     std::vector<Rect>& blocks) {
-  most_rows = static_cast<int64_t>(std::bit_floor<uint64_t>(most_rows));
-  const auto add = [&](int64_t begin, int64_t end) {
-    for (int64_t row = area.row + begin; row < area.row + end; row += blocks.back().rows) {
-      const int64_t rows =
-          std::min({most_rows, area.row + end - row, plane_rows - row % plane_rows});
-      blocks.push_back({row, rows, area.column, area.columns});
+int64_t ColumnChains::AddSeveralRounds(const Rect& block, Strip rows, bool is_dense) const {
+  const int64_t first = block.row - area_.row;
+  if (loops_.several == nullptr || first % chains_ != 0) return 0;
+  const int64_t rounds = (std::min(first + block.rows, chained()) - first) / chains_;
+  const int64_t chains_at_once = is_dense ? chains_ : 1;
+  int64_t round = 0;
+  while (rounds - round >= 2) {
+    const bool starts = first + round == 0;
+    const int64_t taken =
+        std::min<int64_t>(rounds - round, simd::Run::kMostOperands - (starts ? 0 : 1));
+    simd::Run run{.first = starts ? loops_.form : simd::Form::kLanes,
+                  .length = static_cast<uint8_t>(starts ? taken - 1 : taken)};
+    run.links.fill({.op = loops_.op, .form = loops_.form});
+    for (int64_t chain = 0; chain < chains_; chain += chains_at_once) {
+      std::array<const void*, simd::Run::kMostOperands> operands = {Row(chain)};
+      for (int64_t i = 0; i < taken; ++i)
+        operands[starts ? i : i + 1] = rows.Row((round + i) * chains_ + chain);
+      loops_.several(Row(chain), run, operands.data(), chains_at_once * area_.columns);
     }
-  };
-  const int64_t chains = simd::ReductionChains();
-  const int64_t reordered = most_rows < chains ? area.rows & -chains : 0;
-  for (int64_t chain = 0; chain < std::min(chains, reordered); chain += most_rows) {
-    for (int64_t row = chain; row < reordered; row += chains) add(row, row + most_rows);
+    round += taken;
   }
-  add(reordered, area.rows);
+  return round * chains_;
 }
 
 void ColumnChains::Add(const Rect& block, BlockRunner& runner, int result,
                        simd::CacheLines prefetch) const {
   const bool is_dense = runner.IsDense(result);
   const std::byte* const* addresses = is_dense ? nullptr : runner.RowsOf(result).data();
-  for (int64_t done = 0, run = 0; done < block.rows; done += run) {
+  int64_t done =
+      runner.has_lent_rows() ? 0 : AddSeveralRounds(block, runner.result(result), is_dense);
+  for (int64_t run = 0; done < block.rows; done += run) {
     const int64_t row = block.row - area_.row + done;
     const int64_t chain = row & (chains_ - 1);
     const bool is_left_over = row >= chained();

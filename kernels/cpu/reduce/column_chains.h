@@ -5,11 +5,11 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <vector>
 
 #include "kernels/cpu/common/grid.h"
 #include "kernels/cpu/tape/block_runner.h"
 #include "kernels/simd/lanes/lane_kernels.h"
+#include "kernels/simd/lanes/run_kernel.h"
 
 namespace halfpipe::cpu {
 
@@ -23,15 +23,11 @@ struct ColumnLoops {
   simd::LaneKernel join;           // lanes to lanes
   simd::ColumnKernel of_operands;  // for a matrix that needs no chains
   simd::ColumnKernel of_lanes;
+  simd::RunKernel several;  // several rows of the operand to a chain; may be null
   Op op;
+  simd::Form form;  // of the operand
   int64_t lane_bytes;
 };
-
-// Adds blocks of at most `most_rows` rows that cover `area`. All the rows of some chains come
-// before those of the next, so that the chains in use stay in L1. No block crosses a multiple of
-// `plane_rows`.
-void ListChainBlocks(const Rect& area, int64_t most_rows, int64_t plane_rows,
-                     std::vector<Rect>& blocks);
 
 class ColumnChains {
  public:
@@ -41,7 +37,7 @@ class ColumnChains {
   ColumnChains(const ColumnLoops& loops, const Rect& area, int64_t chains, std::byte* memory)
       : loops_(loops), area_(area), chains_(chains), memory_(memory) {}
 
-  // Takes a result of the block that `runner` ran last.
+  // Takes a result of the block that `runner` ran last. Blocks come in the order of their rows.
   void Add(const Rect& block, BlockRunner& runner, int result, simd::CacheLines prefetch) const;
   // After the last block, writes one lane for each column.
   void Finish(std::byte* out) const;
@@ -50,6 +46,9 @@ class ColumnChains {
   std::byte* Row(int64_t index) const {
     return memory_ + index * area_.columns * loops_.lane_bytes;
   }
+  // A round is one row for each chain. This takes the block's first rounds, several in each pass
+  // over the chains, and returns how many rows that was.
+  int64_t AddSeveralRounds(const Rect& block, Strip rows, bool is_dense) const;
   // The rows of the area that go to chains.
   int64_t chained() const { return area_.rows & -chains_; }
 

@@ -149,9 +149,12 @@ class ColumnKernel final : public Kernel {
     // Avoiding those justifies a longer tile.
     const int64_t least_rows =
         std::clamp<int64_t>(8 * most_elements / segment_, 1, kTileColumnStep);
+    const int64_t good_rows =
+        std::min({8 * most_elements / segment_, kMostChainColumns,
+                  DivideUp(share.rows(), segments_ > 1 || stores ? 1 : share.workers)});
     // A sweep cannot cut a segment. Stores could go row by row, but short columns are kept whole.
     const int64_t step = stores ? std::min<int64_t>(length_, 16) : segment_;
-    const int64_t wanted = std::max(elements / step, least_rows);
+    const int64_t wanted = std::max({elements / step, least_rows, good_rows});
     // Whole matrices if one fits, or else whole rows of one.
     const int64_t rows = wanted >= across_
                              ? across_ * std::max<int64_t>(elements / (across_ * length_), 1)
@@ -184,7 +187,6 @@ class ColumnKernel final : public Kernel {
   // is cut so that each part is one block.
   void ListWork(const Sweep& sweep, const Rect& area, std::vector<Rect>& parts,
                 std::vector<Rect>& blocks) const {
-    constexpr int64_t kMostChainLanes = 4096;  // in use at a time
     const TapeProgram& program = sweep.program;
     const int64_t whole_columns = program.block_lanes / length_;
     const bool is_short = length_ < 2 * simd::ReductionChains() &&
@@ -197,18 +199,19 @@ class ColumnKernel final : public Kernel {
     for (const Rect& rows : RowsOf(area)) {
       if (rows.rows == 0) continue;
       const int64_t width = EvenPart(rows.columns, most_columns / step * step, step);
-      const int64_t lanes = std::min(program.block_lanes, kMostChainLanes);
       for (int64_t matrix = rows.row; matrix < rows.row + rows.rows; ++matrix) {
         for (int64_t column = 0; column < rows.columns; column += width) {
           for (int64_t row = 0; row < area.columns; row += segment_) {
             const Rect& part = parts.emplace_back(
                 Rect{matrix * length_ + area.column + row, std::min(segment_, area.columns - row),
                      rows.column + column, std::min(width, rows.columns - column)});
-            if (is_short) {
-              blocks.push_back(part);
-            } else {
-              ListChainBlocks(part, std::min(program.block_rows, lanes / part.columns),
-                              program.frame.plane_rows, blocks);
+            const int64_t most_rows =
+                program.operations.empty()
+                    ? program.block_rows
+                    : std::min(program.block_rows, program.block_lanes / part.columns);
+            for (Blocks cut(part, most_rows, part.columns, program.frame.plane_rows); !cut.done();
+                 cut.Next()) {
+              blocks.push_back(cut.block());
             }
           }
         }
@@ -241,7 +244,10 @@ class ColumnKernel final : public Kernel {
       };
       const bool needs_chains = block->rows < part.rows || part.rows >= 2 * chain_count;
       for (int64_t left = part.rows; left > 0; ++block) {
-        HP_RETURN_IF_ERROR(runner.Run(block[0], block[1]));
+        // A block that is read in place by many rows at once is too large to prefetch, and needs
+        // none.
+        const bool is_large = block[1].rows * block[1].columns > sweep.program.block_lanes;
+        HP_RETURN_IF_ERROR(runner.Run(block[0], is_large ? blocks.back() : block[1]));
         left -= block->rows;
         simd::CacheLines lines = runner.unfetched();
         for (int result = 0; result < results; ++result) {

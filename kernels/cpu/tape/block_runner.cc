@@ -1,6 +1,7 @@
 #include "kernels/cpu/tape/block_runner.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <new>
 #include <optional>
@@ -10,6 +11,7 @@
 #include "kernels/cpu/common/scratch.h"
 #include "kernels/cpu/tape/concat.h"
 #include "kernels/cpu/tape/gather.h"
+#include "kernels/cpu/tape/hoist.h"
 #include "kernels/runtime/errors.h"
 #include "kernels/simd/matmul/widen_matrix.h"
 #include "kernels/simd/non_temporal.h"
@@ -69,8 +71,15 @@ absl::Status BlockRunner::Start(const BandMemory& memory) {
 }
 
 absl::Status BlockRunner::Run(const Rect& block, const Rect& next) {
-  if (block.rows != fitted_.rows || block.columns != fitted_.columns) Fit(block);
-  if (block.row < plane_begin_ || block.row >= plane_end_) EnterPlane(block.row);
+  const bool is_resized = block.rows != last_.rows || block.columns != last_.columns;
+  const bool leaves_plane = block.row < plane_begin_ || block.row >= plane_end_;
+  const bool keeps_hoisted =
+      !is_resized && !leaves_plane &&
+      (HasLongRows(program_.frame) ? block.row == last_.row : block.column == last_.column);
+  last_.row = block.row;
+  last_.column = block.column;
+  if (is_resized) Fit(block);
+  if (leaves_plane) EnterPlane(block.row);
   for (const int location : program_.moving_locations) {
     Place& place = places_[location];
     place.data = place.origin + ((block.row - plane_begin_) * place.row_bytes +
@@ -85,14 +94,14 @@ absl::Status BlockRunner::Run(const Rect& block, const Rect& next) {
     const simd::Traffic traffic{simd::TakeShare(lines, operation.effort, effort_left)};
     effort_left -= operation.effort;
     const int64_t count = *flat_count++;
+    if (operation.is_hoisted && keeps_hoisted) continue;
     if (count == 0) {
       HP_RETURN_IF_ERROR(RunOther(operation, block, traffic.prefetch));
-    } else if (operation.non_temporal) {
+    } else if (operation.non_temporal || operation.kind == Operation::Kind::kRun) {
       RunKernel(operation, 1, count, traffic.prefetch);
     } else {
-      const auto [out, a, b, c] = operation.locations;
-      operation.kernel(places_[out].data, places_[a].data, places_[b].data, places_[c].data, count,
-                       traffic);
+      const auto address = [&](int index) { return places_[operation.locations[index]].data; };
+      operation.kernel(address(0), address(1), address(2), address(3), count, traffic);
     }
   }
   unfetched_ = lines;
@@ -162,7 +171,7 @@ BlockRunner::Place BlockRunner::PlaceOf(const Location& location) const {
 // Works out what all blocks of this size have in common: the pitches of copies, and which
 // operations need only one call.
 void BlockRunner::Fit(const Rect& block) {
-  fitted_ = block;
+  last_ = block;
   for (size_t index = 0; index < program_.locations.size(); ++index) {
     const Location& location = program_.locations[index];
     const bool is_copy = location.kind == Location::Kind::kRegister || IsStaged(location);
@@ -177,7 +186,7 @@ void BlockRunner::Fit(const Rect& block) {
              (place.spread == operation.spread ? extent.columns * place.element_bytes : 0);
     };
     const bool is_one_call =
-        operation.kind == Operation::Kind::kKernel &&
+        (operation.kind == Operation::Kind::kKernel || operation.kind == Operation::Kind::kRun) &&
         (extent.rows == 1 || std::ranges::all_of(operation.locations, is_flat));
     return is_one_call ? extent.rows * extent.columns : 0;
   });
@@ -192,36 +201,44 @@ bool BlockRunner::BypassesCaches(const Operation& operation) {
   return regions_[walk].is_whole;
 }
 
-// Calls the loop for each of `rows` runs of `count` elements.
+// Calls the loop of a kKernel or kRun for elements `begin` to `end` of a row.
+[[gnu::always_inline]] inline void BlockRunner::Call(const Operation& operation, int64_t row,
+                                                     int64_t begin, int64_t end,
+                                                     const simd::Traffic& traffic) const {
+  const auto address = [&](size_t index) {
+    const Place& place = places_[operation.locations[index]];
+    return place.Row(row) + (place.spread == operation.spread ? begin * place.element_bytes : 0);
+  };
+  if (operation.kind == Operation::Kind::kKernel) {
+    return operation.kernel(address(0), address(1), address(2), address(3), end - begin, traffic);
+  }
+  std::array<const void*, simd::Run::kMostOperands> operands;
+  for (size_t i = 0; i < operands.size() && operation.locations[i + 1] != 0; ++i)
+    operands[i] = address(i + 1);
+  program_.run_kernel(address(0), operation.run, operands.data(), end - begin, traffic);
+}
+
+// For `rows` rows of `count` elements.
 void BlockRunner::RunKernel(const Operation& operation, int64_t rows, int64_t count,
                             simd::CacheLines prefetch) {
-  const Place& out = places_[operation.locations[0]];
-  const Place& a = places_[operation.locations[1]];
-  const Place& b = places_[operation.locations[2]];
-  const Place& c = places_[operation.locations[3]];
   if (!BypassesCaches(operation)) {
     for (int64_t row = 0; row < rows; ++row) {
-      operation.kernel(out.Row(row), a.Row(row), b.Row(row), c.Row(row), count,
-                       {simd::TakeShare(prefetch, 1, rows - row)});
+      Call(operation, row, 0, count, {simd::TakeShare(prefetch, 1, rows - row)});
     }
     return;
   }
+  const Place& out = places_[operation.locations[0]];
   const int shift = std::countr_zero(static_cast<uint64_t>(out.element_bytes));
   for (int64_t row = 0; row < rows; ++row) {
-    const auto run = [&](int64_t begin, int64_t end, const simd::Traffic& traffic) {
-      const auto at = [&](const Place& place) {
-        return place.Row(row) +
-               (place.spread == operation.spread ? begin * place.element_bytes : 0);
-      };
-      if (begin < end) operation.kernel(at(out), at(a), at(b), at(c), end - begin, traffic);
-    };
     // Only whole cache lines can bypass the caches.
     const auto address = reinterpret_cast<intptr_t>(out.Row(row));
     const int64_t head = std::min(count, (-address & (kCacheLineBytes - 1)) >> shift);
     const int64_t tail = head + ((count - head) & -(kCacheLineBytes >> shift));
-    run(0, head, {});
-    run(head, tail, {simd::TakeShare(prefetch, 1, rows - row), /*non_temporal=*/true});
-    run(tail, count, {});
+    if (head > 0) Call(operation, row, 0, head, {});
+    if (tail > head)
+      Call(operation, row, head, tail,
+           {simd::TakeShare(prefetch, 1, rows - row), /*non_temporal=*/true});
+    if (count > tail) Call(operation, row, tail, count, {});
   }
 }
 
@@ -263,9 +280,9 @@ absl::Status BlockRunner::Gather(const Operation& operation, const Rect& extent,
 std::span<const std::byte* const> BlockRunner::RowsOf(int index) {
   const Strip rows = result(index);
   if (!has_lent_rows_) {
-    for (int64_t row = 0; row < fitted_.rows; ++row) row_addresses_[row] = rows.Row(row);
+    for (int64_t row = 0; row < last_.rows; ++row) row_addresses_[row] = rows.Row(row);
   }
-  return {row_addresses_, static_cast<size_t>(fitted_.rows)};
+  return {row_addresses_, static_cast<size_t>(last_.rows)};
 }
 
 void BlockRunner::StoreNonTemporal(const Operation& operation, const Rect& block,
@@ -321,6 +338,7 @@ absl::Status BlockRunner::RunOther(const Operation& operation, const Rect& block
   const int walk = operation.walk;
   switch (operation.kind) {
     case Operation::Kind::kKernel:
+    case Operation::Kind::kRun:
       RunKernel(operation, extent.rows, extent.columns, prefetch);
       break;
     case Operation::Kind::kReduce:

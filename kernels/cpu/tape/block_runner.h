@@ -1,6 +1,7 @@
 // Runs the operations of a tape program on one block at a time.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -12,6 +13,35 @@
 #include "kernels/simd/traffic.h"
 
 namespace halfpipe::cpu {
+
+// Goes through the blocks of an area, row by row. None crosses a multiple of `plane_rows`.
+class Blocks {
+ public:
+  Blocks(const Rect& area, int64_t rows, int64_t columns, int64_t plane_rows)
+      : area_(area), rows_(rows), columns_(columns), plane_rows_(plane_rows) {
+    StartRow(area.row);
+  }
+
+  bool done() const { return block_.rows == 0; }
+  const Rect& block() const { return block_; }
+  void Next() {
+    block_.column += columns_;
+    block_.columns = std::min(columns_, area_.column + area_.columns - block_.column);
+    if (block_.columns <= 0) StartRow(block_.row + block_.rows);
+  }
+
+ private:
+  void StartRow(int64_t row) {
+    block_ = {row, std::min({rows_, area_.row + area_.rows - row, plane_rows_ - row % plane_rows_}),
+              area_.column, std::min(columns_, area_.columns)};
+  }
+
+  Rect area_;
+  int64_t rows_ = 0;
+  int64_t columns_ = 0;
+  int64_t plane_rows_ = 1;
+  Rect block_;
+};
 
 // Its scratch belongs to the thread, which can therefore use only one at a time.
 class BlockRunner {
@@ -26,8 +56,9 @@ class BlockRunner {
 
   absl::Status Start(const BandMemory& memory);
 
-  // A block keeps within the program's limits and crosses no plane of its frame. `next` is the
-  // block to prefetch meanwhile, or is empty.
+  // A block keeps within the program's limits, though with no operations it may have any number of
+  // lanes, and crosses no plane of its frame. `next` is the block to prefetch meanwhile, or is
+  // empty.
   absl::Status Run(const Rect& block, const Rect& next);
 
   // These describe the block that ran last.
@@ -36,8 +67,9 @@ class BlockRunner {
   // addresses last until the next call. It also gets the prefetches that are left.
   bool IsDense(int index) const {
     const Place& place = places_[program_.results[index]];
-    return !has_lent_rows_ && place.pitch == fitted_.columns * place.element_bytes;
+    return !has_lent_rows_ && place.pitch == last_.columns * place.element_bytes;
   }
+  bool has_lent_rows() const { return has_lent_rows_; }
   std::span<const std::byte* const> RowsOf(int index);
   simd::CacheLines unfetched() const { return unfetched_; }
 
@@ -61,6 +93,8 @@ class BlockRunner {
   void EnterPlane(int64_t row);
   bool BypassesCaches(const Operation& operation);
 
+  void Call(const Operation& operation, int64_t row, int64_t begin, int64_t end,
+            const simd::Traffic& traffic) const;
   void RunKernel(const Operation& operation, int64_t rows, int64_t count,
                  simd::CacheLines prefetch);
   void Reduce(const Operation& operation, const Rect& block, simd::CacheLines prefetch);
@@ -83,7 +117,7 @@ class BlockRunner {
   simd::CacheLines unfetched_;
   const std::byte** row_addresses_ = nullptr;
   bool has_lent_rows_ = false;  // see Operation::lends_rows
-  Rect fitted_;
+  Rect last_;                   // the block that ran last
   int64_t plane_begin_ = 0;
   int64_t plane_end_ = 0;
   bool needs_fence_ = false;

@@ -43,14 +43,17 @@ int64_t PlaceInLine(const std::byte* address) {
   }
 }
 
-void Lookahead::AddRuns(Runs runs, bool ends_only) {
-  for (; runs.count > 0; --runs.count, runs.start += runs.stride) {
+// Inlined, since passing `runs` in memory would stall until all non-temporal stores have drained.
+[[gnu::always_inline]] inline void Lookahead::AddRuns(const Runs& runs, int64_t shift,
+                                                      bool ends_only) {
+  for (int64_t i = 0; i < runs.count; ++i) {
+    const std::byte* start = runs.start + (shift + i * runs.stride);
     if (!ends_only) {
-      AddRun(runs.start, runs.bytes);
+      AddRun(start, runs.bytes);
       continue;
     }
-    if (PlaceInLine(runs.start) != 0) AddRun(runs.start, 1);
-    if (PlaceInLine(runs.start + runs.bytes) != 0) AddRun(runs.start + runs.bytes - 1, 1);
+    if (PlaceInLine(start) != 0) AddRun(start, 1);
+    if (PlaceInLine(start + runs.bytes) != 0) AddRun(start + runs.bytes - 1, 1);
   }
 }
 
@@ -64,30 +67,28 @@ Lookahead::Runs Lookahead::RunsOf(const Walk& walk, Region region, const Rect& p
   int64_t run = inner.reach() + 1;
   if ((outer.stride - run) * bytes < kCacheLineBytes) run += std::exchange(outer, {}).reach();
   // Elements that share no line are loaded independently, and so overlap unaided.
-  const int64_t count = inner.stride * bytes > kCacheLineBytes ? 0 : outer.count;
+  const int64_t count = inner.stride * bytes >= kCacheLineBytes ? 0 : outer.count;
   return {walk.Address(region, offset), run * bytes, count, outer.stride * bytes};
 }
 
+// Also makes `block` the pattern, if later blocks can be shifts of it.
 void Lookahead::AddBlock(const Prefetch& prefetch, const Rect& block, Pattern& pattern) {
+  const Walk& walk = program_.walks[prefetch.walk];
   const Region& region = regions_[prefetch.walk];
   const bool ends_only = prefetch.ends_only && region.is_whole;
-  if (block.rows != pattern.block.rows || block.columns != pattern.block.columns ||
-      block.row < pattern.block.row || block.row + block.rows > pattern.end_row) {
-    const Walk& walk = program_.walks[prefetch.walk];
-    if (!walk.columns.is_even() || !walk.IsEvenOver(block)) {
-      return ForEachEvenPart(walk, block, [&](const Rect& part, int64_t offset) {
-        AddRuns(RunsOf(walk, region, part, offset), ends_only);
-      });
-    }
-    const int64_t bytes = SizeOf(walk.dtype);
-    pattern = {block, block.row + walk.rows.RunFrom(block.row), walk.rows.stride() * bytes,
+  const bool repeats = walk.columns.is_even() && walk.IsEvenOver(block);
+  const int64_t bytes = SizeOf(walk.dtype);
+  ForEachEvenPart(walk, block, [&](const Rect& part, int64_t offset) {
+    const Runs runs = RunsOf(walk, region, part, offset);
+    AddRuns(runs, 0, ends_only);
+    if (!repeats) return;
+    pattern = {block,
+               block.row + walk.rows.RunFrom(block.row),
+               walk.rows.stride() * bytes,
                walk.columns.stride() * bytes,
-               RunsOf(walk, region, block, walk.OffsetAt(block.row, block.column))};
-  }
-  Runs runs = pattern.runs;
-  runs.start += (block.row - pattern.block.row) * pattern.row_bytes +
-                (block.column - pattern.block.column) * pattern.column_bytes;
-  AddRuns(runs, ends_only);
+               runs,
+               ends_only};
+  });
 }
 
 void Lookahead::AddGatheredRows(const Prefetch& prefetch, Rect block) {
@@ -99,16 +100,26 @@ void Lookahead::AddGatheredRows(const Prefetch& prefetch, Rect block) {
   std::array<const std::byte*, 256> runs;
   block.rows = std::min(block.rows, std::ssize(runs));
   if (FindRuns(walk, regions_[walk.index], block, indices, runs.data())) return;  // reported later
+  // The indices after these will be needed here, a block before the gather reads them.
+  AddRun(indices.Row(block.rows), block.rows * SizeOf(source.dtype));
   for (const std::byte* run : std::span(runs).first(block.rows)) AddRun(run, bytes);
 }
 
 simd::CacheLines Lookahead::LinesOf(const Rect& block) {
   size_ = 0;
-  Pattern* pattern = patterns_.data();
-  for (const Prefetch& prefetch : program_.prefetches) {
-    if (regions_[prefetch.walk].interleaved != nullptr) continue;
-    prefetch.indices != 0 ? AddGatheredRows(prefetch, block)
-                          : AddBlock(prefetch, block, *pattern++);
+  for (size_t index = 0; index < program_.prefetches.size(); ++index) {
+    const Prefetch& prefetch = program_.prefetches[index];
+    Pattern& pattern = patterns_[index];
+    const Rect& first = pattern.block;
+    if (block.rows == first.rows && block.columns == first.columns && block.row >= first.row &&
+        block.row + block.rows <= pattern.end_row) {
+      AddRuns(pattern.runs,
+              (block.row - first.row) * pattern.row_bytes +
+                  (block.column - first.column) * pattern.column_bytes,
+              pattern.ends_only);
+    } else if (regions_[prefetch.walk].interleaved == nullptr) {
+      prefetch.indices != 0 ? AddGatheredRows(prefetch, block) : AddBlock(prefetch, block, pattern);
+    }
   }
   return std::span(lines_).first(size_);
 }

@@ -39,12 +39,13 @@ class Lookahead {
     int64_t row_bytes = 0;
     int64_t column_bytes = 0;
     Runs runs;
+    bool ends_only = false;
   };
 
   static Runs RunsOf(const Walk& walk, Region region, const Rect& part, int64_t offset);
   void AddBlock(const Prefetch& prefetch, const Rect& block, Pattern& pattern);
   void AddGatheredRows(const Prefetch& prefetch, Rect block);
-  void AddRuns(Runs runs, bool ends_only);
+  void AddRuns(const Runs& runs, int64_t shift, bool ends_only);
   void AddRun(const std::byte* start, int64_t bytes);
 
   const TapeProgram& program_;

@@ -1,7 +1,6 @@
 #include "kernels/cpu/tape/registers.h"
 
 #include <algorithm>
-#include <bit>
 #include <map>
 #include <utility>
 #include <vector>
@@ -31,6 +30,9 @@ std::vector<RegisterClass> ShareRegisters(TapeProgram& program) {
       last_reader[operation.locations[i]] = &operation;
   }
   for (const int result : program.results) last_reader[result] = nullptr;
+  for (const Operation& operation : program.operations) {
+    if (operation.is_hoisted) last_reader[operation.locations[0]] = nullptr;
+  }
 
   std::vector<RegisterClass> registers;
   std::map<RegisterClass, std::vector<int64_t>> free;
@@ -48,7 +50,7 @@ std::vector<RegisterClass> ShareRegisters(TapeProgram& program) {
     if (result.kind != Location::Kind::kRegister) continue;
     const RegisterClass wanted = {result.spread, SizeOf(result.dtype)};
     std::vector<int64_t>& unused = free[wanted];
-    if (unused.empty()) {
+    if (unused.empty() || operation.is_hoisted) {
       unused.push_back(std::ssize(registers));
       registers.push_back(wanted);
     }
@@ -65,12 +67,13 @@ void SizeBlocks(int64_t lane_bytes, TapeProgram& program) {
   // A single loop has no value to keep in L1, and the pause between blocks is long enough to drain
   // its loads. So its blocks are bounded only by a copy's size, or by how far ahead is worth
   // prefetching. Several loops must leave room in L1 for the operands that they read in place.
-  int64_t fitting = kCachedBytes / (lane_bytes + 4);
-  if (program.operations.size() <= 1 && program.good_rows == 1) {
+  int64_t fitting = kCachedBytes / (lane_bytes + 2);
+  const auto is_loop = [](const Operation& operation) { return operation.effort > 0; };
+  if (std::ranges::count_if(program.operations, is_loop) <= 1 && lane_bytes <= 4 &&
+      program.good_rows == 1) {
     fitting = program.prefetches.empty() && lane_bytes == 0 ? 64 << 10 : 8 << 10;
   }
-  const int64_t lanes =
-      std::max(static_cast<int64_t>(std::bit_floor<uint64_t>(fitting)), kLeastLanes);
+  const int64_t lanes = std::max<int64_t>(fitting / kLeastLanes, 1) * kLeastLanes;
   const int64_t wanted = program.good_rows > 1 ? kTransposedColumns : lanes;
   const int64_t step = std::max<int64_t>(program.segment, 1);
   program.block_columns =

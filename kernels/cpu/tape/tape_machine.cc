@@ -7,38 +7,6 @@
 #include "kernels/cpu/tape/block_runner.h"
 
 namespace halfpipe::cpu {
-namespace {
-
-// Goes through the blocks of an area, row by row.
-class Blocks {
- public:
-  Blocks(const Rect& area, int64_t rows, int64_t columns, int64_t plane_rows)
-      : area_(area), rows_(rows), columns_(columns), plane_rows_(plane_rows) {
-    StartRow(area.row);
-  }
-
-  bool done() const { return block_.rows == 0; }
-  const Rect& block() const { return block_; }
-  void Next() {
-    block_.column += columns_;
-    block_.columns = std::min(columns_, area_.column + area_.columns - block_.column);
-    if (block_.columns <= 0) StartRow(block_.row + block_.rows);
-  }
-
- private:
-  void StartRow(int64_t row) {
-    block_ = {row, std::min({rows_, area_.row + area_.rows - row, plane_rows_ - row % plane_rows_}),
-              area_.column, std::min(columns_, area_.columns)};
-  }
-
-  Rect area_;
-  int64_t rows_ = 0;
-  int64_t columns_ = 0;
-  int64_t plane_rows_ = 1;
-  Rect block_;
-};
-
-}  // namespace
 
 absl::Status RunTape(const TapeProgram& program, const BandMemory& memory, const Rect& area,
                      std::span<const Strip> supplied, ResultSink sink) {

@@ -7,6 +7,8 @@
 #include <utility>
 
 #include "kernels/base/check.h"
+#include "kernels/cpu/tape/fuse_runs.h"
+#include "kernels/cpu/tape/hoist.h"
 #include "kernels/cpu/tape/memory_traffic.h"
 #include "kernels/cpu/tape/registers.h"
 #include "kernels/ops/rounded_table.h"
@@ -32,7 +34,7 @@ class Compiler {
                  .locations = {Location{.kind = Location::Kind::kFixed}},
                  .segment = recipe.segment,
                  .caller_accumulates = recipe.caller_accumulates},
-        narrow_(program_.frame.columns < kNarrowRow),
+        narrow_(program_.frame.columns < (recipe.is_epilogue ? kNarrowRow : kShortRow)),
         values_(tape_.size(), 0),
         uses_(tape_.size(), 0),
         wrapping_uses_(tape_.size(), 0),
@@ -62,6 +64,8 @@ class Compiler {
     }
     if (HasEvenRowsThroughout()) program_.frame.plane_rows = kMaxElements;
     if (recipe_.caller_accumulates) LendGatheredRows();
+    HoistInvariants(program_);
+    FuseRuns(program_);
     ListBufferWalks();
     PlanTraffic(buffers_, program_);
     AssignRegisters(program_);
@@ -269,7 +273,8 @@ class Compiler {
                 .spread = Spread::kPerRow,
                 .locations = {0, value},
                 .reduce = simd::FindReduceKernel(op, FormOf(location(value).dtype)),
-                .effort = kLightEffort},
+                .effort = kLightEffort,
+                .op = op},
                LaneTypeFor(held.dtype));
   }
 
@@ -415,6 +420,7 @@ class Compiler {
     const int arity = InfoOf(op).arity();
     constexpr int kLookupEffort = 16;
     Operation operation{.effort = looks_up ? kLookupEffort : InfoOf(op).cost + 1};
+    if (!looks_up) operation.op = op;
     for (int i = 0; i < arity; ++i) {
       operation.locations[i + 1] = values_[instruction.operands[i]];
       operation.spread = std::max(operation.spread, location(operation.locations[i + 1]).spread);

@@ -4,12 +4,14 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "kernels/compiler/plan/plan.h"
 #include "kernels/cpu/tape/walk.h"
 #include "kernels/simd/lanes/lane_kernels.h"
+#include "kernels/simd/lanes/run_kernel.h"
 
 namespace halfpipe::cpu {
 
@@ -18,8 +20,9 @@ namespace halfpipe::cpu {
 enum class Spread : uint8_t { kUniform, kPerRow, kPerElement };
 
 // Rows shorter than this are copied end to end and processed by one call, since a call for each row
-// would cost more than the copy.
-inline constexpr int64_t kNarrowRow = 32;
+// would cost more than the copy. An epilogue cannot do that unless its sums lie end to end too.
+inline constexpr int64_t kShortRow = 256;
+inline constexpr int64_t kNarrowRow = 32;  // for an epilogue
 
 // Where an operand or a result of an operation lives while a block runs.
 struct Location {
@@ -40,10 +43,12 @@ struct Location {
 // The Operation::effort of a loop that does little but load and store.
 inline constexpr int kLightEffort = 2;
 
-// One loop over a block. kKernel is elementwise, kReduce reduces each row, and kSplat broadcasts.
+// One loop over a block. kKernel is elementwise, kRun is several of those fused, kReduce reduces
+// each row, and kSplat broadcasts.
 struct Operation {
   enum class Kind : uint8_t {
     kKernel,
+    kRun,
     kReduce,
     kSplat,
     // The rest use `walk`. See walk.h and gather.h for the functions that implement them.
@@ -59,19 +64,26 @@ struct Operation {
   Kind kind = Kind::kKernel;
   Spread spread = Spread::kUniform;
   // Locations: the result and then the operands. Location 0 stands for none.
-  std::array<int, 4> locations = {};
+  std::array<int, 1 + simd::Run::kMostOperands> locations = {};
   int walk = 0;
   simd::LaneKernel kernel = nullptr;
   simd::ReduceKernel reduce = nullptr;
   int concat = 0;  // an index into TapeProgram::concats
-  // For a kKernel or kGather whose result is in a buffer: whether that bypasses the caches.
+  // For a kKernel, kRun or kGather whose result is in a buffer: whether that bypasses the caches.
   bool non_temporal = false;
   // For a kGather that is the only result for a caller that accumulates: it may hand over the
   // addresses of the table's rows, and copy nothing.
   bool lends_rows = false;
+  // Consecutive blocks usually share its result, as they do a bias, or the reciprocal of a long
+  // row's sum. So it keeps its register, and runs again only for a block that does not. See
+  // hoist.h.
+  bool is_hoisted = false;
   // Roughly the time for one element, if the loop can prefetch meanwhile, and otherwise 0. The
   // operations share the prefetching for the next block in this proportion.
   int effort = 0;
+  // What a kKernel or kReduce computes. A kKernel without one converts its operand, or looks it up.
+  std::optional<Op> op;
+  simd::Run run;
 };
 
 // An access whose part of the next block is prefetched.
@@ -112,6 +124,7 @@ struct TapeProgram {
   std::vector<Location> locations;
   std::vector<int> moving_locations;  // those whose address changes from block to block
   std::vector<Operation> operations;
+  simd::RunKernel run_kernel = nullptr;
   std::vector<int> results;  // locations
   std::vector<Prefetch> prefetches;
   int64_t effort = 0;  // of all operations, and of a caller that accumulates

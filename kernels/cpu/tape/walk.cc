@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "kernels/simd/lanes/lane_kernels.h"
 #include "kernels/simd/matmul/widen_matrix.h"
 #include "kernels/simd/strided_copy.h"
 
@@ -61,8 +62,18 @@ Frame::Frame(const LoopNest& nest, bool always_even_rows) {
   outer_rank = shape.size() - std::max(nest.row_rank, 1);
   for (size_t axis = outer_rank; axis < shape.size(); ++axis) columns *= shape[axis];
   if (nest.row_rank == 0) {
-    while (outer_rank > 1 && columns * shape[outer_rank - 1] < kSmallBlock) {
-      columns *= shape[--outer_rank];
+    // Short axes join the columns if a longer one then separates the rows. Strided copies go one
+    // run of evenly spaced rows at a time.
+    constexpr int64_t kUsualBlock = 2048;
+    const auto run_of = [&](size_t rank, int64_t width) {
+      return std::min(shape[rank - 1], kUsualBlock / width);
+    };
+    int64_t width = columns;
+    for (size_t rank = outer_rank; rank > 1 && width * shape[rank - 1] < kSmallBlock;) {
+      width *= shape[--rank];
+      if (run_of(rank, width) <= run_of(outer_rank, columns)) continue;
+      outer_rank = rank;
+      columns = width;
     }
   }
   if (outer_rank <= 1) return;
@@ -133,8 +144,7 @@ void WriteOffsets(const Walk& walk, const Rect& block, Strip to) {
   ForEachEvenPart(walk, block, [&](Rect part, int64_t offset) {
     for (int64_t row = 0; row < part.rows; ++row, offset += walk.rows.stride()) {
       int64_t* lanes = reinterpret_cast<int64_t*>(to.Row(part.row + row)) + part.column;
-      for (int64_t column = 0; column < part.columns; ++column)
-        lanes[column] = offset + column * step;
+      simd::WriteSequence(lanes, offset, step, part.columns);
     }
   });
 }

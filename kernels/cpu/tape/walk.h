@@ -64,8 +64,6 @@ class Axes {
 // How one access moves through its buffer along the frame's rows and columns.
 struct Walk {
   Walk(std::span<const Buffer> buffers, const LoopNest& nest, const Frame& frame, int index);
-  Walk(const Plan& plan, const LoopNest& nest, const Frame& frame, int index)
-      : Walk(plan.buffers, nest, frame, index) {}
 
   int64_t OffsetAt(int64_t row, int64_t column) const {
     return access->layout.offset + rows.OffsetAt(row) + columns.OffsetAt(column);

@@ -52,12 +52,13 @@ void Kernel(void* out, const void* a, [[maybe_unused]] const void* b,
             [[maybe_unused]] const void* c, int64_t count, const Traffic& traffic) {
   auto* results = static_cast<ElementOf<kOut>*>(out);
   if constexpr (InfoOf(kOp).arity() == 1) {
-    MapVectors<kBodyOf<kOp>>(results, count, traffic, Operand<kA>(a));
+    MapVectors<kBodyOf<kOp>, InfoOf(kOp).cost>(results, count, traffic, Operand<kA>(a));
   } else if constexpr (InfoOf(kOp).arity() == 2) {
-    MapVectors<kBodyOf<kOp>>(results, count, traffic, Operand<kA>(a), Operand<kB>(b));
+    MapVectors<kBodyOf<kOp>, InfoOf(kOp).cost>(results, count, traffic, Operand<kA>(a),
+                                               Operand<kB>(b));
   } else {
-    MapVectors<kBodyOf<kOp>>(results, count, traffic, Operand<kA>(a), Operand<kB>(b),
-                             Operand<kC>(c));
+    MapVectors<kBodyOf<kOp>, InfoOf(kOp).cost>(results, count, traffic, Operand<kA>(a),
+                                               Operand<kB>(b), Operand<kC>(c));
   }
 }
 

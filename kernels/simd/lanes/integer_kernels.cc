@@ -2,6 +2,7 @@
 // the compiler vectorizes for each target.
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -60,6 +61,48 @@ class Operand {
   Lane scalar_;
 };
 
+template <auto kA, auto kB>
+constexpr bool kIsSame = false;
+template <auto kA>
+constexpr bool kIsSame<kA, kA> = true;
+
+// No instruction set divides vectors of integers. But the quotient of small enough ones, taken in
+// f64, cannot round across a whole number.
+HWY_INLINE bool IsSmall(Integer x) { return x > -(Integer{1} << 51) && x < Integer{1} << 51; }
+HWY_INLINE double SmallQuotient(double a, double b) { return b == 0 ? 0 : std::floor(a / b); }
+HWY_INLINE double SmallRemainder(double a, double b) {
+  return b == 0 ? 0 : a - b * std::floor(a / b);
+}
+
+// Returns false, and writes nothing, unless all the operands are small.
+template <auto kSmallBody, typename Result, typename A, typename B>
+HWY_INLINE bool DivideSmall(std::byte* to, int64_t first, int64_t size, A a, B b) {
+  int large = 0;
+#pragma omp simd reduction(| : large)
+  for (int64_t i = first; i < first + size; ++i) large |= IsSmall(a[i]) && IsSmall(b[i]) ? 0 : 1;
+  if (large != 0) return false;
+#pragma omp simd
+  for (int64_t i = 0; i < size; ++i) {
+    const double result =
+        kSmallBody(static_cast<double>(a[first + i]), static_cast<double>(b[first + i]));
+    Write(to, i, static_cast<Result>(static_cast<Integer>(result)));
+  }
+  return true;
+}
+
+template <auto kBody, typename Result, typename... Operands>
+HWY_INLINE void MapChunk(std::byte* to, int64_t first, int64_t size, Operands... operands) {
+  if constexpr (kIsSame<kBody, bodies::IntFloorDivide>) {
+    if (DivideSmall<SmallQuotient, Result>(to, first, size, operands...)) return;
+  } else if constexpr (kIsSame<kBody, bodies::IntRemainder>) {
+    if (DivideSmall<SmallRemainder, Result>(to, first, size, operands...)) return;
+  }
+#pragma omp simd
+  for (int64_t i = 0; i < size; ++i) {
+    Write(to, i, static_cast<Result>(kBody(operands[first + i]...)));
+  }
+}
+
 // Where the operands and the result are i32, the compiler narrows the body's arithmetic to match.
 template <auto kBody, Form kOut, typename... Operands>
 HWY_INLINE void MapElements(void* out, int64_t count, const Traffic& traffic,
@@ -75,10 +118,7 @@ HWY_INLINE void MapElements(void* out, int64_t count, const Traffic& traffic,
     const int64_t size = std::min(kChunk, count - first);
     std::byte* const home = static_cast<std::byte*>(out) + first * kResultBytes;
     std::byte* const to = traffic.non_temporal ? staged.data() : home;
-#pragma omp simd
-    for (int64_t i = 0; i < size; ++i) {
-      Write(to, i, static_cast<Result>(kBody(operands[first + i]...)));
-    }
+    MapChunk<kBody, Result>(to, first, size, operands...);
     if (to != home) NonTemporalCopy(home, to, size * kResultBytes);
   }
 }
@@ -168,6 +208,11 @@ Conversions ConversionsOf(DType dtype) {
   return {};
 }
 
+void Sequence(int64_t* out, int64_t first, int64_t step, int64_t count) {
+#pragma omp simd
+  for (int64_t i = 0; i < count; ++i) out[i] = first + i * step;
+}
+
 LaneKernel LoadKernel(DType dtype) { return ConversionsOf(dtype).load; }
 LaneKernel StoreKernel(DType dtype) { return ConversionsOf(dtype).store; }
 
@@ -237,6 +282,11 @@ HWY_EXPORT(Kernels);
 HWY_EXPORT(LoadKernel);
 HWY_EXPORT(StoreKernel);
 HWY_EXPORT(RowKernel);
+HWY_EXPORT(Sequence);
+
+void WriteSequence(int64_t* out, int64_t first, int64_t step, int64_t count) {
+  HWY_DYNAMIC_DISPATCH(Sequence)(out, first, step, count);
+}
 
 LaneKernel FindIntegerKernel(Op op, Form out, std::array<Form, 3> operands) {
   return FindVariant({op, out, operands}, kVariants<true>, HWY_DYNAMIC_DISPATCH(Kernels)());

@@ -64,6 +64,9 @@ LaneKernel FindLoadKernel(DType dtype);
 // From lanes `a` to consecutive elements of `dtype`, rounding or wrapping.
 LaneKernel FindStoreKernel(DType dtype);
 
+// Writes first, first + step, and so on.
+void WriteSequence(int64_t* out, int64_t first, int64_t step, int64_t count);
+
 // Reduces each of `rows` consecutive rows of `length` >= 1 lanes to one lane of `out`, in an order
 // that depends on `length` alone. Rounding error grows with `length`, so keep it to a few thousand.
 //
@@ -79,6 +82,9 @@ using ReduceKernel = LoopPointer<void*, const void*, int64_t, int64_t>;
 // `op` is kAdd, kMaximum, kMinimum or one of their integer twins. A sum starts from +0. Null unless
 // `operand` is kLanes, or a narrower array of numbers of the same kind.
 ReduceKernel FindReduceKernel(Op op, Form operand = Form::kLanes);
+// The same for floats, with each element first put through `before`. Null but for the two that
+// norms use: a sum of squares, for which `before` is kMultiply, and a maximum of kAbs.
+ReduceKernel FindReduceKernel(Op op, Form operand, Op before);
 
 // Reduces each of `width` columns to one lane of `out`, with the bits that a ReduceKernel gives for
 // a row. Its parameters are `out`, the address of each row, and `width`. There are fewer rows than

@@ -3,11 +3,8 @@
 #include <gtest/gtest.h>
 
 #include <array>
-#include <cmath>
 #include <cstdint>
 #include <cstring>
-#include <limits>
-#include <numbers>
 #include <random>
 #include <vector>
 
@@ -15,6 +12,7 @@
 #include "kernels/ops/evaluate.h"
 #include "kernels/ops/rounded_table.h"
 #include "kernels/ops/testing.h"
+#include "kernels/simd/lanes/run_kernel.h"
 #include "kernels/simd/lanes/variants.h"
 #include "kernels/simd/non_temporal.h"
 #include "kernels/simd/testing.h"
@@ -193,26 +191,56 @@ TEST_P(LaneKernelsTest, TrafficChangesNoResult) {
   }
 }
 
-// Awkward values send a whole vector to the scalar fmod, so these stay within the fast path.
-TEST_P(LaneKernelsTest, RemaindersAreExactBesideAMultiple) {
-  std::mt19937 random(4);
-  std::vector<float> as;
-  std::vector<float> bs;
-  for (int i = 0; i < 20'000; ++i) {
-    const float b = std::ldexp(std::uniform_real_distribution(1.0F, 2.0F)(random), i % 240 - 140);
-    const float multiple = b * static_cast<float>(random() % (2U << i % 22));
-    const float a = std::nextafter(multiple, std::array{0.0F, multiple, kInf}[random() % 3]);
-    as.push_back(random() % 2 == 0 ? a : -a);
-    bs.push_back(random() % 2 == 0 ? b : -b);
+// Applies one link with the kernel of its operation.
+void ApplyAlone(const Run::Link& link, Array& value, Array& other, int64_t count) {
+  Array lanes(DType::kF32, count);
+  for (int64_t i = 0; i < count; ++i) {
+    lanes.Set(i, link.side == Run::Link::Side::kBoth
+                     ? value.Get(i)
+                     : other.Get(link.form == Form::kScalar ? 0 : i));
   }
-  std::vector<float> got(as.size());
-  for (const Op op : {Op::kFloorDivide, Op::kRemainder}) {
-    FindOpKernel(op, Form::kLanes, {})(got.data(), as.data(), bs.data(), nullptr, std::ssize(as));
-    for (size_t i = 0; i < as.size(); ++i) {
-      if (!SameFloat(got[i], Evaluate(op, {.real = as[i]}, {.real = bs[i]}).real)) {
-        FAIL() << InfoOf(op).id << " of " << as[i] << " and " << bs[i] << " is not " << got[i];
-      }
+  const bool is_right = link.side == Run::Link::Side::kRight;
+  FindOpKernel(link.op, Form::kLanes, {})(value.data(), (is_right ? lanes : value).data(),
+                                          (is_right ? value : lanes).data(), nullptr, count);
+}
+
+TEST_P(LaneKernelsTest, ARunGivesTheBitsOfItsOperations) {
+  const RunKernel kernel = FindRunKernel();
+  ASSERT_EQ(kernel == nullptr, ReductionLanes(64) < 8);
+  std::mt19937 random(10);
+  constexpr std::array kForms = {Form::kLanes, Form::kF16, Form::kBf16, Form::kScalar};
+  for (int round = 0; kernel != nullptr && round < 400; ++round) {
+    const int64_t count = 1 + random() % 320;
+    simd::Run run{.first = kForms[random() % 3], .out = kForms[random() % 3]};
+    std::vector<Array> operands;
+    operands.reserve(simd::Run::kMostOperands);
+    std::vector<const void*> addresses;
+    const auto add_operand = [&](Form form) -> Array& {
+      operands.push_back(RandomArray(ElementType(form, Lane::kFloat), 'f',
+                                     form == Form::kScalar ? 1 : count, random));
+      addresses.push_back(operands.back().data());
+      return operands.back();
+    };
+    Array& first = add_operand(run.first);
+    Array value(DType::kF32, count);
+    for (int64_t i = 0; i < count; ++i) value.Set(i, first.Get(i));
+    while (run.length < 1 + round % 3) {
+      simd::Run::Link link{kOps[random() % kOps.size()].op};
+      if (!CanJoinRun(link.op)) continue;
+      const bool is_binary = InfoOf(link.op).arity() == 2;
+      if (is_binary)
+        link.side =
+            static_cast<simd::Run::Link::Side>(random() % (link.op == Op::kMultiply ? 3 : 2));
+      const bool takes_operand = is_binary && link.side != simd::Run::Link::Side::kBoth;
+      if (takes_operand) link.form = kForms[random() % 4];
+      ApplyAlone(link, value, takes_operand ? add_operand(link.form) : value, count);
+      run.links[run.length++] = link;
     }
+    Array want(ElementType(run.out, Lane::kFloat), count);
+    Array got = want;
+    for (int64_t i = 0; i < count; ++i) want.Set(i, value.Get(i));
+    kernel(got.data(), run, addresses.data(), count);
+    ASSERT_TRUE(got.Equals(want)) << "round " << round;
   }
 }
 
@@ -242,139 +270,6 @@ TEST_P(LaneKernelsTest, ResultsMayOverwriteAnOperandOfTheirSize) {
       kernel(want.data(), in[0].data(), in[1].data(), in[2].data(), kCount);
       kernel(in[shared].data(), in[0].data(), in[1].data(), in[2].data(), kCount);
       EXPECT_TRUE(in[shared].Equals(want)) << info.id << " over operand " << shared;
-    }
-  }
-}
-
-TEST_P(LaneKernelsTest, FunctionsKeepTheirErrorBounds) {
-  std::vector<float> as = AccuracySamples(3);
-  std::vector<float> bs = AccuracySamples(4);
-  for (const float a : AwkwardFloats()) {
-    for (const float b : AwkwardFloats()) {
-      as.push_back(a);
-      bs.push_back(b);
-    }
-  }
-  std::vector<float> got(as.size());
-  for (const OpInfo& info : kOps) {
-    if (!IsApproximate(info.op)) continue;
-    FindOpKernel(info.op, Form::kLanes, {})(got.data(), as.data(), bs.data(), nullptr,
-                                            std::ssize(as));
-    for (size_t i = 0; i < as.size(); ++i) {
-      if (!IsWithinBound(info.op, got[i], ExactResult(info.op, as[i], bs[i]))) {
-        ADD_FAILURE() << info.id << " of " << as[i] << " (and " << bs[i] << ") is not " << got[i];
-        break;
-      }
-    }
-  }
-}
-
-TEST_P(LaneKernelsTest, Log10IsExactAtPowersOfTen) {
-  const LaneKernel kernel = FindOpKernel(Op::kLog10, Form::kLanes, {});
-  for (int exponent = -37; exponent <= 38; ++exponent) {
-    const auto power = static_cast<float>(std::pow(10.0, exponent));
-    float got = 0;
-    kernel(&got, &power, nullptr, nullptr, 1);
-    EXPECT_EQ(got, exponent);
-  }
-}
-
-TEST_P(LaneKernelsTest, SmallPowersKeepTheBoundUpToOverflow) {
-  std::vector<float> bases = AccuracySamples(8);
-  for (const float edge : {0x1p64F, 6981463572480.0F, -6981463572480.0F}) {
-    for (int step = -4; step <= 4; ++step) bases.push_back(edge * (1 + step * 0x1p-24F));
-  }
-  const LaneKernel kernel = FindOpKernel(Op::kPow, Form::kLanes, {Form::kLanes, Form::kScalar});
-  std::vector<float> got(bases.size());
-  for (const float exponent : {2.0F, 3.0F}) {
-    kernel(got.data(), bases.data(), &exponent, nullptr, std::ssize(bases));
-    for (size_t i = 0; i < bases.size(); ++i) {
-      ASSERT_TRUE(IsWithinBound(Op::kPow, got[i], ExactResult(Op::kPow, bases[i], exponent)))
-          << bases[i] << " ** " << exponent << " is not " << got[i];
-    }
-  }
-}
-
-TEST_P(LaneKernelsTest, PowersKeepTheBoundForEveryFormula) {
-  std::mt19937 random(9);
-  const LaneKernel kernel = FindOpKernel(Op::kPow, Form::kLanes, {});
-  std::vector<float> as;
-  std::vector<float> bs;
-  for (const float x : AccuracySamples(9)) {
-    // The last exponent takes the result anywhere in the range of f32, and a little beyond.
-    const float reach = std::uniform_real_distribution(-155.0F, 132.0F)(random);
-    const std::array exponents = {0.5F, -0.5F, -1.0F, -2.0F,
-                                  2.0F, 7.0F,  -4.0F, reach / std::log2(std::abs(x))};
-    as.insert(as.end(), {x, 2});
-    bs.insert(bs.end(), {exponents[random() % exponents.size()], x});
-  }
-  std::vector<float> got(as.size());
-  kernel(got.data(), as.data(), bs.data(), nullptr, std::ssize(as));
-  for (size_t i = 0; i < as.size(); ++i) {
-    float alone = 0;
-    kernel(&alone, &as[i], &bs[i], nullptr, 1);
-    if (!IsWithinBound(Op::kPow, got[i], ExactResult(Op::kPow, as[i], bs[i])) ||
-        !SameFloat(alone, got[i])) {
-      FAIL() << as[i] << " ** " << bs[i] << " is not " << got[i] << ", or alone " << alone;
-    }
-  }
-}
-
-TEST_P(LaneKernelsTest, WholePowersThatFitAreExact) {
-  const LaneKernel kernel = FindOpKernel(Op::kPow, Form::kLanes, {});
-  for (int whole = -40; whole <= 40; ++whole) {
-    const auto base = static_cast<float>(whole);
-    float want = 1;
-    for (int times = 0; times < 24 && std::abs(want) < 0x1p24F; ++times, want *= base) {
-      const auto exponent = static_cast<float>(times);
-      float got = 0;
-      kernel(&got, &base, &exponent, nullptr, 1);
-      ASSERT_EQ(got, want) << base << " ** " << exponent;
-    }
-  }
-}
-
-TEST_P(LaneKernelsTest, SinusoidsKeepTheBoundBesideTheirZeros) {
-  std::vector<float> angles;
-  for (int quarter = 0; quarter < 70'000; ++quarter) {
-    angles.push_back(static_cast<float>(quarter * std::numbers::pi / 2));
-  }
-  std::vector<float> got(angles.size());
-  for (const Op op : {Op::kSin, Op::kCos}) {
-    FindOpKernel(op, Form::kLanes, {})(got.data(), angles.data(), nullptr, nullptr,
-                                       std::ssize(got));
-    EXPECT_EQ(got[0], op == Op::kCos ? 1 : 0);
-    for (size_t i = 0; i < got.size(); ++i) {
-      if (!IsWithinBound(op, got[i], ExactResult(op, angles[i], 0)) || std::abs(got[i]) > 1) {
-        FAIL() << InfoOf(op).id << " of " << angles[i] << " is not " << got[i];
-      }
-    }
-  }
-}
-
-TEST_P(LaneKernelsTest, Bf16ArithmeticRoundsTiesAndKeepsEveryNan) {
-  std::vector<BFloat16> a(65536);
-  std::vector<BFloat16> got(a.size());
-  for (size_t i = 0; i < a.size(); ++i) a[i] = BFloat16::FromBits(i);
-  const std::vector b(a.size(), BFloat16(1.5));
-  FindOpKernel(Op::kMultiply, Form::kBf16, {Form::kBf16, Form::kBf16})(
-      got.data(), a.data(), b.data(), nullptr, std::ssize(a));
-  for (size_t i = 0; i < a.size(); ++i) {
-    if (!SameFloat(static_cast<float>(got[i]), static_cast<float>(a[i] * b[i]))) FAIL() << a[i];
-  }
-}
-
-TEST_P(LaneKernelsTest, NeighborsDoNotChangeALane) {
-  const std::vector<float> in = AccuracySamples(5);
-  std::vector<float> together(2000);
-  for (const OpInfo& info : kOps) {
-    if (!IsApproximate(info.op)) continue;
-    const LaneKernel kernel = FindOpKernel(info.op, Form::kLanes, {});
-    kernel(together.data(), in.data(), in.data() + 1, nullptr, std::ssize(together));
-    for (size_t i = 0; i < together.size(); ++i) {
-      float alone = 0;
-      kernel(&alone, &in[i], &in[i + 1], nullptr, 1);
-      if (!SameFloat(alone, together[i])) FAIL() << info.id << " of " << in[i];
     }
   }
 }

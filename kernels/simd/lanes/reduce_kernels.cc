@@ -4,10 +4,9 @@
 #include <bit>
 #include <cmath>
 #include <cstdint>
-#include <span>
+#include <optional>
 #include <type_traits>
 
-#include "halfpipe/convert.h"
 #include "halfpipe/half.h"
 #include "kernels/base/arithmetic.h"
 #include "kernels/ops/bodies.h"
@@ -19,10 +18,28 @@
 
 #include "hwy/highway.h"
 #include "kernels/simd/lanes/vector_bodies-inl.h"
+#include "kernels/simd/loop-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace halfpipe::simd::HWY_NAMESPACE {
 namespace {
+
+// What happens to each element as it is loaded.
+enum class Before : uint8_t { kNothing, kSquare, kAbs };
+
+template <Before kBefore, class V>
+HWY_INLINE V Changed(V x) {
+  if constexpr (kBefore == Before::kSquare) return x * x;
+  return kBefore == Before::kAbs ? hn::Abs(x) : x;
+}
+template <Before kBefore>
+HWY_INLINE Real Taken(Real x) {
+  return Changed<kBefore>(x.lanes);
+}
+template <Before kBefore, class D, typename T>
+HWY_INLINE hn::Vec<D> Take(D d, const T* from) {
+  return Changed<kBefore>(Widen(d, from));
+}
 
 // Each reduction has
 //   Pair()    for two floats or vectors
@@ -39,7 +56,7 @@ struct Sum {
     return a + b;
   }
 
-  template <class D, typename T>
+  template <Before kBefore, class D, typename T>
   static HWY_INLINE hn::Vec<D> Row(D d, const T* row, int64_t length, PacedPrefetch& ahead) {
     constexpr int64_t kLanes = hn::MaxLanes(D());
     auto total = hn::Zero(d);
@@ -51,17 +68,17 @@ struct Sum {
       auto fourth = total;
       for (; i + 4 * kLanes <= length; i += 4 * kLanes) {
         ahead.Tick();
-        total += Widen(d, row + i);
-        second += Widen(d, row + i + kLanes);
-        third += Widen(d, row + i + 2 * kLanes);
-        fourth += Widen(d, row + i + 3 * kLanes);
+        total += Take<kBefore>(d, row + i);
+        second += Take<kBefore>(d, row + i + kLanes);
+        third += Take<kBefore>(d, row + i + 2 * kLanes);
+        fourth += Take<kBefore>(d, row + i + 3 * kLanes);
       }
       total = (total + second) + (third + fourth);
     }
-    for (; i + kLanes <= length; i += kLanes) total += Widen(d, row + i);
+    for (; i + kLanes <= length; i += kLanes) total += Take<kBefore>(d, row + i);
     if (i < length) {
       const auto counted = hn::FirstN(d, kLanes - (length - i));
-      total += hn::IfThenZeroElse(counted, Widen(d, row + length - kLanes));
+      total += hn::IfThenZeroElse(counted, Take<kBefore>(d, row + length - kLanes));
     }
     return total;
   }
@@ -93,25 +110,25 @@ struct Extreme {
   }
   static HWY_INLINE Real Pair(Real a, Real b) { return kHighest ? Maximum(a, b) : Minimum(a, b); }
 
-  template <class D, typename T>
+  template <Before kBefore, class D, typename T>
   static HWY_INLINE hn::Vec<D> Row(D d, const T* row, int64_t length, PacedPrefetch& ahead) {
     constexpr int64_t kLanes = hn::MaxLanes(D());
-    auto best = Widen(d, row + length - kLanes);
+    auto best = Take<kBefore>(d, row + length - kLanes);
     auto signs = best;
     auto numbers = hn::Eq(best, best);
     int64_t i = 0;
     for (; i + 4 * kLanes <= length; i += 4 * kLanes) {
       ahead.Tick();
-      const auto a = Widen(d, row + i);
-      const auto b = Widen(d, row + i + kLanes);
-      const auto c = Widen(d, row + i + 2 * kLanes);
-      const auto e = Widen(d, row + i + 3 * kLanes);
+      const auto a = Take<kBefore>(d, row + i);
+      const auto b = Take<kBefore>(d, row + i + kLanes);
+      const auto c = Take<kBefore>(d, row + i + 2 * kLanes);
+      const auto e = Take<kBefore>(d, row + i + 3 * kLanes);
       best = Better(best, Better(Better(a, b), Better(c, e)));
       signs = Signs(Signs(Signs(Signs(signs, a), b), c), e);
       numbers = hn::And(numbers, hn::And(hn::And(hn::And(a == a, b == b), c == c), e == e));
     }
     for (; i + kLanes < length; i += kLanes) {
-      const auto a = Widen(d, row + i);
+      const auto a = Take<kBefore>(d, row + i);
       best = Better(best, a);
       signs = Signs(signs, a);
       numbers = hn::And(numbers, a == a);
@@ -217,11 +234,11 @@ void ReduceShortRows(float* out, const float* lanes, int64_t rows) {
 }
 
 // Uses the widest vectors that a row fills.
-template <class Combine, typename T, int64_t kLanes = kVectorLanes>
+template <class Combine, Before kBefore, typename T, int64_t kLanes = kVectorLanes>
 void ReduceLongRows(float* out, const T* from, int64_t rows, int64_t length, CacheLines prefetch) {
   if constexpr (kLanes > 4) {
     if (length < kLanes)
-      return ReduceLongRows<Combine, T, kLanes / 2>(out, from, rows, length, prefetch);
+      return ReduceLongRows<Combine, kBefore, T, kLanes / 2>(out, from, rows, length, prefetch);
   }
   const hn::CappedTag<float, kLanes> d;
   PacedPrefetch ahead(prefetch, rows * (length / (4 * kLanes) + 1));
@@ -230,7 +247,7 @@ void ReduceLongRows(float* out, const T* from, int64_t rows, int64_t length, Cac
     const int64_t count = std::min(kLanes, rows - first);
     for (int64_t i = 0; i < count; ++i) {
       ahead.Tick();
-      hn::Store(Combine::Row(d, from + (first + i) * length, length, ahead), d,
+      hn::Store(Combine::template Row<kBefore>(d, from + (first + i) * length, length, ahead), d,
                 &partials[i * kLanes]);
     }
     if (count == kLanes) {
@@ -243,13 +260,13 @@ void ReduceLongRows(float* out, const T* from, int64_t rows, int64_t length, Cac
   }
 }
 
-template <class Combine, typename T>
+template <class Combine, Before kBefore, typename T>
 void ReduceRows(void* out, const void* operand, int64_t rows, int64_t length,
                 const Traffic& traffic) {
   auto* to = static_cast<float*>(out);
   const auto* from = static_cast<const T*>(operand);
   if (length > kLongestSerialRow) {
-    return ReduceLongRows<Combine>(to, from, rows, length, traffic.prefetch);
+    return ReduceLongRows<Combine, kBefore>(to, from, rows, length, traffic.prefetch);
   }
   static_assert(kLongestSerialRow == 4);
   constexpr std::array kByLength = {ReduceShortRows<Combine, 1>, ReduceShortRows<Combine, 2>,
@@ -259,11 +276,11 @@ void ReduceRows(void* out, const void* operand, int64_t rows, int64_t length,
   for (int64_t first = 0; first < rows; first += kChunk) {
     ahead.Tick();
     const int64_t count = std::min(kChunk, rows - first);
-    if constexpr (std::is_same_v<T, float>) {
+    if constexpr (std::is_same_v<T, float> && kBefore == Before::kNothing) {
       kByLength[length - 1](to + first, from + first * length, count);
     } else {
       HWY_ALIGN std::array<float, kChunk * kLongestSerialRow> widened;
-      Convert(std::span(from + first * length, count * length), widened);
+      MapVectors<Taken<kBefore>>(widened.data(), count * length, {}, from + first * length);
       kByLength[length - 1](to + first, widened.data(), count);
     }
   }
@@ -272,16 +289,20 @@ void ReduceRows(void* out, const void* operand, int64_t rows, int64_t length,
 int64_t LanesOfVector() { return kVectorLanes; }
 
 template <typename T>
-ReduceKernel RowKernelOf(Op op) {
-  if (op == Op::kAdd) return ReduceRows<Sum, T>;
-  if (op == Op::kMaximum) return ReduceRows<Extreme<true>, T>;
-  return op == Op::kMinimum ? ReduceRows<Extreme<false>, T> : nullptr;
+ReduceKernel RowKernelOf(Op op, std::optional<Op> before) {
+  using enum Before;
+  if (op == Op::kAdd && before == Op::kMultiply) return ReduceRows<Sum, kSquare, T>;
+  if (op == Op::kMaximum && before == Op::kAbs) return ReduceRows<Extreme<true>, kAbs, T>;
+  if (before) return nullptr;
+  if (op == Op::kAdd) return ReduceRows<Sum, kNothing, T>;
+  if (op == Op::kMaximum) return ReduceRows<Extreme<true>, kNothing, T>;
+  return op == Op::kMinimum ? ReduceRows<Extreme<false>, kNothing, T> : nullptr;
 }
 
-ReduceKernel RowKernel(Op op, Form operand) {
-  if (operand == Form::kF16) return RowKernelOf<Half>(op);
-  if (operand == Form::kBf16) return RowKernelOf<BFloat16>(op);
-  return operand == Form::kLanes ? RowKernelOf<float>(op) : nullptr;
+ReduceKernel RowKernel(Op op, Form operand, std::optional<Op> before) {
+  if (operand == Form::kF16) return RowKernelOf<Half>(op, before);
+  if (operand == Form::kBf16) return RowKernelOf<BFloat16>(op, before);
+  return operand == Form::kLanes ? RowKernelOf<float>(op, before) : nullptr;
 }
 
 }  // namespace
@@ -301,7 +322,11 @@ int64_t ReductionLanes(int64_t length) {
 }
 
 ReduceKernel FindFloatReduceKernel(Op op, Form operand) {
-  return HWY_DYNAMIC_DISPATCH(RowKernel)(op, operand);
+  return HWY_DYNAMIC_DISPATCH(RowKernel)(op, operand, std::nullopt);
+}
+
+ReduceKernel FindReduceKernel(Op op, Form operand, Op before) {
+  return HWY_DYNAMIC_DISPATCH(RowKernel)(op, operand, before);
 }
 
 }  // namespace halfpipe::simd

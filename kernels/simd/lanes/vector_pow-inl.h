@@ -17,38 +17,65 @@ namespace halfpipe::simd::HWY_NAMESPACE {
 
 #if HWY_TARGET != HWY_SCALAR && HWY_HAVE_FLOAT64
 
-using HalfVector = hn::Vec<hn::Half<FloatTag>>;
+// A float vector's lanes in f64. Each operator works on both halves, so that their long chains of
+// dependent instructions are interleaved.
+struct Doubles {
+  using Tag = hn::ScalableTag<double>;
 
-// (2^n m)^y, as 2^(y (n + log2(m))). The exponent needs about 32 good bits, so this works in f64.
-// The result is then within 2^-29 before it is rounded, and exact powers such as 10^4 stay exact.
-HWY_INLINE HalfVector PowerInDoubles(HalfVector n, HalfVector m, HalfVector y) {
-  const hn::ScalableTag<double> d;
-  const hn::RebindToUnsigned<decltype(d)> du;
-  const auto one = hn::Set(d, 1.0);
-  // log(m) is 2 atanh(s), whose series has the odd powers of s.
-  const auto s = (hn::PromoteTo(d, m) - one) / (hn::PromoteTo(d, m) + one);
-  auto series = hn::Set(d, 2 * std::numbers::log2e / 13);
-  HWY_UNROLL(6)
-  for (int power = 11; power > 0; power -= 2) {
-    series = hn::MulAdd(series, s * s, hn::Set(d, 2 * std::numbers::log2e / power));
+  // NOLINTNEXTLINE(google-explicit-constructor): as for Real.
+  HWY_INLINE Doubles(double constant) : low(hn::Set(Tag(), constant)), high(low) {}
+  HWY_INLINE Doubles(hn::Vec<Tag> low, hn::Vec<Tag> high) : low(low), high(high) {}
+  HWY_INLINE explicit Doubles(Real x)
+      : low(hn::PromoteTo(Tag(), hn::LowerHalf(hn::Half<FloatTag>(), x.lanes))),
+        high(hn::PromoteTo(Tag(), hn::UpperHalf(hn::Half<FloatTag>(), x.lanes))) {}
+
+  HWY_INLINE Real Rounded() const {
+    const hn::Half<FloatTag> dh;
+    return hn::Combine(FloatTag(), hn::DemoteTo(dh, high), hn::DemoteTo(dh, low));
   }
-  auto t = hn::PromoteTo(d, y) * hn::MulAdd(series, s, hn::PromoteTo(d, n));
-  // Beyond this, f32 has only 0 and infinity. Comparisons keep a NaN, unlike Min and Max.
-  const auto limit = hn::Set(d, 160.0);
-  const auto vanishes = t < hn::Neg(limit);
-  t = hn::IfThenZeroElse(vanishes, hn::IfThenElse(t > limit, limit, t));
-  // As kShifter, for f64.
-  const auto shifter = hn::Set(d, 0x1.8p52 + 1023);
-  const auto shifted = t + shifter;
-  const auto r = (t - (shifted - shifter)) * hn::Set(d, std::numbers::ln2);
-  double coefficient = 1.0 / 40320;
-  series = hn::Set(d, coefficient);
-  HWY_UNROLL(8)
-  for (int power = 8; power > 0; --power) {
-    series = hn::MulAdd(series, r, hn::Set(d, coefficient *= power));
-  }
-  const auto scale = hn::BitCast(d, hn::ShiftLeft<52>(hn::BitCast(du, shifted)));
-  return hn::DemoteTo(hn::Half<FloatTag>(), hn::IfThenZeroElse(vanishes, series * scale));
+
+  hn::Vec<Tag> low;
+  hn::Vec<Tag> high;
+};
+
+HWY_INLINE Doubles operator+(Doubles a, Doubles b) { return {a.low + b.low, a.high + b.high}; }
+HWY_INLINE Doubles operator-(Doubles a, Doubles b) { return {a.low - b.low, a.high - b.high}; }
+HWY_INLINE Doubles operator*(Doubles a, Doubles b) { return {a.low * b.low, a.high * b.high}; }
+HWY_INLINE Doubles operator/(Doubles a, Doubles b) { return {a.low / b.low, a.high / b.high}; }
+HWY_INLINE Doubles MulAdd(Doubles a, Doubles b, Doubles c) {
+  return {hn::MulAdd(a.low, b.low, c.low), hn::MulAdd(a.high, b.high, c.high)};
+}
+// As for Real: the low bits of `shifted` become an exponent.
+HWY_INLINE Doubles PowerOfTwo(Doubles shifted) {
+  const hn::RebindToUnsigned<Doubles::Tag> du;
+  return {hn::BitCast(Doubles::Tag(), hn::ShiftLeft<52>(hn::BitCast(du, shifted.low))),
+          hn::BitCast(Doubles::Tag(), hn::ShiftLeft<52>(hn::BitCast(du, shifted.high)))};
+}
+
+// c0 + c1 x + c2 x^2 + c3 x^3, by Estrin's scheme.
+HWY_INLINE Doubles Cubic(Doubles x, double c0, double c1, double c2, double c3) {
+  return MulAdd(MulAdd(x, c3, c2), x * x, MulAdd(x, c1, c0));
+}
+
+// (2^n m)^y, as 2^(y (n + log2(m))), where that exponent is within +-1000. It needs about 32 good
+// bits, so this works in f64. The result is then within 2^-29 before it is rounded, and exact
+// powers such as 10^4 stay exact.
+HWY_INLINE Real PowerInDoubles(Real n, Real m, Real y) {
+  // log(m) is 2 atanh(s).
+  const Doubles s = (Doubles(m) - 1) / (Doubles(m) + 1);
+  const Doubles s2 = s * s;
+  const Doubles atanh_over_s =
+      MulAdd(Cubic(s2, 1.0 / 9, 1.0 / 11, 1.0 / 13, 1.0 / 15), (s2 * s2) * (s2 * s2),
+             Cubic(s2, 1, 1.0 / 3, 1.0 / 5, 1.0 / 7));
+  const Doubles t =
+      MulAdd(atanh_over_s, s * (Doubles(y) * (2 * std::numbers::log2e)), Doubles(y) * Doubles(n));
+  constexpr double kDoubleShifter = 0x1.8p52 + 1023;
+  const Doubles shifted = t + kDoubleShifter;
+  const Doubles r = (t - (shifted - kDoubleShifter)) * std::numbers::ln2;
+  const Doubles expm1_over_r = MulAdd(Cubic(r, 1.0 / 120, 1.0 / 720, 1.0 / 5040, 1.0 / 40320),
+                                      (r * r) * (r * r), Cubic(r, 1, 1.0 / 2, 1.0 / 6, 1.0 / 24));
+  const Doubles scale = PowerOfTwo(shifted);
+  return MulAdd(expm1_over_r, r * scale, scale).Rounded();
 }
 
 // With all of C's special cases.
@@ -58,14 +85,13 @@ inline HWY_NOINLINE FloatVector AnyPow(FloatVector base, FloatVector exponent) {
   const Real infinity = FromBits(kInfinityBits);
   const Real size = Abs(a);
   const Binade binade = BinadeOf(size);
-  const FloatVector n =
-      Select(size == 0.0F, -infinity, Select(size < infinity, binade.n, size)).lanes;
-  const FloatVector m = binade.m.lanes;
-  const hn::Half<FloatTag> dh;
-  Real result = hn::Combine(
-      FloatTag(),
-      PowerInDoubles(hn::UpperHalf(dh, n), hn::UpperHalf(dh, m), hn::UpperHalf(dh, exponent)),
-      PowerInDoubles(hn::LowerHalf(dh, n), hn::LowerHalf(dh, m), hn::LowerHalf(dh, exponent)));
+  const Real n = Select(size == 0.0F, -infinity, Select(size < infinity, binade.n, size));
+  // This is within a factor of two of the result's exponent, and so tells where f32 has only 0 or
+  // infinity for it. Those lanes go through the formula with a harmless exponent.
+  const Real rough = b * MulAdd(binade.m - 1.0F, kLog2OfE, n);
+  const Test is_within = Abs(rough) < 400.0F;
+  Real result = PowerInDoubles(binade.n, binade.m, Select(is_within, b, 0.0F));
+  result = Select(is_within, result, Select(rough < 0.0F, 0.0F, rough * infinity));
   const Test is_whole = Trunc(b) == b;
   result = Select(hn::And(is_whole, Trunc(b * 0.5F) * 2.0F != b), CopySign(result, a), result);
   result =

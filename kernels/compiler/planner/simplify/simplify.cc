@@ -14,7 +14,6 @@
 #include "kernels/compiler/planner/simplify/attend_by_parts.h"
 #include "kernels/compiler/planner/simplify/gather_by_parts.h"
 #include "kernels/compiler/planner/simplify/graph_editor.h"
-#include "kernels/compiler/planner/simplify/join_slices.h"
 #include "kernels/compiler/planner/simplify/live_nodes.h"
 #include "kernels/compiler/planner/simplify/nodes.h"
 #include "kernels/compiler/planner/simplify/push_selections.h"
@@ -67,11 +66,6 @@ class Simplifier {
         return AddGather(std::move(node));
       case NodeKind::kConcat:
         std::erase_if(node.operands, [&](NodeId id) { return nodes_[id].type.elements() == 0; });
-        // A step can read fewer parts in place.
-        if (node.operands.size() > kMaxParts) {
-          node.operands =
-              JoinSlices(nodes_, node, [this](Node run) { return Add(std::move(run)); });
-        }
         if (node.operands.size() == 1) return Retype(node.operands[0], node);
         break;
       case NodeKind::kReduce:

@@ -1,0 +1,151 @@
+#include "kernels/cpu/tape/fuse_runs.h"
+
+#include <algorithm>
+#include <span>
+#include <vector>
+
+namespace halfpipe::cpu {
+namespace {
+
+using Kind = Operation::Kind;
+using simd::Form;
+using simd::Run;
+
+class Fuser {
+ public:
+  explicit Fuser(TapeProgram& program)
+      : program_(program),
+        readers_(program.locations.size(), 0),
+        writers_(program.locations.size(), nullptr) {}
+
+  void FuseAll() {
+    for (Operation& operation : program_.operations) {
+      writers_[operation.locations[0]] = &operation;
+      ++readers_[operation.locations[1]];
+      // A square reads its operand once.
+      if (operation.locations[2] != operation.locations[1]) ++readers_[operation.locations[2]];
+      ++readers_[operation.locations[3]];
+    }
+    for (const int result : program_.results) ++readers_[result];
+    for (Operation& operation : program_.operations) {
+      if (operation.kind == Kind::kReduce) JoinToReduction(operation);
+      if (program_.run_kernel == nullptr || !IsLink(operation)) continue;
+      if (!JoinToRun(operation, 1)) JoinToRun(operation, 2);
+    }
+    std::erase_if(program_.operations, [](const Operation& operation) {
+      return operation.kind == Kind::kRun && operation.locations[0] == 0;
+    });
+  }
+
+ private:
+  // Whether the operation is a kKernel that a run can do: one of its operations, or a conversion.
+  bool IsLink(const Operation& operation) const {
+    if (operation.kind != Kind::kKernel || operation.spread != Spread::kPerElement ||
+        operation.is_hoisted)
+      return false;
+    const auto holds_floats = [&](int location) {
+      return IsFloat(program_.locations[location].dtype);
+    };
+    if (!std::ranges::all_of(operation.locations, holds_floats)) return false;
+    if (!operation.op) return operation.locations[2] == 0;
+    return simd::CanJoinRun(*operation.op) &&
+           (!IsSquare(operation) || operation.op == Op::kMultiply);
+  }
+  static bool IsSquare(const Operation& operation) {
+    return operation.locations[1] == operation.locations[2];
+  }
+
+  Form FormOf(int index) const {
+    const Location& location = program_.locations[index];
+    return location.spread < Spread::kPerElement ? Form::kScalar : simd::FormOf(location.dtype);
+  }
+
+  // The link or run that writes `index`, if that is a register of lanes with a single reader.
+  Operation* SoleSourceOf(int index) const {
+    const Location& location = program_.locations[index];
+    if (location.kind != Location::Kind::kRegister || location.dtype != DType::kF32 ||
+        readers_[index] != 1)
+      return nullptr;
+    Operation* writer = writers_[index];
+    return writer->kind == Kind::kRun || IsLink(*writer) ? writer : nullptr;
+  }
+
+  // Marks an operation as dead, and gives up its register.
+  void Remove(Operation& operation) const {
+    program_.locations[operation.locations[0]].kind = Location::Kind::kFixed;
+    operation = {.kind = Kind::kRun};
+  }
+
+  // Makes `link` the last of `run`, whose value is its operand number `position`. Returns false if
+  // there is no room.
+  bool Append(Operation& run, const Operation& link, int position) const {
+    if (link.op) {
+      if (run.run.length == Run::kMostLinks) return false;
+      Run::Link& added = run.run.links[run.run.length++];
+      added = {*link.op, IsSquare(link)  ? Run::Link::Side::kBoth
+                         : position == 1 ? Run::Link::Side::kLeft
+                                         : Run::Link::Side::kRight};
+      if (const int other = link.locations[3 - position]; other != 0 && !IsSquare(link)) {
+        const auto free = std::ranges::find(run.locations.begin() + 1, run.locations.end(), 0);
+        if (free == run.locations.end()) return false;
+        *free = other;
+        added.form = FormOf(other);
+      }
+    }
+    run.locations[0] = link.locations[0];
+    run.run.out = FormOf(link.locations[0]);
+    run.non_temporal = link.non_temporal;
+    run.effort += link.effort;
+    return true;
+  }
+
+  Operation AsRun(const Operation& link) const {
+    if (link.kind == Kind::kRun) return link;
+    const int position = FormOf(link.locations[1]) == Form::kScalar ? 2 : 1;
+    Operation run{.kind = Kind::kRun,
+                  .spread = link.spread,
+                  .locations = {0, link.locations[position]},
+                  .run = {.first = FormOf(link.locations[position])}};
+    Append(run, link, position);
+    return run;
+  }
+
+  // The source moves down to the link's place. Every location is written once, so that is safe.
+  bool JoinToRun(Operation& link, int position) const {
+    Operation* source = SoleSourceOf(link.locations[position]);
+    if (source == nullptr) return false;
+    Operation run = AsRun(*source);
+    if (!Append(run, link, position)) return false;
+    link = run;
+    Remove(*source);
+    return true;
+  }
+
+  void JoinToReduction(Operation& reduction) const {
+    Operation* source = SoleSourceOf(reduction.locations[1]);
+    if (source == nullptr || source->kind == Kind::kRun || !source->op ||
+        (source->locations[2] != 0 && !IsSquare(*source)))
+      return;
+    const simd::ReduceKernel kernel =
+        simd::FindReduceKernel(*reduction.op, FormOf(source->locations[1]), *source->op);
+    if (kernel == nullptr) return;
+    reduction.reduce = kernel;
+    reduction.locations[1] = source->locations[1];
+    Remove(*source);
+  }
+
+  TapeProgram& program_;
+  // By location.
+  std::vector<int> readers_;
+  std::vector<Operation*> writers_;
+};
+
+}  // namespace
+
+void FuseRuns(TapeProgram& program) {
+  if (program.operations.size() < 2) return;
+  program.run_kernel = simd::FindRunKernel();
+  Fuser(program).FuseAll();
+}
+
+}  // namespace halfpipe::cpu
