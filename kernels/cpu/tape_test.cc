@@ -61,7 +61,9 @@ TEST_P(CpuTapes, StoreAroundTheCachesWhatTheyStream) {
                                {"ids", RandomIntegers({kI32, {rows}}, 2, 63)}};
   for (const char* expression :
        {"t[ids]", "t[:, 3:][ids]", "exp(t[:, 3:][ids])", "bf16(t[:, 5:][ids] + 1)",
-        "ids[:, None] * i32(arange(501))", "concat([t[ids] > 0, ~(t[ids] > 1)], axis=1)[:, 1:]"}) {
+        "ids[:, None] * i32(arange(501))",
+        "f16(ids[:, None] + f16([[0, 1]])) @ concat([t[:2], t[2:4, :8]], axis=1)",
+        "concat([t[ids] > 0, ~(t[ids] > 1)], axis=1)[:, 1:]"}) {
     const Tensor whole =
         RunProgram(*MakeCpuDevice(2), absl::StrCat("y = ", expression), inputs, Delivery::kKeep)
             ->at("y");
@@ -94,16 +96,18 @@ TEST_P(CpuTapes, FuseRunsWithNoChangeToABit) {
     const std::string program = R"(c = b * 3
 d = 1 - c
 e = exp(d)
-f = a / e
+m = a < e
+f = where(m, a / e, where(a > b, 2, a))
 g = abs(f)
 h = max(g, axis=1, keepdims=True)
 i = f * f
 y = sum(i, axis=1, keepdims=True) * h + a + b * a + a - b + a - b + a * 2 - b
 return y)";
     const auto device = MakeCpuDevice(1);
-    EXPECT_EQ(FirstDifference(RunProgram(*device, program, inputs)->at("y"),
-                              RunProgram(*device, program + ", c, d, e, f, g, i", inputs)->at("y")),
-              "");
+    EXPECT_EQ(
+        FirstDifference(RunProgram(*device, program, inputs)->at("y"),
+                        RunProgram(*device, program + ", c, d, m, e, f, g, i", inputs)->at("y")),
+        "");
   }
 }
 
@@ -115,8 +119,9 @@ TEST_P(CpuTapes, KeepIntegersNarrowOnlyWhereNoBitIsLost) {
        {"a * b + a", "(a + b) // 3", "i64(a) * b", "i32(i64(a) * b) + i64(a) * b",
         "maximum(a, c * 4)", "maximum(i64(a), 2 ** 40) - minimum(i64(b), -2 ** 40)",
         "i64(a) % -2 ** 33", "-i64(minimum(a, -2 ** 31))", "where(a < b, a, 5) - abs(b)",
-        "i64(a) < 2 ** 32", "sum(a, axis=1) + max(b, axis=1)", "i64(f32(a) * 8)", "i32(f32(a) * 8)",
-        "i64(a > b) * 2 ** 40", "sum((a > b) & ~(a > 0))"}) {
+        "i64(a) < 2 ** 32", "i64(a) + 2 ** 32 == i64(a)", "arange(2 ** 31 - 9, 2 ** 31 + 68) - a",
+        "arange(77) * 2 ** 30 < a", "sum(a, axis=1) + max(b, axis=1)", "i64(f32(a) * 8)",
+        "i32(f32(a) * 8)", "i64(a > b) * 2 ** 40", "sum((a > b) & ~(a > 0))"}) {
     ExpectAsInterpreted(expression, inputs);
   }
 }

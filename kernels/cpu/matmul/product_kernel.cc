@@ -245,8 +245,11 @@ class ProductKernel final : public Kernel {
       area.rows = next.count * batch.first.rows;
       Output output;
       if (plain_store_ != nullptr && plain_store_->IsEvenOver(area) && !Mirrors(share)) {
-        output = {plain_store_->StripAt(share.memory->RegionOf(plain_store_->index), area),
-                  plain_store_->dtype};
+        const Region region = share.memory->RegionOf(plain_store_->index);
+        const Operation& store = program_.operations.front();
+        output = {plain_store_->StripAt(region, area), plain_store_->dtype,
+                  region.is_whole &&
+                      (store.non_temporal || store.kind == Operation::Kind::kNonTemporalStore)};
       }
       HP_ASSIGN_OR_RETURN(const Strip sums, strategy.Multiply(next, output));
       if (sums.data != output.rows.data) HP_RETURN_IF_ERROR(Finish(share, area, sums));

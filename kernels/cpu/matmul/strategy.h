@@ -44,6 +44,7 @@ struct Costs {
 struct Output {
   Strip rows;
   DType dtype = DType::kF32;
+  bool non_temporal = false;  // whether the stores may bypass the caches
 };
 
 // Stateless. Only Multiply() reads the operands; the others get a `shape`, whose data is null.

@@ -31,7 +31,7 @@ int64_t ColumnChains::AddSeveralRounds(const Rect& block, Strip rows, bool is_de
         std::min<int64_t>(rounds - round, simd::Run::kMostOperands - (starts ? 0 : 1));
     simd::Run run{.first = starts ? loops_.form : simd::Form::kLanes,
                   .length = static_cast<uint8_t>(starts ? taken - 1 : taken)};
-    run.links.fill({.op = loops_.op, .form = loops_.form});
+    run.links.fill({.op = loops_.op, .forms = {loops_.form}});
     for (int64_t chain = 0; chain < chains_; chain += chains_at_once) {
       std::array<const void*, simd::Run::kMostOperands> operands = {Row(chain)};
       for (int64_t i = 0; i < taken; ++i)

@@ -316,6 +316,9 @@ void BlockRunner::CollectParts(const Operation& operation, const Rect& extent) {
 
 void BlockRunner::Transpose(const Operation& operation, const Rect& extent) const {
   const Walk& walk = program_.walks[operation.walk];
+  if (!walk.IsEvenOver(extent)) {
+    return CollectLanes(walk, regions_[operation.walk], extent, places_[operation.locations[0]]);
+  }
   const simd::Matrix from =
       walk.MatrixAt(regions_[operation.walk], walk.OffsetAt(extent.row, extent.column),
                     walk.rows.stride(), walk.columns.stride());

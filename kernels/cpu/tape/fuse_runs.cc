@@ -21,16 +21,16 @@ class Fuser {
   void FuseAll() {
     for (Operation& operation : program_.operations) {
       writers_[operation.locations[0]] = &operation;
-      ++readers_[operation.locations[1]];
-      // A square reads its operand once.
-      if (operation.locations[2] != operation.locations[1]) ++readers_[operation.locations[2]];
-      ++readers_[operation.locations[3]];
+      CountReads(operation, readers_);
     }
     for (const int result : program_.results) ++readers_[result];
+    if (program_.run_kernel != nullptr) SkipWidenings();
     for (Operation& operation : program_.operations) {
       if (operation.kind == Kind::kReduce) JoinToReduction(operation);
       if (program_.run_kernel == nullptr || !IsLink(operation)) continue;
-      if (!JoinToRun(operation, 1)) JoinToRun(operation, 2);
+      const bool joined =
+          JoinToRun(operation, 1) || JoinToRun(operation, 2) || JoinToRun(operation, 3);
+      if (!joined && operation.kernel == nullptr) operation = AsRun(operation);
     }
     std::erase_if(program_.operations, [](const Operation& operation) {
       return operation.kind == Kind::kRun && operation.locations[0] == 0;
@@ -38,6 +38,13 @@ class Fuser {
   }
 
  private:
+  // A square reads its operand once.
+  static void CountReads(const Operation& operation, std::vector<int>& readers) {
+    for (const int position : {1, 2, 3}) {
+      if (position != 2 || !IsSquare(operation)) ++readers[operation.locations[position]];
+    }
+  }
+
   // Whether the operation is a kKernel that a run can do: one of its operations, or a conversion.
   bool IsLink(const Operation& operation) const {
     if (operation.kind != Kind::kKernel || operation.spread != Spread::kPerElement ||
@@ -76,20 +83,46 @@ class Fuser {
     operation = {.kind = Kind::kRun};
   }
 
+  // A run reads 16-bit floats where they are. So a widening that only links read can go, and each
+  // of those then needs a run in place of its kernel.
+  void SkipWidenings() {
+    std::vector<int> link_readers(readers_.size(), 0);
+    for (const Operation& operation : program_.operations) {
+      if (IsLink(operation) && operation.op) CountReads(operation, link_readers);
+    }
+    std::vector<int> sources(readers_.size(), 0);
+    for (Operation& operation : program_.operations) {
+      for (int& operand : std::span(operation.locations).subspan(1)) {
+        if (sources[operand] == 0) continue;
+        operand = sources[operand];
+        operation.kernel = nullptr;
+      }
+      const int result = operation.locations[0];
+      if (IsLink(operation) && !operation.op &&
+          IsHalf(program_.locations[operation.locations[1]].dtype) &&
+          program_.locations[result].kind == Location::Kind::kRegister &&
+          link_readers[result] == readers_[result]) {
+        sources[result] = operation.locations[1];
+        Remove(operation);
+      }
+    }
+  }
+
   // Makes `link` the last of `run`, whose value is its operand number `position`. Returns false if
   // there is no room.
   bool Append(Operation& run, const Operation& link, int position) const {
     if (link.op) {
       if (run.run.length == Run::kMostLinks) return false;
       Run::Link& added = run.run.links[run.run.length++];
-      added = {*link.op, IsSquare(link)  ? Run::Link::Side::kBoth
-                         : position == 1 ? Run::Link::Side::kLeft
-                                         : Run::Link::Side::kRight};
-      if (const int other = link.locations[3 - position]; other != 0 && !IsSquare(link)) {
+      added = {*link.op, IsSquare(link) ? Run::Link::Side::kBoth
+                                        : static_cast<Run::Link::Side>(position - 1)};
+      Form* form = added.forms.data();
+      for (int other = 1; other <= InfoOf(*link.op).arity() && !IsSquare(link); ++other) {
+        if (other == position) continue;
         const auto free = std::ranges::find(run.locations.begin() + 1, run.locations.end(), 0);
         if (free == run.locations.end()) return false;
-        *free = other;
-        added.form = FormOf(other);
+        *free = link.locations[other];
+        *form++ = FormOf(*free);
       }
     }
     run.locations[0] = link.locations[0];

@@ -201,8 +201,7 @@ class Compiler {
     program_.good_rows = 32;
     program_.cost += 4;
     constexpr int64_t kMostInterleaved = 4;  // simd::CopyPatch() is faster for so few
-    return program_.frame.even_rows &&
-           std::min(walk.columns.stride(), program_.frame.columns) > kMostInterleaved;
+    return std::min(walk.columns.stride(), program_.frame.columns) > kMostInterleaved;
   }
 
   int Emit(int index) {
@@ -218,7 +217,8 @@ class Compiler {
             {Location::Kind::kFixed, Spread::kUniform, LaneType(instruction.lane), 0, value});
       }
       case Kind::kIota:
-        return Add({Operation::Kind::kOffsets, SpreadOf(access), {}, access}, DType::kI64);
+        return Add({Operation::Kind::kOffsets, SpreadOf(access), {}, access},
+                   program_.walks[access].dtype);
       case Kind::kLoad:
         return EmitLoad(access);
       case Kind::kLoadParts:
@@ -273,7 +273,7 @@ class Compiler {
                 .spread = Spread::kPerRow,
                 .locations = {0, value},
                 .reduce = simd::FindReduceKernel(op, FormOf(location(value).dtype)),
-                .effort = kLightEffort,
+                .effort = program_.segment < kShortRow ? 2 * kLightEffort : kLightEffort,
                 .op = op},
                LaneTypeFor(held.dtype));
   }
@@ -362,22 +362,23 @@ class Compiler {
                : -1;
   }
 
-  bool FitsI32(int value) const {
-    const Location held = location(value);
-    if (held.kind != Location::Kind::kFixed) return held.dtype == DType::kI32;
-    return std::in_range<int32_t>(*static_cast<const int64_t*>(held.fixed));
+  bool OperandsFitI32(Op op, const Operation& operation) const {
+    for (int i = 0; i < InfoOf(op).arity(); ++i) {
+      const Location held = location(operation.locations[i + 1]);
+      const bool is_small = held.kind == Location::Kind::kFixed && held.dtype == DType::kI64 &&
+                            std::in_range<int32_t>(*static_cast<const int64_t*>(held.fixed));
+      if (held.dtype == DType::kI64 && !is_small) return false;
+    }
+    return true;
   }
 
-  // The narrowest type that holds the result of instruction `index`, or all that its users need.
-  DType NarrowTypeOf(int index, Op op, const Operation& operation) const {
-    const OpInfo& info = InfoOf(op);
+  // The narrowest type that holds the result of instruction `index`, or all that its users need, if
+  // its operands fit that type too.
+  DType NarrowTypeOf(int index, Op op) const {
     if (simd::IsLogicOp(op)) return DType::kBool;
-    if (info.result_lane() == Lane::kFloat) return DType::kF32;
-    bool fits = !info.has(OpTrait::kMayOverflow) && op != Op::kFloatToI64;
-    for (int i = 0; i < info.arity(); ++i) {
-      fits = fits && (info.lane(i) == Lane::kFloat || FitsI32(operation.locations[i + 1]));
-    }
-    return fits || wrapping_uses_[index] == uses_[index] ? DType::kI32 : DType::kI64;
+    if (InfoOf(op).result_lane() == Lane::kFloat) return DType::kF32;
+    const bool grows = InfoOf(op).has(OpTrait::kMayOverflow) || op == Op::kFloatToI64;
+    return !grows || wrapping_uses_[index] == uses_[index] ? DType::kI32 : DType::kI64;
   }
 
   // How a loop takes its operands, from fastest to always available: as stored, widened to lanes,
@@ -430,6 +431,8 @@ class Compiler {
       for (int i = 0; i < arity; ++i) {
         forms[i] = FormFor(operation.locations[i + 1], op, operation.spread, operands);
       }
+      const bool is_narrow = out == Form::kI32 || std::ranges::count(forms, Form::kI32) > 0;
+      if (is_narrow && !OperandsFitI32(op, operation)) return false;
       operation.kernel = looks_up ? simd::FindLookupKernel(instruction.dtype, out, forms[0])
                                   : simd::FindOpKernel(op, out, forms);
       return operation.kernel != nullptr;
@@ -439,7 +442,7 @@ class Compiler {
              find(Operands::kSpreadOut, FormOf(dtype));
     };
     int store = DirectStoreOf(index, operation.spread);
-    DType dtype = NarrowTypeOf(index, op, operation);
+    DType dtype = NarrowTypeOf(index, op);
     if (store < 0 || !find_for(program_.walks[store].dtype)) {
       store = -1;
       if (!find_for(dtype)) find_for(dtype = LaneTypeFor(dtype));

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 
 #include "kernels/simd/lanes/lane_kernels.h"
 #include "kernels/simd/matmul/widen_matrix.h"
@@ -25,6 +26,16 @@ void Move(const Walk& walk, Region region, const Rect& block, Strip strip, bool 
     simd::CopyPatch(to_strip ? walked : dense, to_strip ? dense : walked, part.rows, part.columns,
                     bytes);
   });
+}
+
+// The narrowest type that holds all the offsets of a layout.
+DType IotaType(const Shape& shape, const Layout& layout) {
+  double reach = std::abs(static_cast<double>(layout.offset));
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    reach +=
+        static_cast<double>(shape[axis] - 1) * std::abs(static_cast<double>(layout.strides[axis]));
+  }
+  return reach < 0x1p31 ? DType::kI32 : DType::kI64;
 }
 
 // Collects elements of type `Stored`, and converts each to a lane.
@@ -57,7 +68,8 @@ void CollectFloats(const Walk& walk, Region from, const Rect& block, Strip to) {
 
 Frame::Frame(const LoopNest& nest, bool always_even_rows) {
   // A block should hold at least this many elements to pay for its bookkeeping.
-  constexpr int64_t kSmallBlock = 128;
+  // A map loses least by copying its operands instead, as it has no rows to keep together.
+  const int64_t small_block = nest.row_rank == 0 ? 512 : 128;
   const Shape& shape = nest.shape;
   outer_rank = shape.size() - std::max(nest.row_rank, 1);
   for (size_t axis = outer_rank; axis < shape.size(); ++axis) columns *= shape[axis];
@@ -69,7 +81,7 @@ Frame::Frame(const LoopNest& nest, bool always_even_rows) {
       return std::min(shape[rank - 1], kUsualBlock / width);
     };
     int64_t width = columns;
-    for (size_t rank = outer_rank; rank > 1 && width * shape[rank - 1] < kSmallBlock;) {
+    for (size_t rank = outer_rank; rank > 1 && width * shape[rank - 1] < small_block;) {
       width *= shape[--rank];
       if (run_of(rank, width) <= run_of(outer_rank, columns)) continue;
       outer_rank = rank;
@@ -77,7 +89,7 @@ Frame::Frame(const LoopNest& nest, bool always_even_rows) {
     }
   }
   if (outer_rank <= 1) return;
-  even_rows = always_even_rows || columns * shape[outer_rank - 1] >= kSmallBlock;
+  even_rows = always_even_rows || columns * shape[outer_rank - 1] >= small_block;
   if (even_rows) plane_rows = shape[outer_rank - 1];
 }
 
@@ -105,7 +117,8 @@ int64_t Axes::UnevenOffsetAt(int64_t index) const {
 Walk::Walk(std::span<const Buffer> buffers, const LoopNest& nest, const Frame& frame, int index)
     : access(&nest.accesses[index]),
       index(index),
-      dtype(access->buffer == kNoBuffer ? DType::kI64 : buffers[access->buffer].dtype),
+      dtype(access->buffer == kNoBuffer ? IotaType(nest.shape, access->layout)
+                                        : buffers[access->buffer].dtype),
       rows(nest.shape, access->layout.strides, 0, frame.outer_rank),
       columns(nest.shape, access->layout.strides, frame.outer_rank, nest.shape.size()) {}
 
@@ -140,11 +153,10 @@ void Scatter(const Walk& walk, Strip from, const Rect& block, Region to) {
 }
 
 void WriteOffsets(const Walk& walk, const Rect& block, Strip to) {
-  const int64_t step = walk.columns.stride();
   ForEachEvenPart(walk, block, [&](Rect part, int64_t offset) {
     for (int64_t row = 0; row < part.rows; ++row, offset += walk.rows.stride()) {
-      int64_t* lanes = reinterpret_cast<int64_t*>(to.Row(part.row + row)) + part.column;
-      simd::WriteSequence(lanes, offset, step, part.columns);
+      simd::WriteSequence(to.Row(part.row + row) + part.column * SizeOf(walk.dtype), walk.dtype,
+                          offset, walk.columns.stride(), part.columns);
     }
   });
 }

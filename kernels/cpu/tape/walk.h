@@ -110,7 +110,7 @@ void Collect(const Walk& walk, Region from, const Rect& block, Strip to);
 void Scatter(const Walk& walk, Strip from, const Rect& block, Region to);
 // Like Collect(), with each element converted to an f32 or i64 lane.
 void CollectLanes(const Walk& walk, Region from, const Rect& block, Strip to);
-// Writes the walk's offsets as i64 lanes.
+// Writes the offsets of an iota's walk, in its type.
 void WriteOffsets(const Walk& walk, const Rect& block, Strip to);
 // Fills each row of `to` with the first element of that row of `from`.
 void Splat(Strip from, int64_t element_bytes, const Rect& block, Strip to);

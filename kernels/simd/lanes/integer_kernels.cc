@@ -14,7 +14,6 @@
 #include "kernels/ops/bodies.h"
 #include "kernels/simd/lanes/families.h"
 #include "kernels/simd/lanes/variants.h"
-#include "kernels/simd/non_temporal.h"
 #include "kernels/tensor/memory.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -47,18 +46,21 @@ HWY_INLINE void Write(void* array, int64_t i, T element) {
 template <Form kForm, typename Lane>
 using Element = std::conditional_t<kForm == Form::kI32, int32_t, Lane>;
 
-template <typename Lane, Form kForm>
+template <typename Lane, Form kForm, bool kIsNarrow>
 class Operand {
  public:
   HWY_INLINE explicit Operand(const void* data)
-      : data_(data), scalar_(kForm == Form::kScalar ? Read<Lane>(data, 0) : Lane{}) {}
+      : data_(data),
+        scalar_(static_cast<Scalar>(kForm == Form::kScalar ? Read<Lane>(data, 0) : 0)) {}
   HWY_INLINE Lane operator[](int64_t i) const {
     return kForm == Form::kScalar ? scalar_ : Read<Element<kForm, Lane>>(data_, i);
   }
 
  private:
+  using Scalar = std::conditional_t<kIsNarrow && std::is_same_v<Lane, Integer>, int32_t, Lane>;
+
   const void* data_;
-  Lane scalar_;
+  Scalar scalar_;
 };
 
 template <auto kA, auto kB>
@@ -119,7 +121,11 @@ HWY_INLINE void MapElements(void* out, int64_t count, const Traffic& traffic,
     std::byte* const home = static_cast<std::byte*>(out) + first * kResultBytes;
     std::byte* const to = traffic.non_temporal ? staged.data() : home;
     MapChunk<kBody, Result>(to, first, size, operands...);
-    if (to != home) NonTemporalCopy(home, to, size * kResultBytes);
+    const hn::CappedTag<uint8_t, kCacheLineBytes> d;
+    for (int64_t i = 0; to != home && i < size * kResultBytes; i += hn::MaxLanes(d)) {
+      hn::Stream(hn::Load(d, reinterpret_cast<const uint8_t*>(to + i)), d,
+                 reinterpret_cast<uint8_t*>(home + i));
+    }
   }
 }
 
@@ -130,16 +136,17 @@ template <auto kBody, Form kOut = Form::kLanes, Form kA = Form::kLanes, Form kB 
           Form kC = Form::kLanes>
 void Kernel(void* out, const void* a, [[maybe_unused]] const void* b,
             [[maybe_unused]] const void* c, int64_t count, const Traffic& traffic) {
+  constexpr bool kIsNarrow = kOut == Form::kI32 || kA == Form::kI32 || kB == Form::kI32;
   using Types = decltype(OperandsOf(kBody));
-  const Operand<std::tuple_element_t<0, Types>, kA> first(a);
+  const Operand<std::tuple_element_t<0, Types>, kA, kIsNarrow> first(a);
   if constexpr (std::tuple_size_v<Types> == 1) {
     MapElements<kBody, kOut>(out, count, traffic, first);
   } else {
-    const Operand<std::tuple_element_t<1, Types>, kB> second(b);
+    const Operand<std::tuple_element_t<1, Types>, kB, kIsNarrow> second(b);
     if constexpr (std::tuple_size_v<Types> == 2) {
       MapElements<kBody, kOut>(out, count, traffic, first, second);
     } else {
-      const Operand<std::tuple_element_t<2, Types>, kC> third(c);
+      const Operand<std::tuple_element_t<2, Types>, kC, kIsNarrow> third(c);
       MapElements<kBody, kOut>(out, count, traffic, first, second, third);
     }
   }
@@ -208,9 +215,15 @@ Conversions ConversionsOf(DType dtype) {
   return {};
 }
 
-void Sequence(int64_t* out, int64_t first, int64_t step, int64_t count) {
+template <typename T>
+void SequenceOf(T* out, int64_t first, int64_t step, int64_t count) {
 #pragma omp simd
-  for (int64_t i = 0; i < count; ++i) out[i] = first + i * step;
+  for (int64_t i = 0; i < count; ++i) out[i] = static_cast<T>(first + i * step);
+}
+
+void Sequence(void* out, DType dtype, int64_t first, int64_t step, int64_t count) {
+  if (dtype == DType::kI32) return SequenceOf(static_cast<int32_t*>(out), first, step, count);
+  SequenceOf(static_cast<int64_t*>(out), first, step, count);
 }
 
 LaneKernel LoadKernel(DType dtype) { return ConversionsOf(dtype).load; }
@@ -284,8 +297,8 @@ HWY_EXPORT(StoreKernel);
 HWY_EXPORT(RowKernel);
 HWY_EXPORT(Sequence);
 
-void WriteSequence(int64_t* out, int64_t first, int64_t step, int64_t count) {
-  HWY_DYNAMIC_DISPATCH(Sequence)(out, first, step, count);
+void WriteSequence(void* out, DType dtype, int64_t first, int64_t step, int64_t count) {
+  HWY_DYNAMIC_DISPATCH(Sequence)(out, dtype, first, step, count);
 }
 
 LaneKernel FindIntegerKernel(Op op, Form out, std::array<Form, 3> operands) {

@@ -23,7 +23,7 @@ enum class Form : uint8_t {
   kScalar,  // one f32 or i64 for all elements; operands only
   kF16,     // an array of 16-bit floats, widened or rounded in registers
   kBf16,
-  kI32,   // an array of i32; a result wraps
+  kI32,   // an array of i32; a result wraps. Beside one, a kScalar i64 must fit i32.
   kBool,  // an array of bytes, of which any but 0 is true; a result is 0 or 1
 };
 
@@ -64,8 +64,8 @@ LaneKernel FindLoadKernel(DType dtype);
 // From lanes `a` to consecutive elements of `dtype`, rounding or wrapping.
 LaneKernel FindStoreKernel(DType dtype);
 
-// Writes first, first + step, and so on.
-void WriteSequence(int64_t* out, int64_t first, int64_t step, int64_t count);
+// Writes first, first + step, and so on, as i32 or i64.
+void WriteSequence(void* out, DType dtype, int64_t first, int64_t step, int64_t count);
 
 // Reduces each of `rows` consecutive rows of `length` >= 1 lanes to one lane of `out`, in an order
 // that depends on `length` alone. Rounding error grows with `length`, so keep it to a few thousand.

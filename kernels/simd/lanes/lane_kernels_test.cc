@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <cstring>
 #include <random>
+#include <span>
 #include <vector>
 
 #include "halfpipe/half.h"
@@ -131,6 +132,9 @@ void ExpectDefinedResults(const Variant& variant, int64_t count, std::mt19937& r
     const Form form = variant.operands[k];
     operands.push_back(RandomArray(ElementType(form, info.lane(k)), info.signature[k],
                                    form == Form::kScalar ? 1 : count, random));
+    if (form == Form::kScalar && info.lane(k) == Lane::kInteger && variant.Count(Form::kI32) > 0) {
+      operands[k].Set(0, {.integer = static_cast<int32_t>(operands[k].Get(0).integer)});
+    }
     pointers[k] = operands[k].data();
   }
   Array want(ElementType(variant.out, info.result_lane()), count);
@@ -191,17 +195,19 @@ TEST_P(LaneKernelsTest, TrafficChangesNoResult) {
   }
 }
 
-// Applies one link with the kernel of its operation.
-void ApplyAlone(const Run::Link& link, Array& value, Array& other, int64_t count) {
-  Array lanes(DType::kF32, count);
-  for (int64_t i = 0; i < count; ++i) {
-    lanes.Set(i, link.side == Run::Link::Side::kBoth
-                     ? value.Get(i)
-                     : other.Get(link.form == Form::kScalar ? 0 : i));
+// Applies one link with the kernel of its operation. `others` are the link's other operands.
+void ApplyAlone(const Run::Link& link, Array& value, std::span<Array> others, int64_t count) {
+  std::vector<Array> operands;
+  for (size_t k = 0; k < others.size(); ++k) {
+    Array& lanes = operands.emplace_back(DType::kF32, count);
+    for (int64_t i = 0; i < count; ++i)
+      lanes.Set(i, others[k].Get(link.forms[k] == Form::kScalar ? 0 : i));
   }
-  const bool is_right = link.side == Run::Link::Side::kRight;
-  FindOpKernel(link.op, Form::kLanes, {})(value.data(), (is_right ? lanes : value).data(),
-                                          (is_right ? value : lanes).data(), nullptr, count);
+  if (link.side != Run::Link::Side::kBoth)
+    operands.insert(operands.begin() + static_cast<int>(link.side), value);
+  operands.resize(3, value);
+  FindOpKernel(link.op, Form::kLanes, {})(value.data(), operands[0].data(), operands[1].data(),
+                                          operands[2].data(), count);
 }
 
 TEST_P(LaneKernelsTest, ARunGivesTheBitsOfItsOperations) {
@@ -226,14 +232,15 @@ TEST_P(LaneKernelsTest, ARunGivesTheBitsOfItsOperations) {
     for (int64_t i = 0; i < count; ++i) value.Set(i, first.Get(i));
     while (run.length < 1 + round % 3) {
       simd::Run::Link link{kOps[random() % kOps.size()].op};
-      if (!CanJoinRun(link.op)) continue;
-      const bool is_binary = InfoOf(link.op).arity() == 2;
-      if (is_binary)
-        link.side =
-            static_cast<simd::Run::Link::Side>(random() % (link.op == Op::kMultiply ? 3 : 2));
-      const bool takes_operand = is_binary && link.side != simd::Run::Link::Side::kBoth;
-      if (takes_operand) link.form = kForms[random() % 4];
-      ApplyAlone(link, value, takes_operand ? add_operand(link.form) : value, count);
+      // Logic on floats other than 0 and 1 would show the bits of a NaN, which are not defined.
+      if (!CanJoinRun(link.op) || (IsLogicOp(link.op) && run.length > 0)) continue;
+      const int arity = InfoOf(link.op).arity();
+      const bool squares = link.op == Op::kMultiply && random() % 2 == 0;
+      link.side = squares ? simd::Run::Link::Side::kBoth
+                          : static_cast<simd::Run::Link::Side>(random() % arity);
+      const int others = squares ? 0 : arity - 1;
+      for (int k = 0; k < others; ++k) add_operand(link.forms[k] = kForms[random() % 4]);
+      ApplyAlone(link, value, std::span(operands).last(others), count);
       run.links[run.length++] = link;
     }
     Array want(ElementType(run.out, Lane::kFloat), count);

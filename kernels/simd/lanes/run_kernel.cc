@@ -24,6 +24,11 @@ namespace {
 using Side = Run::Link::Side;
 
 HWY_INLINE Real Second(Real /*a*/, Real b) { return b; }
+HWY_INLINE Real KeepIf(Real x, Real test, Real other) { return Where(test, x, other); }
+HWY_INLINE Real KeepUnless(Real x, Real test, Real other) { return Where(test, other, x); }
+constexpr bool IsCommutative(Op op) {
+  return op != Op::kSubtract && op != Op::kDivide && op != Op::kLess && op != Op::kLessEqual;
+}
 template <auto kBody>
 HWY_INLINE Real Swapped(Real a, Real b) {
   return kBody(b, a);
@@ -34,13 +39,16 @@ HWY_INLINE Real Swapped(Real a, Real b) {
 template <int kCount>
 class Values {
  public:
-  HWY_INLINE Values(int64_t first, int64_t count) : first_(first), count_(count) {}
+  // They start as the elements of an operand.
+  HWY_INLINE Values(int64_t first, int64_t count, Form form, const void* operand)
+      : first_(first), count_(count) {
+    HWY_UNROLL(8)
+    for (FloatVector& vector : vectors_) vector = hn::Zero(FloatTag());
+    Combine<Second>(form, operand);
+  }
 
   HWY_INLINE void Compute(void* out, const Run& run, const void* const* operands, bool non_temporal,
                           PacedPrefetch& ahead) {
-    HWY_UNROLL(8)
-    for (FloatVector& vector : vectors_) vector = hn::Zero(FloatTag());
-    Combine<Second>(run.first, *operands++);
     for (const Run::Link& link : std::span(run.links).first(run.length)) {
       ahead.Tick();
       switch (link.op) {
@@ -67,31 +75,38 @@ class Values {
     if constexpr (InfoOf(kOp).arity() == 1) {
       HWY_UNROLL(8)
       for (FloatVector& vector : vectors_) vector = kBody(vector).lanes;
+    } else if constexpr (kOp == Op::kWhere) {
+      Values other(first_, count_, link.forms[0], *operands++);
+      if (link.side == Side::kFirst) return Combine<Where>(link.forms[1], *operands++, other);
+      if (link.side == Side::kSecond) return Combine<KeepIf>(link.forms[1], *operands++, other);
+      Combine<KeepUnless>(link.forms[1], *operands++, other);
     } else if (kOp == Op::kMultiply && link.side == Side::kBoth) {
       HWY_UNROLL(8)
       for (FloatVector& vector : vectors_) vector = kBody(vector, vector).lanes;
-    } else if ((kOp == Op::kSubtract || kOp == Op::kDivide) && link.side == Side::kRight) {
-      Combine<Swapped<kBody>>(link.form, *operands++);
-    } else {  // the others are commutative
-      Combine<kBody>(link.form, *operands++);
+    } else if (!IsCommutative(kOp) && link.side == Side::kSecond) {
+      Combine<Swapped<kBody>>(link.forms[0], *operands++);
+    } else {
+      Combine<kBody>(link.forms[0], *operands++);
     }
   }
 
-  template <auto kBody>
-  HWY_INLINE void Combine(Form form, const void* operand) {
-    if (form == Form::kLanes) return CombineWith<kBody>(static_cast<const float*>(operand));
-    if (form == Form::kScalar) return CombineWith<kBody>(Real(*static_cast<const float*>(operand)));
-    if (form == Form::kF16) return CombineWith<kBody>(static_cast<const Half*>(operand));
-    CombineWith<kBody>(static_cast<const BFloat16*>(operand));
+  // The body takes the value, then any `middle` one, and then the operand.
+  template <auto kBody, typename... Middle>
+  HWY_INLINE void Combine(Form form, const void* operand, const Middle&... middle) {
+    const auto* floats = static_cast<const float*>(operand);
+    if (form == Form::kLanes) return CombineWith<kBody>(floats, middle...);
+    if (form == Form::kScalar) return CombineWith<kBody>(Real(*floats), middle...);
+    if (form == Form::kF16) return CombineWith<kBody>(static_cast<const Half*>(operand), middle...);
+    CombineWith<kBody>(static_cast<const BFloat16*>(operand), middle...);
   }
 
-  template <auto kBody, typename Operand>
-  HWY_INLINE void CombineWith(Operand operand) {
+  template <auto kBody, typename Operand, typename... Middle>
+  HWY_INLINE void CombineWith(Operand operand, const Middle&... middle) {
     HWY_UNROLL(8)
     for (int i = 0; i < kCount; ++i) {
-      const Real other = is_partial() ? FewAt(operand, first_, count_)
-                                      : VectorAt(operand, first_ + i * kVectorLanes);
-      vectors_[i] = kBody(vectors_[i], other).lanes;
+      const Real last = is_partial() ? FewAt(operand, first_, count_)
+                                     : VectorAt(operand, first_ + i * kVectorLanes);
+      vectors_[i] = kBody(vectors_[i], middle.vectors_[i]..., last).lanes;
     }
   }
 
@@ -123,7 +138,8 @@ HWY_NOINLINE void RunFrom(int64_t first, void* out, const Run& run, const void* 
   const bool non_temporal = traffic.non_temporal;
   PacedPrefetch ahead(first == 0 ? traffic.prefetch : CacheLines(), count / kElements * run.length);
   for (; count - first >= kLeast; first += kElements) {
-    Values<kCount>(first, count - first).Compute(out, run, operands, non_temporal, ahead);
+    Values<kCount>(first, count - first, run.first, operands[0])
+        .Compute(out, run, operands + 1, non_temporal, ahead);
   }
   if constexpr (kCount > 1) {
     if (first < count) RunFrom<kCount == 8 ? 2 : 1>(first, out, run, operands, count, traffic);

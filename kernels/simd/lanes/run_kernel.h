@@ -15,7 +15,8 @@
 #define HP_RUN_OPS(X)                                                              \
   X(Add) X(Subtract) X(Multiply) X(Divide) X(Maximum) X(Minimum) X(Negate) X(Abs)  \
   X(Relu) X(RoundToF16) X(RoundToBf16) X(Sqrt) X(Exp) X(Log) X(Tanh) X(Sigmoid)    \
-  X(Silu) X(Gelu) X(GeluTanh)
+  X(Silu) X(Gelu) X(GeluTanh) X(Equal) X(NotEqual) X(Less) X(LessEqual) X(And)     \
+  X(Or) X(Where)
 // clang-format on
 
 namespace halfpipe::simd {
@@ -33,13 +34,13 @@ struct Run {
   static constexpr size_t kMostOperands = 7;
 
   struct Link {
-    // Where the running value goes in an operation with two operands. Unless it goes in both
-    // places, which only kMultiply allows, the other is the run's next operand.
-    enum class Side : uint8_t { kLeft, kRight, kBoth };
+    // Which operand the running value is. Only kMultiply can take it as both.
+    enum class Side : uint8_t { kFirst, kSecond, kThird, kBoth };
 
     Op op = Op::kAdd;
-    Side side = Side::kLeft;
-    Form form = Form::kLanes;  // of the other operand
+    Side side = Side::kFirst;
+    // Of the other operands, which are the run's next ones.
+    std::array<Form, 2> forms = {};
   };
 
   Form first = Form::kLanes;  // of operand 0, which the value starts as

@@ -86,12 +86,13 @@ class Sums {
   }
 
   template <typename T>
-  HWY_INLINE void Store(std::byte* c, int64_t pitch, const std::byte* end) const {
+  HWY_INLINE void Store(std::byte* c, int64_t pitch, const std::byte* end,
+                        bool non_temporal) const {
     constexpr int64_t kVectorBytes = kLanes * sizeof(T);
     if (kVectors > 1 || end - c >= (rows_ - 1) * pitch + kVectorBytes)
-      return StoreVectors<T>(c, pitch);
+      return StoreVectors<T>(c, pitch, non_temporal);
     HWY_ALIGN std::byte staged[kRows * kVectorBytes];
-    StoreVectors<T>(staged, kVectorBytes);
+    StoreVectors<T>(staged, kVectorBytes, /*non_temporal=*/false);
     CopyRows(staged, kVectorBytes, rows_, columns_ * sizeof(T), c, pitch);
   }
 
@@ -105,7 +106,7 @@ class Sums {
   }
 
   template <typename T>
-  HWY_INLINE void StoreVectors(std::byte* c, int64_t pitch) const {
+  HWY_INLINE void StoreVectors(std::byte* c, int64_t pitch, bool non_temporal) const {
     HWY_UNROLL(8)
     for (int row = 0; row < kRows; ++row, c += pitch) {
       if (row == kRows - 1 && rows_ < kRows) break;
@@ -114,11 +115,11 @@ class Sums {
       for (int v = 0; v < kVectors; v += 2) {
         const int next = std::min(v + 1, kVectors - 1);
         if (std::is_same_v<T, BFloat16> && ColumnOf(next) == ColumnOf(v) + kLanes) {
-          NarrowPair(D(), sums_[row][v], sums_[row][next], to + ColumnOf(v));
+          NarrowPair(D(), sums_[row][v], sums_[row][next], to + ColumnOf(v), non_temporal);
           continue;
         }
-        Narrow(D(), sums_[row][v], to + ColumnOf(v));
-        if (next > v) Narrow(D(), sums_[row][next], to + ColumnOf(next));
+        Narrow(D(), sums_[row][v], to + ColumnOf(v), non_temporal);
+        if (next > v) Narrow(D(), sums_[row][next], to + ColumnOf(next), non_temporal);
       }
     }
   }
@@ -153,12 +154,12 @@ HWY_NOINLINE void MultiplyParts(const StridedProduct& product, const Parts& part
     }
     std::byte* c = product.c + row * product.c_pitch;
     if (product.c_type == DType::kF32) {
-      sums.template Store<float>(c, product.c_pitch, product.c_end);
+      sums.template Store<float>(c, product.c_pitch, product.c_end, product.non_temporal);
     } else if (product.c_type == DType::kF16) {
-      sums.template Store<Half>(c, product.c_pitch, product.c_end);
+      sums.template Store<Half>(c, product.c_pitch, product.c_end, product.non_temporal);
     } else {
       HP_DCHECK(product.c_type == DType::kBf16);
-      sums.template Store<BFloat16>(c, product.c_pitch, product.c_end);
+      sums.template Store<BFloat16>(c, product.c_pitch, product.c_end, product.non_temporal);
     }
     a += parts.a_stride;
     b += parts.b_stride;

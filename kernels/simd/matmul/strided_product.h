@@ -41,6 +41,8 @@ struct StridedProduct {
   int64_t c_pitch = 0;
   const std::byte* c_end = nullptr;
   DType c_type = DType::kF32;
+  // As in Traffic. Each row of `c` must then be whole cache lines.
+  bool non_temporal = false;
 };
 
 // A vector has a power of two of lanes, from this many up to Microkernels::lanes.

@@ -13,6 +13,7 @@
 #include "kernels/cpu/matmul/strategy.h"
 #include "kernels/simd/matmul/microkernel.h"
 #include "kernels/simd/matmul/strided_product.h"
+#include "kernels/simd/non_temporal.h"
 
 namespace halfpipe::cpu {
 namespace {
@@ -157,6 +158,9 @@ class BatchMultiplier {
       product.b.data = b.data + column * product.count * product.depth;
       product.sums = at.depth > 0 ? partial : nullptr;
       product.c = is_last ? output + panel.column * SizeOf(to.dtype) : partial;
+      const intptr_t edges = reinterpret_cast<intptr_t>(product.c) | product.c_pitch |
+                             panel.columns * SizeOf(to.dtype);
+      product.non_temporal = to.non_temporal && edges % kCacheLineBytes == 0;
       simd::MultiplyStrided(product, ahead);
     }
   }
@@ -235,6 +239,7 @@ class StationaryStrategy final : public Strategy {
       output = {StripOfFloats(sums, columns), DType::kF32};
     }
     HP_RETURN_IF_ERROR(BatchMultiplier(batch, output).Run());
+    if (output.non_temporal) simd::FinishNonTemporalCopies();
     return output.rows;
   }
 };
