@@ -175,6 +175,15 @@ class Fuser {
 
 }  // namespace
 
+void LendGatheredRows(TapeProgram& program) {
+  if (!program.caller_accumulates || program.operations.empty() || program.results.size() > 1)
+    return;
+  Operation& last = program.operations.back();
+  if (last.kind != Kind::kGather || last.locations[0] != program.results[0]) return;
+  last.lends_rows = true;
+  last.effort = 0;
+}
+
 void FuseRuns(TapeProgram& program) {
   if (program.operations.size() < 2) return;
   program.run_kernel = simd::FindRunKernel();

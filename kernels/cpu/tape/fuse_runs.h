@@ -9,4 +9,7 @@ namespace halfpipe::cpu {
 // there is a loop for both. It runs before registers are assigned, and changes no bit.
 void FuseRuns(TapeProgram& program);
 
+// Sets Operation::lends_rows.
+void LendGatheredRows(TapeProgram& program);
+
 }  // namespace halfpipe::cpu

@@ -78,6 +78,12 @@ void Lookahead::AddBlock(const Prefetch& prefetch, const Rect& block, Pattern& p
   const bool ends_only = prefetch.ends_only && region.is_whole;
   const bool repeats = walk.columns.is_even() && walk.IsEvenOver(block);
   const int64_t bytes = SizeOf(walk.dtype);
+  // Listing many small parts takes longer than waiting for them.
+  constexpr int64_t kLeastPartBytes = 1024;
+  if (!repeats && std::min(walk.rows.RunFrom(0), block.rows) *
+                          std::min(walk.columns.RunFrom(0), block.columns) * bytes <
+                      kLeastPartBytes)
+    return;
   ForEachEvenPart(walk, block, [&](const Rect& part, int64_t offset) {
     const Runs runs = RunsOf(walk, region, part, offset);
     AddRuns(runs, 0, ends_only);

@@ -63,7 +63,7 @@ class Compiler {
       if (tape_[root].kind != Kind::kStore) program_.results.push_back(values_[root]);
     }
     if (HasEvenRowsThroughout()) program_.frame.plane_rows = kMaxElements;
-    if (recipe_.caller_accumulates) LendGatheredRows();
+    LendGatheredRows(program_);
     HoistInvariants(program_);
     FuseRuns(program_);
     ListBufferWalks();
@@ -82,21 +82,16 @@ class Compiler {
         if (operand >= 0) ++uses_[operand];
       }
       if (instruction.kind == Kind::kStore) stores_[instruction.operands[0]] = index;
-      if (instruction.kind == Kind::kStore
-              ? instruction.dtype == DType::kI32
-              : instruction.kind == Kind::kApply && instruction.op == Op::kWrapToI32) {
+      const bool stores_i32 = stores_[index] >= 0 && tape_[stores_[index]].dtype == DType::kI32;
+      if (instruction.kind == Kind::kApply && instruction.op == Op::kWrapToI32) {
+        ++wrapping_uses_[instruction.operands[0]];
+        // The store wraps too, so it can take the operand as it is.
+        if (stores_i32 && uses_[index] == 1) stores_[instruction.operands[0]] = stores_[index];
+      } else if (instruction.kind == Kind::kStore && instruction.dtype == DType::kI32) {
         ++wrapping_uses_[instruction.operands[0]];
       }
       program_.cost += instruction.kind == Kind::kApply ? InfoOf(instruction.op).cost : 2;
     }
-  }
-
-  void LendGatheredRows() {
-    if (program_.operations.empty() || program_.results.size() > 1) return;
-    Operation& last = program_.operations.back();
-    if (last.kind != Operation::Kind::kGather || last.locations[0] != program_.results[0]) return;
-    last.lends_rows = true;
-    last.effort = 0;
   }
 
   void ListBufferWalks() {

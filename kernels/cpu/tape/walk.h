@@ -44,6 +44,38 @@ class Axes {
   int64_t stride() const { return axes_.back().stride; }
   bool is_even() const { return axes_.size() == 1; }
   bool Steps(int64_t step) const { return is_even() && stride() == step; }
+
+  // Goes through the runs of indices that are stride() apart, mostly with no division.
+  class Runs {
+   public:
+    Runs(const Axes& axes, int64_t index) : axes_(axes), index_(index) { Seek(); }
+
+    int64_t offset() const { return offset_; }
+    int64_t size() const { return size_; }
+    void Next() {
+      index_ += size_;
+      if (--siblings_ <= 0) return Seek();
+      const Axis& inner = axes_.axes_.back();
+      offset_ += axes_.axes_.rbegin()[1].stride - (inner.size - size_) * inner.stride;
+      size_ = inner.size;
+    }
+
+   private:
+    void Seek() {
+      offset_ = axes_.OffsetAt(index_);
+      size_ = axes_.RunFrom(index_);
+      if (axes_.is_even()) return;
+      const int64_t count = axes_.axes_.rbegin()[1].size;
+      siblings_ = count - index_ / axes_.axes_.back().size % count;
+    }
+
+    const Axes& axes_;
+    int64_t index_;
+    int64_t offset_ = 0;
+    int64_t size_ = 0;
+    int64_t siblings_ = 0;  // the runs left along the next axis out, with this one
+  };
+
   int64_t heap_bytes() const {
     const auto capacity = static_cast<int64_t>(axes_.capacity());
     return capacity > kInlinedAxes ? capacity * kBytes<Axis> + kAllocationOverhead : 0;
@@ -91,17 +123,21 @@ struct Walk {
   Axes columns;
 };
 
-// Cuts a block into parts with one row stride and one column stride, and calls `visit` with each
-// part, relative to the block, and the offset of its first element.
+// Cuts a block, which is not empty, into parts with one row stride and one column stride, and calls
+// `visit` with each part, relative to the block, and the offset of its first element.
 template <typename Visit>
 void ForEachEvenPart(const Walk& walk, const Rect& block, Visit visit) {
-  for (Rect part; part.row < block.rows; part.row += part.rows) {
-    part.rows = std::min(walk.rows.RunFrom(block.row + part.row), block.rows - part.row);
-    for (part.column = 0; part.column < block.columns; part.column += part.columns) {
-      const int64_t column = block.column + part.column;
-      part.columns = std::min(walk.columns.RunFrom(column), block.columns - part.column);
-      visit(part, walk.OffsetAt(block.row + part.row, column));
+  const Axes::Runs first_columns(walk.columns, block.column);
+  Rect part;
+  for (Axes::Runs rows(walk.rows, block.row);; rows.Next()) {
+    part.rows = std::min(rows.size(), block.rows - part.row);
+    part.column = 0;
+    for (Axes::Runs columns = first_columns;; columns.Next()) {
+      part.columns = std::min(columns.size(), block.columns - part.column);
+      visit(part, walk.access->layout.offset + rows.offset() + columns.offset());
+      if ((part.column += part.columns) == block.columns) break;
     }
+    if ((part.row += part.rows) == block.rows) break;
   }
 }
 
