@@ -42,6 +42,7 @@ TEST(State, AnAppendComputesOnlyItsNewRows) {
            {"y = concat([t, rows * 2, rows[:1]])", kRows, 6},
            {"y = concat([concat([t, rows]), -rows])", kRows, 10},
            {"y = f16(concat([t, f32(rows) / 3]))", kRows, 5},
+           {"y = concat([t, -t, rows])", kRows, kRows + 5},
            {"y = concat([t[:-7], rows])", kRows - 7, 5},
            {"y = concat([cache, rows[None]], axis=1)", kRows, 5},
            {"y = reshape(concat([t, rows]), [-1, 8, 8])", kRows, 5},
@@ -63,8 +64,8 @@ TEST(State, OnlyTheLeadingRowsOfAResidentAreAPrefix) {
   for (const char* text :
        {"z = concat([t, rows])", "y = concat([sent, rows])", "y = concat([t[1:], rows])",
         "y = concat([t, t], axis=1)", "y = concat([t, f32(rows)])", "y = bf16(concat([t, rows]))",
-        "y = concat([t * 2, rows])", "y = concat([rows, t])", "y = concat([t, t])", "y = t[:, :32]",
-        "y = t[::2]", "y = t"}) {
+        "y = concat([t * 2, rows])", "y = concat([t[:5], t])", "y = t[:, :32]", "y = t[::2]",
+        "y = t"}) {
     EXPECT_EQ(PlanWithState(text).outputs.at(0).prefix, kNoBuffer) << text;
   }
   EXPECT_NE(PlanWithState("y = concat([sent, rows])", {{"y"}, {"sent"}}).outputs.at(0).prefix,

@@ -48,11 +48,12 @@ void SplitAppend(const Nodes& nodes, absl::FunctionRef<bool(int binding)> is_res
   if (binding == nullptr || !is_resident(binding->index)) {
     return;
   }
-  // The new elements would be written twice, so sharing no more than as many saves nothing.
+  // Rows cannot be added after just a part of a tensor, so the store would copy that part and then
+  // the new elements. If those are most of the output, writing them once is faster.
   constexpr int64_t kFewElements = 1 << 16;
-  const SymInt shared = nodes[head].type.elements();
-  if (whole.elements() - shared >= Max(shared, kFewElements)) return;
-  output.prefix = {binding->index, shared, whole};
+  const SymInt kept = nodes[head].type.elements();
+  if (kept < binding->type.elements() && whole.elements() - kept >= Max(kept, kFewElements)) return;
+  output.prefix = {binding->index, kept, whole};
   if (tail.empty()) {
     output.node = add({.type = {whole.dtype, {0}}});
     return;

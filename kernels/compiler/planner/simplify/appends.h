@@ -8,7 +8,7 @@
 namespace halfpipe {
 
 // If the output is `concat([t, new...])` or `t[:n]` for a binding `t` that `is_resident`, sets its
-// prefix and leaves it a node for just the new elements, unless those are many and most of it.
+// prefix and leaves it a node for just the new elements.
 void SplitAppend(const Nodes& nodes, absl::FunctionRef<bool(int binding)> is_resident, AddNode add,
                  Graph::Output& output);
 
