@@ -21,7 +21,7 @@ TEST_P(SplitSums, KeepTheirBits) {
   for (const std::string value :
        {"sum(t @ u.T, axis=0)", "mean(exp(u @ t.T), axis=1)", "sum(t @ u.T)", "sum(u @ t[:9216].T)",
         "sum(softmax(t @ u.T), axis=0)", "sum(sum(abs(t[:, None] - u), axis=-1))",
-        "(t * 3).T @ (t - 1)"}) {
+        "(t * 3).T @ (t - 1)", "(f32(t) * 1e-30).T @ (f32(t) * -1e-30)"}) {
     const std::string text = "f32(" + value + ")";
     SCOPED_TRACE(text);
     const Job split = MakeJob(text, inputs, Delivery::kKeep, {.large_elements = 1024}).value();

@@ -188,6 +188,20 @@ TEST_F(GpuDeviceTest, FusedWorkIsOneLaunch) {
   EXPECT_EQ(plain.products, 1);
 }
 
+// With one row, the shared factor is no broadcast, and looks like a value that is worth splitting.
+TEST_F(GpuDeviceTest, ALongSumOfComputedValuesHasTheSameBitsInAnyBatch) {
+  const NamedTensors inputs = {{"x", RandomReals({kF32, {2, 9000}}, 1)},
+                               {"v", RandomReals({kF32, {9000, 3}}, 2)}};
+  const auto first_row = [&](int rows) {
+    const std::string text = absl::StrCat("sum(x[:", rows, "] * sum(v, axis=1), axis=1)");
+    return RunProgram(*gpu_, text, inputs, Delivery::kKeep, {.large_elements = 1024})
+        .value()
+        .at("result")
+        .ValueAt(0);
+  };
+  EXPECT_EQ(first_row(1), first_row(2));
+}
+
 TEST_F(GpuDeviceTest, NamesShapesAndConstantsAreNoPartOfAKernel) {
   const Job first = JobFor("secret * 12345", {{"secret", RandomIntegers({kF32, {678}}, 1)}});
   EXPECT_THAT(Lower(*first.plan, FastPaths::Of(90))->sources,

@@ -111,11 +111,12 @@ std::optional<Node> SumSplitter::SplitReduction(const Node& reduce) {
   const SymShape kept = WithoutUnitAxes(reduce.type.shape);
   SymShape row = WithoutUnitAxes(SymShape(shape.end() - reduce.index, shape.end()));
   const SymInt length = ElementCount(row);
-  // A GPU sums a split row in another order. Only a product's bits may depend on the number of rows
-  // there, so any other sum is split for its length alone.
-  const bool keeps_rows_apart =
-      reduce.op != Op::kAdd || source == NodeKind::kProduct || length >= LeastSplit(tactics_);
-  if (!is_needed_otherwise_[origin.source] && keeps_rows_apart &&
+  // A GPU sums a split row in another order, and the number of rows can decide whether one is
+  // split. Only a product's bits may depend on that, so any other sum is split only if it is of all
+  // axes.
+  const bool may_reorder =
+      reduce.op != Op::kAdd || source == NodeKind::kProduct || reduce.index == std::ssize(shape);
+  if (!is_needed_otherwise_[origin.source] && may_reorder &&
       length > kSegmentsInShortRow * tactics_.segment) {
     const SymShape flat = Extend(kept, {length});
     if (origin.is_transposed &&
@@ -201,7 +202,7 @@ std::optional<Node> SumSplitter::SplitRows(const Node& reduce, const SymShape& k
   return editor_.ViewOf(editor_.Add(std::move(total)), result, DenseLayout(result));
 }
 
-// Computes each chain as a product of its own. A row of ones then adds their sums in order.
+// Computes each chain as a product of its own, and then adds their sums.
 std::optional<Node> SumSplitter::SplitDepth(const Node& product) {
   const SymShape& shape = product.type.shape;
   const size_t m = shape.size() - 2;
@@ -240,15 +241,49 @@ std::optional<Node> SumSplitter::SplitDepth(const Node& product) {
 
   const NodeId joined = editor_.Add(ConcatOf(nodes_, std::move(parts), m));
   const SymShape& joined_shape = nodes_[joined].type.shape;
-  const SymShape batch(shape.begin(), shape.begin() + m);
   const NodeId sums = editor_.Add(
       {.kind = NodeKind::kRetype, .type = {DType::kF32, joined_shape}, .operands = {joined}});
-  Node total = product;
-  total.type.shape = Extend(batch, {1, matrix});
-  total.operands = {editor_.Add({.type = {DType::kF32, Extend(batch, {1, joined_shape[m]})},
-                                 .constant = BitsOf({.real = 1}, Lane::kFloat)}),
-                    editor_.Reshape(sums, Extend(batch, {joined_shape[m], matrix}))};
-  return editor_.ViewOf(editor_.Add(std::move(total)), shape, DenseLayout(shape));
+  const SymShape batch(shape.begin(), shape.begin() + m);
+  const NodeId total = AddRows(editor_.Reshape(sums, Extend(batch, {joined_shape[m], matrix})));
+  return Node{.kind = NodeKind::kRetype,
+              .type = product.type,
+              .exact = product.exact,
+              .operands = {editor_.Reshape(total, shape)}};
+}
+
+NodeId SumSplitter::AddRows(NodeId x) {
+  const SymShape& shape = nodes_[x].type.shape;
+  const size_t m = shape.size() - 2;
+  const SymShape batch(shape.begin(), shape.begin() + m);
+  const SymShape row = Extend(batch, {1, shape[m + 1]});
+  const NodeId ones = editor_.Add({.type = {DType::kF32, Extend(batch, {1, shape[m]})},
+                                   .constant = BitsOf({.real = 1}, Lane::kFloat)});
+  const NodeId total =
+      editor_.Add({.kind = NodeKind::kProduct, .type = {DType::kF32, row}, .operands = {ones, x}});
+
+  // That product starts from +0, and so loses the sign if every term is -0. The largest term is
+  // then -0 too. No total exceeds its largest term unless that is positive.
+  Shape order(shape.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::swap(order[m], order[m + 1]);
+  const NodeId columns = editor_.Add(editor_.ReaderOf({x, Selection::All(shape).Permuted(order)}));
+  const NodeId largest =
+      editor_.Reshape(editor_.Add({.kind = NodeKind::kReduce,
+                                   .type = {DType::kF32, Extend(batch, {shape[m + 1], 1})},
+                                   .operands = {columns},
+                                   .op = Op::kMaximum,
+                                   .index = 1}),
+                      row);
+  const auto apply = [&](Op op, DType dtype, std::vector<NodeId> operands) {
+    return editor_.Add({.kind = NodeKind::kApply,
+                        .type = {dtype, row},
+                        .operands = std::move(operands),
+                        .op = op});
+  };
+  const NodeId zero = editor_.Add({.type = {DType::kF32, row}});
+  return apply(Op::kWhere, DType::kF32,
+               {apply(Op::kLessEqual, DType::kBool, {largest, zero}),
+                apply(Op::kMinimum, DType::kF32, {total, largest}), total});
 }
 
 }  // namespace halfpipe

@@ -25,6 +25,8 @@ class SumSplitter {
   std::optional<Node> SplitDepth(const Node& product);
   // Reduces each `length` consecutive elements of `x`, and returns the results in this shape.
   NodeId ReduceRuns(const Node& reduce, NodeId x, const SymShape& shape, SymInt length);
+  // Adds the rows of each f32 matrix in order, as a product adds the sums of its chains.
+  NodeId AddRows(NodeId x);
 
   GraphEditor& editor_;
   const Nodes& nodes_;
