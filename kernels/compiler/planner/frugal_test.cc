@@ -66,6 +66,16 @@ TEST(Frugal, ComputesAValueOnceIfSelectingWouldSaveNothing) {
   }
 }
 
+TEST(Frugal, GathersManyColumnsOnlyAfterCombiningThem) {
+  for (const std::string value : {"sum(t, axis=0)", "argmax(t, axis=0)", "(t[:, 0] @ t)"}) {
+    const Plan plan = PlanOverTable(value + "[all[:200]]");
+    for (const Step& step : plan.own_steps) {
+      if (!step.Has(Instruction::Kind::kGather)) continue;
+      EXPECT_EQ(step.elements(), 200) << value;
+    }
+  }
+}
+
 TEST(Frugal, PassesALargeValueThroughItsSumBandByBand) {
   for (const char* text : {
            "sum(t @ u.T, axis=0)",

@@ -13,6 +13,15 @@
 namespace halfpipe {
 namespace {
 
+// A gather of single elements may miss the cache at each one, in each operand.
+constexpr int64_t kScatteredCost = 8;
+
+// Whether the selection, which has only moving axes, is such a gather.
+bool IsScattered(const Selection& selection) {
+  return selection.index && !selection.shape.empty() &&
+         selection.index->source.layout.strides.back() != 0;
+}
+
 // Drops the index of each pick that reads the same element at any index. If they all do, they keep
 // it, since some gather must report an index that is out of range.
 void DropUnusedIndices(const Nodes& nodes, std::span<Pick> picks) {
@@ -74,6 +83,11 @@ class Pusher {
     return editor_.Add(editor_.ViewOf(id, shape, Unpermuted(shape, order)));
   }
 
+  // Whether the selection saves work even if it gathers an operand element by element.
+  bool IsSparse(const Selection& selection) const {
+    return kScatteredCost * ElementCount(selection.shape) <= node_.type.elements();
+  }
+
   std::optional<NodeId> ThroughElementwise(const Selection& selection) {
     std::vector<Pick> picks;
     for (const NodeId operand : node_.operands) {
@@ -131,10 +145,12 @@ class Pusher {
     const SymShape& whole = nodes_[node_.operands[0]].type.shape;
     const SymShape row = WithoutUnitAxes(SymShape(whole.end() - row_rank, whole.end()));
     if (selection.shape.size() + row.size() > kMaxRank) return std::nullopt;
+    const Origin& origin = editor_.origin(node_.operands[0]);
+    if (origin.is_transposed && IsScattered(selection) && !IsSparse(selection)) return std::nullopt;
     Shape order(selection.shape.size());
     std::iota(order.begin(), order.end(), 0);
     // A computed operand arrives in its own order, so the rows must stay in that.
-    if (selection.row_axis != kNoAxis && !editor_.origin(node_.operands[0]).is_computed) {
+    if (selection.row_axis != kNoAxis && !origin.is_computed) {
       std::rotate(order.begin() + selection.row_axis, order.begin() + selection.row_axis + 1,
                   order.end());
     }
@@ -186,6 +202,16 @@ class Pusher {
     // had to read.
     const SymInt most_lines = node_.type.elements() / Min(shape.back(), shape.rbegin()[1]);
     if (Max(line_counts[0], line_counts[1]) > most_lines) return std::nullopt;
+
+    // Gathering an operand's columns is slower than multiplying all of them by a few lines.
+    constexpr int64_t kFewLines = 64;
+    for (const size_t side : {0, 1}) {
+      const Selection& lines = factors[side].selection;
+      if (IsScattered(lines.Permuted(lines.MovingAxes())) && Abs(depth_strides[side]) > 1 &&
+          line_counts[1 - side] < kFewLines && !IsSparse(selection)) {
+        return std::nullopt;
+      }
+    }
 
     // b.T @ a.T has the bits of (a @ b).T, but needs all of `a` at once.
     const Node& left = nodes_[factors[0].node];
@@ -250,8 +276,6 @@ std::vector<SharedSelection> DistinctSelections(const Nodes& nodes,
 
 // Whether computing the selections is less than 1 / `saving` of the work of computing the node.
 bool SavesWork(const Node& node, std::span<const SharedSelection> selections, int64_t saving) {
-  // A gather of single elements may miss the cache at each one, in each operand.
-  constexpr int64_t kScatteredCost = 8;
   SymInt work = 0;
   // With equal work, a gather saves storing its table, and so do blocks. Several slices would only
   // make several steps.
@@ -260,10 +284,7 @@ bool SavesWork(const Node& node, std::span<const SharedSelection> selections, in
     // Loads widen for free.
     if (selection.index && node.kind == NodeKind::kRetype) continue;
     const SymInt elements = ElementCount(selection.shape);
-    const bool is_scattered = selection.index && !selection.shape.empty() &&
-                              selection.index->source.layout.strides.back() != 0 &&
-                              IsElementwise(node);
-    work += elements * (is_scattered ? kScatteredCost : 1);
+    work += elements * (IsElementwise(node) && IsScattered(selection) ? kScatteredCost : 1);
     // A block that is the whole node can change only the order of its axes.
     const bool reorders = selection.row_axis != kNoAxis && selection.shape.size() > 1;
     wins_ties =
