@@ -243,6 +243,8 @@ TEST(Strategy, FollowsFromTheShapeAndTheLayout) {
            {"w @ x[0]", "streaming columns, transposed"},
            {"tiny @ tiny.mT", "small batch across lanes"},
            {"tiny @ tiny", "stationary right operand"},
+           {"small[:, :8] @ small[:, :2].mT", "small batch across lanes"},
+           {"small[:, :8, :2] @ tiny[:, :2, :1]", "small batch across lanes"},
            {"small @ small", "stationary right operand"},
            {"w[:, :8] @ x[:8]", "stationary right operand"},
            {"x @ x.T", "packed panels, symmetric"},

@@ -1,5 +1,6 @@
 // Batches of tiny matrices, with one in each lane of a vector. That transposes all their elements,
-// so it pays only where the right operands would have to be transposed one by one.
+// so it pays only where the right operands would have to be transposed one by one, or are single
+// columns.
 #include <algorithm>
 #include <string>
 
@@ -8,6 +9,7 @@
 #include "kernels/cpu/matmul/strategies/matrices.h"
 #include "kernels/cpu/matmul/strategy.h"
 #include "kernels/simd/matmul/microkernel.h"
+#include "kernels/simd/matmul/strided_product.h"
 
 namespace halfpipe::cpu {
 namespace {
@@ -65,12 +67,20 @@ class AcrossLanesStrategy final : public Strategy {
   }
 
   bool IsFastFor(const Batch& shape) const override {
-    // Beyond this, a matrix is large enough to be transposed by itself.
-    constexpr int64_t kMostElements = 160;
+    if (2 * CountPerCall(shape) < std::max<int64_t>(simd::BestMicrokernels().lanes, 4))
+      return false;
     const Product& product = shape.first;
-    return product.b.column_stride != 1 && product.columns > 1 &&
-           2 * CountPerCall(shape) >= std::max<int64_t>(simd::BestMicrokernels().lanes, 4) &&
-           ElementsPerLane(product) <= kMostElements;
+    // 16-bit elements are transposed twice as fast. That pays for more of them, if the columns
+    // would otherwise leave even the shortest vector partly empty.
+    const bool is_narrow = IsHalf(product.a.dtype) && product.columns < simd::kStridedLeastLanes;
+    // Beyond this, a matrix is large enough to be transposed by itself.
+    const int64_t most_elements = is_narrow ? 256 : 160;
+    // Fewer are transposed one at a time.
+    constexpr int64_t kLeastElements = 32;
+    const int64_t elements = ElementsPerLane(product);
+    if (elements > most_elements) return false;
+    if (product.columns == 1) return is_narrow && elements >= kLeastElements;
+    return product.b.column_stride != 1;
   }
 
   Tiling TilingFor(const Batch& shape) const override {
