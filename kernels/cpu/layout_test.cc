@@ -104,6 +104,18 @@ TEST(Interleaved, AttentionReadsThem) {
   ExpectSameOutputs(*MakeCpuDevice(2), plain, WithWeight(plain, {Interleaved(w, 64)}));
 }
 
+// A row-major matrix is reduced in place, in blocks far larger than a copy has room for.
+TEST(Interleaved, ColumnReductionsReadThem) {
+  const auto device = MakeCpuDevice(2);
+  for (const DType dtype : {kF16, kF32}) {
+    const Tensor w = RandomReals({dtype, {1100, 1024}}, 1);
+    for (const char* text : {"sum(w, axis=0)", "max(w * w[3, 4] + w[0, :, None].T, axis=0)"}) {
+      const Job plain = MakeJob(text, {{"w", w}}).value();
+      ExpectSameOutputs(*device, plain, WithWeight(plain, {Interleaved(w, 1024)}));
+    }
+  }
+}
+
 TEST(Interleaved, RandomProgramsReadThem) {
   const auto device = MakeCpuDevice(2);
   int64_t groups = 0;

@@ -185,7 +185,7 @@ class ColumnKernel final : public Kernel {
 
   // Lists the parts of a tile that are reduced one by one, and the blocks of each. A short matrix
   // is cut so that each part is one block.
-  void ListWork(const Sweep& sweep, const Rect& area, std::vector<Rect>& parts,
+  void ListWork(const Sweep& sweep, const Rect& area, int64_t most_lanes, std::vector<Rect>& parts,
                 std::vector<Rect>& blocks) const {
     const TapeProgram& program = sweep.program;
     const int64_t whole_columns = program.block_lanes / length_;
@@ -205,10 +205,7 @@ class ColumnKernel final : public Kernel {
             const Rect& part = parts.emplace_back(
                 Rect{matrix * length_ + area.column + row, std::min(segment_, area.columns - row),
                      rows.column + column, std::min(width, rows.columns - column)});
-            const int64_t most_rows =
-                program.operations.empty()
-                    ? program.block_rows
-                    : std::min(program.block_rows, program.block_lanes / part.columns);
+            const int64_t most_rows = std::min(program.block_rows, most_lanes / part.columns);
             for (Blocks cut(part, most_rows, part.columns, program.frame.plane_rows); !cut.done();
                  cut.Next()) {
               blocks.push_back(cut.block());
@@ -222,9 +219,11 @@ class ColumnKernel final : public Kernel {
   absl::Status Reduce(const Memory& memory, size_t level, const Rect& area) const {
     const Sweep& sweep = sweeps_[level];
     const int results = static_cast<int>(sweep.loops.size());
+    BlockRunner runner(sweep.program);
+    HP_RETURN_IF_ERROR(runner.Start(memory));
     std::vector<Rect> parts;
     std::vector<Rect> blocks;
-    ListWork(sweep, area, parts, blocks);
+    ListWork(sweep, area, runner.most_lanes(), parts, blocks);
     blocks.emplace_back();  // the last one's next
 
     const int64_t chain_count = simd::ReductionChains();
@@ -232,8 +231,6 @@ class ColumnKernel final : public Kernel {
         ColumnChains::kMostRows * std::min(across_, kMostChainColumns / results) * kBytes<int64_t>;
     thread_local Scratch scratch;
     HP_ASSIGN_OR_RETURN(std::byte* const room, scratch.Get<std::byte>(results * chains_bytes));
-    BlockRunner runner(sweep.program);
-    HP_RETURN_IF_ERROR(runner.Start(memory));
     const Rect* block = blocks.data();
     for (const Rect& part : parts) {
       const auto out = [&](int result) {

@@ -7,6 +7,7 @@
 #include <optional>
 #include <utility>
 
+#include "kernels/base/check.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/cpu/common/scratch.h"
 #include "kernels/cpu/tape/concat.h"
@@ -63,14 +64,17 @@ absl::Status BlockRunner::Start(const BandMemory& memory) {
     stages |= regions_[index].interleaved != nullptr;
   }
   if (!stages) return absl::OkStatus();
-  const auto is_staged = [&](const Location& location) { return IsStaged(location); };
-  const int64_t count = std::ranges::count_if(program_.locations, is_staged);
+  int64_t staged_bytes = 0;
+  for (const Location& location : program_.locations) {
+    if (IsStaged(location)) staged_bytes += StagedBytes(location);
+  }
   thread_local Scratch staging;
-  HP_ASSIGN_OR_RETURN(staging_, staging.Get<std::byte>(count * staged_bytes()));
+  HP_ASSIGN_OR_RETURN(staging_, staging.Get<std::byte>(staged_bytes));
   return absl::OkStatus();
 }
 
 absl::Status BlockRunner::Run(const Rect& block, const Rect& next) {
+  HP_DCHECK(block.rows <= program_.block_rows && block.rows * block.columns <= most_lanes());
   const bool is_resized = block.rows != last_.rows || block.columns != last_.columns;
   const bool leaves_plane = block.row < plane_begin_ || block.row >= plane_end_;
   const bool keeps_hoisted =
@@ -114,8 +118,8 @@ bool BlockRunner::IsStaged(const Location& location) const {
          regions_[location.index].interleaved != nullptr;
 }
 
-int64_t BlockRunner::staged_bytes() const {
-  return RoundUp(program_.block_lanes * kBytes<float>, kCacheLineBytes);
+int64_t BlockRunner::StagedBytes(const Location& location) const {
+  return RoundUp(program_.LanesOf(location.spread) * SizeOf(location.dtype), kCacheLineBytes);
 }
 
 void BlockRunner::Stage(const Rect& block) {
@@ -123,7 +127,7 @@ void BlockRunner::Stage(const Rect& block) {
   for (const int index : program_.moving_locations) {
     const Location& location = program_.locations[index];
     if (!IsStaged(location)) continue;
-    places_[index].data = std::exchange(next, next + staged_bytes());
+    places_[index].data = std::exchange(next, next + StagedBytes(location));
     Collect(program_.walks[location.index], regions_[location.index],
             ExtentOf(location.spread, block), places_[index]);
   }

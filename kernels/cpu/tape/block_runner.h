@@ -56,9 +56,13 @@ class BlockRunner {
 
   absl::Status Start(const BandMemory& memory);
 
-  // A block keeps within the program's limits, though with no operations it may have any number of
-  // lanes, and crosses no plane of its frame. `next` is the block to prefetch meanwhile, or is
-  // empty.
+  // The most elements of a block, once started. Only registers and copies limit them.
+  int64_t most_lanes() const {
+    return program_.operations.empty() && staging_ == nullptr ? kMaxElements : program_.block_lanes;
+  }
+
+  // A block keeps within most_lanes() and TapeProgram::block_rows, and crosses no plane of its
+  // frame. `next` is the block to prefetch meanwhile, or is empty.
   absl::Status Run(const Rect& block, const Rect& next);
 
   // These describe the block that ran last.
@@ -86,7 +90,7 @@ class BlockRunner {
   };
 
   bool IsStaged(const Location& location) const;
-  int64_t staged_bytes() const;
+  int64_t StagedBytes(const Location& location) const;
   void Stage(const Rect& block);
   void Fit(const Rect& block);
   Place PlaceOf(const Location& location) const;

@@ -95,9 +95,8 @@ void AssignRegisters(TapeProgram& program) {
 
   std::vector<int64_t> offsets;
   for (const auto& [spread, bytes] : registers) {
-    const std::array<int64_t, 3> lanes = {1, program.block_rows, program.block_lanes};
     offsets.push_back(program.register_bytes);
-    program.register_bytes += RoundUp(lanes[static_cast<size_t>(spread)] * bytes, kCacheLineBytes);
+    program.register_bytes += RoundUp(program.LanesOf(spread) * bytes, kCacheLineBytes);
   }
   for (Location& location : program.locations) {
     if (location.kind == Location::Kind::kRegister) location.index = offsets[location.index];

@@ -142,6 +142,11 @@ struct TapeProgram {
   int64_t cost = 0;
 
   // The heap memory that the program owns.
+  // The most elements that a block has of a value with `spread`.
+  int64_t LanesOf(Spread spread) const {
+    if (spread == Spread::kUniform) return 1;
+    return spread == Spread::kPerRow ? block_rows : block_lanes;
+  }
   int64_t heap_bytes() const;
 };
 
