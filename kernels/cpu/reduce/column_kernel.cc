@@ -302,10 +302,12 @@ class ColumnKernel final : public Kernel {
 }  // namespace
 
 bool RunsBetterColumnwise(const LoopNest& nest) {
-  // A smaller matrix is faster to transpose than its chains are to combine.
-  constexpr int64_t kLeastElements = 512;
-  return ReadsAcrossRows(nest) &&
-         nest.shape[nest.shape.size() - nest.row_rank - 1] * nest.row_length() >= kLeastElements &&
+  if (!ReadsAcrossRows(nest)) return false;
+  // A smaller matrix is faster to transpose than its chains are to combine, and more so if its rows
+  // fill no vector.
+  const int64_t across = nest.shape[nest.shape.size() - nest.row_rank - 1];
+  const int64_t least_elements = across < 16 ? 1536 : 512;
+  return across * nest.row_length() >= least_elements &&
          std::ssize(nest.InstructionsOf(Instruction::Kind::kReduce)) <= kMostReductions;
 }
 
