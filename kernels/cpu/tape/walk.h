@@ -135,9 +135,11 @@ void ForEachEvenPart(const Walk& walk, const Rect& block, Visit visit) {
     for (Axes::Runs columns = first_columns;; columns.Next()) {
       part.columns = std::min(columns.size(), block.columns - part.column);
       visit(part, walk.access->layout.offset + rows.offset() + columns.offset());
-      if ((part.column += part.columns) == block.columns) break;
+      part.column += part.columns;
+      if (part.column == block.columns) break;
     }
-    if ((part.row += part.rows) == block.rows) break;
+    part.row += part.rows;
+    if (part.row == block.rows) break;
   }
 }
 
