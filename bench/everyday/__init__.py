@@ -11,7 +11,8 @@ from statistics import geometric_mean
 import ml_dtypes
 import numpy as np
 
-from bench.everyday_cases import FAMILIES, Case, Input
+from bench.everyday.case import Case, Input
+from bench.everyday.cases import FAMILIES
 from bench.libraries import Call, to_torch, torch
 from bench.measure import (
     DTYPES,
