@@ -7,7 +7,6 @@
 namespace halfpipe::cpu {
 namespace {
 
-using Kind = Operation::Kind;
 using simd::Form;
 using simd::Run;
 
@@ -26,14 +25,14 @@ class Fuser {
     for (const int result : program_.results) ++readers_[result];
     if (program_.run_kernel != nullptr) SkipWidenings();
     for (Operation& operation : program_.operations) {
-      if (operation.kind == Kind::kReduce) JoinToReduction(operation);
+      if (operation.kind == Operation::Kind::kReduce) JoinToReduction(operation);
       if (program_.run_kernel == nullptr || !IsLink(operation)) continue;
       const bool joined =
           JoinToRun(operation, 1) || JoinToRun(operation, 2) || JoinToRun(operation, 3);
       if (!joined && operation.kernel == nullptr) operation = AsRun(operation);
     }
     std::erase_if(program_.operations, [](const Operation& operation) {
-      return operation.kind == Kind::kRun && operation.locations[0] == 0;
+      return operation.kind == Operation::Kind::kRun && operation.locations[0] == 0;
     });
   }
 
@@ -47,7 +46,7 @@ class Fuser {
 
   // Whether the operation is a kKernel that a run can do: one of its operations, or a conversion.
   bool IsLink(const Operation& operation) const {
-    if (operation.kind != Kind::kKernel || operation.spread != Spread::kPerElement ||
+    if (operation.kind != Operation::Kind::kKernel || operation.spread != Spread::kPerElement ||
         operation.is_hoisted)
       return false;
     const auto holds_floats = [&](int location) {
@@ -74,13 +73,13 @@ class Fuser {
         readers_[index] != 1)
       return nullptr;
     Operation* writer = writers_[index];
-    return writer->kind == Kind::kRun || IsLink(*writer) ? writer : nullptr;
+    return writer->kind == Operation::Kind::kRun || IsLink(*writer) ? writer : nullptr;
   }
 
   // Marks an operation as dead, and gives up its register.
   void Remove(Operation& operation) const {
     program_.locations[operation.locations[0]].kind = Location::Kind::kFixed;
-    operation = {.kind = Kind::kRun};
+    operation = {.kind = Operation::Kind::kRun};
   }
 
   // A run reads 16-bit floats where they are. So a widening that only links read can go, and each
@@ -133,9 +132,9 @@ class Fuser {
   }
 
   Operation AsRun(const Operation& link) const {
-    if (link.kind == Kind::kRun) return link;
+    if (link.kind == Operation::Kind::kRun) return link;
     const int position = FormOf(link.locations[1]) == Form::kScalar ? 2 : 1;
-    Operation run{.kind = Kind::kRun,
+    Operation run{.kind = Operation::Kind::kRun,
                   .spread = link.spread,
                   .locations = {0, link.locations[position]},
                   .run = {.first = FormOf(link.locations[position])}};
@@ -156,7 +155,7 @@ class Fuser {
 
   void JoinToReduction(Operation& reduction) const {
     Operation* source = SoleSourceOf(reduction.locations[1]);
-    if (source == nullptr || source->kind == Kind::kRun || !source->op ||
+    if (source == nullptr || source->kind == Operation::Kind::kRun || !source->op ||
         (source->locations[2] != 0 && !IsSquare(*source)))
       return;
     const simd::ReduceKernel kernel =
@@ -179,7 +178,7 @@ void LendGatheredRows(TapeProgram& program) {
   if (!program.caller_accumulates || program.operations.empty() || program.results.size() > 1)
     return;
   Operation& last = program.operations.back();
-  if (last.kind != Kind::kGather || last.locations[0] != program.results[0]) return;
+  if (last.kind != Operation::Kind::kGather || last.locations[0] != program.results[0]) return;
   last.lends_rows = true;
   last.effort = 0;
 }
