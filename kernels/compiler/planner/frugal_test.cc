@@ -113,6 +113,10 @@ TEST(Frugal, KeepsOnlyTheStatisticsOfColumns) {
   }
 }
 
+TEST(Frugal, KeepsNoStatisticsOfVeryShortColumns) {
+  EXPECT_EQ(PlanOverTable("softmax(reshape(t, [2, -1]), axis=0)").kernel_count(), 1);
+}
+
 TEST(Frugal, PacksAColumnThatEveryRowReads) {
   const Plan plan = PlanOverTable("sum(t[:, :1] * t[:20000, 0])");
   ASSERT_EQ(plan.kernel_count(), 2);

@@ -155,10 +155,9 @@ TEST_P(AccuracyTest, WholePowersThatFitAreExact) {
 }
 
 TEST_P(AccuracyTest, SinusoidsKeepTheBoundBesideTheirZeros) {
-  std::vector<float> angles;
-  for (int quarter = 0; quarter < 70'000; ++quarter) {
-    angles.push_back(static_cast<float>(quarter * std::numbers::pi / 2));
-  }
+  std::vector<float> angles(70'000);
+  for (int quarter = 0; float& angle : angles)
+    angle = static_cast<float>(quarter++ * std::numbers::pi / 2);
   std::vector<float> got(angles.size());
   for (const Op op : {Op::kSin, Op::kCos}) {
     FindOpKernel(op, Form::kLanes, {})(got.data(), angles.data(), nullptr, nullptr,

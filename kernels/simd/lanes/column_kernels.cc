@@ -106,7 +106,7 @@ struct Columns {
   static void ReduceWide(Lane* out, Rows rows, int64_t width, CacheLines prefetch) {
     const int64_t length = std::ssize(rows);
     if constexpr (kLanes > 1) {
-      if (length < kLanes || length <= kLongestSerialRow) {
+      if (length < std::max(kLanes, kLongestSerialRow + 1)) {
         return ReduceWide<(kLanes > 4 ? kLanes / 2 : 1)>(out, rows, width, prefetch);
       }
     }

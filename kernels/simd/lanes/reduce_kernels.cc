@@ -196,7 +196,7 @@ HWY_INLINE hn::Vec<D> FoldEach(D d, float* vectors) {
   for (int half = kLanes / 2; half > 0; half /= 2) {
     const auto is_upper = hn::RebindMask(d, hn::TestBit(hn::Iota(di, 0), hn::Set(di, half)));
     const auto opposite = hn::IndicesFromVec(d, hn::Xor(hn::Iota(di, 0), hn::Set(di, half)));
-    for (int i = 0; i < half; ++i) {
+    for (int64_t i = 0; i < half; ++i) {
       const auto a = hn::Load(d, vectors + i * kLanes);
       const auto b = hn::Load(d, vectors + (i + half) * kLanes);
       const auto moved = hn::TableLookupLanes(hn::IfThenElse(is_upper, a, b), opposite);

@@ -94,8 +94,8 @@ TEST_P(ReduceTest, NarrowOperandsAndColumnsGiveTheBitsOfRowsOfLanes) {
     const int64_t rows = 1 + random() % kRows;
     std::vector<Half> halves(rows * length);
     for (Half& x : halves) x = Half(random() % 500 == 0 ? kNan : normal(random) * 100);
-    std::vector<float> lanes;
-    for (const Half x : halves) lanes.push_back(static_cast<float>(x));
+    std::vector<float> lanes(halves.size());
+    std::ranges::transform(halves, lanes.begin(), [](Half x) { return static_cast<float>(x); });
     std::vector<std::vector<Half>> turned(length);
     std::vector<const std::byte*> addresses;
     for (int64_t i = 0; i < length; ++i) {

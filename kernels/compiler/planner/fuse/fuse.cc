@@ -239,9 +239,12 @@ class Fuser {
     const NodeTraits& traits = traits_[operand];
     if (traits.anchor == kNoNode) return false;
     // A reduction down the columns should write only its statistics. A map can then compute the
-    // elements again, in the order of memory.
+    // elements again, in the order of memory. Those of very short columns would outweigh the
+    // elements.
+    constexpr int64_t kLeastColumn = 32;
     if (traits.origin.is_transposed && !traits_[id].origin.is_transposed &&
-        IsLargeAndLight(nodes_[operand], traits, tactics_)) {
+        IsLargeAndLight(nodes_[operand], traits, tactics_) &&
+        nodes_[traits.anchor].type.elements() * kLeastColumn <= nodes_[operand].type.elements()) {
       return false;
     }
     std::vector<SymAccess> stores = state_.demand(id).stores;
