@@ -241,8 +241,7 @@ class ColumnKernel final : public Kernel {
       };
       const bool needs_chains = block->rows < part.rows || part.rows >= 2 * chain_count;
       for (int64_t left = part.rows; left > 0; ++block) {
-        // A block that is read in place by many rows at once is too large to prefetch, and needs
-        // none.
+        // A larger block is read in place, in several streams that the hardware follows.
         const bool is_large = block[1].rows * block[1].columns > sweep.program.block_lanes;
         HP_RETURN_IF_ERROR(runner.Run(block[0], is_large ? blocks.back() : block[1]));
         left -= block->rows;

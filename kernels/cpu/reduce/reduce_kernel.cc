@@ -84,17 +84,14 @@ class LongRowKernel final : public Kernel {
 
     const Sweep& sweep = *SweepOf(pass);
     if (!Combines(pass)) {
-      return RunTape(
-          sweep.program, *share.memory, area, totals,
-          [&](const Rect& block, int result, Strip lanes) {
-            for (int64_t row = 0; row < block.rows; ++row) {
-              std::byte* partials = Partials(share, block.row + row, result);
-              std::memcpy(
-                  partials + block.column / kSegment *
-                                 SizeOf(LaneType(nest_.tape[sweep.reductions[result]].lane)),
-                  lanes.Row(row), lanes.pitch);
-            }
-          });
+      const auto save = [&](const Rect& block, int result, Strip lanes) {
+        const int64_t lane_bytes = SizeOf(LaneType(nest_.tape[sweep.reductions[result]].lane));
+        for (int64_t row = 0; row < block.rows; ++row) {
+          std::byte* partials = Partials(share, block.row + row, result);
+          std::memcpy(partials + block.column / kSegment * lane_bytes, lanes.Row(row), lanes.pitch);
+        }
+      };
+      return RunTape(sweep.program, *share.memory, area, totals, save);
     }
     for (int64_t row = area.row; row < area.row + area.rows; ++row) {
       for (int64_t i = 0; i < std::ssize(sweep.reductions); ++i) {

@@ -7,7 +7,9 @@
 namespace halfpipe::cpu {
 
 void HoistInvariants(TapeProgram& program) {
-  constexpr int kMostWholeRegisters = 6;  // each takes room in L1
+  // Each takes a register for good, and so room in L1.
+  constexpr int kMostHoisted = 32;
+  constexpr int kMostWholeRegisters = 6;
   const Frame& frame = program.frame;
   const bool has_long_rows = HasLongRows(frame);
   if (frame.outer_rank == 0 && !has_long_rows) return;
@@ -31,6 +33,7 @@ void HoistInvariants(TapeProgram& program) {
     }
     return true;
   };
+  int hoisted = 0;
   int whole_registers = 0;
   for (Operation& operation : program.operations) {
     using enum Operation::Kind;
@@ -42,6 +45,7 @@ void HoistInvariants(TapeProgram& program) {
                     std::ranges::all_of(std::span(operation.locations).subspan(1), is_invariant);
     if (!can_move || program.locations[operation.locations[0]].kind != Location::Kind::kRegister)
       continue;
+    if (++hoisted > kMostHoisted) return;
     if (operation.spread == Spread::kPerElement && ++whole_registers > kMostWholeRegisters) return;
     is_hoisted[operation.locations[0]] = operation.is_hoisted = true;
     operation.effort = 0;

@@ -107,7 +107,7 @@ struct Recipe {
   // Reductions give one result for each `segment` columns, so blocks are a multiple of that wide.
   // If it is less than a row, the reductions must be roots. 0 if there are none.
   int64_t segment = 0;
-  // The caller chooses the order of the blocks, and accumulates the results with loops of its own.
+  // The caller cuts the blocks, and accumulates the results with loops of its own.
   // Those take 16-bit floats as they are, and do a share of the prefetching.
   bool caller_accumulates = false;
   // The tape runs on the sums of a product, which come one matrix at a time and are already in
@@ -141,12 +141,12 @@ struct TapeProgram {
   // The work for one element, counted in additions.
   int64_t cost = 0;
 
-  // The heap memory that the program owns.
   // The most elements that a block has of a value with `spread`.
   int64_t LanesOf(Spread spread) const {
     if (spread == Spread::kUniform) return 1;
     return spread == Spread::kPerRow ? block_rows : block_lanes;
   }
+  // The heap memory that the program owns.
   int64_t heap_bytes() const;
 };
 
