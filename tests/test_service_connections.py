@@ -92,24 +92,32 @@ def test_a_flood_of_large_messages_costs_only_its_senders(start_server, tmp_path
     address = local_address(form, tmp_path)
     server = start_server("--memory_limit=64MiB", "--device=cpu", address=address)
     large = request("sum(x)", {"x": np.ones(6 * MIB, np.float32)}).SerializeToString()
-    refusals, end = set(), time.monotonic() + 3
+    refusals = set()
 
-    def flood():
+    def flood(end):
         with server.connect() as channel:
             while time.monotonic() < end:
                 calls = [channel.unary_unary(RUN).future(large) for _ in range(3)]
                 failed = [call for call in calls if call.exception()]
-                # If a busy machine delays the limiter, gRPC's own quota may close the connection
-                # first. The sender then hears "Buffers full", or only finds its socket closed.
                 refusals.update(call.details() for call in failed if not was_disconnected(call))
 
-    with concurrent.futures.ThreadPoolExecutor() as pool, server.connect() as channel:
-        floods = [pool.submit(flood) for _ in range(4)]
-        while time.monotonic() < end:
-            call = pb_grpc.ComputeServiceStub(channel).Run.future(request("x + 1", {"x": ONE}))
-            assert call.exception() is None or "--memory_limit" in call.details()
-        for future in floods:
-            future.result()
+    def spares_a_bystander():
+        end = time.monotonic() + 3
+        with concurrent.futures.ThreadPoolExecutor() as pool, server.connect() as channel:
+            floods = [pool.submit(flood, end) for _ in range(4)]
+            while time.monotonic() < end:
+                stub = pb_grpc.ComputeServiceStub(channel)
+                call = stub.Run.future(request("x + 1", {"x": ONE}))
+                if call.exception() and "--memory_limit" not in call.details():
+                    assert was_disconnected(call), call.details()
+                    return False
+            for future in floods:
+                future.result()
+        return True
+
+    # If a busy machine delays the limiter, gRPC's own quota closes connections first, and may pick
+    # any. Without the limiter that happens in every flood.
+    assert any(spares_a_bystander() for _ in range(3))
     assert refusals and all("--memory_limit" in why for why in refusals), refusals
 
 

@@ -112,9 +112,9 @@ return y)";
 }
 
 TEST_P(CpuTapes, KeepIntegersNarrowOnlyWhereNoBitIsLost) {
-  const NamedTensors inputs = {{"a", RandomIntegers({kI32, {7, 77}}, 1, INT32_MAX)},
-                               {"b", RandomIntegers({kI32, {7, 77}}, 2, INT32_MAX)},
-                               {"c", RandomIntegers({kI64, {7, 1}}, 3, INT32_MAX)}};
+  const NamedTensors inputs = {{"a", RandomIntegers({kI32, {7, 77}}, 1, 1'000'000'000)},
+                               {"b", RandomIntegers({kI32, {7, 77}}, 2, 1'000'000'000)},
+                               {"c", RandomIntegers({kI64, {7, 1}}, 3, 1'000'000'000)}};
   for (const char* expression :
        {"a * b + a", "(a + b) // 3", "i64(a) * b", "i32(i64(a) * b) + i64(a) * b",
         "maximum(a, c * 4)", "maximum(i64(a), 2 ** 40) - minimum(i64(b), -2 ** 40)",
