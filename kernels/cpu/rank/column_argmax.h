@@ -1,6 +1,4 @@
-// The best element of each column of a matrix, as in argmax(x, axis=0). The step's rows are then
-// strided in memory, so the tape runs on the transposed step, which reads contiguously. Each lane
-// of a vector then belongs to a different row of the step.
+// The best element of each column of a matrix, as in argmax(x, axis=0), on the transposed step.
 #pragma once
 
 #include <memory>

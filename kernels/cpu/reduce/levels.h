@@ -14,6 +14,13 @@ namespace halfpipe::cpu {
 inline constexpr int64_t kLongestRow = 8192;
 inline constexpr int64_t kSegment = 1024;
 
+// The total of a row of floats, from the sums of its segments.
+inline float SumOfSegments(const float* sums, int64_t count) {
+  double total = 0;
+  for (int64_t i = 0; i < count; ++i) total += sums[i];
+  return static_cast<float>(total);
+}
+
 // For each instruction, the length of the longest chain of reductions that ends at it.
 inline std::vector<size_t> ReductionDepths(const Tape& tape) {
   std::vector<size_t> depths(tape.size(), 0);

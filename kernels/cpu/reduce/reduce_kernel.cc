@@ -25,9 +25,7 @@ constexpr int64_t kLaneBytes = sizeof(int64_t);  // room for an f32 or an i64
 
 void Combine(Op op, const std::byte* partials, int64_t count, std::byte* total) {
   if (op != Op::kAdd) return simd::FindReduceKernel(op)(total, partials, 1, count);
-  double sum = 0;
-  for (int64_t i = 0; i < count; ++i) sum += reinterpret_cast<const float*>(partials)[i];
-  *reinterpret_cast<float*>(total) = static_cast<float>(sum);
+  *reinterpret_cast<float*>(total) = SumOfSegments(reinterpret_cast<const float*>(partials), count);
 }
 
 bool ReducesIntegers(const Instruction& instruction) {

@@ -1,10 +1,14 @@
 // Adds the sums of each row's segments in order, in f64, as the reduction of a long row does.
 #include <memory>
 
+#include "kernels/compiler/planner/tactics.h"
 #include "kernels/cpu/common/kernel.h"
+#include "kernels/cpu/reduce/levels.h"
 
 namespace halfpipe::cpu {
 namespace {
+
+static_assert(Tactics().segment == kSegment, "a split sum would not keep its bits");
 
 class SegmentSumKernel final : public Kernel {
  public:
@@ -26,12 +30,10 @@ class SegmentSumKernel final : public Kernel {
   absl::Status RunTile(const Share& share, int /*pass*/, int64_t tile) const override {
     const Rect area = Cut(share)[tile];
     const int64_t length = nest_.row_length();
-    const float* segment = FloatAt(share, nest_.tape.front(), area.row * length);
+    const float* segments = FloatAt(share, nest_.tape.front(), area.row * length);
     float* totals = FloatAt(share, nest_.tape.back(), area.row);
     for (int64_t row = 0; row < area.rows; ++row) {
-      double sum = 0;
-      for (int64_t i = 0; i < length; ++i) sum += *segment++;
-      totals[row] = static_cast<float>(sum);
+      totals[row] = SumOfSegments(segments + row * length, length);
     }
     return absl::OkStatus();
   }

@@ -20,10 +20,6 @@ bool IsRun(const Matrices& matrices) {
   return first.interleaved == nullptr && matrices.span() <= count * rows * columns * 3 / 2;
 }
 
-bool IsPlainFloat(const simd::Matrix& matrix) {
-  return matrix.dtype == DType::kF32 && matrix.interleaved == nullptr;
-}
-
 simd::FloatMatrices InPlace(const Matrices& matrices) {
   return {reinterpret_cast<const float*>(matrices.first.data), matrices.stride,
           matrices.first.row_stride, matrices.first.column_stride};

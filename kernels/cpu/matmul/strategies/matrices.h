@@ -8,6 +8,11 @@
 
 namespace halfpipe::cpu {
 
+// Whether a microkernel can read the elements where they are.
+inline bool IsPlainFloat(const simd::Matrix& matrix) {
+  return matrix.dtype == DType::kF32 && matrix.interleaved == nullptr;
+}
+
 // The length of the vectors in which simd::MultiplyStrided() takes this many columns.
 int64_t LanesFor(int64_t columns);
 

@@ -12,6 +12,7 @@
 #include "kernels/cpu/common/scratch.h"
 #include "kernels/cpu/matmul/blocking.h"
 #include "kernels/cpu/matmul/strategies/chained_strategy.h"
+#include "kernels/cpu/matmul/strategies/matrices.h"
 #include "kernels/cpu/matmul/strategies/packing.h"
 #include "kernels/cpu/matmul/strategies/row_groups.h"
 #include "kernels/simd/matmul/microkernel.h"
@@ -30,9 +31,7 @@ struct Blocking {
   int64_t block_depth = 0;  // of `a`; a multiple of the panel's
 };
 
-bool IsReadInPlace(const simd::Matrix& a) {
-  return a.dtype == DType::kF32 && a.interleaved == nullptr && a.column_stride == 1;
-}
+bool IsReadInPlace(const simd::Matrix& a) { return IsPlainFloat(a) && a.column_stride == 1; }
 
 Blocking BlockingFor(const Product& product, const Microkernels& micro, int64_t depth_per_word) {
   constexpr int64_t kDepthStep = 32;  // a cache line of 16-bit elements
