@@ -36,6 +36,8 @@ auto VisitFloat(DType dtype, double value, Visitor visitor) {
       return visitor(static_cast<float>(value));
     case DType::kI32:
     case DType::kI64:
+    case DType::kU8:
+    case DType::kI8:
     case DType::kBool:
       break;
   }
@@ -135,6 +137,10 @@ std::string ExactWord(const Tensor& tensor, int64_t index) {
       return absl::StrCat(tensor.view<int32_t>()[index]);
     case DType::kI64:
       return absl::StrCat(tensor.view<int64_t>()[index]);
+    case DType::kU8:
+      return absl::StrCat(int{tensor.view<uint8_t>()[index]});
+    case DType::kI8:
+      return absl::StrCat(int{tensor.view<int8_t>()[index]});
     case DType::kF16:
     case DType::kBf16:
     case DType::kF32:

@@ -5,6 +5,7 @@ halfpipe_library(language
           functions/attention.cc functions/builtins.cc
           functions/elementwise.cc functions/folding.cc functions/indexing.cc functions/integers.cc
           functions/literal.cc functions/operators.cc functions/reductions.cc functions/shapes.cc
+          functions/ordering.cc functions/scatter.cc functions/sliding.cc
           functions/value.cc graph/graph_builder.cc graph/layout.cc sizes/size_program.cc
           sizes/size_trace.cc sizes/sym_int.cc sizes/sym_shape.cc syntax/constant.cc
           syntax/declaration.cc syntax/diagnostics.cc syntax/expression_parser.cc syntax/lexer.cc
@@ -15,10 +16,11 @@ halfpipe_library(language
 # From a Graph to a Plan.
 halfpipe_library(plan
   SOURCES plan/box.cc plan/describe.cc plan/loop_nest.cc plan/plan.cc plan/step.cc
-          plan/steps/attention.cc plan/steps/product.cc planner/compiled_program.cc planner/cuts.cc
+          plan/steps/attention.cc plan/steps/product.cc plan/steps/sliding.cc
+          planner/compiled_program.cc planner/cuts.cc
           planner/fuse/define.cc planner/fuse/emit.cc planner/fuse/factors.cc planner/fuse/fuse.cc
           planner/fuse/fusion_state.cc planner/fuse/group.cc planner/fuse/inline_parts.cc
-          planner/fuse/recompute.cc planner/fuse/traits.cc
+          planner/fuse/recompute.cc planner/fuse/traits.cc planner/fuse/writers.cc
           planner/make_plan.cc planner/plan_cache.cc planner/plan_template.cc
           planner/simplify/appends.cc planner/simplify/attend_by_parts.cc
           planner/simplify/gather_by_parts.cc planner/simplify/graph_editor.cc
@@ -31,7 +33,8 @@ halfpipe_library(plan
 
 if(HALFPIPE_BUILD_TESTS)
   halfpipe_library(language_testing
-    SOURCES testing/check_graph.cc testing/interpret.cc testing/random_program.cc
+    SOURCES testing/check_graph.cc testing/interpret.cc testing/interpret_library.cc
+            testing/random_program.cc
     PUBLIC halfpipe_language
     PRIVATE absl::str_format)
 endif()

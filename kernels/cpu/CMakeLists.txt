@@ -1,7 +1,9 @@
 halfpipe_library(cpu
   SOURCES attention/attention_kernel.cc attention/attention_tiles.cc attention/block_prefetcher.cc
           attention/query_set.cc attention/spans.cc common/transposed.cc cpu_device.cc
-          cpu_runner.cc estimate.cc lowering.cc matmul/blocking.cc
+          cpu_runner.cc estimate.cc lowering.cc
+          placeholders.cc
+          matmul/blocking.cc
           matmul/joint_product.cc matmul/operand.cc matmul/product_kernel.cc matmul/product_tiles.cc
           matmul/strategies/chained_strategy.cc matmul/strategies/dots.cc
           matmul/strategies/matrices.cc matmul/strategies/panels.cc matmul/strategies/small_batch.cc

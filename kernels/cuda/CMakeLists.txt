@@ -67,6 +67,8 @@ halfpipe_library(cuda
           steps/rank/selection.cc
           steps/spread.cc
           steps/tape_step.cc
+            steps/placeholders.cc
+           
           tuning_without.cc
           ${CMAKE_CURRENT_BINARY_DIR}/kernel_headers.cc
   PUBLIC halfpipe_runtime

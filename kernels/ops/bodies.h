@@ -126,12 +126,31 @@ HP_BODY Integer IntRemainder(Integer a, Integer b) {
 }
 HP_BODY Integer IntMaximum(Integer a, Integer b) { return a > b ? a : b; }
 HP_BODY Integer IntMinimum(Integer a, Integer b) { return a < b ? a : b; }
+HP_BODY Integer IntAnd(Integer a, Integer b) { return a & b; }
+HP_BODY Integer IntOr(Integer a, Integer b) { return a | b; }
+HP_BODY Integer IntXor(Integer a, Integer b) { return a ^ b; }
 HP_BODY Real IntEqual(Integer a, Integer b) { return Truth(a == b); }
 HP_BODY Real IntNotEqual(Integer a, Integer b) { return Truth(a != b); }
 HP_BODY Real IntLess(Integer a, Integer b) { return Truth(a < b); }
 HP_BODY Real IntLessEqual(Integer a, Integer b) { return Truth(a <= b); }
 HP_BODY Integer IntWhere(Real test, Integer a, Integer b) { return test == 0 ? b : a; }
 HP_BODY Integer WrapToI32(Integer x) { return static_cast<int>(x); }
+
+// Output number `index` of the SplitMix64 generator (Steele, Lea and Flood, 2014), which can jump
+// to any output at once.
+HP_BODY Unsigned SplitMix(Unsigned state, Unsigned index) {
+  Unsigned bits = state + (index + 1) * 0x9e3779b97f4a7c15ULL;
+  bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9ULL;
+  bits = (bits ^ bits >> 27) * 0x94d049bb133111ebULL;
+  return bits ^ bits >> 31;
+}
+// A multiple of 2^-24 in [0, 1). The seed is hashed first, so that no two seeds with a simple
+// relation give shifted copies of one sequence.
+HP_BODY Real Uniform(Integer seed, Integer index) {
+  const Unsigned bits =
+      SplitMix(SplitMix(static_cast<Unsigned>(seed), 0), static_cast<Unsigned>(index));
+  return static_cast<Real>(static_cast<int>(bits >> 40)) * 0x1p-24F;
+}
 
 HP_BODY Real IntToF32(Integer x) { return static_cast<Real>(x); }
 // Going through f32 cannot round twice: any integer that f32 has to round overflows f16 anyway.

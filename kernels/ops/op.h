@@ -1,7 +1,7 @@
 // The table of elementwise operations.
 //
 // A running program holds each element in a lane, of which there are two kinds. Float lanes are
-// f32 and carry f16, bf16, f32 and bool (as 0 or 1). Integer lanes are i64 and carry i32 and i64.
+// f32 and carry f16, bf16, f32 and bool (as 0 or 1). Integer lanes are i64 and carry all integers.
 //
 // To add an operation, give it a row below and a body: a function named after its Id. A formula
 // that serves scalars and vectors alike goes in float_bodies-inl.h. A call to a math library goes
@@ -122,6 +122,10 @@
   X(IntRemainder, "remainder", "iii", 60, kPlain)            \
   X(IntMaximum, "maximum", "iii", 1, kPlain)                 \
   X(IntMinimum, "minimum", "iii", 1, kPlain)                 \
+  X(IntAnd, "bitwise_and", "iii", 1, kPlain)                 \
+  X(IntOr, "bitwise_or", "iii", 1, kPlain)                   \
+  X(IntXor, "bitwise_xor", "iii", 1, kPlain)                 \
+  X(Uniform, "uniform", "iif", 12, kPlain)                   \
   X(IntEqual, "equal", "iib", 1, kPlain)                     \
   X(IntNotEqual, "not_equal", "iib", 1, kPlain)              \
   X(IntLess, "less", "iib", 1, kPlain)                       \
@@ -178,6 +182,8 @@ constexpr Lane LaneOf(DType dtype) {
   switch (dtype) {
     case DType::kI32:
     case DType::kI64:
+    case DType::kU8:
+    case DType::kI8:
       return Lane::kInteger;
     case DType::kF16:
     case DType::kBf16:
@@ -189,6 +195,7 @@ constexpr Lane LaneOf(DType dtype) {
 }
 
 // The operation that rounds or wraps a lane to `dtype`, for the number types narrower than a lane.
+// Bytes need none, since no arithmetic gives one.
 constexpr std::optional<Op> NarrowingOp(DType dtype) {
   switch (dtype) {
     case DType::kF16:
@@ -200,6 +207,8 @@ constexpr std::optional<Op> NarrowingOp(DType dtype) {
     case DType::kF32:
     case DType::kI64:
     case DType::kBool:
+    case DType::kU8:
+    case DType::kI8:
       break;
   }
   return std::nullopt;

@@ -4,8 +4,9 @@
 // Include it after hwy/foreach_target.h. In namespace halfpipe::simd::HWY_NAMESPACE, for any f32
 // tag `df` and its `Rebind<uint16_t, DF>` vector type `Bits`:
 //
-//   Vec<DF> Widen(df, const T* from)         T is Half, BFloat16 or float; reads Lanes(df) of them
-//   void    Narrow(df, Vec<DF> v, T* to)     the same types; writes Lanes(df) of them
+//   Vec<DF> Widen(df, const T* from)         T is Half, BFloat16, float, uint8_t or int8_t; reads
+//                                            Lanes(df) of them
+//   void    Narrow(df, Vec<DF> v, T* to)     T is Half, BFloat16 or float; writes Lanes(df) of them
 //   Vec<DF> Widen<T>(df, Bits bits)          T is Half or BFloat16
 //   Bits    Narrow<T>(df, Vec<DF> v)
 //   void    NarrowPair(df, first, second, T* to)   two Narrows side by side, in fewer instructions
@@ -98,6 +99,9 @@ template <class DF, typename T>
 HWY_INLINE hn::Vec<DF> Widen(DF df, const T* from) {
   if constexpr (std::is_same_v<T, float>) {
     return hn::LoadU(df, from);
+  } else if constexpr (sizeof(T) == 1) {
+    const hn::RebindToSigned<DF> di;
+    return hn::ConvertTo(df, hn::PromoteTo(di, hn::LoadU(hn::Rebind<T, DF>(), from)));
   } else {
     return Widen<T>(df, hn::LoadU(BitsTag<DF>(), reinterpret_cast<const uint16_t*>(from)));
   }

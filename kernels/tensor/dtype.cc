@@ -26,6 +26,8 @@ constexpr auto kAliases = std::to_array<Spelling>({
     {"float", DType::kF32},
     {"int32", DType::kI32},
     {"int64", DType::kI64},
+    {"uint8", DType::kU8},
+    {"int8", DType::kI8},
 });
 
 std::string ShapeText(const Shape& shape) {
@@ -57,6 +59,10 @@ absl::string_view DTypeName(DType dtype) {
       return "i64";
     case DType::kBool:
       return "bool";
+    case DType::kU8:
+      return "u8";
+    case DType::kI8:
+      return "i8";
   }
   return "invalid";
 }

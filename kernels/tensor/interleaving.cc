@@ -13,7 +13,8 @@ constexpr int64_t kGroupRows = Interleaving::kRows;
 // Calls `visit` with an unsigned integer as large as an element.
 template <typename Visit>
 void VisitElement(const Interleaving& layout, Visit visit) {
-  HP_DCHECK(layout.element_bytes == 2 || layout.element_bytes == 4);
+  HP_DCHECK(layout.element_bytes == 1 || layout.element_bytes == 2 || layout.element_bytes == 4);
+  if (layout.element_bytes == 1) return visit(uint8_t{});
   if (layout.element_bytes == 2) return visit(uint16_t{});
   visit(uint32_t{});
 }

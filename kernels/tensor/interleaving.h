@@ -16,7 +16,7 @@ namespace halfpipe {
 struct Interleaving {
   static constexpr int64_t kRows = 16;
 
-  int64_t element_bytes = 0;  // 2 or 4
+  int64_t element_bytes = 0;  // 1, 2 or 4
   int64_t row_length = 0;
   int64_t groups = 0;
 

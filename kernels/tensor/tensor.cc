@@ -22,9 +22,10 @@ bool CanHold(double value) {
   if constexpr (std::is_same_v<T, bool>) {
     return value == 0 || value == 1;
   } else if constexpr (std::is_integral_v<T>) {
-    // The upper limit is written as -kLowest, because a double cannot represent the largest i64.
+    // The upper limit is exclusive, because a double cannot represent the largest i64.
     constexpr auto kLowest = static_cast<double>(std::numeric_limits<T>::min());
-    return value >= kLowest && value < -kLowest && value == std::trunc(value);
+    constexpr auto kEnd = static_cast<double>(uint64_t{1} << std::numeric_limits<T>::digits);
+    return value >= kLowest && value < kEnd && value == std::trunc(value);
   } else {
     return true;
   }

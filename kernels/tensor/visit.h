@@ -10,8 +10,8 @@
 
 namespace halfpipe {
 
-inline constexpr std::array kAllDTypes = {DType::kF16, DType::kBf16, DType::kF32,
-                                          DType::kI32, DType::kI64,  DType::kBool};
+inline constexpr std::array kAllDTypes = {DType::kF16, DType::kBf16, DType::kF32, DType::kI32,
+                                          DType::kI64, DType::kBool, DType::kU8,  DType::kI8};
 
 // Calls `visitor` with a zero of the C++ type of `dtype`.
 template <typename Visitor>
@@ -27,6 +27,10 @@ decltype(auto) VisitDType(DType dtype, Visitor visitor) {
       return visitor(int32_t{});
     case DType::kI64:
       return visitor(int64_t{});
+    case DType::kU8:
+      return visitor(uint8_t{});
+    case DType::kI8:
+      return visitor(int8_t{});
     case DType::kBool:
       break;
   }
@@ -44,6 +48,8 @@ decltype(auto) VisitHalfType(DType dtype, Visitor visitor) {
     case DType::kF32:
     case DType::kI32:
     case DType::kI64:
+    case DType::kU8:
+    case DType::kI8:
     case DType::kBool:
       break;
   }
@@ -56,6 +62,14 @@ decltype(auto) VisitFloatType(DType dtype, Visitor visitor) {
   return dtype == DType::kF32 ? visitor(float{}) : VisitHalfType(dtype, visitor);
 }
 
+// The same for one that may also be u8 or i8: any type of which a product can read its factors.
+template <typename Visitor>
+decltype(auto) VisitFactorType(DType dtype, Visitor visitor) {
+  if (dtype == DType::kU8) return visitor(uint8_t{});
+  if (dtype == DType::kI8) return visitor(int8_t{});
+  return VisitFloatType(dtype, visitor);
+}
+
 // A new type must join this switch, and then the value just past the list is a type.
 static_assert(
     [] {
@@ -66,6 +80,8 @@ static_assert(
         case DType::kF32:
         case DType::kI32:
         case DType::kI64:
+        case DType::kU8:
+        case DType::kI8:
         case DType::kBool:
           return false;
       }

@@ -41,6 +41,10 @@ Spelling SpellingOf(DType dtype) {
       return {"INT64", inference::TYPE_INT64};
     case DType::kBool:
       return {"BOOL", inference::TYPE_BOOL};
+    case DType::kU8:
+      return {"UINT8", inference::TYPE_UINT8};
+    case DType::kI8:
+      return {"INT8", inference::TYPE_INT8};
   }
   HP_UNREACHABLE();
 }
@@ -79,11 +83,31 @@ std::string BytesOf(const google::protobuf::RepeatedField<Element>& field) {
   return {reinterpret_cast<const char*>(field.data()), field.size() * sizeof(Element)};
 }
 
+// The protocol lists 8-bit integers in its 32-bit fields.
+template <typename Byte, typename Element>
+absl::StatusOr<std::string> Narrowed(const InputMessage& input,
+                                     const google::protobuf::RepeatedField<Element>& field) {
+  std::string bytes;
+  bytes.reserve(field.size());
+  for (const Element value : field) {
+    if (!std::in_range<Byte>(value)) {
+      return Invalid("the input ", Quoted(input.name()), " is ", input.datatype(),
+                     ", which cannot hold ", value);
+    }
+    bytes.push_back(static_cast<char>(value));
+  }
+  return bytes;
+}
+
 absl::StatusOr<std::string> ContentsOf(const InputMessage& input, DType dtype) {
   const inference::InferTensorContents& contents = input.contents();
   switch (dtype) {
     case DType::kBool:
       return BytesOf(contents.bool_contents());
+    case DType::kU8:
+      return Narrowed<uint8_t>(input, contents.uint_contents());
+    case DType::kI8:
+      return Narrowed<int8_t>(input, contents.int_contents());
     case DType::kI32:
       return BytesOf(contents.int_contents());
     case DType::kI64:

@@ -10,8 +10,11 @@
 #include "kernels/compiler/functions/attention.h"
 #include "kernels/compiler/functions/elementwise.h"
 #include "kernels/compiler/functions/folding.h"
+#include "kernels/compiler/functions/ordering.h"
 #include "kernels/compiler/functions/reductions.h"
+#include "kernels/compiler/functions/scatter.h"
 #include "kernels/compiler/functions/shapes.h"
+#include "kernels/compiler/functions/sliding.h"
 #include "kernels/compiler/syntax/diagnostics.h"
 #include "kernels/tensor/visit.h"
 
@@ -80,6 +83,7 @@ std::vector<Builtin> CompositeBuiltins() {
   const Value none;
   const Value no(Constant(false));
   const Value first(Constant(int64_t{0}));
+  const Value one(Constant(int64_t{1}));
   const Value last(Constant(int64_t{-1}));
   std::vector<Builtin> builtins = {
       {"clip", {"x", "low", "high"}, {}, Clip},
@@ -101,6 +105,16 @@ std::vector<Builtin> CompositeBuiltins() {
       {"arange", {"start", "stop", "step"}, {none, none, none}, Arange},
       {"zeros", {"shape"}, {}, Zeros},
       {"ones", {"shape"}, {}, Ones},
+      {"uniform", {"shape", "seed"}, {}, Uniform},
+      {"cumsum", {"a", "axis"}, {none}, Cumsum},
+      {"cumprod", {"a", "axis"}, {none}, Cumprod},
+      {"sort", {"a", "axis"}, {last}, Sort},
+      {"argsort", {"a", "axis"}, {last}, Argsort},
+      {"scatter", {"x", "ids", "rows"}, {}, Scatter},
+      {"scatter_add", {"x", "ids", "rows"}, {}, ScatterAdd},
+      {"conv", {"x", "w", "stride", "padding", "dilation", "groups"}, {one, first, one, one}, Conv},
+      {"max_pool", {"x", "size", "stride", "padding"}, {none, first}, MaxPool},
+      {"avg_pool", {"x", "size", "stride", "padding"}, {none, first}, AvgPool},
   };
   for (Builtin& builtin : builtins) builtin.composite = true;
   return builtins;

@@ -24,6 +24,8 @@ int PromotionRank(DType dtype) {
   switch (dtype) {
     case DType::kBool:
       return 0;
+    case DType::kU8:
+    case DType::kI8:
     case DType::kI32:
       return 1;
     case DType::kI64:
@@ -40,7 +42,8 @@ int PromotionRank(DType dtype) {
 // The type that tensors of these two types promote to.
 DType JoinTypes(DType a, DType b) {
   if (a != b && IsFloat(a) && IsFloat(b)) return DType::kF32;
-  return PromotionRank(a) > PromotionRank(b) ? a : b;
+  const DType wider = PromotionRank(a) > PromotionRank(b) ? a : b;
+  return IsByte(wider) ? DType::kI32 : wider;
 }
 
 std::string DescribeAll(const GraphBuilder& graph, std::span<const Value> operands) {
@@ -153,6 +156,10 @@ DType CommonType(const GraphBuilder& graph, std::span<const Value> operands) {
   return tensors_decide ? tensors : constants;
 }
 
+NodeId WidenBytes(GraphBuilder& graph, NodeId x) {
+  return IsByte(graph.dtype(x)) ? graph.Promote(x, DType::kI32) : x;
+}
+
 std::optional<SymShape> BroadcastShapes(const SymShape& a, const SymShape& b) {
   SymShape result = a.size() >= b.size() ? a : b;
   const SymShape& shorter = a.size() >= b.size() ? b : a;
@@ -210,6 +217,23 @@ absl::StatusOr<Value> Where(GraphBuilder& graph, const Value& condition, const V
   }
   const Op op = IsInteger(dtype) ? Op::kIntWhere : Op::kWhere;
   return Value::Of(graph.Apply(op, dtype, std::move(nodes)));
+}
+
+absl::StatusOr<NodeId> ToIndices(GraphBuilder& graph, const Value& value, absl::string_view what) {
+  if (value.list() == nullptr) return ToTensor(graph, value, what);
+  return MakeLiteral(graph, value, DType::kI64);
+}
+
+absl::StatusOr<Value> Uniform(GraphBuilder& graph, std::span<const Value> arguments) {
+  HP_ASSIGN_OR_RETURN(const SymShape shape, ToIntegers(graph, arguments[0], "the shape"));
+  HP_RETURN_IF_ERROR(CheckShape(shape));
+  HP_ASSIGN_OR_RETURN(const NodeId seed, ToTensor(graph, arguments[1], "the seed"));
+  if (!IsInteger(graph.dtype(seed)) || graph.type(seed).elements() != 1) {
+    return WrongKind(graph, arguments[1], "the seed", "one integer");
+  }
+  const NodeId seeds = graph.Broadcast(graph.Reshape(graph.Promote(seed, DType::kI64), {}), shape);
+  const NodeId positions = graph.Reshape(graph.Iota(ElementCount(shape)), shape);
+  return Value::Of(graph.Apply(Op::kUniform, DType::kF32, {seeds, positions}));
 }
 
 absl::StatusOr<NodeId> Cast(GraphBuilder& graph, const Value& value, DType dtype) {

@@ -10,8 +10,12 @@
 
 namespace halfpipe::language {
 
-// The type that these tensors and constants promote to together. It is bool only if all are bool.
+// The type that these tensors and constants promote to together. It is bool only if all are bool,
+// and never a byte.
 DType CommonType(const GraphBuilder& graph, std::span<const Value> operands);
+
+// Every operation but a move sees bytes as i32. Other types pass unchanged.
+NodeId WidenBytes(GraphBuilder& graph, NodeId x);
 
 // NumPy's broadcasting; nothing if the shapes do not fit.
 std::optional<SymShape> BroadcastShapes(const SymShape& a, const SymShape& b);
@@ -22,6 +26,11 @@ absl::StatusOr<Value> Elementwise(GraphBuilder& graph, Op op, std::span<const Va
 
 absl::StatusOr<Value> Where(GraphBuilder& graph, const Value& condition, const Value& if_true,
                             const Value& if_false);
+
+// As ToTensor(), but also takes a list of integers.
+absl::StatusOr<NodeId> ToIndices(GraphBuilder& graph, const Value& value, absl::string_view what);
+
+absl::StatusOr<Value> Uniform(GraphBuilder& graph, std::span<const Value> arguments);
 
 // Casts a tensor, a constant, or nested lists of constants.
 absl::StatusOr<NodeId> Cast(GraphBuilder& graph, const Value& value, DType dtype);

@@ -80,6 +80,7 @@ absl::StatusOr<NodeId> CompareIntegerWithFloat(GraphBuilder& graph, Op op,
 // wrapping at every step.
 NodeId RaiseIntegers(GraphBuilder& graph, NodeId base, int64_t exponent) {
   HP_DCHECK(exponent >= 0 && !IsFloat(graph.dtype(base)));
+  base = WidenBytes(graph, base);
   const DType dtype = IsInteger(graph.dtype(base)) ? graph.dtype(base) : DType::kI64;
   if (exponent == 0) return graph.Fill({dtype, graph.shape(base)}, {.integer = 1});
   const auto multiply = [&](NodeId a, NodeId b) {

@@ -104,6 +104,12 @@ void StoreLane(Scalar lane, int64_t index, Tensor& tensor) {
     case DType::kI64:
       tensor.mutable_view<int64_t>()[index] = lane.integer;
       break;
+    case DType::kU8:
+      tensor.mutable_view<uint8_t>()[index] = static_cast<uint8_t>(lane.integer);
+      break;
+    case DType::kI8:
+      tensor.mutable_view<int8_t>()[index] = static_cast<int8_t>(lane.integer);
+      break;
     case DType::kBool:
       tensor.mutable_view<bool>()[index] = lane.real != 0;
       break;

@@ -112,7 +112,7 @@ absl::StatusOr<Value> ApplyUnary(GraphBuilder& graph, Operator op, const Value& 
   if (op == Operator::kMinus) return Elementwise(graph, Op::kNegate, {&x, 1});
   if (op == Operator::kInvert) return Elementwise(graph, Op::kNot, {&x, 1});
   HP_DCHECK(op == Operator::kPlus);
-  if (const TensorValue* tensor = x.tensor()) return Value::Of(tensor->node);
+  if (const TensorValue* tensor = x.tensor()) return Value::Of(WidenBytes(graph, tensor->node));
   return Elementwise(graph, Op::kMultiply, std::array{x, Value(Constant(int64_t{1}))});
 }
 

@@ -27,7 +27,7 @@ class Rows {
     if (!axis.is_none()) {
       HP_ASSIGN_OR_RETURN(axes, ToAxes(graph, axis, x));
     }
-    return Rows(graph, x, std::move(axes));
+    return Rows(graph, WidenBytes(graph, x), std::move(axes));
   }
 
   const SymType& source_type() const { return graph_->type(source_); }
@@ -149,6 +149,9 @@ NodeId Reversed(GraphBuilder& graph, NodeId x) {
     case DType::kI32:
     case DType::kI64:
       return graph.Apply(Op::kIntSubtract, type.dtype, {graph.Fill(type, {.integer = -1}), x});
+    case DType::kU8:
+    case DType::kI8:
+      return Reversed(graph, WidenBytes(graph, x));
     case DType::kBool:
       return graph.Apply(Op::kNot, type.dtype, {x});
   }
@@ -268,7 +271,7 @@ absl::StatusOr<Value> TopK(GraphBuilder& graph, Arguments arguments) {
     return Invalid("k is ", k.hint(), ", but must be from 0 to ", type.shape.back().hint(), " for ",
                    type.ToString());
   }
-  const NodeId indices = graph.TopIndices(x, k);
+  const NodeId indices = graph.TopIndices(WidenBytes(graph, x), k);
   return MakeSequence(Sequence::Kind::kTuple,
                       std::array{Value::Of(graph.TopValues(indices)), Value::Of(indices)},
                       graph.meter());

@@ -13,13 +13,6 @@
 namespace halfpipe::language {
 namespace {
 
-// As in NumPy, `axis=None` means the only axis of the flattened tensor.
-absl::StatusOr<size_t> AxisOrFlatten(GraphBuilder& graph, const Value& axis, NodeId& x) {
-  if (!axis.is_none()) return ToAxis(graph, axis, x);
-  x = graph.Reshape(x, {graph.type(x).elements()});
-  return 0;
-}
-
 SymShape WithSize(SymShape shape, size_t axis, SymInt size) {
   shape[axis] = size;
   return shape;
@@ -105,7 +98,11 @@ absl::StatusOr<Value> Concat(GraphBuilder& graph, Arguments arguments) {
   }
   const SymShape shape = WithSize(graph.shape(parts[0]), axis, length);
   HP_RETURN_IF_ERROR(CheckShape(shape));
-  const DType dtype = CommonType(graph, list->items());
+  const auto is_like_first = [&](NodeId part) {
+    return graph.dtype(part) == graph.dtype(parts[0]);
+  };
+  const DType dtype = std::ranges::all_of(parts, is_like_first) ? graph.dtype(parts[0])
+                                                                : CommonType(graph, list->items());
   for (NodeId& part : parts) {
     HP_RETURN_IF_ERROR(graph.meter().Spend(kNanosecondsPerPart));
     part = graph.Promote(part, dtype);

@@ -212,6 +212,12 @@ absl::StatusOr<Shape> ToAxes(const GraphBuilder& graph, const Value& value, Node
   return axes;
 }
 
+absl::StatusOr<size_t> AxisOrFlatten(GraphBuilder& graph, const Value& axis, NodeId& x) {
+  if (!axis.is_none()) return ToAxis(graph, axis, x);
+  x = graph.Reshape(x, {graph.type(x).elements()});
+  return 0;
+}
+
 absl::StatusOr<SymRange> ToRange(const GraphBuilder& graph, std::span<const Value> bounds) {
   SymShape given;
   for (const Value& bound : bounds) {

@@ -167,6 +167,8 @@ absl::StatusOr<SymShape> ToIntegers(const GraphBuilder& graph, const Value& valu
 // Axes of `x`, counted from the end if negative. A list has no repeats.
 absl::StatusOr<size_t> ToAxis(const GraphBuilder& graph, const Value& value, NodeId x);
 absl::StatusOr<Shape> ToAxes(const GraphBuilder& graph, const Value& value, NodeId x);
+// As in NumPy, `axis=None` means the only axis of the flattened tensor.
+absl::StatusOr<size_t> AxisOrFlatten(GraphBuilder& graph, const Value& axis, NodeId& x);
 // The one to three arguments of range() or arange().
 absl::StatusOr<SymRange> ToRange(const GraphBuilder& graph, std::span<const Value> bounds);
 

@@ -13,6 +13,7 @@
 #include "halfpipe/tensor.h"
 #include "kernels/compiler/compile_meter.h"
 #include "kernels/compiler/graph/layout.h"
+#include "kernels/compiler/graph/sliding_window.h"
 #include "kernels/ops/op.h"
 
 namespace halfpipe {
@@ -65,13 +66,30 @@ enum class NodeKind : uint8_t {
   // Descending; NaN ranks highest, -0 equals 0, and ties go to the lowest position.
   kTopIndices,
   kTopValues,  // the elements that its operand, a kTopIndices, chose
+
+  // These three work along axis `index` of an operand of this node's shape. That axis is longer
+  // than 1. A scan has the running totals by `op`: kAdd, kMultiply or an integer twin.
+  kScan,
+  // Ascending and stable; -0 equals 0, and NaN comes last.
+  kSort,
+  kArgsort,  // the positions of the elements in that order
+  // The operands are a table with this node's type, [N, W]; integer ids [n]; and updates [n, W] of
+  // the table's dtype. None is empty. Update i replaces row ids[i], or is added to it if `index` is
+  // 1. Ids are checked as a gather's are.
+  kScatter,
+  // The operands are exact floats: images [N, C, H, W] and weights [O, C / index, height, width],
+  // for `index` groups. Neither is empty. The result is [N, O, H', W'].
+  kConv,
+  // Combines each `window` of float images [N, C, H, W] by `op`: kMaximum or kAdd.
+  kPool,
 };
 
 struct Node {
   NodeKind kind = NodeKind::kConstant;
   SymType type;
   // Whether every element is representable in `type.dtype`. Only f16 and bf16 values can be
-  // inexact: they are carried in f32 until something rounds them.
+  // inexact: they are carried in f32 until something rounds them. A kScan or a kScatter that is
+  // exact rounds its elements as it writes them.
   bool exact = true;
   std::vector<NodeId> operands;
 
@@ -81,6 +99,7 @@ struct Node {
   SymLayout layout;
   SymInt index_stride;
   SymInt index_limit;
+  SlidingWindow window;
 
   // The built-in function that expanded into this node, such as "softmax", if there is one. It
   // points to static text.

@@ -209,7 +209,9 @@ NodeId GraphBuilder::Promote(NodeId x, DType dtype) {
       case DType::kI64:
         return Convert(Op::kFloatToI64, dtype, x);
       case DType::kBool:
-        HP_UNREACHABLE();  // Nothing promotes to bool.
+      case DType::kU8:
+      case DType::kI8:
+        HP_UNREACHABLE();  // Nothing promotes to these.
     }
   }
   if (source.kind == NodeKind::kConstant) return FillWithBits({dtype, shape(x)}, source.constant);
@@ -247,7 +249,33 @@ NodeId GraphBuilder::RoundInPlace(NodeId x) {
     return Add(
         {.kind = NodeKind::kLookup, .type = node.type, .operands = node.operands, .op = node.op});
   }
+  // These two can round as they write, which saves a pass over the result.
+  if (node.kind == NodeKind::kScan ||
+      (node.kind == NodeKind::kScatter && nodes_[node.operands[0]].exact)) {
+    Node rounded = node;
+    rounded.exact = true;
+    const absl::string_view outer = std::exchange(origin_, node.origin);
+    const NodeId id = Add(std::move(rounded));
+    origin_ = outer;
+    return id;
+  }
   return Convert(RoundingTo(node.type.dtype), node.type.dtype, x);
+}
+
+// A float saturates, and an integer wraps.
+NodeId GraphBuilder::CastToByte(NodeId x, DType dtype) {
+  const int64_t lowest = dtype == DType::kU8 ? 0 : -128;
+  const auto with = [&](Op op, NodeId a, int64_t b, DType result) {
+    return Apply(op, result, {a, Fill({DType::kI32, shape(a)}, {.integer = b})});
+  };
+  if (!IsInteger(type(x).dtype)) {
+    const NodeId floored = with(Op::kIntMaximum, Promote(x, DType::kI32), lowest, DType::kI32);
+    return with(Op::kIntMinimum, floored, lowest + 255, dtype);
+  }
+  if (lowest == 0) return with(Op::kIntAnd, x, 255, dtype);
+  const NodeId flipped =
+      with(Op::kIntXor, with(Op::kIntAnd, x, 255, DType::kI32), 128, DType::kI32);
+  return with(Op::kIntAdd, flipped, lowest, dtype);
 }
 
 NodeId GraphBuilder::Cast(NodeId x, DType dtype) {
@@ -264,6 +292,9 @@ NodeId GraphBuilder::Cast(NodeId x, DType dtype) {
       return to_half(Op::kIntToBf16);
     case DType::kI32:
       return from == DType::kI64 ? Convert(Op::kWrapToI32, dtype, x) : Promote(x, dtype);
+    case DType::kU8:
+    case DType::kI8:
+      return CastToByte(x, dtype);
     case DType::kBool:
       return Apply(IsInteger(from) ? Op::kIntNotEqual : Op::kNotEqual, dtype,
                    {x, Fill(type(x), {})});
@@ -319,6 +350,64 @@ NodeId GraphBuilder::TopValues(NodeId indices) {
               .type = {ranked.type.dtype, shape(indices)},
               .exact = ranked.exact,
               .operands = {indices}});
+}
+
+NodeId GraphBuilder::Scan(Op op, NodeId x, size_t axis) {
+  if (shape(x)[axis] <= 1) return x;
+  return Add({.kind = NodeKind::kScan,
+              .type = type(x),
+              .exact = false,
+              .operands = {x},
+              .op = op,
+              .index = static_cast<int>(axis)});
+}
+
+NodeId GraphBuilder::Sort(NodeId x, size_t axis) {
+  if (shape(x)[axis] <= 1) return x;
+  return Add({.kind = NodeKind::kSort,
+              .type = type(x),
+              .exact = nodes_[x].exact,
+              .operands = {x},
+              .index = static_cast<int>(axis)});
+}
+
+NodeId GraphBuilder::Argsort(NodeId x, size_t axis) {
+  const SymType positions{DType::kI64, shape(x)};
+  if (shape(x)[axis] <= 1) return Fill(positions, {});
+  return Add({.kind = NodeKind::kArgsort,
+              .type = positions,
+              .operands = {x},
+              .index = static_cast<int>(axis)});
+}
+
+NodeId GraphBuilder::Scatter(NodeId table, NodeId ids, NodeId updates, bool adds) {
+  HP_DCHECK(dtype(updates) == dtype(table) && IsInteger(dtype(ids)));
+  return Add({.kind = NodeKind::kScatter,
+              .type = type(table),
+              .exact = !adds && AllExact({table, updates}),
+              .operands = {table, ids, updates},
+              .index = adds ? 1 : 0});
+}
+
+NodeId GraphBuilder::Conv(NodeId images, NodeId weights, const SlidingWindow& window, int groups,
+                          const SymType& type) {
+  if (type.elements() == 0 || shape(weights)[1] == 0) return Fill(type, {});
+  return Add({.kind = NodeKind::kConv,
+              .type = type,
+              .exact = false,
+              .operands = {images, weights},
+              .index = groups,
+              .window = window});
+}
+
+NodeId GraphBuilder::Pool(Op op, NodeId images, const SlidingWindow& window,
+                          const SymShape& shape) {
+  return Add({.kind = NodeKind::kPool,
+              .type = {dtype(images), shape},
+              .exact = KeepsPrecision(op) && nodes_[images].exact,
+              .operands = {images},
+              .op = op,
+              .window = window});
 }
 
 void GraphBuilder::Output(absl::string_view name, NodeId x, bool is_cast) {

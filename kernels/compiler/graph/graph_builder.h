@@ -70,6 +70,15 @@ class GraphBuilder {
   NodeId Reduce(Op op, NodeId x, size_t axis_count);
   NodeId TopIndices(NodeId x, SymInt k);
   NodeId TopValues(NodeId indices);
+  // Promote integers to i64 before a scan.
+  NodeId Scan(Op op, NodeId x, size_t axis);
+  NodeId Sort(NodeId x, size_t axis);
+  NodeId Argsort(NodeId x, size_t axis);
+  // The operands of these three are as for their NodeKind, except that images may be empty.
+  NodeId Scatter(NodeId table, NodeId ids, NodeId updates, bool adds);
+  NodeId Conv(NodeId images, NodeId weights, const SlidingWindow& window, int groups,
+              const SymType& type);
+  NodeId Pool(Op op, NodeId images, const SlidingWindow& window, const SymShape& shape);
 
   void Output(absl::string_view name, NodeId x, bool is_cast);
   Graph Finish() &&;
@@ -78,6 +87,7 @@ class GraphBuilder {
   NodeId Add(Node node);
   NodeId Convert(Op op, DType dtype, NodeId x);
   NodeId RoundInPlace(NodeId x);
+  NodeId CastToByte(NodeId x, DType dtype);
   bool AllExact(const std::vector<NodeId>& ids) const;
 
   MemoryCharge charge_;  // the builder's own memory, which is released with it

@@ -13,6 +13,10 @@
 #include "kernels/compiler/plan/steps/map.h"
 #include "kernels/compiler/plan/steps/product.h"
 #include "kernels/compiler/plan/steps/reduce.h"
+#include "kernels/compiler/plan/steps/scan.h"
+#include "kernels/compiler/plan/steps/scatter.h"
+#include "kernels/compiler/plan/steps/sliding.h"
+#include "kernels/compiler/plan/steps/sort.h"
 #include "kernels/compiler/plan/steps/step_kind.h"
 #include "kernels/compiler/plan/steps/top_k.h"
 
@@ -24,7 +28,9 @@ using AnyOfKinds = std::variant<Kinds...>;
 struct Step : LoopNest {
   // What the step does besides running its tape. Code reaches it only through Visit(), so a new
   // kind does not compile until it satisfies StepKind and each device has a MakeKernel() for it.
-  AnyOfKinds<MapStep, ReduceStep, SegmentSumStep, ProductStep, TopKStep, AttentionStep> kind;
+  AnyOfKinds<MapStep, ReduceStep, SegmentSumStep, ProductStep, TopKStep, AttentionStep, ScanStep,
+             SortStep, ScatterStep, ConvStep, PoolStep>
+      kind;
   // For `explain`: the functions and operations that were fused, in order.
   std::vector<absl::string_view> fused;
 

@@ -29,7 +29,7 @@ struct Instruction {
     kStore,   // writes operand 0 as `dtype` at LoopNest::accesses[argument], rounding if need be
     // These two connect the tape to the rest of its step.
     kReceive,  // the f32 value that the step computed for this element, such as a product's sum
-    kYield,    // hands operand 0 to the step, as a score for a top-k
+    kYield,    // hands operand 0 to the step, as a score for a top-k or an element to sort
   };
 
   Kind kind = Kind::kConstant;

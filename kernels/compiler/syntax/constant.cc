@@ -109,6 +109,10 @@ Scalar CastReal(double value, DType dtype) {
       return {.integer = Saturate<int32_t>(value)};
     case DType::kI64:
       return {.integer = Saturate<int64_t>(value)};
+    case DType::kU8:
+      return {.integer = std::clamp(Saturate<int32_t>(value), 0, 255)};
+    case DType::kI8:
+      return {.integer = Saturate<int8_t>(value)};
     case DType::kBool:
       break;
   }
@@ -227,9 +231,12 @@ absl::StatusOr<Scalar> CastConstant(const Constant& constant, DType dtype) {
       return Evaluate(Op::kIntToBf16, lane);
     case DType::kF32:
       return Evaluate(Op::kIntToF32, lane);
+    case DType::kU8:
+    case DType::kI8:
     case DType::kI32:
-      if (lane.integer == static_cast<int32_t>(lane.integer)) return lane;
-      return Invalid(lane.integer, " does not fit i32; cast to i64 instead, as in i64(x)");
+      if (CastReal(ToDouble(constant), dtype).integer == lane.integer) return lane;
+      return Invalid(lane.integer, " does not fit ", DTypeName(dtype),
+                     "; cast to i64 instead, as in i64(x)");
     case DType::kI64:
       return lane;
     case DType::kBool:

@@ -17,6 +17,8 @@ inline constexpr int64_t kMaxOperations = 100'000;
 inline constexpr int64_t kMaxLoopTurns = 100'000;
 // The last axis of attention's queries, keys and values. It bounds a kernel's scratch.
 inline constexpr int64_t kMaxAttentionFeatures = 16'384;
+// The size, stride, padding and dilation of a sliding window, and a convolution's groups.
+inline constexpr int64_t kMaxWindowSize = int64_t{1} << 24;
 
 // These bound what the limits above do not: constant arithmetic in an exponential number of calls,
 // a list that doubles in a loop, and many operations that each become dozens of nodes.

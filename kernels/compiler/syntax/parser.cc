@@ -257,7 +257,7 @@ class Parser : private ExpressionParser {
     const Token& name = Peek();
     const absl::StatusOr<DType> dtype = ParseDType(name.text);
     if (!dtype.ok() || DTypeName(*dtype) != name.text) {
-      return Unexpected("f16, bf16, f32, i32, i64 or bool");
+      return Unexpected("f16, bf16, f32, u8, i8, i32, i64 or bool");
     }
     check.declaration.dtype = *dtype;
     Next();

@@ -125,6 +125,19 @@ bool IsValid(const Graph& graph, const Node& node, const Operands& operands) {
       return node.type.shape.back() <= operands[0]->type.shape.back();
     case NodeKind::kTopValues:
       return operands[0]->kind == NodeKind::kTopIndices;
+    case NodeKind::kScan:
+    case NodeKind::kSort:
+    case NodeKind::kArgsort:
+      return operands[0]->type.shape == node.type.shape && node.type.shape[node.index] > 1;
+    case NodeKind::kScatter:
+      return operands[0]->type == node.type && IsInteger(operands[1]->type.dtype) &&
+             operands[2]->type ==
+                 SymType{node.type.dtype, {operands[1]->type.elements(), node.type.shape[1]}};
+    case NodeKind::kConv:
+      return std::ranges::all_of(operands, &Node::exact) && node.type.shape.size() == 4 &&
+             operands[0]->type.shape[1] == operands[1]->type.shape[1] * node.index;
+    case NodeKind::kPool:
+      return IsFloat(operands[0]->type.dtype) && node.type.shape.size() == 4;
   }
   return false;
 }

@@ -14,6 +14,7 @@
 #include "kernels/base/status_macros.h"
 #include "kernels/compiler/functions/literal.h"
 #include "kernels/compiler/testing/fake_residents.h"
+#include "kernels/compiler/testing/interpret_library.h"
 #include "kernels/ops/evaluate.h"
 #include "kernels/ops/rounded_table.h"
 #include "kernels/tensor/visit.h"
@@ -29,6 +30,9 @@ Scalar LoadLane(const Tensor& tensor, int64_t index) {
       return {.integer = tensor.view<int32_t>()[index]};
     case DType::kI64:
       return {.integer = tensor.view<int64_t>()[index]};
+    case DType::kU8:
+    case DType::kI8:
+      return {.integer = static_cast<int64_t>(tensor.ValueAt(index))};
     case DType::kF16:
     case DType::kBf16:
     case DType::kF32:
@@ -45,6 +49,7 @@ bool SameLane(Scalar a, Scalar b) {
 bool Fits(Scalar lane, DType dtype) {
   if (const std::optional<Op> narrow = NarrowingOp(dtype))
     return SameLane(lane, Evaluate(*narrow, lane));
+  if (IsByte(dtype)) return ((lane.integer + (dtype == DType::kI8 ? 128 : 0)) & ~0xff) == 0;
   return dtype != DType::kBool || lane.real == 0 || lane.real == 1;
 }
 
@@ -122,6 +127,7 @@ class Interpreter {
     out.resize(node.type.elements().hint());
     if (out.empty()) return absl::OkStatus();
     if (node.kind == NodeKind::kGather) return Gather(node, out);
+    if (node.kind >= NodeKind::kScan) return InterpretLibraryNode(node, graph_.nodes, values_, out);
     if (node.kind == NodeKind::kConcat) {
       Concat(node, out);
     } else if (node.kind == NodeKind::kTopIndices) {
@@ -168,6 +174,12 @@ class Interpreter {
       case NodeKind::kConcat:
       case NodeKind::kAttention:
       case NodeKind::kTopIndices:
+      case NodeKind::kScan:
+      case NodeKind::kSort:
+      case NodeKind::kArgsort:
+      case NodeKind::kScatter:
+      case NodeKind::kConv:
+      case NodeKind::kPool:
         break;  // Compute() handles these a whole node at a time.
     }
     HP_UNREACHABLE();

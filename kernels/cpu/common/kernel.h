@@ -101,12 +101,17 @@ struct StepContext {
   int64_t most_share_rows = 1;
 };
 
-// One for each kind of step, in tape/, reduce/, matmul/, rank/ and attention/.
+// One for each kind of step, in the folders beside this one.
 std::unique_ptr<Kernel> MakeKernel(const StepContext& context, const MapStep& map);
 std::unique_ptr<Kernel> MakeKernel(const StepContext& context, const ReduceStep& reduce);
 std::unique_ptr<Kernel> MakeKernel(const StepContext& context, const SegmentSumStep& sum);
 std::unique_ptr<Kernel> MakeKernel(const StepContext& context, const ProductStep& product);
 std::unique_ptr<Kernel> MakeKernel(const StepContext& context, const TopKStep& top_k);
 std::unique_ptr<Kernel> MakeKernel(const StepContext& context, const AttentionStep& attention);
+std::unique_ptr<Kernel> MakeKernel(const StepContext& context, const ScanStep& scan);
+std::unique_ptr<Kernel> MakeKernel(const StepContext& context, const SortStep& sort);
+std::unique_ptr<Kernel> MakeKernel(const StepContext& context, const ScatterStep& scatter);
+std::unique_ptr<Kernel> MakeKernel(const StepContext& context, const ConvStep& conv);
+std::unique_ptr<Kernel> MakeKernel(const StepContext& context, const PoolStep& pool);
 
 }  // namespace halfpipe::cpu

@@ -140,6 +140,10 @@ void CollectLanes(const Walk& walk, Region from, const Rect& block, Strip to) {
       return CollectFloats(walk, from, block, to);
     case DType::kI32:
       return CollectConverted<int32_t>(walk, from, block, to, [](int32_t x) { return int64_t{x}; });
+    case DType::kU8:
+      return CollectConverted<uint8_t>(walk, from, block, to, [](uint8_t x) { return int64_t{x}; });
+    case DType::kI8:
+      return CollectConverted<int8_t>(walk, from, block, to, [](int8_t x) { return int64_t{x}; });
     case DType::kI64:
       return Collect(walk, from, block, to);
     case DType::kBool:

@@ -404,6 +404,10 @@ absl::string_view TypeName(DType dtype) {
       return "I64";
     case DType::kBool:
       return "Bool";
+    case DType::kU8:
+      return "U8";
+    case DType::kI8:
+      return "I8";
   }
   HP_UNREACHABLE();
 }

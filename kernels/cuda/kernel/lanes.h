@@ -54,6 +54,8 @@ struct Integral {
   static HP_DEVICE Lane Widen(Stored bits) { return static_cast<Signed>(bits); }
   static HP_DEVICE Stored Narrow(Lane value) { return static_cast<Stored>(value); }
 };
+using U8 = Integral<unsigned char, unsigned char>;
+using I8 = Integral<signed char, unsigned char>;
 using I32 = Integral<int, unsigned>;
 using I64 = Integral<Word, unsigned long long>;
 

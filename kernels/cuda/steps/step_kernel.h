@@ -85,5 +85,10 @@ std::unique_ptr<StepKernel> MakeKernel(const StepContext& context, const ReduceS
 std::unique_ptr<StepKernel> MakeKernel(const StepContext& context, const ProductStep& product);
 std::unique_ptr<StepKernel> MakeKernel(const StepContext& context, const TopKStep& top_k);
 std::unique_ptr<StepKernel> MakeKernel(const StepContext& context, const AttentionStep& attention);
+std::unique_ptr<StepKernel> MakeKernel(const StepContext& context, const ScanStep& scan);
+std::unique_ptr<StepKernel> MakeKernel(const StepContext& context, const SortStep& sort);
+std::unique_ptr<StepKernel> MakeKernel(const StepContext& context, const ScatterStep& scatter);
+std::unique_ptr<StepKernel> MakeKernel(const StepContext& context, const ConvStep& conv);
+std::unique_ptr<StepKernel> MakeKernel(const StepContext& context, const PoolStep& pool);
 
 }  // namespace halfpipe::cuda

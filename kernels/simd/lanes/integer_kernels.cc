@@ -205,6 +205,10 @@ Conversions ConversionsOf(DType dtype) {
       return {Kernel<IsTrue<float, uint8_t>>, Kernel<IsTrue<uint8_t, float>>};
     case DType::kI32:
       return {Kernel<Cast<Integer, int32_t>>, Kernel<Cast<int32_t, Integer>>};
+    case DType::kU8:
+      return {Kernel<Cast<Integer, uint8_t>>, Kernel<Cast<uint8_t, Integer>>};
+    case DType::kI8:
+      return {Kernel<Cast<Integer, int8_t>>, Kernel<Cast<int8_t, Integer>>};
     case DType::kI64:
       return {Kernel<Cast<Integer, Integer>>, Kernel<Cast<Integer, Integer>>};
     case DType::kF16:

@@ -25,6 +25,7 @@ enum class Form : uint8_t {
   kBf16,
   kI32,   // an array of i32; a result wraps. Beside one, a kScalar i64 must fit i32.
   kBool,  // an array of bytes, of which any but 0 is true; a result is 0 or 1
+  kByte,  // an array of u8 or i8, which only conversions read and write
 };
 
 // The form in which a loop reads or writes elements of `dtype` where they are.
@@ -38,6 +39,9 @@ constexpr Form FormOf(DType dtype) {
       return Form::kI32;
     case DType::kBool:
       return Form::kBool;
+    case DType::kU8:
+    case DType::kI8:
+      return Form::kByte;
     case DType::kF32:
     case DType::kI64:
       break;

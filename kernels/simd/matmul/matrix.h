@@ -1,4 +1,4 @@
-// A view of a float matrix of any type and layout.
+// A view of a matrix of floats or bytes, in any layout.
 #pragma once
 
 #include <algorithm>

@@ -64,6 +64,10 @@ struct Microkernels {
         return bf16;
       case DType::kF32:
         return f32;
+      case DType::kU8:
+        return u8;
+      case DType::kI8:
+        return i8;
       case DType::kI32:
       case DType::kI64:
       case DType::kBool:
@@ -83,6 +87,8 @@ struct Microkernels {
   InPlace f16;
   InPlace bf16;
   InPlace f32;
+  InPlace u8;
+  InPlace i8;
   // Chains as above, but each lane has its own pair of factors: sums[lane] += a[k * a_step][lane] *
   // b[k * b_step][lane] for one vector of lanes.
   void (*multiply_lanes)(const float* a, int64_t a_step, const float* b, int64_t b_step,

@@ -1,4 +1,4 @@
-// Copies a block of a float matrix, of any type and layout, to rows of f32.
+// Copies a block of a matrix, of any type and layout, to rows of f32.
 #pragma once
 
 #include <cstdint>

@@ -25,8 +25,8 @@ constexpr auto kStoredTypes = std::to_array<StoredType>({
     {Encoding::kI64, 8, DType::kI64, "i8", "I64"},
     {Encoding::kBool, 1, DType::kBool, "b1", "BOOL"},
     {Encoding::kF64, 8, DType::kF32, "f8", "F64"},
-    {Encoding::kI8, 1, DType::kI32, "i1", "I8"},
-    {Encoding::kU8, 1, DType::kI32, "u1", "U8"},
+    {Encoding::kI8, 1, DType::kI8, "i1", "I8"},
+    {Encoding::kU8, 1, DType::kU8, "u1", "U8"},
     {Encoding::kI16, 2, DType::kI32, "i2", "I16"},
     {Encoding::kU16, 2, DType::kI32, "u2", "U16"},
     {Encoding::kU32, 4, DType::kI64, "u4", "U32"},
@@ -55,6 +55,10 @@ Encoding EncodingOf(DType dtype) {
       return Encoding::kI64;
     case DType::kBool:
       return Encoding::kBool;
+    case DType::kU8:
+      return Encoding::kU8;
+    case DType::kI8:
+      return Encoding::kI8;
   }
   HP_UNREACHABLE();
 }
@@ -71,7 +75,7 @@ int32_t Convert(const std::byte* __restrict in, std::byte* __restrict out, int32
   int32_t overflows = 0;
   for (int32_t i = 0; i < count; ++i) {
     const From from = reinterpret_cast<const From*>(in)[i];
-    const auto to = static_cast<To>(from);  // NOLINT(bugprone-signed-char-misuse): i8 is a number.
+    const auto to = static_cast<To>(from);
     reinterpret_cast<To*>(out)[i] = to;
     if constexpr (!std::is_integral_v<To>) overflows += int{isfinite(from)} - int{isfinite(to)};
   }
@@ -98,16 +102,14 @@ Converter FindConverter(Encoding from, DType to) {
       return FloatConverter<float>(to);
     case Encoding::kF64:
       return FloatConverter<double>(to);
-    case Encoding::kI8:
-      return Convert<int8_t, int32_t>;
-    case Encoding::kU8:
-      return Convert<uint8_t, int32_t>;
     case Encoding::kI16:
       return Convert<int16_t, int32_t>;
     case Encoding::kU16:
       return Convert<uint16_t, int32_t>;
     case Encoding::kU32:
       return Convert<uint32_t, int64_t>;
+    case Encoding::kI8:
+    case Encoding::kU8:
     case Encoding::kI32:
     case Encoding::kI64:
     case Encoding::kU64:  // loaded as i64 bit for bit, and then checked by CheckFitsI64()

@@ -70,6 +70,9 @@ class Definer {
         return DefineProduct(node, group, term);
       case NodeKind::kAttention:
         return DefineAttention(node, group, term);
+      case NodeKind::kConv:
+      case NodeKind::kPool:
+        return DefineSliding(node, group, term);
       case NodeKind::kConcat:
         return DefineConcat(group, term);
       case NodeKind::kReduce:
@@ -79,6 +82,10 @@ class Definer {
       case NodeKind::kLiteral:
       case NodeKind::kTopIndices:
       case NodeKind::kTopValues:
+      case NodeKind::kScan:
+      case NodeKind::kSort:
+      case NodeKind::kArgsort:
+      case NodeKind::kScatter:
         break;
     }
     return false;
@@ -124,7 +131,18 @@ class Definer {
       state_.ReadFromMemory(*operand, index);
     }
     if (found->mask) state_.ReadFromMemory(*found->mask, index);
-    group.SetAttention(*std::move(found));
+    group.SetKind(*std::move(found));
+    term.instruction.kind = Kind::kReceive;
+    return true;
+  }
+
+  bool DefineSliding(const Node& node, int index, Group::Term& term) {
+    Group& group = state_.group(index);
+    std::optional<Group::Sliding> found = FindSlidingOperands(nodes_, node, group, term.layout);
+    if (!found) return false;
+    state_.ReadFromMemory(found->input.operand, index);
+    if (found->weights) state_.ReadFromMemory(found->weights->operand, index);
+    group.SetKind(*std::move(found));
     term.instruction.kind = Kind::kReceive;
     return true;
   }

@@ -1,5 +1,6 @@
 #include "kernels/compiler/planner/fuse/emit.h"
 
+#include <algorithm>
 #include <utility>
 #include <variant>
 
@@ -118,6 +119,12 @@ class StepEmitter {
                           .argument = AddAccess(store.access, /*is_written=*/true)});
   }
 
+  void EmitYield(int term) {
+    const int value = Emit(term);
+    step_.tape.push_back(
+        {.kind = Kind::kYield, .lane = step_.tape[value].lane, .operands = {value, -1, -1}});
+  }
+
   // Makes the last axis the row, after adding one of size 1 if the group has none for it.
   void EndWithColumns(bool has_columns) {
     step_.row_rank = 1;
@@ -152,9 +159,7 @@ class StepEmitter {
   }
 
   TopKStep Finish(const Group::TopK& top_k) {
-    const int scores = Emit(top_k.scores);
-    step_.tape.push_back(
-        {.kind = Kind::kYield, .lane = step_.tape[scores].lane, .operands = {scores, -1, -1}});
+    EmitYield(top_k.scores);
     step_.fused.emplace_back("topk");
     TopKStep finished{top_k.k.ValueOrPlaceholder(), AddAccess(top_k.values, /*is_written=*/true),
                       AddAccess(top_k.positions, /*is_written=*/true)};
@@ -188,6 +193,46 @@ class StepEmitter {
     if (attention.last_key) finished.last_key = AddAccess(kNoBuffer, *attention.last_key);
     EndWithColumns(attention.has_columns);
     return finished;
+  }
+
+  decltype(Step::kind) Finish(const Group::Rows& rows) {
+    EmitYield(rows.elements);
+    return std::visit(
+        [&](auto finished) -> decltype(Step::kind) {
+          finished.results = AddAccess(rows.results, /*is_written=*/true);
+          return finished;
+        },
+        rows.step);
+  }
+
+  ScatterStep Finish(const Group::Scatter& scatter) {
+    return {.adds = scatter.adds,
+            .table = step_.tape.back().argument,
+            .height = scatter.height.ValueOrPlaceholder(),
+            .width = scatter.width.ValueOrPlaceholder(),
+            .ids = AddParts(scatter.ids),
+            .updates = AddParts(scatter.updates),
+            .count = scatter.count.ValueOrPlaceholder(),
+            .id_stride = ExtraStride(scatter.ids.parts[0], 0),
+            .update_stride = ExtraStride(scatter.updates.parts[0], 0),
+            .column_stride = ExtraStride(scatter.updates.parts[0], 1)};
+  }
+
+  decltype(Step::kind) Finish(const Group::Sliding& sliding) {
+    const auto planes = [&](const Group::Sliding::Planes& from) {
+      SlidingStep::Planes to{AddParts(from.operand)};
+      for (size_t axis = 0; axis < to.axes.size(); ++axis) {
+        to.axes[axis] = {from.sizes[axis].ValueOrPlaceholder(),
+                         ExtraStride(from.operand.parts[0], axis)};
+      }
+      return to;
+    };
+    const Node& node = *sliding.node;
+    SlidingStep common{node.window, planes(sliding.input)};
+    std::ranges::copy(WithPlaceholders(node.type.shape), common.shape.begin());
+    common.row_rank = sliding.weights ? 3 : 2;
+    if (!sliding.weights) return PoolStep{common, node.op};
+    return ConvStep{common, planes(*sliding.weights), node.index};
   }
 
   const Group& group_;

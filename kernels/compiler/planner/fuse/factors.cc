@@ -22,6 +22,12 @@ std::optional<int> AxisFollowing(const SymShape& product_shape, size_t axis, con
   return found;
 }
 
+// Whether the group is a map whose index space is the node's own.
+bool IsMapOver(const Node& node, const Group& group, const SymLayout& layout) {
+  return group.is<Group::Map>() && group.shape() == WithoutUnitAxes(node.type.shape) &&
+         IsDense(group.shape(), layout);
+}
+
 }  // namespace
 
 bool IsTallOperand(const Nodes& nodes, const Node& product, size_t side, const Tactics& tactics) {
@@ -89,10 +95,7 @@ std::optional<Group::Product> FindFactors(const Nodes& nodes, const Node& produc
 std::optional<Group::Attention> FindAttentionOperands(const Nodes& nodes, const Node& attention,
                                                       const Group& group, const SymLayout& layout) {
   const SymShape& shape = attention.type.shape;
-  if (!group.is<Group::Map>() || group.shape() != WithoutUnitAxes(shape) ||
-      !IsDense(group.shape(), layout)) {
-    return std::nullopt;
-  }
+  if (!IsMapOver(attention, group, layout)) return std::nullopt;
   const size_t rows = shape.size() - 2;
   const size_t columns = shape.size() - 1;
   // Moves an operand's last two strides to where they belong among the queries, the positions of
@@ -134,6 +137,28 @@ std::optional<Group::Attention> FindAttentionOperands(const Nodes& nodes, const 
     result.last_key->offset = keys[rows] - shape[rows];
   }
   return result;
+}
+
+std::optional<Group::Sliding> FindSlidingOperands(const Nodes& nodes, const Node& node,
+                                                  const Group& group, const SymLayout& layout) {
+  if (!IsMapOver(node, group, layout)) return std::nullopt;
+  const bool pools = node.kind == NodeKind::kPool;
+  // The operand's first axis follows `axis` of the result.
+  const auto planes = [&](NodeId id, size_t axis) {
+    Source source = SourceOf(nodes, id);
+    const SymShape strides = std::exchange(source.layout.strides, SymShape(4, 0));
+    source.layout.strides[axis] = strides[0];
+    if (pools) source.layout.strides[1] = strides[1];
+    source.layout = group.Squeeze(node.type.shape, source.layout);
+    source.layout.strides.insert(source.layout.strides.end(),
+                                 {pools ? 0 : strides[1], strides[2], strides[3]});
+    const SymShape& sizes = nodes[id].type.shape;
+    return Group::Sliding::Planes{{Parts::Whole(source)},
+                                  {pools ? 1 : sizes[1], sizes[2], sizes[3]}};
+  };
+  Group::Sliding found{&node, planes(node.operands[0], 0)};
+  if (!pools) found.weights = planes(node.operands[1], 1);
+  return found;
 }
 
 }  // namespace halfpipe

@@ -24,4 +24,8 @@ std::optional<Group::Product> FindFactors(const Nodes& nodes, const Node& produc
 std::optional<Group::Attention> FindAttentionOperands(const Nodes& nodes, const Node& attention,
                                                       const Group& group, const SymLayout& layout);
 
+// The same for a convolution or a pooling.
+std::optional<Group::Sliding> FindSlidingOperands(const Nodes& nodes, const Node& node,
+                                                  const Group& group, const SymLayout& layout);
+
 }  // namespace halfpipe

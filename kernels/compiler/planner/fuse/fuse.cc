@@ -19,6 +19,7 @@
 #include "kernels/compiler/planner/fuse/inline_parts.h"
 #include "kernels/compiler/planner/fuse/recompute.h"
 #include "kernels/compiler/planner/fuse/traits.h"
+#include "kernels/compiler/planner/fuse/writers.h"
 
 namespace halfpipe {
 namespace {
@@ -107,13 +108,13 @@ class Fuser {
     Demand& demand = state_.demand(id);
     if (demand.uses.empty() && demand.stores.empty() && demand.top_values == kNoBuffer) return;
     const bool adds_segments = node.kind == NodeKind::kReduce && node.constant != 0;
-    if (IsInMemory(node) || node.kind == NodeKind::kTopValues ||
-        node.kind == NodeKind::kTopIndices || adds_segments) {
+    if (IsInMemory(node) || node.kind == NodeKind::kTopValues || WritesItself(node) ||
+        adds_segments) {
       CopyToOtherStores(id);
       LoadAllUses(id);
       if (node.kind == NodeKind::kTopValues)
         state_.demand(node.operands[0]).top_values = demand.buffer;
-      if (node.kind == NodeKind::kTopIndices) AddTopK(id);
+      if (WritesItself(node)) SetUpWriter(state_, id, AddGroup(IndexSpaceOf(nodes_, node)));
       if (adds_segments) AddSegmentSum(id);
       return;
     }
@@ -388,22 +389,6 @@ class Fuser {
   bool CanShareKernel(NodeId a, NodeId b) const {
     return a == b || a == kNoNode || b == kNoNode ||
            (nodes_[a].kind == NodeKind::kReduce && nodes_[b].kind == NodeKind::kReduce);
-  }
-
-  void AddTopK(NodeId id) {
-    const Node& node = nodes_[id];
-    const SymType& type = nodes_[node.operands[0]].type;
-    BufferId values = state_.demand(id).top_values;
-    if (values == kNoBuffer) {
-      values = state_.AddBuffer(Buffer::Role::kComputed, 0, LaneType(LaneOf(type.dtype)),
-                                node.type.elements());
-    }
-    const int index = AddGroup(type.shape);
-    Group& group = state_.group(index);
-    const SymLayout ranks = group.Squeeze(type.shape, DenseLayout(node.type.shape));
-    const int term =
-        state_.Require(index, node.operands[0], group.Squeeze(type.shape, DenseLayout(type.shape)));
-    group.SetTopK({term, node.type.shape.back(), {values, ranks}, {state_.BufferOf(id), ranks}});
   }
 
   void AddSegmentSum(NodeId id) {

@@ -69,10 +69,10 @@ bool Group::CanStore(const SymLayout& layout, SymInt elements) const {
 
 void Group::AddStore(int term, SymAccess access) { Append(stores_, {term, std::move(access)}); }
 
-void Group::SetTopK(TopK top_k) {
-  HP_DCHECK(is<Map>() && stores_.empty());
-  kind_ = std::move(top_k);
-  row_rank_ = 1;
+void Group::SetKind(Kind kind, int row_rank) {
+  HP_DCHECK(is<Map>());
+  kind_ = std::move(kind);
+  row_rank_ = row_rank;
 }
 
 void Group::SetProduct(Product product) {
@@ -82,11 +82,6 @@ void Group::SetProduct(Product product) {
   } else {
     kind_ = std::move(product);
   }
-}
-
-void Group::SetAttention(Attention attention) {
-  HP_DCHECK(is<Map>());
-  kind_ = std::move(attention);
 }
 
 void Group::Account(const Operand& operand) {

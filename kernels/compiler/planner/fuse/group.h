@@ -1,11 +1,14 @@
 // A step under construction, while fusion is still adding nodes to it.
 #pragma once
 
+#include <array>
 #include <optional>
 #include <utility>
 #include <variant>
 #include <vector>
 
+#include "kernels/compiler/plan/steps/scan.h"
+#include "kernels/compiler/plan/steps/sort.h"
 #include "kernels/compiler/planner/fuse/operand.h"
 
 namespace halfpipe {
@@ -64,7 +67,35 @@ class Group {
     SymInt scale_bits;
     bool has_columns = true;  // if false, E is 1 and the index space has no axis for it
   };
-  using Kind = std::variant<Map, Reduce, SegmentSum, Product, TopK, Attention>;
+  // A scan or a sort, whose last axis is the one that it works along.
+  struct Rows {
+    int elements = 0;  // a term
+    SymAccess results;
+    std::variant<ScanStep, SortStep> step;
+  };
+  struct Scatter {
+    bool adds = false;
+    // These have one and two extra axes: the update, and the column.
+    Operand ids;
+    Operand updates;
+    SymInt count = 1;
+    SymInt height = 1;
+    SymInt width = 1;
+  };
+  // A convolution, or without weights a pooling.
+  struct Sliding {
+    // It has three extra axes of these sizes, as in SlidingStep::Planes.
+    struct Planes {
+      Operand operand;
+      std::array<SymInt, 3> sizes;
+    };
+
+    const Node* node = nullptr;
+    Planes input;
+    std::optional<Planes> weights;
+  };
+  using Kind =
+      std::variant<Map, Reduce, SegmentSum, Product, TopK, Attention, Rows, Scatter, Sliding>;
 
   // Of terms and stores together. It bounds a kernel's registers, arguments and compile time.
   static constexpr size_t kMaxTerms = 160;
@@ -85,7 +116,7 @@ class Group {
   // These two, and CanReduce(), name the kinds that allow something. So a new kind fuses nothing
   // but elementwise producers until it is listed.
   bool takes_stores() const {
-    return is<Map>() || is<Reduce>() || is<Product>() || is<Attention>();
+    return is<Map>() || is<Reduce>() || is<Product>() || is<Attention>() || is<Sliding>();
   }
   bool takes_product() const { return is<Map>() || (is<TopK>() && !std::get<TopK>(kind_).source); }
   // Whether more terms may be added.
@@ -105,9 +136,9 @@ class Group {
   void AddStore(int term, SymAccess access);
   // For a group that has only the load, the sum and the store of a SegmentSumStep.
   void SetSegmentSum() { kind_ = SegmentSum(); }
-  void SetTopK(TopK top_k);
+  // Gives a map another kind, whose rows are its last `row_rank` axes.
+  void SetKind(Kind kind, int row_rank = 0);
   void SetProduct(Product product);
-  void SetAttention(Attention attention);
   // Counts an operand that a term or the kind holds against the group's room and memory.
   void Account(const Operand& operand);
 
@@ -134,7 +165,7 @@ class Group {
   SymShape shape_;
   int row_rank_ = 0;
   std::vector<Term> terms_;
-  std::vector<Store> stores_;  // none with a top-k
+  std::vector<Store> stores_;  // none if the tape yields
   size_t extra_parts_ = 0;
   Kind kind_;
 };

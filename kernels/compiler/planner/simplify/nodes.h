@@ -30,7 +30,15 @@ inline bool IsInMemory(const Node& node) {
 
 // Whether a kernel computes the node's elements from operands in memory, and hands them to a tape.
 inline bool IsReceived(const Node& node) {
-  return node.kind == NodeKind::kProduct || node.kind == NodeKind::kAttention;
+  return node.kind == NodeKind::kProduct || node.kind == NodeKind::kAttention ||
+         node.kind == NodeKind::kConv || node.kind == NodeKind::kPool;
+}
+
+// Whether a kernel takes the node's operand from a tape, and writes the node to its own buffer.
+inline bool WritesItself(const Node& node) {
+  return node.kind == NodeKind::kTopIndices || node.kind == NodeKind::kScan ||
+         node.kind == NodeKind::kSort || node.kind == NodeKind::kArgsort ||
+         node.kind == NodeKind::kScatter;
 }
 
 // Whether a step must store the node before a product can read it.
@@ -51,7 +59,7 @@ bool IsReshape(const Node& node, const Nodes& nodes);
 // A view of the indices from `begin` to `end` along one axis of a node. The range is not empty.
 Node SliceOf(const Nodes& nodes, NodeId id, size_t axis, SymInt begin, SymInt end);
 
-// A node's anchor is the latest product, attention or reduction that it reaches through elementwise
+// A node's anchor is the latest received node or reduction that it reaches through elementwise
 // operations and views alone, and so could be the epilogue of. Each of those is its own anchor.
 // Returns kNoNode if there is none. `anchors` holds the anchors of all the `nodes` before this one.
 NodeId AnchorOf(const Node& node, const Nodes& nodes, const std::vector<NodeId>& anchors);

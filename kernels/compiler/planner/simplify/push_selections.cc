@@ -65,6 +65,12 @@ class Pusher {
       case NodeKind::kIota:
       case NodeKind::kAttention:
       case NodeKind::kTopValues:
+      case NodeKind::kScan:
+      case NodeKind::kSort:
+      case NodeKind::kArgsort:
+      case NodeKind::kScatter:
+      case NodeKind::kConv:
+      case NodeKind::kPool:
         break;
     }
     return std::nullopt;

@@ -25,9 +25,9 @@ namespace {
 auto IdentityOf(const Node& node) {
   // Naming every member makes a new one fail to compile here, and not merge unequal nodes.
   const auto& [kind, type, exact, operands, op, index, constant, layout, index_stride, index_limit,
-               origin] = node;
+               window, origin] = node;
   return std::tie(kind, type.dtype, exact, operands, op, index, type.shape, constant, layout,
-                  index_stride, index_limit);
+                  index_stride, index_limit, window);
 }
 
 size_t HashOfHints(const Node& node) {
@@ -86,6 +86,12 @@ class Simplifier {
       case NodeKind::kProduct:
       case NodeKind::kTopIndices:
       case NodeKind::kTopValues:
+      case NodeKind::kScan:
+      case NodeKind::kSort:
+      case NodeKind::kArgsort:
+      case NodeKind::kScatter:
+      case NodeKind::kConv:
+      case NodeKind::kPool:
         break;
     }
     return Intern(std::move(node));

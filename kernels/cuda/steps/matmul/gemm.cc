@@ -25,6 +25,8 @@ cudaDataType TypeOf(DType dtype) {
       return CUDA_R_32F;
     case DType::kI32:
     case DType::kI64:
+    case DType::kU8:
+    case DType::kI8:
     case DType::kBool:
       break;
   }

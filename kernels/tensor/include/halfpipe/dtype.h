@@ -10,7 +10,7 @@
 
 namespace halfpipe {
 
-enum class DType : uint8_t { kF16, kBf16, kF32, kI32, kI64, kBool };
+enum class DType : uint8_t { kF16, kBf16, kF32, kI32, kI64, kBool, kU8, kI8 };
 
 // These switch over every type, so that a new one does not compile until each has decided on it.
 
@@ -23,6 +23,8 @@ constexpr bool IsHalf(DType dtype) {
     case DType::kF32:
     case DType::kI32:
     case DType::kI64:
+    case DType::kU8:
+    case DType::kI8:
     case DType::kBool:
       break;
   }
@@ -37,6 +39,8 @@ constexpr bool IsFloat(DType dtype) {
       return true;
     case DType::kI32:
     case DType::kI64:
+    case DType::kU8:
+    case DType::kI8:
     case DType::kBool:
       break;
   }
@@ -48,6 +52,8 @@ constexpr bool IsInteger(DType dtype) {
   switch (dtype) {
     case DType::kI32:
     case DType::kI64:
+    case DType::kU8:
+    case DType::kI8:
       return true;
     case DType::kF16:
     case DType::kBf16:
@@ -58,10 +64,15 @@ constexpr bool IsInteger(DType dtype) {
   return false;
 }
 
+// Whether it is an 8-bit integer. These are types to store and move; arithmetic sees them as i32.
+constexpr bool IsByte(DType dtype) { return dtype == DType::kU8 || dtype == DType::kI8; }
+
 // Bytes in one element.
 constexpr int64_t SizeOf(DType dtype) {
   switch (dtype) {
     case DType::kBool:
+    case DType::kU8:
+    case DType::kI8:
       return 1;
     case DType::kF16:
     case DType::kBf16:
@@ -75,7 +86,7 @@ constexpr int64_t SizeOf(DType dtype) {
   return 4;
 }
 
-// "f16", "bf16", "f32", "i32", "i64" or "bool".
+// "f16", "bf16", "f32", "i32", "i64", "bool", "u8" or "i8".
 absl::string_view DTypeName(DType dtype);
 // Accepts those names and the usual aliases, such as "float16" and "half", in any letter case.
 absl::StatusOr<DType> ParseDType(absl::string_view name);

@@ -38,7 +38,8 @@ class Tensor {
   // data() as a pointer that keeps the elements alive.
   const std::shared_ptr<std::byte>& shared_data() const { return data_; }
 
-  // `T` is the C++ type of dtype(): Half, BFloat16, float, int32_t, int64_t or bool.
+  // `T` is the C++ type of dtype(): Half, BFloat16, float, int32_t, int64_t, bool, uint8_t or
+  // int8_t.
   template <typename T>
   std::span<const T> view() const {
     return {reinterpret_cast<const T*>(data()), static_cast<size_t>(elements())};

@@ -1,9 +1,9 @@
 // Tensors in .npy files, and in checkpoints: .safetensors and .npz files.
 //
 // Reading copies the elements, so a tensor does not change when its file does. It takes little
-// more memory than the tensors themselves. f64 becomes f32, and 8- and 16-bit integers, signed or
-// not, become i32. u32 and u64 become i64, and a value that does not fit is an error. A tensor of
-// any other foreign type is an error in a .npy file, and is skipped with a warning in a checkpoint.
+// more memory than the tensors themselves. f64 becomes f32, and 16-bit integers, signed or not,
+// become i32. u32 and u64 become i64, and a value that does not fit is an error. A tensor of any
+// other foreign type is an error in a .npy file, and is skipped with a warning in a checkpoint.
 // A checkpoint that yields no tensor is an error. A Fortran-order array keeps its shape and values.
 // Every error and warning about a file names it.
 #pragma once

@@ -1,0 +1,37 @@
+// Kinds of step whose kernels are not written yet.
+#include "kernels/base/check.h"
+#include "kernels/cuda/steps/step_kernel.h"
+
+namespace halfpipe::cuda {
+
+// ScanStep
+// is not written.
+std::unique_ptr<StepKernel> MakeKernel(const StepContext&, const ScanStep&) { HP_UNREACHABLE(); }
+
+//
+
+// SortStep
+// is not written.
+std::unique_ptr<StepKernel> MakeKernel(const StepContext&, const SortStep&) { HP_UNREACHABLE(); }
+
+//
+
+// ScatterStep
+// is not written.
+std::unique_ptr<StepKernel> MakeKernel(const StepContext&, const ScatterStep&) { HP_UNREACHABLE(); }
+
+//
+
+// ConvStep
+// is not written.
+std::unique_ptr<StepKernel> MakeKernel(const StepContext&, const ConvStep&) { HP_UNREACHABLE(); }
+
+//
+
+// PoolStep
+// is not written.
+std::unique_ptr<StepKernel> MakeKernel(const StepContext&, const PoolStep&) { HP_UNREACHABLE(); }
+
+//
+
+}  // namespace halfpipe::cuda
