@@ -47,6 +47,8 @@ class JobProgress {
   // Whether RunTile() would probably find work or the end. A lock-free hint for a worker that spins
   // on kWaitingForTiles.
   virtual bool worth_a_turn() const = 0;
+  // Whether only InputArrived() or TakePiece() can move the job on. A lock-free hint too.
+  virtual bool waits_for_caller() const = 0;
 
   // The first `elements` elements of an arriving argument are in place.
   virtual void InputArrived(int argument, int64_t elements) = 0;
@@ -87,6 +89,7 @@ class Execution final : public JobProgress {
 
   TileResult RunTile(int worker) override;
   bool worth_a_turn() const override;
+  bool waits_for_caller() const override { return activity() == Activity::kWaitingForCaller; }
   void InputArrived(int argument, int64_t elements) override;
   std::optional<Piece> TakePiece() override;
   void Cancel(const absl::Status& reason) override;

@@ -42,7 +42,8 @@ absl::StatusOr<HostBytes> Storage::OnHost() {
   if (on_host_) return HostBytes{host_, interleaving_};
   // Another device's copy is made from the host's, so this is the only one.
   HP_DCHECK(copies_.size() == 1);
-  const auto [copy, bytes] = copies_.begin()->second;
+  const std::shared_ptr<DeviceCopy> copy = copies_.begin()->second.copy;
+  const int64_t bytes = copies_.begin()->second.current_bytes;
   lock.Unlock();
   HP_ASSIGN_OR_RETURN(std::shared_ptr<std::byte> downloaded, AllocateBytes(bytes));
   HP_RETURN_IF_ERROR(copy->Download(downloaded.get(), bytes));
@@ -122,6 +123,21 @@ std::optional<int64_t> Storage::Truncate(int64_t capacity_bytes) {
   const std::shared_ptr<std::byte> host = host_;
   lock.Unlock();  // returning many pages is slow
   return ResizeInPlace(host, kept_bytes) ? std::optional(kept_bytes) : std::nullopt;
+}
+
+void Storage::MarkStale(std::span<const ByteRange> ranges) {
+  // An upload takes about as long to start as to move this much. With more ranges than such
+  // stretches, it is quicker to upload everything.
+  constexpr int64_t kBytesPerUpload = 32 << 10;
+  const MutexLock lock(mutex_);
+  HP_DCHECK(on_host_);
+  for (auto& [device, replica] : copies_) {
+    if (std::ssize(replica.stale) + std::ssize(ranges) > replica.current_bytes / kBytesPerUpload) {
+      replica = {std::move(replica.copy)};
+    } else {
+      replica.stale.insert(replica.stale.end(), ranges.begin(), ranges.end());
+    }
+  }
 }
 
 Storage::Replica Storage::ReplicaOn(const Device* device) const {

@@ -8,6 +8,8 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <span>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "kernels/base/mutex.h"
@@ -46,15 +48,21 @@ struct LayoutWish {
   float strength = 1;
 };
 
-// An element never changes while a job can read it, but the storage may grow and shrink at its end.
-// It does so on the host, and a device's copy, which is always row-major, catches up when a job
-// needs the new bytes. At least one place, the host or a device, always holds all of them.
-// Thread-safe.
+// An element never changes while a job can read it, but it may between jobs, and the storage may
+// grow and shrink at its end. All of that happens on the host, and a device's copy, which is always
+// row-major, catches up when a job needs it. At least one place, the host or a device, always holds
+// all the bytes. Thread-safe.
 class Storage {
  public:
+  struct ByteRange {
+    int64_t offset = 0;
+    int64_t bytes = 0;
+  };
   struct Replica {
     std::shared_ptr<DeviceCopy> copy;  // null if there is none
-    int64_t current_bytes = 0;         // how many of its leading bytes equal the storage's
+    // This many of its leading bytes equal the storage's, except for those that are `stale`.
+    int64_t current_bytes = 0;
+    std::vector<ByteRange> stale;
   };
 
   // Adopts host memory.
@@ -87,6 +95,9 @@ class Storage {
   // Drops bytes that nobody reads any more. If their memory could be freed, returns how many bytes
   // are left: the new capacity, with the rest of an interleaved group that it cuts.
   std::optional<int64_t> Truncate(int64_t capacity_bytes);
+
+  // Records that these bytes were overwritten on the host, while no job could read the storage.
+  void MarkStale(std::span<const ByteRange> ranges);
 
   Replica ReplicaOn(const Device* device) const;
   // Null if `device` holds no copy.

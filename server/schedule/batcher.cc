@@ -143,6 +143,8 @@ class Batcher::Member final : public BatchedJob, public std::enable_shared_from_
     return driven == nullptr || driven->cohort().worth_a_turn();
   }
 
+  bool waits_for_caller() const override { return execution_->waits_for_caller(); }
+
   void Cancel(const absl::Status& reason) override {
     execution_->Cancel(reason);
     registry_->Handle(Registry::Event::kCancel, *this);

@@ -139,6 +139,8 @@ struct Graph {
     bool is_cast = false;
     // Set by SplitAppend(). `node` then has only the elements that follow the prefix.
     std::optional<Prefix> prefix;
+    // Set by SplitPatch(), as in Plan::Output.
+    int patch = -1;
   };
 
   // Operands come before their users. Some nodes may be unused.

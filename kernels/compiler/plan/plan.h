@@ -51,6 +51,10 @@ struct Plan {
     // which no step copies. Whoever stores it joins the two. `buffer` may then be empty.
     BufferId prefix = kNoBuffer;
     int64_t prefix_elements = 0;
+    // Unless this is -1, the prefix is the whole output, and whoever stores it replaces some of its
+    // rows. `outputs[patch]` then has their ids [n], and the next output has the new rows [n, W].
+    // Those two have no name, and follow the program's own outputs.
+    int patch = -1;
 
     // The type of what `buffer` holds. After a prefix, it is flat.
     TensorType buffer_type() const {
