@@ -10,6 +10,7 @@ halfpipe_library(cpu
           matmul/strategies/stationary.cc matmul/strategies/streaming.cc
           matmul/strategies/streaming_groups.cc matmul/strategies/triangle.cc matmul/strategy.cc
           matmul/symmetry.cc
+          pool/pool_kernel.cc scan/scan_kernel.cc
           rank/column_argmax.cc rank/ranking.cc rank/running_ranking.cc
           rank/short_row_ranking.cc rank/sorting_ranking.cc
           rank/top_k_kernel.cc reduce/column_chains.cc reduce/column_kernel.cc reduce/column_nests.cc
@@ -24,6 +25,7 @@ set_source_files_properties(reduce/column_kernel.cc PROPERTIES COMPILE_OPTIONS -
 
 halfpipe_test(cpu
   SOURCES attention_test.cc concat_test.cc reduce_test.cc tape_test.cc
+          pool_test.cc scan_test.cc
           cpu_device_test.cc layout_test.cc strategy_test.cc
           rank_test.cc split_sums_test.cc $<TARGET_OBJECTS:halfpipe_device_suite>
   DEPS halfpipe_cpu halfpipe_runtime_testing halfpipe_simd)

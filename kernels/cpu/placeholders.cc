@@ -4,10 +4,6 @@
 
 namespace halfpipe::cpu {
 
-// ScanStep
-// is not written.
-std::unique_ptr<Kernel> MakeKernel(const StepContext&, const ScanStep&) { HP_UNREACHABLE(); }
-
 //
 
 // SortStep
@@ -27,10 +23,6 @@ std::unique_ptr<Kernel> MakeKernel(const StepContext&, const ScatterStep&) { HP_
 std::unique_ptr<Kernel> MakeKernel(const StepContext&, const ConvStep&) { HP_UNREACHABLE(); }
 
 //
-
-// PoolStep
-// is not written.
-std::unique_ptr<Kernel> MakeKernel(const StepContext&, const PoolStep&) { HP_UNREACHABLE(); }
 
 //
 

@@ -6,6 +6,7 @@ halfpipe_library(simd
   SOURCES convert.cc lanes/column_kernels.cc lanes/float_kernels.cc lanes/integer_kernels.cc
           lanes/lane_kernels.cc lanes/lookup_kernels.cc lanes/reduce_kernels.cc lanes/run_kernel.cc
           matmul/group_kernels.cc matmul/matrix.cc matmul/microkernel.cc
+          pool.cc scan.cc
           matmul/pair_matrix.cc matmul/strided_product.cc matmul/subnormal_kernels.cc
           matmul/widen_matrix.cc non_temporal.cc processor.cc attention/online_softmax.cc
           rank/across_lanes.cc rank/select.cc rank/sort.cc strided_copy.cc
@@ -24,7 +25,7 @@ if(HALFPIPE_SANITIZE MATCHES "address")
   # Guarding the scope of every inlined vector triples the time to compile.
   target_compile_options(halfpipe_simd PRIVATE -fno-sanitize-address-use-after-scope)
 endif()
-set_source_files_properties(lanes/integer_kernels.cc PROPERTIES
+set_source_files_properties(lanes/integer_kernels.cc scan.cc PROPERTIES
   COMPILE_OPTIONS "-ftree-vectorize;-fopenmp-simd;-fno-trapping-math")
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(extensions avx avx512f)

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <limits>
 #include <string>
 
 #include "kernels/base/status_macros.h"
@@ -105,6 +106,42 @@ absl::StatusOr<NodeId> Convolve(GraphBuilder& graph, NodeId x, NodeId w, Argumen
   return graph.Reshape(sums, FromImages(result, dimensions, graph.shape(x).size()));
 }
 
+// A pooling kernel spreads the results over lanes or threads, and a reduction each result's taps.
+// The latter suits a window that is large, is the whole plane, or is wide and far from the next.
+bool PoolsByReduction(const SlidingWindow& window, const SymShape& images) {
+  constexpr int32_t kLargestSize = 64;
+  constexpr int32_t kLeastWideStride = 16;
+  const auto [height, width] = window.size;
+  return std::max(height, width) > kLargestSize ||
+         (height == 1 && std::min(width, window.stride[1]) >= kLeastWideStride) ||
+         (window.padding == SlidingWindow::Pair{} && images[2] == height && images[3] == width);
+}
+
+// Reduces a view of the padded images that has an axis for each of the window's.
+absl::StatusOr<NodeId> ReduceWindows(GraphBuilder& graph, Op op, NodeId images,
+                                     const SlidingWindow& window, const SymShape& result) {
+  const Scalar identity{.real = op == Op::kAdd ? 0 : -std::numeric_limits<float>::infinity()};
+  for (const size_t axis : {2, 3}) {
+    SymShape margin = graph.shape(images);
+    SymShape padded = margin;
+    margin[axis] = window.padding[axis - 2];
+    padded[axis] += 2 * margin[axis];
+    HP_RETURN_IF_ERROR(CheckShape(padded));
+    const NodeId fill = graph.Fill({graph.dtype(images), margin}, identity);
+    images = graph.Concat({fill, images, fill}, axis, padded);
+  }
+  SymShape taps = result;
+  SymLayout layout = DenseLayout(graph.shape(images));
+  for (const size_t axis : {2, 3}) {
+    const SymInt stride = layout.strides[axis];
+    taps.push_back(window.size[axis - 2]);
+    layout.strides.push_back(stride);
+    layout.strides[axis] = stride * window.stride[axis - 2];
+  }
+  HP_RETURN_IF_ERROR(CheckShape(taps));
+  return graph.Reshape(graph.Reduce(op, graph.View(images, taps, layout), 2), result);
+}
+
 absl::StatusOr<NodeId> Pool(GraphBuilder& graph, NodeId x, Arguments arguments, Op op) {
   const size_t rank = graph.shape(x).size();
   if (rank < 2 || rank > 4) return Invalid("x must be [N, C, L] or [N, C, H, W]");
@@ -130,7 +167,12 @@ absl::StatusOr<NodeId> Pool(GraphBuilder& graph, NodeId x, Arguments arguments, 
   // Bytes and bools are exact in f16, which is half as much to hold as f32.
   const NodeId floats =
       IsFloat(dtype) ? x : graph.Cast(x, SizeOf(dtype) == 1 ? DType::kF16 : DType::kF32);
-  NodeId pooled = graph.Pool(op, graph.Reshape(floats, images), window, result);
+  NodeId pooled = graph.Reshape(floats, images);
+  if (PoolsByReduction(window, images)) {
+    HP_ASSIGN_OR_RETURN(pooled, ReduceWindows(graph, op, pooled, window, result));
+  } else {
+    pooled = graph.Pool(op, pooled, window, result);
+  }
   if (op == Op::kAdd) {
     const DType mean_type = IsFloat(dtype) ? dtype : DType::kF32;
     const NodeId taps =
