@@ -19,14 +19,19 @@ halfpipe_library(cpu
           tape/map_kernel.cc tape/memory_traffic.cc tape/registers.cc tape/row_kernel.cc tape/tape_machine.cc
           tape/tape_program.cc tape/walk.cc weight_layouts.cc
           reduce/segment_sum_kernel.cc
+          scatter/accumulating_scatter.cc scatter/direct_scatter.cc scatter/operands.cc
+          scatter/scatter_kernel.cc scatter/sorting_scatter.cc
   PUBLIC halfpipe_runtime
   PRIVATE halfpipe_simd)
+set_source_files_properties(scatter/accumulating_scatter.cc scatter/direct_scatter.cc
+  scatter/operands.cc scatter/sorting_scatter.cc PROPERTIES COMPILE_OPTIONS -ftree-vectorize)
 set_source_files_properties(reduce/column_kernel.cc PROPERTIES COMPILE_OPTIONS -ftree-vectorize)
 
 halfpipe_test(cpu
   SOURCES attention_test.cc concat_test.cc reduce_test.cc tape_test.cc
           pool_test.cc scan_test.cc
           cpu_device_test.cc layout_test.cc strategy_test.cc
+          scatter_test.cc
           rank_test.cc split_sums_test.cc $<TARGET_OBJECTS:halfpipe_device_suite>
   DEPS halfpipe_cpu halfpipe_runtime_testing halfpipe_simd)
 halfpipe_test(cpu_guard

@@ -12,12 +12,6 @@ std::unique_ptr<Kernel> MakeKernel(const StepContext&, const SortStep&) { HP_UNR
 
 //
 
-// ScatterStep
-// is not written.
-std::unique_ptr<Kernel> MakeKernel(const StepContext&, const ScatterStep&) { HP_UNREACHABLE(); }
-
-//
-
 // ConvStep
 // is not written.
 std::unique_ptr<Kernel> MakeKernel(const StepContext&, const ConvStep&) { HP_UNREACHABLE(); }
