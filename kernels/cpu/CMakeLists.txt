@@ -11,8 +11,8 @@ halfpipe_library(cpu
           matmul/strategies/streaming_groups.cc matmul/strategies/triangle.cc matmul/strategy.cc
           matmul/symmetry.cc
           pool/pool_kernel.cc scan/scan_kernel.cc
-          rank/column_argmax.cc rank/ranking.cc rank/running_ranking.cc
-          rank/short_row_ranking.cc rank/sorting_ranking.cc
+          rank/column_argmax.cc rank/merge_sort.cc rank/ranking.cc rank/running_ranking.cc
+          rank/short_row_ranking.cc rank/sort_kernel.cc rank/sorting_ranking.cc
           rank/top_k_kernel.cc reduce/column_chains.cc reduce/column_kernel.cc reduce/column_nests.cc
           reduce/reduce_kernel.cc tape/block_runner.cc tape/concat.cc tape/fuse_runs.cc tape/gather.cc
           tape/hoist.cc tape/lookahead.cc
@@ -25,7 +25,8 @@ halfpipe_library(cpu
   PRIVATE halfpipe_simd)
 set_source_files_properties(scatter/accumulating_scatter.cc scatter/direct_scatter.cc
   scatter/operands.cc scatter/sorting_scatter.cc PROPERTIES COMPILE_OPTIONS -ftree-vectorize)
-set_source_files_properties(reduce/column_kernel.cc PROPERTIES COMPILE_OPTIONS -ftree-vectorize)
+set_source_files_properties(rank/sort_kernel.cc reduce/column_kernel.cc PROPERTIES
+  COMPILE_OPTIONS -ftree-vectorize)
 
 halfpipe_test(cpu
   SOURCES attention_test.cc concat_test.cc reduce_test.cc tape_test.cc

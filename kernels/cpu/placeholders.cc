@@ -6,9 +6,6 @@ namespace halfpipe::cpu {
 
 //
 
-// SortStep
-// is not written.
-std::unique_ptr<Kernel> MakeKernel(const StepContext&, const SortStep&) { HP_UNREACHABLE(); }
 
 //
 

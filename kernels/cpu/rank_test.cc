@@ -105,5 +105,25 @@ TEST(Ranking, MergesMoreThanOneTileCanSort) {
   ExpectRanksOf("s, i = topk(x, 131100)", {{"x", Scores("i32(x * 500)", {2, 131'100})}});
 }
 
+TEST(Sort, MergesTheRunsOfLongRows) {
+  for (const char* elements : {"x", "f32(j)", "bf16(-j)", "where(x > 0, nan, n * x * 0)", "n > 0",
+                               "i32(x * 1000)", "i64(x * 2.0 ** 62) + n"}) {
+    SCOPED_TRACE(elements);
+    ExpectRanksOf("s, i = sort(x), argsort(x)", {{"x", Scores(elements, {140'001})}});
+  }
+  ExpectRanksOf("s, i = sort(x, axis=0), argsort(x, axis=0)",
+                {{"x", Scores("f16(x)", {70'000, 2})}});
+}
+
+// More than 256 segments take two merges. Each value's positions are known without a reference.
+TEST(Sort, MergesTwiceWhereOneMergeCannotTakeAllRuns) {
+  constexpr const char* kProgram =
+      "period, rounds = 4099, 4100\n"
+      "j = arange(period * rounds)\n"
+      "order = argsort(i32(period - 1 - j % period))\n"
+      "sum(order != j % rounds * period + period - 1 - j // rounds)";
+  EXPECT_EQ(RunProgram(*MakeCpuDevice(2), kProgram).value().at("result").ValueAt(0), 0);
+}
+
 }  // namespace
 }  // namespace halfpipe::cpu

@@ -9,7 +9,7 @@ halfpipe_library(simd
           pool.cc scan.cc
           matmul/pair_matrix.cc matmul/strided_product.cc matmul/subnormal_kernels.cc
           matmul/widen_matrix.cc non_temporal.cc processor.cc attention/online_softmax.cc
-          rank/across_lanes.cc rank/select.cc rank/sort.cc strided_copy.cc
+          rank/across_lanes.cc rank/select.cc rank/sort.cc rank/stable_sort.cc strided_copy.cc
   PUBLIC halfpipe_ops hwy::hwy
   PRIVATE PkgConfig::sleef)
 # Highway includes each source again for every instruction set.
@@ -27,6 +27,7 @@ if(HALFPIPE_SANITIZE MATCHES "address")
 endif()
 set_source_files_properties(lanes/integer_kernels.cc scan.cc PROPERTIES
   COMPILE_OPTIONS "-ftree-vectorize;-fopenmp-simd;-fno-trapping-math")
+set_source_files_properties(rank/stable_sort.cc PROPERTIES COMPILE_OPTIONS -ftree-vectorize)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(extensions avx avx512f)
   set(widths 32 64)
@@ -41,5 +42,5 @@ endif()
 halfpipe_test(simd
   SOURCES convert_test.cc lanes/accuracy_test.cc lanes/lane_kernels_test.cc lanes/reduce_kernels_test.cc
           matmul/pair_matrix_test.cc matmul/subnormal_kernels_test.cc rank/keys_test.cc
-          strided_copy_test.cc
+          rank/stable_sort_test.cc strided_copy_test.cc
   DEPS halfpipe_simd)

@@ -65,14 +65,4 @@ std::unique_ptr<Ranking> MakeSortingRanking(const Ranks& ranks);
 // Whichever suits the sizes.
 std::unique_ptr<Ranking> MakeRanking(const Ranks& ranks);
 
-// Makes a ranking with the narrowest keys that hold its scores and columns.
-template <template <class Format> class KeyedRanking>
-std::unique_ptr<Ranking> MakeWithKeys(const Ranks& ranks) {
-  if (ranks.are_integers()) return std::make_unique<KeyedRanking<simd::IntegerKeys>>(ranks);
-  if (ranks.length() > simd::FloatKeys::kMostColumns) {
-    return std::make_unique<KeyedRanking<simd::WideFloatKeys>>(ranks);
-  }
-  return std::make_unique<KeyedRanking<simd::FloatKeys>>(ranks);
-}
-
 }  // namespace halfpipe::cpu

@@ -133,7 +133,11 @@ class RunningRanking final : public Ranking {
 }  // namespace
 
 std::unique_ptr<Ranking> MakeRunningRanking(const Ranks& ranks) {
-  return MakeWithKeys<RunningRanking>(ranks);
+  if (ranks.are_integers()) return std::make_unique<RunningRanking<simd::IntegerKeys>>(ranks);
+  if (ranks.length() > simd::FloatKeys::kMostColumns) {
+    return std::make_unique<RunningRanking<simd::WideFloatKeys>>(ranks);
+  }
+  return std::make_unique<RunningRanking<simd::FloatKeys>>(ranks);
 }
 
 }  // namespace halfpipe::cpu

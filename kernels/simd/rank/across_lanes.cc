@@ -10,6 +10,7 @@
 #include "hwy/foreach_target.h"  // IWYU pragma: keep
 
 #include "hwy/highway.h"
+#include "kernels/simd/rank/transpose-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace halfpipe::simd::HWY_NAMESPACE {
@@ -34,49 +35,11 @@ struct AcrossLanes {
   using ColumnTag = hn::ScalableTag<Column>;
 
   static constexpr int64_t kLanes = hn::MaxLanes(ScoreTag());
-  // Shuffles are cheapest within a subvector of 16 bytes.
-  static constexpr int64_t kSubvector = 16 / sizeof(Score);
+  static constexpr int64_t kSubvector = Transposer<Score>::kSubvector;
 
   // A vector's worth of rows, transposed: element [i][lane] is from column or rank i.
   template <typename T>
   using Group = std::array<std::array<T, kLanes>, kLongestShortRow>;
-
-  // Fills a vector with subvectors that are `stride` apart.
-  template <class D>
-  static HWY_INLINE hn::Vec<D> LoadSubvectors(D d, const Score* from, int64_t stride) {
-    if constexpr (hn::MaxLanes(D()) <= kSubvector) {
-      return hn::LoadU(d, from);
-    } else {
-      constexpr int64_t kHalf = hn::MaxLanes(D()) / kSubvector / 2;
-      return Combine(d, LoadSubvectors(hn::Half<D>(), from + kHalf * stride, stride),
-                     LoadSubvectors(hn::Half<D>(), from, stride));
-    }
-  }
-
-  // Transposes kSubvector columns, from `column` on. Gathers would take several times as long.
-  static HWY_INLINE void TransposeColumns(const Score* rows, int64_t length, int64_t column,
-                                          Group<Score>& group) {
-    const ScoreTag d;
-    const Score* from = rows + column;
-    const auto first = LoadSubvectors(d, from, kSubvector * length);
-    const auto second = LoadSubvectors(d, from + length, kSubvector * length);
-    if constexpr (kSubvector == 2) {
-      StoreInterleaved(first, second, &group[column]);
-    } else {
-      const auto third = LoadSubvectors(d, from + 2 * length, kSubvector * length);
-      const auto fourth = LoadSubvectors(d, from + 3 * length, kSubvector * length);
-      StoreInterleaved(InterleaveLower(d, first, third), InterleaveLower(d, second, fourth),
-                       &group[column]);
-      StoreInterleaved(InterleaveUpper(d, first, third), InterleaveUpper(d, second, fourth),
-                       &group[column + 2]);
-    }
-  }
-
-  template <class V>
-  static HWY_INLINE void StoreInterleaved(V a, V b, std::array<Score, kLanes>* to) {
-    hn::Store(InterleaveLower(ScoreTag(), a, b), ScoreTag(), to[0].data());
-    hn::Store(InterleaveUpper(ScoreTag(), a, b), ScoreTag(), to[1].data());
-  }
 
   // Takes the first of `count` rows.
   static HWY_INLINE void Transpose(const Score* rows, int64_t count, int64_t length,
@@ -85,8 +48,10 @@ struct AcrossLanes {
     if constexpr (kLanes >= kSubvector) {
       if (count >= kLanes + (length < kSubvector ? kSubvector : 0)) {
         const int64_t last = std::max<int64_t>(length - kSubvector, 0);
-        for (int64_t i = 0; i < last; i += kSubvector) TransposeColumns(rows, length, i, group);
-        return TransposeColumns(rows, length, last, group);
+        for (int64_t i = 0; i < last; i += kSubvector) {
+          Transposer<Score>::FromRows(rows + i, length, group[i].data());
+        }
+        return Transposer<Score>::FromRows(rows + last, length, group[last].data());
       }
     }
     for (int64_t column = 0; column < length; ++column) {

@@ -24,7 +24,7 @@ void ExpectSorts(int64_t count, Draw draw) {
   std::vector<Key> want(count);
   for (int64_t i = 0; i < count; ++i) want[i] = draw(count - 1 - i);
   std::vector<Key> got = want;
-  got.resize(RoomToSort(count) + 1, 77);
+  got.resize(RoomToSort<Key>(count) + 1, 77);
   SortKeys(got.data(), count);
   std::ranges::sort(want);
   EXPECT_TRUE(std::equal(want.begin(), want.end(), got.begin())) << count << " keys";
@@ -33,7 +33,8 @@ void ExpectSorts(int64_t count, Draw draw) {
 
 TEST_P(KeysTest, AreSortedAtAnyCount) {
   std::mt19937_64 random(1);
-  for (int64_t count = 0; count < 1500; count += 1 + count / 6) {
+  for (int64_t count = 0; count < 4500; count += 1 + count / 6) {
+    ExpectSorts<SmallKey>(count, [&](int64_t) { return static_cast<SmallKey>(random()); });
     ExpectSorts<NarrowKey>(count, [&](int64_t column) {
       return FloatKeys::KeyOf(std::bit_cast<float>(static_cast<uint32_t>(random())), column);
     });
@@ -41,23 +42,6 @@ TEST_P(KeysTest, AreSortedAtAnyCount) {
     ExpectSorts<WideKey>(count, [&](int64_t column) {
       return IntegerKeys::KeyOf(static_cast<int64_t>(random()) >> (count % 16), column);
     });
-  }
-}
-
-TEST_P(KeysTest, AreMergedFromRunsOfAnyLengths) {
-  std::mt19937 random(2);
-  for (int64_t count = 1; count < 700; count += 1 + count / 4) {
-    std::vector<NarrowKey> a;
-    std::vector<NarrowKey> b;
-    std::vector<NarrowKey> want;
-    for (int64_t i = 0; i < count; ++i) {
-      (static_cast<int64_t>(random() % 4) < count % 5 ? a : b)
-          .push_back(want.emplace_back(FloatKeys::KeyOf(1, i)));
-    }
-    std::vector<NarrowKey> got(RoomToSort(count));
-    MergeKeys(a, b, got.data());
-    got.resize(count);
-    EXPECT_EQ(got, want);
   }
 }
 
