@@ -104,6 +104,8 @@ def all_cases(shrink: int) -> list[Case]:
             bandwidth_goal=0.8,
             check=check_top_k,
         ),
+        Case("sort_rows", "sort(a)", {"a": size(16384, 1000)}, lambda a: a.sort().values),
+        Case("sort_long_row", "sort(a)", {"a": [2**24 // shrink**2]}, lambda a: a.sort().values),
         Case(
             "causal_attention",
             "attention(q, k, v, causal=True)",

@@ -62,7 +62,9 @@ halfpipe_library(cuda
           steps/matmul/product_step.cc
           steps/matmul/row_stack.cc
           steps/matmul/sibling_products.cc
+          steps/rank/row_sorter.cc
           steps/rank/running_top_k.cc
+          steps/rank/sort_step.cc
           steps/rank/top_k_step.cc
           steps/rank/selection.cc
           steps/spread.cc

@@ -140,12 +140,12 @@ TEST_P(NvrtcTest, CompilesConcatsOfEveryType) {
   }
 }
 
-TEST_P(NvrtcTest, CompilesEveryReductionAndTopK) {
+TEST_P(NvrtcTest, CompilesEveryReductionAndTheSort) {
   TapeBuilder builder(0);
   for (const Op op : kReductions) builder.Store(builder.Reduce(op));
   ExpectCompiles(MakeTapeKernel(builder.tape(), 2, 1).source);
-  ExpectCompiles(SelectRunsSource());
-  ExpectCompiles(MergeRunsSource());
+  ExpectCompiles(SortSource(DType::kF32, DType::kBf16));
+  ExpectCompiles(SortSource(DType::kI64, DType::kI64));
 }
 
 TEST_P(NvrtcTest, CompilesArgumentsOnBothSidesOfTheParameterLimit) {
@@ -194,9 +194,10 @@ TEST_P(MachineCodeTest, CommonKernelsMove16BytesAndSpillNothing) {
   }
 }
 
-TEST_P(MachineCodeTest, SelectionTilesAndColumnsSpillNothing) {
+TEST_P(MachineCodeTest, RankingTilesAndColumnsSpillNothing) {
   for (const auto& [program, wanted] : {std::pair{"v, i = topk(a, 100)", "LDG.E.128"},
                                         {"v, i = topk(a[:, :64], 4)", "LDG.E.128"},
+                                        {"argsort(a)", "STS.64"},
                                         {"a + b.T", "STS.128"},
                                         {"softmax(a, axis=0)", "LDG.E.U16"}}) {
     const std::string dump =

@@ -461,16 +461,10 @@ std::string BlockSelectionSource(DType scores, DType values) {
                      "HP_BOUNDED_KERNEL(kMostSelectionThreads, 1)");
 }
 
-const std::string& SelectRunsSource() {
-  static const auto* const source =
-      new std::string(WholeSource("top_k.h", "SelectArguments", "SelectRuns(arguments);\n"));
-  return *source;
-}
-
-const std::string& MergeRunsSource() {
-  static const auto* const source =
-      new std::string(WholeSource("top_k.h", "MergeArguments", "MergeRuns(arguments);\n"));
-  return *source;
+std::string SortSource(DType elements, DType values) {
+  return WholeSource("sort.h", "SortArguments",
+                     absl::StrCat("TileSort<", TypeName(elements), ", ", TypeName(values), ", ",
+                                  values == DType::kI64 ? "Word" : "int", ">(arguments).Run();\n"));
 }
 
 }  // namespace halfpipe::cuda

@@ -94,8 +94,7 @@ TapeKernel MakeCopyKernel(DType from, DType to, int rank);
 std::string ShortRowSelectionSource(DType scores, DType values);
 std::string BlockSelectionSource(DType scores, DType values);
 
-// The two kernels of kernel/top_k.h.
-const std::string& SelectRunsSource();
-const std::string& MergeRunsSource();
+// The kernel of kernel/sort.h.
+std::string SortSource(DType elements, DType values);
 
 }  // namespace halfpipe::cuda

@@ -87,44 +87,4 @@ struct SiblingArguments {
   FusedArguments<Own, kWords> of[kSiblings];
 };
 
-// One element in a top-k. An integer is its own key. A float's key holds its bits in the low half,
-// and in the high half an integer with the same ordering.
-struct alignas(16) Candidate {
-  Word key;
-  Word position;
-};
-
-// Cuts each row of dense scores into spans of `team_size` groups. The best `kept` of each span
-// become one sorted run, as in a merge sort.
-struct SelectArguments {
-  Word scores;
-  Word integers;  // whether the scores are i64, not f32
-  Word rows;
-  Word columns;
-  Word first_position;
-  Word team_size;  // a warp at most
-  Word runs;
-  Word kept;
-  Word target;  // Candidate[rows][runs][kept]
-};
-
-// Sorted runs of candidates. Strides count candidates.
-struct RunList {
-  Word address;
-  Word row_stride;
-  Word run_stride;
-  Word runs;
-  Word length;
-};
-
-// Merges run i of `first` with run i of `second`, which may have one run fewer.
-struct MergeArguments {
-  RunList first;
-  RunList second;
-  Word integers;
-  Word rows;
-  Word kept;    // at most the two lengths together
-  Word target;  // Candidate[rows][first.runs][kept]
-};
-
 }  // namespace halfpipe::kernel

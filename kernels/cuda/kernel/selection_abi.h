@@ -1,4 +1,4 @@
-// What the host passes to the kernels of selection.h.
+// What the host passes to the kernels of selection.h and sort.h.
 #pragma once
 
 #include "kernels/cuda/kernel/abi.h"
@@ -54,6 +54,32 @@ struct SelectionArguments {
   int maxima;    // from k to `threads`: how many maxima the threshold is chosen among
   int capacity;  // at least 2 k and `threads`: the keys that fit in shared memory
   int unused;    // takes the place of padding, whose bytes would be undefined
+};
+
+// A block sorts or merges a tile, with a group for each thread.
+inline constexpr int kSortTileShift = 11;
+inline constexpr int kSortTile = 1 << kSortTileShift;
+static_assert(kSortTile == kGroup * kBlockThreads);
+// The keys that it takes in shared memory, with their gaps.
+inline constexpr int kSortSlots = kSortTile + kBlockThreads;
+
+// One pass of a merge sort. An array whose origin is 0 is left out.
+struct SortArguments {
+  RowArray elements;
+  RowArray labels;  // stand in for the columns in `positions`
+  RowArray values;
+  RowArray positions;
+  Word rows;
+  Word columns;
+  Word kept;    // the results of each row
+  Word run;     // the length of the runs in `source`, or 0 in the first pass
+  Word source;  // keys [rows][columns]
+  Word target;  // the same, or 0 in the last pass, which writes the results
+  unsigned sizes[kMostLeadingAxes];
+  int leading_axes;
+  int row_shift;  // the base-2 logarithm of the slots that a row takes in a tile
+  unsigned tiles_per_row;
+  int descends;
 };
 
 }  // namespace halfpipe::kernel

@@ -10,12 +10,6 @@ std::unique_ptr<StepKernel> MakeKernel(const StepContext&, const ScanStep&) { HP
 
 //
 
-// SortStep
-// is not written.
-std::unique_ptr<StepKernel> MakeKernel(const StepContext&, const SortStep&) { HP_UNREACHABLE(); }
-
-//
-
 // ScatterStep
 // is not written.
 std::unique_ptr<StepKernel> MakeKernel(const StepContext&, const ScatterStep&) { HP_UNREACHABLE(); }

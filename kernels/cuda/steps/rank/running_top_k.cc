@@ -1,8 +1,7 @@
 #include "kernels/cuda/steps/rank/running_top_k.h"
 
 #include <algorithm>
-#include <bit>
-#include <cstddef>
+#include <array>
 #include <utility>
 
 #include "kernels/base/status_macros.h"
@@ -10,98 +9,99 @@
 namespace halfpipe::cuda {
 namespace {
 
-using kernel::Candidate;
-
-// Selection takes one round for each rank, so for a larger k each thread sorts only its own group,
-// and merges do the rest.
-constexpr int64_t kLargestSelectedK = 32;
-constexpr int64_t kCandidateBytes = sizeof(Candidate);
+// Copies scores from access 0 to access 2, and writes the iota of access 1 to access 3.
+TapeKernel MakeCollector(Lane lane, int rank) {
+  using enum Instruction::Kind;
+  const auto store = [](Lane of, int value) {
+    return Instruction{.kind = kStore,
+                       .dtype = LaneType(of),
+                       .lane = of,
+                       .operands = {value, -1, -1},
+                       .argument = value + 2};
+  };
+  return MakeTapeKernel({{.kind = kLoad, .dtype = LaneType(lane), .lane = lane, .argument = 0},
+                         {.kind = kIota, .lane = Lane::kInteger, .argument = 1},
+                         store(lane, 0),
+                         store(Lane::kInteger, 1)},
+                        rank, 0);
+}
 
 }  // namespace
 
-// With a large k, every score becomes a candidate of 16 bytes, in both the input and the output of
-// a merge.
-int64_t RunningTopK::ChunkElements(int64_t k, int64_t budget) {
-  return k <= kLargestSelectedK ? budget : DivideUp(budget, 8);
+TopKSorter::TopKSorter(int64_t kept, int rank, DType values)
+    : k(kept),
+      scores(LaneType(LaneOf(values))),
+      collect(MakeCollector(LaneOf(values), rank)),
+      prune(scores, scores),
+      finish(scores, values) {}
+
+RunningTopK::RunningTopK(const LaunchContext& launch, const TopKSorter& sorter, Shape shape,
+                         View values, View positions)
+    : launch_(launch),
+      sorter_(sorter),
+      shape_(std::move(shape)),
+      values_(std::move(values)),
+      positions_(std::move(positions)) {}
+
+Shape RunningTopK::ShapeWith(int64_t columns) const {
+  Shape shape = shape_;
+  shape.back() = columns;
+  return shape;
 }
 
-kernel::RunList RunningTopK::Runs::Every(int64_t first, int64_t step) const {
-  return {.address = memory.address() + first * length * kCandidateBytes,
-          .row_stride = count * length,
-          .run_stride = step * length,
-          .runs = DivideUp(count - first, step),
-          .length = length};
+Shape RunningTopK::StartAt(int64_t column) const {
+  Shape start(shape_.size(), 0);
+  start.back() = column;
+  return start;
 }
 
-absl::StatusOr<RunningTopK::Runs> RunningTopK::Allocate(int64_t count, int64_t length) const {
-  HP_ASSIGN_OR_RETURN(DeviceMemory memory,
-                      launch_.stream.Scratch(rows_ * count * length * kCandidateBytes));
-  return Runs{std::move(memory), count, length};
+absl::StatusOr<RunningTopK::Candidates> RunningTopK::Allocate() const {
+  const Shape shape = ShapeWith(room_);
+  HP_ASSIGN_OR_RETURN(ScratchArray scores, ScratchArray::Make(launch_, sorter_.scores, shape));
+  HP_ASSIGN_OR_RETURN(ScratchArray positions, ScratchArray::Make(launch_, DType::kI64, shape));
+  return Candidates{std::move(scores), std::move(positions)};
 }
 
-absl::StatusOr<RunningTopK::Runs> RunningTopK::Select(Word scores, int64_t columns) const {
-  const uint64_t groups = DivideUp(columns, kernel::kGroup);
-  const int64_t team_size = std::min<int64_t>(static_cast<int64_t>(std::bit_ceil(groups)),
-                                              k_ <= kLargestSelectedK ? kernel::kWarpThreads : 1);
-  const int64_t span = team_size * kernel::kGroup;
-  HP_ASSIGN_OR_RETURN(Runs runs, Allocate(DivideUp(columns, span), std::min({k_, span, columns})));
-  kernel::SelectArguments arguments = {.scores = scores,
-                                       .integers = integers_,
-                                       .rows = rows_,
-                                       .columns = columns,
-                                       .first_position = columns_seen_,
-                                       .team_size = team_size,
-                                       .runs = runs.count,
-                                       .kept = runs.length,
-                                       .target = runs.memory.address()};
-  HP_ASSIGN_OR_RETURN(auto select, launch_.gpu.KernelFor(SelectRunsSource()));
-  const int64_t blocks = DivideUp(rows_ * runs.count * team_size, kernel::kBlockThreads);
-  HP_RETURN_IF_ERROR(launch_.stream.Launch(std::move(select), {blocks}, BytesOf(arguments)));
-  return runs;
+absl::Status RunningTopK::Collect(const View& scores, int64_t columns) {
+  const View iota = {.origin = seen_, .strides = StartAt(1)};
+  const std::array views = {scores, iota, candidates_.scores.view.From(StartAt(held_)),
+                            candidates_.positions.view.From(StartAt(held_))};
+  held_ += columns;
+  seen_ += columns;
+  return LaunchTape(launch_, sorter_.collect, ShapeWith(columns), views);
 }
 
-absl::StatusOr<RunningTopK::Runs> RunningTopK::Merge(const kernel::RunList& first,
-                                                     const kernel::RunList& second) const {
-  const int64_t both = first.length + second.length;
-  HP_ASSIGN_OR_RETURN(Runs runs, Allocate(first.runs, std::min(k_, both)));
-  kernel::MergeArguments arguments = {.first = first,
-                                      .second = second,
-                                      .integers = integers_,
-                                      .rows = rows_,
-                                      .kept = runs.length,
-                                      .target = runs.memory.address()};
-  HP_ASSIGN_OR_RETURN(auto merge, launch_.gpu.KernelFor(MergeRunsSource()));
-  HP_RETURN_IF_ERROR(launch_.stream.Launch(
-      std::move(merge), {BlocksToCover(rows_ * runs.count * both)}, BytesOf(arguments)));
-  return runs;
+absl::Status RunningTopK::SortCandidates(const RowSorter& sorter, const View& values,
+                                         const View& positions) const {
+  return sorter.Sort(launch_, ShapeWith(held_), candidates_.scores.view,
+                     {values, positions, candidates_.positions.view, sorter_.k, true});
 }
 
 absl::Status RunningTopK::Add(const View& scores, int64_t columns) {
-  HP_ASSIGN_OR_RETURN(Runs runs, Select(scores.origin, columns));
-  while (runs.count > 1) {
-    HP_ASSIGN_OR_RETURN(runs, Merge(runs.Every(0, 2), runs.Every(1, 2)));
+  const int64_t k = sorter_.k;
+  if (columns == shape_.back()) {
+    return sorter_.finish.Sort(
+        launch_, shape_, scores,
+        {.values = values_, .positions = positions_, .kept = k, .descends = true});
   }
-  if (columns_seen_ > 0) {
-    HP_ASSIGN_OR_RETURN(runs, Merge(best_.Every(0, 1), runs.Every(0, 1)));
+  if (seen_ == 0) {
+    // With room for at least k more, the sorts take no more than twice the elements together.
+    room_ = std::min(k + std::max(k, columns), shape_.back());
+    HP_ASSIGN_OR_RETURN(candidates_, Allocate());
   }
-  best_ = std::move(runs);
-  columns_seen_ += columns;
-  return absl::OkStatus();
-}
-
-View RunningTopK::Member(size_t offset, DType dtype, const Shape& shape) const {
-  View view = DenseView(best_.memory.address() + static_cast<Word>(offset), dtype, shape);
-  for (int64_t& stride : view.strides) stride *= kCandidateBytes / SizeOf(dtype);
-  return view;
-}
-
-// A float's bits are the low half of its key, which comes first in memory.
-View RunningTopK::Values(const Shape& shape) const {
-  return Member(offsetof(Candidate, key), integers_ != 0 ? DType::kI64 : DType::kF32, shape);
-}
-
-View RunningTopK::Positions(const Shape& shape) const {
-  return Member(offsetof(Candidate, position), DType::kI64, shape);
+  for (int64_t done = 0; done < columns;) {
+    if (held_ == room_) {
+      HP_ASSIGN_OR_RETURN(Candidates best, Allocate());
+      HP_RETURN_IF_ERROR(SortCandidates(sorter_.prune, best.scores.view, best.positions.view));
+      candidates_ = std::move(best);
+      held_ = k;
+    }
+    const int64_t count = std::min(columns - done, room_ - held_);
+    HP_RETURN_IF_ERROR(Collect(scores.From(StartAt(done)), count));
+    done += count;
+  }
+  if (seen_ < shape_.back()) return absl::OkStatus();
+  return SortCandidates(sorter_.finish, values_, positions_);
 }
 
 }  // namespace halfpipe::cuda

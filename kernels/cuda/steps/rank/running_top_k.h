@@ -1,52 +1,63 @@
-// The best k of each row by a merge sort, for any k, over columns that come a chunk at a time.
+// The best k of each row by sorting, for any k, over columns that come a chunk at a time. The
+// columns are collected, and cut back to the best k whenever their room is full.
 #pragma once
 
 #include <cstdint>
 
 #include "absl/status/status.h"
-#include "kernels/cuda/steps/launch.h"
+#include "kernels/cuda/steps/rank/row_sorter.h"
+#include "kernels/cuda/steps/tape_step.h"
 
 namespace halfpipe::cuda {
 
+// The kernels for one k, one rank of shapes and one type of results.
+struct TopKSorter {
+  TopKSorter(int64_t kept, int rank, DType values);
+
+  int64_t heap_bytes() const {
+    return collect.heap_bytes() + prune.heap_bytes() + finish.heap_bytes();
+  }
+
+  int64_t k;
+  DType scores;  // the type of a lane
+  TapeKernel collect;
+  RowSorter prune;
+  RowSorter finish;
+};
+
 class RunningTopK {
  public:
-  // How many scores a chunk may have, if its candidates are to take about the memory of `budget`
-  // f32s.
-  static int64_t ChunkElements(int64_t k, int64_t budget);
+  // `shape` is that of all the scores. The two views have its leading axes, and then the ranks.
+  RunningTopK(const LaunchContext& launch, const TopKSorter& sorter, Shape shape, View values,
+              View positions);
 
-  RunningTopK(const LaunchContext& launch, int64_t rows, int64_t k, Lane lane)
-      : launch_(launch), rows_(rows), k_(k), integers_(lane == Lane::kInteger ? 1 : 0) {}
-
-  // Takes the next columns of every row: dense scores, f32 or i64 as the lane says.
+  // Takes the next columns of every row.
   absl::Status Add(const View& scores, int64_t columns);
 
-  // The result, as views over `shape`, whose last axis is k. At least k columns must have been
-  // added.
-  View Values(const Shape& shape) const;
-  View Positions(const Shape& shape) const;
-
  private:
-  // kernel::Candidate[rows][count][length]
-  struct Runs {
-    DeviceMemory memory;
-    int64_t count = 0;
-    int64_t length = 0;
-
-    // Runs `first`, `first + step`, ... of each row.
-    kernel::RunList Every(int64_t first, int64_t step) const;
+  // The scores that may be among the best, and their positions. Those that tie are in order.
+  struct Candidates {
+    ScratchArray scores;
+    ScratchArray positions;
   };
 
-  absl::StatusOr<Runs> Allocate(int64_t count, int64_t length) const;
-  absl::StatusOr<Runs> Select(Word scores, int64_t columns) const;
-  absl::StatusOr<Runs> Merge(const kernel::RunList& first, const kernel::RunList& second) const;
-  View Member(size_t offset, DType dtype, const Shape& shape) const;
+  Shape ShapeWith(int64_t columns) const;
+  Shape StartAt(int64_t column) const;
+  absl::StatusOr<Candidates> Allocate() const;
+  absl::Status Collect(const View& scores, int64_t columns);
+  absl::Status SortCandidates(const RowSorter& sorter, const View& values,
+                              const View& positions) const;
 
   const LaunchContext& launch_;
-  const int64_t rows_;
-  const int64_t k_;
-  const Word integers_;
-  int64_t columns_seen_ = 0;
-  Runs best_;
+  const TopKSorter& sorter_;
+  const Shape shape_;
+  const View values_;
+  const View positions_;
+  Candidates candidates_;
+  // These count the columns of one row.
+  int64_t room_ = 0;
+  int64_t held_ = 0;
+  int64_t seen_ = 0;
 };
 
 }  // namespace halfpipe::cuda

@@ -21,15 +21,6 @@ int PowerOfTwoAbove(int64_t count) {
 
 int ShortRowThreads(int64_t columns) { return PowerOfTwoAbove(DivideUp(columns, kGroup)); }
 
-kernel::RowArray RowArrayOf(const View& view) {
-  kernel::RowArray array = {.origin = view.origin,
-                            .last_stride = view.strides.back() * view.element_bytes};
-  for (size_t axis = 0; axis + 1 < view.strides.size(); ++axis) {
-    array.strides[axis] = view.strides[axis] * view.element_bytes;
-  }
-  return array;
-}
-
 // A row that one block reads in a few round trips to memory is not worth a second launch. Longer
 // ones are cut into enough segments to occupy the GPU, as long as those do not become tiny.
 int64_t SegmentCount(int64_t rows, int64_t columns, const Gpu& gpu) {
@@ -40,6 +31,22 @@ int64_t SegmentCount(int64_t rows, int64_t columns, const Gpu& gpu) {
 }
 
 }  // namespace
+
+kernel::RowArray RowArrayOf(const View& view) {
+  kernel::RowArray array = {.origin = view.origin,
+                            .last_stride = view.strides.back() * view.element_bytes};
+  for (size_t axis = 0; axis + 1 < view.strides.size(); ++axis) {
+    array.strides[axis] = view.strides[axis] * view.element_bytes;
+  }
+  return array;
+}
+
+std::optional<int> StoredScores(const LoopNest& nest) {
+  const Instruction& load = nest.tape.front();
+  const bool is_plain = nest.tape.size() == 2 && load.kind == Instruction::Kind::kLoad &&
+                        nest.accesses[load.argument].layout.strides.back() == 1;
+  return is_plain ? std::optional(load.argument) : std::nullopt;
+}
 
 Selector::Selector(int64_t k, DType scores, DType values)
     : k_(static_cast<int>(k)),

@@ -3,13 +3,20 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 
 #include "absl/status/status.h"
+#include "kernels/compiler/plan/loop_nest.h"
 #include "kernels/cuda/kernel/selection_abi.h"
 #include "kernels/cuda/steps/launch.h"
 
 namespace halfpipe::cuda {
+
+kernel::RowArray RowArrayOf(const View& view);
+
+// The access that holds the scores, if the tape only loads them and they are contiguous along rows.
+std::optional<int> StoredScores(const LoopNest& nest);
 
 // The kernels for one k and one pair of types.
 class Selector {

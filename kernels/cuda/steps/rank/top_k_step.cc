@@ -1,7 +1,6 @@
 // Scores are computed a chunk of columns at a time, and ranked while they are still in L2: by
 // selection, or for a large k by a merge sort.
 #include <algorithm>
-#include <array>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -14,32 +13,6 @@
 
 namespace halfpipe::cuda {
 namespace {
-
-// Copies the best scores from access 0 to access 2, as `dtype`, and their positions from 1 to 3.
-TapeKernel MakeResultWriter(Lane lane, DType dtype, int rank) {
-  const auto load = [](Lane of, int access) {
-    return Instruction{
-        .kind = Instruction::Kind::kLoad, .dtype = LaneType(of), .lane = of, .argument = access};
-  };
-  const auto store = [](Lane of, DType as, int value) {
-    return Instruction{.kind = Instruction::Kind::kStore,
-                       .dtype = as,
-                       .lane = of,
-                       .operands = {value, -1, -1},
-                       .argument = value + 2};
-  };
-  return MakeTapeKernel({load(lane, 0), load(Lane::kInteger, 1), store(lane, dtype, 0),
-                         store(Lane::kInteger, DType::kI64, 1)},
-                        rank, 0);
-}
-
-// The access that holds the scores, if the tape only loads them and they are contiguous along rows.
-std::optional<int> StoredScores(const LoopNest& nest) {
-  const Instruction& load = nest.tape.front();
-  const bool is_plain = nest.tape.size() == 2 && load.kind == Instruction::Kind::kLoad &&
-                        nest.accesses[load.argument].layout.strides.back() == 1;
-  return is_plain ? std::optional(load.argument) : std::nullopt;
-}
 
 class TopKKernel final : public StepKernel {
  public:
@@ -56,7 +29,7 @@ class TopKKernel final : public StepKernel {
       stored_ = StoredScores(context.nest);
       selector_.emplace(top_k.k, stored_ ? context.TypeOf(*stored_) : LaneType(lane_), values);
     } else {
-      writer_ = MakeResultWriter(lane_, values, static_cast<int>(context.nest.shape.size()));
+      sorter_.emplace(top_k.k, static_cast<int>(context.nest.shape.size()), values);
     }
   }
 
@@ -67,7 +40,7 @@ class TopKKernel final : public StepKernel {
     if (selector_) {
       all.push_back(&selector_->source(selector_->IsShort(context_.nest.row_length())));
     } else {
-      all.insert(all.end(), {&writer_.source, &SelectRunsSource(), &MergeRunsSource()});
+      all.push_back(&sorter_->finish.source());
     }
     return all;
   }
@@ -76,15 +49,16 @@ class TopKKernel final : public StepKernel {
 
   int64_t footprint_bytes() const override {
     return kBytes<TopKKernel> + (product_ ? product_->heap_bytes() : tape_->heap_bytes()) +
-           (selector_ ? selector_->heap_bytes() : writer_.heap_bytes());
+           (selector_ ? selector_->heap_bytes() : sorter_->heap_bytes());
   }
 
   absl::Status Enqueue(const LaunchContext& launch, const Shape& shape,
                        std::span<const View> views) const override {
     // Scores that are read in place take no scratch, so a launch can have more rows of them.
     constexpr int64_t kChunksInPlace = 16;
+    // A score that is sorted takes about eight times its own memory, in copies and keys.
     const int64_t budget = launch.gpu.tuning().chunk_elements;
-    const int64_t elements = selector_ ? budget : RunningTopK::ChunkElements(top_k_.k, budget);
+    const int64_t elements = selector_ ? budget : DivideUp(budget, 8);
     if (product_) return Rank(launch, shape, ProductChunkLimit(shape, elements), views);
     const int64_t columns = std::min(shape.back(), elements);
     Shape limit = LimitLeadingAxes(shape, static_cast<int>(shape.size()) - 1,
@@ -129,16 +103,8 @@ class TopKKernel final : public StepKernel {
           selection_.emplace(launch_, *kernel_.selector_, rows.shape, values, positions);
         return selection_->Add(scores, chunk.shape.back());
       }
-      if (is_first) {
-        sort_.emplace(launch_, ElementCount(rows.shape) / row_length_, top_k.k, kernel_.lane_);
-      }
-      HP_RETURN_IF_ERROR(sort_->Add(scores, chunk.shape.back()));
-      if (chunk.start.back() + chunk.shape.back() < row_length_) return absl::OkStatus();
-      Shape ranks = rows.shape;
-      ranks.back() = top_k.k;
-      return LaunchTape(
-          launch_, kernel_.writer_, ranks,
-          std::array{sort_->Values(ranks), sort_->Positions(ranks), values, positions});
+      if (is_first) sort_.emplace(launch_, *kernel_.sorter_, rows.shape, values, positions);
+      return sort_->Add(scores, chunk.shape.back());
     }
 
    private:
@@ -185,9 +151,10 @@ class TopKKernel final : public StepKernel {
   // One of these two computes the scores.
   std::optional<StepProduct> product_;
   std::optional<StepTape> tape_;
+  // One of these two ranks them.
   std::optional<Selector> selector_;
+  std::optional<TopKSorter> sorter_;
   std::optional<int> stored_;  // as StoredScores(), for the selector
-  TapeKernel writer_;          // for the merge sort
 };
 
 }  // namespace
