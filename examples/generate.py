@@ -3,6 +3,8 @@
 import contextlib
 import io
 import json
+import math
+import random
 import sys
 import time
 import uuid
@@ -15,10 +17,20 @@ from service import EXAMPLES, Connection, argument_parser, model_folder, serve
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
-STEP = (EXAMPLES / "llama.hp").read_text()
 SYSTEM = "You are a helpful AI assistant named SmolLM, trained by Hugging Face"
 # The marks around each message, in the ChatML format.
 START, END = "<|im_start|>", "<|im_end|>"
+
+
+def step_program(config: dict[str, Any], temperature: float, top_p: float, seed: int) -> str:
+    *body, last = (EXAMPLES / "llama.hp").read_text().splitlines()
+    rope_base = config.get("rope_parameters", config)["rope_theta"]
+    # On the line of the first comment, so that errors keep their line numbers.
+    body[0] = f"rope_base = {rope_base}; eps = {config['rms_norm_eps']}  {body[0]}"
+    if temperature > 0:
+        body.append(f"temperature = {temperature}; top_p = {top_p}; seed = {seed}")
+        body.append((EXAMPLES / "top_p.hp").read_text())
+    return "\n".join([*body, last])
 
 
 class Model:
@@ -27,12 +39,11 @@ class Model:
     Each step renews the cache's ttl, so the server frees it even if this process dies.
     """
 
-    def __init__(self, connection: Connection, config: dict[str, Any], ttl: int) -> None:
-        self._connection, self._ttl = connection, ttl
+    def __init__(
+        self, connection: Connection, program: str, config: dict[str, Any], ttl: int
+    ) -> None:
+        self._connection, self._program, self._ttl = connection, program, ttl
         self.name = f"generate.run{uuid.uuid4().hex}"
-        rope_base = config.get("rope_parameters", config)["rope_theta"]
-        # On the line of the first comment, so that errors keep their line numbers.
-        self._program = f"rope_base = {rope_base}; eps = {config['rms_norm_eps']}  {STEP}"
         features = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
         row = (config["num_hidden_layers"], 2, config["num_key_value_heads"], features)
         self._empty_cache = np.zeros((0, *row), np.float16)
@@ -128,9 +139,16 @@ def main() -> None:
     add("--tokens", type=int, default=256, help="the most tokens of one reply")
     add("--system", default=SYSTEM, help="the system prompt")
     add("--ttl", type=int, default=600, help="the seconds for which an idle chat keeps its cache")
+    add("--temperature", type=float, default=0, help="0 always takes the most likely token")
+    add("--top_p", type=float, default=0.9, help="the share of the probability to sample from")
+    add("--seed", type=int, default=random.getrandbits(63), help="by default, new in each run")
     options = parser.parse_args()
     if options.tokens < 1 or options.ttl < 1:
         parser.error("--tokens and --ttl must be at least 1")
+    if not (0 <= options.temperature < math.inf and 0 <= options.top_p <= 1):
+        parser.error("--temperature must be 0 or more, and --top_p from 0 to 1")
+    if not 0 <= options.seed < 2**63:
+        parser.error("--seed must be from 0 to 2**63 - 1")
 
     folder = model_folder(options.model)
     config = json.loads((folder / "config.json").read_text())
@@ -149,7 +167,8 @@ def main() -> None:
         Connection(address) as connection,
         contextlib.suppress(KeyboardInterrupt),
     ):
-        model = Model(connection, config, options.ttl)
+        program = step_program(config, options.temperature, options.top_p, options.seed)
+        model = Model(connection, program, config, options.ttl)
         chat = Chat(model, tokenizer, options.system, config["max_position_embeddings"])
         for prompt in options.prompts or typed_prompts():
             chat.answer(prompt, options.tokens)

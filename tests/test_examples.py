@@ -9,10 +9,11 @@ import os
 import re
 import subprocess
 import sys
+from collections.abc import Callable
 
 import numpy as np
 import pytest
-from harness import BIN, ROOT, TIMEOUT, eventually
+from harness import BIN, ROOT, TIMEOUT, Server, eventually
 from safetensors.numpy import load_file
 
 ENVIRONMENT = {**os.environ, "HALFPIPE_BIN": str(BIN)}
@@ -142,6 +143,65 @@ def test_a_chat_matches_transformers_and_outlives_its_cache(start_server):
         output, rates = chat.communicate("\n".join(prompts[1:]), timeout=5 * TIMEOUT)
     assert (chat.returncode, output) == (0, "".join(want[1:])), rates
     assert len(re.findall(r"then \d+ at [\d.]+ tokens/s", rates)) == 3
+
+
+def nucleus(logits: np.ndarray, temperature: float, top_p: float) -> tuple[np.ndarray, np.ndarray]:
+    """The tokens that top-p sampling may draw, and where each one's part of [0, 1] ends."""
+    order = np.argsort(-logits, stable=True)
+    totals = np.cumsum(np.exp((logits[order].astype(np.float64) - logits.max()) / temperature))
+    count = np.searchsorted(totals, top_p * totals[-1]) + 1
+    return order[:count], totals[:count] / totals[count - 1]
+
+
+@pytest.mark.parametrize("temperature, top_p", [(0.7, 0.9), (1.0, 0.5), (0.5, 1.0), (1.0, 0.0)])
+def test_top_p_draws_as_numpy_does(
+    server: Server, rng: np.random.Generator, temperature: float, top_p: float
+) -> None:
+    logits = rng.normal(0, 4, 49152).astype(np.float16).astype(np.float32)  # with many ties
+    tokens, ends = nucleus(logits, temperature, top_p)
+    program = (
+        f"temperature = {temperature}; top_p = {top_p}; P = 6; S = 1\n"
+        + (ROOT / "examples/top_p.hp").read_text()
+        + "draws = uniform([7], seed)\nreturn token, draws"
+    )
+    drawn = set()
+    for seed in range(30):
+        got = server.run(program, {"logits": logits, "seed": np.array(seed)})
+        low, high = np.searchsorted(ends, got["draws"][6] + np.array([-1e-5, 1e-5]))
+        assert got["token"] in tokens[low : high + 1]
+        drawn.add(int(got["token"]))
+    assert len(drawn) >= min(len(tokens), 3)
+
+
+@real_weights
+def test_a_sampled_chat_matches_transformers(start_server: Callable[..., Server]) -> None:
+    import torch
+    import transformers
+
+    torch.set_num_threads(1)
+    prompt, temperature, top_p, seed, length = "Tell me a story.", 0.8, 0.7, 1, 8
+    folder = model_folder(CHAT_MODEL)
+    server = start_server(f"--load=lm={folder}", "--load_dtype=f16")
+    (draws,) = server.run(f"uniform([100], {seed})").values()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder).float()
+    ids = tokenizer.apply_chat_template(
+        [{"role": "user", "content": prompt}], add_generation_prompt=True, return_dict=True
+    )["input_ids"]
+    choices = []
+    for _ in range(length):
+        with torch.no_grad():
+            logits = model(torch.tensor([ids])).logits[0, -1].numpy()
+        tokens, ends = nucleus(logits, temperature, top_p)
+        draw = draws[len(ids) - 1]
+        assert np.all(np.abs(ends[:-1] - draw) > 0.01), "f16 could tip this draw: change the seed"
+        choices.append(np.searchsorted(ends, draw))
+        ids.append(int(tokens[choices[-1]]))
+    assert any(choices), "greedy decoding would pass"
+
+    flags = [f"--server={server.address}", f"--model={folder}", f"--tokens={length}"]
+    sampling = [f"--temperature={temperature}", f"--top_p={top_p}", f"--seed={seed}"]
+    assert example("generate", prompt, *flags, *sampling) == tokenizer.decode(ids[-length:]) + "\n"
 
 
 @real_weights

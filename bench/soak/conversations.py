@@ -18,9 +18,6 @@ SCRIPTS = 48
 VOCABULARY = 1001
 # A token alone would hide a wrong bit.
 RETURN = "return token, present"
-RETURN_LOGITS = (
-    f"logits = f32(linear(norm(x[-1], lm.model.norm), lm.model.embed_tokens))\n{RETURN}, logits"
-)
 
 Arrays = dict[str, np.ndarray]
 
@@ -42,7 +39,7 @@ def small_llama(folder: Path) -> Llama:
     """7 MB of weights."""
     llama = random_llama(folder, width=384, depth=2, vocabulary=VOCABULARY)
     require(RETURN in llama.program, f"llama.hp has no `{RETURN}`")
-    llama.program = llama.program.replace(RETURN, RETURN_LOGITS)
+    llama.program = llama.program.replace(RETURN, f"{RETURN}, logits")
     return llama
 
 
