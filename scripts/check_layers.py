@@ -25,6 +25,7 @@ LAYERS = (
     "kernels/compiler/sizes/",
     "kernels/compiler/graph/",
     "kernels/compiler/functions/",
+    "kernels/compiler/library/",
     "kernels/compiler/expand/",
     "kernels/compiler/testing/",
     "kernels/compiler/plan/",

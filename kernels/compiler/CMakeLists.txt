@@ -1,15 +1,28 @@
+# The prelude is embedded in the server, as text.
+set(prelude_text "")
+foreach(part IN ITEMS elementwise making ordering products python reductions shapes)
+  set(path ${CMAKE_CURRENT_SOURCE_DIR}/library/prelude/${part}.hp)
+  file(READ ${path} text)
+  string(APPEND prelude_text "${text}")
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${path})
+endforeach()
+configure_file(library/prelude_text.cc.in prelude_text.cc @ONLY)
+
 # From text to a Graph.
 halfpipe_library(language
   SOURCES compile_meter.cc expand/compile.cc expand/declarations.cc expand/expander.cc
-          expand/expander_names.cc expand/outer_names.cc expand/scopes.cc
-          functions/attention.cc functions/builtins.cc
+          expand/expander_calls.cc expand/expander_control.cc expand/expander_names.cc
+          expand/outer_names.cc expand/scopes.cc
           functions/elementwise.cc functions/folding.cc functions/indexing.cc functions/integers.cc
-          functions/literal.cc functions/operators.cc functions/reductions.cc functions/shapes.cc
-          functions/ordering.cc functions/scatter.cc functions/sliding.cc
-          functions/value.cc graph/graph_builder.cc graph/layout.cc sizes/size_program.cc
-          sizes/size_trace.cc sizes/sym_int.cc sizes/sym_shape.cc syntax/constant.cc
-          syntax/declaration.cc syntax/diagnostics.cc syntax/expression_parser.cc syntax/lexer.cc
-          syntax/parser.cc
+          functions/literal.cc functions/matmul.cc functions/operators.cc functions/python_values.cc
+          functions/value.cc graph/graph_builder.cc graph/layout.cc
+          library/advice.cc library/arguments.cc library/attention.cc library/builtins.cc
+          library/einsum.cc library/ordering.cc library/prelude.cc library/python.cc
+          library/reductions.cc library/scatter.cc library/shapes.cc library/sliding.cc
+          sizes/size_program.cc sizes/size_trace.cc sizes/sym_int.cc sizes/sym_shape.cc
+          syntax/constant.cc syntax/declaration.cc syntax/diagnostics.cc syntax/expression_parser.cc
+          syntax/lexer.cc syntax/parser.cc syntax/parser_base.cc
+          ${CMAKE_CURRENT_BINARY_DIR}/prelude_text.cc
   PUBLIC halfpipe_ops halfpipe_tensor absl::flat_hash_map absl::flat_hash_set
   PRIVATE absl::cord absl::int128)
 

@@ -3,7 +3,6 @@
 #include "absl/strings/cord.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/compiler/expand/expander.h"
-#include "kernels/compiler/functions/builtins.h"
 #include "kernels/compiler/syntax/parser.h"
 
 namespace halfpipe {
@@ -14,8 +13,7 @@ absl::StatusOr<Graph> ParseAndExpand(absl::string_view text, const InputTypes& i
                                      const VariableSizes& variable) {
   const language::Source source(text);
   MemoryCharge code_charge(meter);
-  HP_ASSIGN_OR_RETURN(const language::Code code,
-                      language::Parse(source, language::AdviceForMethod, code_charge));
+  HP_ASSIGN_OR_RETURN(const language::Code code, language::Parse(source, code_charge));
   return language::Expander(source, code, inputs, residents, variable, meter).Run();
 }
 

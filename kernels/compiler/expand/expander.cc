@@ -8,6 +8,7 @@
 #include "kernels/base/status_macros.h"
 #include "kernels/compiler/functions/indexing.h"
 #include "kernels/compiler/functions/operators.h"
+#include "kernels/compiler/functions/python_values.h"
 #include "kernels/compiler/syntax/fixed_limits.h"
 
 namespace halfpipe::language {
@@ -15,21 +16,17 @@ namespace {
 
 using Kind = Command::Kind;
 
-// What an allocation costs, in steps.
-constexpr int64_t kStepsToAllocate = 2;
-
-absl::Status InFunction(absl::string_view name, absl::Status error) {
-  if (error.code() != absl::StatusCode::kInvalidArgument) return error;
-  return Invalid(name.substr(0, 80), "(): ", error.message());
+bool IsStarred(const Value& value) {
+  return value.sequence() != nullptr && value.sequence()->kind() == Sequence::Kind::kStarred;
 }
 
 }  // namespace
 
 absl::StatusOr<Graph> Expander::Run() && {
   constexpr int64_t kNanosecondsPerStep = 60;
-  while (next_ < code_.commands.size()) {
-    const Command& command = code_.commands[next_++];
-    position_ = command.position;
+  while (next_ < code_->commands.size()) {
+    const Command& command = code_->commands[next_++];
+    if (!prelude_call_) position_ = command.position;
     const int64_t steps_before = steps_++;
     const absl::Status done = Execute(command);
     HP_RETURN_IF_ERROR(graph_.meter().Spend((steps_ - steps_before) * kNanosecondsPerStep));
@@ -38,8 +35,9 @@ absl::StatusOr<Graph> Expander::Run() && {
   }
   // An input counts as named even in code that never ran, such as an empty loop or an uncalled
   // function.
-  for (size_t i = 0; i < code_.commands.size(); ++i) {
-    if (code_.commands[i].kind == Kind::kLoad) MentionInputs(std::span(code_.commands).subspan(i));
+  for (size_t i = 0; i < code_->commands.size(); ++i) {
+    if (code_->commands[i].kind == Kind::kLoad)
+      MentionInputs(std::span(code_->commands).subspan(i));
     HP_RETURN_IF_ERROR(graph_.meter().Spend(kNanosecondsPerStep));
   }
   return std::move(graph_).Finish();
@@ -49,7 +47,10 @@ absl::Status Expander::Execute(const Command& command) {
   const int32_t argument = command.argument;
   switch (command.kind) {
     case Kind::kConstant:
-      stack_.emplace_back(code_.constants[argument]);
+      stack_.emplace_back(code_->constants[argument]);
+      break;
+    case Kind::kString:
+      stack_.emplace_back(Text{code_->names[argument]});
       break;
     case Kind::kNone:
       stack_.emplace_back();
@@ -69,6 +70,8 @@ absl::Status Expander::Execute(const Command& command) {
       return Collect(Sequence::Kind::kTuple, argument);
     case Kind::kSlice:
       return Collect(Sequence::Kind::kSlice, argument);
+    case Kind::kStarred:
+      return Star();
     case Kind::kUnary:
       return PushResult(ApplyUnary(graph_, static_cast<Operator>(argument), Pop()));
     case Kind::kBinary:
@@ -81,19 +84,33 @@ absl::Status Expander::Execute(const Command& command) {
       scopes_.Assign(argument, Pop());
       break;
     case Kind::kOutput:
-      return Output(code_.names[argument]);
+      return Output(code_->names[argument]);
     case Kind::kUnpack:
       return UnpackTop(argument);
+    case Kind::kAppend: {
+      const Value item = Pop();
+      return stack_.back().mutable_list()->Extend({&item, 1});
+    }
     case Kind::kDiscard:
       stack_.pop_back();
       break;
     case Kind::kDeclare:
-      return Declare(code_.checks[argument]);
+      return Declare(code_->checks[argument]);
     case Kind::kReturn:
       Return();
       break;
+    case Kind::kFail:
+      return Fail();
+    case Kind::kJump:
+      next_ = argument;
+      break;
+    case Kind::kJumpIfFalse:
+    case Kind::kJumpIfTrue:
+    case Kind::kAnd:
+    case Kind::kOr:
+      return Branch(command);
     case Kind::kDefine: {
-      const Code::Function& function = code_.functions[argument];
+      const Code::Function& function = code_->functions[argument];
       scopes_.Define(function, Pop(function.default_count), next_);
       next_ = function.end;
       break;
@@ -101,7 +118,9 @@ absl::Status Expander::Execute(const Command& command) {
     case Kind::kLoop:
       return StartLoop(command);
     case Kind::kNextIteration:
-      NextIteration();
+      return NextIteration();
+    case Kind::kBreak:
+      EndLoop();
       break;
   }
   return absl::OkStatus();
@@ -110,6 +129,9 @@ absl::Status Expander::Execute(const Command& command) {
 absl::Status Expander::CheckLimits() const {
   if (operations_ > kMaxOperations) {
     return Invalid("the program expands to more than the limit of ", kMaxOperations, " operations");
+  }
+  if (turns_ > kMaxLoopTurns) {
+    return Invalid("the program passes the limit of ", kMaxLoopTurns, " loop turns");
   }
   if (graph_.size() > kMaxGraphSize) {
     return Invalid("the program's operations expand to more than the limit of ", kMaxGraphSize,
@@ -122,19 +144,26 @@ absl::Status Expander::CheckLimits() const {
   return absl::OkStatus();
 }
 
-absl::Status Expander::Locate(const absl::Status& error) const {
+absl::Status Expander::Locate(absl::Status error) const {
   constexpr size_t kNameBytes = 40;
+  std::span<const Activation> own = activations_;
+  if (prelude_call_) {
+    own = own.first(prelude_call_->depth);
+    if (absl::IsInvalidArgument(error))
+      error = Invalid(Describe(*prelude_call_), ": ", error.message());
+  }
   std::vector<Context> contexts;
-  for (const Activation& activation : activations_) {
+  for (const Activation& activation : own) {
     const Command& opener = *activation.opener;
     std::string what;
     if (opener.kind == Kind::kCall) {
-      const absl::string_view name = code_.names[code_.calls[opener.argument].function];
+      const absl::string_view name = program_.names[program_.calls[opener.argument].function];
       what = absl::StrCat("in ", name.substr(0, kNameBytes), "(), called");
     } else {
-      const absl::string_view name = code_.names[code_.loops[opener.argument].variable];
-      what = absl::StrCat("with ", name.substr(0, kNameBytes), " = ", activation.value.hint(),
-                          " in the loop");
+      const Symbol variable = program_.loops[opener.argument].variable;
+      what = absl::StrCat(
+          "with ", variable < 0 ? "the item" : program_.names[variable].substr(0, kNameBytes),
+          " = ", AsWritten(graph_, activation.current), " in the loop");
     }
     contexts.push_back({std::move(what), opener.position});
   }
@@ -157,6 +186,19 @@ std::vector<Value> Expander::Pop(size_t count) {
   return values;
 }
 
+absl::StatusOr<std::vector<Value>> Expander::PopItems(size_t count, MemoryCharge& charge) {
+  std::vector<Value> written = Pop(count);
+  if (std::ranges::none_of(written, IsStarred)) return written;
+  Sequence all(Sequence::Kind::kTuple, graph_.meter());
+  for (const Value& value : written) {
+    HP_RETURN_IF_ERROR(
+        all.Extend(IsStarred(value) ? value.sequence()->items() : Arguments(&value, 1)));
+  }
+  charge.Add(std::ssize(all.items()) * kBytes<Value>);
+  HP_RETURN_IF_ERROR(graph_.meter().Spend(0));
+  return std::vector(all.items().begin(), all.items().end());
+}
+
 absl::Status Expander::Push(absl::StatusOr<Value> value) {
   if (!value.ok()) return std::move(value).status();
   stack_.push_back(*std::move(value));
@@ -164,7 +206,7 @@ absl::Status Expander::Push(absl::StatusOr<Value> value) {
 }
 
 absl::Status Expander::PushResult(absl::StatusOr<Value> value) {
-  if (value.ok() && value->tensor() != nullptr) ++operations_;
+  if (value.ok() && value->tensor() != nullptr) CountOperations(1);
   if (value.ok() && value->sequence() != nullptr) {
     steps_ += kStepsToAllocate + std::ssize(value->sequence()->items());
   }
@@ -179,122 +221,56 @@ void Expander::ChargeForLists(std::span<const Value> values) {
 
 absl::Status Expander::Collect(Sequence::Kind kind, size_t count) {
   steps_ += kStepsToAllocate;
+  if (std::ranges::any_of(std::span(stack_).last(count), IsStarred)) {
+    MemoryCharge charge(graph_.meter());
+    HP_ASSIGN_OR_RETURN(const std::vector<Value> items, PopItems(count, charge));
+    return Push(MakeSequence(kind, items, graph_.meter()));
+  }
   absl::StatusOr<Value> sequence =
       MakeSequence(kind, std::span(stack_).last(count), graph_.meter());
   stack_.resize(stack_.size() - count);
   return Push(std::move(sequence));
 }
 
+absl::Status Expander::Star() {
+  return PushResult(ItemsOf(graph_, Pop(), Sequence::Kind::kStarred));
+}
+
 absl::Status Expander::Binary(Operator op) {
   const Value right = Pop();
   const Value left = Pop();
+  // Joining and repeating are counted by the list that they make. The others walk their lists.
+  if (left.list() == nullptr || right.list() == nullptr || op != Operator::kAdd) {
+    ChargeForLists({&left, 1});
+    ChargeForLists({&right, 1});
+  }
   return PushResult(ApplyBinary(graph_, op, left, right));
 }
 
 absl::Status Expander::Update(Operator op) {
   const Value right = Pop();
   const Value left = Pop();
-  if (left.mutable_list() == nullptr) return PushResult(ApplyUpdate(graph_, op, left, right));
+  if (left.mutable_list() == nullptr) {
+    if (left.tensor() != nullptr) ChargeForLists({&right, 1});
+    return PushResult(ApplyUpdate(graph_, op, left, right));
+  }
   // Counts only the appended items as steps, so that building a list takes linear time.
   if (right.list() != nullptr) steps_ += std::ssize(right.list()->items());
   return Push(ApplyUpdate(graph_, op, left, right));
 }
 
-absl::Status Expander::Call(const Command& command) {
-  const Code::Call& call = code_.calls[command.argument];
-  steps_ += kStepsToAllocate + scopes_.reach();
-  if (const Closure* callee = scopes_.FindFunction(call.function)) return Enter(*callee, command);
-  const absl::string_view name = code_.names[call.function];
-  if (const Builtin* builtin = FindBuiltin(name)) return CallBuiltin(*builtin, call);
-  return UnknownFunction(name);
-}
-
-absl::Status Expander::CallBuiltin(const Builtin& builtin, const Code::Call& call) {
-  const absl::StatusOr<std::vector<Value>> arguments =
-      BindArguments(builtin.parameters, builtin.defaults, Pop(call.argument_count), call.keywords);
-  if (!arguments.ok()) return InFunction(builtin.name, arguments.status());
-  ChargeForLists(*arguments);
-  graph_.set_origin(builtin.composite ? builtin.name : "");
-  absl::StatusOr<Value> result = builtin.body(graph_, *arguments);
-  graph_.set_origin("");
-  if (!result.ok()) return InFunction(builtin.name, result.status());
-  if (!result->is_constant()) ++operations_;
-  return Push(std::move(result));
-}
-
-absl::Status Expander::Enter(const Closure& callee, const Command& command) {
-  const Code::Call& call = code_.calls[command.argument];
-  const Code::Function& function = *callee.function;
-  const absl::string_view name = code_.names[function.name];
-  if (scopes_.IsRunning(function)) {
-    return Invalid(Quote(name), " calls itself, and the language has no recursion");
-  }
-  if (scopes_.depth() == kMaxNesting) {
-    return Invalid("calls are nested more than ", kMaxNesting, " deep");
-  }
-  steps_ += std::ssize(function.parameters) * (1 + std::ssize(call.keywords)) +
-            static_cast<int64_t>(scopes_.depth() / 32);
-  absl::StatusOr<std::vector<Value>> arguments = BindArguments(
-      function.parameter_names, callee.defaults, Pop(call.argument_count), call.keywords);
-  if (!arguments.ok()) return InFunction(name, arguments.status());
-
-  activations_.push_back({.opener = &command, .resume = next_});
-  next_ = callee.body;
-  scopes_.Enter(callee);
-  for (size_t i = 0; i < arguments->size(); ++i) {
-    scopes_.Assign(function.parameters[i], std::move((*arguments)[i]));
-  }
-  return absl::OkStatus();
-}
-
-// The result stays on the stack.
-void Expander::Return() {
-  while (activations_.back().opener->kind == Kind::kLoop) activations_.pop_back();
-  next_ = activations_.back().resume;
-  activations_.pop_back();
-  scopes_.Leave();
-}
-
-absl::Status Expander::StartLoop(const Command& command) {
-  const Code::Loop& loop = code_.loops[command.argument];
-  HP_ASSIGN_OR_RETURN(const SymRange bounds, ToRange(graph_, Pop(loop.bound_count)));
-  // The loop is unrolled, so its number of turns is fixed. Its values may still follow a size.
-  const int64_t turns = bounds.size().Specialize();
-  if (turns > kMaxLoopTurns - turns_) {
-    return Invalid("with this loop of ", turns, " turns the program passes the limit of ",
-                   kMaxLoopTurns, " loop turns");
-  }
-  turns_ += turns;
-  if (turns == 0) {
-    next_ = loop.end;
-    return absl::OkStatus();
-  }
-  activations_.push_back({&command, next_, bounds.start, bounds.step, turns});
-  scopes_.Assign(loop.variable, Value::OfSize(bounds.start));
-  return absl::OkStatus();
-}
-
-void Expander::NextIteration() {
-  Activation& loop = activations_.back();
-  if (--loop.turns_left == 0) {
-    activations_.pop_back();
-    return;
-  }
-  loop.value += loop.step;
-  scopes_.Assign(code_.loops[loop.opener->argument].variable, Value::OfSize(loop.value));
-  next_ = loop.resume;
-}
-
 absl::Status Expander::UnpackTop(int64_t count) {
   const Value whole = Pop();
-  HP_ASSIGN_OR_RETURN(const std::vector<Value> parts, Unpack(graph_, whole, count));
-  if (whole.tensor() != nullptr) operations_ += count;
+  HP_ASSIGN_OR_RETURN(const Value unpacked, Unpack(graph_, whole, count));
+  if (whole.tensor() != nullptr) CountOperations(count);
+  const Arguments parts = unpacked.list()->items();
   stack_.insert(stack_.end(), parts.rbegin(), parts.rend());
   return absl::OkStatus();
 }
 
 absl::Status Expander::Output(absl::string_view name) {
   const Value value = Pop();
+  ChargeForLists({&value, 1});
   HP_ASSIGN_OR_RETURN(const NodeId node, ToTensor(graph_, value, "the output " + Quote(name)));
   graph_.Output(name, node, value.tensor() != nullptr && value.tensor()->is_cast);
   return absl::OkStatus();

@@ -10,7 +10,7 @@
 namespace halfpipe::language {
 
 absl::Status Expander::Load(const Command& command) {
-  const absl::string_view name = code_.names[command.argument];
+  const absl::string_view name = code_->names[command.argument];
   steps_ += scopes_.reach() / 4;
   const Scopes::Lookup variable = scopes_.FindVariable(command.argument);
   if (variable.value != nullptr) {
@@ -23,12 +23,14 @@ absl::Status Expander::Load(const Command& command) {
                      " has no value yet: the function assigns it, which makes it the function's "
                      "own; pass it in as an argument"));
   }
+  // The prelude names no tensor, so none can change what it means.
+  if (prelude_call_) return Push(FindNamedValue(name).value_or(Value()));
   unknown_part_ = command.position;
   return PushOuterName(name, command);
 }
 
 absl::Status Expander::Attribute(const Command& command) {
-  const absl::string_view part = code_.names[command.argument];
+  const absl::string_view part = code_->names[command.argument];
   const Value base = Pop();
   if (const Prefix* prefix = base.prefix()) {
     if (prefix->known) unknown_part_ = command.position;
@@ -36,13 +38,20 @@ absl::Status Expander::Attribute(const Command& command) {
     return PushOuterName(absl::StrCat(prefix->name, ".", part), command);
   }
   const TensorValue* tensor = base.tensor();
-  if (tensor == nullptr) return Invalid(Describe(graph_, base), " has no attribute ", Quote(part));
-  if (IsTensorAttribute(part)) return PushResult(TensorAttribute(graph_, tensor->node, part));
-  if (!tensor->named) {
-    return Invalid(Describe(graph_, base), " has .T, .mT and .shape, but no ", Quote(part));
+  if (tensor != nullptr && tensor->named && !prelude_call_ && !IsReservedAttribute(part)) {
+    const std::string name = absl::StrCat(graph_.BoundName(tensor->node), ".", part);
+    if (!IsTensorAttribute(part) || outer_.Has(name)) {
+      unknown_part_ = command.position;
+      return PushOuterName(name, command);
+    }
   }
-  unknown_part_ = command.position;
-  return PushOuterName(absl::StrCat(graph_.BoundName(tensor->node), ".", part), command);
+  if (tensor == nullptr) {
+    return Invalid(language::Describe(graph_, base), " has no attribute ", Quote(part));
+  }
+  if (IsTensorAttribute(part)) return PushResult(TensorAttribute(graph_, tensor->node, part));
+  return Invalid(language::Describe(graph_, base), " has ", kTensorAttributes, ", but no ",
+                 Quote(part),
+                 FindMethod(part) != nullptr ? "; a method needs its parentheses" : "");
 }
 
 absl::Status Expander::Subscript(const Command& command) {
@@ -77,19 +86,19 @@ absl::Status Expander::PushOuterName(absl::string_view name, const Command& comm
 
 void Expander::MentionInputs(std::span<const Command> commands) {
   using Kind = Command::Kind;
-  std::string name(code_.names[commands[0].argument]);
+  std::string name(code_->names[commands[0].argument]);
   // The code always ends with a kOutput, so this loop stops before the end of `commands`.
   for (size_t next = 1;; ++next) {
     const bool is_tensor = outer_.MentionInput(name);
     if (!commands[next - 1].continued || !outer_.HasInputUnder(name)) return;
     const Command& command = commands[next];
     if (command.kind == Kind::kAttribute) {
-      const absl::string_view part = code_.names[command.argument];
-      if (is_tensor && IsTensorAttribute(part)) return;
+      const absl::string_view part = code_->names[command.argument];
+      if (is_tensor && IsReservedAttribute(part)) return;
       absl::StrAppend(&name, ".", part);
     } else if (command.kind == Kind::kConstant && commands[++next].kind == Kind::kIndex) {
       if (is_tensor) return;
-      absl::StrAppend(&name, ".", ToString(code_.constants[command.argument]));
+      absl::StrAppend(&name, ".", ToString(code_->constants[command.argument]));
     } else {
       return;
     }
@@ -100,28 +109,11 @@ absl::Status Expander::UnknownName(absl::string_view name) {
   constexpr int64_t kNanosecondsPerScope = 20;
   position_ = unknown_part_;
   std::vector<absl::string_view> variables;
-  for (Symbol symbol = 0; symbol < std::ssize(code_.names); ++symbol) {
+  for (Symbol symbol = 0; symbol < std::ssize(code_->names); ++symbol) {
     HP_RETURN_IF_ERROR(graph_.meter().Spend(kNanosecondsPerScope * scopes_.reach()));
-    if (scopes_.FindVariable(symbol).value != nullptr) variables.push_back(code_.names[symbol]);
+    if (scopes_.FindVariable(symbol).value != nullptr) variables.push_back(code_->names[symbol]);
   }
   return outer_.NotFound(name, variables);
-}
-
-absl::Status Expander::UnknownFunction(absl::string_view name) const {
-  const std::string unknown = absl::StrCat("no function is named ", Quote(name));
-  if (const absl::string_view advice = AdviceForFunction(name); !advice.empty()) {
-    return Invalid(unknown, "; ", advice);
-  }
-  if (const absl::StatusOr<DType> dtype = ParseDType(name); dtype.ok()) {
-    return Invalid(unknown, "; the cast is written ", DTypeName(*dtype), "(x)");
-  }
-  NearestName nearest(graph_.meter());
-  for (const Builtin& builtin : AllBuiltins()) nearest.Consider(name, builtin.name);
-  for (const Code::Function& function : code_.functions) {
-    nearest.Consider(name, code_.names[function.name]);
-  }
-  if (nearest.best() == name) return Invalid(unknown, " here; its def must come first");
-  return Invalid(unknown, "; the nearest is ", Quote(nearest.best()));
 }
 
 absl::Status Expander::Declare(const Code::Check& check) {
@@ -148,8 +140,8 @@ absl::Status Expander::Declare(const Code::Check& check) {
     if (bound == nullptr) {
       scopes_.Assign(*symbol, Value::OfSize(size));
     } else if (!bound->is_integer() || bound->integer() != size) {
-      return mismatch(", where ", code_.names[*symbol].substr(0, 80), " is ",
-                      Describe(graph_, *bound));
+      return mismatch(", where ", code_->names[*symbol].substr(0, 80), " is ",
+                      language::Describe(graph_, *bound));
     }
     ++symbol;
   }

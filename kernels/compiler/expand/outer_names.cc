@@ -1,23 +1,17 @@
 #include "kernels/compiler/expand/outer_names.h"
 
 #include <algorithm>
-#include <array>
-#include <limits>
-#include <numbers>
 #include <optional>
 #include <utility>
 
 #include "absl/strings/match.h"
+#include "kernels/compiler/functions/indexing.h"
+#include "kernels/compiler/library/advice.h"
+#include "kernels/compiler/library/builtins.h"
 #include "kernels/compiler/syntax/diagnostics.h"
 
 namespace halfpipe::language {
 namespace {
-
-constexpr auto kConstants = std::to_array<std::pair<absl::string_view, double>>({
-    {"inf", std::numeric_limits<double>::infinity()},
-    {"nan", std::numeric_limits<double>::quiet_NaN()},
-    {"pi", std::numbers::pi},
-});
 
 // The first `count` parts of a dotted name.
 absl::string_view FirstParts(absl::string_view name, int64_t count) {
@@ -40,6 +34,11 @@ Value OuterNames::Find(absl::string_view name) {
   Value value = Resolve(key);
   found_.emplace(std::move(key), value);
   return value;
+}
+
+bool OuterNames::Has(absl::string_view name) {
+  const Value value = Find(name);
+  return value.tensor() != nullptr || (value.prefix() != nullptr && value.prefix()->known);
 }
 
 bool OuterNames::MentionInput(const std::string& name) {
@@ -80,13 +79,14 @@ Value OuterNames::Resolve(const std::string& name) {
   // Inputs take precedence. Otherwise another client's resident `w` would turn `w[0]`, meant as the
   // input `w.0`, into a row of that tensor.
   if (HasInputUnder(name)) return Value(Prefix{name, /*known=*/true});
-  for (const auto& [spelling, value] : kConstants) {
-    if (spelling == name) return Value(Constant(value));
-  }
+  // Of the names that stand for a value, only these three come before a resident tensor.
+  const std::optional<Value> spelled = FindNamedValue(name);
+  if (spelled && (name == "inf" || name == "nan" || name == "pi")) return *spelled;
   if (std::optional<TensorType> type = residents_.Find(name)) {
     return Bind({name, /*resident=*/true, *std::move(type)});
   }
-  return Value(Prefix{name, /*known=*/residents_.HasPrefix(name + ".")});
+  const bool known = residents_.HasPrefix(name + ".");
+  return spelled && !known ? *spelled : Value(Prefix{name, known});
 }
 
 absl::string_view OuterNames::KnownStart(absl::string_view name) const {
@@ -122,15 +122,13 @@ absl::Status OuterNames::NotFound(absl::string_view name,
   }
 
   std::string message = absl::StrCat(Quote(name), " is no variable, input or resident tensor");
-  if (root != name && (root == "np" || root == "numpy" || root == "torch" || root == "math")) {
-    absl::StrAppend(&message, "; the language has no modules");
-    const absl::string_view member = name.substr(root.size() + 1);
-    if (member == "newaxis") absl::StrAppend(&message, ", so write None");
-    for (const auto& [spelling, value] : kConstants) {
-      if (spelling == member) absl::StrAppend(&message, ", so write ", member);
-    }
+  if (const std::string advice = AdviceForName(name); !advice.empty()) {
+    absl::StrAppend(&message, advice);
   } else if (root != name && nearest.best() == root) {
-    absl::StrAppend(&message, "; ", Quote(root), " has only .T, .mT and .shape");
+    absl::StrAppend(&message, "; ", Quote(root), " has only ", kTensorAttributes,
+                    FindMethod(name.substr(root.size() + 1)) != nullptr
+                        ? "; a method needs its parentheses"
+                        : "");
   } else if (!nearest.best().empty()) {
     absl::StrAppend(&message, "; the nearest name is ", Quote(nearest.best()));
   }

@@ -1,4 +1,4 @@
-// The names that a program does not define: inputs, constants and resident tensors.
+// The names that a program does not define: inputs, constants, types and resident tensors.
 #pragma once
 
 #include <functional>
@@ -26,6 +26,8 @@ class OuterNames {
 
   // `name` may be dotted.
   Value Find(absl::string_view name);
+  // Whether `name` is that of a tensor, or the start of one's.
+  bool Has(absl::string_view name);
   // Binds `name` if it is an input, whether or not anything reads it, and returns whether it is.
   bool MentionInput(const std::string& name);
   // Whether an input's name continues `name` with a dot.

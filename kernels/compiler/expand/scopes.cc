@@ -6,7 +6,8 @@
 namespace halfpipe::language {
 
 void Scopes::Enter(const Closure& callee) {
-  scopes_.push_back({callee.function, callee.scope, scopes_[callee.scope].reach + 1});
+  const int64_t outer_reach = callee.scope == Closure::kNoScope ? 0 : scopes_[callee.scope].reach;
+  scopes_.push_back({callee.function, callee.scope, outer_reach + 1});
 }
 
 bool Scopes::IsRunning(const Code::Function& function) const {
@@ -26,7 +27,7 @@ Scopes::Lookup Scopes::FindVariable(Symbol name) const {
   for (const Scope* scope = &scopes_.back();; scope = &scopes_[scope->enclosing]) {
     const auto found = scope->variables.find(name);
     if (found != scope->variables.end()) return {.value = &found->second};
-    if (scope->function == nullptr) return {};
+    if (scope->enclosing == Closure::kNoScope) return {};
     if (scope->function->locals.contains(name)) return {.unassigned = true};
   }
 }
@@ -35,7 +36,7 @@ const Closure* Scopes::FindFunction(Symbol name) const {
   for (const Scope* scope = &scopes_.back();; scope = &scopes_[scope->enclosing]) {
     const auto found = scope->functions.find(name);
     if (found != scope->functions.end()) return &found->second;
-    if (scope->function == nullptr) return nullptr;
+    if (scope->enclosing == Closure::kNoScope) return nullptr;
   }
 }
 

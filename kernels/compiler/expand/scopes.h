@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
@@ -14,6 +15,9 @@ namespace halfpipe::language {
 // A function, as one execution of its `def` created it. Functions cannot be stored or returned, so
 // a closure never outlives its scope.
 struct Closure {
+  // For a function of the prelude, which sees none of the program's names.
+  static constexpr size_t kNoScope = SIZE_MAX;
+
   const Code::Function* function = nullptr;
   std::vector<Value> defaults;
   size_t body = 0;   // its first command
@@ -48,7 +52,7 @@ class Scopes {
  private:
   struct Scope {
     const Code::Function* function = nullptr;  // null for the program's own
-    size_t enclosing = 0;
+    size_t enclosing = Closure::kNoScope;
     int64_t reach = 1;
     absl::flat_hash_map<Symbol, Value> variables;
     absl::flat_hash_map<Symbol, Closure> functions;

@@ -17,7 +17,6 @@ namespace halfpipe::language {
 namespace {
 
 bool IsPredicate(Op op) { return InfoOf(op).is_predicate(); }
-bool IsLogical(Op op) { return !InfoOf(op).involves('f'); }
 
 // Of two types that are not both floats, the one of the higher rank wins.
 int PromotionRank(DType dtype) {
@@ -37,13 +36,6 @@ int PromotionRank(DType dtype) {
       return 4;
   }
   HP_UNREACHABLE();
-}
-
-// The type that tensors of these two types promote to.
-DType JoinTypes(DType a, DType b) {
-  if (a != b && IsFloat(a) && IsFloat(b)) return DType::kF32;
-  const DType wider = PromotionRank(a) > PromotionRank(b) ? a : b;
-  return IsByte(wider) ? DType::kI32 : wider;
 }
 
 std::string DescribeAll(const GraphBuilder& graph, std::span<const Value> operands) {
@@ -77,13 +69,6 @@ absl::StatusOr<SymShape> CommonShape(const GraphBuilder& graph, std::span<const 
 absl::StatusOr<DType> WorkingType(const GraphBuilder& graph, Op op,
                                   std::span<const Value> operands) {
   const DType common = CommonType(graph, operands);
-  if (IsLogical(op) && common != DType::kBool) {
-    return Invalid("'&', '|' and '~' need bool operands, not ", DescribeAll(graph, operands),
-                   "; put comparisons in parentheses, or test for nonzero with bool(x)",
-                   IsInteger(common) && op == Op::kAnd
-                       ? "; i64(x) % 2**n keeps the low n bits, up to 62"
-                       : "");
-  }
   if (op == Op::kNegate && common == DType::kBool) {
     return Invalid("cannot negate ", DescribeAll(graph, operands),
                    "; invert it with ~x, or cast it, as in -i64(x)");
@@ -93,8 +78,7 @@ absl::StatusOr<DType> WorkingType(const GraphBuilder& graph, Op op,
   return common == DType::kBool && !InfoOf(op).has(OpTrait::kKeepsBool) ? DType::kI64 : common;
 }
 
-// Promotes and broadcasts one operand to `type`. With `rounded`, as for a comparison, a 16-bit
-// tensor is first rounded to its own type, and a constant to the common one.
+// One operand of Conformed().
 absl::StatusOr<NodeId> Conform(GraphBuilder& graph, const Value& operand, const SymType& type,
                                bool rounded) {
   if (operand.is_constant()) {
@@ -137,6 +121,12 @@ static_assert(std::ranges::all_of(kOps, AgreesOnIntegers),
 
 }  // namespace
 
+DType JoinTypes(DType a, DType b) {
+  if (a != b && IsFloat(a) && IsFloat(b)) return DType::kF32;
+  const DType wider = PromotionRank(a) > PromotionRank(b) ? a : b;
+  return IsByte(wider) ? DType::kI32 : wider;
+}
+
 DType CommonType(const GraphBuilder& graph, std::span<const Value> operands) {
   DType tensors = DType::kBool;
   DType constants = DType::kBool;
@@ -172,35 +162,58 @@ std::optional<SymShape> BroadcastShapes(const SymShape& a, const SymShape& b) {
   return result;
 }
 
-absl::StatusOr<Value> Elementwise(GraphBuilder& graph, Op op, std::span<const Value> operands) {
-  HP_RETURN_IF_ERROR(CheckOperands(graph, operands));
-  HP_ASSIGN_OR_RETURN(const DType dtype, WorkingType(graph, op, operands));
-  const DType result_type = IsPredicate(op) ? DType::kBool : dtype;
-
-  if (std::ranges::all_of(operands, &Value::is_constant)) return FoldAs(result_type, op, operands);
-
-  HP_ASSIGN_OR_RETURN(SymShape shape, CommonShape(graph, operands));
-  if (ComparesIntegerWithFloat(graph, op, operands)) {
-    HP_ASSIGN_OR_RETURN(const NodeId truth, CompareIntegerWithFloat(graph, op, operands, shape));
-    return Value::Of(truth);
+absl::StatusOr<std::vector<Value>> ListsToTensors(GraphBuilder& graph, Arguments operands) {
+  std::vector<Value> converted(operands.begin(), operands.end());
+  for (Value& operand : converted) {
+    if (!IsLiteral(operand)) continue;
+    HP_ASSIGN_OR_RETURN(const NodeId literal, ToTensor(graph, operand, "an operand"));
+    operand = Value::Of(literal);
   }
-  // Integers are compared as i64, so that a constant which does not fit i32 is no error.
-  const bool widens = IsInteger(dtype) && IsPredicate(op);
-  const SymType type{widens ? DType::kI64 : dtype, std::move(shape)};
-  const bool rounded = IsPredicate(op) && op != Op::kIsNan;
+  return converted;
+}
+
+absl::StatusOr<std::vector<NodeId>> Conformed(GraphBuilder& graph, Arguments operands, DType dtype,
+                                              bool rounded) {
+  HP_ASSIGN_OR_RETURN(SymShape shape, CommonShape(graph, operands));
+  const SymType type{dtype, std::move(shape)};
   std::vector<NodeId> nodes;
   for (const Value& operand : operands) {
     const absl::StatusOr<NodeId> node = Conform(graph, operand, type, rounded);
     if (!node.ok()) return Invalid(DescribeAll(graph, operands), ": ", node.status().message());
     nodes.push_back(*node);
   }
+  return nodes;
+}
+
+absl::StatusOr<Value> Elementwise(GraphBuilder& graph, Op op, std::span<const Value> operands) {
+  if (std::ranges::any_of(operands, IsLiteral)) {
+    HP_ASSIGN_OR_RETURN(const std::vector<Value> tensors, ListsToTensors(graph, operands));
+    return Elementwise(graph, op, tensors);
+  }
+  HP_RETURN_IF_ERROR(CheckOperands(graph, operands));
+  HP_ASSIGN_OR_RETURN(const DType dtype, WorkingType(graph, op, operands));
+  const DType result_type = IsPredicate(op) ? DType::kBool : dtype;
+
+  if (std::ranges::all_of(operands, &Value::is_constant)) return FoldAs(result_type, op, operands);
+
+  if (ComparesIntegerWithFloat(graph, op, operands)) {
+    HP_ASSIGN_OR_RETURN(const SymShape shape, CommonShape(graph, operands));
+    HP_ASSIGN_OR_RETURN(const NodeId truth, CompareIntegerWithFloat(graph, op, operands, shape));
+    return Value::Of(truth);
+  }
+  // Integers are compared as i64, so that a constant which does not fit i32 is no error.
+  const bool widens = IsInteger(dtype) && IsPredicate(op);
+  HP_ASSIGN_OR_RETURN(std::vector<NodeId> nodes,
+                      Conformed(graph, operands, widens ? DType::kI64 : dtype,
+                                /*rounded=*/IsPredicate(op) && op != Op::kIsNan));
   if (IsInteger(dtype)) return Value::Of(ApplyToIntegers(graph, op, std::move(nodes)));
   return Value::Of(graph.Apply(op, result_type, std::move(nodes)));
 }
 
 absl::StatusOr<Value> Where(GraphBuilder& graph, const Value& condition, const Value& if_true,
                             const Value& if_false) {
-  const std::array operands = {condition, if_true, if_false};
+  HP_ASSIGN_OR_RETURN(const std::vector<Value> operands,
+                      ListsToTensors(graph, std::array{condition, if_true, if_false}));
   HP_RETURN_IF_ERROR(CheckOperands(graph, operands));
   const DType dtype = CommonType(graph, std::span(operands).subspan(1));
   if (std::ranges::all_of(operands, &Value::is_constant)) {
@@ -210,7 +223,7 @@ absl::StatusOr<Value> Where(GraphBuilder& graph, const Value& condition, const V
 
   HP_ASSIGN_OR_RETURN(SymShape shape, CommonShape(graph, operands));
   const SymType type{dtype, std::move(shape)};
-  HP_ASSIGN_OR_RETURN(const NodeId truth, Cast(graph, condition, DType::kBool));
+  HP_ASSIGN_OR_RETURN(const NodeId truth, Cast(graph, operands[0], DType::kBool));
   std::vector<NodeId> nodes = {graph.Broadcast(truth, type.shape)};
   for (const Value& choice : std::span(operands).subspan(1)) {
     HP_ASSIGN_OR_RETURN(nodes.emplace_back(), Conform(graph, choice, type, /*rounded=*/false));
@@ -220,11 +233,40 @@ absl::StatusOr<Value> Where(GraphBuilder& graph, const Value& condition, const V
 }
 
 absl::StatusOr<NodeId> ToIndices(GraphBuilder& graph, const Value& value, absl::string_view what) {
-  if (value.list() == nullptr) return ToTensor(graph, value, what);
-  return MakeLiteral(graph, value, DType::kI64);
+  const bool is_empty = value.list() != nullptr && value.list()->items().empty();
+  return is_empty ? MakeLiteral(graph, value, DType::kI64) : ToTensor(graph, value, what);
 }
 
-absl::StatusOr<Value> Uniform(GraphBuilder& graph, std::span<const Value> arguments) {
+absl::StatusOr<Value> Clip(GraphBuilder& graph, Arguments written) {
+  HP_ASSIGN_OR_RETURN(const std::vector<Value> arguments, ListsToTensors(graph, written));
+  std::vector<Value> given = {arguments[0]};
+  for (const Value& bound : std::span(arguments).subspan(1)) {
+    if (!bound.is_none()) given.push_back(bound);
+  }
+  for (const Value& each : given) {
+    HP_RETURN_IF_ERROR(CheckTensorOrConstant(graph, each, "an operand"));
+  }
+  // Promotes all three operands together. Promoting them two at a time could give another type.
+  DType dtype = CommonType(graph, given);
+  if (dtype == DType::kBool) dtype = DType::kI64;
+  const bool any_tensor = std::ranges::any_of(given, &Value::tensor);
+  Value result = arguments[0];
+  if (result.tensor() != nullptr) {
+    result = Value::Of(graph.Promote(result.tensor()->node, dtype));
+  } else if (any_tensor) {
+    const DType lane_type = IsHalf(dtype) ? DType::kF32 : dtype;
+    HP_ASSIGN_OR_RETURN(const SymInt lane, CastToLane(result, lane_type));
+    result = Value::Of(graph.FillWithBits({dtype, {}}, lane));
+  }
+  for (const auto& [op, bound] :
+       {std::pair(Op::kMaximum, arguments[1]), std::pair(Op::kMinimum, arguments[2])}) {
+    if (bound.is_none()) continue;
+    HP_ASSIGN_OR_RETURN(result, Elementwise(graph, op, std::array{result, bound}));
+  }
+  return result;
+}
+
+absl::StatusOr<Value> Uniform(GraphBuilder& graph, Arguments arguments) {
   HP_ASSIGN_OR_RETURN(const SymShape shape, ToIntegers(graph, arguments[0], "the shape"));
   HP_RETURN_IF_ERROR(CheckShape(shape));
   HP_ASSIGN_OR_RETURN(const NodeId seed, ToTensor(graph, arguments[1], "the seed"));

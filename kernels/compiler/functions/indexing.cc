@@ -7,6 +7,8 @@
 #include <utility>
 
 #include "kernels/base/status_macros.h"
+#include "kernels/compiler/functions/elementwise.h"
+#include "kernels/compiler/functions/python_values.h"
 #include "kernels/compiler/syntax/diagnostics.h"
 
 namespace halfpipe::language {
@@ -14,10 +16,16 @@ namespace {
 
 bool IsSlice(const Value& value) { return value.sequence() != nullptr && value.list() == nullptr; }
 
+bool IsArray(const Value& value) { return value.tensor() != nullptr || value.list() != nullptr; }
+
 // The positions that a slice picks from `size` items, by Python's rules.
 absl::StatusOr<SymRange> ResolveSlice(const GraphBuilder& graph, const Value& slice, SymInt size) {
   const std::span<const Value> parts = slice.sequence()->items();
   for (const Value& part : parts) {
+    if (part.tensor() != nullptr) {
+      return Invalid("a slice's bound must be an integer constant, not ", Describe(graph, part),
+                     ", or its size would depend on data; for n items, write x[start + arange(n)]");
+    }
     if (!part.is_none()) HP_RETURN_IF_ERROR(ToInteger(graph, part, "a slice's bound").status());
   }
   const int64_t step = parts[2].is_none() ? 1 : parts[2].integer().Specialize();
@@ -56,31 +64,6 @@ absl::StatusOr<Value> IndexList(const GraphBuilder& graph, const Value& value, c
   return Invalid("index ", written.hint(), " is out of range for ", Describe(graph, value));
 }
 
-absl::StatusOr<Value> GatherRows(GraphBuilder& graph, NodeId table, NodeId ids) {
-  const auto refuse = [&](const auto&... why) {
-    return Invalid("cannot index ", graph.type(table).ToString(), " with ",
-                   graph.type(ids).ToString(), ": ", why...);
-  };
-  if (graph.dtype(ids) == DType::kBool) {
-    return refuse(
-        "the result's size would depend on data; where(mask, a, b) chooses elements and keeps the "
-        "shape");
-  }
-  if (!IsInteger(graph.dtype(ids))) return refuse("indices must be integers, as in i64(ids)");
-  const SymShape& sizes = graph.shape(table);
-  if (sizes.empty()) return refuse("it has no axis");
-
-  SymShape shape = graph.shape(ids);
-  shape.insert(shape.end(), sizes.begin() + 1, sizes.end());
-  if (const absl::Status fits = CheckShape(shape); !fits.ok()) return refuse(fits.message());
-  SymLayout per_id = DenseLayout(graph.shape(ids));
-  per_id.strides.resize(shape.size(), 0);
-  SymLayout within_row = DenseLayout(SymShape(sizes.begin() + 1, sizes.end()));
-  within_row.strides.insert(within_row.strides.begin(), graph.shape(ids).size(), 0);
-  const NodeId indices = graph.View(ids, shape, std::move(per_id));
-  return Value::Of(graph.Gather(table, 0, indices, std::move(within_row)));
-}
-
 // How many axes `...` stands for.
 absl::StatusOr<size_t> CountUnindexedAxes(const GraphBuilder& graph, NodeId x,
                                           std::span<const Value> items) {
@@ -91,24 +74,9 @@ absl::StatusOr<size_t> CountUnindexedAxes(const GraphBuilder& graph, NodeId x,
   }
   size_t indexed = 0;
   for (const Value& item : items) {
-    if (item.tensor() != nullptr || (item.list() != nullptr && items.size() > 1)) {
-      return Invalid(
-          "a gather takes one integer tensor as its only index, as in table[ids]; "
-          "take_along_axis() gathers along other axes");
-    }
-    if (item.list() != nullptr) {
-      const auto is_bool = [](const Value& entry) {
-        return entry.is_constant() && DefaultType(entry.hint()) == DType::kBool;
-      };
-      return Invalid("a list is no index; ",
-                     std::ranges::any_of(item.list()->items(), is_bool)
-                         ? "gather the positions that are True"
-                         : "make a tensor of it",
-                     ", as in x[i64([0, 2])]");
-    }
     if (item.is_none() || item.is_ellipsis()) continue;
-    if (!item.is_integer() && !IsSlice(item)) {
-      return WrongKind(graph, item, "an index", "an integer, a slice, None or '...'");
+    if (!item.is_integer() && !IsSlice(item) && !IsArray(item)) {
+      return WrongKind(graph, item, "an index", "an integer, a slice, a tensor, None or '...'");
     }
     ++indexed;
   }
@@ -121,12 +89,100 @@ absl::StatusOr<size_t> CountUnindexedAxes(const GraphBuilder& graph, NodeId x,
   return graph.shape(x).size() - indexed;
 }
 
-absl::StatusOr<Value> SliceTensor(GraphBuilder& graph, NodeId x, std::span<const Value> items) {
+// An integer tensor that indexes one axis.
+struct AxisIndex {
+  size_t axis = 0;
+  NodeId ids = 0;
+};
+
+absl::StatusOr<NodeId> ToAxisIndex(GraphBuilder& graph, NodeId x, const Value& item) {
+  HP_ASSIGN_OR_RETURN(const NodeId ids, ToIndices(graph, item, "an index"));
+  if (IsInteger(graph.dtype(ids))) return ids;
+  return Invalid("cannot index ", graph.type(x).ToString(), " with ", graph.type(ids).ToString(),
+                 ": ",
+                 graph.dtype(ids) == DType::kBool
+                     ? "the result's size would depend on data; where(mask, a, b) chooses elements "
+                       "and keeps the shape"
+                     : "indices must be integers, as in i64(ids)");
+}
+
+// The same indices counted from the start, and checked against `size`. Only a gather can check, so
+// this adds one from a table of zeros, which takes no memory.
+NodeId CheckedIndices(GraphBuilder& graph, NodeId ids, SymInt size) {
+  ids = graph.Promote(ids, DType::kI64);
+  const SymType& type = graph.type(ids);
+  const NodeId zeros = graph.Gather(graph.Fill({DType::kI64, {size}}, {}), 0, ids,
+                                    {0, SymShape(type.shape.size(), 0)});
+  const NodeId negative = graph.Apply(Op::kIntLess, DType::kBool, {ids, graph.Fill(type, {})});
+  const NodeId shift =
+      graph.Apply(Op::kIntWhere, DType::kI64, {negative, graph.FillWithBits(type, size), zeros});
+  return graph.Apply(Op::kIntAdd, DType::kI64, {ids, shift});
+}
+
+// Gathers from the view of `x` that the other items of an index give. The axes of the `indices`,
+// broadcast together, go in at axis `place` of that view.
+absl::StatusOr<Value> GatherFromView(GraphBuilder& graph, NodeId x, SymShape shape,
+                                     SymLayout layout, std::span<const AxisIndex> indices,
+                                     size_t place) {
+  const SymShape& sizes = graph.shape(x);
+  const auto refuse = [&](const auto&... why) {
+    std::string with;
+    for (const AxisIndex& index : indices) {
+      absl::StrAppend(&with, with.empty() ? " with " : " and ", graph.type(index.ids).ToString());
+    }
+    return Invalid("cannot index ", graph.type(x).ToString(), with, ": ", why...);
+  };
+  std::optional<SymShape> common = SymShape();
+  for (const AxisIndex& index : indices) {
+    common = BroadcastShapes(*common, graph.shape(index.ids));
+    if (!common) return refuse("the indices do not broadcast");
+  }
+  shape.insert(shape.begin() + place, common->begin(), common->end());
+  layout.strides.insert(layout.strides.begin() + place, common->size(), 0);
+  if (const absl::Status fits = CheckShape(shape); !fits.ok()) return refuse(fits.message());
+
+  // Several indices become one, into all the axes from the first that they index to the last.
+  const size_t last = indices.back().axis;
+  const auto elements = [&](size_t begin, size_t end) {
+    return ElementCount(SymShape(sizes.begin() + begin, sizes.begin() + end));
+  };
+  NodeId flat = indices[0].ids;
+  SymInt limit = indices.size() == 1 ? sizes[last] : 1;
+  for (size_t i = 0; indices.size() > 1 && i < indices.size(); ++i) {
+    const auto [axis, ids] = indices[i];
+    const SymInt step = elements(axis + 1, last + 1);
+    NodeId term = CheckedIndices(graph, ids, sizes[axis]);
+    if (axis != last) {
+      term = graph.Apply(Op::kIntMultiply, DType::kI64,
+                         {term, graph.FillWithBits(graph.type(term), step)});
+    }
+    term = graph.Broadcast(term, *common);
+    flat = i == 0 ? term : graph.Apply(Op::kIntAdd, DType::kI64, {flat, term});
+    limit += Max(sizes[axis] - 1, 0) * step;
+  }
+  SymLayout per_index = DenseLayout(*common);
+  per_index.strides.insert(per_index.strides.begin(), place, 0);
+  per_index.strides.resize(shape.size(), 0);
+  return Value::Of(graph.Gather(x, graph.View(flat, shape, std::move(per_index)), std::move(layout),
+                                limit == 1 ? 0 : elements(last + 1, sizes.size()), limit));
+}
+
+// As in NumPy, the axes of the index tensors take their place if they are next to each other, and
+// otherwise come first. Beside a tensor, an integer counts as one.
+bool AreAdjacent(std::span<const Value> items) {
+  const auto is_advanced = [](const Value& item) { return IsArray(item) || item.is_integer(); };
+  const auto first = std::ranges::find_if(items, is_advanced);
+  return std::none_of(std::find_if_not(first, items.end(), is_advanced), items.end(), is_advanced);
+}
+
+absl::StatusOr<Value> IndexTensor(GraphBuilder& graph, NodeId x, std::span<const Value> items) {
   HP_ASSIGN_OR_RETURN(const size_t unindexed, CountUnindexedAxes(graph, x, items));
   const SymShape& sizes = graph.shape(x);
   const SymShape strides = DenseLayout(sizes).strides;
   SymShape shape;
   SymLayout layout;
+  std::vector<AxisIndex> indices;
+  size_t place = 0;
   size_t axis = 0;
   const auto take = [&](SymInt start, SymInt count, int64_t step) {
     shape.push_back(count);
@@ -142,6 +198,10 @@ absl::StatusOr<Value> SliceTensor(GraphBuilder& graph, NodeId x, std::span<const
     } else if (IsSlice(item)) {
       HP_ASSIGN_OR_RETURN(const SymRange range, ResolveSlice(graph, item, sizes[axis]));
       take(range.start, range.size(), range.step);
+    } else if (IsArray(item)) {
+      HP_ASSIGN_OR_RETURN(const NodeId ids, ToAxisIndex(graph, x, item));
+      indices.push_back({axis++, ids});
+      place = shape.size();
     } else if (const auto position = ResolvePosition(item.integer(), sizes[axis])) {
       layout.offset += *position * strides[axis++];
     } else {
@@ -150,6 +210,10 @@ absl::StatusOr<Value> SliceTensor(GraphBuilder& graph, NodeId x, std::span<const
     }
   }
   while (axis < sizes.size()) take(0, sizes[axis], 1);
+  if (!indices.empty()) {
+    return GatherFromView(graph, x, std::move(shape), std::move(layout), indices,
+                          AreAdjacent(items) ? place : 0);
+  }
   HP_RETURN_IF_ERROR(CheckShape(shape));
   return Value::Of(graph.View(x, shape, std::move(layout)));
 }
@@ -162,38 +226,35 @@ absl::StatusOr<Value> Index(GraphBuilder& graph, const Value& value, const Value
     return WrongKind(graph, value, "what is indexed", "a tensor, a list or a name prefix");
   }
   const NodeId x = value.tensor()->node;
-  if (index.tensor() != nullptr) return GatherRows(graph, x, index.tensor()->node);
   const Sequence* tuple = index.list();
   if (tuple == nullptr || tuple->kind() != Sequence::Kind::kTuple) {
-    return SliceTensor(graph, x, {&index, 1});
+    return IndexTensor(graph, x, {&index, 1});
   }
-  return SliceTensor(graph, x, tuple->items());
+  return IndexTensor(graph, x, tuple->items());
 }
 
-absl::StatusOr<std::vector<Value>> Unpack(GraphBuilder& graph, const Value& value, int64_t count) {
-  if (const Sequence* list = value.list(); list != nullptr && std::ssize(list->items()) == count) {
-    return std::vector(list->items().begin(), list->items().end());
-  }
-  const TensorValue* tensor = value.tensor();
-  if (tensor == nullptr || graph.shape(tensor->node).empty() ||
-      graph.shape(tensor->node)[0] != count) {
+absl::StatusOr<Value> Unpack(GraphBuilder& graph, const Value& value, int64_t count) {
+  const absl::StatusOr<SymInt> length = LengthOf(graph, value);
+  if (!length.ok() || *length != count) {
     return Invalid("cannot unpack ", Describe(graph, value), " into ",
                    Count(count, "name", "names"));
   }
-  std::vector<Value> parts(count);
-  for (int64_t i = 0; i < count; ++i) {
-    HP_RETURN_IF_ERROR(graph.meter().status());
-    HP_ASSIGN_OR_RETURN(parts[i], Index(graph, value, Value(Constant(i))));
-  }
-  return parts;
+  return value.list() != nullptr ? value : ItemsOf(graph, value, Sequence::Kind::kTuple);
+}
+
+bool IsReservedAttribute(absl::string_view name) {
+  return name == "T" || name == "mT" || name == "shape";
 }
 
 bool IsTensorAttribute(absl::string_view name) {
-  return name == "T" || name == "mT" || name == "shape";
+  return IsReservedAttribute(name) || name == "ndim" || name == "size" || name == "dtype";
 }
 
 absl::StatusOr<Value> TensorAttribute(GraphBuilder& graph, NodeId x, absl::string_view name) {
   const SymShape& shape = graph.shape(x);
+  if (name == "ndim") return Value::OfSize(std::ssize(shape));
+  if (name == "size") return Value::OfSize(ElementCount(shape));
+  if (name == "dtype") return Value(graph.dtype(x));
   if (name == "shape") {
     std::vector<Value> sizes;
     for (const SymInt size : shape) sizes.push_back(Value::OfSize(size));

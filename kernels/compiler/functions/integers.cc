@@ -10,6 +10,9 @@
 #include "kernels/base/check.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/compiler/functions/elementwise.h"
+#include "kernels/compiler/functions/folding.h"
+#include "kernels/compiler/syntax/diagnostics.h"
+#include "kernels/ops/evaluate.h"
 
 namespace halfpipe::language {
 namespace {
@@ -35,6 +38,18 @@ std::optional<int64_t> IntegerBound(int64_t bits, int64_t integer_first, int64_t
   const bool fits = whole >= -0x1p63 && whole < 0x1p63;
   if (!fits || (IsEquality(op) && whole != real)) return std::nullopt;
   return static_cast<int64_t>(whole);
+}
+
+// A SizeFormula.
+std::optional<int64_t> CombineBits(int64_t a, int64_t b, int64_t /*c*/, int op) {
+  return Evaluate(static_cast<Op>(op), {.integer = a}, {.integer = b}).integer;
+}
+
+absl::Status NotOnFloats(absl::string_view operands, bool may_mean_power) {
+  return Invalid("'&', '|', '^' and '~' need bools or integers, not ", operands,
+                 may_mean_power
+                     ? "; for a power, write a ** b"
+                     : "; put comparisons in parentheses, or test for nonzero with bool(x)");
 }
 
 }  // namespace
@@ -74,6 +89,30 @@ absl::StatusOr<NodeId> CompareIntegerWithFloat(GraphBuilder& graph, Op op,
   if (!integer_first) std::swap(constants[0], constants[1]);
   HP_ASSIGN_OR_RETURN(const Constant answer, Fold(op, constants));
   return graph.Fill({DType::kBool, shape}, {.real = static_cast<float>(ToDouble(answer))});
+}
+
+absl::StatusOr<Value> Bitwise(GraphBuilder& graph, Op op, const Value& a, const Value& b) {
+  const std::array operands = {a, b};
+  const DType dtype = CommonType(graph, operands);
+  if (IsFloat(dtype)) {
+    return NotOnFloats(Describe(graph, a) + " and " + Describe(graph, b), op == Op::kIntXor);
+  }
+  if (dtype == DType::kBool) {
+    const Op logic = op == Op::kIntAnd ? Op::kAnd : op == Op::kIntOr ? Op::kOr : Op::kNotEqual;
+    return Elementwise(graph, logic, operands);
+  }
+  if (a.is_constant() && b.is_constant()) {
+    return Value::OfSize(SymInt::Apply(CombineBits, a.bits(), b.bits(), 0, static_cast<int>(op)));
+  }
+  HP_ASSIGN_OR_RETURN(std::vector<NodeId> nodes, Conformed(graph, operands, dtype));
+  return Value::Of(graph.Apply(op, dtype, std::move(nodes)));
+}
+
+absl::StatusOr<Value> Invert(GraphBuilder& graph, const Value& x) {
+  const DType dtype = CommonType(graph, {&x, 1});
+  if (IsFloat(dtype)) return NotOnFloats(Describe(graph, x), /*may_mean_power=*/false);
+  if (dtype == DType::kBool) return Elementwise(graph, Op::kNot, {&x, 1});
+  return Bitwise(graph, Op::kIntXor, x, Value::OfSize(-1));
 }
 
 // Exponentiation by squaring, in i64. Wrapping to i32 once at the end gives the same low bits as

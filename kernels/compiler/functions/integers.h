@@ -17,6 +17,11 @@ absl::StatusOr<NodeId> CompareIntegerWithFloat(GraphBuilder& graph, Op op,
                                                std::span<const Value> operands,
                                                const SymShape& shape);
 
+// `a & b`, `a | b` or `a ^ b`, by kIntAnd, kIntOr or kIntXor, on integers or bools.
+absl::StatusOr<Value> Bitwise(GraphBuilder& graph, Op op, const Value& a, const Value& b);
+// `~x`.
+absl::StatusOr<Value> Invert(GraphBuilder& graph, const Value& x);
+
 // Raises an integer or bool tensor to a power of 0 or more. Overflow wraps.
 NodeId RaiseIntegers(GraphBuilder& graph, NodeId base, int64_t exponent);
 

@@ -1,5 +1,6 @@
 #include "kernels/compiler/functions/literal.h"
 
+#include <algorithm>
 #include <span>
 #include <utility>
 #include <vector>
@@ -21,7 +22,7 @@ absl::Status ForEachConstant(const GraphBuilder& graph, const Value& value,
   HP_RETURN_IF_ERROR(graph.meter().Spend(kNanosecondsPerItem));
   if (value.tensor() != nullptr) {
     return Invalid("a literal holds only constants, not ", Describe(graph, value),
-                   "; to stack tensors, write concat([a[None], b[None]])");
+                   "; to stack tensors, write stack([a, b])");
   }
   if (shape.empty()) {
     if (!value.is_constant()) {
@@ -54,6 +55,24 @@ absl::StatusOr<NodeId> JoinConstants(GraphBuilder& graph, const Value& lists,
 }
 
 }  // namespace
+
+bool IsLiteral(const Value& value) {
+  return value.list() != nullptr &&
+         std::ranges::all_of(value.list()->items(), [](const Value& item) {
+           return item.is_constant() || IsLiteral(item);
+         });
+}
+
+DType DefaultLiteralType(const Value& lists) {
+  if (lists.is_constant()) return DefaultType(lists.hint());
+  DType dtype = lists.list()->items().empty() ? DType::kF32 : DType::kBool;
+  for (const Value& item : lists.list()->items()) {
+    const DType own = DefaultLiteralType(item);
+    if (own == DType::kF32) return own;
+    if (own == DType::kI64) dtype = own;
+  }
+  return dtype;
+}
 
 absl::StatusOr<NodeId> MakeLiteral(GraphBuilder& graph, const Value& lists, DType dtype) {
   Shape shape;

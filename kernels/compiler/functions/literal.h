@@ -7,6 +7,11 @@
 
 namespace halfpipe::language {
 
+// Whether the value is a list that holds only constants, or such lists.
+bool IsLiteral(const Value& value);
+// The type that NumPy gives such a list, with f32 for its float64.
+DType DefaultLiteralType(const Value& lists);
+
 // Casts each constant in nested lists to `dtype`.
 absl::StatusOr<NodeId> MakeLiteral(GraphBuilder& graph, const Value& lists, DType dtype);
 

@@ -11,6 +11,9 @@
 #include "kernels/compiler/functions/elementwise.h"
 #include "kernels/compiler/functions/folding.h"
 #include "kernels/compiler/functions/integers.h"
+#include "kernels/compiler/functions/literal.h"
+#include "kernels/compiler/functions/matmul.h"
+#include "kernels/compiler/functions/python_values.h"
 
 namespace halfpipe::language {
 namespace {
@@ -36,81 +39,47 @@ absl::StatusOr<Value> RaiseToPower(GraphBuilder& graph, const Value& a, const Va
                                        : "for a fraction, in f32, write pow(a, b)");
 }
 
-// Why two operands cannot be multiplied, and what to write instead. Empty if both are float arrays.
-std::string FaultInFactors(const GraphBuilder& graph, const Value& a, const Value& b) {
-  const auto is_array = [&](const Value& value) {
-    return value.tensor() != nullptr && !graph.shape(value.tensor()->node).empty();
-  };
-  if (!is_array(a) || !is_array(b))
-    return "both must be tensors with at least one axis; scale with a * b";
-  const SymType& left = graph.type(a.tensor()->node);
-  const SymType& right = graph.type(b.tensor()->node);
-  if (IsFloat(left.dtype) && IsFloat(right.dtype)) return "";
-  if (IsFloat(left.dtype) || IsFloat(right.dtype)) {
-    return absl::StrCat("both must be floats; cast with f32(", IsFloat(left.dtype) ? "b" : "a",
-                        "), which is exact up to 2**24");
+absl::StatusOr<Value> Repeat(const Sequence& list, const Value& count, CompileMeter& meter) {
+  auto repeated = std::make_shared<Sequence>(list.kind(), meter);
+  // Extend() refuses a list that grows too long, so only an empty one could make this loop long.
+  for (int64_t left = list.items().empty() ? 0 : count.integer().Specialize(); left > 0; --left) {
+    HP_RETURN_IF_ERROR(repeated->Extend(list.items()));
   }
-  // The hint is a sum, not a cast: a float type, or the f32 accumulator, would round large
-  // integers.
-  absl::string_view sum = "sum(i64(a)[..., None] * b[..., None, :, :], axis=-2)";
-  if (left.shape.size() == 1) sum = "sum(i64(a)[:, None] * b, axis=-2)";
-  if (right.shape.size() == 1) sum = "sum(i64(a) * b, axis=-1)";
-  return absl::StrCat("both must be floats; for integers, write ", sum);
+  return Value(std::move(repeated));
 }
 
-SymShape BatchOf(const SymShape& matrices) { return {matrices.begin(), matrices.end() - 2}; }
-
-SymShape WithBatch(SymShape batch, SymInt rows, SymInt columns) {
-  batch.insert(batch.end(), {rows, columns});
-  return batch;
+absl::StatusOr<Value> AsValue(const absl::StatusOr<bool>& truth, bool negated) {
+  if (!truth.ok()) return truth.status();
+  return Value(Constant(*truth != negated));
 }
 
-absl::StatusOr<Value> Matmul(GraphBuilder& graph, const Value& a, const Value& b) {
-  const auto refuse = [&](const auto&... why) {
-    return Invalid("cannot multiply ", Describe(graph, a), " @ ", Describe(graph, b), ": ", why...);
-  };
-  if (const std::string fault = FaultInFactors(graph, a, b); !fault.empty()) return refuse(fault);
-  // A vector is one row on the left and one column on the right.
-  SymShape left = graph.shape(a.tensor()->node);
-  SymShape right = graph.shape(b.tensor()->node);
-  const bool left_vector = left.size() == 1;
-  const bool right_vector = right.size() == 1;
-  if (left_vector) left.insert(left.begin(), 1);
-  if (right_vector) right.push_back(1);
-  const SymInt rows = left[left.size() - 2];
-  const SymInt depth = left.back();
-  const SymInt columns = right.back();
-  if (depth != right[right.size() - 2]) {
-    const char* transposed = right.size() == 2 ? "; is a .T missing?" : "; is a .mT missing?";
-    return refuse("the inner sizes are ", depth.hint(), " and ", right[right.size() - 2].hint(),
-                  !right_vector && columns == depth ? transposed : "");
+// The operators that work while compiling, on lists, strings, types and None. Nothing if this is
+// arithmetic.
+std::optional<absl::StatusOr<Value>> ApplyToPythonValues(GraphBuilder& graph, Operator op,
+                                                         const Value& a, const Value& b) {
+  using enum Operator;
+  if (op == kIs || op == kIsNot) return AsValue(AreSame(graph, a, b), op == kIsNot);
+  if (op == kIn || op == kNotIn) return AsValue(Contains(graph, b, a), op == kNotIn);
+  if (a.tensor() != nullptr || b.tensor() != nullptr || (a.is_constant() && b.is_constant())) {
+    return std::nullopt;
   }
-  const std::optional<SymShape> batch = BroadcastShapes(BatchOf(left), BatchOf(right));
-  if (!batch) return refuse("their batch axes do not broadcast");
-
-  const std::array shapes = {WithBatch(*batch, rows, depth), WithBatch(*batch, depth, columns),
-                             WithBatch(*batch, rows, columns)};
-  for (const SymShape& shape : shapes) {
-    if (const absl::Status fits = CheckShape(shape); !fits.ok()) return refuse(fits.message());
+  if (op == kEqual || op == kNotEqual) return AsValue(AreEqual(graph, a, b), op == kNotEqual);
+  if (op == kAdd && a.list() != nullptr && b.list() != nullptr) {
+    return Join(*a.list(), *b.list(), graph.meter());
   }
-  const auto operand = [&](const Value& value, const SymShape& matrices, const SymShape& batched) {
-    return graph.Broadcast(graph.Reshape(graph.Round(value.tensor()->node), matrices), batched);
-  };
-  const NodeId left_node = operand(a, left, shapes[0]);
-  const NodeId right_node = operand(b, right, shapes[1]);
-  const NodeId product =
-      graph.Product(left_node, right_node, {CommonType(graph, std::array{a, b}), shapes[2]});
-  SymShape result = *batch;
-  if (!left_vector) result.push_back(rows);
-  if (!right_vector) result.push_back(columns);
-  return Value::Of(graph.Reshape(product, result));
+  if (op != kMultiply) return std::nullopt;
+  if (a.list() != nullptr && b.is_integer()) return Repeat(*a.list(), b, graph.meter());
+  if (b.list() != nullptr && a.is_integer()) return Repeat(*b.list(), a, graph.meter());
+  return std::nullopt;
 }
 
 }  // namespace
 
 absl::StatusOr<Value> ApplyUnary(GraphBuilder& graph, Operator op, const Value& x) {
+  if (op == Operator::kNot) return AsValue(IsTrue(graph, x), /*negated=*/true);
+  HP_RETURN_IF_ERROR(CheckTensorOrConstant(graph, x, "an operand"));
   if (op == Operator::kMinus) return Elementwise(graph, Op::kNegate, {&x, 1});
-  if (op == Operator::kInvert) return Elementwise(graph, Op::kNot, {&x, 1});
+  if (op == Operator::kInvert) return Invert(graph, x);
   HP_DCHECK(op == Operator::kPlus);
   if (const TensorValue* tensor = x.tensor()) return Value::Of(WidenBytes(graph, tensor->node));
   return Elementwise(graph, Op::kMultiply, std::array{x, Value(Constant(int64_t{1}))});
@@ -118,14 +87,10 @@ absl::StatusOr<Value> ApplyUnary(GraphBuilder& graph, Operator op, const Value& 
 
 absl::StatusOr<Value> ApplyBinary(GraphBuilder& graph, Operator op, const Value& a,
                                   const Value& b) {
-  if (op == Operator::kAdd && a.list() != nullptr && b.list() != nullptr) {
-    return Join(*a.list(), *b.list(), graph.meter());
-  }
-  const auto repeats = [](const Value& list, const Value& count) {
-    return list.list() != nullptr && count.is_integer();
-  };
-  if (op == Operator::kMultiply && (repeats(a, b) || repeats(b, a))) {
-    return Invalid("'*' does not repeat a list; join lists with '+', as in [0] + [0]");
+  if (auto result = ApplyToPythonValues(graph, op, a, b)) return *std::move(result);
+  if ((a.tensor() != nullptr && IsLiteral(b)) || (b.tensor() != nullptr && IsLiteral(a))) {
+    HP_ASSIGN_OR_RETURN(const std::vector<Value> tensors, ListsToTensors(graph, std::array{a, b}));
+    return ApplyBinary(graph, op, tensors[0], tensors[1]);
   }
   HP_RETURN_IF_ERROR(CheckTensorOrConstant(graph, a, "the left operand"));
   HP_RETURN_IF_ERROR(CheckTensorOrConstant(graph, b, "the right operand"));
@@ -145,9 +110,11 @@ absl::StatusOr<Value> ApplyBinary(GraphBuilder& graph, Operator op, const Value&
     case Operator::kModulo:
       return forwards(Op::kRemainder);
     case Operator::kAnd:
-      return forwards(Op::kAnd);
+      return Bitwise(graph, Op::kIntAnd, a, b);
     case Operator::kOr:
-      return forwards(Op::kOr);
+      return Bitwise(graph, Op::kIntOr, a, b);
+    case Operator::kXor:
+      return Bitwise(graph, Op::kIntXor, a, b);
     case Operator::kEqual:
       return forwards(Op::kEqual);
     case Operator::kNotEqual:
@@ -167,22 +134,32 @@ absl::StatusOr<Value> ApplyBinary(GraphBuilder& graph, Operator op, const Value&
     case Operator::kPlus:
     case Operator::kMinus:
     case Operator::kInvert:
-      break;  // These are unary.
+    case Operator::kNot:
+    case Operator::kIs:
+    case Operator::kIsNot:
+    case Operator::kIn:
+    case Operator::kNotIn:
+      break;  // These are unary, or were applied above.
   }
   HP_UNREACHABLE();
 }
 
+absl::Status ExtendList(Sequence& list, const Sequence& more) {
+  if (!list.is_nested()) return list.Extend(more.items());
+  return Invalid(
+      "cannot extend a list that is an item of another list or tuple; to leave that one as it is, "
+      "write a = a + b");
+}
+
 absl::StatusOr<Value> ApplyUpdate(GraphBuilder& graph, Operator op, const Value& a,
                                   const Value& b) {
-  if (Sequence* list = a.mutable_list();
-      list != nullptr && op == Operator::kAdd && b.list() != nullptr) {
-    if (list->is_nested()) {
-      return Invalid(
-          "'+=' cannot extend a list that is an item of another list or tuple; to leave that one "
-          "as it is, write a = a + b");
-    }
-    HP_RETURN_IF_ERROR(list->Extend(b.list()->items()));
+  if (a.mutable_list() != nullptr && op == Operator::kAdd && b.list() != nullptr) {
+    HP_RETURN_IF_ERROR(ExtendList(*a.mutable_list(), *b.list()));
     return a;
+  }
+  if (a.mutable_list() != nullptr) {
+    return Invalid(
+        "a list is updated only by '+=' with another list; write it out, as in a = a * b");
   }
   HP_ASSIGN_OR_RETURN(Value result, ApplyBinary(graph, op, a, b));
   if (a.tensor() == nullptr) return result;

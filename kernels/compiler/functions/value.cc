@@ -10,6 +10,7 @@
 #include "kernels/base/check.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/compiler/functions/folding.h"
+#include "kernels/compiler/functions/literal.h"
 #include "kernels/compiler/syntax/diagnostics.h"
 #include "kernels/compiler/syntax/fixed_limits.h"
 
@@ -39,6 +40,18 @@ std::optional<int64_t> SizeOfRange(int64_t start, int64_t stop, int64_t step, in
 
 }  // namespace
 
+std::optional<DType> TypeNamed(absl::string_view name) {
+  for (const auto& [spelling, dtype] : kTypeNames) {
+    if (spelling == name) return dtype;
+  }
+  return std::nullopt;
+}
+
+std::optional<DType> Value::dtype() const {
+  if (const auto* own = std::get_if<DType>(&held_)) return *own;
+  return prefix() != nullptr ? TypeNamed(prefix()->name) : std::nullopt;
+}
+
 SymInt SymRange::size() const { return SymInt::Apply(SizeOfRange, start, stop, step); }
 
 SymInt Value::bits() const { return {BitsOfConstant(hint()), std::get<Number>(held_).symbol}; }
@@ -50,7 +63,10 @@ const Constant& Value::Specialize() const {
 
 const Sequence* Value::list() const {
   const Sequence* found = sequence();
-  return found != nullptr && found->kind() != Sequence::Kind::kSlice ? found : nullptr;
+  if (found == nullptr) return nullptr;
+  return found->kind() == Sequence::Kind::kList || found->kind() == Sequence::Kind::kTuple
+             ? found
+             : nullptr;
 }
 
 Sequence* Value::mutable_list() const {
@@ -124,7 +140,23 @@ std::string Describe(const GraphBuilder& graph, const Value& value) {
                         Count(list->items().size(), "item", "items"));
   }
   if (value.sequence() != nullptr) return "a slice";
+  if (const Text* text = value.text()) return "the string " + Quote(text->characters, 80);
+  if (const std::optional<DType> dtype = value.dtype())
+    return absl::StrCat("the type ", DTypeName(*dtype));
   return value.is_none() ? "None" : "'...'";
+}
+
+std::string AsWritten(const GraphBuilder& graph, const Value& value) {
+  constexpr int64_t kMostItems = 24;
+  if (const Text* text = value.text()) return Quote(text->characters, 40);
+  if (const std::optional<DType> dtype = value.dtype()) return std::string(DTypeName(*dtype));
+  const Sequence* list = value.list();
+  if (list == nullptr || list->total_items() > kMostItems) return Describe(graph, value);
+  const std::string items =
+      absl::StrJoin(list->items(), ", ", [&](std::string* text, const Value& item) {
+        *text += AsWritten(graph, item).substr(0, 200);
+      });
+  return value.mutable_list() != nullptr ? "[" + items + "]" : "(" + items + ")";
 }
 
 std::string ToString(const SymShape& shape) {
@@ -149,7 +181,8 @@ absl::Status CheckTensorOrConstant(const GraphBuilder& graph, const Value& value
   const Sequence* list = value.list();
   if (list == nullptr) return error;
   if (!list->items().empty() && list->items()[0].tensor() != nullptr) {
-    return Invalid(error.message(), "; unpack it, as in 'a, b = ...'");
+    return Invalid(error.message(),
+                   "; unpack it, as in 'a, b = ...', or join it with stack(items)");
   }
   return Invalid(error.message(),
                  "; a cast makes a tensor of it, as in f32([0.5, 2]) or i64([1, 2])");
@@ -157,6 +190,7 @@ absl::Status CheckTensorOrConstant(const GraphBuilder& graph, const Value& value
 
 absl::StatusOr<NodeId> ToTensor(GraphBuilder& graph, const Value& value, absl::string_view what) {
   if (const TensorValue* tensor = value.tensor()) return tensor->node;
+  if (IsLiteral(value)) return MakeLiteral(graph, value, DefaultLiteralType(value));
   HP_RETURN_IF_ERROR(CheckTensorOrConstant(graph, value, what));
   const DType dtype = DefaultType(value.hint());
   HP_ASSIGN_OR_RETURN(const SymInt lane, CastToLane(value, dtype));
@@ -167,6 +201,13 @@ absl::StatusOr<SymInt> ToInteger(const GraphBuilder& graph, const Value& value,
                                  absl::string_view what) {
   if (value.is_integer()) return value.integer();
   return WrongKind(graph, value, what, "an integer constant");
+}
+
+absl::StatusOr<DType> ToDType(const GraphBuilder& graph, const Value& value) {
+  const Text* name = value.text();
+  if (const auto dtype = name != nullptr ? TypeNamed(name->characters) : value.dtype())
+    return *dtype;
+  return WrongKind(graph, value, "dtype", "f16, bf16, f32, u8, i8, i32, i64 or bool");
 }
 
 absl::StatusOr<bool> ToFlag(const GraphBuilder& graph, const Value& value, absl::string_view what) {

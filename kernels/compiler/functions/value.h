@@ -1,10 +1,13 @@
 // What a name or an expression stands for while compiling.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
+#include <utility>
 #include <variant>
 #include <vector>
 
@@ -17,6 +20,34 @@ namespace halfpipe::language {
 
 struct None {};
 struct Ellipsis {};
+
+// A string. It points into the text of the program or of the prelude.
+struct Text {
+  absl::string_view characters;
+};
+
+// Each name that stands for a type: the language's own, NumPy's, and Python's.
+inline constexpr auto kTypeNames = std::to_array<std::pair<absl::string_view, DType>>({
+    {"f16", DType::kF16},
+    {"bf16", DType::kBf16},
+    {"f32", DType::kF32},
+    {"u8", DType::kU8},
+    {"i8", DType::kI8},
+    {"i32", DType::kI32},
+    {"i64", DType::kI64},
+    {"bool", DType::kBool},
+    {"float16", DType::kF16},
+    {"bfloat16", DType::kBf16},
+    {"float32", DType::kF32},
+    {"uint8", DType::kU8},
+    {"int8", DType::kI8},
+    {"int32", DType::kI32},
+    {"int64", DType::kI64},
+    {"bool_", DType::kBool},
+    {"float", DType::kF32},
+    {"int", DType::kI64},
+});
+std::optional<DType> TypeNamed(absl::string_view name);
 
 struct TensorValue {
   NodeId node = 0;
@@ -60,6 +91,8 @@ class Value {
  public:
   Value() = default;
   explicit Value(Ellipsis ellipsis) : held_(ellipsis) {}
+  explicit Value(Text text) : held_(text) {}
+  explicit Value(DType dtype) : held_(dtype) {}
   explicit Value(Constant constant) : held_(Number{constant}) {}
   explicit Value(Number number) : held_(number) {}
   explicit Value(TensorValue tensor) : held_(tensor) {}
@@ -84,7 +117,10 @@ class Value {
   // For an integer constant.
   SymInt integer() const { return bits(); }
 
+  // The type that the value is. The start of a longer name, such as `f16` in `f16.weight`, counts.
+  std::optional<DType> dtype() const;
   // Each is null if the value is something else.
+  const Text* text() const { return std::get_if<Text>(&held_); }
   const TensorValue* tensor() const { return std::get_if<TensorValue>(&held_); }
   const Prefix* prefix() const { return Shared<const Prefix>(); }
   const Sequence* sequence() const { return Shared<Sequence>(); }
@@ -100,15 +136,19 @@ class Value {
     return pointer == nullptr ? nullptr : pointer->get();
   }
 
-  std::variant<None, Ellipsis, Number, TensorValue, std::shared_ptr<const Prefix>,
+  std::variant<None, Ellipsis, Text, DType, Number, TensorValue, std::shared_ptr<const Prefix>,
                std::shared_ptr<Sequence>>
       held_;
 };
 
+// What a built-in function is given: one value for each parameter, in order.
+using Arguments = std::span<const Value>;
+
 class Sequence {
  public:
-  // A slice's items are its start, stop and step.
-  enum class Kind : uint8_t { kList, kTuple, kSlice };
+  // A slice's items are its start, stop and step. kStarred is `*items`, on its way into a list,
+  // a tuple or a call.
+  enum class Kind : uint8_t { kList, kTuple, kSlice, kStarred };
 
   Sequence(Kind kind, CompileMeter& meter);
   Sequence(const Sequence&) = delete;
@@ -144,6 +184,8 @@ absl::StatusOr<Value> MakeSequence(Sequence::Kind kind, std::span<const Value> i
 
 // As in "f16[2, 3]", "1.5" and "a list of 3 items".
 std::string Describe(const GraphBuilder& graph, const Value& value);
+// The same, but a short list shows its items, as in "(1, f16[2])".
+std::string AsWritten(const GraphBuilder& graph, const Value& value);
 std::string ToString(const SymShape& shape);
 
 // The error "`what` must be `expected`, not ...". For a name prefix it is NOT_FOUND instead, with
@@ -155,10 +197,12 @@ absl::Status WrongKind(const GraphBuilder& graph, const Value& value, absl::stri
 // In each of these, `what` names the value in an error.
 absl::Status CheckTensorOrConstant(const GraphBuilder& graph, const Value& value,
                                    absl::string_view what);
-// A constant becomes a tensor of rank 0.
+// A constant becomes a tensor of rank 0, and nested lists of constants a literal.
 absl::StatusOr<NodeId> ToTensor(GraphBuilder& graph, const Value& value, absl::string_view what);
 absl::StatusOr<SymInt> ToInteger(const GraphBuilder& graph, const Value& value,
                                  absl::string_view what);
+// A type, or a string with its name.
+absl::StatusOr<DType> ToDType(const GraphBuilder& graph, const Value& value);
 // True, False or an integer, as in Python.
 absl::StatusOr<bool> ToFlag(const GraphBuilder& graph, const Value& value, absl::string_view what);
 // One integer, or a list of at most kMaxRank.

@@ -134,15 +134,21 @@ NodeId GraphBuilder::Permute(NodeId x, const Shape& order) {
 }
 
 NodeId GraphBuilder::Gather(NodeId table, size_t axis, NodeId indices, SymLayout layout) {
-  HP_DCHECK(axis < shape(table).size() && IsInteger(dtype(indices)));
-  HP_DCHECK(layout.strides.size() == shape(indices).size());
-  const SymInt limit = shape(table)[axis];
-  SymInt stride = DenseLayout(shape(table)).strides[axis];
+  return Gather(table, indices, std::move(layout), DenseLayout(shape(table)).strides[axis],
+                shape(table)[axis]);
+}
+
+NodeId GraphBuilder::Gather(NodeId table, NodeId indices, SymLayout layout, SymInt stride,
+                            SymInt limit) {
+  HP_DCHECK(IsInteger(dtype(indices)) && layout.strides.size() == shape(indices).size());
+  for (size_t axis = 0; axis < layout.strides.size(); ++axis) {
+    if (shape(indices)[axis] == 1) layout.strides[axis] = 0;
+  }
   if (type(table).elements() == 0) {
     // Every index into an empty table is out of range, but a kernel may load before it reports
     // that. A dummy element gives it something to load.
     table = Fill({dtype(table), {1}}, {});
-    std::ranges::fill(layout.strides, 0);
+    layout = {0, SymShape(layout.strides.size(), 0)};
     stride = 0;
   }
   return Add({.kind = NodeKind::kGather,

@@ -50,6 +50,8 @@ class GraphBuilder {
   NodeId Permute(NodeId x, const Shape& order);
   // `indices` has the result's shape and picks along `axis` of the table; `layout` does the rest.
   NodeId Gather(NodeId table, size_t axis, NodeId indices, SymLayout layout);
+  // The same along any `limit` elements of the table that are `stride` apart.
+  NodeId Gather(NodeId table, NodeId indices, SymLayout layout, SymInt stride, SymInt limit);
   NodeId Concat(const std::vector<NodeId>& parts, size_t axis, const SymShape& shape);
 
   // The operands have one shape. Arithmetic with an i32 result wraps.

@@ -13,13 +13,15 @@
 
 namespace halfpipe::language {
 
-// An index into Code::names. Equal names have equal symbols.
+// An index into Code::names. Equal names have equal symbols, except for the variables of
+// comprehensions.
 using Symbol = int32_t;
 
 enum class Operator : uint8_t {
   kPlus,
   kMinus,
   kInvert,
+  kNot,
   kAdd,
   kSubtract,
   kMultiply,
@@ -30,42 +32,60 @@ enum class Operator : uint8_t {
   kMatmul,
   kAnd,
   kOr,
+  kXor,
   kEqual,
   kNotEqual,
   kLess,
   kLessEqual,
   kGreater,
   kGreaterEqual,
+  kIs,
+  kIsNot,
+  kIn,
+  kNotIn,
 };
 
 struct Command {
   enum class Kind : uint8_t {
     // These pop their operands and push one value.
     kConstant,  // Code::constants[argument]
+    kString,    // whose text is that of the symbol `argument`
     kNone,
     kEllipsis,
     kLoad,       // the symbol `argument`
     kAttribute,  // the symbol `argument`
     kIndex,
-    kList,    // of `argument` items
-    kTuple,   // of `argument` items
-    kSlice,   // of start, stop and step
-    kUnary,   // the Operator `argument`
-    kBinary,  // the Operator `argument`
-    kUpdate,  // the same, written as `+=` or one like it
-    kCall,    // Code::calls[argument]
+    kList,     // of `argument` items
+    kTuple,    // of `argument` items
+    kSlice,    // of start, stop and step
+    kStarred,  // marks a list, so that the list, tuple or call around it takes its items
+    kUnary,    // the Operator `argument`
+    kBinary,   // the Operator `argument`
+    kUpdate,   // the same, written as `+=` or one like it
+    kCall,     // Code::calls[argument]
 
     // These pop one value.
     kStore,   // in the symbol `argument`
     kOutput,  // under the symbol `argument`
     kUnpack,  // and pushes its `argument` items, the first on top
+    kAppend,  // to the list under it
     kDiscard,
     kDeclare,  // Code::checks[argument]
     kReturn,
+    kFail,  // with the value as the message of an `assert`
+
+    // These go on at command `argument`. Those with a condition pop it, except that kAnd and kOr
+    // keep one that makes them jump.
+    kJump,
+    kJumpIfFalse,
+    kJumpIfTrue,
+    kAnd,  // jumps if false
+    kOr,   // jumps if true
 
     kDefine,         // Code::functions[argument]: pops the defaults and skips the body
-    kLoop,           // Code::loops[argument]: pops the arguments of range()
-    kNextIteration,  // ends the body of the innermost loop
+    kLoop,           // Code::loops[argument]: pops what it goes over, and pushes the first item
+    kNextIteration,  // ends a turn of the innermost loop, and pushes any next item
+    kBreak,
   };
 
   Kind kind = Kind::kNone;
@@ -77,6 +97,13 @@ struct Command {
 
 struct Code {
   struct Call {
+    enum class Kind : uint8_t {
+      kPlain,
+      kLibrary,  // after `np.`, so that no `def` hides it
+      kMethod,   // of the value under the arguments
+    };
+
+    Kind kind = Kind::kPlain;
     Symbol function = 0;
     size_t argument_count = 0;
     // The names of the keyword arguments, which come last.
@@ -85,14 +112,16 @@ struct Code {
   struct Function {
     Symbol name = 0;
     std::vector<Symbol> parameters;
-    std::vector<absl::string_view> parameter_names;
+    std::vector<absl::string_view> parameter_names;  // just a star for `*others`
     size_t default_count = 0;
     // Every name that the body assigns. As in Python, each hides an outer name throughout the body.
     absl::flat_hash_set<Symbol> locals;
     size_t end = 0;  // the command after the body
   };
   struct Loop {
-    Symbol variable = 0;
+    // For errors: the variable, or -1 if each item is unpacked.
+    Symbol variable = -1;
+    // It goes over range() of this many arguments, or with 0 over a value.
     size_t bound_count = 0;
     size_t end = 0;  // the command after the body
   };
@@ -100,6 +129,7 @@ struct Code {
     Declaration declaration;
     // One symbol for each declared size that is a name, in order.
     std::vector<Symbol> symbols;
+    Symbol root = 0;  // the first part of the declared name
     bool top_level = false;
   };
 

@@ -5,7 +5,6 @@
 #include <utility>
 #include <vector>
 
-#include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/compiler/syntax/fixed_limits.h"
@@ -30,16 +29,20 @@ constexpr auto kInfixes = std::to_array<Infix>({
     {"<=", Operator::kLessEqual, kComparison},
     {">", Operator::kGreater, kComparison},
     {">=", Operator::kGreaterEqual, kComparison},
+    {"is", Operator::kIs, kComparison},
+    {"in", Operator::kIn, kComparison},
+    {"not", Operator::kNotIn, kComparison},
     {"|", Operator::kOr, 2},
-    {"&", Operator::kAnd, 3},
-    {"+", Operator::kAdd, 4},
-    {"-", Operator::kSubtract, 4},
-    {"*", Operator::kMultiply, 5},
-    {"/", Operator::kDivide, 5},
-    {"//", Operator::kFloorDivide, 5},
-    {"%", Operator::kModulo, 5},
-    {"@", Operator::kMatmul, 5},
-    {"**", Operator::kPower, 6},
+    {"^", Operator::kXor, 3},
+    {"&", Operator::kAnd, 4},
+    {"+", Operator::kAdd, 5},
+    {"-", Operator::kSubtract, 5},
+    {"*", Operator::kMultiply, 6},
+    {"/", Operator::kDivide, 6},
+    {"//", Operator::kFloorDivide, 6},
+    {"%", Operator::kModulo, 6},
+    {"@", Operator::kMatmul, 6},
+    {"**", Operator::kPower, 7},
 });
 
 const Infix* FindInfix(absl::string_view spelling) {
@@ -54,32 +57,6 @@ std::optional<Operator> SignOf(const Token& token) {
   return std::nullopt;
 }
 
-// What to write in place of Python that the language leaves out.
-constexpr auto kAdviceForSyntax = std::to_array<std::pair<absl::string_view, absl::string_view>>({
-    {"if", "choose with where(condition, a, b)"},
-    {"elif", "choose with where(condition, a, b)"},
-    {"else", "choose with where(condition, a, b)"},
-    {"and", "for bools, write (a) & (b)"},
-    {"&&", "for bools, write (a) & (b)"},
-    {"or", "for bools, write (a) | (b)"},
-    {"||", "for bools, write (a) | (b)"},
-    {"not", "for bools, write ~(a)"},
-    {"!", "for bools, write ~(a)"},
-    {"^", "write a ** b for a power, or a != b for an exclusive or of bools"},
-    {"<<", "for a constant n up to 62, write i64(a) * 2**n"},
-    {">>", "for a constant n up to 62, write i64(a) // 2**n"},
-    {"is", "compare numbers with =="},
-    {"while", "loop with for i in range(n)"},
-    {"lambda", "define a function with def"},
-    {"import", "every function is built in, as in exp(x)"},
-    {"from", "every function is built in, as in exp(x)"},
-    {"->", "a function has no annotations"},
-});
-
-std::string Describe(const Token& token) {
-  return token.text.empty() ? "the end of the line" : Quote(token.text);
-}
-
 }  // namespace
 
 std::optional<Operator> AugmentedOperator(const Token& token) {
@@ -90,115 +67,101 @@ std::optional<Operator> AugmentedOperator(const Token& token) {
   return infix->op;
 }
 
-ExpressionParser::ExpressionParser(const Source& source, std::deque<Token> tokens,
-                                   MethodAdvice advice_for_method, MemoryCharge& charge)
-    : source_(source),
-      advice_for_method_(advice_for_method),
-      tokens_(std::move(tokens)),
-      charge_(charge) {}
-
-absl::Status ExpressionParser::Meter() {
-  // An upper bound, reached by the densest code, such as a long literal or a run of empty
-  // functions.
-  constexpr int64_t kBytesPerToken = 112;
-  constexpr int64_t kNanosecondsPerStep = 60;
-  const auto tokens = static_cast<int64_t>(next_ - std::exchange(metered_, next_));
-  charge_.Add(tokens * kBytesPerToken);
-  return charge_.meter().Spend((tokens + 1) * kNanosecondsPerStep);
-}
-
-const Token& ExpressionParser::Peek(size_t ahead) const {
-  return tokens_[std::min(next_ + ahead, tokens_.size() - 1)];
-}
-
-const Token& ExpressionParser::Next() {
-  const Token& token = Peek();
-  ++next_;
-  return token;
-}
-
-bool ExpressionParser::Accept(absl::string_view spelling) {
-  if (!Peek().Is(spelling)) return false;
-  ++next_;
-  return true;
-}
-
-absl::Status ExpressionParser::Expect(absl::string_view spelling) {
-  return Accept(spelling) ? absl::OkStatus() : Unexpected(Quote(spelling));
-}
-
-absl::StatusOr<Symbol> ExpressionParser::ExpectName(absl::string_view what) {
-  if (Peek().kind != Token::Kind::kName) return Unexpected(what);
-  return Intern(Next().text);
-}
-
-bool ExpressionParser::AtStatementEnd() const {
-  return Peek().kind == Token::Kind::kNewline || Peek().Is(";");
-}
-
-absl::Status ExpressionParser::Unexpected(absl::string_view expected) const {
-  const Token& token = Peek();
-  for (const auto& [spelling, advice] : kAdviceForSyntax) {
-    if (token.Is(spelling)) {
-      return source_.ErrorAt(token.position, "the language has no ", Quote(spelling), "; ", advice);
-    }
-  }
-  return source_.ErrorAt(token.position, "expected ", expected, ", not ",
-                         token.kind == Token::Kind::kKeyword ? "the keyword " : "",
-                         Describe(token));
-}
-
-Symbol ExpressionParser::Intern(absl::string_view name) {
-  const auto [entry, added] = symbols_.try_emplace(name, static_cast<Symbol>(code_.names.size()));
-  if (added) {
-    // Also covers a variable of that name, and the copy of the name that a declaration makes.
-    constexpr int64_t kBytesPerName = 256;
-    charge_.Add(kBytesPerName + std::ssize(name));
-    code_.names.push_back(name);
-  }
-  return entry->second;
-}
-
-void ExpressionParser::Emit(Kind kind, Position position, size_t argument) {
-  code_.commands.push_back(
-      {.kind = kind, .position = position, .argument = static_cast<int32_t>(argument)});
-}
-
-void ExpressionParser::EmitConstant(Constant constant, Position position) {
-  Emit(Kind::kConstant, position, code_.constants.size());
-  code_.constants.push_back(constant);
-}
-
 absl::Status ExpressionParser::Expressions() {
   const Position start = Peek().position;
-  HP_RETURN_IF_ERROR(Expression());
-  if (!Peek().Is(",")) return absl::OkStatus();
+  const bool is_starred = Peek().Is("*");
+  HP_RETURN_IF_ERROR(StarredItem());
+  if (!Peek().Is(",")) return is_starred ? Unexpected("','") : absl::OkStatus();
   size_t count = 1;
-  for (; Accept(",") && !AtStatementEnd() && !Peek().Is(")"); ++count) {
-    HP_RETURN_IF_ERROR(Expression());
+  for (; Accept(",") && !AtStatementEnd() && !Peek().Is(")") && !Peek().Is(":"); ++count) {
+    HP_RETURN_IF_ERROR(StarredItem());
   }
   Emit(Kind::kTuple, start, count);
   return absl::OkStatus();
 }
 
+absl::Status ExpressionParser::StarredItem() {
+  const Position position = Peek().position;
+  const bool is_starred = Accept("*");
+  HP_RETURN_IF_ERROR(Expression());
+  if (is_starred) Emit(Kind::kStarred, position);
+  return absl::OkStatus();
+}
+
 absl::Status ExpressionParser::Expression() {
+  std::vector<size_t> exits;
+  while (true) {
+    const size_t start = cursor();
+    HP_ASSIGN_OR_RETURN(const size_t condition, FindInItem("if"));
+    if (condition <= start) break;
+    Seek(condition);
+    const Position position = Next().position;
+    HP_RETURN_IF_ERROR(Disjunction());
+    HP_RETURN_IF_ERROR(Expect("else"));
+    const size_t otherwise = cursor();
+    const size_t skip = EmitJump(Kind::kJumpIfFalse, position);
+    Seek(start);
+    HP_RETURN_IF_ERROR(Disjunction());
+    if (cursor() != condition) return Unexpected("'if'");
+    exits.push_back(EmitJump(Kind::kJump, position));
+    Land(skip);
+    Seek(otherwise);
+  }
+  HP_RETURN_IF_ERROR(Disjunction());
+  for (const size_t exit : exits) Land(exit);
+  return absl::OkStatus();
+}
+
+absl::Status ExpressionParser::Disjunction() {
+  std::vector<size_t> ands;
+  std::vector<size_t> ors;
+  while (true) {
+    HP_RETURN_IF_ERROR(Negation());
+    if (Peek().Is("and")) {
+      ands.push_back(EmitJump(Kind::kAnd, Next().position));
+      continue;
+    }
+    for (const size_t jump : std::exchange(ands, {})) Land(jump);
+    if (!Peek().Is("or")) break;
+    ors.push_back(EmitJump(Kind::kOr, Next().position));
+  }
+  for (const size_t jump : ors) Land(jump);
+  return absl::OkStatus();
+}
+
+absl::Status ExpressionParser::Negation() {
+  std::vector<Position> nots;
+  while (Peek().Is("not")) {
+    HP_RETURN_IF_ERROR(Meter());
+    nots.push_back(Next().position);
+  }
+  HP_RETURN_IF_ERROR(Infixes());
+  for (; !nots.empty(); nots.pop_back()) {
+    Emit(Kind::kUnary, nots.back(), static_cast<size_t>(Operator::kNot));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ExpressionParser::Infixes() {
   // Operators whose right operand is still being read, loosest first.
-  std::vector<std::pair<const Infix*, Position>> waiting;
+  std::vector<std::pair<Infix, Position>> waiting;
   bool compared = false;
   while (true) {
     HP_RETURN_IF_ERROR(Factor());
     const Infix* infix = FindInfix(Peek().text);
     const int precedence = infix == nullptr ? 0 : infix->precedence;
-    for (; !waiting.empty() && waiting.back().first->precedence >= precedence; waiting.pop_back()) {
-      Emit(Kind::kBinary, waiting.back().second, static_cast<size_t>(waiting.back().first->op));
+    for (; !waiting.empty() && waiting.back().first.precedence >= precedence; waiting.pop_back()) {
+      Emit(Kind::kBinary, waiting.back().second, static_cast<size_t>(waiting.back().first.op));
     }
     if (infix == nullptr) return absl::OkStatus();
     if (precedence == kComparison && std::exchange(compared, true)) {
-      return source_.ErrorAt(Peek().position,
-                             "comparisons cannot be chained; write (a < b) & (b < c), with the "
-                             "parentheses");
+      return source().ErrorAt(Peek().position,
+                              "comparisons cannot be chained; write (a < b) & (b < c), with the "
+                              "parentheses");
     }
-    waiting.emplace_back(infix, Next().position);
+    Operator& op = waiting.emplace_back(*infix, Next().position).first.op;
+    if (op == Operator::kNotIn) HP_RETURN_IF_ERROR(Expect("in"));
+    if (op == Operator::kIs && Accept("not")) op = Operator::kIsNot;
   }
 }
 
@@ -215,7 +178,7 @@ absl::Status ExpressionParser::Factor() {
     HP_RETURN_IF_ERROR(Meter());
     const std::optional<Operator> sign = SignOf(Peek());
     if (sign && ++open_signs_ > kMaxNesting) {
-      return source_.ErrorAt(Peek().position, "signs are nested more than ", kMaxNesting, " deep");
+      return source().ErrorAt(Peek().position, "signs are nested more than ", kMaxNesting, " deep");
     }
     if (sign == Operator::kMinus && Peek(1).kind == Token::Kind::kNumber && !Peek(2).Is("**")) {
       HP_RETURN_IF_ERROR(Number(/*negated=*/true));
@@ -229,7 +192,7 @@ absl::Status ExpressionParser::Factor() {
     if (!Peek().Is("**")) break;
     wait(Kind::kBinary, Operator::kPower);
   }
-  code_.commands.insert(code_.commands.end(), waiting.rbegin(), waiting.rend());
+  code().commands.insert(code().commands.end(), waiting.rbegin(), waiting.rend());
   open_signs_ = outer_signs;
   return absl::OkStatus();
 }
@@ -238,30 +201,40 @@ absl::Status ExpressionParser::Primary() {
   HP_RETURN_IF_ERROR(Atom());
   while (Peek().Is(".") || Peek().Is("[")) {
     HP_RETURN_IF_ERROR(Meter());
-    code_.commands.back().continued = true;
-    HP_RETURN_IF_ERROR(Peek().Is(".") ? Attribute() : Subscript());
+    code().commands.back().continued = true;
+    if (!Accept(".")) {
+      HP_RETURN_IF_ERROR(Subscript());
+    } else if (Peek().kind == Token::Kind::kName && Peek(1).Is("(")) {
+      HP_RETURN_IF_ERROR(Call(Code::Call::Kind::kMethod));
+    } else {
+      const Position position = Peek().position;
+      HP_ASSIGN_OR_RETURN(const Symbol part, ExpectName("a name after the dot"));
+      Emit(Kind::kAttribute, position, part);
+    }
   }
-  if (Peek().Is("(")) return source_.ErrorAt(Peek().position, "only a function can be called");
+  if (Peek().Is("(")) return source().ErrorAt(Peek().position, "only a function can be called");
   return absl::OkStatus();
 }
 
 absl::Status ExpressionParser::Atom() {
   const Token& token = Peek();
   if (token.kind == Token::Kind::kNumber) return Number(/*negated=*/false);
-  if (token.kind == Token::Kind::kName && Peek(1).Is("(")) return Call();
+  if (const std::optional<Code::Call::Kind> kind = StartOfCall()) return Call(*kind);
   if (token.Is("(")) return Parenthesized();
+  if (token.Is("[")) return ListDisplay();
 
   if (token.kind == Token::Kind::kName) {
-    Emit(Kind::kLoad, token.position, Intern(Next().text));
+    const Symbol symbol = Intern(Next().text);
+    const auto own = hidden_.find(symbol);
+    Emit(Kind::kLoad, token.position, own == hidden_.end() ? symbol : own->second);
+  } else if (token.kind == Token::Kind::kString) {
+    Emit(Kind::kString, token.position, Intern(Next().text.substr(1, token.text.size() - 2)));
   } else if (Accept("True") || Accept("False")) {
     EmitConstant(token.Is("True"), token.position);
   } else if (Accept("None")) {
     Emit(Kind::kNone, token.position);
   } else if (Accept("...")) {
     Emit(Kind::kEllipsis, token.position);
-  } else if (Accept("[")) {
-    HP_ASSIGN_OR_RETURN(const size_t count, Items("]", [&] { return Expression(); }));
-    Emit(Kind::kList, token.position, count);
   } else {
     return Unexpected("a value");
   }
@@ -272,7 +245,7 @@ absl::Status ExpressionParser::Number(bool negated) {
   const Position position = Peek().position;
   if (negated) Next();
   const absl::StatusOr<Constant> number = ParseNumber(Next().text, negated);
-  if (!number.ok()) return source_.Locate(number.status(), position);
+  if (!number.ok()) return source().Locate(number.status(), position);
   EmitConstant(*number, position);
   return absl::OkStatus();
 }
@@ -287,13 +260,140 @@ absl::Status ExpressionParser::Parenthesized() {
   return Expect(")");
 }
 
-absl::Status ExpressionParser::Call() {
+absl::Status ExpressionParser::ListDisplay() {
+  const Position position = Next().position;
+  HP_ASSIGN_OR_RETURN(const size_t first_clause, FindInItem("for"));
+  if (first_clause != 0) return Comprehension(position, first_clause);
+  HP_ASSIGN_OR_RETURN(const size_t count, Items("]", [&] { return StarredItem(); }));
+  Emit(Kind::kList, position, count);
+  return absl::OkStatus();
+}
+
+absl::Status ExpressionParser::Comprehension(Position position, size_t first_clause) {
+  struct Clause {
+    size_t loop = 0;
+    std::vector<size_t> filters;  // jumps to the end of the turn
+  };
+  const size_t item = cursor();
+  std::vector<Clause> clauses;
+  // Each variable's ordinary symbol, with what that stood for before.
+  std::vector<std::pair<Symbol, Symbol>> outer;
+  Emit(Kind::kList, position, 0);
+  for (Seek(first_clause); Peek().Is("for") || Peek().Is("if");) {
+    const Token& keyword = Next();
+    if (keyword.Is("if")) {
+      HP_RETURN_IF_ERROR(Disjunction());
+      clauses.back().filters.push_back(EmitJump(Kind::kJumpIfFalse, keyword.position));
+      continue;
+    }
+    std::vector<Command> stores;
+    HP_RETURN_IF_ERROR(Targets("in", stores));
+    std::vector<std::pair<Symbol, Symbol>> renamed;
+    for (Command& store : stores) {
+      HP_RETURN_IF_ERROR(Meter());
+      if (store.kind != Kind::kStore) continue;
+      store.argument =
+          renamed.emplace_back(store.argument, AddSymbol(code().names[store.argument])).second;
+    }
+    HP_ASSIGN_OR_RETURN(clauses.emplace_back().loop,
+                        OpenLoop(keyword.position, stores, /*in_comprehension=*/true));
+    for (const auto& [symbol, own] : renamed) {
+      outer.emplace_back(symbol,
+                         std::exchange(hidden_.try_emplace(symbol, symbol).first->second, own));
+    }
+  }
+  HP_RETURN_IF_ERROR(Expect("]"));
+  const size_t end = cursor();
+  Seek(item);
+  HP_RETURN_IF_ERROR(Expression());
+  if (cursor() != first_clause) return Unexpected("'for'");
+  Seek(end);
+  Emit(Kind::kAppend, position);
+  for (; !clauses.empty(); clauses.pop_back()) {
+    for (const size_t filter : clauses.back().filters) Land(filter);
+    CloseLoop(clauses.back().loop, position);
+  }
+  for (; !outer.empty(); outer.pop_back()) hidden_[outer.back().first] = outer.back().second;
+  return absl::OkStatus();
+}
+
+absl::StatusOr<size_t> ExpressionParser::OpenLoop(Position position,
+                                                  const std::vector<Command>& stores,
+                                                  bool in_comprehension) {
+  Code::Loop loop{.variable = stores.size() == 1 ? stores[0].argument : -1};
+  // A loop over a range makes no list, and its values may follow a size.
+  const Token& after = Peek(Peek(1).to_closing + 2);
+  if (Peek().text == "range" && Peek(1).Is("(") && !Peek(2).Is("*") &&
+      (after.Is(":") || after.Is("]") || after.kind == Token::Kind::kKeyword)) {
+    const Position range = Next().position;
+    Next();
+    HP_ASSIGN_OR_RETURN(loop.bound_count, Items(")", [&] { return Expression(); }));
+    if (loop.bound_count < 1 || loop.bound_count > 3) {
+      return source().ErrorAt(range, "range() takes 1 to 3 arguments, not ", loop.bound_count);
+    }
+  } else {
+    HP_RETURN_IF_ERROR(in_comprehension ? Disjunction() : Expressions());
+  }
+  Emit(Kind::kLoop, position, code().loops.size());
+  code().loops.push_back(loop);
+  code().commands.insert(code().commands.end(), stores.begin(), stores.end());
+  return code().loops.size() - 1;
+}
+
+void ExpressionParser::CloseLoop(size_t loop, Position position) {
+  Emit(Kind::kNextIteration, position);
+  code().loops[loop].end = code().commands.size();
+}
+
+absl::Status ExpressionParser::Targets(absl::string_view closing, std::vector<Command>& stores) {
+  const size_t first = stores.size();
+  stores.push_back({.kind = Kind::kUnpack, .position = Peek().position});
+  bool unpacks = closing == "]";
+  const auto read_target = [&] {
+    absl::Status status = Accept("(")   ? Targets(")", stores)
+                          : Accept("[") ? Targets("]", stores)
+                                        : TargetName(stores);
+    unpacks |= Peek().Is(",");
+    return status;
+  };
+  if (Peek().Is(closing)) return Unexpected("a name");
+  HP_ASSIGN_OR_RETURN(const size_t count, Items(closing, read_target));
+  stores[first].argument = static_cast<int32_t>(count);
+  if (!unpacks) stores.erase(stores.begin() + static_cast<ptrdiff_t>(first));
+  return absl::OkStatus();
+}
+
+absl::Status ExpressionParser::TargetName(std::vector<Command>& stores) {
+  const Position position = Peek().position;
+  HP_ASSIGN_OR_RETURN(const Symbol symbol, ExpectName("a name to assign to"));
+  if (Peek().Is("[") || Peek().Is(".")) {
+    return source().ErrorAt(
+        Peek().position,
+        "only a plain name can be assigned, since tensors never change; make a new one with "
+        "scatter(x, ids, rows), scatter_add(x, ids, rows) or where(mask, a, x)");
+  }
+  stores.push_back({.kind = Kind::kStore, .position = position, .argument = symbol});
+  return absl::OkStatus();
+}
+
+std::optional<Code::Call::Kind> ExpressionParser::StartOfCall() {
+  if (Peek().kind != Token::Kind::kName) return std::nullopt;
+  if (Peek(1).Is("(")) return Code::Call::Kind::kPlain;
+  size_t ahead = Peek().text == "np" || Peek().text == "numpy" ? 2 : 0;
+  if (ahead > 0 && !Peek(1).Is(".")) return std::nullopt;
+  if (Peek(ahead).text == "linalg" && Peek(ahead + 1).Is(".")) ahead += 2;
+  if (Peek(ahead).kind != Token::Kind::kName || !Peek(ahead + 1).Is("(")) return std::nullopt;
+  for (; ahead > 0; --ahead) Next();
+  return Code::Call::Kind::kLibrary;
+}
+
+absl::Status ExpressionParser::Call(Code::Call::Kind kind) {
   const Token& name = Next();
   Next();
-  Code::Call call{.function = Intern(name.text)};
+  Code::Call call{.kind = kind, .function = Intern(name.text)};
   HP_ASSIGN_OR_RETURN(call.argument_count, Items(")", [&] { return Argument(call); }));
-  Emit(Kind::kCall, name.position, code_.calls.size());
-  code_.calls.push_back(std::move(call));
+  Emit(Kind::kCall, name.position, code().calls.size());
+  code().calls.push_back(std::move(call));
   return absl::OkStatus();
 }
 
@@ -301,22 +401,16 @@ absl::Status ExpressionParser::Argument(Code::Call& call) {
   if (Peek().kind == Token::Kind::kName && Peek(1).Is("=")) {
     call.keywords.push_back(Next().text);
     Next();
-  } else if (!call.keywords.empty()) {
-    return source_.ErrorAt(Peek().position, "an argument without a name follows one with a name");
+    return Expression();
   }
-  return Expression();
-}
-
-absl::Status ExpressionParser::Attribute() {
-  Next();
-  const Token& part = Peek();
-  HP_ASSIGN_OR_RETURN(const Symbol symbol, ExpectName("a name after the dot"));
-  if (Peek().Is("(")) {
-    return source_.ErrorAt(part.position, "the language has no methods or modules",
-                           advice_for_method_(part.text));
+  if (!call.keywords.empty()) {
+    return source().ErrorAt(Peek().position, "an argument without a name follows one with a name");
   }
-  Emit(Kind::kAttribute, part.position, symbol);
-  return absl::OkStatus();
+  HP_ASSIGN_OR_RETURN(const size_t clause, FindInItem("for"));
+  if (clause == 0) return StarredItem();
+  return source().ErrorAt(Peek().position,
+                          "the language has no generators; put brackets around it, as in "
+                          "stack([x * i for i in range(3)])");
 }
 
 absl::Status ExpressionParser::Subscript() {

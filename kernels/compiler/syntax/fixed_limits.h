@@ -17,6 +17,7 @@ inline constexpr int64_t kMaxOperations = 100'000;
 inline constexpr int64_t kMaxLoopTurns = 100'000;
 // The last axis of attention's queries, keys and values. It bounds a kernel's scratch.
 inline constexpr int64_t kMaxAttentionFeatures = 16'384;
+inline constexpr size_t kMaxEinsumOperands = 32;
 // The size, stride, padding and dilation of a sliding window, and a convolution's groups.
 inline constexpr int64_t kMaxWindowSize = int64_t{1} << 24;
 

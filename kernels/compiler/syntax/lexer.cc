@@ -22,8 +22,8 @@ constexpr auto kKeywords = std::to_array<absl::string_view>(
 
 // Longest first.
 constexpr auto kLongPunctuation = std::to_array<absl::string_view>(
-    {"...", "**=", "//=", "**", "//", "==", "!=", "<=", ">=", "+=", "-=",
-     "*=",  "/=",  "%=",  "@=", "&=", "|=", "<<", ">>", "->", "&&", "||"});
+    {"...", "**=", "//=", "**", "//", "==", "!=", "<=", ">=", "+=", "-=", "*=",
+     "/=",  "%=",  "@=",  "&=", "|=", "^=", "<<", ">>", "->", "&&", "||"});
 constexpr absl::string_view kShortPunctuation = "+-*/%@&|~^!<>=()[],:;.";
 
 bool IsWordCharacter(char c) { return absl::ascii_isalnum(c) || c == '_'; }
@@ -59,7 +59,7 @@ class Lexer {
 
   void Emit(Token::Kind kind, size_t length) {
     charge_.Add(kBytes<Token> + kBytes<Token> / 8);
-    tokens_.push_back({kind, Here(), text_.substr(at_, length)});
+    tokens_.push_back({kind, 0, Here(), text_.substr(at_, length)});
     at_ += length;
   }
   void SkipBlanks() {
@@ -108,7 +108,7 @@ class Lexer {
     HP_RETURN_IF_ERROR(Meter());
     const char c = Peek();
     if (AtEnd()) {
-      const Token& open = open_brackets_.back();
+      const Token& open = tokens_[open_brackets_.back()];
       return source_.ErrorAt(open.position, Quote(open.text), " is never closed");
     }
     if (AtLineEnd() || (c == '\\' && IsLineBreak(Peek(1)))) {
@@ -120,7 +120,7 @@ class Lexer {
       Emit(Token::Kind::kNumber, NumberLength());
       return absl::OkStatus();
     }
-    return Punctuation();
+    return c == '"' || c == '\'' ? String() : Punctuation();
   }
 
   bool FollowsDot() const { return !tokens_.empty() && tokens_.back().Is("."); }
@@ -155,6 +155,23 @@ class Lexer {
     }
   }
 
+  absl::Status String() {
+    const char quote = Peek();
+    if (Peek(1) == quote && Peek(2) == quote) {
+      return source_.ErrorAt(Here(), "the language has no triple quotes; a comment starts with #");
+    }
+    size_t length = 1;
+    for (; Peek(length) != quote; ++length) {
+      if (IsLineBreak(Peek(length))) return source_.ErrorAt(Here(), "this string is never closed");
+      if (!absl::ascii_isprint(Peek(length)) || Peek(length) == '\\' || length > kMaxNameBytes) {
+        return source_.ErrorAt(Here(), "a string may have ", kMaxNameBytes,
+                               " printable ASCII characters, and no backslash");
+      }
+    }
+    Emit(Token::Kind::kString, length + 1);
+    return absl::OkStatus();
+  }
+
   absl::Status Punctuation() {
     const char c = Peek();
     if (!absl::StrContains(kShortPunctuation, c)) return UnexpectedCharacter();
@@ -168,7 +185,7 @@ class Lexer {
   }
 
   absl::Status Open(const Token& bracket) {
-    open_brackets_.push_back(bracket);
+    open_brackets_.push_back(tokens_.size() - 1);
     if (open_brackets_.size() <= kMaxNesting) return absl::OkStatus();
     return source_.ErrorAt(bracket.position, "brackets are nested more than ", kMaxNesting,
                            " deep");
@@ -178,19 +195,18 @@ class Lexer {
     if (open_brackets_.empty()) {
       return source_.ErrorAt(bracket.position, Quote(bracket.text), " closes nothing");
     }
-    if (open_brackets_.back().Is("(") != bracket.Is(")")) {
+    Token& open = tokens_[open_brackets_.back()];
+    if (open.Is("(") != bracket.Is(")")) {
       return source_.ErrorAt(bracket.position, Quote(bracket.text), " cannot close ",
-                             Quote(open_brackets_.back().text));
+                             Quote(open.text));
     }
+    open.to_closing = static_cast<uint32_t>(tokens_.size() - 1 - open_brackets_.back());
     open_brackets_.pop_back();
     return absl::OkStatus();
   }
 
   absl::Status UnexpectedCharacter() const {
     const char c = Peek();
-    if (c == '"' || c == '\'') {
-      return source_.ErrorAt(Here(), "the language has no strings; a comment starts with #");
-    }
     if (c == '\\') return source_.ErrorAt(Here(), "a backslash must be the last thing on its line");
     if (!absl::ascii_isascii(c)) {
       return source_.ErrorAt(Here(), "this character is not ASCII; only comments may hold others");
@@ -208,7 +224,7 @@ class Lexer {
   size_t at_ = 0;
   size_t metered_ = 0;
   std::deque<Token> tokens_;
-  std::vector<Token> open_brackets_;
+  std::vector<size_t> open_brackets_;  // indices of tokens
   // The indents of the open blocks. The first is the one that all lines share.
   std::vector<absl::string_view> indents_;
 };

@@ -16,6 +16,7 @@ struct Token {
     kName,  // after a dot, also a keyword or a part that starts with a digit
     kKeyword,
     kNumber,  // not yet checked
+    kString,  // with its quotes
     kPunctuation,
     kNewline,
     kIndent,
@@ -23,7 +24,9 @@ struct Token {
     kEnd,
   };
 
-  Kind kind = Kind::kEnd;
+  Kind kind : 8 = Kind::kEnd;
+  // For an opening bracket: how many tokens on its closing one is.
+  uint32_t to_closing : 24 = 0;
   Position position = 0;
   absl::string_view text;
 

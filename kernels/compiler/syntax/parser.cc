@@ -18,9 +18,8 @@ using Kind = Command::Kind;
 
 class Parser : private ExpressionParser {
  public:
-  Parser(const Source& source, std::deque<Token> tokens, MethodAdvice advice_for_method,
-         MemoryCharge& charge)
-      : ExpressionParser(source, std::move(tokens), advice_for_method, charge) {}
+  Parser(const Source& source, std::deque<Token> tokens, MemoryCharge& charge)
+      : ExpressionParser(source, std::move(tokens), charge) {}
 
   absl::StatusOr<Code> Run() {
     if (Peek().kind == Token::Kind::kEnd) {
@@ -75,12 +74,16 @@ class Parser : private ExpressionParser {
 
   absl::Status Line() {
     if (Peek().kind == Token::Kind::kIndent) {
-      return source().ErrorAt(Peek().position, "this line is indented, but no def or for opens it");
+      return source().ErrorAt(Peek().position,
+                              "this line is indented, but no def, for or if opens it");
     }
-    if (!Peek().Is("def") && !Peek().Is("for")) return SimpleStatements();
+    if (!Peek().Is("def") && !Peek().Is("for") && !Peek().Is("if")) return SimpleStatements();
     HP_RETURN_IF_ERROR(BeginStatement());
-    const Position position = Peek().position;
-    HP_RETURN_IF_ERROR(Next().Is("def") ? Definition(position) : Loop(position));
+    const Token& keyword = Next();
+    const Position position = keyword.position;
+    HP_RETURN_IF_ERROR(keyword.Is("def")   ? Definition(position)
+                       : keyword.Is("for") ? Loop(position)
+                                           : Branches(position));
     latest_ = {.position = position};
     return absl::OkStatus();
   }
@@ -131,6 +134,10 @@ class Parser : private ExpressionParser {
 
   absl::Status SimpleStatement() {
     if (Accept("return")) return open_functions_.empty() ? ProgramReturn() : FunctionReturn();
+    if (Accept("pass")) return absl::OkStatus();
+    if (Accept("assert")) return Assertion();
+    if (Accept("import")) return Import();
+    if (Peek().Is("break") || Peek().Is("continue")) return LeaveTurn();
     HP_ASSIGN_OR_RETURN(const Token divider, FindDivider());
     if (divider.Is("=")) return Assignment();
     if (divider.Is(":")) return Declare();
@@ -138,6 +145,35 @@ class Parser : private ExpressionParser {
     HP_RETURN_IF_ERROR(Expressions());
     Emit(Kind::kDiscard, latest_.position);
     latest_.form = Latest::Form::kExpression;
+    return absl::OkStatus();
+  }
+
+  absl::Status Assertion() {
+    HP_RETURN_IF_ERROR(Expression());
+    const size_t holds = EmitJump(Kind::kJumpIfTrue, latest_.position);
+    if (Accept(",")) {
+      HP_RETURN_IF_ERROR(Expression());
+    } else {
+      Emit(Kind::kString, latest_.position, Intern("the assertion is false"));
+    }
+    Emit(Kind::kFail, latest_.position);
+    Land(holds);
+    return absl::OkStatus();
+  }
+
+  // `np.` always works, so the usual first line of a script has nothing to do.
+  absl::Status Import() {
+    if (Next().text == "numpy" && (!Accept("as") || Next().text == "np")) return absl::OkStatus();
+    return source().ErrorAt(latest_.position,
+                            "only numpy can be imported; every function is built in, as in exp(x)");
+  }
+
+  absl::Status LeaveTurn() {
+    const Token& keyword = Next();
+    if (open_loops_ == 0) {
+      return source().ErrorAt(keyword.position, Quote(keyword.text), " is outside a loop");
+    }
+    Emit(keyword.Is("break") ? Kind::kBreak : Kind::kNextIteration, keyword.position);
     return absl::OkStatus();
   }
 
@@ -197,42 +233,6 @@ class Parser : private ExpressionParser {
     return absl::OkStatus();
   }
 
-  // Reads targets such as `a` or `a, (b, c)` up to `closing`, and appends the commands that unpack
-  // a value into them.
-  absl::Status Targets(absl::string_view closing, std::vector<Command>& stores) {
-    const size_t first = stores.size();
-    stores.push_back({.kind = Kind::kUnpack, .position = Peek().position});
-    bool unpacks = closing == "]";
-    const auto read_target = [&] {
-      absl::Status status = Target(stores);
-      unpacks |= Peek().Is(",");
-      return status;
-    };
-    if (Peek().Is(closing)) return Unexpected("a name");
-    HP_ASSIGN_OR_RETURN(const size_t count, Items(closing, read_target));
-    stores[first].argument = static_cast<int32_t>(count);
-    if (!unpacks) stores.erase(stores.begin() + static_cast<ptrdiff_t>(first));
-    return absl::OkStatus();
-  }
-
-  absl::Status Target(std::vector<Command>& stores) {
-    if (Accept("(")) return Targets(")", stores);
-    if (Accept("[")) return Targets("]", stores);
-    return TargetName(stores);
-  }
-
-  absl::Status TargetName(std::vector<Command>& stores) {
-    const Position position = Peek().position;
-    HP_ASSIGN_OR_RETURN(const Symbol symbol, ExpectName("a name to assign to"));
-    if (Peek().Is("[") || Peek().Is(".")) {
-      return source().ErrorAt(Peek().position,
-                              "only a plain name can be assigned: tensors never change, so make a "
-                              "new one with where() or concat()");
-    }
-    stores.push_back({.kind = Kind::kStore, .position = position, .argument = symbol});
-    return absl::OkStatus();
-  }
-
   void MakeLocal(Symbol symbol) {
     if (!open_functions_.empty()) code().functions[open_functions_.back()].locals.insert(symbol);
   }
@@ -240,6 +240,7 @@ class Parser : private ExpressionParser {
   absl::Status Declare() {
     Code::Check check{.top_level = open_blocks_ == 0};
     if (Peek().kind != Token::Kind::kName) return Unexpected("a name to declare");
+    check.root = Intern(Peek().text);
     for (size_t ahead = 0; !Peek(ahead).Is(":"); ++ahead) {
       HP_RETURN_IF_ERROR(Meter());
       const Token& part = Peek(ahead);
@@ -297,7 +298,9 @@ class Parser : private ExpressionParser {
     code().functions.push_back(std::move(function));
     Emit(Kind::kDefine, position, index);
     open_functions_.push_back(index);
+    const int outer_loops = std::exchange(open_loops_, 0);
     HP_RETURN_IF_ERROR(Block());
+    open_loops_ = outer_loops;
     open_functions_.pop_back();
     Emit(Kind::kNone, position);
     Emit(Kind::kReturn, position);
@@ -306,8 +309,14 @@ class Parser : private ExpressionParser {
   }
 
   absl::Status Parameter(Code::Function& function) {
+    const Token& first = Peek();
+    const bool is_starred = Accept("*");
     const Token& name = Peek();
     HP_ASSIGN_OR_RETURN(const Symbol symbol, ExpectName("a parameter's name"));
+    if (is_starred && (function.default_count > 0 || !Peek().Is(")"))) {
+      return source().ErrorAt(
+          first.position, "'*' may mark only the last parameter, and none may then have a default");
+    }
     if (!function.locals.insert(symbol).second) {
       return source().ErrorAt(name.position, "two parameters are named ", Quote(name.text));
     }
@@ -315,7 +324,7 @@ class Parser : private ExpressionParser {
       return source().ErrorAt(name.position, "a function may have ", kMaxParameters, " parameters");
     }
     function.parameters.push_back(symbol);
-    function.parameter_names.push_back(name.text);
+    function.parameter_names.push_back(is_starred ? "*" : name.text);
     if (Accept("=")) {
       ++function.default_count;
       return Expression();
@@ -325,40 +334,49 @@ class Parser : private ExpressionParser {
   }
 
   absl::Status Loop(Position position) {
-    Code::Loop loop;
-    HP_ASSIGN_OR_RETURN(loop.variable, ExpectName("the loop's variable"));
-    MakeLocal(loop.variable);
-    HP_RETURN_IF_ERROR(Expect("in"));
-    if (Peek().text != "range") return Unexpected("range(...)");
-    const Position range = Next().position;
-    HP_RETURN_IF_ERROR(Expect("("));
-    HP_ASSIGN_OR_RETURN(loop.bound_count, Items(")", [&] { return Expression(); }));
-    if (loop.bound_count < 1 || loop.bound_count > 3) {
-      return source().ErrorAt(range, "range() takes 1 to 3 arguments, not ", loop.bound_count);
+    std::vector<Command> stores;
+    HP_RETURN_IF_ERROR(Targets("in", stores));
+    for (const Command& store : stores) {
+      HP_RETURN_IF_ERROR(Meter());
+      if (store.kind == Kind::kStore) MakeLocal(store.argument);
     }
-
-    const size_t index = code().loops.size();
-    code().loops.push_back(loop);
-    Emit(Kind::kLoop, position, index);
+    HP_ASSIGN_OR_RETURN(const size_t loop, OpenLoop(position, stores, /*in_comprehension=*/false));
+    ++open_loops_;
     HP_RETURN_IF_ERROR(Block());
-    Emit(Kind::kNextIteration, position);
-    code().loops[index].end = code().commands.size();
+    --open_loops_;
+    CloseLoop(loop, position);
+    return absl::OkStatus();
+  }
+
+  // An `if`, with each `elif` and any `else`.
+  absl::Status Branches(Position position) {
+    std::vector<size_t> exits;
+    do {
+      HP_RETURN_IF_ERROR(Expression());
+      const size_t skip = EmitJump(Kind::kJumpIfFalse, position);
+      HP_RETURN_IF_ERROR(Block());
+      exits.push_back(EmitJump(Kind::kJump, position));
+      Land(skip);
+      position = Peek().position;
+    } while (Accept("elif"));
+    if (Accept("else")) HP_RETURN_IF_ERROR(Block());
+    for (const size_t exit : exits) Land(exit);
     return absl::OkStatus();
   }
 
   Latest latest_;
   int open_blocks_ = 0;
+  int open_loops_ = 0;  // in the innermost function
   // Indices into Code::functions.
   std::vector<size_t> open_functions_;
 };
 
 }  // namespace
 
-absl::StatusOr<Code> Parse(const Source& source, MethodAdvice advice_for_method,
-                           MemoryCharge& charge) {
+absl::StatusOr<Code> Parse(const Source& source, MemoryCharge& charge) {
   MemoryCharge token_charge(charge.meter());
   HP_ASSIGN_OR_RETURN(std::deque<Token> tokens, Tokenize(source, token_charge));
-  return Parser(source, std::move(tokens), advice_for_method, charge).Run();
+  return Parser(source, std::move(tokens), charge).Run();
 }
 
 }  // namespace halfpipe::language

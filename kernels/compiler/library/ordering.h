@@ -1,7 +1,7 @@
 // Running totals, and sorting.
 #pragma once
 
-#include "kernels/compiler/functions/builtins.h"
+#include "kernels/compiler/functions/value.h"
 
 namespace halfpipe::language {
 

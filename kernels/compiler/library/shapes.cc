@@ -1,27 +1,79 @@
-#include "kernels/compiler/functions/shapes.h"
+#include "kernels/compiler/library/shapes.h"
 
 #include <algorithm>
+#include <array>
+#include <memory>
 #include <numeric>
 #include <optional>
 #include <utility>
+#include <vector>
 
 #include "kernels/base/status_macros.h"
 #include "kernels/compiler/functions/elementwise.h"
+#include "kernels/compiler/functions/literal.h"
+#include "kernels/compiler/functions/python_values.h"
 #include "kernels/compiler/syntax/diagnostics.h"
 #include "kernels/compiler/syntax/fixed_limits.h"
 
 namespace halfpipe::language {
 namespace {
 
+constexpr int64_t kNanosecondsPerPart = 60;
+
 SymShape WithSize(SymShape shape, size_t axis, SymInt size) {
   shape[axis] = size;
   return shape;
 }
 
-absl::StatusOr<Value> Filled(GraphBuilder& graph, const Value& sizes, float value) {
-  HP_ASSIGN_OR_RETURN(const SymShape shape, ToIntegers(graph, sizes, "the shape"));
+// Each item of a list that is not empty, as a tensor; or the parts of a tensor.
+absl::StatusOr<std::vector<NodeId>> PartsToJoin(GraphBuilder& graph, Value items,
+                                                MemoryCharge& charge) {
+  if (items.tensor() != nullptr) {
+    HP_ASSIGN_OR_RETURN(items, ItemsOf(graph, items, Sequence::Kind::kTuple));
+  }
+  const Sequence* list = items.list();
+  if (list == nullptr || list->items().empty()) {
+    return WrongKind(graph, items, "the first argument", "a list of tensors, as in [a, b]");
+  }
+  if (std::ssize(list->items()) > kMaxOperations) {
+    return Invalid("it joins at most ", kMaxOperations, " tensors, not ", list->items().size());
+  }
+  charge.Add(std::ssize(list->items()) * kGrowingBytes<NodeId>);
+  std::vector<NodeId> parts;
+  for (const Value& item : list->items()) {
+    HP_RETURN_IF_ERROR(graph.meter().Spend(kNanosecondsPerPart));
+    HP_ASSIGN_OR_RETURN(parts.emplace_back(), ToTensor(graph, item, "each item"));
+  }
+  return parts;
+}
+
+// The parts match in all but `axis`.
+absl::StatusOr<Value> JoinAlong(GraphBuilder& graph, std::vector<NodeId> parts, size_t axis) {
+  SymInt length = 0;
+  DType dtype = graph.dtype(parts[0]);
+  for (const NodeId part : parts) {
+    length += graph.shape(part)[axis];
+    if (graph.dtype(part) != dtype) dtype = JoinTypes(dtype, graph.dtype(part));
+  }
+  const SymShape shape = WithSize(graph.shape(parts[0]), axis, length);
   HP_RETURN_IF_ERROR(CheckShape(shape));
-  return Value::Of(graph.Fill({DType::kF32, shape}, {.real = value}));
+  for (NodeId& part : parts) {
+    HP_RETURN_IF_ERROR(graph.meter().Spend(kNanosecondsPerPart));
+    part = graph.Promote(part, dtype);
+  }
+  return Value::Of(graph.Concat(parts, axis, shape));
+}
+
+absl::StatusOr<Value> StackLists(GraphBuilder& graph, const Value& value, int levels_left) {
+  if (value.list() == nullptr || IsLiteral(value)) return value;
+  if (levels_left == 0)
+    return Invalid("the lists are nested deeper than the highest rank, ", kMaxRank);
+  auto items = std::make_shared<Sequence>(Sequence::Kind::kTuple, graph.meter());
+  for (const Value& item : value.list()->items()) {
+    HP_ASSIGN_OR_RETURN(const Value stacked, StackLists(graph, item, levels_left - 1));
+    HP_RETURN_IF_ERROR(items->Extend({&stacked, 1}));
+  }
+  return Stack(graph, std::array{Value(std::move(items)), Value::OfSize(0)});
 }
 
 }  // namespace
@@ -67,24 +119,23 @@ absl::StatusOr<Value> Transpose(GraphBuilder& graph, Arguments arguments) {
   return Value::Of(graph.Permute(x, order));
 }
 
+absl::StatusOr<Value> BroadcastTo(GraphBuilder& graph, Arguments arguments) {
+  HP_ASSIGN_OR_RETURN(const NodeId x, ToTensor(graph, arguments[0], "array"));
+  HP_ASSIGN_OR_RETURN(const SymShape shape, ToIntegers(graph, arguments[1], "the shape"));
+  HP_RETURN_IF_ERROR(CheckShape(shape));
+  if (BroadcastShapes(shape, graph.shape(x)) != shape) {
+    return Invalid("cannot broadcast ", graph.type(x).ToString(), " to ", ToString(shape));
+  }
+  return Value::Of(graph.Broadcast(x, shape));
+}
+
 absl::StatusOr<Value> Concat(GraphBuilder& graph, Arguments arguments) {
-  const Sequence* list = arguments[0].list();
-  if (list == nullptr || list->items().empty()) {
-    return WrongKind(graph, arguments[0], "the first argument", "a list of tensors, as in [a, b]");
-  }
-  if (std::ssize(list->items()) > kMaxOperations) {
-    return Invalid("it joins at most ", kMaxOperations, " tensors, not ", list->items().size());
-  }
-  constexpr int64_t kNanosecondsPerPart = 60;
-  const MemoryCharge charge(graph.meter(), std::ssize(list->items()) * kGrowingBytes<NodeId>);
-  std::vector<NodeId> parts;
+  MemoryCharge charge(graph.meter());
+  HP_ASSIGN_OR_RETURN(std::vector<NodeId> parts, PartsToJoin(graph, arguments[0], charge));
   size_t axis = 0;
-  SymInt length = 0;
-  for (const Value& item : list->items()) {
+  for (NodeId& part : parts) {
     HP_RETURN_IF_ERROR(graph.meter().Spend(kNanosecondsPerPart));
-    if (item.tensor() == nullptr) return WrongKind(graph, item, "each item", "a tensor");
-    NodeId& part = parts.emplace_back(item.tensor()->node);
-    if (parts.size() == 1 || arguments[1].is_none()) {
+    if (&part == parts.data() || arguments[1].is_none()) {
       HP_ASSIGN_OR_RETURN(axis, AxisOrFlatten(graph, arguments[1], part));
     }
     const SymShape& first = graph.shape(parts[0]);
@@ -94,20 +145,37 @@ absl::StatusOr<Value> Concat(GraphBuilder& graph, Arguments arguments) {
                      graph.type(part).ToString(), " along axis ", axis,
                      ": all their other axes must match");
     }
-    length += shape[axis];
   }
-  const SymShape shape = WithSize(graph.shape(parts[0]), axis, length);
+  return JoinAlong(graph, std::move(parts), axis);
+}
+
+absl::StatusOr<Value> Stack(GraphBuilder& graph, Arguments arguments) {
+  MemoryCharge charge(graph.meter());
+  HP_ASSIGN_OR_RETURN(std::vector<NodeId> parts, PartsToJoin(graph, arguments[0], charge));
+  const SymType& first = graph.type(parts[0]);
+  HP_ASSIGN_OR_RETURN(const SymInt written, ToInteger(graph, arguments[1], "the axis"));
+  const int64_t rank = std::ssize(first.shape) + 1;
+  if (written < -rank || written >= rank) {
+    return Invalid("axis ", written.hint(), " is out of range for a stack of ", first.ToString(),
+                   ", which has ", Count(rank, "axis", "axes"));
+  }
+  const int64_t axis = (written.Specialize() + rank) % rank;
+  SymShape shape = first.shape;
+  shape.insert(shape.begin() + axis, 1);
   HP_RETURN_IF_ERROR(CheckShape(shape));
-  const auto is_like_first = [&](NodeId part) {
-    return graph.dtype(part) == graph.dtype(parts[0]);
-  };
-  const DType dtype = std::ranges::all_of(parts, is_like_first) ? graph.dtype(parts[0])
-                                                                : CommonType(graph, list->items());
   for (NodeId& part : parts) {
     HP_RETURN_IF_ERROR(graph.meter().Spend(kNanosecondsPerPart));
-    part = graph.Promote(part, dtype);
+    if (graph.shape(part) != first.shape) {
+      return Invalid("cannot stack ", first.ToString(), " and ", graph.type(part).ToString(),
+                     ": their shapes must match");
+    }
+    part = graph.Reshape(part, shape);
   }
-  return Value::Of(graph.Concat(parts, axis, shape));
+  return JoinAlong(graph, std::move(parts), axis);
+}
+
+absl::StatusOr<Value> StackNested(GraphBuilder& graph, const Value& lists) {
+  return StackLists(graph, lists, kMaxRank);
 }
 
 absl::StatusOr<Value> TakeAlongAxis(GraphBuilder& graph, Arguments arguments) {
@@ -132,12 +200,7 @@ absl::StatusOr<Value> TakeAlongAxis(GraphBuilder& graph, Arguments arguments) {
 }
 
 absl::StatusOr<Value> Arange(GraphBuilder& graph, Arguments arguments) {
-  std::vector<Value> bounds(arguments.begin(), arguments.end());
-  if (bounds[1].is_none()) std::swap(bounds[0], bounds[1]);
-  if (bounds[1].is_none()) return Invalid("the argument 'stop' is missing");
-  if (bounds[0].is_none()) bounds[0] = Value(Constant(int64_t{0}));
-  if (bounds[2].is_none()) bounds.pop_back();
-  HP_ASSIGN_OR_RETURN(const SymRange range, ToRange(graph, bounds));
+  HP_ASSIGN_OR_RETURN(const SymRange range, ToRange(graph, arguments));
   HP_RETURN_IF_ERROR(CheckShape(SymShape{range.size()}));
 
   NodeId result = graph.Iota(range.size());
@@ -148,14 +211,6 @@ absl::StatusOr<Value> Arange(GraphBuilder& graph, Arguments arguments) {
   if (range.step != 1) combine(Op::kIntMultiply, range.step);
   if (range.start.can_vary() || range.start != 0) combine(Op::kIntAdd, range.start);
   return Value::Of(result);
-}
-
-absl::StatusOr<Value> Zeros(GraphBuilder& graph, Arguments arguments) {
-  return Filled(graph, arguments[0], 0);
-}
-
-absl::StatusOr<Value> Ones(GraphBuilder& graph, Arguments arguments) {
-  return Filled(graph, arguments[0], 1);
 }
 
 }  // namespace halfpipe::language

@@ -1,4 +1,4 @@
-#include "kernels/compiler/functions/attention.h"
+#include "kernels/compiler/library/attention.h"
 
 #include <algorithm>
 #include <cmath>

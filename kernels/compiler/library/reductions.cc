@@ -1,4 +1,4 @@
-#include "kernels/compiler/functions/reductions.h"
+#include "kernels/compiler/library/reductions.h"
 
 #include <algorithm>
 #include <array>
@@ -85,12 +85,14 @@ class Rows {
     return Value::Of(graph_->Reshape(per_row, shape));
   }
 
-  // Returns an elementwise f32 result to the tensor's own axis order and float type.
-  Value Restored(NodeId x) const {
+  // Moves the last axes back to where the tensor has them.
+  Value InOwnOrder(NodeId x) const {
     Shape inverse(order_.size());
     for (int64_t i = 0; i < std::ssize(order_); ++i) inverse[order_[i]] = i;
-    return Value::Of(graph_->Permute(graph_->Promote(x, float_type()), inverse));
+    return Value::Of(graph_->Permute(x, inverse));
   }
+  // The same for an elementwise f32 result, which also gets the tensor's float type.
+  Value Restored(NodeId x) const { return InOwnOrder(graph_->Promote(x, float_type())); }
 
  private:
   Rows(GraphBuilder& graph, NodeId x, Shape axes)
@@ -115,7 +117,36 @@ absl::Status NothingToChoose(const Rows& rows) {
                  rows.source_type().ToString());
 }
 
+// Whether the arguments ask for all of a flat list of constants. The result is then a constant too,
+// as that of Python's own function is, and so may be a size.
+bool IsAllOfConstants(Arguments arguments) {
+  const Sequence* list = arguments[0].list();
+  return list != nullptr && !list->items().empty() && arguments[1].is_none() &&
+         std::ranges::all_of(list->items(), &Value::is_constant) && arguments[2].is_constant() &&
+         ToDouble(arguments[2].Specialize()) == 0;
+}
+
+absl::StatusOr<Value> FoldAll(GraphBuilder& graph, Op op, Value total,
+                              std::span<const Value> items) {
+  constexpr int64_t kNanosecondsPerItem = 200;
+  for (const Value& item : items) {
+    HP_RETURN_IF_ERROR(graph.meter().Spend(kNanosecondsPerItem));
+    HP_ASSIGN_OR_RETURN(total, Elementwise(graph, op, std::array{total, item}));
+  }
+  return total;
+}
+
 absl::StatusOr<Value> Extreme(GraphBuilder& graph, Arguments arguments, Op op) {
+  if (IsAllOfConstants(arguments)) {
+    const std::span<const Value> items = arguments[0].list()->items();
+    return FoldAll(graph, op, items[0], items);
+  }
+  // A number has no axis, so this can only be Python's max(a, b).
+  if (arguments[0].is_constant() && arguments[1].is_constant()) {
+    const bool has_third =
+        arguments[2].is_constant() && DefaultType(arguments[2].hint()) != DType::kBool;
+    return FoldAll(graph, op, arguments[0], arguments.subspan(1, has_third ? 2 : 1));
+  }
   const absl::StatusOr<Rows> rows = Rows::Along(graph, arguments[0], arguments[1]);
   if (!rows.ok()) {
     if (rows.status().code() != absl::StatusCode::kInvalidArgument) return rows.status();
@@ -219,10 +250,23 @@ absl::StatusOr<Value> Normalize(GraphBuilder& graph, const Value& value, const V
 }  // namespace
 
 absl::StatusOr<Value> Sum(GraphBuilder& graph, Arguments arguments) {
+  if (IsAllOfConstants(arguments)) {
+    return FoldAll(graph, Op::kAdd, Value::OfSize(0), arguments[0].list()->items());
+  }
   HP_ASSIGN_OR_RETURN(const Rows rows, Rows::Along(graph, arguments[0], arguments[1]));
   NodeId x = rows.elements();
   if (!IsFloat(graph.dtype(x))) x = graph.Promote(x, DType::kI64);
   return rows.Reduced(rows.Reduce(Op::kAdd, x), arguments[2]);
+}
+
+absl::StatusOr<NodeId> SumLastAxes(GraphBuilder& graph, NodeId x, size_t count) {
+  std::vector<Value> axes;
+  for (auto axis = -static_cast<int64_t>(count); axis < 0; ++axis)
+    axes.push_back(Value::OfSize(axis));
+  HP_ASSIGN_OR_RETURN(const Value axis, MakeSequence(Sequence::Kind::kTuple, axes, graph.meter()));
+  HP_ASSIGN_OR_RETURN(const Value sums,
+                      Sum(graph, std::array{Value::Of(x), axis, Value(Constant(false))}));
+  return sums.tensor()->node;
 }
 
 absl::StatusOr<Value> Mean(GraphBuilder& graph, Arguments arguments) {
@@ -267,14 +311,19 @@ absl::StatusOr<Value> TopK(GraphBuilder& graph, Arguments arguments) {
   HP_ASSIGN_OR_RETURN(const SymInt k, ToInteger(graph, arguments[1], "k"));
   const SymType& type = graph.type(x);
   if (type.shape.empty()) return Invalid(type.ToString(), " has no axis to rank");
-  if (k < 0 || k > type.shape.back()) {
-    return Invalid("k is ", k.hint(), ", but must be from 0 to ", type.shape.back().hint(), " for ",
+  HP_ASSIGN_OR_RETURN(const size_t axis, ToAxis(graph, arguments[2], x));
+  HP_ASSIGN_OR_RETURN(const bool largest, ToFlag(graph, arguments[3], "largest"));
+  if (k < 0 || k > type.shape[axis]) {
+    return Invalid("k is ", k.hint(), ", but must be from 0 to ", type.shape[axis].hint(), " for ",
                    type.ToString());
   }
-  const NodeId indices = graph.TopIndices(WidenBytes(graph, x), k);
-  return MakeSequence(Sequence::Kind::kTuple,
-                      std::array{Value::Of(graph.TopValues(indices)), Value::Of(indices)},
-                      graph.meter());
+  HP_ASSIGN_OR_RETURN(const Rows rows, Rows::Along(graph, Value::Of(x), arguments[2]));
+  const auto ranked = [&](NodeId node) { return largest ? node : Reversed(graph, node); };
+  const NodeId indices = graph.TopIndices(ranked(rows.elements()), k);
+  return MakeSequence(
+      Sequence::Kind::kTuple,
+      std::array{rows.InOwnOrder(ranked(graph.TopValues(indices))), rows.InOwnOrder(indices)},
+      graph.meter());
 }
 
 absl::StatusOr<Value> Softmax(GraphBuilder& graph, Arguments arguments) {

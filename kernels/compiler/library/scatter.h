@@ -1,7 +1,7 @@
 // Copies of a table with some rows changed.
 #pragma once
 
-#include "kernels/compiler/functions/builtins.h"
+#include "kernels/compiler/functions/value.h"
 
 namespace halfpipe::language {
 

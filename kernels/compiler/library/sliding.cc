@@ -1,4 +1,4 @@
-#include "kernels/compiler/functions/sliding.h"
+#include "kernels/compiler/library/sliding.h"
 
 #include <algorithm>
 #include <array>

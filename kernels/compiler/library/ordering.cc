@@ -1,4 +1,4 @@
-#include "kernels/compiler/functions/ordering.h"
+#include "kernels/compiler/library/ordering.h"
 
 #include "kernels/base/status_macros.h"
 #include "kernels/compiler/functions/elementwise.h"

@@ -1,4 +1,4 @@
-#include "kernels/compiler/functions/scatter.h"
+#include "kernels/compiler/library/scatter.h"
 
 #include <array>
 

@@ -1,7 +1,7 @@
 // The built-in function attention(q, k, v, mask, causal, scale).
 #pragma once
 
-#include "kernels/compiler/functions/builtins.h"
+#include "kernels/compiler/functions/value.h"
 
 namespace halfpipe::language {
 

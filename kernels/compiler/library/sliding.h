@@ -1,7 +1,7 @@
 // Convolution and pooling, in PyTorch's layouts.
 #pragma once
 
-#include "kernels/compiler/functions/builtins.h"
+#include "kernels/compiler/functions/value.h"
 
 namespace halfpipe::language {
 

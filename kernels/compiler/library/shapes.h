@@ -1,16 +1,18 @@
 // Built-in functions that move elements about, or make them from a shape.
 #pragma once
 
-#include "kernels/compiler/functions/builtins.h"
+#include "kernels/compiler/functions/value.h"
 
 namespace halfpipe::language {
 
 absl::StatusOr<Value> Reshape(GraphBuilder& graph, Arguments arguments);
 absl::StatusOr<Value> Transpose(GraphBuilder& graph, Arguments arguments);
 absl::StatusOr<Value> Concat(GraphBuilder& graph, Arguments arguments);
+absl::StatusOr<Value> Stack(GraphBuilder& graph, Arguments arguments);
+// Stacks nested lists that hold tensors, from the inside out.
+absl::StatusOr<Value> StackNested(GraphBuilder& graph, const Value& lists);
+absl::StatusOr<Value> BroadcastTo(GraphBuilder& graph, Arguments arguments);
 absl::StatusOr<Value> TakeAlongAxis(GraphBuilder& graph, Arguments arguments);
 absl::StatusOr<Value> Arange(GraphBuilder& graph, Arguments arguments);
-absl::StatusOr<Value> Zeros(GraphBuilder& graph, Arguments arguments);
-absl::StatusOr<Value> Ones(GraphBuilder& graph, Arguments arguments);
 
 }  // namespace halfpipe::language
