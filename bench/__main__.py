@@ -19,6 +19,7 @@ PARTS = {
     "batching": "many callers at once, beside llama.cpp's and ONNX Runtime's batches",
     "peers": "products, fused work, search and MiniLM beside PyTorch, JAX and ONNX Runtime",
     "everyday": "ordinary one-line programs beside PyTorch",
+    "library": "scans, sorts, scatters, einsum and pooling beside NumPy and PyTorch",
     "shapes": "200 random products beside the same peers",
     "hardware": "against the machine's FMA peak and memory bandwidth; scaling",
     "wire": "small calls and streams against bare gRPC",
@@ -36,6 +37,7 @@ PEERS = {
     "batching": ["llama-cpp-python", "onnxruntime"],
     "peers": ["torch", "jax", "onnxruntime"],
     "everyday": ["torch"],
+    "library": ["numpy", "torch"],
     "shapes": ["torch", "jax", "onnxruntime"],
     "wire": ["torch"],
 }

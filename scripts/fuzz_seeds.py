@@ -23,7 +23,7 @@ MODELS = [
 
 def compile_seeds() -> Iterator[bytes]:
     """The programs in the tables of the language's tests, and pieces of models."""
-    for name in ("language_test.cc", "errors_test.cc"):
+    for name in ("language_test.cc", "errors_test.cc", "control_test.cc", "prelude_test.cc"):
         source = (ROOT / "kernels/compiler/expand" / name).read_bytes()
         for literal in re.findall(rb'\{"((?:[^"\\]|\\.)*)",', source):
             yield codecs.decode(literal, "unicode_escape").encode("latin-1")

@@ -22,7 +22,7 @@ import pytest
 from harness import ROOT, TIMEOUT, describe, environment
 
 FENCE = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
-TYPED = re.compile(r"((?:b?f16|f32|i32|i64|bool)\[[\d, ]*\])?\s*(.*)")
+TYPED = re.compile(r"((?:b?f16|f32|[ui]8|i32|i64|bool)\[[\d, ]*\])?\s*(.*)")
 
 
 @dataclass
@@ -132,6 +132,18 @@ def test_links_lead_to_files(page):
     prose = re.sub(r"`[^`\n]*`", "", FENCE.sub("", page.read_text()))
     links = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+REFERENCE = (ROOT / "docs/functions.md").read_text()
+REFERENCE_ROWS = re.findall(r"(?m)^\| `(\w+)\(.*?\)` \| (.*)", REFERENCE)
+
+
+@pytest.mark.parametrize("name, cells", REFERENCE_ROWS, ids=[name for name, _ in REFERENCE_ROWS])
+def test_the_reference_has_a_right_example(server, name, cells):
+    """A test of the compiler checks that the page has a row for every function."""
+    example, result = re.match(r"`(.+?)` \| `(.+?)` \|", cells).groups()
+    assert re.search(rf"\b{name}\(", example)
+    check_value(server.run(examples_in(REFERENCE)[0].code + example)["result"], result)
 
 
 def test_the_sdk_page_quotes_the_program_that_is_built():

@@ -51,6 +51,10 @@ def check(case: Case, got: np.ndarray, answer: torch.Tensor) -> None:
     require(got.size == answer.numel(), f"{case.name}: {got.size} elements, not {answer.numel()}")
     is_float = dtype_name(got) in FLOATS
     require(is_float == answer.is_floating_point(), f"{case.name}: the type is {got.dtype}")
+    if case.is_random:
+        moments = [np.mean(got.astype(np.float64) ** power) for power in (1, 2, 3, 4)]
+        is_normal = np.allclose(moments, [0, 1, 0, 3], atol=50 / math.sqrt(got.size))
+        return require(is_normal, f"{case.name}: the moments are {moments}")
     if not is_float:
         wrong = np.mean(got != answer.numpy().ravel())
         return require(wrong <= case.may_differ, f"{case.name}: wrong result")
@@ -76,6 +80,9 @@ def compare(name: str, case: Case, rounds: int) -> Row:
     peers = {"PyTorch": in_torch(case.in_torch, native)}
     if any(spec.dtype in HALVES for spec in case.inputs.values()):
         peers["PyTorch f32"] = in_torch(case.in_torch, wide)
+    if case.in_numpy:
+        code = compile(case.in_numpy, "case", "eval")
+        peers["NumPy"] = functools.partial(eval, code, {"np": np, "rng": rng, **arrays})
     contenders = {peer: timed(call) for peer, call in peers.items()}
     with Server() as server:
         for tensor, array in arrays.items():

@@ -38,6 +38,18 @@ class Case:
         self.name, self.program, self.inputs = name, program, inputs
         self.in_torch = self.answer = in_torch or program
         self.may_differ = 0.0
+        self.in_numpy = ""
+        self.is_random = False
+
+    def beside_numpy(self, in_numpy: str) -> Self:
+        """Times NumPy too. Its expression can use `np`, and the generator `rng`."""
+        self.in_numpy = in_numpy
+        return self
+
+    def checked_as_normal(self) -> Self:
+        """Holds the result to the standard normal distribution, and not to PyTorch's numbers."""
+        self.is_random = True
+        return self
 
     def checked_by(self, answer: str) -> Self:
         """Takes the answer from another expression than the one that is timed."""

@@ -54,9 +54,11 @@ endif()
 
 halfpipe_test(language
   SOURCES expand/attention_test.cc expand/compile_test.cc expand/errors_test.cc expand/hints_test.cc
-          expand/integers_test.cc
+          expand/control_test.cc expand/integers_test.cc expand/prelude_test.cc
           expand/language_test.cc expand/updates_test.cc testing/examples.cc
   DEPS halfpipe_language_testing absl::str_format)
+set_source_files_properties(expand/prelude_test.cc PROPERTIES COMPILE_DEFINITIONS
+                            HALFPIPE_REFERENCE_PAGE="${PROJECT_SOURCE_DIR}/docs/functions.md")
 halfpipe_test(plan
   SOURCES planner/frugal_test.cc planner/plan_cache_test.cc planner/plan_test.cc
           planner/state_test.cc

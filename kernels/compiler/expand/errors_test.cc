@@ -76,7 +76,13 @@ TEST(ErrorsTest, Syntax) {
       {"y = 1__0", "is not a number"},
       {"y = 1e", "is not a number"},
       {"y = 007", "cannot start with 0"},
-      {"y = 'a'", "no strings"},
+      {"y = 'a'", "must be a tensor or a number, not the string 'a'"},
+      {"y = 'a", "this string is never closed"},
+      {"'\\n'", "no backslash"},
+      {"'''A note'''", "a comment starts with #"},
+      {"y = 1 if x.ndim", "expected 'else'"},
+      {"y = [x x for i in [1]]", "expected 'for'"},
+      {"sum(x for i in [1])", "no generators"},
       {"größe = 1", "1:3: this character is not ASCII"},
       {std::string("y = \0", 5), "control character 0x00"},
       {"a = 1\n  b = 2", "2:3: this line is indented"},
@@ -86,7 +92,6 @@ TEST(ErrorsTest, Syntax) {
       {"def f(a=1, b): return a\n1", "without a default"},
       {"sum(axis=0, x)", "without a name"},
       {"x[0] = 1", "only a plain name can be assigned"},
-      {"for i in x: y = i", "range(...)"},
   });
 }
 
@@ -96,13 +101,9 @@ TEST(ErrorsTest, PythonOutsideTheSubsetGetsAdvice) {
       {"x > 1 and x < 3", "(a) & (b)"},
       {"1 < x < 3", "cannot be chained"},
       {"x ^ 2", "a ** b"},
-      {"x.sum()", "sum(x, axis, keepdims)"},
-      {"import numpy", "built in"},
-      {"matmul(x, v)", "a @ b"},
-      {"float16(x)", "f16(x)"},
+      {"import torch", "built in"},
       {"max(x, x)", "maximum(a, b)"},
       {"x[x > 1]", "where(mask, a, b)"},
-      {"x + [1, 2, 3]", "i64([1, 2])"},
       {"topk(x, 1) + 1", "unpack"},
   });
 }
@@ -131,9 +132,7 @@ TEST(ErrorsTest, TypesThatNeedACast) {
       {"ids ** -1", "a constant exponent from 0 up"},
       {"ids ** 2**64", "a constant exponent from 0 up"},
       {"2 ** ids", "a constant exponent from 0 up"},
-      {"ids & ids", "bool(x)"},
       {"~x", "bool(x)"},
-      {"ids @ ids", "i64[2] @ i64[2]"},
       {"x[v]", "indices must be integers"},
   });
 }
@@ -189,11 +188,10 @@ TEST(ErrorsTest, ShapesAxesAndIndices) {
       {"v[::0]", "step cannot be 0"},
       {"v[1.0]", "an index must be"},
       {"x[..., ...]", "only one '...'"},
-      {"x[:, ids]", "take_along_axis"},
       {"take_along_axis(x, ids)", "same number of axes"},
       {"x.shape[2]", "out of range"},
       {"arange(0, 3, 0)", "step cannot be 0"},
-      {"arange(1.5)", "integer constant"},
+      {"arange(ids[0])", "integer constant"},
       {"zeros([-1])", "-1"},
   });
 }
@@ -232,8 +230,9 @@ TEST(ErrorsTest, TheNearestNameIsSuggested) {
       {"nte[1].bias", "the nearest name is 'net.1.bias'"},
       {"for i in range(3): p = net[i]\nx", "'net.2' is no variable"},
       {"net.1 + 1", "such as 'net.1.bias'"},
-      {"x.ndim", "has only .T, .mT and .shape"},
-      {"x + np.inf", "no modules"},
+      {"x.real", "has only .T, .mT, .shape"},
+      {"x.sum", "a method needs its parentheses"},
+      {"x.astype(np.float64)", "the widest float type is f32"},
       {"x == true", "the nearest name is 'True'"},
       {"k = 1\ndef f():\n  k += 1\n  return k\nf()", "'k' has no value yet"},
   });

@@ -34,41 +34,17 @@ TEST(HintsTest, ForIntegers) {
               {
                   {"a >> n", "i64(a) // 2**n", "i64[1] -1125899906842625"},
                   {"a << n", "i64(a) * 2**n", "i64[1] -72057594037927944"},
-                  {"x & 7", "i64(x) % 2**n", "i64[1] 7"},
-                  {"mod(a, b)", "a % b", "i64[1] 7"},
-                  {"a.remainder(b)", "a % b", "i64[1] 7"},
-                  {"floor_divide(a, b)", "a // b", "i64[1] -900719925474100"},
-                  {"int(x)", "i64(x)", "i64[1] -9007199254740993"},
-                  {"x | x", "bool(x)", "bool[1] 1"},
-                  {"x + [1, 2]", "i64([1, 2])", "i64[2] 1 2"},
-                  {"array([1, 2])", "i64([1, 2])", "i64[2] 1 2"},
+                  {"tensor([1, 2])", "array(x)", "i64[1] -9007199254740993"},
                   {"10000000000000000000", "1e19", "f32[] 9.9999999805e+18"},
               });
-  ExpectHints("a = i32([4097]); x = a; b = 2", {
-                                                   {"a ^ b", "a ** b", "i32[1] 16785409"},
-                                                   {"power(a, b)", "a ** b", "i32[1] 16785409"},
-                                                   {"a.pow(b)", "a ** b", "i32[1] 16785409"},
-                                                   {"square(x)", "x * x", "i32[1] 16785409"},
-                                                   {"x + 2**40", "i64(x)", "i64[1] 4097"},
-                                               });
-  ExpectHints("a = i32([-1]); x = a; n = 31",
-              {{"a >> n", "i64(a) // 2**n", "i64[1] -1"},
-               {"x & 0x7fffffff", "i64(x) % 2**n", "i64[1] 2147483647"}});
+  ExpectHints("a = i32([4097]); x = a; b = 2",
+              {{"a.pow(b)", "a ** b", "i32[1] 16785409"}, {"x + 2**40", "i64(x)", "i64[1] 4097"}});
+  ExpectHints("a = i32([-1]); n = 31", {{"a >> n", "i64(a) // 2**n", "i64[1] -1"}});
+  ExpectHints("a = v; x = v; b = 2", {{"a ^ b", "a ** b", "f16[3] 1 4 9"},
+                                      {"x | x", "bool(x)", "bool[3] 1 1 1"},
+                                      {"a @ b", "a * b", "f16[3] 2 -4 6"}});
   ExpectHints("a = 2; b = i32([2, 0])", {{"a ** b", "i64([1, 2, 4])[b]", "i64[2] 4 1"}});
   ExpectHints("a = i32([2]); b = -1", {{"a ** b", "pow(a, b)", "f32[1] 0.5"}});
-}
-
-TEST(HintsTest, ForProductsOfIntegers) {
-  ExpectHints("a = i32([2**30 + 1, 1]); b = i32([4, 3])",
-              {{"a @ b", "sum(i64(a) * b, axis=-1)", "i64[] 4294967303"}});
-  ExpectHints(
-      "a = i32([2**30 + 1, 1]); b = i32([[[4, 0, 1], [3, 1, 0]]])",
-      {{"a @ b", "sum(i64(a)[:, None] * b, axis=-2)", "i64[1, 3] 4294967303 1 1073741825"}});
-  ExpectHints("a = i32([[[2**30 + 1, 1]], [[1, 2]]]); b = i32([[4, 0, 1], [3, 1, 0]])",
-              {{"a @ b", "sum(i64(a)[..., None] * b[..., None, :, :], axis=-2)",
-                "i64[2, 1, 3] 4294967303 1 1073741825 10 2 1"}});
-  ExpectHints("a = v; b = i32([1, 2, 2**24])", {{"a @ b", "f32(b)", "f32[3] 1 2 16777216"}});
-  ExpectHints("a = v; b = 2", {{"a @ b", "a * b", "f16[3] 2 -4 6"}});
 }
 
 TEST(HintsTest, ForBools) {
@@ -77,7 +53,6 @@ TEST(HintsTest, ForBools) {
                   {"a and b", "(a) & (b)", "bool[3] 0 0 1"},
                   {"a || b", "(a) | (b)", "bool[3] 1 0 1"},
                   {"not a", "~(a)", "bool[3] 0 1 0"},
-                  {"a ^ b", "a != b", "bool[3] 1 0 0"},
                   {"-x", "~x", "bool[3] 0 1 0"},
                   {"-x", "-i64(x)", "i64[3] -1 0 -1"},
                   {"a < b < c", "(a < b) & (b < c)", "bool[3] 0 0 0"},
@@ -86,35 +61,50 @@ TEST(HintsTest, ForBools) {
               });
 }
 
-TEST(HintsTest, ForOtherSpellings) {
-  ExpectHints("a = v; b = -v; axes = [1, 0]; shape = [6]; low = 2; high = 3; n = 2",
+TEST(HintsTest, ForPyTorchsSpellings) {
+  ExpectHints("a = v; b = -v; axes = [1, 0]; shape = [6]; low = 2; high = 3; axis = 0; dtype = i32",
               {
-                  {"dot(a, b)", "a @ b", "f16[] -14"},
-                  {"matmul(a, b)", "a @ b", "f16[] -14"},
                   {"cat([a, b])", "concat([a, b])", "f16[6] 1 -2 3 -1 2 -3"},
-                  {"stack([a, b])", "concat([a[None], b[None]])", "f16[2, 3] 1 -2 3 -1 2 -3"},
-                  {"f16([a, b])", "concat([a[None], b[None]])", "f16[2, 3] 1 -2 3 -1 2 -3"},
+                  {"f16([a, b])", "stack([a, b])", "f16[2, 3] 1 -2 3 -1 2 -3"},
                   {"x.permute(1, 0)", "transpose(x, axes)", "f16[3, 2] 1 4 2 5 3 6"},
-                  {"x.reshape(6)", "reshape(x, shape)", "f16[6] 1 2 3 4 5 6"},
+                  {"x.view(6)", "reshape(x, shape)", "f16[6] 1 2 3 4 5 6"},
+                  {"x.unsqueeze(0)", "expand_dims(x, axis)", "f16[1, 2, 3] 1 2 3 4 5 6"},
                   {"clamp(x, 2, 3)", "clip(x, low, high)", "f16[2, 3] 2 2 3 3 3 3"},
                   {"max(a, b)", "maximum(a, b)", "f16[3] 1 2 3"},
-                  {"len(x)", "x.shape[0]", "i64[] 2"},
-                  {"range(n)", "arange(n)", "i64[2] 0 1"},
-                  {"float32(x)", "f32(x)", "f32[2, 3] 1 2 3 4 5 6"},
+                  {"x.size(0)", "x.shape[axis]", "i64[] 2"},
+                  {"x.numel()", "x.size", "i64[] 6"},
+                  {"x.to(i32)", "x.astype(dtype)", "i32[2, 3] 1 2 3 4 5 6"},
+                  {"x.abs()", "np.abs(x)", "f16[2, 3] 1 2 3 4 5 6"},
+                  {"torch.relu(x)", "np.relu(x)", "f16[2, 3] 1 2 3 4 5 6"},
+                  {"F.relu(x)", "np.relu(x)", "f16[2, 3] 1 2 3 4 5 6"},
+                  {"math.pi", "np.pi", "f32[] 3.141592741"},
               });
-  ExpectHints("x = v; ids = f32([2])", {
-                                           {"x[[0, 2]]", "x[i64([0, 2])]", "f16[2] 1 3"},
-                                           {"x[ids]", "i64(ids)", "i64[1] 2"},
-                                       });
+  ExpectInvalid({{"sum(x, dim=0)", "write axis="},
+                 {"x.mean(0, keepdim=True)", "write keepdims="},
+                 {"max_pool(x, kernel_size=2)", "write size="},
+                 {"torch.var(x)", "mind that it is not PyTorch's"}});
+}
+
+TEST(HintsTest, ForWhatNumPyDoesInPlaceOrToASizeThatDependsOnData) {
+  ExpectHints("x = i64([2, 0, 2]); rows = 7; n = 3; start = ids[1]; shape = [0]; seed = 1",
+              {
+                  {"x[ids] = rows", "scatter(x, ids, rows)", "i64[3] 7 0 7"},
+                  {"x[ids] += rows", "scatter_add(x, ids, rows)", "i64[3] 9 0 9"},
+                  {"np.add.at(x, ids, rows)", "scatter_add(x, ids, rows)", "i64[3] 9 0 9"},
+                  {"x.sort()", "x = sort(x)", "x: i64[3] 0 2 2"},
+                  {"bincount(x)", "scatter_add(zeros(n, dtype=i64), x, 1)", "i64[3] 1 0 2"},
+                  {"unique(x)", "sort(x)", "i64[3] 0 2 2"},
+                  {"x[start:start + n]", "x[start + arange(n)]", "i64[3] 2 0 2"},
+                  {"np.random.randn(0)", "normal(shape, seed)", "f32[0]"},
+                  {"x[v]", "i64(ids)", "i64[2] -1 0"},
+              });
+  ExpectHints("mask = v > 0; k = 2", {{"nonzero(mask)", "topk(mask, k)[1]", "i64[2] 0 2"}});
 }
 
 TEST(HintsTest, NothingIsSuggestedThatWouldFail) {
-  EXPECT_THAT(Outcome("x.unsqueeze(0)"), HasSubstr("no methods or modules\n"));
-  EXPECT_THAT(Outcome("x + np.e"), HasSubstr("no modules\n"));
-  EXPECT_THAT(Outcome("x + np.pi"), HasSubstr("so write pi\n"));
-  EXPECT_THAT(Outcome("x[:, [0, 2]]"), Not(HasSubstr("make a tensor")));
-  EXPECT_THAT(Outcome("v[[True, False, True]]"), HasSubstr("the positions that are True"));
-  EXPECT_THAT(Outcome("[0] * 3"), HasSubstr("does not repeat a list"));
+  EXPECT_THAT(Outcome("x.tolist()"), HasSubstr("has no method 'tolist'\n"));
+  EXPECT_THAT(Outcome("torch.fft(x)"), HasSubstr("has no torch.fft\n"));
+  EXPECT_THAT(Outcome("math.tau"), Not(HasSubstr("np.tau")));
 }
 
 }  // namespace

@@ -80,7 +80,22 @@ std::string MutateWord(std::string text, std::minstd_rand& random) {
       "($ > 1);($ @ $.mT);($ * ones([7, 1, 1]));($ + arange($.shape[-1]));sum($, 0);"
       "max($, -1, True);softmax($, 0);rms_norm($, 1);argmax($, -1);topk($, 2)[0];transpose($);"
       "reshape($, [2, -1]);concat([$, $]);concat([-$, $], -1);take_along_axis($, i64($));"
-      "attention($, $, $);attention($[None], $[None], concat([$[:1], $[1:]])[None], causal=True)",
+      "attention($, $, $);attention($[None], $[None], concat([$[:1], $[1:]])[None], causal=True);"
+      // Python, while compiling
+      "($ if $.ndim > 1 and not 0 else -$);($.size or $);stack([$ * i for i in range(3) if i != "
+      "1]);"
+      "[a for _, (a, b) in enumerate(zip($, $))][0];$.reshape(*$.shape, 1);len($);($.dtype in "
+      "(f16, u8));"
+      // The library
+      "u8($);$.astype(np.int8);($ ^ 1);$.sum(-1);np.var($, 0);prod($, "
+      "0);logsumexp($);any($);norm($);"
+      "cumsum($, 0);sort($);argsort($, 0);topk($, 1, 0, False)[1];isin($, ids);searchsorted(v, $);"
+      "split($, 2)[1];moveaxis($, 0, -1);repeat($, 2, 0);tile($, 2);roll($, 1, 0);pad($, (1, "
+      "2));tril($);"
+      "diagonal($);one_hot(ids, 3);$[:, ids];$[ids, ..., ids];$[[0, 1]];scatter($, ids, 1);"
+      "scatter_add($, ids, $[0]);normal($.shape, 1);einsum('...ij,...kj->...ik', $, $);"
+      "einsum('i...,i...,i...->...', $, $, $);dot($, $.mT);conv($[None], $[None], 1, 1);"
+      "conv(h, h[:, :65, :3], 2, 1, 2, 2);max_pool($, 2, 1, 1);avg_pool($[None], (1, 2))",
       ';');
   const auto in_word = [&](size_t i) { return absl::ascii_isalnum(text[i]) || text[i] == '_'; };
   size_t start = random() % (text.size() + 1);

@@ -112,7 +112,7 @@ struct Code {
   struct Function {
     Symbol name = 0;
     std::vector<Symbol> parameters;
-    std::vector<absl::string_view> parameter_names;  // just a star for `*others`
+    std::vector<absl::string_view> parameter_names;  // with any star
     size_t default_count = 0;
     // Every name that the body assigns. As in Python, each hides an outer name throughout the body.
     absl::flat_hash_set<Symbol> locals;

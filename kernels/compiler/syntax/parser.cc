@@ -16,6 +16,11 @@ namespace {
 
 using Kind = Command::Kind;
 
+// The text from a star to the end of the name after it.
+absl::string_view StarredName(const Token& star, const Token& name) {
+  return {star.text.data(), name.position - star.position + name.text.size()};
+}
+
 class Parser : private ExpressionParser {
  public:
   Parser(const Source& source, std::deque<Token> tokens, MemoryCharge& charge)
@@ -324,7 +329,7 @@ class Parser : private ExpressionParser {
       return source().ErrorAt(name.position, "a function may have ", kMaxParameters, " parameters");
     }
     function.parameters.push_back(symbol);
-    function.parameter_names.push_back(is_starred ? "*" : name.text);
+    function.parameter_names.push_back(is_starred ? StarredName(first, name) : name.text);
     if (Accept("=")) {
       ++function.default_count;
       return Expression();

@@ -154,7 +154,8 @@ class Generator {
                                     &Generator::Reshape, &Generator::Gather, &Generator::Concat,
                                     &Generator::Product, &Generator::Product, &Generator::Product,
                                     &Generator::Reduce, &Generator::Reduce, &Generator::RowWise,
-                                    &Generator::TopK, &Generator::Generate});
+                                    &Generator::TopK, &Generator::Generate, &Generator::AlongAxis,
+                                    &Generator::Scatter, &Generator::Slide, &Generator::Library});
     return (this->*maker)(x);
   }
 
@@ -343,6 +344,64 @@ class Generator {
         {StrCat(x.text, " - ones(", x.text, ".shape)"), bound},
         {StrCat("f16(zeros([2, 1])) + f16([[1], [-2]]) * ", x.text, "[..., None, :]"), 2 * bound},
     });
+  }
+
+  Term AlongAxis(const Term& x) {
+    const int64_t axis = OneIn(2) ? std::ssize(x.type.shape) - 1 : AnyAxis(x);
+    const auto length = static_cast<double>(std::max<int64_t>(x.type.shape[axis], 1));
+    if (OneIn(4)) return {StrCat("sort(", x.text, ", ", axis, ")"), x.bound};
+    if (OneIn(3)) return {StrCat("argsort(", x.text, ", ", axis, ")"), length};
+    const Term a = IsFloat(x.type.dtype) ? Summable(x, kLargestSum / length) : x;
+    return {StrCat("cumsum(", a.text, ", ", axis, ")"), a.bound * length};
+  }
+
+  Term Scatter(const Term& x) {
+    if (x.type.shape[0] == 0) return x;
+    Shape shape = x.type.shape;
+    shape[0] = AnySize();
+    const std::string ids = Indices({shape[0]}, x.type.shape[0]);
+    if (OneIn(4)) shape.erase(shape.begin());
+    const std::string rows = OneIn(4) ? "1" : Input(x.type.dtype, shape, /*whole=*/true).text;
+    if (OneIn(2))
+      return {StrCat("scatter(", x.text, ", ", ids, ", ", rows, ")"), x.bound + kInputBound};
+    const Term a = IsFloat(x.type.dtype) ? Summable(x, kLargestBound) : x;
+    return {StrCat("scatter_add(", a.text, ", ", ids, ", ", rows, ")"),
+            a.bound + kInputBound * static_cast<double>(options_.max_size)};
+  }
+
+  // A convolution or a pooling. Try() drops those whose window does not fit.
+  Term Slide(const Term& x) {
+    const Shape& sizes = x.type.shape;
+    if (sizes.size() < 2 || sizes.size() > 4) return x;
+    const int64_t size = 1 + Below(3);
+    const std::string slide = StrCat(", ", 1 + Below(2), ", ", Below(size / 2 + 1));
+    if (OneIn(4)) return {StrCat("max_pool(f32(", x.text, "), ", size, slide, ")"), x.bound};
+    const int64_t channels = sizes[sizes.size() == 2 ? 0 : 1];
+    const auto terms = static_cast<double>(std::max<int64_t>(channels, 1) * size * size);
+    const Term a = Summable(x, kLargestSum / kInputBound / terms);
+    if (OneIn(3)) return {StrCat("avg_pool(", a.text, ", ", size, slide, ")")};
+    const int64_t groups = OneIn(2) ? 1 : std::gcd(channels, Pick<int64_t>({2, 3, 12}));
+    Shape shape = {groups * (1 + Below(4)), channels / groups, size};
+    if (sizes.size() == 4) shape.push_back(size);
+    const std::string w = Input(AnyFloat(), shape, /*whole=*/true).text;
+    return {StrCat("conv(", a.text, ", ", w, slide, ", ", 1 + Below(2), ", ", groups, ")"),
+            a.bound * kInputBound * terms};
+  }
+
+  // Functions of the prelude, and indexing by several tensors.
+  Term Library(const Term& x) {
+    if (x.type.elements() == 0) return x;
+    const int64_t count = 1 + Below(options_.max_size);
+    const std::string form =
+        Pick<std::string>({"stack([$x, -$x], $a)", "repeat($x, 2, $a)", "tile($x, 2)",
+                           "flip($x, $a)", "roll($x, 2, $a)", "pad($x, (1, 2))", "triu($x, 1)",
+                           "any($x > 1, $a)", "isin($x, [1, -2, 3])", "uniform($x.shape, 7) < 0.5",
+                           "$x[$first, ..., $last]", "$x[..., $last]"});
+    return {absl::StrReplaceAll(form, {{"$x", x.text},
+                                       {"$a", StrCat(AnyAxis(x))},
+                                       {"$first", Indices({count}, x.type.shape.front())},
+                                       {"$last", Indices({count}, x.type.shape.back())}}),
+            std::max(x.bound, 1.0)};
   }
 
   // Keeps a statement if it is valid and small enough. The compiler supplies its types.
