@@ -92,7 +92,7 @@ TEST(CompileTest, AnErrorCarriesItsPositionApart) {
     return PositionOf(Compile(text, {}, FakeResidents()).status());
   };
   EXPECT_EQ(position("y = 1\nz = gleu(y)"), "2:5");
-  EXPECT_EQ(position("y = 'a'"), "1:5");
+  EXPECT_EQ(position("y = 'a"), "1:5");
   EXPECT_EQ(position("y = 1 + missing"), "1:9");
   EXPECT_EQ(position("y = 1"), "");
   EXPECT_EQ(PositionOf(absl::InvalidArgumentError("1:1: elsewhere")), "");
@@ -192,7 +192,7 @@ TEST(CompileTest, RandomProgramsGiveSoundGraphsAndLayouts) {
     for (const Node& node : graph.nodes) kinds.insert(node.kind);
   }
   kinds.insert(NodeKind::kAttention);  // Its results are not exact, so it has tests of its own.
-  EXPECT_EQ(kinds.size(), static_cast<size_t>(NodeKind::kTopValues) + 1);
+  EXPECT_EQ(kinds.size(), static_cast<size_t>(NodeKind::kPool) + 1);
   EXPECT_GT(composed, 100);
 }
 

@@ -141,7 +141,7 @@ TEST(PreludeTest, TheLimitsHoldThroughIt) {
       {"a = [0] * 2**20\n[*a, *a]", "a list may hold"},
       {"a = [0] * 2**19\nfor i in range(999): b = 1 in a\n1", "steps"},
       {"tile(ones(2**30), 2**30)", "2^40"},
-      {"pad(v, 2**62)", "2^40"},
+      {"pad(v, 2**60)", "2^40"},
       {"einsum('i,j->ij', ones(2**30), ones(2**30))", "2^40"},
       {"einsum('" + Repeat("i,", 32) + "i->', *[v] * 33)", "1 to 32 operands"},
       {"einsum('abcde,fghij->abcdefghij', *[ones([1] * 5)] * 2)", "rank"},
