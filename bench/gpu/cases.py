@@ -121,6 +121,19 @@ def all_cases(shrink: int) -> list[Case]:
             memory_bound=True,
         ),
         Case(
+            "convolution",
+            "relu(conv(x, w, padding=1))",
+            {"x": size(64, 128, 56, 56), "w": size(128, 128, 3, 3)},
+            lambda x, w: functional.conv2d(x, w, padding=1).relu(),
+        ),
+        Case(
+            "depthwise_convolution",
+            f"conv(x, w, padding=1, groups={size(256)[0]})",
+            {"x": size(64, 256, 56, 56), "w": size(256, 1, 3, 3)},
+            lambda x, w: functional.conv2d(x, w, padding=1, groups=len(w)),
+            memory_bound=True,
+        ),
+        Case(
             "transpose",
             "a.T",
             {"a": size(16384, 8192)},

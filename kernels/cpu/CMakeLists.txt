@@ -1,8 +1,9 @@
 halfpipe_library(cpu
   SOURCES attention/attention_kernel.cc attention/attention_tiles.cc attention/block_prefetcher.cc
           attention/query_set.cc attention/spans.cc common/transposed.cc cpu_device.cc
+          conv/conv_kernel.cc conv/conv_tiling.cc conv/filters.cc conv/patch.cc conv/tile_sums.cc
           cpu_runner.cc estimate.cc lowering.cc
-          placeholders.cc
+         
           matmul/blocking.cc
           matmul/joint_product.cc matmul/operand.cc matmul/product_kernel.cc matmul/product_tiles.cc
           matmul/strategies/chained_strategy.cc matmul/strategies/dots.cc
@@ -31,6 +32,7 @@ set_source_files_properties(rank/sort_kernel.cc reduce/column_kernel.cc PROPERTI
 halfpipe_test(cpu
   SOURCES attention_test.cc concat_test.cc reduce_test.cc tape_test.cc
           pool_test.cc scan_test.cc
+          conv_test.cc
           cpu_device_test.cc layout_test.cc strategy_test.cc
           scatter_test.cc
           rank_test.cc split_sums_test.cc $<TARGET_OBJECTS:halfpipe_device_suite>

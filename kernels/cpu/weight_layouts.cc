@@ -2,28 +2,48 @@
 
 #include <algorithm>
 #include <optional>
+#include <variant>
 
+#include "kernels/runtime/filter_lines.h"
 #include "kernels/runtime/weight_read.h"
 
 namespace halfpipe::cpu {
 namespace {
 
-// The row length with which interleaving would speed up a read, or 0.
-int64_t RowLengthFor(const WeightRead& read) {
+// The row length with which interleaving would speed up a read of these lines, or 0.
+int64_t RowLengthFor(const Lines& weight) {
   // A shorter row is too little work for a call of the microkernel, and a longer one makes a group
   // too large to convert in a tile's time.
   constexpr int64_t kLeastRowLength = 16;
   constexpr int64_t kMostRowBytes = 128 << 10;
-  // A left operand is read as interleaved groups only if the product is computed transposed.
-  constexpr int64_t kMostRowsOnRight = 32;
-  const Lines& weight = read.weight;
   const int64_t length = weight.line_stride;
   const bool fits = weight.depth_stride == 1 && length >= kLeastRowLength &&
                     length <= kMostRowBytes / SizeOf(weight.dtype) &&
                     weight.offset % length + weight.depth <= length &&
                     weight.offset / length % Interleaving::kRows == 0;
-  return fits && (read.side == WeightRead::Side::kRight || read.rows <= kMostRowsOnRight) ? length
-                                                                                          : 0;
+  return fits ? length : 0;
+}
+
+// The lines that a step reads through `access`, if it would multiply by them in groups.
+std::optional<Lines> MultipliedLines(const Plan& plan, const Step& step, int access) {
+  if (const auto* conv = std::get_if<ConvStep>(&step.kind)) {
+    if (access != conv->weights.access || !HasContiguousFilters(*conv)) return std::nullopt;
+    const Access& filters = step.accesses[access];
+    return Lines{.dtype = plan.buffers[filters.buffer].dtype,
+                 .offset = filters.layout.offset,
+                 .line_stride = filters.layout.strides[1],
+                 .depth_stride = 1,
+                 .count = step.shape[1],
+                 .depth = conv->depth()};
+  }
+  // A left operand is read as interleaved groups only if the product is computed transposed.
+  constexpr int64_t kMostRowsOnRight = 32;
+  const std::optional<WeightRead> read = WeightReadOf(plan, step);
+  if (!read || read->access != access ||
+      (read->side == WeightRead::Side::kLeft && read->rows > kMostRowsOnRight)) {
+    return std::nullopt;
+  }
+  return read->weight;
 }
 
 // Packing an operand of `@` costs about the same in either layout. Any other read is slower in an
@@ -55,11 +75,11 @@ std::optional<LayoutWish> WishFor(const Plan& plan, BufferId binding) {
   double slow = 0;
   for (const Buffer::Read& read : buffer.reads) {
     const Step& step = plan.stages[read.stage].steps[read.step];
-    const std::optional<WeightRead> weight = WeightReadOf(plan, step);
-    const int64_t length = weight && weight->access == read.access ? RowLengthFor(*weight) : 0;
+    const std::optional<Lines> weight = MultipliedLines(plan, step, read.access);
+    const int64_t length = weight ? RowLengthFor(*weight) : 0;
     if (length > 0 && (row_length == 0 || row_length == length)) {
       row_length = length;
-      multiplied += static_cast<double>(weight->weight.elements());
+      multiplied += static_cast<double>(weight->elements());
     } else {
       slow += ElementsReadSlowly(step, read.access);
     }

@@ -15,7 +15,7 @@ endif()
 
 # NVRTC reads these from memory, so the server needs no source tree.
 set(embedded_headers "")
-file(GLOB gpu_headers CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/kernels kernel/*.h)
+file(GLOB_RECURSE gpu_headers CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/kernels kernel/*.h)
 foreach(header ops/bodies.h ops/float_bodies-inl.h ${gpu_headers})
   set(path ${PROJECT_SOURCE_DIR}/kernels/${header})
   file(READ ${path} text)
@@ -51,6 +51,7 @@ halfpipe_library(cuda
           steps/attention/flash_attention.cc
           steps/attention/flash_tiling.cc
           steps/attention/softmax_tapes.cc
+          steps/conv_step.cc
           steps/crossing.cc
           steps/fused_kernel.cc
           steps/launch.cc

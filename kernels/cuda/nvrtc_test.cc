@@ -208,6 +208,19 @@ TEST_P(MachineCodeTest, RankingTilesAndColumnsSpillNothing) {
   }
 }
 
+TEST_P(MachineCodeTest, ConvolutionsSpillNothing) {
+  for (const DType dtype : {DType::kBf16, DType::kF32}) {
+    const std::string dump =
+        DumpProgram("relu(conv(x, w, padding=1) + x)",
+                    {{"x", {dtype, {8, 64, 56, 56}}}, {"w", {dtype, {64, 64, 3, 3}}}},
+                    FastPaths::Of(GetParam()));
+    const char* multiply = IsHalf(dtype) && GetParam() >= 80 ? "HMMA" : "FFMA";
+    for (const char* text : {multiply, "STACK:0 ", "LOCAL:0 "}) {
+      EXPECT_TRUE(dump.find(text) != std::string::npos) << TypeName(dtype) << " lacks " << text;
+    }
+  }
+}
+
 TEST_P(MachineCodeTest, ContractsOnlyWhatTheProgramDoes) {
   EXPECT_THAT(DumpProgram("a * b + c", MatricesOf(DType::kF32), {}),
               Not(ContainsRegex("FFMA|\\.FTZ")));

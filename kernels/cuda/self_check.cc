@@ -46,6 +46,7 @@ constexpr std::array kChecks = {
     Check{"an f16 product", "m = reshape(a, [125, 24])[:120]; m @ m.T"},
     Check{"a bf16 product", "f32(b @ b.T) + 0.5"},
     Check{"an f32 product", "reshape(x, [125, 24]) @ f32(arange(24)[:, None] == arange(24))"},
+    Check{"a convolution", "f32(conv(a[:4], reshape(a[:5, :12], [5, 4, 3]), padding=1))"},
     Check{"a long sum", "sum(f32(a[:, None] * a))"},
     Check{"a gather and a top-k", "values, places = topk(x[ids], 5)"},
 
@@ -54,6 +55,9 @@ constexpr std::array kChecks = {
     Check{"f16 and bf16 products", kProducts, 0, FastPath::kWarpgroupProduct},
     Check{"f16 and bf16 products", kProducts, 0, FastPath::kLargeTiledProduct},
     Check{"f16 and bf16 products", kProducts, 0, FastPath::kTiledProduct},
+    Check{"a tiled convolution",
+          "f32(conv(reshape(h[:8, :90], [2, 8, 5, 9]), reshape(h[:70, :72], [70, 8, 3, 3]), 1, 1))",
+          0, FastPath::kTiledProduct},
     Check{"products of 1 and 11 rows",
           "p = f32(h[:1] @ h.T) - 0.5; q = f32(g[:11, :200] @ g) - 0.5; return p, q", 0,
           FastPath::kFewRowProduct},

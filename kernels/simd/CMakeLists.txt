@@ -5,6 +5,7 @@ pkg_check_modules(sleef REQUIRED IMPORTED_TARGET sleef)
 halfpipe_library(simd
   SOURCES convert.cc lanes/column_kernels.cc lanes/float_kernels.cc lanes/integer_kernels.cc
           lanes/lane_kernels.cc lanes/lookup_kernels.cc lanes/reduce_kernels.cc lanes/run_kernel.cc
+          conv/window_product.cc
           matmul/group_kernels.cc matmul/matrix.cc matmul/microkernel.cc
           pool.cc scan.cc
           matmul/pair_matrix.cc matmul/strided_product.cc matmul/subnormal_kernels.cc

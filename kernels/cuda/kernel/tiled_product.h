@@ -54,15 +54,16 @@ class StagedOperand {
     LoadMatrices<!kAlongDepth>(pairs, stage + offset);
   }
 
- private:
-  static constexpr int kPanelRows = kAlongDepth ? kLines : kTileDepth;
-  static constexpr int kRowChunks = kTileRowBytes / kChunkBytes;
-
+  // The first chunk of a stage that this thread fills, and where a chunk lies.
   static HP_DEVICE int OwnRow() { return ThreadInBlock() / kRowChunks; }
   static HP_DEVICE int OwnChunk() { return ThreadInBlock() % kRowChunks; }
   static HP_DEVICE int Swizzled(int row, int chunk) {
     return row * kTileRowBytes + (chunk ^ (row % kRowChunks)) * kChunkBytes;
   }
+
+ private:
+  static constexpr int kPanelRows = kAlongDepth ? kLines : kTileDepth;
+  static constexpr int kRowChunks = kTileRowBytes / kChunkBytes;
 
   const Word row_stride_;
   // Of this thread's first chunk, and from there on.
@@ -71,69 +72,20 @@ class StagedOperand {
   int bytes_left_;
 };
 
+// How the warps of a block share its tile, and multiply the stages.
 template <typename Type, bool kLeftAlongDepth, bool kRightAlongDepth, typename Tiling>
-class TiledProduct {
+class WarpTiles {
  public:
-  using Arguments = TiledProductArguments;
-  static constexpr int kThreads = Tiling::kThreads;
-  static constexpr int kResidentBlocks = Tiling::kResidentBlocks;
+  using Left = StagedOperand<Tiling::kRows, kLeftAlongDepth, Tiling::kThreads>;
+  using Right = StagedOperand<Tiling::kColumns, kRightAlongDepth, Tiling::kThreads>;
 
-  template <typename Epilogue>
-  static HP_DEVICE void Run(const Arguments& arguments, const Epilogue& epilogue) {
-    constexpr int kRank = Epilogue::kRank;
-    const Word* sizes = epilogue.sizes();
-    const int depth = arguments.tiles.depth;
-    const auto tile =
-        TilePlace::Of(Epilogue::Block(), arguments.tiles, Tiling::kRows, Tiling::kColumns);
-    auto corner = tile.Corner<kRank>(sizes);
-    Left left(MatrixAt(arguments.left, corner), arguments.left.row_stride, tile.row,
-              static_cast<int>(sizes[kRank - 2]) - tile.row, depth);
-    Right right(MatrixAt(arguments.right, corner), arguments.right.row_stride, tile.column,
-                static_cast<int>(sizes[kRank - 1]) - tile.column, depth);
-
-    // Past the end of K a group is empty, which keeps the count for AwaitCopies().
-    const auto copy = [&](int k, int stage) {
-      if (k < depth) {
-        left.CopyNext(StageAt(stage));
-        right.CopyNext(StageAt(stage) + kLeftBytes);
-      }
-      CommitCopies();
-    };
-    HP_NO_UNROLL
-    for (int stage = 0; stage < kStages - 1; ++stage) copy(stage * kTileDepth, stage);
-
-    Sums sums = {};
-    HP_NO_UNROLL
-    for (int k = 0, stage = 0, spent = kStages - 1; k < depth; k += kTileDepth) {
-      AwaitCopies<kStages - 2>();
-      SyncBlock();  // every thread's copies have landed, and no warp still reads the spent stage
-      copy(k + (kStages - 1) * kTileDepth, spent);
-      Multiply(StageAt(stage), sums);
-      spent = stage;
-      stage = stage == kStages - 1 ? 0 : stage + 1;
-    }
-
-    SyncBlock();  // the first stage becomes the warps' scratch
-    corner.index[kRank - 2] += WarpRow();
-    corner.index[kRank - 1] += WarpColumn();
-    FinishPieces(epilogue, corner, sums, StageAt(0) + Warp() * kRegroupBytes);
-  }
-
- private:
-  using Left = StagedOperand<Tiling::kRows, kLeftAlongDepth, kThreads>;
-  using Right = StagedOperand<Tiling::kColumns, kRightAlongDepth, kThreads>;
-
-  static constexpr int kStages = Tiling::kStages;
   static constexpr int kLeftBytes = Tiling::kRows * kTileRowBytes;
   // The warps stand in two rows.
-  static constexpr int kWarpsAcross = kThreads / kWarpThreads / 2;
+  static constexpr int kWarpsAcross = Tiling::kThreads / kWarpThreads / 2;
   static constexpr int kWarpRows = Tiling::kRows / 2;
   static constexpr int kWarpColumns = Tiling::kColumns / kWarpsAcross;
   using Sums = float[kWarpRows / 16][kWarpColumns / 8][4];
 
-  static HP_DEVICE int Warp() { return ThreadInBlock() / kWarpThreads; }
-  static HP_DEVICE int WarpRow() { return Warp() / kWarpsAcross * kWarpRows; }
-  static HP_DEVICE int WarpColumn() { return Warp() % kWarpsAcross * kWarpColumns; }
   static HP_DEVICE SharedAddress StageAt(int stage) {
     return DynamicShared() + stage * Tiling::kStageBytes;
   }
@@ -161,6 +113,74 @@ class TiledProduct {
       }
     }
   }
+
+  // Runs the epilogue on the tile at `corner`. The first stage becomes the warps' scratch, so a
+  // barrier must have followed the last Multiply().
+  template <typename Epilogue, int kRank>
+  static HP_DEVICE void Finish(const Epilogue& epilogue, Spot<kRank, kGroup> corner,
+                               const Sums& sums) {
+    corner.index[kRank - 2] += WarpRow();
+    corner.index[kRank - 1] += WarpColumn();
+    FinishPieces(epilogue, corner, sums, StageAt(0) + Warp() * kRegroupBytes);
+  }
+
+ private:
+  static HP_DEVICE int Warp() { return ThreadInBlock() / kWarpThreads; }
+  static HP_DEVICE int WarpRow() { return Warp() / kWarpsAcross * kWarpRows; }
+  static HP_DEVICE int WarpColumn() { return Warp() % kWarpsAcross * kWarpColumns; }
+};
+
+template <typename Type, bool kLeftAlongDepth, bool kRightAlongDepth, typename Tiling>
+class TiledProduct {
+ public:
+  using Arguments = TiledProductArguments;
+  static constexpr int kThreads = Tiling::kThreads;
+  static constexpr int kResidentBlocks = Tiling::kResidentBlocks;
+
+  template <typename Epilogue>
+  static HP_DEVICE void Run(const Arguments& arguments, const Epilogue& epilogue) {
+    constexpr int kRank = Epilogue::kRank;
+    const Word* sizes = epilogue.sizes();
+    const int depth = arguments.tiles.depth;
+    const auto tile =
+        TilePlace::Of(Epilogue::Block(), arguments.tiles, Tiling::kRows, Tiling::kColumns);
+    const auto corner = tile.Corner<kRank>(sizes);
+    typename Warps::Left left(MatrixAt(arguments.left, corner), arguments.left.row_stride, tile.row,
+                              static_cast<int>(sizes[kRank - 2]) - tile.row, depth);
+    typename Warps::Right right(MatrixAt(arguments.right, corner), arguments.right.row_stride,
+                                tile.column, static_cast<int>(sizes[kRank - 1]) - tile.column,
+                                depth);
+
+    // Past the end of K a group is empty, which keeps the count for AwaitCopies().
+    const auto copy = [&](int k, int stage) {
+      if (k < depth) {
+        left.CopyNext(Warps::StageAt(stage));
+        right.CopyNext(Warps::StageAt(stage) + Warps::kLeftBytes);
+      }
+      CommitCopies();
+    };
+    HP_NO_UNROLL
+    for (int stage = 0; stage < kStages - 1; ++stage) copy(stage * kTileDepth, stage);
+
+    typename Warps::Sums sums = {};
+    HP_NO_UNROLL
+    for (int k = 0, stage = 0, spent = kStages - 1; k < depth; k += kTileDepth) {
+      AwaitCopies<kStages - 2>();
+      SyncBlock();  // every thread's copies have landed, and no warp still reads the spent stage
+      copy(k + (kStages - 1) * kTileDepth, spent);
+      Warps::Multiply(Warps::StageAt(stage), sums);
+      spent = stage;
+      stage = stage == kStages - 1 ? 0 : stage + 1;
+    }
+
+    SyncBlock();
+    Warps::Finish(epilogue, corner, sums);
+  }
+
+ private:
+  using Warps = WarpTiles<Type, kLeftAlongDepth, kRightAlongDepth, Tiling>;
+
+  static constexpr int kStages = Tiling::kStages;
 };
 
 }  // namespace halfpipe::kernel

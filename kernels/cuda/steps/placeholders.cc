@@ -16,10 +16,6 @@ std::unique_ptr<StepKernel> MakeKernel(const StepContext&, const ScatterStep&) {
 
 //
 
-// ConvStep
-// is not written.
-std::unique_ptr<StepKernel> MakeKernel(const StepContext&, const ConvStep&) { HP_UNREACHABLE(); }
-
 //
 
 // PoolStep

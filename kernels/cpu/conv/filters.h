@@ -1,0 +1,33 @@
+// Gives the inner loops their filters, as interleaved groups of f32.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "kernels/cpu/conv/convolution.h"
+#include "kernels/simd/conv/window_product.h"
+
+namespace halfpipe::cpu {
+
+// Some taps of some consecutive filters.
+class FilterBlock {
+ public:
+  FilterBlock(const Convolution& conv, IndexRange filters, const Taps& taps);
+
+  static int64_t PackedFloats(int64_t filters, int64_t depth);
+
+  // Sets the filters and the depth of `product`. A resident f32 weight that is stored interleaved
+  // is read in place, and any other is packed into `scratch`.
+  void Load(float* scratch, simd::WindowProduct& product) const;
+  // Empty unless each group of filters is one run of memory.
+  simd::NextFilters ToPrefetch() const;
+
+ private:
+  PlaneStack first_;
+  int64_t count_;
+  Taps taps_;
+  // As [depth, filters], if one stride steps through the depth.
+  std::optional<simd::Matrix> matrix_;
+};
+
+}  // namespace halfpipe::cpu

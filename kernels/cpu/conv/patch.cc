@@ -1,0 +1,156 @@
+#include "kernels/cpu/conv/patch.h"
+
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+
+#include "kernels/cpu/common/scratch.h"
+#include "kernels/simd/matmul/widen_matrix.h"
+
+namespace halfpipe::cpu {
+namespace {
+
+PatchAxis AxisFor(const SlidingWindow& window, int axis, IndexRange windows, IndexRange taps,
+                  ConvLanes lanes) {
+  const int64_t stride = window.stride[axis];
+  const int64_t dilation = window.dilation[axis];
+  const auto sampled = [&](int64_t step, int64_t phases) {
+    PatchAxis result{
+        .origin = windows.first * stride + taps.first * dilation - window.padding[axis],
+        .dilation = dilation,
+        .step = step,
+        .phases = std::min(phases, taps.count),
+        .window_pitch = stride / step};
+    result.length = (windows.count - 1) * result.window_pitch + result.ShiftOf(taps.count - 1) + 1;
+    return result;
+  };
+  const auto size = [](const PatchAxis& each) { return each.phases * each.length; };
+  // Taps that are dilated far apart share no positions, and then each gets a phase of its own.
+  PatchAxis best = sampled(stride, stride / std::gcd(stride, dilation));
+  if (const PatchAxis apart = sampled(stride, taps.count); size(apart) < size(best)) best = apart;
+  const PatchAxis plain = sampled(1, 1);
+  return lanes == ConvLanes::kFilters && size(plain) <= size(best) ? plain : best;
+}
+
+// The samples of a phase that lie inside an input of `size` positions.
+IndexRange InsideOf(const PatchAxis& axis, int64_t phase, int64_t size) {
+  const int64_t start = axis.PositionOf(phase, 0);
+  const auto samples_before = [&](int64_t position) {
+    return std::min(DivideUp(std::max<int64_t>(position - start, 0), axis.step), axis.length);
+  };
+  return {samples_before(0), samples_before(size) - samples_before(0)};
+}
+
+bool IsChannelsLast(const PlaneStack& planes) {
+  return planes.channel_stride == 1 && planes.plane.column_stride != 1;
+}
+
+}  // namespace
+
+void WidenPlanes(const PlaneStack& from, int64_t channels, int64_t rows, int64_t columns, float* to,
+                 int64_t channel_pitch, int64_t row_pitch) {
+  constexpr int64_t kSmallPlane = 256;
+  simd::Prefetcher none;
+  const simd::Matrix& plane = from.plane;
+  if (row_pitch == columns && plane.row_stride == columns * plane.column_stride) {
+    columns *= std::exchange(rows, 1);
+  }
+  if (rows == 1 || IsChannelsLast(from) || (rows * columns < kSmallPlane && channels > rows)) {
+    for (int64_t row = 0; row < rows; ++row) {
+      simd::WidenMatrix(plane.From(row, 0).WithStrides(from.channel_stride, plane.column_stride),
+                        channels, columns, to + row * row_pitch, channel_pitch, none);
+    }
+    return;
+  }
+  for (int64_t channel = 0; channel < channels; ++channel) {
+    simd::WidenMatrix(from.From(0, channel).plane, rows, columns, to + channel * channel_pitch,
+                      row_pitch, none);
+  }
+}
+
+Patch::Patch(const ConvShape& shape, const ConvTile& tile, const Taps& taps, ConvLanes lanes)
+    : tile_(tile),
+      taps_(taps),
+      axes_{AxisFor(shape.window, 0, tile.rows, taps.rows, lanes),
+            AxisFor(shape.window, 1, tile.columns, taps.columns, lanes)},
+      channel_pitch_(axes_[0].phases * axes_[1].phases * plane_floats()) {
+  constexpr int64_t kLeastPaddedFloats = 64;
+  if (channel_pitch_ >= kLeastPaddedFloats) channel_pitch_ = OddLinesOf(channel_pitch_);
+}
+
+// It goes a few channels at a time, so that their zeros are still in L1 when they are overwritten.
+void Patch::Fill(const Convolution& conv, float* to) const {
+  constexpr int64_t kFloatsAtOnce = 4096;
+  const auto has_padding = [&](int axis) {
+    const PatchAxis& each = axes_[axis];
+    return InsideOf(each, 0, conv.input[axis]).count < each.length ||
+           InsideOf(each, each.phases - 1, conv.input[axis]).count < each.length;
+  };
+  const bool is_padded = has_padding(0) || has_padding(1);
+  // A patch of several groups has all their channels, so they are consecutive.
+  const int64_t channels = tile_.groups.count * taps_.channels.count;
+  const int64_t first = tile_.groups.first * conv.channels + taps_.channels.first;
+  const int64_t at_once =
+      IsChannelsLast(conv.images) ? channels : DivideUp(kFloatsAtOnce, channel_pitch_);
+  for (int64_t image = tile_.images.first; image < tile_.images.end(); ++image) {
+    for (int64_t channel = 0; channel < channels; channel += at_once) {
+      const int64_t count = std::min(at_once, channels - channel);
+      if (is_padded) std::memset(to, 0, count * channel_pitch_ * sizeof(float));
+      CopyPhases(conv.images.From(image, first + channel), conv.input, count, to);
+      to += count * channel_pitch_;
+    }
+  }
+}
+
+void Patch::CopyPhases(const PlaneStack& image, std::array<int64_t, 2> sizes, int64_t channels,
+                       float* to) const {
+  const auto& [down, across] = axes_;
+  for (int64_t row_phase = 0; row_phase < down.phases; ++row_phase) {
+    const IndexRange rows = InsideOf(down, row_phase, sizes[0]);
+    for (int64_t phase = 0; phase < across.phases; ++phase, to += plane_floats()) {
+      const IndexRange columns = InsideOf(across, phase, sizes[1]);
+      if (rows.count == 0 || columns.count == 0) continue;
+      PlaneStack from = image.From(0, 0, down.PositionOf(row_phase, rows.first),
+                                   across.PositionOf(phase, columns.first));
+      // A step past the only sample could overflow.
+      if (rows.count > 1) from.plane.row_stride *= down.step;
+      if (columns.count > 1) from.plane.column_stride *= across.step;
+      WidenPlanes(from, channels, rows.count, columns.count,
+                  to + rows.first * row_pitch() + columns.first, channel_pitch_, row_pitch());
+    }
+  }
+}
+
+void Patch::ListTaps(int32_t* offsets) const {
+  const auto& [down, across] = axes_;
+  int32_t* next = offsets;
+  for (int64_t column = 0; column < taps_.columns.count; ++column) {
+    *next++ =
+        static_cast<int32_t>(column % across.phases * plane_floats() + across.ShiftOf(column));
+  }
+  const auto repeat = [&](int64_t count, int64_t shift) {
+    next = std::transform(offsets, offsets + count, next,
+                          [shift](int32_t offset) { return static_cast<int32_t>(offset + shift); });
+  };
+  for (int64_t row = 1; row < taps_.rows.count; ++row) {
+    repeat(taps_.columns.count,
+           row % down.phases * across.phases * plane_floats() + down.ShiftOf(row) * row_pitch());
+  }
+  for (int64_t channel = 1; channel < taps_.channels.count; ++channel) {
+    repeat(taps_.per_channel(), channel * channel_pitch_);
+  }
+}
+
+void Patch::ListWindows(int32_t* starts) const {
+  for (int64_t image = 0; image < tile_.images.count; ++image) {
+    for (int64_t row = 0; row < tile_.rows.count; ++row) {
+      const int64_t start =
+          image * tile_.groups.count * group_pitch() + row * axes_[0].window_pitch * row_pitch();
+      for (int64_t column = 0; column < tile_.columns.count; ++column) {
+        *starts++ = static_cast<int32_t>(start + column * axes_[1].window_pitch);
+      }
+    }
+  }
+}
+
+}  // namespace halfpipe::cpu
