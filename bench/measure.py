@@ -24,6 +24,8 @@ DTYPES = {
     "i32": np.int32,
     "i64": np.int64,
     "bool": np.bool_,
+    "u8": np.uint8,
+    "i8": np.int8,
 }
 
 # Works for about that many seconds, and returns the best time of one run.

@@ -44,7 +44,7 @@ absl::StatusOr<TensorType> TypeOf(absl::string_view name, const Message& message
   const absl::StatusOr<DType> dtype = ParseDType(message.dtype());
   if (!dtype.ok()) {
     return Invalid(name, "the dtype ", Shown(message.dtype()),
-                   " is not f16, bf16, f32, i32, i64 or bool");
+                   " is not f16, bf16, f32, i32, i64, bool, u8 or i8");
   }
   if (message.shape_size() > kMaxRank) {
     return Invalid(name, "its rank is ", message.shape_size(), ", and the limit is ", kMaxRank);

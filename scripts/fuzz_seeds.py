@@ -31,7 +31,7 @@ def compile_seeds() -> Iterator[bytes]:
 
 
 def npy_seeds() -> Iterator[bytes]:
-    for descr in ("<f2", ">f4", "<f8", "|V2", "|b1", "|u1", ">i2", "<i4", "<i8", ">u4", "<u8"):
+    for descr in ("<f2", ">f4", "<f8", "|V2", "|b1", "|u1", "|i1", ">i2", "<i4", "<i8", ">u4", "<u8"):
         for version, shape, count in ((1, (2, 3), 6), (2, (), 1), (3, (2, 1, 2), 4), (1, (0,), 0)):
             header = repr({"descr": descr, "fortran_order": version == 3, "shape": shape}).encode()
             size = struct.pack("<H" if version == 1 else "<I", len(header))
@@ -78,6 +78,8 @@ def decode_seeds() -> Iterator[bytes]:
         b"i32": 4,
         b"i64": 8,
         b"bool": 1,
+        b"u8": 1,
+        b"i8": 1,
     }.items():
         for elements in (field(3, bytes(2 * width)), field(4, struct.pack("<2d", 0, 1))):
             tensor = field(1, dtype) + field(2, bytes([1, 2])) + elements

@@ -30,6 +30,8 @@ DTYPES = {
     "i32": np.int32,
     "i64": np.int64,
     "bool": np.bool_,
+    "u8": np.uint8,
+    "i8": np.int8,
 }
 
 _stubs = tempfile.TemporaryDirectory()

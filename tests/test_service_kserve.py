@@ -19,6 +19,7 @@ PROGRAMS = {
     "linear": "x: f16[B, K]\nw: f16[N, K]\ny = relu(x @ w.T)\ntop = max(y, axis=0)\nreturn y, top",
     "brain": "x: bf16[N]\ny = x * 2",
     "pick": "a: f32[N]\nb: i32[N]\nc: i64[N]\nm: bool[N]\ny = where(m, a, f32(b + c))",
+    "bytes": "p: u8[N]\ns: i8[N]\ny = p[::-1]\nz = s[::-1]\ntotal = p + s\nreturn y, z, total",
     "outer": "x: f16[N]\ny = x[:, None] * x",
 }
 
@@ -104,6 +105,22 @@ def test_only_the_requested_outputs_come_back(client):
     result = client.infer("linear", inputs(x=X), outputs=[triton.InferRequestedOutput("top")])
     assert result.as_numpy("y") is None
     assert result.as_numpy("top").tolist() == np.maximum(X @ W.T, 0).max(axis=0).tolist()
+
+
+def test_bytes(server, client):
+    p, s = np.array([255, 0, 7], np.uint8), np.array([127, -128, -9], np.int8)
+    result = client.infer("bytes", inputs(p=p, s=s))
+    for name, want in ("y", p[::-1]), ("z", s[::-1]), ("total", p.astype(np.int32) + s):
+        np.testing.assert_array_equal(result.as_numpy(name), want, strict=True)
+
+    message = service_pb2.ModelInferRequest(model_name="bytes")
+    message.inputs.add(name="p", datatype="UINT8", shape=[2], contents={"uint_contents": [1, 255]})
+    message.inputs.add(name="s", datatype="INT8", shape=[2], contents={"int_contents": [-128, 5]})
+    infer = service_pb2_grpc.GRPCInferenceServiceStub(server.channel).ModelInfer
+    assert infer(message).raw_output_contents[:2] == [b"\xff\x01", b"\x05\x80"]
+    message.inputs[1].contents.int_contents[1] = 128
+    with refused("INVALID_ARGUMENT", "'s'", "INT8", "128"):
+        infer(message)
 
 
 def test_typed_contents(server):

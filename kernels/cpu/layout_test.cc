@@ -69,6 +69,24 @@ TEST_P(Layouts, EveryNumberOfRowsMultipliesInterleavedGroups) {
   }
 }
 
+TEST_P(Layouts, BytesAreInterleavedToo) {
+  const auto device = MakeCpuDevice(2);
+  for (int64_t rows = 1; rows <= 13; ++rows) {
+    SCOPED_TRACE(rows);
+    simd::SetPreferredStreamsForTest(rows % 3 == 1 ? 1 : 16);
+    const int64_t depth = 60 + rows;
+    const Tensor w = RandomIntegers({rows % 2 == 0 ? kU8 : kI8, {150, depth}}, 2, /*most=*/128);
+    const Job plain =
+        MakeJob(
+            "y = f32(x @ f16(w).T); z = f32(w) @ x.T; n = concat([w, i32(x)]) + 1; return y, z, n",
+            {{"x", RandomReals({kF16, {rows, depth}}, 1)}, {"w", w}})
+            .value();
+    const TensorHandle interleaved = Interleaved(w, depth);
+    ASSERT_EQ(GroupsOf(interleaved), 9);
+    ExpectSameOutputs(*device, plain, WithWeight(plain, {interleaved}));
+  }
+}
+
 TEST_P(Layouts, EveryStrategyReadsThem) {
   const Tensor w = RandomReals({kBf16, {107, 48}}, 2);
   const NamedTensors inputs = {
@@ -128,7 +146,8 @@ TEST(Interleaved, RandomProgramsReadThem) {
     Job job = plain;
     for (Job::Argument& argument : job.arguments) {
       const Tensor tensor = argument.handle.Host().value();
-      if (!IsFloat(tensor.dtype()) || tensor.elements() < Interleaving::kRows) continue;
+      const bool can_be_factor = IsFloat(tensor.dtype()) || IsByte(tensor.dtype());
+      if (!can_be_factor || tensor.elements() < Interleaving::kRows) continue;
       argument.handle = Interleaved(tensor, seed % 5 < 3 ? tensor.shape().back() : 1 + seed % 7);
       groups += GroupsOf(argument.handle);
     }

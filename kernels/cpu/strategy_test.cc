@@ -96,6 +96,34 @@ TEST_P(Strategies, AllGiveTheSameBitsWhereverTheyCanRun) {
   }
 }
 
+TEST_P(Strategies, AllGiveBytesTheBitsOfTheirFloats) {
+  std::minstd_rand random(3);
+  for (const auto [count, m, n, k] :
+       {std::array<int64_t, 4>{19, 2, 2, 5}, {1, 3, 70, 150}, {1, 70, 1, 64}, {2, 29, 83, 70}}) {
+    for (int layout = 0; layout < 4; ++layout) {
+      const bool turn_a = layout % 2 == 0;
+      const bool turn_b = layout / 2 == 0;
+      const Shape a = turn_a ? Shape{count, k, m} : Shape{count, m, k};
+      const Shape b = turn_b ? Shape{count, n, k} : Shape{count, k, n};
+      const DType dtype = random() % 2 == 0 ? kU8 : kI8;
+      const bool on_left = m > n || (m == n && turn_a);
+      const NamedTensors inputs = {
+          {on_left ? "a" : "b", RandomIntegers({dtype, on_left ? a : b}, 1, /*most=*/128)},
+          {on_left ? "b" : "a", RandomReals({kF16, on_left ? b : a}, 2)}};
+      NamedTensors widened = inputs;
+      widened[on_left ? "a" : "b"] = RunWith({}, on_left ? "f16(a)" : "f16(b)", inputs).result;
+      const std::string product =
+          absl::StrCat("f32(f16(a)", turn_a ? ".mT" : "", " @ f16(b)", turn_b ? ".mT)" : ")");
+      const Tensor expected = RunWith(kPlain, product, widened).result;
+      for (const Strategy* strategy : AllStrategies()) {
+        const Outcome forced = RunWith({strategy->name()}, product, inputs);
+        ASSERT_EQ(FirstDifference(forced.result, expected), "")
+            << forced.algorithm << " on " << product << " of " << m << " x " << n << " x " << k;
+      }
+    }
+  }
+}
+
 // Widths around each length of vector, with each type of result and way to lay it out.
 TEST_P(Strategies, StationaryStoresWhatTheTapeWould) {
   constexpr std::array kForms = {"$0($1)", "$0($1 + 1)",

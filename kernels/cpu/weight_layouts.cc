@@ -69,7 +69,8 @@ std::optional<LayoutWish> WishFor(const Plan& plan, BufferId binding) {
   constexpr double kLossOfScan = 3;
   constexpr int64_t kLeastBytes = 48 << 10;
   const Buffer& buffer = plan.buffers[binding];
-  if (!IsFloat(buffer.dtype) || buffer.bytes() < kLeastBytes) return std::nullopt;
+  const bool can_be_factor = IsFloat(buffer.dtype) || IsByte(buffer.dtype);
+  if (!can_be_factor || buffer.bytes() < kLeastBytes) return std::nullopt;
   int64_t row_length = 0;
   double multiplied = 0;
   double slow = 0;

@@ -61,6 +61,10 @@ constexpr std::array kChecks = {
     Check{"products of 1 and 11 rows",
           "p = f32(h[:1] @ h.T) - 0.5; q = f32(g[:11, :200] @ g) - 0.5; return p, q", 0,
           FastPath::kFewRowProduct},
+    Check{"products with byte weights",
+          "p = f32(h[:1] @ f16(i8(h * 40)).T); q = f32(g[:11, :200] @ bf16(u8(y * 100))); return "
+          "p, q",
+          0, FastPath::kFewRowProduct},
     // The 8 keeps results away from zero, where a relative tolerance is no use.
     Check{"causal attention, and that of one query",
           R"(def heads(t): return transpose(reshape(t[:, :256], [-1, 4, 64]), [1, 0, 2])

@@ -3,7 +3,8 @@ find_package(PkgConfig REQUIRED)
 pkg_check_modules(sleef REQUIRED IMPORTED_TARGET sleef)
 
 halfpipe_library(simd
-  SOURCES convert.cc lanes/column_kernels.cc lanes/float_kernels.cc lanes/integer_kernels.cc
+  SOURCES convert.cc lanes/byte_kernels.cc
+          lanes/column_kernels.cc lanes/float_kernels.cc lanes/integer_kernels.cc
           lanes/lane_kernels.cc lanes/lookup_kernels.cc lanes/reduce_kernels.cc lanes/run_kernel.cc
           conv/window_product.cc
           matmul/group_kernels.cc matmul/matrix.cc matmul/microkernel.cc

@@ -81,14 +81,19 @@ class Generator {
     return shape;
   }
   DType AnyFloat() { return Pick({DType::kF16, DType::kF16, DType::kBf16, DType::kF32}); }
-  DType AnyType() { return OneIn(4) ? Pick({DType::kI32, DType::kI64, DType::kBool}) : AnyFloat(); }
+  DType AnyByte() { return Pick({DType::kU8, DType::kI8}); }
+  DType AnyType() {
+    return OneIn(3) ? Pick({DType::kI32, DType::kI64, DType::kBool, AnyByte()}) : AnyFloat();
+  }
   int64_t AnyAxis(const Term& x) { return Below(std::ssize(x.type.shape)); }
   Term Any() { return variables_[Below(std::ssize(variables_))]; }
   Term Recent() { return OneIn(3) ? Any() : variables_.back(); }
 
   double AnyElement(DType dtype, bool whole) {
     if (dtype == DType::kBool) return static_cast<double>(Below(2));
+    if (dtype == DType::kU8) return static_cast<double>(Below(whole ? 5 : 256));
     if (whole) return static_cast<double>(Below(9)) - kInputBound;
+    if (dtype == DType::kI8) return static_cast<double>(Below(256)) - 128;
     if (IsInteger(dtype)) return static_cast<double>(Below(int64_t{1} << 32)) - 0x1p31;
     if (OneIn(200)) return Pick({kAnything, -kAnything, std::nan(""), 6e4, 1e-7});
     return static_cast<double>(Below(1 << 24)) * 0x1p-21 - 4;
@@ -142,7 +147,7 @@ class Generator {
 
   // Indices from -limit to limit - 1: a new input, or computed from one.
   std::string Indices(const Shape& shape, int64_t limit) {
-    const Term source = Input(Pick({DType::kI32, DType::kI64}), shape, /*whole=*/true);
+    const Term source = Input(Pick({DType::kI32, DType::kI64, AnyByte()}), shape, /*whole=*/true);
     if (limit > static_cast<int64_t>(kInputBound) && OneIn(2)) return source.text;
     return StrCat("clip(", source.text, " * ", 1 + limit / 4, ", ", -limit, ", ", limit - 1, ")");
   }
@@ -190,6 +195,8 @@ class Generator {
         {"i32($x)", x.bound},
         {"i64($x * $y)", x.bound * y.bound},
         {"bool($x)", 1},
+        {"u8($x)", 255},
+        {"i8($x * $y)", 128},
     });
     form.text = absl::StrReplaceAll(form.text, {{"$x", x.text}, {"$y", y.text}});
     return form;
@@ -297,9 +304,10 @@ class Generator {
       const bool batched = sizes.size() > 2;
       shape.insert(shape.begin(), batched ? sizes[sizes.size() - 3] : 1 + Below(3));
     }
-    std::string b = Input(OneIn(3) || !IsFloat(x.type.dtype) ? AnyFloat() : x.type.dtype, shape,
-                          /*whole=*/true)
-                        .text;
+    const DType dtype = OneIn(3) || !IsFloat(x.type.dtype) ? AnyFloat() : x.type.dtype;
+    const bool is_bytes = OneIn(6);
+    std::string b = Input(is_bytes ? AnyByte() : dtype, shape, /*whole=*/true).text;
+    if (is_bytes) b = StrCat(DTypeName(dtype), "(", b, ")");
     if (transposed && shape.size() > 1) b += ".mT";
     return {on_left ? StrCat(a.text, " @ ", b) : StrCat(b, " @ ", a.text),
             a.bound * kInputBound * terms};

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <map>
+#include <tuple>
 #include <utility>
 
 #include "kernels/base/check.h"
@@ -12,6 +13,7 @@
 #include "kernels/cpu/tape/memory_traffic.h"
 #include "kernels/cpu/tape/registers.h"
 #include "kernels/ops/rounded_table.h"
+#include "kernels/simd/lanes/byte_kernels.h"
 #include "kernels/simd/strided_copy.h"
 
 namespace halfpipe::cpu {
@@ -87,7 +89,8 @@ class Compiler {
         ++wrapping_uses_[instruction.operands[0]];
         // The store wraps too, so it can take the operand as it is.
         if (stores_i32 && uses_[index] == 1) stores_[instruction.operands[0]] = stores_[index];
-      } else if (instruction.kind == Kind::kStore && instruction.dtype == DType::kI32) {
+      } else if (instruction.kind == Kind::kStore &&
+                 (instruction.dtype == DType::kI32 || IsByte(instruction.dtype))) {
         ++wrapping_uses_[instruction.operands[0]];
       }
       program_.cost += instruction.kind == Kind::kApply ? InfoOf(instruction.op).cost : 2;
@@ -148,7 +151,7 @@ class Compiler {
     const Location held = location(value);
     spread = std::max(spread, held.spread);
     if (held.dtype == LaneTypeFor(held.dtype) && held.spread == spread) return value;
-    int& converted = conversions_[{value, spread}];
+    int& converted = conversions_[{value, spread, LaneTypeFor(held.dtype)}];
     if (converted != 0) return converted;
     Operation operation{.spread = spread, .locations = {0, value}};
     if (held.spread < spread) {
@@ -159,6 +162,21 @@ class Compiler {
       operation.effort = kLightEffort;
     }
     return converted = Add(operation, LaneTypeFor(held.dtype));
+  }
+
+  Operation ByteConversion(int value, DType to) const {
+    return {.spread = location(value).spread,
+            .locations = {0, value},
+            .kernel = simd::FindByteKernel(location(value).dtype, to),
+            .effort = kLightEffort};
+  }
+
+  // Loops compute on bytes as i32. Any other value is returned as it is.
+  int Widened(int value) {
+    if (!IsByte(location(value).dtype)) return value;
+    int& converted = conversions_[{value, location(value).spread, DType::kI32}];
+    if (converted == 0) converted = Add(ByteConversion(value, DType::kI32), DType::kI32);
+    return converted;
   }
 
   Spread SpreadOf(int access) const {
@@ -219,9 +237,9 @@ class Compiler {
       case Kind::kLoadParts:
         return EmitLoadParts(access);
       case Kind::kGather:
-        return EmitGather(index, operand);
+        return EmitGather(index, Widened(operand));
       case Kind::kReduce:
-        return EmitReduce(instruction.op, operand);
+        return EmitReduce(instruction.op, Widened(operand));
       case Kind::kStore:
         EmitStore(operand, access);
         return 0;
@@ -322,6 +340,8 @@ class Compiler {
       if (is_ready) {  // `x & x` turns any true byte into 1
         convert.locations = {0, value, value};
         convert.kernel = simd::FindOpKernel(Op::kAnd, Form::kBool, {Form::kBool, Form::kBool});
+      } else if (held.spread == spread && simd::FindByteKernel(held.dtype, dtype) != nullptr) {
+        convert = ByteConversion(value, dtype);
       } else {
         convert.locations = {0, Lanes(value, spread)};
         convert.kernel = simd::FindStoreKernel(dtype);
@@ -399,7 +419,7 @@ class Compiler {
 
   int EmitWrap(int value) {
     const Location held = location(value);
-    if (held.dtype == DType::kI32) return value;
+    if (held.dtype == DType::kI32 || IsByte(held.dtype)) return value;
     return Add({.spread = held.spread,
                 .locations = {0, value},
                 .kernel = simd::FindStoreKernel(DType::kI32),
@@ -407,18 +427,32 @@ class Compiler {
                DType::kI32);
   }
 
+  // Every byte is exact in every float type, so the three casts are the same.
+  int EmitBytesToFloats(int index, int bytes) {
+    const int store = DirectStoreOf(index, location(bytes).spread);
+    if (store < 0 || !IsFloat(program_.walks[store].dtype)) {
+      return Add(ByteConversion(bytes, DType::kF32), DType::kF32);
+    }
+    return AddInPlace(ByteConversion(bytes, program_.walks[store].dtype), store);
+  }
+
   int EmitKernel(int index) {
     const Instruction& instruction = tape_[index];
     const bool looks_up = instruction.kind == Kind::kLookup;
     Op op = instruction.op;
-    if (op == Op::kWrapToI32) return EmitWrap(values_[instruction.operands[0]]);
+    const int first = values_[instruction.operands[0]];
+    if (op == Op::kWrapToI32) return EmitWrap(first);
+    if ((op == Op::kIntToF32 || op == Op::kIntToF16 || op == Op::kIntToBf16) &&
+        IsByte(location(first).dtype)) {
+      return EmitBytesToFloats(index, first);
+    }
     if (op == Op::kFloatToI64 && IsBool(instruction.operands[0])) op = Op::kFloatToI32;
     const int arity = InfoOf(op).arity();
     constexpr int kLookupEffort = 16;
     Operation operation{.effort = looks_up ? kLookupEffort : InfoOf(op).cost + 1};
     if (!looks_up) operation.op = op;
     for (int i = 0; i < arity; ++i) {
-      operation.locations[i + 1] = values_[instruction.operands[i]];
+      operation.locations[i + 1] = Widened(values_[instruction.operands[i]]);
       operation.spread = std::max(operation.spread, location(operation.locations[i + 1]).spread);
     }
     std::array<Form, 3> forms = {};
@@ -467,7 +501,7 @@ class Compiler {
   std::vector<int> uses_;
   std::vector<int> wrapping_uses_;
   std::vector<int> stores_;
-  std::map<std::pair<int, Spread>, int> conversions_;
+  std::map<std::tuple<int, Spread, DType>, int> conversions_;
 };
 
 }  // namespace

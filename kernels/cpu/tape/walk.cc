@@ -1,6 +1,7 @@
 #include "kernels/cpu/tape/walk.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 
@@ -41,13 +42,24 @@ DType IotaType(const Shape& shape, const Layout& layout) {
 // Collects elements of type `Stored`, and converts each to a lane.
 template <typename Stored, typename Convert>
 void CollectConverted(const Walk& walk, Region from, const Rect& block, Strip to, Convert convert) {
+  constexpr int64_t kStaged = 256;
   const int64_t step = walk.columns.stride();
   ForEachEvenPart(walk, block, [&](const Rect& part, int64_t offset) {
     for (int64_t row = 0; row < part.rows; ++row, offset += walk.rows.stride()) {
       const auto* elements = reinterpret_cast<const Stored*>(walk.Address(from, offset));
       auto* lanes = reinterpret_cast<decltype(convert(Stored()))*>(to.Row(part.row + row));
-      for (int64_t column = 0; column < part.columns; ++column) {
-        lanes[part.column + column] = convert(elements[column * step]);
+      if (from.interleaved == nullptr) {
+        for (int64_t column = 0; column < part.columns; ++column) {
+          lanes[part.column + column] = convert(elements[column * step]);
+        }
+        continue;
+      }
+      std::array<Stored, kStaged> staged;
+      for (int64_t done = 0; done < part.columns; done += kStaged) {
+        const int64_t count = std::min(kStaged, part.columns - done);
+        from.interleaved->Read(offset + done * step - from.first, step, count,
+                               reinterpret_cast<std::byte*>(staged.data()));
+        std::transform(staged.begin(), staged.begin() + count, lanes + part.column + done, convert);
       }
     }
   });

@@ -440,12 +440,24 @@ TapeKernel MakeFusedKernel(const KernelBody& body, Tape tape, int rank,
   return kernel;
 }
 
+Tape CopyTape(Instruction load, DType to, int target) {
+  load.lane = LaneOf(load.dtype);
+  Tape tape = {load};
+  if (load.lane != LaneOf(to)) {
+    HP_DCHECK(IsByte(load.dtype));
+    tape.push_back({.kind = Kind::kApply, .op = Op::kIntToF32, .operands = {0, -1, -1}});
+  }
+  tape.push_back({.kind = Kind::kStore,
+                  .dtype = to,
+                  .lane = LaneOf(to),
+                  .operands = {static_cast<int>(tape.size()) - 1, -1, -1},
+                  .argument = target});
+  return tape;
+}
+
 TapeKernel MakeCopyKernel(DType from, DType to, int rank) {
-  const Lane lane = LaneOf(to);
-  return MakeTapeKernel(
-      {{.kind = Kind::kLoad, .dtype = from, .lane = lane, .argument = 0},
-       {.kind = Kind::kStore, .dtype = to, .lane = lane, .operands = {0, -1, -1}, .argument = 1}},
-      rank, 0);
+  return MakeTapeKernel(CopyTape({.kind = Kind::kLoad, .dtype = from, .argument = 0}, to, 1), rank,
+                        0);
 }
 
 std::string ShortRowSelectionSource(DType scores, DType values) {

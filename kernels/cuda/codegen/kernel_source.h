@@ -87,6 +87,9 @@ TapeKernel MakeFusedKernel(const KernelBody& body, Tape tape, int rank,
 // The name of a type in kernel/lanes.h.
 absl::string_view TypeName(DType dtype);
 
+// A tape that stores what `load` reads, as `to`, at the access `target`. It converts floats and
+// bytes to any float type.
+Tape CopyTape(Instruction load, DType to, int target);
 // Copies access 0 to access 1.
 TapeKernel MakeCopyKernel(DType from, DType to, int rank);
 

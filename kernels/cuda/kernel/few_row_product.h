@@ -4,13 +4,44 @@
 //
 // mma.sync wants each lane's elements of K in pairs that lie apart. But a sum may take K in any
 // order that its two factors agree on, so a lane uses eight neighbours for two instructions.
+//
+// `Right` is `Type`, or else U8 or I8. A lane then loads 8 bytes, and widens them in registers.
 #pragma once
 
 #include "kernels/cuda/kernel/product_tile.h"
 
 namespace halfpipe::kernel {
 
-template <typename Type, bool kRightAlongDepth>
+template <typename Byte>
+inline constexpr unsigned kByteBias = 0;
+template <>
+inline constexpr unsigned kByteBias<I8> = 128;
+
+// The first or the `second` two of four `bytes`, as a pair of 16-bit floats. Conversion
+// instructions are too slow to keep up with memory. So a byte, biased to be unsigned, becomes the
+// low bits of a float whose ulp is 1, and a subtraction leaves its value.
+template <typename Type, typename Byte>
+HP_DEVICE unsigned WidenBytePair(unsigned bytes, int second) {
+  constexpr unsigned kBias = kByteBias<Byte>;
+  const unsigned biased = bytes ^ kBias * 0x01010101U;
+  if constexpr (kIsBf16<Type>) {
+    // bf16 has too few bits for that, but is the upper half of an f32.
+    constexpr unsigned kUnitUlp = 0x4b000000U;  // 2^23
+    const auto widen = [&](int byte) {
+      const float sum = bodies::FromBits(__byte_perm(biased, kUnitUlp, 0x7650 + byte));
+      return bodies::BitsOf(sum - bodies::FromBits(kUnitUlp + kBias));
+    };
+    return __byte_perm(widen(2 * second), widen(2 * second + 1), 0x7632);
+  } else {
+    constexpr unsigned kUnitUlp = 0x64006400U;  // 2^10, twice
+    const unsigned sums = __byte_perm(biased, kUnitUlp, second != 0 ? 0x5352 : 0x5150);
+    unsigned pair;
+    asm("sub.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(sums), "r"(kUnitUlp + kBias * 0x00010001U));
+    return pair;
+  }
+}
+
+template <typename Type, typename Right, bool kRightAlongDepth>
 class FewRowProduct {
  public:
   using Arguments = FewRowProductArguments;
@@ -34,7 +65,7 @@ class FewRowProduct {
         arguments.left.row_stride,
         rows,
         MatrixAt(arguments.right, corner) +
-            column * (kRightAlongDepth ? arguments.right.row_stride : kOperandBytes),
+            column * (kRightAlongDepth ? arguments.right.row_stride : kSize<Right>),
         arguments.right.row_stride,
         static_cast<int>(sizes[kRank - 1]) - column,
         arguments.tiles.depth};
@@ -85,14 +116,29 @@ class FewRowProduct {
   static HP_DEVICE int Line() { return ThreadInBlock() % kWarpThreads / 4; }
   static HP_DEVICE int Quad() { return ThreadInBlock() % 4; }
 
-  static HP_DEVICE Chunk LoadIf(bool exists, Word matrix, Word stride, int row, int column) {
-    Chunk chunk = {};
-    if (exists) chunk = Global<Chunk>(matrix + row * stride + column * kOperandBytes);
+  template <typename Element>
+  static HP_DEVICE auto LoadIf(bool exists, Word matrix, Word stride, int row, int column) {
+    using Loaded = Packet<Element, kGroup>;
+    Loaded chunk = {};
+    if (exists) chunk = Global<Loaded>(matrix + row * stride + column * kSize<Element>);
     return chunk;
   }
 
+  static HP_DEVICE Chunk Widened(const Packet<Right, kGroup>& loaded) {
+    if constexpr (kSize<Right> == 1) {
+      Chunk chunk;
+      HP_UNROLL
+      for (int pair = 0; pair < kGroup / 2; ++pair) {
+        chunk.registers[pair] = WidenBytePair<Type, Right>(loaded.registers[pair / 2], pair % 2);
+      }
+      return chunk;
+    } else {
+      return loaded;
+    }
+  }
+
   static HP_DEVICE void MultiplyRound(const Factors& f, int first, Sums& sums) {
-    Chunk right[kSteps][kLoadsPerStep];
+    Packet<Right, kGroup> right[kSteps][kLoadsPerStep];
     Chunk left[kSteps][2];
     HP_UNROLL
     for (int step = 0; step < kSteps; ++step) {
@@ -102,21 +148,26 @@ class FewRowProduct {
         if constexpr (kRightAlongDepth) {
           const int column = Line() + 8 * i;
           right[step][i] =
-              LoadIf(column < f.columns && k < f.depth, f.right, f.right_stride, column, k);
+              LoadIf<Right>(column < f.columns && k < f.depth, f.right, f.right_stride, column, k);
         } else {
           const int column = Line() * kGroup;
-          right[step][i] =
-              LoadIf(column < f.columns && k < f.depth, f.right, f.right_stride, k + i, column);
+          right[step][i] = LoadIf<Right>(column < f.columns && k < f.depth, f.right, f.right_stride,
+                                         k + i, column);
         }
       }
       HP_UNROLL
       for (int half = 0; half < 2; ++half) {
         const int row = Line() + 8 * half;
-        left[step][half] = LoadIf(row < f.rows && k < f.depth, f.left, f.left_stride, row, k);
+        left[step][half] = LoadIf<Type>(row < f.rows && k < f.depth, f.left, f.left_stride, row, k);
       }
     }
     HP_UNROLL
-    for (int step = 0; step < kSteps; ++step) MultiplyStep(left[step], right[step], sums);
+    for (int step = 0; step < kSteps; ++step) {
+      Chunk widened[kLoadsPerStep];
+      HP_UNROLL
+      for (int i = 0; i < kLoadsPerStep; ++i) widened[i] = Widened(right[step][i]);
+      MultiplyStep(left[step], widened, sums);
+    }
   }
 
   static HP_DEVICE void MultiplyStep(const Chunk (&left)[2], const Chunk (&right)[kLoadsPerStep],

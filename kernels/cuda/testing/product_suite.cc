@@ -98,6 +98,21 @@ TEST_P(KernelSuite, TheFewRowKernelTakesEveryLayoutAndEdge) {
   }
 }
 
+TEST_P(KernelSuite, TheFewRowKernelWidensBytes) {
+  if (!GetParam().fast_paths.Has(FastPath::kFewRowProduct)) GTEST_SKIP() << kNoKernel;
+  const KernelBesideCublas devices(GetParam(), FastPath::kFewRowProduct);
+  for (const DType dtype : {DType::kF16, DType::kBf16}) {
+    for (const DType byte : {DType::kU8, DType::kI8}) {
+      const bool along_depth = (dtype == DType::kF16) == (byte == DType::kI8);
+      // The slice starts at a multiple of 8 bytes only.
+      devices.ExpectSame(absl::StrCat("f32(x @ ", DTypeName(dtype),
+                                      along_depth ? "(w)[1:70].T)" : "(w)[:, 8:80])"),
+                         {{"x", RandomIntegers({dtype, {9, 200}}, 1)},
+                          {"w", RandomIntegers({byte, {200, 200}}, 2, /*most=*/128)}});
+    }
+  }
+}
+
 TEST_P(KernelSuite, ProductKernelsRunAnyTapeOnAnyBatch) {
   if (!GetParam().fast_paths.Has(FastPath::kTiledProduct)) GTEST_SKIP() << kNoKernel;
   for (const auto& [path, rows] : {std::pair{FastPath::kFewRowProduct, 5},

@@ -29,8 +29,9 @@ class Company {
                                      std::pair("v", TensorType{DType::kF16, {kLines, kDepth}}),
                                      std::pair("b", TensorType{DType::kBf16, {kLines, kDepth}})}) {
       weights_[name] = Random(type);
-      handles_[name] = TensorHandle(weights_[name]);
     }
+    weights_["w8"] = RandomIntegers({DType::kI8, {kLines, kDepth}}, ++seed_, /*most=*/128);
+    for (const auto& [name, weight] : weights_) handles_[name] = TensorHandle(weight);
   }
 
   // Returns the member's number.
@@ -98,6 +99,9 @@ TEST_P(DeviceSuite, ACohortSharesWeightsAndChangesNoResult) {
            kTwoLayers,
            "p = x @ w.T; q = x @ v.T; r = x @ b.T; return p, q, r",
            "y = f32(w @ x.T) * 2",
+           "y = (x @ f16(w8).T) * w[:, 0]",
+           "y = f32(f16(u8(x * 99)) @ w.T)",
+           "y = f32(f16(w8) @ f16(i8(x * 99)).T)",
            "y = x[:, 8:] @ b[3:200, 8:].T",
            "y = concat([x[:, 70:], x[:, :70]], axis=1) @ w.T",
            "y = reshape(concat([x, x * 2]), [2, -1, 136])[::-1] @ w.T",

@@ -64,8 +64,13 @@ TensorHandle Interleaved(const Tensor& tensor, int64_t row_length, int64_t most_
   return copy;
 }
 
+// Bytes wrap, so with a `most` of 128 they take every value.
 Tensor RandomIntegers(const TensorType& type, uint64_t seed, int most) {
-  return Drawn(type, seed, [most](int64_t bits) { return bits / 64 % (2 * most + 1) - most; });
+  return Drawn(type, seed, [&](int64_t bits) -> int64_t {
+    const int64_t value = bits / 64 % (2 * most + 1) - most;
+    if (type.dtype == DType::kU8) return static_cast<uint8_t>(value);
+    return type.dtype == DType::kI8 ? static_cast<int8_t>(value) : value;
+  });
 }
 
 Tensor RandomReals(const TensorType& type, uint64_t seed) {

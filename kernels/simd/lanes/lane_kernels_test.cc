@@ -13,6 +13,7 @@
 #include "kernels/ops/evaluate.h"
 #include "kernels/ops/rounded_table.h"
 #include "kernels/ops/testing.h"
+#include "kernels/simd/lanes/byte_kernels.h"
 #include "kernels/simd/lanes/run_kernel.h"
 #include "kernels/simd/lanes/variants.h"
 #include "kernels/simd/non_temporal.h"
@@ -43,6 +44,8 @@ class Array {
     if (dtype_ == DType::kBf16) return {.real = static_cast<float>(At<BFloat16>(i))};
     if (dtype_ == DType::kF32) return {.real = At<float>(i)};
     if (dtype_ == DType::kBool) return {.real = At<uint8_t>(i) != 0 ? 1.0F : 0.0F};
+    if (dtype_ == DType::kU8) return {.integer = At<uint8_t>(i)};
+    if (dtype_ == DType::kI8) return {.integer = At<int8_t>(i)};
     return {.integer = dtype_ == DType::kI32 ? At<int32_t>(i) : At<int64_t>(i)};
   }
 
@@ -51,6 +54,7 @@ class Array {
     if (dtype_ == DType::kBf16) At<BFloat16>(i) = BFloat16(value.real);
     if (dtype_ == DType::kF32) At<float>(i) = value.real;
     if (dtype_ == DType::kBool) At<uint8_t>(i) = value.real != 0 ? 1 : 0;
+    if (IsByte(dtype_)) At<uint8_t>(i) = static_cast<uint8_t>(value.integer);
     if (dtype_ == DType::kI32) At<int32_t>(i) = static_cast<int32_t>(value.integer);
     if (dtype_ == DType::kI64) At<int64_t>(i) = value.integer;
   }
@@ -296,6 +300,27 @@ TEST_P(LaneKernelsTest, LoadsAndStoresEveryType) {
     for (const int count : kCounts) {
       ExpectCopy(FindLoadKernel(dtype), LaneType(LaneOf(dtype)), dtype, count, random);
       ExpectCopy(FindStoreKernel(dtype), dtype, LaneType(LaneOf(dtype)), count, random);
+    }
+  }
+}
+
+TEST_P(LaneKernelsTest, ConvertsBytes) {
+  std::mt19937 random(7);
+  for (const DType byte : {DType::kU8, DType::kI8}) {
+    for (const int count : kCounts) {
+      ExpectCopy(FindByteKernel(byte, DType::kI32), DType::kI32, byte, count, random);
+      ExpectCopy(FindByteKernel(DType::kI32, byte), byte, DType::kI32, count, random);
+      for (const DType dtype : {DType::kF16, DType::kBf16, DType::kF32}) {
+        Array in(byte, count);
+        Array want(dtype, count);
+        Array got = want;
+        for (int i = 0; i < count; ++i) {
+          in.Set(i, {.integer = 255 - 7 * i});
+          want.Set(i, {.real = static_cast<float>(in.Get(i).integer)});
+        }
+        FindByteKernel(byte, dtype)(got.data(), in.data(), nullptr, nullptr, count);
+        EXPECT_TRUE(got.Equals(want)) << DTypeName(byte) << " to " << DTypeName(dtype);
+      }
     }
   }
 }

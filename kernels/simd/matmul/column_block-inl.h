@@ -25,15 +25,15 @@ inline constexpr int64_t kSubvector = 16 / sizeof(T);
 // repeated perfect shuffles.
 template <class D, int64_t kCount>
 HWY_INLINE void TransposeSubvectors(D d, hn::Vec<D> (&vectors)[kCount]) {
-  HWY_UNROLL(3)
+  HWY_UNROLL(4)
   for (int64_t done = 1; done < kCount; done *= 2) {
     hn::Vec<D> mixed[kCount];
-    HWY_UNROLL(4)
+    HWY_UNROLL(8)
     for (int64_t i = 0; i < kCount / 2; ++i) {
       mixed[2 * i] = hn::InterleaveLower(d, vectors[i], vectors[i + kCount / 2]);
       mixed[2 * i + 1] = hn::InterleaveUpper(d, vectors[i], vectors[i + kCount / 2]);
     }
-    HWY_UNROLL(8)
+    HWY_UNROLL(16)
     for (int64_t i = 0; i < kCount; ++i) vectors[i] = mixed[i];
   }
 }
@@ -66,12 +66,12 @@ class ColumnBlock {
       for (int64_t row = 0; row < kRows; row += hn::MaxLanes(d)) {
         hn::Vec<decltype(d)> square[kSide];
         const T* next = from + row;
-        HWY_UNROLL(8)
+        HWY_UNROLL(16)
         for (int64_t i = 0; i < kSide; ++i, next += column_stride) {
           square[i] = hn::LoadU(d, reinterpret_cast<const Bits*>(next));
         }
         TransposeSubvectors<decltype(d), kSide>(d, square);
-        HWY_UNROLL(8)
+        HWY_UNROLL(16)
         for (int64_t i = 0; i < kSide; ++i) {
           hn::Store(square[i], d, staged_ + (column + i) * kRows + row);
         }
@@ -83,11 +83,14 @@ class ColumnBlock {
   template <class DF>
   HWY_INLINE hn::Vec<DF> Row(DF df, int64_t first, int64_t i, int64_t column) const {
     const Bits* start = staged_ + (column / kSide * kSide + i) * kRows + first + column % kSide;
-    const auto bits = LoadSubvectors(hn::Rebind<Bits, DF>(), start, kSide * kRows);
-    if constexpr (sizeof(T) == sizeof(float)) {
-      return hn::BitCast(df, bits);
+    [[maybe_unused]] const hn::Rebind<Bits, DF> d;
+    if constexpr (sizeof(T) == 1) {
+      static_assert(hn::MaxLanes(DF()) <= kSide);
+      return Widen(df, reinterpret_cast<const T*>(start));
+    } else if constexpr (sizeof(T) == sizeof(float)) {
+      return hn::BitCast(df, LoadSubvectors(d, start, kSide * kRows));
     } else {
-      return Widen<T>(df, bits);
+      return Widen<T>(df, LoadSubvectors(d, start, kSide * kRows));
     }
   }
 

@@ -30,10 +30,14 @@ constexpr GroupKernels kTable = {};
 constexpr int kGroupVectors = Interleaving::kRows / kVectorLanes;
 
 // Each vector of columns takes an accumulator for each row, and a register for `b`. One more holds
-// `a`. With one or two rows, memory is all that counts, and each group is a stream of it.
+// `a`. With one or two rows, memory is all that counts, and each group is a stream of it. A step
+// waits for the multiply-adds of the one before, so even with few streams it must read a cache
+// line.
+template <typename T>
 constexpr int GroupsFor(int rows, bool few_streams) {
+  constexpr int kFew = sizeof(T) == 1 ? 4 : 2;
   const int fitting = (kRegisters - 1) / ((rows + 1) * kGroupVectors);
-  return std::min(fitting, rows > 2 ? 4 : few_streams ? 2 : GroupProduct::kMostGroups);
+  return std::min(fitting, rows > 2 ? 4 : few_streams ? kFew : GroupProduct::kMostGroups);
 }
 
 // NOLINTBEGIN(modernize-avoid-c-arrays): as a template argument, a vector loses its alignment.
@@ -99,7 +103,7 @@ constexpr int kMostRows =
 
 template <typename T, bool kFewStreams, int kRows>
 constexpr GroupKernels::ForRows KernelsForRows() {
-  constexpr int kGroups = GroupsFor(kRows, kFewStreams);
+  constexpr int kGroups = GroupsFor<T>(kRows, kFewStreams);
   return {kGroups, MultiplyGroups<T, kRows, kGroups>};
 }
 
@@ -114,7 +118,7 @@ constexpr GroupKernels kTable =
 #endif
 
 const GroupKernels* GroupKernelsOf(DType dtype) {
-  return VisitFloatType(dtype, []<typename T>(T) {
+  return VisitFactorType(dtype, []<typename T>(T) {
     return PreferredStreams() == 1 ? &kTable<T, true> : &kTable<T, false>;
   });
 }

@@ -164,6 +164,7 @@ struct DownColumns {
       HWY_UNROLL(1)
       for (int64_t first = 0; first < kStep; first += Block::kSide) {
         if (first % kDepthPerTick == 0) ahead.Tick();
+        if constexpr (Block::kSide > kDepthPerTick) ahead.Tick();
         HWY_UNROLL(8)
         for (int64_t i = 0; i < Block::kSide; ++i) {
           AddRowOf<kRows, kVectors>(block, first, i, a, sums);
@@ -282,6 +283,8 @@ const Microkernels* Kernels() {
       .f16 = ListInPlace<Half>(),
       .bf16 = ListInPlace<BFloat16>(),
       .f32 = ListInPlace<float>(),
+      .u8 = ListInPlace<uint8_t>(),
+      .i8 = ListInPlace<int8_t>(),
       .multiply_lanes = MultiplyLanes};
   return &kernels;
 }

@@ -185,8 +185,8 @@ void WidenAs(const Matrix& from, int64_t rows, int64_t columns, float* to, int64
 
 void WidenAny(const Matrix& from, int64_t rows, int64_t columns, float* to, int64_t pitch,
               Prefetcher& ahead) {
-  VisitFloatType(from.dtype,
-                 [&]<typename T>(T) { WidenAs<T>(from, rows, columns, to, pitch, ahead); });
+  VisitFactorType(from.dtype,
+                  [&]<typename T>(T) { WidenAs<T>(from, rows, columns, to, pitch, ahead); });
 }
 
 }  // namespace

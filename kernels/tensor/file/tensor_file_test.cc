@@ -66,14 +66,14 @@ TEST(Npy, ReadsEveryForm) {
       {Npy(">f8", "", Bytes<uint64_t>({0xf83f})), "f32[] 1.5"},
       {Npy("<f8", "3, 0", "", true), "f32[3, 0]"},
       {Npy("<i8", "1,", Bytes<int64_t>({-5})), "i64[1] -5"},
-      {Npy("|i1", "1,", "\xff"), "i32[1] -1"},
-      {Npy("|u1", "1,", "\xff"), "i32[1] 255"},
+      {Npy("|i1", "1,", "\xff"), "i8[1] -1"},
+      {Npy("|u1", "1,", "\xff"), "u8[1] 255"},
       {Npy(">i2", "1,", "\xff\xfe"), "i32[1] -2"},
       {Npy("<u2", "1,", "\xff\xff"), "i32[1] 65535"},
       {Npy(">u4", "1,", Bytes<uint8_t>({0, 0, 1, 2})), "i64[1] 258"},
       {Npy("<u8", "1,", Bytes<uint64_t>({7})), "i64[1] 7"},
       {Npy("|b1", "3,", Bytes<uint8_t>({0, 1, 200})), "bool[3] 0 1 1"},
-      {Npy("|u1", "2, 3", "\1\4\2\5\3\6", true), "i32[2, 3] 1 2 3 4 5 6"},
+      {Npy("|u1", "2, 3", "\1\4\2\5\3\6", true), "u8[2, 3] 1 2 3 4 5 6"},
       {RawNpy(R"({"shape":(2,),"descr":"=f2","fortran_order":False})", halves), "f16[2] 1 -2"},
   };
   for (const auto& [bytes, want] : cases) EXPECT_EQ(Describe(Parse(bytes)), want);

@@ -84,20 +84,22 @@ BufferId FusionState::BufferOf(NodeId id, int reader) {
 BufferId FusionState::ReadFromMemory(Source& source, int group) {
   const Node& node = nodes_[source.node];
   if (node.kind != NodeKind::kConstant) return BufferOf(source.node, group);
-  // A bool keeps its type, which tells a mask from a bias.
+  // A bool keeps its type, which tells a mask from a bias. So does a byte, which a product can
+  // read.
   struct Element {
     Scalar lane;
-    bool flag = false;
+    uint8_t byte = 0;
   };
   const Lane lane = LaneOf(node.type.dtype);
   const Scalar value = ScalarOf(node.constant.Specialize(), lane);
-  const auto element = std::make_shared<Element>(Element{value, value.real != 0});
+  const auto element = std::make_shared<Element>(Element{
+      value, static_cast<uint8_t>(lane == Lane::kInteger ? value.integer : value.real != 0)});
   DType dtype = LaneType(lane);
   void* data = &element->lane.real;
   if (lane == Lane::kInteger) data = &element->lane.integer;
-  if (node.type.dtype == DType::kBool) {
-    dtype = DType::kBool;
-    data = &element->flag;
+  if (SizeOf(node.type.dtype) == 1) {
+    dtype = node.type.dtype;
+    data = &element->byte;
   }
   meter_.Hold(kGrowingBytes<Tensor> + kLiteralOverheadBytes);
   plan_.literals.emplace_back(TensorType{dtype, {}},

@@ -12,6 +12,7 @@
 #include "kernels/base/status_macros.h"
 #include "kernels/compiler/planner/simplify/appends.h"
 #include "kernels/compiler/planner/simplify/attend_by_parts.h"
+#include "kernels/compiler/planner/simplify/byte_factors.h"
 #include "kernels/compiler/planner/simplify/gather_by_parts.h"
 #include "kernels/compiler/planner/simplify/graph_editor.h"
 #include "kernels/compiler/planner/simplify/live_nodes.h"
@@ -73,6 +74,12 @@ class Simplifier {
           return Retype(node.operands[0], node);
         }
         break;
+      case NodeKind::kProduct:
+        for (NodeId& factor : node.operands) {
+          factor = WithoutByteCasts(nodes_, factor,
+                                    [this](Node added) { return Add(std::move(added)); });
+        }
+        break;
       case NodeKind::kAttention: {
         const auto add = [this](Node added) { return Add(std::move(added)); };
         if (const std::optional<NodeId> split = AttendByParts(nodes_, node, tactics_, add))
@@ -83,7 +90,6 @@ class Simplifier {
       case NodeKind::kLiteral:
       case NodeKind::kConstant:
       case NodeKind::kIota:
-      case NodeKind::kProduct:
       case NodeKind::kTopIndices:
       case NodeKind::kTopValues:
       case NodeKind::kScan:

@@ -65,7 +65,7 @@ Blocking BlockingFor(const Product& product, const Microkernels& micro, int64_t 
 // Judges by a sample whether so many elements are subnormal in f32 that computing in f64 is faster.
 bool HasManySubnormals(const simd::Matrix& matrix, int64_t rows, int64_t columns) {
   constexpr int64_t kSide = 4;
-  if (matrix.dtype == DType::kF16) return false;
+  if (matrix.dtype == DType::kF16 || IsByte(matrix.dtype)) return false;
   std::array<float, kSide * kSide> sample;
   Prefetcher none;
   simd::WidenMatrix(matrix.WithStrides((rows - 1) / (kSide - 1) * matrix.row_stride,

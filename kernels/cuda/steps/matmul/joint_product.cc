@@ -156,8 +156,9 @@ absl::Status EnqueueJointProduct(std::span<const WeightProduct> members, const L
     stacked.emplace_back(member, rows).AddPieces(pieces);
     rows += stacked.back().rows();
   }
-  const auto is_like_weight = [&](const StackPiece& piece) { return piece.dtype == weight.dtype; };
-  const DType dtype = std::ranges::all_of(pieces, is_like_weight) ? weight.dtype : DType::kF32;
+  DType dtype = weight.dtype;
+  for (const StackPiece& piece : pieces) dtype = CommonFactorType(dtype, piece.dtype);
+  if (IsByte(dtype)) dtype = DType::kF16;
   const int64_t lines =
       std::min(weight.count,
                RoundDownIfAbove(DivideUp(launch.gpu.tuning().chunk_elements, rows), kLinesInTile));

@@ -141,9 +141,15 @@ Shape LimitChunk(const Shape& shape, int64_t elements, int64_t left_lines, int64
 
 }  // namespace
 
+DType CommonFactorType(DType left, DType right) {
+  if (IsByte(left)) return right;
+  return left == right || IsByte(right) ? left : DType::kF32;
+}
+
 DType MultipliedType(DType left, DType right, int architecture) {
-  if (left != right || (left == DType::kBf16 && architecture < 80)) return DType::kF32;
-  return left;
+  const DType common = CommonFactorType(left, right);
+  if (IsByte(common)) return DType::kF16;
+  return common == DType::kBf16 && architecture < 80 ? DType::kF32 : common;
 }
 
 Shape ProductChunkLimit(const Shape& shape, int64_t elements) {

@@ -1,4 +1,4 @@
-// Products of views with any strides, batches and float types, brought into cuBLASLt's forms.
+// Products of views with any strides, batches and types, brought into cuBLASLt's forms.
 #pragma once
 
 #include <cstdint>
@@ -17,8 +17,11 @@ struct Matrices {
   int64_t depth_stride = 0;  // of an operand, along K
 };
 
-// The type in which cuBLASLt multiplies. It needs both operands to have one type, and sm_80 for
-// bf16; otherwise they are widened to f32.
+// The narrowest float type that holds the values of two operands. Bytes are exact in any, so they
+// follow the other operand; the result is a byte type only if both are, and then stands for any.
+DType CommonFactorType(DType left, DType right);
+
+// The type in which cuBLASLt multiplies: that one, made a float. It needs sm_80 for bf16.
 DType MultipliedType(DType left, DType right, int architecture);
 
 // The largest chunk of a product's result that has at most about `elements` elements. It is near

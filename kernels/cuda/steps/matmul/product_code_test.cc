@@ -35,5 +35,17 @@ TEST_P(MachineCodeTest, ProductKernelsUseTensorCoresAndSpillNothing) {
   }
 }
 
+TEST_P(MachineCodeTest, TheFewRowKernelWidensBytesWithoutConversionInstructions) {
+  if (!FastPaths::Of(GetParam()).Has(FastPath::kFewRowProduct)) {
+    GTEST_SKIP() << "this GPU has no such kernel";
+  }
+  const InputTypes inputs = {{"x", {DType::kF16, {1, 1024}}}, {"w", {DType::kI8, {2048, 1024}}}};
+  const std::string dump = DumpProgram("x @ f16(w).T", inputs, {FastPath::kFewRowProduct});
+  for (const char* wanted : {"LDG.E.64", "HMMA.16816.F32", "STACK:0 ", "LOCAL:0 "}) {
+    EXPECT_TRUE(absl::StrContains(dump, wanted)) << wanted;
+  }
+  EXPECT_FALSE(absl::StrContains(dump, "I2F.S"));
+}
+
 }  // namespace
 }  // namespace halfpipe::cuda

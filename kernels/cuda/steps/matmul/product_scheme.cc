@@ -88,7 +88,7 @@ struct RowMajorOperand {
     for (size_t i = 0; i + 2 < shape.size(); ++i) batch_strides[i] = shape[i] > 1 ? strides[i] : 0;
   }
 
-  // Whether every row is contiguous, and starts at a multiple of 16 bytes if the first does.
+  // Whether every row is contiguous, and starts at a multiple of kGroup elements if the first does.
   bool IsAligned() const {
     const auto is_whole = [](int64_t stride) { return stride % kGroup == 0; };
     return element_stride == 1 && is_whole(row_stride) &&
@@ -101,10 +101,10 @@ struct RowMajorOperand {
            std::max(rows * row_stride, batch_strides[0]) * kOperandBytes < kMapStrideLimit;
   }
 
-  kernel::ProductOperand At(Word address) const {
-    kernel::ProductOperand operand = {address, row_stride * kOperandBytes};
+  kernel::ProductOperand At(const View& view) const {
+    kernel::ProductOperand operand = {view.origin, row_stride * view.element_bytes};
     for (int i = 0; i < kernel::kMaxBatchRank; ++i) {
-      operand.batch_strides[i] = batch_strides[i] * kOperandBytes;
+      operand.batch_strides[i] = batch_strides[i] * view.element_bytes;
     }
     return operand;
   }
@@ -184,9 +184,11 @@ std::optional<ProductScheme> ProductScheme::For(const StepContext& context,
   const ProductStep::Part& left = product.left.front();
   const ProductStep::Part& right = product.right.front();
   ProductScheme scheme = {.dtype = context.TypeOf(left.access),
+                          .right_dtype = context.TypeOf(right.access),
                           .left_along_depth = left.depth_stride == 1,
                           .right_along_depth = right.depth_stride == 1};
-  if (!IsHalf(scheme.dtype) || scheme.dtype != context.TypeOf(right.access) ||
+  const bool has_bytes = IsByte(scheme.right_dtype);
+  if (!IsHalf(scheme.dtype) || (scheme.right_dtype != scheme.dtype && !has_bytes) ||
       shape.size() > kernel::kMaxBatchRank + 2) {
     return std::nullopt;
   }
@@ -206,6 +208,8 @@ std::optional<ProductScheme> ProductScheme::For(const StepContext& context,
       scheme.left_along_depth && product.depth % kGroup == 0 &&
       operands.right.row_length % kGroup == 0) {
     path = kFewRowProduct;
+  } else if (has_bytes) {
+    return std::nullopt;  // The other kernels copy their operands to shared memory unchanged.
   } else if (std::min(rows, columns) >= 64 && shape.size() <= 3 && operands.left.FitsTensorMap() &&
              operands.right.FitsTensorMap()) {
     path = EitherOf(context.fast_paths, kWideWarpgroupProduct, kWarpgroupProduct,
@@ -225,7 +229,8 @@ KernelBody ProductScheme::Body() const {
   const auto text = [](bool value) { return value ? "true" : "false"; };
   if (path == FastPath::kFewRowProduct) {
     return {"few_row_product.h",
-            absl::StrCat("FewRowProduct<", TypeName(dtype), ", ", text(right_along_depth), ">")};
+            absl::StrCat("FewRowProduct<", TypeName(dtype), ", ", TypeName(right_dtype), ", ",
+                         text(right_along_depth), ">")};
   }
   const std::string parameters =
       absl::StrCat("<", TypeName(dtype), ", ", text(left_along_depth), ", ",
@@ -249,7 +254,10 @@ bool CanLaunch(const ProductScheme& scheme, const Tuning& tuning, const Shape& s
       shape.back() % kGroup != 0) {
     return false;
   }
-  return (LeftOf(operands).origin | RightOf(operands).origin) % 16 == 0 &&
+  const auto is_aligned = [](const View& view) {
+    return view.origin % (kGroup * view.element_bytes) == 0;
+  };
+  return is_aligned(LeftOf(operands)) && is_aligned(RightOf(operands)) &&
          operands.product.depth <= std::min(tuning.slice_depth, kMostLines) &&
          std::max({rows, shape.back(), smallest_tiles}) <= kMostLines;
 }
@@ -272,8 +280,8 @@ absl::StatusOr<ProductLaunch> PrepareLaunch(const ProductScheme& scheme, const G
     const auto tiles =
         CountTiles(shape, depth, kernel::kFewRows, kernel::kFewRowWarps / splits * columns);
     return LaunchOf({tiles.total},
-                    kernel::FewRowProductArguments{layout.left.At(left.origin),
-                                                   layout.right.At(right.origin), tiles, splits});
+                    kernel::FewRowProductArguments{layout.left.At(left), layout.right.At(right),
+                                                   tiles, splits});
   }
 
   const TileSizes tile = TileSizesOf(scheme.path);
@@ -282,9 +290,9 @@ absl::StatusOr<ProductLaunch> PrepareLaunch(const ProductScheme& scheme, const G
     // A short K uses only the first stages, so more blocks fit a multiprocessor.
     const auto stages =
         static_cast<int>(std::min<int64_t>(tile.stages, DivideUp(depth, kernel::kTileDepth)));
-    return LaunchOf({tiles.total, tile.threads, stages * tile.stage_bytes},
-                    kernel::TiledProductArguments{layout.left.At(left.origin),
-                                                  layout.right.At(right.origin), tiles});
+    return LaunchOf(
+        {tiles.total, tile.threads, stages * tile.stage_bytes},
+        kernel::TiledProductArguments{layout.left.At(left), layout.right.At(right), tiles});
   }
 
   kernel::WarpgroupProductArguments arguments = {};

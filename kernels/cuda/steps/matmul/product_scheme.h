@@ -18,6 +18,8 @@ namespace halfpipe::cuda {
 struct ProductScheme {
   FastPath path = FastPath::kTiledProduct;
   DType dtype = DType::kF16;
+  // The same, or for the few-row kernel a byte type.
+  DType right_dtype = DType::kF16;
   // Whether the operand is contiguous along K, or else along M or N.
   bool left_along_depth = true;
   bool right_along_depth = true;

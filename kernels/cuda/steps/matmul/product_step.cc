@@ -107,12 +107,13 @@ Work StepProduct::work() const {
   constexpr double kMultiplyAddsPerElement = 2048;
   const double multiply_adds =
       static_cast<double>(context_.nest.elements()) * static_cast<double>(product_.depth);
-  const DType dtype = context_.TypeOf(product_.left.front().access);
-  const auto is_alike = [&](const ProductStep::Part& part) {
-    return context_.TypeOf(part.access) == dtype;
-  };
-  const bool on_tensor_cores = IsHalf(dtype) && std::ranges::all_of(product_.left, is_alike) &&
-                               std::ranges::all_of(product_.right, is_alike);
+  DType dtype = context_.TypeOf(product_.left.front().access);
+  for (const ProductStep::Factor* factor : {&product_.left, &product_.right}) {
+    for (const ProductStep::Part& part : *factor) {
+      dtype = CommonFactorType(dtype, context_.TypeOf(part.access));
+    }
+  }
+  const bool on_tensor_cores = dtype != DType::kF32;
   Work work = tape_.work(product_.depth);
   work.map_elements += multiply_adds / kMultiplyAddsPerElement;
   (on_tensor_cores ? work.tensor_core_flops : work.other_flops) += 2 * multiply_adds;

@@ -22,16 +22,17 @@ TapeKernel MakeStackKernel(DType from, DType to) {
   Concat concat = {.position = kStackPosition, .types = {from}};
   for (int part = 0; part < kStackParts; ++part) concat.parts.push_back({kStackTarget + 1 + part});
   return MakeTapeKernel(
-      {{.kind = kLoadParts, .dtype = from, .argument = kStackPosition},
-       {.kind = kStore, .dtype = to, .operands = {0, -1, -1}, .argument = kStackTarget}},
+      CopyTape({.kind = kLoadParts, .dtype = from, .argument = kStackPosition}, to, kStackTarget),
       /*rank=*/2, /*row_rank=*/0, {std::move(concat)});
 }
 
 const TapeKernel& StackKernel(DType from, DType to) {
   static const auto* const kernels = [] {
     auto* const made = new std::map<std::pair<DType, DType>, TapeKernel>;
-    for (const DType source : {DType::kF16, DType::kBf16, DType::kF32}) {
-      for (const DType target : {source, DType::kF32}) {
+    using enum DType;
+    for (const DType source : {kF16, kBf16, kF32, kU8, kI8}) {
+      for (const DType target : {kF16, kBf16, kF32}) {
+        if (target != source && target != kF32 && !IsByte(source)) continue;
         (*made)[{source, target}] = MakeStackKernel(source, target);
       }
     }
