@@ -16,6 +16,7 @@
 #include "hwy/foreach_target.h"  // IWYU pragma: keep
 
 #include "hwy/highway.h"
+#include "kernels/simd/matmul/column_block-inl.h"
 #include "kernels/simd/widen-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -68,6 +69,7 @@ class Copy {
     if (stride == 0) return Splat();
     if (IsDense(to_) && from_.row_stride == 1 && columns_ <= 4) return Interleave();
     if (columns_ > kLanes && (stride == -1 || (stride > 1 && stride <= 4))) return Pick();
+    if (kSize == 1 && from_.row_stride == 1) return BySquares();
     ByElements();
   }
 
@@ -171,11 +173,22 @@ class Copy {
     ByElements();
   }
 
+  static HWY_INLINE hn::Vec<D> Reversed(hn::Vec<D> v) {
+    if constexpr (kLanes == 1) {
+      return v;
+    } else if constexpr (kSize > 1) {
+      return hn::Reverse(D(), v);
+    } else {
+      // Highway cannot reverse bytes, but it can pairs of them.
+      const hn::Repartition<uint16_t, D> d16;
+      const auto pairs = hn::Reverse(d16, hn::BitCast(d16, v));
+      return hn::BitCast(D(), hn::Or(hn::ShiftLeft<8>(pairs), hn::ShiftRight<8>(pairs)));
+    }
+  }
+
   // A vector of elements that are -1, 2, 3 or 4 apart. It reads up to the next such element.
   static HWY_INLINE hn::Vec<D> LoadStrided(const T* from, int64_t stride) {
-    if (stride == -1) {
-      if constexpr (kSize > 1) return hn::Reverse(D(), hn::LoadU(D(), from - (kLanes - 1)));
-    }
+    if (stride == -1) return Reversed(hn::LoadU(D(), from - (kLanes - 1)));
     auto picked = hn::Zero(D());
     auto unused = picked;
     if (stride == 2) hn::LoadInterleaved2(D(), from, picked, unused);
@@ -187,7 +200,6 @@ class Copy {
   void Pick() {
     const Copy copy = *this;
     const int64_t stride = from_.column_stride;
-    if (kSize == 1 && stride == -1) return ByElements();  // Highway cannot reverse bytes
     // The last element is copied alone, so that no load goes past it.
     const int64_t last = columns_ - 1 - kLanes;
     for (int64_t row = 0; row < copy.rows_; ++row) {
@@ -199,6 +211,31 @@ class Copy {
       }
       std::memcpy(to + last + kLanes, from + (last + kLanes) * stride, kSize);
     }
+  }
+
+  // Transposes bytes in registers. A partial last square overlaps the one before it.
+  void BySquares() {
+#if HWY_TARGET != HWY_SCALAR
+    constexpr int64_t kSide = kSubvector<T>;
+    if (std::min(rows_, columns_) < kSide) return ByElements();
+    const hn::CappedTag<T, kSide> d;
+    const Copy copy = *this;
+    for (int64_t next_column = 0; next_column < copy.columns_; next_column += kSide) {
+      const int64_t column = std::min(next_column, copy.columns_ - kSide);
+      for (int64_t next_row = 0; next_row < copy.rows_; next_row += kSide) {
+        const int64_t row = std::min(next_row, copy.rows_ - kSide);
+        hn::Vec<decltype(d)> square[kSide];  // NOLINT(modernize-avoid-c-arrays): keeps alignment.
+        HWY_UNROLL(16)
+        for (int64_t i = 0; i < kSide; ++i)
+          square[i] = hn::LoadU(d, At(copy.from_, row, column + i));
+        TransposeSubvectors<decltype(d), kSide>(d, square);
+        HWY_UNROLL(16)
+        for (int64_t i = 0; i < kSide; ++i) hn::StoreU(square[i], d, At(copy.to_, row + i, column));
+      }
+    }
+#else
+    ByElements();
+#endif
   }
 
   void ByElements() {

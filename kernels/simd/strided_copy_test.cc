@@ -32,8 +32,8 @@ TEST_P(StridedCopyTest, CopiesEveryLayout) {
   std::minstd_rand random(1);
   for (int round = 0; round < 1500; ++round) {
     const int64_t size = 1 << random() % 4;
-    const int64_t rows = 1 + random() % (round % 2 == 0 ? 150 : 4);
-    const int64_t columns = 1 + random() % (round % 2 == 0 ? 9 : 150);
+    const int64_t rows = 1 + random() % (round % 3 != 1 ? 150 : 4);
+    const int64_t columns = 1 + random() % (round % 3 == 0 ? 9 : round % 3 == 1 ? 150 : 40);
     const int64_t step = std::array<int64_t, 8>{0, 1, 1, -1, 2, 3, 4, rows}[random() % 8];
     const int64_t pitch = std::array<int64_t, 4>{0, 1, columns, 700}[random() % 4];
     Memory from(rows, columns, pitch, step, size);
