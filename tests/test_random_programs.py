@@ -65,7 +65,7 @@ def judge(program, inputs):
 
 def statement(rng, values):
     *_, (latest, value) = values.items()
-    first, second = rng.integers(-value.ndim, value.ndim, 2) if value.ndim else (0, 0)
+    first, second = rng.integers(-value.ndim, value.ndim, 2)
     return rng.choice(FORMS).format(
         t=latest,
         u=rng.choice(list(values)),
@@ -96,7 +96,7 @@ def test_a_random_program(server, seed):
     values = judge(program, inputs)
     for _ in range(12):
         longer = f"{program}t_{len(values)} = {statement(rng, values)}\n"
-        if (more := judge(longer, inputs)) and all(x.size for x in more.values()):
+        if (more := judge(longer, inputs)) and all(x.size and x.ndim for x in more.values()):
             program, values = longer, more
     outputs = [name for name in values if rng.random() < 0.2 or name == f"t_{len(values) - 1}"]
     for each in (inputs, make_inputs(rng, dtype, shape + 2 * (shape > 1))):
