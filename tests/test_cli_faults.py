@@ -166,6 +166,8 @@ def samples(rng):
             for dtype in (np.float16, np.float32):
                 yield np.array(rng.standard_normal(shape) * scale, dtype)
                 yield np.array(rng.uniform(1, 6, shape) * scale, dtype)
+        yield np.array(rng.integers(0, 256, shape), np.uint8)
+        yield np.array(rng.integers(-128, 128, shape), np.int8)
         yield np.array(rng.integers(-2000, 2000, shape), np.int32)
         yield np.array(rng.integers(-(2**63), 2**63, shape), np.int64)
         yield np.array(rng.integers(0, 9, shape), np.bool_)

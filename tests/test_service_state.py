@@ -123,6 +123,17 @@ def test_a_tensor_grows_from_nothing_until_memory_is_full(start_server):
     eventually(lambda: server.used_bytes() < 2 * MIB)
 
 
+def test_a_corpus_of_bytes_grows_between_searches(server, rng):
+    corpus = rng.integers(-128, 128, (1001, 99), np.int8)
+    query = rng.integers(-3, 4, 99).astype(np.float16)
+    server.put("corpus", corpus[:700])
+    for end in range(743, 1002, 43):
+        append(server, corpus[end - 43 : end], by_stream=end % 2)
+        scores = server.run("f32(query @ f16(corpus).T)", {"query": query})["result"]
+        np.testing.assert_array_equal(scores, corpus[:end] @ query.astype(np.float32))
+    np.testing.assert_array_equal(server.get("corpus"), corpus, strict=True)
+
+
 def test_racing_runs_and_streams_all_append(server):
     server.put("corpus", np.full((2000, 512), -1, np.int32))
 

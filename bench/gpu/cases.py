@@ -25,23 +25,30 @@ class Case:
     bandwidth_goal: float | None = None
     # Takes Halfpipe's outputs and then the inputs. It adds to the comparison with `peer`.
     check: Callable[..., None] | None = None
+    # The inputs that are i8, whatever the type of the others.
+    quantized: tuple[str, ...] = ()
+
+    def types(self, dtype: str) -> dict[str, str]:
+        return {name: "i8" if name in self.quantized else dtype for name in self.shapes}
 
     def for_timer(self, dtype: str) -> str:
-        inputs = (f"{name}={dtype}{shape}" for name, shape in self.shapes.items())
+        inputs = (f"{name}={own}{self.shapes[name]}" for name, own in self.types(dtype).items())
         return f"{self.program} with {'; '.join(inputs)}"
 
     def inputs(self, dtype: str, device: str) -> list[torch.Tensor]:
-        return [noise(dtype, shape, i, device) for i, shape in enumerate(self.shapes.values())]
+        typed = enumerate(self.types(dtype).items())
+        return [noise(own, self.shapes[name], i, device) for i, (name, own) in typed]
 
 
 def noise(dtype: str, shape: list[int], position: int, device: str) -> torch.Tensor:
     """The numbers that timer_case.cc makes for the input in that position."""
     multiplier = pow(6364136223846793005, position + 1, 2**63)
-    flat = torch.empty(math.prod(shape), dtype=DTYPES[dtype], device=device)
+    storage, scale = (torch.int8, 2**-56) if dtype == "i8" else (DTYPES[dtype], 2**-63)
+    flat = torch.empty(math.prod(shape), dtype=storage, device=device)
     step = 2**26
     for first in range(0, len(flat), step):
         i = torch.arange(first + 1, min(first + step, len(flat)) + 1, device=device)
-        flat[first : first + step] = (i * i * multiplier).float() * 2**-63
+        flat[first : first + step] = ((i * i * multiplier).float() * scale).clamp(max=127)
     return flat.view(shape)
 
 
@@ -95,6 +102,14 @@ def all_cases(shrink: int) -> list[Case]:
         ),
         few_rows("one_row", 1, 0.8),
         few_rows("sixteen_rows", 16, None),
+        Case(
+            "one_row_byte_weights",
+            "x @ w.astype(x.dtype).T",
+            {"x": size(1, 4096), "w": size(14336, 4096)},
+            lambda x, w: functional.linear(x, w.to(x.dtype)),
+            memory_bound=True,
+            quantized=("w",),
+        ),
         Case(
             "top_100",
             "scores, rows = topk(f32(q @ corpus.T), 100)",

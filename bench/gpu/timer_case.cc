@@ -15,12 +15,14 @@ namespace halfpipe::cuda {
 namespace {
 
 // Plainer data would draw less power, and so run at a higher clock. Element i is the top of i * i
-// times a multiplier, wrapped to 64 bits. cases.py makes the same numbers for PyTorch.
+// times a multiplier, wrapped to 64 bits. cases.py makes the same numbers for PyTorch. They are
+// within 1 of zero, or for i8 within 128.
 std::string Noise(absl::string_view dtype, absl::string_view sizes, int input) {
   uint64_t multiplier = 1;
   for (int i = 0; i <= input; ++i) multiplier *= 6364136223846793005U;
   return absl::StrCat("i = reshape(arange(", absl::StrReplaceAll(sizes, {{",", "*"}}), ") + 1, [",
-                      sizes, "]); ", dtype, "(f32(i * i * ", multiplier << 1 >> 1, ") * 2 ** -63)");
+                      sizes, "]); ", dtype, "(f32(i * i * ", multiplier << 1 >> 1, ") * 2 ** ",
+                      dtype == "i8" ? -56 : -63, ")");
 }
 
 std::string ProgramFor(absl::string_view value, int input) {

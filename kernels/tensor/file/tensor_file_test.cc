@@ -114,10 +114,10 @@ TEST(Npy, WarnsOfASecondArray) {
 
 TEST(Safetensors, ReadsUnalignedTensorsAndSkipsForeignTypes) {
   const absl::StatusOr<TensorFile> file = Parse(MixedCheckpoint());
-  ASSERT_EQ(Describe(file), "empty = f16[0, 2]; mask = i32[] 255; w = f32[2] 1.5 1e+06");
+  ASSERT_EQ(Describe(file), "empty = f16[0, 2]; mask = u8[] 255; w = f32[2] 1.5 1e+06");
   EXPECT_TRUE(Holds(file->warnings.at(0), "'eight': skipped, as its type 'F8_E4M3'"));
   EXPECT_EQ(Describe(Parse(MixedCheckpoint(), {DType::kBf16})),
-            "empty = bf16[0, 2]; mask = i32[] 255; w = bf16[2] 1.5 999424");
+            "empty = bf16[0, 2]; mask = u8[] 255; w = bf16[2] 1.5 999424");
   EXPECT_TRUE(Holds(Describe(Parse(MixedCheckpoint(), {DType::kI32})), "not i32"));
 }
 
@@ -129,7 +129,7 @@ TEST(Safetensors, ReservesEachTensorAsItWillBeHeld) {
   };
   EXPECT_EQ(Describe(Parse(MixedCheckpoint(), {DType::kF16, reserve})),
             "RESOURCE_EXHAUSTED: tensor 'w': full");
-  EXPECT_EQ(asked, "i32[] f16[0, 2] f16[2] ");
+  EXPECT_EQ(asked, "u8[] f16[0, 2] f16[2] ");
 }
 
 TEST(Safetensors, UnsignedIntegersKeepEveryDigit) {
@@ -143,7 +143,7 @@ TEST(Safetensors, UnsignedIntegersKeepEveryDigit) {
 
 TEST(Safetensors, ReadsOnlyWhatIsAskedFor) {
   const absl::StatusOr<TensorFile> file = Parse(MixedCheckpoint(), {.only = {"mask"}});
-  ASSERT_EQ(Describe(file), "mask = i32[] 255");
+  ASSERT_EQ(Describe(file), "mask = u8[] 255");
   EXPECT_TRUE(file->warnings.empty());
   EXPECT_TRUE(Holds(Describe(Parse(MixedCheckpoint(), {.only = {"w", "z"}})), "named 'z'"));
   EXPECT_TRUE(Holds(Describe(Parse(MixedCheckpoint(), {.only = {"w", "eight"}})), "'F8_E4M3'"));
@@ -244,7 +244,7 @@ TEST_F(FolderTest, ShardsFollowTheirIndexThroughACachesLinks) {
   fs::create_symlink("../blobs/0", Path("m/unet.safetensors.index.json"));
   fs::create_symlink("../blobs/1", Path("m/one"));
   fs::create_symlink("../blobs/2", Path("m/two"));
-  EXPECT_EQ(Read("m"), "a = i32[] 1; b = i32[] 2");
+  EXPECT_EQ(Read("m"), "a = u8[] 1; b = u8[] 2");
   EXPECT_EQ(Read("m/unet.safetensors.index.json"), Read("m"));
 
   Put("blobs/2", Safetensors({}, ""));
@@ -252,7 +252,7 @@ TEST_F(FolderTest, ShardsFollowTheirIndexThroughACachesLinks) {
   fs::remove(Path("blobs/2"));
   EXPECT_TRUE(Holds(Read("m"), "NOT_FOUND: " + Path("m/two")));
   Put("m/model.safetensors", Safetensors({Entry("c", "U8", "", "0,1")}, "\3"));
-  EXPECT_EQ(Read("m"), "c = i32[] 3");
+  EXPECT_EQ(Read("m"), "c = u8[] 3");
 }
 
 TEST_F(FolderTest, AFoldersOneCheckpointMayHaveAnyName) {
@@ -263,14 +263,14 @@ TEST_F(FolderTest, AFoldersOneCheckpointMayHaveAnyName) {
   fs::create_symlink("user@host.1234", Path("m/.#b.npz"));
   Put("m/old.npz/note", "a folder");
   Put("m/Adapter.SAFETENSORS", one);
-  EXPECT_EQ(Read("m"), "a = i32[] 1");
+  EXPECT_EQ(Read("m"), "a = u8[] 1");
 
   ASSERT_TRUE(WriteNpz(Path("m/b.npz"), {{{"b", Make(DType::kI32, {}, {2})}}}).ok());
   EXPECT_TRUE(Holds(Read("m"), "name one of 'Adapter.SAFETENSORS', 'b.npz'"));
   fs::rename(Path("m/Adapter.SAFETENSORS"), Path("m/MODEL.SAFETENSORS"));
-  EXPECT_EQ(Read("m"), "a = i32[] 1");
+  EXPECT_EQ(Read("m"), "a = u8[] 1");
   fs::remove(Path("m/MODEL.SAFETENSORS"));
-  EXPECT_EQ(Read("m"), "b = i32[] 2");
+  EXPECT_EQ(Read("m"), "b = u8[] 2");
 
   // A download that stopped after its first shard is not the model.
   Put("part/model-00001-of-00002.safetensors", one);
@@ -341,7 +341,7 @@ TEST_F(FolderTest, AFailedWriteChangesNothing) {
   EXPECT_TRUE(Holds(full.ToString(), Path("x") + ": cannot write"));
   EXPECT_TRUE(Holds(full_zip.ToString(), Path("x") + ": cannot write"));
 
-  EXPECT_EQ(Read("x"), "i32[] 7");
+  EXPECT_EQ(Read("x"), "u8[] 7");
   EXPECT_EQ(std::distance(fs::directory_iterator(folder_), {}), 1);
 }
 
@@ -351,11 +351,11 @@ TEST_F(FolderTest, WritingKeepsLinksPermissionsAndPipes) {
   fs::permissions(Path("private"), fs::perms::owner_all);
   fs::create_symlink("private", Path("link"));
   ASSERT_TRUE(WriteNpy(Path("link"), tensor).ok());
-  EXPECT_EQ(Read("private"), "i32[] 7");
+  EXPECT_EQ(Read("private"), "u8[] 7");
   EXPECT_EQ(fs::status(Path("private")).permissions(), fs::perms::owner_all);
   fs::create_symlink("not yet", Path("dangling"));
   ASSERT_TRUE(WriteNpy(Path("dangling"), tensor).ok());
-  EXPECT_EQ(Read("not yet"), "i32[] 7");
+  EXPECT_EQ(Read("not yet"), "u8[] 7");
 
   ASSERT_EQ(mkfifo(Path("pipe").c_str(), 0600), 0);
   EXPECT_TRUE(Holds(Read("pipe"), "not a regular file"));
@@ -364,7 +364,7 @@ TEST_F(FolderTest, WritingKeepsLinksPermissionsAndPipes) {
   std::string piped(fs::file_size(Path("private")), '\0');
   EXPECT_EQ(read(reader, piped.data(), piped.size()), std::ssize(piped));
   close(reader);
-  EXPECT_EQ(Describe(Parse(piped)), "i32[] 7");
+  EXPECT_EQ(Describe(Parse(piped)), "u8[] 7");
 }
 
 }  // namespace
