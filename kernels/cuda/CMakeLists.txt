@@ -68,6 +68,7 @@ halfpipe_library(cuda
           steps/rank/sort_step.cc
           steps/rank/top_k_step.cc
           steps/rank/selection.cc
+          steps/scatter_step.cc
           steps/spread.cc
           steps/tape_step.cc
             steps/placeholders.cc

@@ -63,8 +63,9 @@ absl::Status AddStage(const Plan& plan, FastPaths fast_paths, const Stage& stage
     if (const auto found = shared.find(&step); found != shared.end()) {
       result.kernels.push_back(found->second);
     } else {
-      result.kernels.push_back(step.Visit(
-          [&](const auto& kind) { return MakeKernel({plan.buffers, step, fast_paths}, kind); }));
+      result.kernels.push_back(step.Visit([&](const auto& kind) {
+        return MakeKernel({plan.buffers, step, fast_paths}, kind);
+      }));
       meter.Hold(result.kernels.back()->footprint_bytes() + 3 * kAllocationOverhead);
     }
     const StepKernel& kernel = *result.kernels.back();
@@ -73,7 +74,9 @@ absl::Status AddStage(const Plan& plan, FastPaths fast_paths, const Stage& stage
     const Work work = kernel.work();
     lowered.work += work;
     result.work += work;
-    if (step.Has(Instruction::Kind::kGather)) result.gathers = true;
+    if (step.Has(Instruction::Kind::kGather) || std::holds_alternative<ScatterStep>(step.kind)) {
+      result.gathers = true;
+    }
   }
   result.queue.reserve(stage.steps.size());
   for (std::span rest = result.kernels; !rest.empty();

@@ -148,6 +148,13 @@ TEST_P(NvrtcTest, CompilesEveryReductionAndTheSort) {
   ExpectCompiles(SortSource(DType::kI64, DType::kI64));
 }
 
+TEST_P(NvrtcTest, CompilesScatters) {
+  using enum DType;
+  ExpectCompiles(ScatterSource(kI32, kBool, kBool, /*adds=*/false));
+  ExpectCompiles(ScatterSource(kI64, kF32, kBf16, /*adds=*/true));
+  ExpectCompiles(ScatterSource(kU8, kI32, kI64, /*adds=*/true));
+}
+
 TEST_P(NvrtcTest, CompilesArgumentsOnBothSidesOfTheParameterLimit) {
   for (const int stores : {53, 54}) {
     TapeBuilder builder(0);
@@ -275,8 +282,9 @@ TEST(DriverTest, TheRealCublasAcceptsTheDescriptorsOfAProduct) {
   const Gemm::Matrix matrix = {.dtype = DType::kBf16, .layout = {.leading = 9}, .batch_stride = 81};
   Gemm gemm = {.m = 3, .n = 5, .k = 7, .batches = 2, .a = matrix, .b = matrix, .d = matrix};
   gemm.a.layout.transposed = true;
-  const absl::Status status =
-      gpu->WithStream([&](Stream& stream) { return LaunchGemm({*gpu, stream}, gemm); });
+  const absl::Status status = gpu->WithStream([&](Stream& stream) {
+    return LaunchGemm({*gpu, stream}, gemm);
+  });
   EXPECT_THAT(status.ToString(), HasSubstr("CUBLAS_STATUS_LICENSE_ERROR"));
 }
 

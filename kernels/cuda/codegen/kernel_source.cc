@@ -479,4 +479,11 @@ std::string SortSource(DType elements, DType values) {
                                   values == DType::kI64 ? "Word" : "int", ">(arguments).Run();\n"));
 }
 
+std::string ScatterSource(DType ids, DType updates, DType table, bool adds) {
+  return WholeSource(
+      "scatter.h", "ScatterArguments",
+      absl::StrCat("Scatter<", TypeName(ids), ", ", TypeName(updates), ", ", TypeName(table),
+                   adds ? ", true" : ", false", ">(arguments).Run();\n"));
+}
+
 }  // namespace halfpipe::cuda

@@ -100,4 +100,7 @@ std::string BlockSelectionSource(DType scores, DType values);
 // The kernel of kernel/sort.h.
 std::string SortSource(DType elements, DType values);
 
+// The kernel of kernel/scatter.h.
+std::string ScatterSource(DType ids, DType updates, DType table, bool adds);
+
 }  // namespace halfpipe::cuda

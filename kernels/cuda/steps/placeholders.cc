@@ -10,9 +10,6 @@ std::unique_ptr<StepKernel> MakeKernel(const StepContext&, const ScanStep&) { HP
 
 //
 
-// ScatterStep
-// is not written.
-std::unique_ptr<StepKernel> MakeKernel(const StepContext&, const ScatterStep&) { HP_UNREACHABLE(); }
 
 //
 
