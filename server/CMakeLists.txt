@@ -2,24 +2,24 @@ halfpipe_library(store
   SOURCES memory/byte_size.cc memory/host_limits.cc memory/huge_pages.cc memory/memory_budget.cc
           store/charged_tensor.cc store/eviction_order.cc store/index_holes.cc store/load.cc store/names.cc
           store/live_types.cc store/programs.cc store/resident_tensor.cc store/slab.cc store/snapshot.cc
-          store/tensor_store.cc store/write_queue.cc
+          store/patch.cc store/storage_locks.cc store/tensor_store.cc store/write_queue.cc
   PUBLIC halfpipe_runtime halfpipe_plan halfpipe_content_name absl::hash absl::time
   PRIVATE absl::str_format)
 
 halfpipe_library(engine
-  SOURCES engine/bound_request.cc engine/call.cc engine/call_commit.cc engine/content_check.cc
-          engine/engine.cc engine/pending_writes.cc engine/resident_bindings.cc
+  SOURCES engine/bound_request.cc engine/bound_stores.cc engine/call.cc engine/call_commit.cc
+          engine/content_check.cc engine/engine.cc engine/pending_writes.cc engine/resident_bindings.cc
           schedule/batcher.cc schedule/cohort_policy.cc schedule/compile_queue.cc
           schedule/dispatcher.cc schedule/policy.cc schedule/tasks.cc schedule/worker_pool.cc
   PUBLIC halfpipe_store)
 
 halfpipe_test(store
   SOURCES store/charged_tensor_test.cc store/reclaim_test.cc store/start_up_test.cc
-          store/tensor_store_test.cc store/write_queue_test.cc
+          store/storage_locks_test.cc store/tensor_store_test.cc store/write_queue_test.cc
   DEPS halfpipe_store)
 halfpipe_test(engine
   SOURCES engine/append_test.cc engine/call_test.cc engine/layout_test.cc engine/plan_ahead_test.cc
-          engine/racing_writers_test.cc engine/resident_bindings_test.cc
+          engine/patch_test.cc engine/racing_writers_test.cc engine/resident_bindings_test.cc
           schedule/batcher_test.cc schedule/cohort_policy_test.cc
           schedule/compile_queue_test.cc schedule/policy_test.cc schedule/worker_pool_test.cc
   DEPS halfpipe_engine halfpipe_cpu halfpipe_runtime_testing)

@@ -38,7 +38,7 @@ halfpipe_library(plan
           planner/simplify/appends.cc planner/simplify/attend_by_parts.cc
           planner/simplify/byte_factors.cc
           planner/simplify/gather_by_parts.cc planner/simplify/graph_editor.cc
-          planner/simplify/live_nodes.cc planner/simplify/nodes.cc
+          planner/simplify/live_nodes.cc planner/simplify/nodes.cc planner/simplify/patches.cc
           planner/simplify/push_selections.cc planner/simplify/selection.cc
           planner/simplify/simplify.cc planner/simplify/sources.cc planner/simplify/split_sums.cc
           planner/stages.cc planner/step_template.cc

@@ -143,6 +143,26 @@ TEST_F(GrowingCopyTest, RowsThatReplaceDroppedOnesAreUploaded) {
   EXPECT_EQ(Read(*gpu, 19), 4);
 }
 
+TEST_F(GrowingCopyTest, OnlyOverwrittenRowsAreUploaded) {
+  const auto gpu = fake::OpenGpu(1);
+  const auto overwrite = [&](int64_t row) {
+    std::memset(storage_->OnHost()->data.get() + row * kRowBytes, ++mark_, kRowBytes);
+    storage_->MarkStale({{{row * kRowBytes, kRowBytes}}});
+  };
+  Append(40);
+  EXPECT_EQ(Read(*gpu, 40), 40);
+  Append(2);
+  for (const int64_t row : {3, 41}) overwrite(row);
+  EXPECT_EQ(Read(*gpu, 42), 3);
+  // A shorter version leaves the rows beyond it for a longer one to upload.
+  for (const int64_t row : {5, 38}) overwrite(row);
+  EXPECT_EQ(Read(*gpu, 30), 1);
+  EXPECT_EQ(Read(*gpu, 42), 12);
+  // The list of stale rows does not grow for ever.
+  for (int i = 0; i < 200; ++i) overwrite(7);
+  EXPECT_EQ(Read(*gpu, 42), 42);
+}
+
 TEST_F(GrowingCopyTest, ACopyThatFillsTheGpuStillGrows) {
   const int64_t idle = fake::OpenGpu(1)->memory().used_bytes;
   fake::SetFaults({.memory_bytes = (idle + 110 * kRowBytes) / 9 * 10});

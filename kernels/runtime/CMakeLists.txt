@@ -13,6 +13,7 @@ if(HALFPIPE_BUILD_TESTS)
             testing/byte_suite.cc testing/conv_suite.cc
             testing/device_suite.cc testing/frugal_suite.cc testing/gather_suite.cc
             testing/resize_suite.cc
+            testing/scatter_suite.cc
             testing/sort_suite.cc
     PUBLIC halfpipe_runtime_testing)
   halfpipe_suite(guard_suite

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <set>
-#include <tuple>
 #include <utility>
 
 #include "absl/strings/match.h"
@@ -155,8 +154,9 @@ absl::StatusOr<std::shared_ptr<BoundRequest>> BoundRequest::Bind(ChargedRequest 
 
 ChargedRequest BoundRequest::Unbind(MemoryBudget& budget) {
   for (const auto& [name, operand] : inputs_) {
+    if (!operand.arrives_later || !operand.handle) continue;
     HP_DCHECK(operand.complete());
-    if (operand.arrives_later) request_.inputs.at(name) = *operand.handle.Host();
+    request_.inputs.at(name) = *operand.handle.Host();
   }
   ChargedRequest charged{std::move(charges_->call), std::move(request_)};
   // It grows only by inputs whose charge went to a store that failed, and which are still here.
@@ -198,16 +198,18 @@ absl::Status BoundRequest::BindStores() {
   std::set<absl::string_view> stored_outputs;
   for (int index = 0; const Plan::Output& output : job_.plan->outputs) {
     const auto store = request_.store.find(output.name);
-    if (store == request_.store.end()) {
+    if (output.name.empty()) {  // it belongs to a patch
+      job_.deliveries.push_back(Delivery::kKeep);
+    } else if (store == request_.store.end()) {
       HP_DCHECK(output.prefix == kNoBuffer);
       returned_.push_back(index);
       job_.deliveries.push_back(request_.delivery);
       if (const Operand* alias = OperandIn(output.buffer); alias != nullptr && alias->resident) {
-        charges_->returned.push_back(alias->resident_charge());
+        charges_->returned.push_back({alias->resident_charge(), alias->handle});
         job_.arguments[alias->argument].downloaded |= keeps(index);
       }
     } else {
-      stores_.push_back({.name = store->second, .output = index});
+      stores_.push_back({.name = store->second, .output = index, .patch = output.patch});
       if (output.prefix != kNoBuffer) stores_.back().prefix = OperandIn(output.prefix);
       stored_outputs.insert(output.name);
       job_.deliveries.push_back(Delivery::kKeep);
@@ -409,69 +411,6 @@ absl::Status BoundRequest::CheckInputsArrived() const {
     if (!operand.complete()) return Invalid("the input ", Quoted(name), " has not all arrived");
   }
   return absl::OkStatus();
-}
-
-absl::Status BoundRequest::CheckCurrent(TensorStore& store) const {
-  for (const Store& each : stores_) {
-    if (each.replaced == nullptr) continue;
-    HP_RETURN_IF_ERROR(store.CheckVersion(each.name, each.replaced->version()));
-  }
-  return absl::OkStatus();
-}
-
-ChargedTensor BoundRequest::TakeWhole(const Store& store, TensorHandle handle) {
-  const BufferId buffer = store.input ? kNoBuffer : job_.plan->outputs[store.output].buffer;
-  const Operand* operand = store.input ? store.input : OperandIn(buffer);
-  if (operand != nullptr && operand->resident) return {operand->resident_charge(), operand->handle};
-  Reservation charge = charges_->call.Split(handle.type().bytes());
-  // A literal's memory is the plan's.
-  if (operand == nullptr && job_.plan->buffers[buffer].role == Buffer::Role::kLiteral) {
-    return ChargedTensor::Borrow(std::move(handle), std::move(charge));
-  }
-  return ChargedTensor::Adopt(std::move(handle), std::move(charge));
-}
-
-absl::StatusOr<PendingWrites::Source> BoundRequest::Join(const Store& store,
-                                                         const TensorHandle& tail,
-                                                         MemoryBudget& budget) {
-  HP_DCHECK(store.prefix->resident != nullptr);
-  const ChargedTensor base{store.prefix->resident_charge(), store.prefix->handle};
-  if (tail.type().elements() == 0) return base.Prefix(TypeOf(store));
-  return Append::Begin(base, tail, TypeOf(store), charges_->call.Split(tail.type().bytes()),
-                       budget);
-}
-
-absl::StatusOr<PendingWrites> BoundRequest::MakeWrites(const std::vector<TensorHandle>& results,
-                                                       MemoryBudget& budget) {
-  HP_DCHECK(results.size() == job_.plan->outputs.size());
-  std::set<const void*> returned;
-  for (const int output : returned_) returned.insert(MemoryOf(output));
-
-  // Stored tensors with the same prefix and the same memory after it share one source.
-  std::map<std::tuple<const Operand*, int64_t, const void*>, size_t> sources;
-  PendingWrites writes;
-  for (const Store& each : stores_) {
-    const int64_t prefix_elements =
-        each.prefix ? job_.plan->outputs[each.output].prefix_elements : 0;
-    const Operand* prefix = prefix_elements > 0 ? each.prefix : nullptr;
-    const void* memory = each.input ? each.input : MemoryOf(each.output);
-    const auto [source, is_new] = sources.try_emplace({prefix, prefix_elements, memory});
-    if (is_new && prefix != nullptr) {
-      HP_ASSIGN_OR_RETURN(PendingWrites::Source joined, Join(each, results[each.output], budget));
-      source->second = writes.AddSource(std::move(joined));
-    } else if (is_new) {
-      ChargedTensor whole = TakeWhole(each, each.input ? each.input->handle : results[each.output]);
-      // A later call could otherwise shorten the tensor while the reply is still being sent.
-      if (returned.contains(memory)) charges_->returned.push_back(whole.charge);
-      source->second = writes.AddSource(std::move(whole));
-    }
-    TensorStore::Write write{
-        .name = each.name,
-        .overhead = charges_->call.Split(ResidentTensor::OverheadBytes(each.name, TypeOf(each)))};
-    if (each.replaced != nullptr) write.expected_version = each.replaced->version();
-    writes.AddWrite(std::move(write), source->second, TypeOf(each));
-  }
-  return writes;
 }
 
 }  // namespace halfpipe

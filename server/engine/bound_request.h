@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <list>
 #include <map>
 #include <memory>
 #include <string>
@@ -17,6 +18,7 @@
 #include "server/engine/pending_writes.h"
 #include "server/engine/request.h"
 #include "server/memory/memory_budget.h"
+#include "server/store/storage_locks.h"
 #include "server/store/tensor_store.h"
 
 namespace halfpipe {
@@ -63,6 +65,9 @@ class BoundRequest {
     const Operand* prefix = nullptr;
     // The resident tensor that has this name now, if the call reads it.
     const ResidentTensor* replaced = nullptr;
+    int patch = -1;  // as in Plan::Output
+
+    bool replaces_prefix() const { return prefix != nullptr && prefix->resident.get() == replaced; }
   };
 
   // `plan` must be for the request and `snapshot`.
@@ -70,7 +75,8 @@ class BoundRequest {
                                                             std::shared_ptr<const Plan> plan,
                                                             const Snapshot& snapshot);
   // Gives the request back, to be bound again, with the inputs that were streamed in now part of
-  // it. They must all have arrived. Nothing else may be called afterwards.
+  // it. They must all have arrived, unless Allocate() was never called. Nothing else may be called
+  // afterwards.
   ChargedRequest Unbind(MemoryBudget& budget);
 
   const Request& request() const { return request_; }
@@ -89,9 +95,20 @@ class BoundRequest {
   const TensorType& TypeOf(const Store& store) const;
   // Whether the job holds this output of the plan whole, rather than streaming it.
   bool keeps(int output) const;
-  // The plan's outputs that are not stored.
+  // The plan's outputs that hold what the job computes for a store.
+  static std::vector<int> OutputsOf(const Store& store);
+  // The program's outputs that are not stored.
   const std::vector<int>& returned() const { return returned_; }
   std::map<std::string, Operand>& inputs() { return inputs_; }
+
+  // The resident storages whose elements the job or the commit may read.
+  StorageLocks::Storages StoragesRead() const;
+  // Those that the commit reads, or goes on sharing under a new name. Unless `with_replaced`, it
+  // leaves out one that is only the prefix of its own new version: CheckCurrent() vouches for that.
+  StorageLocks::Storages StoragesStored(bool with_replaced) const;
+  // Keeps the resident tensors that the call returns from being overwritten until its reply has
+  // gone. The caller must hold them.
+  void LockReturned(StorageLocks& locks);
 
   // The host memory that the call needs on top of the request's, given its device's estimate.
   int64_t BytesNeeded(const Device::Estimate& estimate, bool on_host) const;
@@ -114,15 +131,17 @@ class BoundRequest {
   // ABORTED if a tensor that the call read and would replace has changed.
   absl::Status CheckCurrent(TensorStore& store) const;
   // Moves the stored tensors' part of the reservation to them. `results` has a handle for each
-  // output that the job keeps. An append that must copy its prefix reserves more from `budget`.
+  // output that the job keeps. An append or a patch that must copy its prefix reserves more from
+  // `budget`.
   absl::StatusOr<PendingWrites> MakeWrites(const std::vector<TensorHandle>& results,
-                                           MemoryBudget& budget);
+                                           MemoryBudget& budget, StorageLocks& locks);
 
  private:
   // What must outlive the tensors that are handed to the adapter.
   struct Charges {
     Reservation call;
-    std::vector<std::shared_ptr<const TensorCharge>> returned;
+    std::vector<ChargedTensor> returned;
+    std::list<StorageLocks::Lock> locks;  // of `returned`
   };
 
   absl::Status BindInputs(const Snapshot& snapshot);
@@ -141,6 +160,14 @@ class BoundRequest {
   ChargedTensor TakeWhole(const Store& store, TensorHandle handle);
   absl::StatusOr<PendingWrites::Source> Join(const Store& store, const TensorHandle& tail,
                                              MemoryBudget& budget);
+  absl::StatusOr<PendingWrites::Source> BeginPatch(const Store& store,
+                                                   const std::vector<TensorHandle>& results,
+                                                   MemoryBudget& budget) const;
+  // Calls `visit` with each resident tensor that `store` is made from, besides its prefix.
+  void ForEachSourceOf(const Store& store, absl::FunctionRef<void(const Operand&)> visit) const;
+  // Whether the call's reply, or another of its stores, needs the prefix of `store` as it is.
+  bool KeepsOldVersion(const Store& store) const;
+  void LockForReply(StorageLocks& locks, const ChargedTensor& tensor);
 
   const std::shared_ptr<Charges> charges_ = std::make_shared<Charges>();
   Request request_;

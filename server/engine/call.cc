@@ -78,6 +78,7 @@ absl::Status Call::Begin(Request request) {
 }
 
 absl::Status Call::FindPlan(ChargedRequest charged) {
+  writes_seen_ = engine_.locks_.writes();
   std::optional<Snapshot> snapshot = engine_.store_.snapshot();
   if (HasResidentInputs(charged.request, *snapshot)) {
     HP_ASSIGN_OR_RETURN(const InputTypes types, TypesOfInputs(charged.request, *snapshot));
@@ -116,16 +117,27 @@ absl::Status Call::Bind(ChargedRequest charged, std::shared_ptr<const Plan> plan
   HP_ASSIGN_OR_RETURN(auto bound,
                       BoundRequest::Bind(std::move(charged), std::move(plan), *snapshot));
   snapshot.reset();  // it pins every resident tensor
-  if (place_ || !bound->is_update() || bound->waits_for_client()) return Admit(std::move(bound));
-
-  place_.emplace(engine_.writers_, bound->StoredNames());
-  const bool has_turn = place_->has_turn();
-  if (has_turn && bound->CheckCurrent(engine_.store_).ok()) return Admit(std::move(bound));
-  // Another writer came first, so the plan and the versions are out of date, or soon will be.
-  const auto waiting = std::make_shared<ChargedRequest>(bound->Unbind(engine_.budget_));
-  bound = nullptr;
-  if (has_turn) return FindPlan(std::move(*waiting));
-  return AwaitTurn(/*admitted=*/false, [this, waiting] { return FindPlan(std::move(*waiting)); });
+  // A call that waits holds no version, since those are out of date by the time that it goes on.
+  const auto start_over = [&]() -> std::function<absl::Status()> {
+    const auto waiting = std::make_shared<ChargedRequest>(bound->Unbind(engine_.budget_));
+    bound = nullptr;
+    return [this, waiting] { return FindPlan(std::move(*waiting)); };
+  };
+  if (!place_ && bound->is_update() && !bound->waits_for_client()) {
+    place_.emplace(engine_.writers_, bound->StoredNames());
+    if (!place_->has_turn()) {
+      reads_.Release();  // The writer before it may be waiting for that.
+      return AwaitTurn(is_admitted_, start_over());
+    }
+    if (!bound->CheckCurrent(engine_.store_).ok()) return start_over()();
+  }
+  // Unless it held the storages already, rows may have been overwritten since the snapshot.
+  const bool held = reads_.Request(bound->StoragesRead());
+  if (held || (reads_.is_granted() && engine_.locks_.writes() == writes_seen_)) {
+    return Admit(std::move(bound));
+  }
+  return Await([this](std::function<void()> notify) { reads_.OnGranted(std::move(notify)); },
+               is_admitted_, start_over());
 }
 
 absl::Status Call::Admit(std::shared_ptr<BoundRequest> bound) {
@@ -138,8 +150,9 @@ absl::Status Call::Admit(std::shared_ptr<BoundRequest> bound) {
     if (bound->keeps(index)) download_bytes += static_cast<double>(output.type.bytes());
   }
   for (const BoundRequest::Store& store : bound->stores()) {
-    if (bound->NeedsOnHost(store) && store.input == nullptr) {
-      download_bytes += static_cast<double>(plan.outputs[store.output].buffer_type().bytes());
+    if (!bound->NeedsOnHost(store)) continue;
+    for (const int index : BoundRequest::OutputsOf(store)) {
+      download_bytes += static_cast<double>(plan.outputs[index].buffer_type().bytes());
     }
   }
   const bool is_rerun = !conflict_.ok();
@@ -158,6 +171,7 @@ absl::Status Call::Admit(std::shared_ptr<BoundRequest> bound) {
   HP_RETURN_IF_ERROR(
       bound->Reserve(engine_.budget_, bound->BytesNeeded(placement.estimate, on_host)));
   HP_ASSIGN_OR_RETURN(auto room, bound->Allocate());
+  bound->LockReturned(engine_.locks_);
   BoundRequest& admitted = *bound;
   {
     const MutexLock lock(mutex_);
@@ -184,6 +198,12 @@ absl::Status Call::Launch(BoundRequest& bound, const Dispatcher::Placement& plac
     Enter(Phase::kRunning);
     job_ = task;
     stats_.device = device_queue_->device.description().name;
+  }
+  if (bound.waits_for_client()) {
+    reads_.SetStallCheck([weak = std::weak_ptr(task)] {
+      const std::shared_ptr<JobTask> job = weak.lock();
+      return job != nullptr && job->execution().waits_for_caller();
+    });
   }
   // Tell the job about the elements that arrived before `job_` was set.
   for (const auto& [name, input] : bound.inputs()) {
@@ -229,10 +249,12 @@ absl::StatusOr<Call::Results> Call::Collect(BoundRequest& bound, const JobProgre
   // OnHost() downloads them here, on the device's worker, since Commit() must not block.
   for (const BoundRequest::Store& store : bound.stores()) {
     if (!bound.NeedsOnHost(store)) continue;
-    const TensorHandle& handle = store.input ? store.input->handle : results.kept[store.output];
-    HP_RETURN_IF_ERROR(handle.storage()->OnHost().status());
-    if (store.prefix != nullptr)
-      HP_RETURN_IF_ERROR(store.prefix->handle.storage()->OnHost().status());
+    for (const int index : BoundRequest::OutputsOf(store)) {
+      HP_RETURN_IF_ERROR(results.kept[index].storage()->OnHost().status());
+    }
+    for (const BoundRequest::Operand* operand : {store.input, store.prefix}) {
+      if (operand != nullptr) HP_RETURN_IF_ERROR(operand->handle.storage()->OnHost().status());
+    }
   }
   return results;
 }
@@ -263,6 +285,8 @@ absl::Status Call::FallBack(BoundRequest& bound, const absl::Status& failure) {
 }
 
 absl::Status Call::Verify(const BoundRequest& bound, Results results) {
+  // So two calls that each read what the other overwrites do not wait for each other.
+  reads_.Retain(bound.StoragesStored(/*with_replaced=*/false));
   std::vector<ContentCheck::Claim> claims = ContentClaims(bound, results.kept);
   {
     const MutexLock lock(mutex_);
@@ -326,6 +350,8 @@ void Call::End() {
         std::make_tuple(std::move(job_), std::move(task_), std::move(results_), std::move(writes_));
     mutex_.Unlock();
   }
+  overwrites_.Release();
+  reads_.Release();
   // Last, so that the next writer finds no longer version of this call's in its way.
   place_.reset();
   --engine_.active_calls_;

@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "kernels/base/mutex.h"
 #include "kernels/runtime/execution.h"
@@ -28,6 +29,9 @@ namespace halfpipe {
 // Calls that replace a tensor that they read take turns. One that needs nothing more from its
 // client waits before it runs. Any other runs at once, waits in Commit(), and runs again if the
 // tensor has changed by then; so does any call that a plain store or a delete has overtaken.
+//
+// A call that overwrites rows of a resident tensor first waits in Commit() for their readers. Calls
+// that would read them meanwhile wait before they run.
 class Call : public std::enable_shared_from_this<Call> {
  public:
   // An output that is not stored.
@@ -71,7 +75,11 @@ class Call : public std::enable_shared_from_this<Call> {
     virtual void OnRerun() {}
   };
 
-  Call(Engine& engine, const Caller& caller) : engine_(engine), caller_(caller) {}
+  Call(Engine& engine, const Caller& caller)
+      : engine_(engine),
+        caller_(caller),
+        reads_(engine.locks_, StorageLocks::Mode::kRead, this),
+        overwrites_(engine.locks_, StorageLocks::Mode::kWrite, this) {}
 
   void Start(Request request, std::shared_ptr<Observer> observer);
   // The first `elements` elements of an input have been written to its buffer.
@@ -102,8 +110,8 @@ class Call : public std::enable_shared_from_this<Call> {
     kStreaming,   // the same, but the adapter has taken a piece, so the job cannot be retried
     kVerifying,   // `results_` is set, and any content names to be stored are being checked
     kComputed,    // it waits for Commit() or Cancel()
-    kCommitting,  // waiting for its turn, or copying appended rows
-    kStored,      // it can no longer fail
+    kCommitting,  // waiting for its turn or for readers, or copying rows
+    kStored,      // it can no longer fail, but may have rows to overwrite
     kEnded,       // it holds no memory, and `status_` is final
   };
   struct Results {
@@ -127,12 +135,21 @@ class Call : public std::enable_shared_from_this<Call> {
   absl::Status AfterJob(BoundRequest& bound, JobTask& job);
   absl::Status FallBack(BoundRequest& bound, const absl::Status& failure);
   absl::Status Verify(const BoundRequest& bound, Results results);
-  // `next` goes on once `place_` has its turn.
+  // `next` goes on once the callback that `subscribe` is given has been called, or at `wake_time`.
+  absl::Status Await(absl::FunctionRef<void(std::function<void()>)> subscribe, bool admitted,
+                     std::function<absl::Status()> next, double wake_time = kNever);
+  // The same, until `place_` has its turn.
   absl::Status AwaitTurn(bool admitted, std::function<absl::Status()> next);
   absl::Status BeginCommit(BoundRequest& bound);
   absl::Status PrepareWrites(BoundRequest& bound);
+  // These two take turns until nothing is left to copy, and no reader is left to wait for. Readers
+  // that wait for their clients have held the call up for `stalled_seconds` so far.
+  absl::Status CopyRows(BoundRequest& bound, double stalled_seconds);
+  absl::Status AwaitReaders(BoundRequest& bound, double stalled_seconds);
   absl::Status Store(BoundRequest& bound);
   absl::Status Rerun(BoundRequest& bound, absl::Status conflict);
+  // Runs `next` once `writes_` has nothing left.
+  absl::Status Copy(bool can_cancel, std::function<absl::Status()> next);
   // Calls OnComputed(), or OnCommitted() if the call was committing.
   void Report(absl::Status status);
 
@@ -157,6 +174,9 @@ class Call : public std::enable_shared_from_this<Call> {
   double waited_seconds_ = 0;  // for its turn
   bool is_admitted_ = false;   // a queue has accepted it, so no other refuses it
   std::optional<WriteQueue::Place> place_;
+  StorageLocks::Lock reads_;
+  StorageLocks::Lock overwrites_;
+  uint64_t writes_seen_ = 0;  // StorageLocks::writes() before the latest snapshot
   PendingWrites writes_;
   std::vector<Output> outputs_;
   absl::Status conflict_;  // the ABORTED that made it run again, if it did

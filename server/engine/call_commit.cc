@@ -1,4 +1,5 @@
-// The end of a call's life: taking turns with other writers, storing, and running again.
+// The end of a call's life: taking turns with other writers and with readers, storing, and running
+// again.
 #include <atomic>
 #include <tuple>
 #include <utility>
@@ -13,25 +14,31 @@ namespace {
 // A wait that takes no thread, and that ends like any other task if its call is cancelled.
 class WaitTask final : public SerialTask {
  public:
-  using SerialTask::SerialTask;
+  WaitTask(double wake_time, Finished finished)
+      : SerialTask(std::move(finished)), wake_time_(wake_time) {}
 
   // The pool must be told to wake the task after this.
   void Release() { released_ = true; }
 
   TileResult RunTile(int /*worker*/) override {
-    return released_ || !status().ok() ? TileResult::kFinished : TileResult::kWaitingForCaller;
+    const bool is_over = released_ || !status().ok() || Now() >= wake_time_;
+    return is_over ? TileResult::kFinished : TileResult::kWaitingForCaller;
   }
+  double wake_time() const override { return wake_time_; }
 
  private:
+  const double wake_time_;
   std::atomic<bool> released_ = false;
 };
 
 }  // namespace
 
-absl::Status Call::AwaitTurn(bool admitted, std::function<absl::Status()> next) {
+absl::Status Call::Await(absl::FunctionRef<void(std::function<void()>)> subscribe, bool admitted,
+                         std::function<absl::Status()> next, double wake_time) {
   // The call goes on from a worker, since the writer before it may end in any thread, and a line
   // of short calls would otherwise run nested in that one.
   const auto wait = std::make_shared<WaitTask>(
+      wake_time,
       [self = shared_from_this(), start = Now(), next = std::move(next)](absl::Status go) mutable {
         self->waited_seconds_ += Now() - start;
         if (go.ok()) go = next();
@@ -40,7 +47,7 @@ absl::Status Call::AwaitTurn(bool admitted, std::function<absl::Status()> next) 
       });
   WorkerPool& pool = engine_.dispatcher_.cpu().pool;
   HP_RETURN_IF_ERROR(Adopt(wait, pool));
-  place_->OnTurn([weak = std::weak_ptr(wait), &pool] {
+  subscribe([weak = std::weak_ptr(wait), &pool] {
     const std::shared_ptr<WaitTask> task = weak.lock();
     if (task == nullptr) return;
     task->Release();
@@ -54,6 +61,11 @@ absl::Status Call::AwaitTurn(bool admitted, std::function<absl::Status()> next) 
     wait->OnFinished();
   }
   return absl::OkStatus();
+}
+
+absl::Status Call::AwaitTurn(bool admitted, std::function<absl::Status()> next) {
+  return Await([this](std::function<void()> notify) { place_->OnTurn(std::move(notify)); },
+               admitted, std::move(next));
 }
 
 void Call::Commit(std::shared_ptr<Observer> observer) {
@@ -90,6 +102,7 @@ absl::Status Call::BeginCommit(BoundRequest& bound) {
 }
 
 absl::Status Call::PrepareWrites(BoundRequest& bound) {
+  reads_.Retain(bound.StoragesStored(/*with_replaced=*/true));
   // Before any copying: an append to an outdated version would find its place taken, and fork.
   if (absl::Status conflict = bound.CheckCurrent(engine_.store_); !conflict.ok()) {
     return Rerun(bound, std::move(conflict));
@@ -97,23 +110,70 @@ absl::Status Call::PrepareWrites(BoundRequest& bound) {
   MutexLock lock(mutex_);
   std::vector<TensorHandle> kept = std::exchange(results_.kept, {});
   lock.Unlock();
-  HP_ASSIGN_OR_RETURN(writes_, bound.MakeWrites(std::exchange(kept, {}), engine_.budget_));
+  HP_ASSIGN_OR_RETURN(writes_,
+                      bound.MakeWrites(std::exchange(kept, {}), engine_.budget_, engine_.locks_));
+  return CopyRows(bound, /*stalled_seconds=*/0);
+}
+
+absl::Status Call::Copy(bool can_cancel, std::function<absl::Status()> next) {
   if (writes_.bytes_left() <= CopyTask::kTileBytes) {
     writes_.CopySome(CopyTask::kTileBytes);
-    return Store(bound);
+    return next();
   }
-  const auto copy =
-      std::make_shared<CopyTask>(writes_, [self = shared_from_this(), &bound](absl::Status go) {
-        self->ReportIfError(go.ok() ? self->Store(bound) : std::move(go));
+  const auto copy = std::make_shared<CopyTask>(
+      writes_, [self = shared_from_this(), next = std::move(next)](absl::Status go) {
+        self->ReportIfError(go.ok() ? next() : std::move(go));
       });
   WorkerPool& pool = engine_.dispatcher_.cpu().pool;
-  HP_RETURN_IF_ERROR(Adopt(copy, pool));
-  return pool.Submit(copy, {caller_.client, copy->seconds(), caller_.deadline, /*max_workers=*/1,
-                            /*admitted=*/true});
+  if (can_cancel) HP_RETURN_IF_ERROR(Adopt(copy, pool));
+  return pool.Submit(copy, {caller_.client, copy->seconds(), can_cancel ? caller_.deadline : kNever,
+                            /*max_workers=*/1, /*admitted=*/true});
+}
+
+absl::Status Call::CopyRows(BoundRequest& bound, double stalled_seconds) {
+  return Copy(/*can_cancel=*/true,
+              [this, &bound, stalled_seconds] { return AwaitReaders(bound, stalled_seconds); });
+}
+
+absl::Status Call::AwaitReaders(BoundRequest& bound, double stalled_seconds) {
+  constexpr double kSecondsBetweenLooks = 0.005;
+  const auto lock_tables = [this] {
+    StorageLocks::Storages tables;
+    for (const Patch* patch : writes_.PatchesInPlace()) tables.push_back(patch->storage());
+    overwrites_.Request(std::move(tables));
+  };
+  lock_tables();
+  // This comes first, since a reader may give a table another name before it lets go.
+  const bool is_granted = overwrites_.is_granted();
+  const Engine::Options& options = engine_.options_;
+  bool is_stalled = false;
+  for (Patch* patch : writes_.PatchesInPlace()) {
+    if (engine_.store_.IsShared(patch->storage())) {
+      HP_RETURN_IF_ERROR(patch->Fork(engine_.budget_, "another name shares them"));
+    } else if (!is_granted && overwrites_.WaitsForStalledReader(patch->storage())) {
+      is_stalled = true;
+      if (stalled_seconds < options.seconds_before_copying) continue;
+      const absl::Status forked =
+          patch->Fork(engine_.budget_, "a call that reads them is waiting for its client");
+      if (stalled_seconds >= options.seconds_before_refusing) HP_RETURN_IF_ERROR(forked);
+    }
+  }
+  if (writes_.bytes_left() > 0) {
+    lock_tables();  // Readers may share a table that is only being copied.
+    return CopyRows(bound, stalled_seconds);
+  }
+  if (is_granted) return Store(bound);
+  const double start = Now();
+  return Await([this](std::function<void()> notify) { overwrites_.OnGranted(std::move(notify)); },
+               /*admitted=*/true,
+               [=, this, &bound] {
+                 return AwaitReaders(bound, stalled_seconds + (is_stalled ? Now() - start : 0));
+               },
+               start + kSecondsBetweenLooks);
 }
 
 absl::Status Call::Store(BoundRequest& bound) {
-  std::vector<TensorStore::Write> writes = std::exchange(writes_, {}).Finish();
+  std::vector<TensorStore::Write> writes = writes_.Finish();
   MutexLock lock(mutex_);
   HP_RETURN_IF_ERROR(status_);
   // Under the lock, so that a cancel either comes first or finds the call stored.
@@ -121,14 +181,21 @@ absl::Status Call::Store(BoundRequest& bound) {
   if (status.ok()) Enter(Phase::kStored);
   lock.Unlock();
   if (absl::IsAborted(status)) return Rerun(bound, std::move(status));
-  if (status.ok()) engine_.PlanAhead(caller_, bound);
-  Report(std::move(status));
-  return absl::OkStatus();
+  HP_RETURN_IF_ERROR(status);
+  // The new versions have their names, but `overwrites_` keeps readers away until they are whole.
+  return Copy(/*can_cancel=*/false, [this, &bound] {
+    engine_.PlanAhead(caller_, bound);
+    Report(absl::OkStatus());
+    return absl::OkStatus();
+  });
 }
 
 absl::Status Call::Rerun(BoundRequest& bound, absl::Status conflict) {
   if (bound.streams_elements()) return conflict;
   HP_DCHECK(place_ && place_->has_turn());
+  writes_ = {};
+  overwrites_.Release();
+  reads_.Release();
   // Without this, a stream of plain stores could make the call run again for ever.
   place_->MakeExclusive();
   ++engine_.reruns_;

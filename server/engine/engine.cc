@@ -100,7 +100,7 @@ void Engine::PlanAhead(const Caller& caller, const BoundRequest& bound) {
   // A smaller plan is resized in about the time that it takes to wake a thread.
   constexpr int kLeastKernels = 64;
   const auto appends = [](const BoundRequest::Store& store) {
-    return store.prefix != nullptr && store.prefix->resident.get() == store.replaced;
+    return store.replaces_prefix() && store.patch < 0;
   };
   // Beside other calls no core is idle, so a right guess would gain nothing.
   if (active_calls_ > 1 || std::ranges::none_of(bound.stores(), appends) ||

@@ -19,6 +19,7 @@
 #include "server/schedule/dispatcher.h"
 #include "server/schedule/tasks.h"
 #include "server/schedule/worker_pool.h"
+#include "server/store/storage_locks.h"
 #include "server/store/tensor_store.h"
 #include "server/store/write_queue.h"
 
@@ -41,6 +42,11 @@ class Engine {
     int64_t memory_limit = 0;
     std::vector<std::string> read_only_prefixes;
     Dispatcher::Options dispatch;
+    // A call that changes rows in place waits for their readers. It gives those that are waiting
+    // for their clients this long in all, and then copies the table. If no copy fits, it gives them
+    // the longer time, and then fails.
+    double seconds_before_copying = 0.05;
+    double seconds_before_refusing = 1;
     // Called when a job has failed on `device` and is retried on the CPU.
     std::function<void(const Caller&, const std::string& device, const absl::Status&)> on_fallback;
     // Called from Tidy(), once for each device that is lost, with the device's error.
@@ -52,6 +58,7 @@ class Engine {
 
   MemoryBudget& budget() { return budget_; }
   TensorStore& store() { return store_; }
+  StorageLocks& locks() { return locks_; }
   PlanCache& plans() { return plans_; }
   Dispatcher& dispatcher() { return dispatcher_; }
   // Calls that have started and not yet been committed or failed.
@@ -97,6 +104,7 @@ class Engine {
   MemoryBudget budget_;
   TensorStore store_;
   WriteQueue writers_;
+  StorageLocks locks_;
   PlanCache plans_;
   std::atomic<int> active_calls_ = 0;
   std::atomic<int64_t> reruns_ = 0;

@@ -8,25 +8,30 @@
 #include <vector>
 
 #include "server/schedule/tasks.h"
+#include "server/store/patch.h"
 #include "server/store/tensor_store.h"
 
 namespace halfpipe {
 
-// Writes whose tensors may be appends that are not copied yet. Dropping them undoes those. Not
-// thread-safe.
+// Writes whose tensors may be appends or patches that are not copied yet. Until Finish(), no
+// version that anyone can see changes, and dropping them undoes them. Not thread-safe.
 class PendingWrites {
  public:
-  using Source = std::variant<ChargedTensor, Append>;
+  using Source = std::variant<ChargedTensor, Append, Patch>;
 
   // Returns the index of the source.
   size_t AddSource(Source source);
   // The write will store all of a source, as a tensor of `type`.
   void AddWrite(TensorStore::Write write, size_t source, TensorType type);
 
-  int64_t bytes_left() const { return bytes_left_; }
+  // Each of these may still be forked.
+  std::vector<Patch*> PatchesInPlace();
+
+  int64_t bytes_left() const;
   void CopySome(int64_t most_bytes);
-  // Once nothing is left.
-  std::vector<TensorStore::Write> Finish() &&;
+  // Once nothing is left. The patches in place are then what is left, to be written if and when
+  // the store has taken the result.
+  std::vector<TensorStore::Write> Finish();
 
  private:
   struct Entry {
@@ -35,10 +40,11 @@ class PendingWrites {
     TensorType type;
   };
 
+  int64_t BytesLeftIn(const Source& source) const;
+
   std::vector<Source> sources_;
   std::vector<Entry> entries_;
-  size_t next_source_ = 0;  // those before it have nothing left
-  int64_t bytes_left_ = 0;
+  bool is_finished_ = false;
 };
 
 // Does the copying of writes that outlive it, a tile at a time.

@@ -124,7 +124,7 @@ class ExplainHandler final : public Handler {
     const Plan& plan = *explanation.plan;
     v1::ExplainResponse reply;
     for (const Plan::Output& output : plan.outputs) {
-      EncodeInfo(output.name, output.type, *reply.add_outputs());
+      if (!output.name.empty()) EncodeInfo(output.name, output.type, *reply.add_outputs());
     }
     for (const std::string& line : explanation.kernels) reply.add_kernels(line);
     reply.set_flops(plan.flops());

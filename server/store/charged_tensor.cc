@@ -112,6 +112,15 @@ bool ChargedTensor::is_shared() const {
          (charge != nullptr && charge->rows() != nullptr && charge->rows()->has_several_versions());
 }
 
+void CopyBetween(const HostBytes& from, int64_t from_offset, const HostBytes& to, int64_t to_offset,
+                 int64_t bytes) {
+  if (to.is_row_major()) return from.Read(from_offset, bytes, to.data.get() + to_offset);
+  if (from.is_row_major()) return to.Write(to_offset, bytes, from.data.get() + from_offset);
+  std::vector<std::byte> in_order(bytes);
+  from.Read(from_offset, bytes, in_order.data());
+  to.Write(to_offset, bytes, in_order.data());
+}
+
 absl::StatusOr<Append> Append::Begin(const ChargedTensor& base, const TensorHandle& tail,
                                      TensorType type, Reservation paid, MemoryBudget& budget) {
   Append append;
@@ -149,18 +158,10 @@ int64_t Append::CopySome(int64_t most_bytes) {
   const int64_t end =
       begin + RoundUp(std::clamp<int64_t>(most_bytes, 0, bytes_left()), SizeOf(type_.dtype));
   const int64_t middle = std::clamp(prefix_bytes(), begin, end);
-  if (begin < middle) source_.Read(begin, middle - begin, target_.data.get() + begin);
-  if (middle < end) CopyTail(middle, end);
+  if (begin < middle) CopyBetween(source_, begin, target_, begin, middle - begin);
+  if (middle < end) CopyBetween(tail_, middle - prefix_bytes(), target_, middle, end - middle);
   done_bytes_ = end;
   return end - begin;
-}
-
-void Append::CopyTail(int64_t begin, int64_t end) {
-  const int64_t offset = begin - prefix_bytes();
-  if (tail_.is_row_major()) return target_.Write(begin, end - begin, tail_.data.get() + offset);
-  std::vector<std::byte> in_order(end - begin);
-  tail_.Read(offset, end - begin, in_order.data());
-  target_.Write(begin, end - begin, in_order.data());
 }
 
 ChargedTensor Append::Finish() && {

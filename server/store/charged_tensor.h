@@ -61,6 +61,10 @@ struct ChargedTensor {
   TensorHandle handle;
 };
 
+// Offsets and sizes count bytes in row-major order, whatever the two layouts are.
+void CopyBetween(const HostBytes& from, int64_t from_offset, const HostBytes& to, int64_t to_offset,
+                 int64_t bytes);
+
 // The making of a longer version. Until it is finished and stored nobody sees it, and dropping it
 // undoes it. Not thread-safe, but any number may work on one tensor at once.
 class Append {
@@ -81,8 +85,6 @@ class Append {
  private:
   Append() = default;
   int64_t prefix_bytes() const { return type_.bytes() - tail_bytes_; }
-  // `begin` and `end` count bytes of the result.
-  void CopyTail(int64_t begin, int64_t end);
 
   TensorType type_;
   ChargedTensor base_;

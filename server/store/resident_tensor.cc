@@ -93,6 +93,8 @@ ResidentTensor::Contents ResidentTensor::MakeContents(const Label& label, Charge
 ResidentTensor::ResidentTensor(Label label, ChargedTensor tensor, Reservation overhead, Slab& slab)
     : label_(label),
       type_(tensor.handle.type()),
+      shareable_storage_(type_.bytes() > kMostPackedBytes ? tensor.handle.storage().get()
+                                                          : nullptr),
       overhead_(std::move(overhead)),
       slab_(slab),
       last_use_(NextUse()),

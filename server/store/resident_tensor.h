@@ -50,6 +50,9 @@ class ResidentTensor : public std::enable_shared_from_this<ResidentTensor> {
   absl::Duration expiry() const { return label_.expiry; }
   const TensorType& type() const { return type_; }
   const Slab& slab() const { return slab_; }
+  // Identifies the memory that it may share with other names. Null for a small tensor, which has a
+  // copy of its own.
+  const Storage* shareable_storage() const { return shareable_storage_; }
   // What the budget gets back when the entry and its elements are gone.
   int64_t charged_bytes() const { return type_.bytes() + overhead_.bytes(); }
 
@@ -82,6 +85,7 @@ class ResidentTensor : public std::enable_shared_from_this<ResidentTensor> {
 
   const Label label_;
   const TensorType type_;
+  const Storage* const shareable_storage_;
   const Reservation overhead_;
   Slab& slab_;  // kept alive by this object's allocator
   int64_t slab_bytes_ = 0;

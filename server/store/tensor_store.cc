@@ -54,6 +54,7 @@ void TensorStore::Put(Transaction& transaction,
   tree_.Insert(resident);
   log_.Add(resident->name());
   ++size_;
+  if (const Storage* storage = resident->shareable_storage()) ++name_counts_[storage];
   if (resident->expiry() != absl::InfiniteDuration()) {
     expiries_.emplace(resident->expiry(), resident.get());
   }
@@ -79,6 +80,8 @@ bool TensorStore::Unlist(Transaction& transaction, absl::string_view name) {
   std::shared_ptr<const ResidentTensor> resident = tree_.Find(name);
   if (resident == nullptr) return false;
   --size_;
+  const Storage* const storage = resident->shareable_storage();
+  if (storage != nullptr && --name_counts_[storage] == 0) name_counts_.erase(storage);
   expiries_.erase({resident->expiry(), resident.get()});
   HP_DCHECK(std::ssize(expiries_) <= size_);
   if (resident->is_evictable()) evictable_.Remove(*resident);
@@ -108,6 +111,12 @@ Snapshot TensorStore::snapshot() {
 int64_t TensorStore::size() const {
   const MutexLock lock(mutex_);
   return size_;
+}
+
+bool TensorStore::IsShared(const Storage* storage) const {
+  const MutexLock lock(mutex_);
+  const auto found = name_counts_.find(storage);
+  return found != name_counts_.end() && found->second > 1;
 }
 
 absl::Status TensorStore::CheckNotReadOnly(absl::string_view name) const {

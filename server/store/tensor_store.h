@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <set>
@@ -49,6 +50,9 @@ class TensorStore {
   Snapshot snapshot();
   int64_t size() const;
   int64_t evictions() const { return evictions_; }
+
+  // Whether more than one name holds a version of the storage.
+  bool IsShared(const Storage* storage) const;
 
   // Whether a call may store under `name`. The caller must verify a content name itself.
   absl::Status CheckWritable(absl::string_view name) const;
@@ -104,6 +108,7 @@ class TensorStore {
   int64_t size_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t last_version_ ABSL_GUARDED_BY(mutex_) = 0;
   std::set<std::pair<absl::Duration, const ResidentTensor*>> expiries_ ABSL_GUARDED_BY(mutex_);
+  std::map<const Storage*, int64_t> name_counts_ ABSL_GUARDED_BY(mutex_);
   EvictionOrder evictable_ ABSL_GUARDED_BY(mutex_);
   IndexHoles index_holes_ ABSL_GUARDED_BY(mutex_){budget_};
 };

@@ -25,8 +25,12 @@ class Describer {
  public:
   explicit Describer(const Plan& plan) : plan_(plan) {
     for (const Plan::Output& output : plan.outputs) {
-      if (plan.buffers[output.buffer].role != Buffer::Role::kComputed) continue;
-      names_.try_emplace(output.buffer, output.name);
+      if (output.patch >= 0) {
+        Name(plan.outputs[output.patch].buffer, absl::StrCat("the changed ids of ", output.name));
+        Name(plan.outputs[output.patch + 1].buffer, absl::StrCat("the new rows of ", output.name));
+      } else {
+        Name(output.buffer, output.name);
+      }
     }
   }
 
@@ -61,6 +65,10 @@ class Describer {
   }
 
  private:
+  void Name(BufferId id, const std::string& name) {
+    if (plan_.buffers[id].role == Buffer::Role::kComputed) names_.try_emplace(id, name);
+  }
+
   std::string NameOf(BufferId id) {
     const Buffer& buffer = plan_.buffers[id];
     if (buffer.role == Buffer::Role::kBinding) return plan_.bindings[buffer.index].name;

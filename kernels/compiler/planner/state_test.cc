@@ -60,6 +60,31 @@ TEST(State, AnAppendComputesOnlyItsNewRows) {
   }
 }
 
+TEST(State, AStoredScatterComputesOnlyItsRows) {
+  for (const char* text : {
+           "y = scatter(t, ids, rows[:3] / 3)",
+           "y = scatter_add(t, ids, 1)",
+           "y = f16(scatter_add(f32(scatter(t, 7, rows[0])), ids, rows[2:]))",
+           "y = scatter(cache[0], ids, t[ids] * 2)[None]",
+           "y = scatter_add(t, ids, 1); z = y[ids] + y[-2]; return y, z",
+       }) {
+    SCOPED_TRACE(text);
+    const Plan plan = PlanWithState(text);
+    const Plan::Output& output = plan.outputs.at(0);
+    ASSERT_GE(output.patch, 0);
+    EXPECT_EQ(output.prefix_elements, kRows * 64);
+    const int64_t count = plan.outputs.at(output.patch).type.elements();
+    EXPECT_EQ(plan.outputs.at(output.patch + 1).type, (TensorType{DType::kF16, {count, 64}}));
+    EXPECT_LE(LargestComputed(plan), 6 * 64);
+  }
+  for (const char* text :
+       {"z = scatter(t, ids, 0)", "y = scatter(sent, ids, 0)", "y = scatter(t[::-1], ids, 0)",
+        "y = scatter(t, ids, 0) * 2", "y = scatter(f32(t), ids, 0)", "y = scatter(rows, ids, 0)",
+        "y = f16(bf16(scatter(t, ids, 0)))", "y = scatter(t, arange(100000), sent)"}) {
+    EXPECT_EQ(PlanWithState(text).outputs.at(0).patch, -1) << text;
+  }
+}
+
 TEST(State, OnlyTheLeadingRowsOfAResidentAreAPrefix) {
   for (const char* text :
        {"z = concat([t, rows])", "y = concat([sent, rows])", "y = concat([t[1:], rows])",

@@ -9,6 +9,24 @@
 #include "kernels/base/status_macros.h"
 
 namespace halfpipe::cuda {
+namespace {
+
+// The GPU's copy is row-major, so interleaved rows go through a buffer.
+absl::Status UploadRange(Stream& stream, const HostBytes& host, const GpuCopy& copy, int64_t begin,
+                         int64_t end) {
+  constexpr int64_t kPieceBytes = 1 << 20;
+  std::vector<std::byte> piece;
+  for (const int64_t plain = std::min(host.interleaving.bytes(), end); begin < plain;
+       begin += std::ssize(piece)) {
+    piece.resize(std::min(kPieceBytes, plain - begin));
+    host.Read(begin, std::ssize(piece), piece.data());
+    HP_RETURN_IF_ERROR(stream.Upload(copy.address() + begin, piece.data(), std::ssize(piece)));
+  }
+  if (begin >= end) return absl::OkStatus();
+  return stream.Upload(copy.address() + begin, host.data.get() + begin, end - begin);
+}
+
+}  // namespace
 
 InputCopies::InputCopies(std::shared_ptr<Gpu> gpu, const Device& device, const Job& job)
     : gpu_(std::move(gpu)),
@@ -45,14 +63,17 @@ bool InputCopies::StaysOnGpu(BufferId id) const {
 bool InputCopies::HoldCopy(BufferId id) {
   Storage::Replica replica = job_.arguments[id].handle.storage()->ReplicaOn(&device_);
   lagging_[id] = std::static_pointer_cast<GpuCopy>(std::move(replica.copy));
-  if (lagging_[id] == nullptr || replica.current_bytes < plan_.buffers[id].bytes()) return false;
+  if (lagging_[id] == nullptr || replica.current_bytes < plan_.buffers[id].bytes() ||
+      !replica.stale.empty()) {
+    return false;
+  }
   whole_[id] = std::move(lagging_[id]);
   gpu_->copies().Touch(*whole_[id]);
   return true;
 }
 
-// Uploads the rows that the argument's copy lacks. It reads no further than the argument's end,
-// where an append may be writing.
+// Uploads the rows that the argument's copy lacks, or that have changed. It reads no further than
+// the argument's end, where an append may be writing.
 absl::Status InputCopies::CatchUp(BufferId id) {
   const std::shared_ptr<Storage>& storage = job_.arguments[id].handle.storage();
   const int64_t bytes = plan_.buffers[id].bytes();
@@ -60,26 +81,17 @@ absl::Status InputCopies::CatchUp(BufferId id) {
   lagging_[id] = nullptr;
   Storage::Replica old = storage->ReplicaOn(&device_);
   HP_ASSIGN_OR_RETURN(const std::shared_ptr<GpuCopy> copy, CopyWithRoom(*storage, bytes, old));
-  const int64_t kept = old.current_bytes;
-  const int64_t plain = std::clamp(host.interleaving.bytes(), kept, bytes);  // row-major from here
+  const int64_t kept = std::min(old.current_bytes, bytes);
   HP_RETURN_IF_ERROR(gpu_->WithStream([&](Stream& stream) {
     if (kept > 0 && copy != old.copy) {
       const Word source = static_cast<const GpuCopy&>(*old.copy).address();
       HP_RETURN_IF_ERROR(stream.Copy(copy->address(), source, kept));
     }
-    if (plain == bytes) return absl::OkStatus();
-    return stream.Upload(copy->address() + plain, host.data.get() + plain, bytes - plain);
+    for (const auto [offset, length] : old.stale) {
+      HP_RETURN_IF_ERROR(UploadRange(stream, host, *copy, offset, std::min(offset + length, kept)));
+    }
+    return UploadRange(stream, host, *copy, kept, bytes);
   }));
-  // The GPU's copy is row-major, so interleaved rows go through a buffer.
-  constexpr int64_t kPieceBytes = 1 << 20;
-  std::vector<std::byte> piece;
-  for (int64_t offset = kept; offset < plain; offset += kPieceBytes) {
-    piece.resize(std::min(kPieceBytes, plain - offset));
-    host.Read(offset, std::ssize(piece), piece.data());
-    HP_RETURN_IF_ERROR(gpu_->WithStream([&](Stream& stream) {
-      return stream.Upload(copy->address() + offset, piece.data(), std::ssize(piece));
-    }));
-  }
   whole_[id] = copy;
   storage->SetReplica(&device_, {copy, bytes});
   gpu_->copies().Add(storage, &device_, *copy);

@@ -40,7 +40,7 @@ class InputCopies {
   const Plan& plan_;
   // By argument.
   std::vector<std::shared_ptr<GpuCopy>> whole_;
-  std::vector<std::shared_ptr<GpuCopy>> lagging_;  // lack the last rows, until Bring() is done
+  std::vector<std::shared_ptr<GpuCopy>> lagging_;  // lack some rows, until Bring() is done
 };
 
 }  // namespace halfpipe::cuda

@@ -79,6 +79,7 @@ class Fuser {
     if (!output.prefix) return;
     added.prefix = output.prefix->binding;
     added.prefix_elements = output.prefix->elements.ValueOrPlaceholder();
+    added.patch = output.patch;
   }
 
   int AddGroup(const SymShape& shape) {

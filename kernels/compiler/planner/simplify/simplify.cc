@@ -17,6 +17,7 @@
 #include "kernels/compiler/planner/simplify/graph_editor.h"
 #include "kernels/compiler/planner/simplify/live_nodes.h"
 #include "kernels/compiler/planner/simplify/nodes.h"
+#include "kernels/compiler/planner/simplify/patches.h"
 #include "kernels/compiler/planner/simplify/push_selections.h"
 #include "kernels/compiler/planner/simplify/split_sums.h"
 
@@ -161,11 +162,14 @@ class Simplifier {
     SymType type{base.type.dtype, shape};
     if (base.kind == NodeKind::kConstant) return Constant(type, base.constant, base.exact);
     if (IsDense(shape, layout) && shape == base.type.shape) return operand;
-    return Intern({.kind = NodeKind::kView,
-                   .type = std::move(type),
-                   .exact = base.exact,
-                   .operands = {operand},
-                   .layout = std::move(layout)});
+    Node view{.kind = NodeKind::kView,
+              .type = std::move(type),
+              .exact = base.exact,
+              .operands = {operand},
+              .layout = std::move(layout)};
+    const auto add = [this](Node added) { return Add(std::move(added)); };
+    if (const std::optional<NodeId> few = SliceOfPatch(nodes_, view, add)) return *few;
+    return Intern(std::move(view));
   }
 
   NodeId AddGather(Node node) {
@@ -176,8 +180,9 @@ class Simplifier {
       SkipViews(node.operands[0], shape, node.layout);
       node.index_stride = node.layout.strides.back();
       node.layout.strides.pop_back();
+      const auto add = [this](Node added) { return Add(std::move(added)); };
+      if (const std::optional<NodeId> few = GatherFromPatch(nodes_, node, add)) return *few;
       if (IsWorthLoading(nodes_, node.operands[0], tactics_)) {
-        const auto add = [this](Node added) { return Add(std::move(added)); };
         if (const std::optional<NodeId> split = GatherByParts(nodes_, node, add)) return *split;
       }
     }
@@ -327,16 +332,20 @@ absl::StatusOr<bool> Rebuild(Graph& graph, const Storing& storing, const Tactics
                                         std::ranges::any_of(node.operands, is_computed));
     renamed.push_back(simplifier.Add(std::move(node)));
   }
-  for (Graph::Output& output : graph.outputs) {
-    output.node = renamed[output.node];
-    if (!storing.outputs.contains(output.name)) continue;
+  for (Graph::Output& output : graph.outputs) output.node = renamed[output.node];
+  const auto is_resident = [&](int index) {
+    const Binding& binding = graph.bindings[index];
+    return binding.resident || storing.resident_inputs.contains(binding.name);
+  };
+  const auto add = [&](Node node) { return simplifier.Add(std::move(node)); };
+  for (size_t index = 0, count = graph.outputs.size(); index < count; ++index) {
+    if (!storing.outputs.contains(graph.outputs[index].name)) continue;
     HP_RETURN_IF_ERROR(meter.Spend(0));
-    const auto is_resident = [&](int index) {
-      const Binding& binding = graph.bindings[index];
-      return binding.resident || storing.resident_inputs.contains(binding.name);
-    };
-    SplitAppend(
-        nodes, is_resident, [&](Node node) { return simplifier.Add(std::move(node)); }, output);
+    if (SplitPatch(nodes, is_resident, add, graph.outputs, index)) {
+      meter.Hold(2 * kGrowingBytes<Graph::Output>);
+    } else {
+      SplitAppend(nodes, is_resident, add, graph.outputs[index]);
+    }
   }
   HP_RETURN_IF_ERROR(meter.status());
   graph.nodes = simplifier.TakeNodes();
@@ -368,7 +377,7 @@ absl::Status Simplify(Graph& graph, const Storing& storing, const Tactics& tacti
   HP_ASSIGN_OR_RETURN(const bool changed, TrimWork(graph, tactics, meter));
   if (!changed) return absl::OkStatus();
   HP_RETURN_IF_ERROR(SortLiveNodes(graph, meter));
-  // The appends are already split.
+  // The appends and patches are already split.
   return Rebuild(graph, {}, tactics, meter).status();
 }
 
