@@ -12,6 +12,7 @@ halfpipe_library(cpu
           matmul/strategies/streaming_groups.cc matmul/strategies/triangle.cc matmul/strategy.cc
           matmul/symmetry.cc
           pool/pool_kernel.cc scan/scan_kernel.cc
+          rank/best_ranking.cc
           rank/column_argmax.cc rank/merge_sort.cc rank/ranking.cc rank/running_ranking.cc
           rank/short_row_ranking.cc rank/sort_kernel.cc rank/sorting_ranking.cc
           rank/top_k_kernel.cc reduce/column_chains.cc reduce/column_kernel.cc reduce/column_nests.cc

@@ -124,6 +124,18 @@ TEST_P(Strategies, AllGiveBytesTheBitsOfTheirFloats) {
   }
 }
 
+TEST_P(Strategies, StationaryFeedsTheEpilogueStripByStrip) {
+  const NamedTensors inputs = {{"a", RandomReals({kF16, {130, 70}}, 1)},
+                               {"b", RandomReals({kF16, {235, 70}}, 2)}};
+  for (const char* text : {"a @ b.T + b[:, 0] * a[:, :1]", "argmin(f32(a @ b.T), axis=1)",
+                           "a[:, :64].T @ concat([a, a, a, a], axis=1) + 1", "b @ b.T + 1"}) {
+    EXPECT_EQ(FirstDifference(RunWith({Stationary().name()}, text, inputs).result,
+                              RunWith(kPlain, text, inputs).result),
+              "")
+        << text;
+  }
+}
+
 // Widths around each length of vector, with each type of result and way to lay it out.
 TEST_P(Strategies, StationaryStoresWhatTheTapeWould) {
   constexpr std::array kForms = {"$0($1)", "$0($1 + 1)",

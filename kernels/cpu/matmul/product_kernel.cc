@@ -243,7 +243,11 @@ class ProductKernel final : public Kernel {
       const Strategy& strategy = StrategyFor(next);
       done += next.count;
       area.rows = next.count * batch.first.rows;
-      Output output;
+      const auto finish = [&](int64_t first, int64_t count, Strip sums) {
+        return TakeSums(share, {area.row + first, count, area.column, area.columns}, sums);
+      };
+      const SumsSink sink = finish;
+      Output output{.sink = Mirrors(share) ? nullptr : &sink};
       if (plain_store_ != nullptr && plain_store_->IsEvenOver(area) && !Mirrors(share)) {
         const Region region = share.memory->RegionOf(plain_store_->index);
         const Operation& store = program_.operations.front();

@@ -6,6 +6,7 @@
 #include <span>
 #include <string>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "kernels/cpu/common/strip.h"
 #include "kernels/cpu/matmul/product.h"
@@ -40,11 +41,16 @@ struct Costs {
   double per_product = 2000;        // to set up the loops
 };
 
+// Takes the sums of `rows` whole rows, from row `first` of a product on.
+using SumsSink = absl::FunctionRef<absl::Status(int64_t first, int64_t rows, Strip sums)>;
+
 // Where the result of a product belongs, if its sums need no more than rounding to `dtype`.
 struct Output {
   Strip rows;
   DType dtype = DType::kF32;
   bool non_temporal = false;  // whether the stores may bypass the caches
+  // Without `rows`, this may take the sums a few rows at a time, so that they stay in cache.
+  const SumsSink* sink = nullptr;
 };
 
 // Stateless. Only Multiply() reads the operands; the others get a `shape`, whose data is null.
@@ -62,7 +68,7 @@ class Strategy {
 
   // Returns the sums as f32 rows, one product after another. Rows shorter than kNarrowRow have no
   // padding between them. The sums are in thread-local scratch, valid until this thread's next
-  // call. If `output` has rows, the strategy may instead store the result there, and return those.
+  // call. The strategy may instead deliver the result to `output`, and then returns `output.rows`.
   virtual absl::StatusOr<Strip> Multiply(const Batch& batch, Output output) const = 0;
   // The same for one product whose K is cut into `pieces` anywhere, as a concat's is. They may have
   // any types and strides. The sums have the bits that the uncut product would give.

@@ -30,7 +30,7 @@ absl::Status Ranks::Store(const Share& share, const Rect& area,
   }
   const int64_t count = area.rows * area.columns;
   thread_local Scratch scratch;
-  HP_ASSIGN_OR_RETURN(int64_t* lanes, scratch.Get<int64_t>(count));
+  HP_ASSIGN_OR_RETURN(int64_t * lanes, scratch.Get<int64_t>(count));
   fill(lanes, columns);
   simd::FindStoreKernel(values_.dtype)(start_in(values_), lanes, nullptr, nullptr, count);
   return absl::OkStatus();
@@ -43,6 +43,10 @@ std::unique_ptr<Ranking> MakeRanking(const Ranks& ranks) {
   // The running ranking sorts a row's candidates in one tile, during which the call cannot be
   // cancelled. At this k that takes 2 ms, or over 10 for integers that are far apart.
   constexpr int64_t kMostRunning = 1 << 17;
+  // The running ranking reads most of a longer row only once, where this one reads it twice.
+  if (ranks.k() == 1 && !ranks.are_integers() && ranks.length() >= 64 && ranks.length() <= 8192) {
+    return MakeBestRanking(ranks);
+  }
   if (ranks.length() <= simd::kLongestShortRow && ranks.length() * ranks.k() <= most_comparisons) {
     return MakeShortRowRanking(ranks);
   }

@@ -58,6 +58,8 @@ class Ranking {
 
 // For short rows. Keeps every score, and then ranks a different row in each lane.
 std::unique_ptr<Ranking> MakeShortRowRanking(const Ranks& ranks);
+// For the best one of some hundreds or thousands of floats. Keeps only that.
+std::unique_ptr<Ranking> MakeBestRanking(const Ranks& ranks);
 // Keeps a few times k candidates for each row, and sorts them within one tile.
 std::unique_ptr<Ranking> MakeRunningRanking(const Ranks& ranks);
 // For a very large k. Keeps every element, and merge-sorts each row over many tiles.

@@ -90,6 +90,9 @@ class ScatterOperands {
                              Visit visit) const;
 
  private:
+  // The hardware alone prefetches too little for a loop that also updates scattered memory.
+  static constexpr int64_t kIdsAhead = 512;
+
   const ScatterStep step_;
   const DType dtype_;
   const int64_t table_offset_;
@@ -110,7 +113,9 @@ absl::Status ScatterOperands::ForEachId(const Share& share, const Rect& area, Ow
     const int64_t length = std::min(kScatterBlock, area.row + area.rows - first);
     const Strip ids = ids_.Read(share, {first, length, 0, 1}, DType::kI64, room);
     const auto check_each = [&](auto take) {
+#pragma GCC unroll 4
       for (int32_t i = 0; i < length; ++i) {
+        __builtin_prefetch(ids.Row(i + kIdsAhead));
         int64_t row = *reinterpret_cast<const int64_t*>(ids.Row(i));
         if (static_cast<uint64_t>(row) >= static_cast<uint64_t>(limit)) [[unlikely]] {
           if (row >= 0 || row < -limit) return IndexOutOfRange(row, limit);
@@ -147,8 +152,10 @@ absl::Status ScatterOperands::ForEachUpdate(const Share& share, const Rect& area
   for (int64_t index = 0; index < blocks.size(); ++index) {
     const Rect block = blocks[index];
     const Strip updates = updates_.Read(share, block, wanted, room);
+    const int64_t ahead = DivideUp(kIdsAhead, width());
     const auto run = [&](auto row_length, auto length) {
       return ForEachId(share, block, owned, [=](int64_t row, int64_t position) {
+        __builtin_prefetch(updates.Row(position - block.row + ahead));
         visit(row * row_length + block.column, updates.Row(position - block.row), length);
       });
     };

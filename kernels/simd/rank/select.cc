@@ -239,6 +239,55 @@ struct Select {
   static constexpr SelectKernels<Format> kKernels = {Filter, Prune, Decode<>};
 };
 
+// The first NaN, or else the first of the highest scores.
+HWY_INLINE int64_t BestColumnOf(const float* scores, int64_t count) {
+  const hn::ScalableTag<float> d;
+  constexpr int64_t kLanes = hn::MaxLanes(d);
+  if (count < kLanes) {
+    NarrowKey best = FloatKeys::Last();
+    for (int64_t i = 0; i < count; ++i) best = std::min(best, FloatKeys::KeyOf(scores[i], i));
+    return FloatKeys::ColumnOf(best);
+  }
+  const int64_t last = count - kLanes;
+  auto highest = hn::LoadU(d, scores + last);
+  int64_t i = 0;
+  for (; i + 3 * kLanes <= last; i += 4 * kLanes) {
+    const auto pair = [&](int64_t at) HWY_ATTR {
+      return hn::Max(hn::LoadU(d, scores + at), hn::LoadU(d, scores + at + kLanes));
+    };
+    highest = hn::Max(highest, hn::Max(pair(i), pair(i + 2 * kLanes)));
+  }
+  for (; i < last; i += kLanes) highest = hn::Max(highest, hn::LoadU(d, scores + i));
+  // With a NaN in the row this may be any score, but every NaN is marked anyway.
+  const float bound = hn::GetLane(hn::MaxOfLanes(d, highest));
+
+  // From the last word back, and with no branch, since the best may be in any.
+  int64_t first = 0;
+  int64_t marked = 0;
+  const auto note = [&](int64_t start, uint64_t word) {
+    marked += std::popcount(word);
+    first ^= (first ^ (start + std::countr_zero(word))) & -static_cast<int64_t>(word != 0);
+  };
+  int64_t start = count / kWord * kWord;
+  if (start < count) note(start, MarkWord(scores + start, count - start, bound));
+  while ((start -= kWord) >= 0) note(start, MarkWord(scores + start, kWord, bound));
+  if (marked == 1) return first;
+  for (i = first; i < count; i += kLanes) {
+    const auto next = hn::LoadU(d, scores + std::min(i, last));
+    const intptr_t lane = hn::FindFirstTrue(d, hn::Not(hn::Eq(next, next)));
+    if (lane >= 0) return std::min(i, last) + lane;
+  }
+  return first;
+}
+
+void BestKeys(const float* scores, int64_t pitch, int64_t rows, int64_t count, int64_t first_column,
+              NarrowKey* keys) {
+  for (int64_t row = 0; row < rows; ++row, scores += pitch) {
+    const int64_t column = BestColumnOf(scores, count);
+    keys[row] = FloatKeys::KeyOf(scores[column], first_column + column);
+  }
+}
+
 auto AllSelectKernels() {
   return std::tuple(Select<FloatKeys>::kKernels, Select<WideFloatKeys>::kKernels,
                     Select<IntegerKeys>::kKernels);
@@ -252,6 +301,12 @@ HWY_AFTER_NAMESPACE();
 namespace halfpipe::simd {
 
 HWY_EXPORT(AllSelectKernels);
+HWY_EXPORT(BestKeys);
+
+void FindBestKeys(const float* scores, int64_t pitch, int64_t rows, int64_t count,
+                  int64_t first_column, FloatKeys::Key* keys) {
+  HWY_DYNAMIC_DISPATCH(BestKeys)(scores, pitch, rows, count, first_column, keys);
+}
 
 template <class Format>
 SelectKernels<Format> FindSelectKernels() {

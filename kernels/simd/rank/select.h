@@ -33,6 +33,10 @@ struct SelectKernels {
   void (*decode)(const Key* keys, int64_t count, Score* scores, int64_t* columns);
 };
 
+// Writes the lowest key of each of `rows` rows of `count` scores, which are `pitch` scores apart.
+void FindBestKeys(const float* scores, int64_t pitch, int64_t rows, int64_t count,
+                  int64_t first_column, FloatKeys::Key* keys);
+
 // For the three formats in keys.h.
 template <class Format>
 SelectKernels<Format> FindSelectKernels();

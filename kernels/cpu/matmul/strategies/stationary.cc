@@ -1,7 +1,7 @@
 // Products with little depth or few columns, and batches of small ones. In these a sum, or an
 // element of `a`, takes part in too few multiply-adds to pay for a round trip through L2. So a
 // block of `b` stays in cache while strips of `a` pass by it, each widened into L1 or read in
-// place, and the sums go from the registers to the output.
+// place, and the sums go from the registers to the output, or strip by strip to the epilogue.
 #include <algorithm>
 #include <string>
 
@@ -52,8 +52,21 @@ Loops StepsFor(const Batch& batch, int64_t panel) {
   return steps;
 }
 
+// Whether each strip's sums should go to a sink at once. They must be whole rows, and enough work
+// to pay for a call of the epilogue.
+bool FinishesStripByStrip(const Batch& batch) {
+  constexpr int64_t kLeastBlockElements = 16 << 10;
+  const auto& [a, b, rows, columns, depth] = batch.first;
+  if (batch.count > 1 || columns <= PanelColumns() || columns * depth < kLeastBlockElements) {
+    return false;
+  }
+  const Loops steps = StepsFor(batch, PanelColumns());
+  return steps.columns == columns && steps.depth == depth;
+}
+
 class BatchMultiplier {
  public:
+  // With a sink, `output` has the rows for one strip.
   BatchMultiplier(const Batch& batch, const Output& output)
       : batch_(batch),
         whole_(batch.first),
@@ -69,7 +82,9 @@ class BatchMultiplier {
     HP_ASSIGN_OR_RETURN(a_room_, PackingScratch(a_floats + b_floats + whole_.rows * pitch));
     b_room_ = a_room_ + a_floats;
     partial_sums_ = StripOfFloats(b_room_ + b_floats, pitch);
-    for (Loops at; at.products < batch_.count; at = NextBlock(at)) MultiplyBlock(at);
+    for (Loops at; at.products < batch_.count; at = NextBlock(at)) {
+      HP_RETURN_IF_ERROR(MultiplyBlock(at));
+    }
     return absl::OkStatus();
   }
 
@@ -117,7 +132,7 @@ class BatchMultiplier {
     return {b_room_, block.rows * panel_, panel_};
   }
 
-  void MultiplyBlock(Loops at) const {
+  absl::Status MultiplyBlock(Loops at) const {
     const Matrices block = BlockAt(at);
     const simd::FloatMatrices b = WidenBlock(at, block);
     const Loops next = NextBlock(at);
@@ -133,7 +148,10 @@ class BatchMultiplier {
       if (below.rows < whole_.rows || has_next)
         ahead[0] = StripAt(below.rows < whole_.rows ? below : next).PrefetcherFor(strip_ticks);
       MultiplyStrip(at, b, block.columns, ahead);
+      if (output_.sink == nullptr) continue;
+      HP_RETURN_IF_ERROR((*output_.sink)(at.rows, StripAt(at).rows, output_.rows));
     }
+    return absl::OkStatus();
   }
 
   void MultiplyStrip(const Loops& at, const simd::FloatMatrices& b, int64_t columns,
@@ -150,7 +168,8 @@ class BatchMultiplier {
                                  .c_pitch = to.rows.pitch,
                                  .c_end = is_last ? OutputEnd() : partial_sums_.Row(whole_.rows),
                                  .c_type = to.dtype};
-    std::byte* const output = output_.rows.Row(at.products * whole_.rows + at.rows);
+    std::byte* const output =
+        output_.rows.Row(output_.sink != nullptr ? 0 : at.products * whole_.rows + at.rows);
     for (int64_t column = 0; column < columns; column += panel_) {
       const Rect panel = PanelAt(at.columns + column);
       std::byte* const partial = partial_sums_.Row(at.rows) + column * SizeOf(DType::kF32);
@@ -166,8 +185,8 @@ class BatchMultiplier {
   }
 
   const std::byte* OutputEnd() const {
-    return output_.rows.Row(batch_.count * whole_.rows - 1) +
-           whole_.columns * SizeOf(output_.dtype);
+    const int64_t rows = output_.sink != nullptr ? steps_.rows : batch_.count * whole_.rows;
+    return output_.rows.Row(rows - 1) + whole_.columns * SizeOf(output_.dtype);
   }
 
   const Batch& batch_;
@@ -222,6 +241,13 @@ class StationaryStrategy final : public Strategy {
     tiling.most_products = std::clamp<int64_t>(
         std::min(kBatchSums / (rows * columns), kBatchFactors / (depth * (rows + columns))), 1,
         shape.count);
+    // Such a tile's sums need not fit L2, so a tall product packs `b` less often.
+    if (FinishesStripByStrip(shape)) {
+      constexpr int64_t kLeastTiles = 32;
+      const int64_t factor = std::clamp<int64_t>(rows / (kLeastTiles * tiling.most_rows), 1, 8);
+      tiling.most_rows *= factor;
+      tiling.most_elements *= factor;
+    }
     // So that no tile cuts a matrix of a batch.
     if (tiling.most_products > 1) tiling.least_rows = std::min(rows, tiling.most_rows);
     return tiling;
@@ -232,8 +258,16 @@ class StationaryStrategy final : public Strategy {
     // The microkernel would write into the gaps between rows that are shorter than a vector.
     const bool overruns =
         columns < LanesFor(columns) && output.rows.pitch != columns * SizeOf(output.dtype);
+    thread_local Scratch scratch;
+    if (output.sink != nullptr && FinishesStripByStrip(batch)) {
+      HP_ASSIGN_OR_RETURN(float* sums,
+                          scratch.Get<float>(StepsFor(batch, PanelColumns()).rows * columns));
+      HP_RETURN_IF_ERROR(
+          BatchMultiplier(batch, {.rows = StripOfFloats(sums, columns), .sink = output.sink})
+              .Run());
+      return output.rows;
+    }
     if (output.rows.data == nullptr || overruns) {
-      thread_local Scratch scratch;
       HP_ASSIGN_OR_RETURN(float* sums,
                           scratch.Get<float>(batch.count * batch.first.rows * columns));
       output = {StripOfFloats(sums, columns), DType::kF32};
