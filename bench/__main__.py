@@ -20,6 +20,7 @@ PARTS = {
     "peers": "products, fused work, search and MiniLM beside PyTorch, JAX and ONNX Runtime",
     "everyday": "ordinary one-line programs beside PyTorch",
     "library": "scans, sorts, scatters, einsum and pooling beside NumPy and PyTorch",
+    "clustering": "a k-means step beside PyTorch; changing rows of a resident table",
     "shapes": "200 random products beside the same peers",
     "hardware": "against the machine's FMA peak and memory bandwidth; scaling",
     "wire": "small calls and streams against bare gRPC",
@@ -38,6 +39,7 @@ PEERS = {
     "peers": ["torch", "jax", "onnxruntime"],
     "everyday": ["torch"],
     "library": ["numpy", "torch"],
+    "clustering": ["torch"],
     "shapes": ["torch", "jax", "onnxruntime"],
     "wire": ["torch"],
 }

@@ -30,43 +30,50 @@ def python_summaries() -> Iterator[str]:
                 yield f"{path.stem} {node.name}: {text.splitlines()[0]}"
 
 
+def load_tokenizer(folder: Path) -> Tokenizer:
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.enable_padding()
+    tokenizer.enable_truncation(MAX_TOKENS)
+    return tokenizer
+
+
 class Index:
     """Lines of text, whose embeddings stay resident for an hour after the last is added."""
 
     def __init__(self, connection: Connection, tokenizer: Tokenizer) -> None:
         self._connection, self._tokenizer = connection, tokenizer
         self.name = f"search.run{uuid.uuid4().hex}"
-        self._lines: list[str] = []
+        self.lines: list[str] = []
 
     def add(self, lines: list[str]) -> None:
         """Each call embeds a batch and appends it, which costs the same however large the corpus.
 
         A search that runs meanwhile sees the corpus as it was when that search began.
         """
-        start, known = time.monotonic(), set(self._lines)
+        start, known = time.monotonic(), set(self.lines)
         # Neighbours of like length need little padding.
         new = sorted((x for x in dict.fromkeys(lines) if x.strip() and x not in known), key=len)
         for first in range(0, len(new), BATCH):
             batch = new[first : first + BATCH]
-            corpus: np.ndarray | str = self.name if self._lines else EMPTY_CORPUS
+            corpus: np.ndarray | str = self.name if self.lines else EMPTY_CORPUS
             self._connection.run(
                 f"{EMBED}grown = concat([corpus, f16(embedding)])",
                 {**self._tokenize(batch), "corpus": corpus},
                 store={"grown": self.name},
                 ttl={"seconds": 3600},
             )
-            self._lines += batch
+            self.lines += batch
         seconds = time.monotonic() - start
         print(
-            f"Added {len(new)} lines in {seconds:.2f} s: {len(self._lines)} in all", file=sys.stderr
+            f"Added {len(new)} lines in {seconds:.2f} s: {len(self.lines)} in all", file=sys.stderr
         )
 
     def search(self, query: str, count: int) -> list[tuple[float, str]]:
         """One call embeds the query, scores every line and keeps the best."""
-        count = min(count, len(self._lines))
+        count = min(count, len(self.lines))
         program = f"{EMBED}scores, rows = topk(embedding[0] @ corpus.T, {count})"
         best = self._connection.run(program, {**self._tokenize([query]), "corpus": self.name})
-        return [(s, self._lines[row]) for s, row in zip(best["scores"], best["rows"], strict=True)]
+        return [(s, self.lines[row]) for s, row in zip(best["scores"], best["rows"], strict=True)]
 
     def _tokenize(self, texts: list[str]) -> dict[str, np.ndarray]:
         batch = self._tokenizer.encode_batch(texts)
@@ -92,15 +99,12 @@ def main() -> None:
     if not lines:
         parser.error("there is no line to search")
     folder = model_folder(options.model)
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    tokenizer.enable_padding()
-    tokenizer.enable_truncation(MAX_TOKENS)
 
     with (
         serve(options.server, f"--load=minilm={folder}", "--load_dtype=f16") as address,
         Connection(address) as connection,
     ):
-        index = Index(connection, tokenizer)
+        index = Index(connection, load_tokenizer(folder))
         for documents in filter(None, (lines, added)):
             index.add(documents)
             for query in options.queries or QUERIES:

@@ -105,6 +105,32 @@ def test_search_ranks_as_transformers_does(tmp_path):
     np.testing.assert_allclose(scores, [want[line] for _, line in ranked], atol=0.002)
 
 
+def test_a_k_means_step_matches_numpy(server: Server) -> None:
+    rng = np.random.default_rng(0)
+    points = rng.integers(-8, 9, (5000, 64)).astype(np.float16)
+    centres = points[:70].astype(np.float32)
+    centres[5] = 100  # It gets no point, and so stays where it is.
+    program = (ROOT / "examples/kmeans.hp").read_text()
+    got = server.run(program, {"points": points, "centres": centres})
+    nearest = ((points[:, None] - centres) ** 2).sum(axis=2).argmin(axis=1)
+    for cluster in np.unique(nearest):
+        centres[cluster] = points[nearest == cluster].mean(axis=0, dtype=np.float64)
+    np.testing.assert_array_equal(got["nearest"], nearest)
+    np.testing.assert_array_equal(got["sizes"], np.bincount(nearest, minlength=70))
+    np.testing.assert_allclose(got["moved"], centres, rtol=1e-6)
+
+
+@real_weights
+def test_k_means_separates_topics(tmp_path: Path) -> None:
+    food = [f"The cook baked {x} for dinner." for x in ("bread", "a pie", "fish", "potatoes")]
+    code = [f"The compiler reported {x} error." for x in ("a type", "a syntax", "a linker")]
+    (tmp_path / "lines.txt").write_text("\n".join(food + code))
+    output = example("kmeans", f"--lines={tmp_path}/lines.txt", "--clusters=2", "--show=9")
+    verdict, *clusters = re.split(r"(?m)^\d+ lines$", output)
+    assert "agrees with NumPy" in verdict
+    assert [set(text.split("\n  ")[1:]) for text in map(str.rstrip, clusters)] == [{*food}, {*code}]
+
+
 @real_weights
 def test_a_chat_matches_transformers_and_outlives_its_cache(start_server):
     import torch

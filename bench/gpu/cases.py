@@ -61,6 +61,11 @@ def flash_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.
         return functional.scaled_dot_product_attention(q, k, v, is_causal=True)
 
 
+def sums_by_row(r: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    ids = (r.float() * 255).long() % 256
+    return torch.zeros(256, 128, device=x.device).index_add_(0, ids, x.float())
+
+
 def check_top_k(outputs: list[torch.Tensor], q: torch.Tensor, corpus: torch.Tensor) -> None:
     """In f32, since PyTorch's rounded scores are too coarse to show a row that was missed."""
     scores, rows = outputs[0], outputs[1].long().to(corpus.device)
@@ -146,6 +151,13 @@ def all_cases(shrink: int) -> list[Case]:
             f"conv(x, w, padding=1, groups={size(256)[0]})",
             {"x": size(64, 256, 56, 56), "w": size(256, 1, 3, 3)},
             lambda x, w: functional.conv2d(x, w, padding=1, groups=len(w)),
+            memory_bound=True,
+        ),
+        Case(
+            "scatter_add",
+            "scatter_add(f32(zeros([256, 128])), i64(f32(r) * 255), x)",
+            {"r": size(2**20), "x": [*size(2**20), 128]},
+            sums_by_row,
             memory_bound=True,
         ),
         Case(

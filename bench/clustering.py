@@ -1,0 +1,90 @@
+"""One step of k-means beside PyTorch, and what it costs to change rows of a resident table."""
+
+import argparse
+import functools
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from bench.libraries import to_torch, torch
+from bench.measure import (
+    MIB,
+    ROOT,
+    Row,
+    against_fastest,
+    check_close,
+    normal,
+    race,
+    require,
+    timed,
+    times,
+)
+from bench.server import Server, pb, request
+
+STEP = (ROOT / "examples/kmeans.hp").read_text()
+POINTS, FEATURES, CENTRES = 1_000_000, 128, 256
+
+
+def step_in_torch(points: torch.Tensor, centres: torch.Tensor, block: int) -> torch.Tensor:
+    """Takes `block` points at a time, so that their distances can stay in cache."""
+    lengths, sums = (centres * centres).sum(1), torch.zeros_like(centres)
+    distances = torch.empty(block, len(centres))
+    nearest = torch.empty(len(points), dtype=torch.int64)
+    for part, chosen in zip(points.split(block), nearest.split(block), strict=True):
+        scores = torch.addmm(lengths, part, centres.T, alpha=-2, out=distances[: len(part)])
+        # min() gives the same indices as argmin(), in half the time.
+        torch.min(scores, dim=1, out=(torch.empty(len(part)), chosen))
+    sums.scatter_add_(0, nearest[:, None].expand_as(points), points)
+    sizes = torch.bincount(nearest, minlength=len(centres))[:, None]
+    return torch.where(sizes > 0, sums / sizes, centres)
+
+
+def k_means(name: str, rounds: int) -> Iterator[Row]:
+    """The points are f16 for Halfpipe. PyTorch gets them as f32, its fastest type on a CPU."""
+    rng = np.random.default_rng(0)
+    points = normal(rng, (POINTS, FEATURES), "f16")
+    centres = points[:CENTRES].astype(np.float32)
+    step = functools.partial(step_in_torch, to_torch(points).float(), to_torch(centres))
+    blocks = {"PyTorch": POINTS, "PyTorch in blocks": 4096}
+    peers = {peer: timed(functools.partial(step, block)) for peer, block in blocks.items()}
+    store = {"moved": "moved", "nearest": "nearest"}
+    with Server() as server:
+        server.put("points", points)
+        server.put("centres", centres)
+        seconds = server.race(request(STEP, store=store), peers, rounds, 0.1)
+        check_close(name, server.run("moved")["result"], step(4096).numpy())
+        peak = server.stub.Explain(pb.ExplainRequest(program=STEP)).peak_memory_bytes
+    row = against_fastest(name, seconds, 2)
+    row.unrecorded = times({peer: seconds[peer] for peer in peers})
+    yield row
+    yield Row("Its peak memory with the results, MiB", peak / MIB, at_most=100)
+
+
+def changing_rows(name: str, function: str, rounds: int) -> Row:
+    rng = np.random.default_rng(0)
+    zeros, ones = np.zeros((1000, 384), np.float16), np.ones((100, 384), np.float16)
+    heights = {"small": 3000, "large": 300_000}
+    with Server() as server:
+        contenders, ids = {}, {}
+        for table, height in heights.items():
+            server.put_blocks(table, (height, 384), "f16", [zeros] * (height // 1000))
+            ids[table] = np.sort(rng.choice(height, 100, replace=False))
+            inputs = {"ids": ids[table], "rows": ones}
+            call = request(f"{function}({table}, ids, rows)", inputs, store={"result": table})
+            contenders[table] = timed(functools.partial(server.stub.Run, call))
+        seconds = race(contenders, rounds, 0.1)
+        for table in heights:
+            changed = np.flatnonzero(server.run(f"min({table}, axis=1)")["result"])
+            require(np.array_equal(changed, ids[table]), f"{name}: wrong result")
+    return Row(name, seconds["small"] / seconds["large"], times(seconds), at_least=0.7)
+
+
+def rows(options: argparse.Namespace) -> Iterator[Row]:
+    rounds = math.ceil(3 * options.effort)
+    if options.only.search(name := "One k-means step, 1,000,000 x 128 with 256 centres"):
+        yield from k_means(name, rounds)
+    for function in ("scatter", "scatter_add"):
+        name = f"Storing a `{function}` of 100 rows of 384 f16: into 3,000 rows, over into 300,000"
+        if options.only.search(name):
+            yield changing_rows(name, function, rounds)
