@@ -30,6 +30,7 @@ halfpipe_library(language
 halfpipe_library(plan
   SOURCES plan/box.cc plan/describe.cc plan/loop_nest.cc plan/plan.cc plan/step.cc
           plan/steps/attention.cc plan/steps/product.cc plan/steps/sliding.cc
+          plan/traffic.cc planner/fuse/costliest.cc
           planner/compiled_program.cc planner/cuts.cc
           planner/fuse/define.cc planner/fuse/emit.cc planner/fuse/factors.cc planner/fuse/fuse.cc
           planner/fuse/fusion_state.cc planner/fuse/group.cc planner/fuse/inline_parts.cc

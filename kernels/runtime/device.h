@@ -27,6 +27,8 @@ enum class Delivery : uint8_t {
   kKeep,    // held whole, in the memory of whichever device computed it
 };
 
+class JobProfile;
+
 // A plan with its tensors.
 struct Job {
   struct Argument {
@@ -42,6 +44,8 @@ struct Job {
   std::shared_ptr<const Plan> plan;
   std::vector<Argument> arguments;   // one for each of Plan::bindings
   std::vector<Delivery> deliveries;  // one for each of Plan::outputs
+  // If set, the device measures each step and adds to this. Such a job must not be in a cohort.
+  std::shared_ptr<JobProfile> profile;
 
   // Whether all of a computed buffer must be in memory at once, rather than a band of it.
   bool HoldsWhole(BufferId buffer) const;

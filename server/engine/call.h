@@ -21,6 +21,8 @@
 
 namespace halfpipe {
 
+class CallProfile;
+
 // A protocol adapter creates a call with std::make_shared and starts it, fills the inputs that are
 // streamed in, takes the outputs, and ends with Commit() or Cancel(). Nothing is stored before
 // Commit(), so a reply that cannot be encoded leaves the store unchanged. Thread-safe, and no
@@ -53,6 +55,8 @@ class Call : public std::enable_shared_from_this<Call> {
     int kernel_count = 0;
     double queue_seconds = 0;
     double compute_seconds = 0;
+    // With Request::profile. It is set from OnPlanned() on, and filled in by OnComputed().
+    std::shared_ptr<const CallProfile> profile;
   };
   // The methods are called in this order, with no lock held, on any thread including the one in
   // Start(). An error skips to OnComputed(), which is called exactly once for each run.
@@ -179,6 +183,7 @@ class Call : public std::enable_shared_from_this<Call> {
   uint64_t writes_seen_ = 0;  // StorageLocks::writes() before the latest snapshot
   PendingWrites writes_;
   std::vector<Output> outputs_;
+  std::shared_ptr<CallProfile> profile_;
   absl::Status conflict_;  // the ABORTED that made it run again, if it did
 
   mutable Mutex mutex_;

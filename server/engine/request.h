@@ -31,6 +31,8 @@ struct Request {
   std::string device;
   // How the outputs that are not stored are returned.
   Delivery delivery = Delivery::kKeep;
+  // Whether to measure each kernel; see Call::Stats::profile.
+  bool profile = false;
 };
 
 }  // namespace halfpipe

@@ -79,6 +79,19 @@ struct TensorInfo {
   TensorType type;
 };
 
+// One kernel of a run with RunOptions::profile.
+struct KernelProfile {
+  std::string description;
+  // The line of the program that holds the kernel's costliest operation, counted from 1.
+  int line = 0;
+  absl::Duration time;  // summed over workers
+  double flops = 0;
+  int64_t bytes = 0;  // read and written
+  // Among the elements that it wrote.
+  int64_t nan_count = 0;
+  int64_t infinity_count = 0;
+};
+
 // Where and how a program ran.
 struct RunStats {
   std::string device;
@@ -88,6 +101,8 @@ struct RunStats {
   // The server process, and the id that its log lines about this call carry.
   std::string instance_id;
   std::string request_id;
+  // With RunOptions::profile, in the order of Explanation::kernels.
+  std::vector<KernelProfile> kernels;
 };
 
 struct Outputs {

@@ -76,6 +76,8 @@ struct RunOptions {
   std::string device;
   absl::Time deadline = absl::InfiniteFuture();
   ProgressCallback on_progress;
+  // Measures each kernel, and fills in RunStats::kernels. It changes no result.
+  bool profile = false;
 };
 
 }  // namespace halfpipe

@@ -27,6 +27,7 @@ absl::StatusOr<Graph> Expander::Run() && {
   while (next_ < code_->commands.size()) {
     const Command& command = code_->commands[next_++];
     if (!prelude_call_) position_ = command.position;
+    graph_.set_position(position_);
     const int64_t steps_before = steps_++;
     const absl::Status done = Execute(command);
     HP_RETURN_IF_ERROR(graph_.meter().Spend((steps_ - steps_before) * kNanosecondsPerStep));

@@ -20,6 +20,9 @@ namespace halfpipe {
 
 using NodeId = int32_t;
 
+// In place of a byte offset into the program's text.
+inline constexpr int32_t kNoPosition = -1;
+
 // A lane's value as one integer: an i64 itself, or the bits of an f32.
 inline int64_t BitsOf(Scalar value, Lane lane) {
   return lane == Lane::kInteger ? value.integer : std::bit_cast<uint32_t>(value.real);
@@ -91,6 +94,9 @@ struct Node {
   // inexact: they are carried in f32 until something rounds them. A kScan or a kScatter that is
   // exact rounds its elements as it writes them.
   bool exact = true;
+  // For profiles: the byte offset of the operation in the program's text. Inside the prelude it is
+  // that of the program's own call. Nodes that differ only in this are equal.
+  int32_t position = kNoPosition;
   std::vector<NodeId> operands;
 
   Op op = Op::kAdd;

@@ -42,6 +42,7 @@ bool KeepsPrecision(Op op) { return InfoOf(op).has(OpTrait::kKeepsPrecision); }
 NodeId GraphBuilder::Add(Node node) {
   node.exact |= !IsHalf(node.type.dtype);
   node.origin = origin_;
+  node.position = position_;
   constexpr int64_t kNanosecondsPerNode = 250;
   meter().Hold(node.footprint_bytes());
   meter().Spend(kNanosecondsPerNode).IgnoreError();
@@ -237,7 +238,12 @@ NodeId GraphBuilder::Round(NodeId x) {
     views.push_back(x);
   }
   charge_.Add((std::ssize(views) + 1) * kGrowingBytes<std::pair<NodeId, NodeId>>);
-  if (!rounded_.contains(x)) rounded_.emplace(x, RoundInPlace(x));
+  if (!rounded_.contains(x)) {
+    // The new node may replace `x`, so it belongs to the line of `x`, not to that of its user.
+    const int32_t user = std::exchange(position_, nodes_[x].position);
+    rounded_.emplace(x, RoundInPlace(x));
+    position_ = user;
+  }
   NodeId result = rounded_.at(x);
   for (; !views.empty(); views.pop_back()) {
     // The compile has failed and the graph will be dropped, so any node of the right type will do.

@@ -34,6 +34,8 @@ class GraphBuilder {
 
   // Sets Node::origin for the nodes added from now on.
   void set_origin(absl::string_view origin) { origin_ = origin; }
+  // The same for Node::position.
+  void set_position(int32_t position) { position_ = position; }
 
   // With a `trace`, the tensor's sizes become its next arguments.
   NodeId Bind(Binding binding, SizeTrace* trace);
@@ -97,6 +99,7 @@ class GraphBuilder {
   Graph graph_;
   int64_t joined_operands_ = 0;
   absl::string_view origin_;
+  int32_t position_ = kNoPosition;
   absl::flat_hash_map<NodeId, NodeId> rounded_;
 };
 

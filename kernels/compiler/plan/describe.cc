@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "kernels/base/utf8.h"
 
 namespace halfpipe {
 namespace {
@@ -85,17 +86,26 @@ class Describer {
 
 }  // namespace
 
-std::vector<std::string> DescribeKernels(const Plan& plan,
-                                         std::span<const std::string> algorithms) {
+std::vector<std::string> DescribeKernels(const Plan& plan, std::span<const std::string> algorithms,
+                                         size_t max_bytes) {
   Describer describer(plan);
   std::vector<std::string> lines;
   for (const Stage& stage : plan.stages) {
-    for (const Step& step : stage.steps) lines.push_back(describer.Describe(step, stage.rows > 1));
-  }
-  for (size_t i = 0; i < algorithms.size(); ++i) {
-    if (!algorithms[i].empty()) absl::StrAppend(&lines[i], "; ", algorithms[i]);
+    for (const Step& step : stage.steps) {
+      std::string line = describer.Describe(step, stage.rows > 1);
+      if (!algorithms.empty() && !algorithms[lines.size()].empty())
+        absl::StrAppend(&line, "; ", algorithms[lines.size()]);
+      lines.push_back(Shortened(line, max_bytes));
+    }
   }
   return lines;
+}
+
+std::string Shortened(absl::string_view line, size_t max_bytes) {
+  constexpr absl::string_view kMark = "...";
+  if (line.size() <= max_bytes) return std::string(line);
+  if (max_bytes < kMark.size()) return "";
+  return absl::StrCat(ClipUtf8(line, max_bytes - kMark.size()), kMark);
 }
 
 }  // namespace halfpipe

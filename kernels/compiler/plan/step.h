@@ -33,6 +33,8 @@ struct Step : LoopNest {
       kind;
   // For `explain`: the functions and operations that were fused, in order.
   std::vector<absl::string_view> fused;
+  // For profiles: Node::position of its costliest operation. Twins may differ in it.
+  int32_t position = 0;
 
   template <typename Visitor>
   decltype(auto) Visit(Visitor&& visitor) const {

@@ -89,13 +89,17 @@ size_t Source::LineStart(Position position) const {
   return line_break == absl::string_view::npos ? 0 : line_break + 1;
 }
 
+int Source::LineBreaks(Position begin, Position end) const {
+  int count = 0;
+  for (Position i = begin; i < end; ++i) {
+    if (text_[i] == '\n' || (text_[i] == '\r' && text_.substr(i, 2) != "\r\n")) ++count;
+  }
+  return count;
+}
+
 // Only ASCII can precede an error on its line, so bytes count columns.
 std::string Source::LineAndColumn(Position position) const {
-  int line = 1;
-  for (Position i = 0; i < position; ++i) {
-    if (text_[i] == '\n' || (text_[i] == '\r' && text_.substr(i, 2) != "\r\n")) ++line;
-  }
-  return absl::StrCat(line, ":", position - LineStart(position) + 1);
+  return absl::StrCat(LineBreaks(0, position) + 1, ":", position - LineStart(position) + 1);
 }
 
 std::string Source::Excerpt(Position position) const {

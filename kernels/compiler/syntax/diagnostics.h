@@ -44,6 +44,8 @@ class Source {
   explicit Source(absl::string_view text);
 
   absl::string_view text() const { return text_; }
+  // How many lines end between the two positions.
+  int LineBreaks(Position begin, Position end) const;
 
   // Adds to `error` its line:column, the line with a caret, and `contexts`, innermost first. The
   // message is valid UTF-8 of at most kMaxMessageBytes.

@@ -33,6 +33,7 @@ class Definer {
     if (!ends_soon && !state_.group(use.group).has_room()) return false;
     Group::Term term = state_.TermOf(use);
     term.instruction = {.op = node.op, .lane = LaneOf(node.type.dtype)};
+    term.position = node.position;
     if (!Define(node, use.group, term)) return false;
     state_.TermOf(use) = std::move(term);
     return true;

@@ -4,6 +4,8 @@
 #include <utility>
 #include <variant>
 
+#include "kernels/compiler/planner/fuse/costliest.h"
+
 namespace halfpipe {
 namespace {
 
@@ -16,6 +18,7 @@ class StepEmitter {
         emitted_(group.terms().size(), -1) {
     step_.shape = WithPlaceholders(group.shape());
     step_.row_rank = group.row_rank();
+    step_.position = CostliestPosition(group);
   }
 
   StepTemplate Run() && {

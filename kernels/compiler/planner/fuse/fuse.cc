@@ -172,6 +172,7 @@ class Fuser {
     Group::Term& term = state_.TermOf(use);
     term.instruction = {.kind = Instruction::Kind::kLoad, .dtype = dtype, .lane = LaneOf(dtype)};
     term.access = {buffer, term.layout};
+    term.position = nodes_[id].position;
   }
 
   void LoadAllUses(NodeId id) {
@@ -207,6 +208,8 @@ class Fuser {
       if (store.buffer == own || !state_.Proceed(4 * kNanosecondsPerUse)) continue;
       const Use root = Root(id, AddGroup(shape));
       Load(id, root);
+      const int32_t asker = state_.demand(id).store_position;
+      if (asker != kNoPosition) state_.TermOf(root).position = asker;
       Group& group = state_.group(root.group);
       group.AddStore(root.term, {store.buffer, group.Squeeze(shape, store.layout)});
     }
@@ -215,6 +218,7 @@ class Fuser {
 
   void PassStore(NodeId from, NodeId to, SymAccess store) {
     state_.AddStore(to, std::move(store));
+    state_.demand(to).store_position = nodes_[from].position;
     state_.demand(to).reader = std::max(state_.demand(to).reader, state_.demand(from).reader);
   }
 

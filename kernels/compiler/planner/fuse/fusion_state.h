@@ -31,6 +31,8 @@ struct Demand {
   int reader = -1;
   // For a kTopIndices: the buffer of the kTopValues that the same step must write, if any.
   BufferId top_values = kNoBuffer;
+  // Node::position of the concat or view that asked for a store, and so for any copy that it takes.
+  int32_t store_position = kNoPosition;
   bool is_output = false;
   int64_t bytes = 0;  // charged to the meter for the two vectors
 };

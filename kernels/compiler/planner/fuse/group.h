@@ -27,6 +27,7 @@ class Group {
     // sets `alias` to the term that it equals.
     Instruction instruction;
     int alias = -1;
+    int32_t position = kNoPosition;  // as in Node
     SymAccess access;
     Operand concat;   // for a kLoadParts
     SymInt constant;  // as in Node
@@ -139,6 +140,9 @@ class Group {
   // Gives a map another kind, whose rows are its last `row_rank` axes.
   void SetKind(Kind kind, int row_rank = 0);
   void SetProduct(Product product);
+  // Node::position of the sort, scan, top-k or scatter that the step itself computes, if any.
+  int32_t writer_position() const { return writer_position_; }
+  void set_writer_position(int32_t position) { writer_position_ = position; }
   // Counts an operand that a term or the kind holds against the group's room and memory.
   void Account(const Operand& operand);
 
@@ -164,6 +168,7 @@ class Group {
   SymShape source_shape_;
   SymShape shape_;
   int row_rank_ = 0;
+  int32_t writer_position_ = kNoPosition;
   std::vector<Term> terms_;
   std::vector<Store> stores_;  // none if the tape yields
   size_t extra_parts_ = 0;

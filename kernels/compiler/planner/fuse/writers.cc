@@ -78,6 +78,7 @@ SymShape IndexSpaceOf(const Nodes& nodes, const Node& writer) {
 
 void SetUpWriter(FusionState& state, NodeId id, int group) {
   const NodeKind kind = state.nodes()[id].kind;
+  state.group(group).set_writer_position(state.nodes()[id].position);
   if (kind == NodeKind::kTopIndices) return SetUpTopK(state, id, group);
   if (kind == NodeKind::kScatter) return SetUpScatter(state, id, group);
   SetUpRows(state, id, group);

@@ -44,6 +44,7 @@ GraphEditor::Users GraphEditor::Visit(NodeId id) {
   HP_DCHECK(id + 1 == std::ssize(users_));
   Users users = std::move(users_[id]);
   users_.pop_back();
+  position_ = nodes_[id].position;
   charge_.Add(-HeapBytes(users.readers));
   return users;
 }
@@ -65,6 +66,7 @@ void GraphEditor::NoteUses(Reader user) {
 }
 
 void GraphEditor::Replace(NodeId id, Node node) {
+  if (node.position == kNoPosition) node.position = nodes_[id].position;
   meter().Release(nodes_[id].footprint_bytes());
   nodes_[id] = std::move(node);
   meter().Hold(nodes_[id].footprint_bytes());
@@ -72,6 +74,7 @@ void GraphEditor::Replace(NodeId id, Node node) {
 
 NodeId GraphEditor::Append(Node node) {
   constexpr int64_t kNanosecondsPerNode = 1000;
+  if (node.position == kNoPosition) node.position = position_;
   meter().Hold(nodes_.emplace_back(std::move(node)).footprint_bytes());
   meter().Spend(kNanosecondsPerNode).IgnoreError();  // the loop over the nodes reports it
   return static_cast<NodeId>(nodes_.size()) - 1;

@@ -54,7 +54,8 @@ class GraphEditor {
   Nodes& nodes_;
   MemoryCharge charge_;  // for all but the nodes
   std::vector<Origin> origins_;
-  std::vector<Users> users_;  // of the nodes that are not yet visited
+  std::vector<Users> users_;        // of the nodes that are not yet visited
+  int32_t position_ = kNoPosition;  // of the node being visited, for those that are added
 };
 
 }  // namespace halfpipe

@@ -26,8 +26,8 @@ namespace {
 
 auto IdentityOf(const Node& node) {
   // Naming every member makes a new one fail to compile here, and not merge unequal nodes.
-  const auto& [kind, type, exact, operands, op, index, constant, layout, index_stride, index_limit,
-               window, origin] = node;
+  const auto& [kind, type, exact, position, operands, op, index, constant, layout, index_stride,
+               index_limit, window, origin] = node;
   return std::tie(kind, type.dtype, exact, operands, op, index, type.shape, constant, layout,
                   index_stride, index_limit, window);
 }
@@ -108,6 +108,9 @@ class Simplifier {
     return Intern({.type = std::move(type), .exact = exact, .constant = bits});
   }
 
+  // For the nodes that rewrites add from now on.
+  void set_position(int32_t position) { position_ = position; }
+
   const Nodes& nodes() const { return nodes_; }
   Nodes TakeNodes() { return std::move(nodes_); }
 
@@ -126,6 +129,7 @@ class Simplifier {
   };
 
   NodeId Intern(Node node) {
+    if (node.position == kNoPosition) node.position = position_;
     hashes_.push_back(HashOfHints(node));
     nodes_.push_back(std::move(node));
     const auto [found, added] = known_.insert(static_cast<NodeId>(nodes_.size()) - 1);
@@ -288,6 +292,7 @@ class Simplifier {
   const Tactics& tactics_;
   MemoryCharge& charge_;  // for all but the nodes
   Nodes nodes_;
+  int32_t position_ = kNoPosition;
   std::vector<size_t> hashes_;  // cached, so that rehashing `known_` causes no long pause
   std::vector<NodeId> anchors_;
   absl::flat_hash_map<std::pair<NodeId, DType>, NodeId> narrowed_;  // by concat
@@ -317,6 +322,7 @@ absl::StatusOr<bool> Rebuild(Graph& graph, const Storing& storing, const Tactics
     meter.Release(graph.nodes.front().footprint_bytes());
     Node node = std::move(graph.nodes.front());
     graph.nodes.pop_front();
+    simplifier.set_position(node.position);
     if (node.kind == NodeKind::kTopValues && rows_of_one.contains(node.operands[0])) {
       node.kind = NodeKind::kRetype;
       node.operands = {rows_of_one.at(node.operands[0])};
@@ -340,6 +346,7 @@ absl::StatusOr<bool> Rebuild(Graph& graph, const Storing& storing, const Tactics
   const auto add = [&](Node node) { return simplifier.Add(std::move(node)); };
   for (size_t index = 0, count = graph.outputs.size(); index < count; ++index) {
     if (!storing.outputs.contains(graph.outputs[index].name)) continue;
+    simplifier.set_position(nodes[graph.outputs[index].node].position);
     HP_RETURN_IF_ERROR(meter.Spend(0));
     if (SplitPatch(nodes, is_resident, add, graph.outputs, index)) {
       meter.Hold(2 * kGrowingBytes<Graph::Output>);
