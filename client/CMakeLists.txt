@@ -5,7 +5,8 @@ halfpipe_library(client
           absl::function_ref absl::random_random absl::str_format
   HEADER_SET grpc)
 
-add_executable(halfpipe cli/commands.cc cli/files.cc cli/main.cc cli/print.cc cli/signals.cc)
+add_executable(halfpipe cli/commands.cc cli/files.cc cli/listing.cc cli/main.cc cli/print.cc
+                        cli/signals.cc)
 halfpipe_use_header_set(halfpipe standard)
 set_source_files_properties(cli/main.cc PROPERTIES
                             COMPILE_DEFINITIONS HALFPIPE_VERSION="${PROJECT_VERSION}")

@@ -32,6 +32,7 @@ absl::Status AppendInfos(const google::protobuf::RepeatedPtrField<v1::TensorInfo
   for (const v1::TensorInfo& message : messages) {
     HP_ASSIGN_OR_RETURN(TensorType type, DecodeType(message));
     infos.push_back({message.name(), std::move(type)});
+    if (message.has_ttl()) infos.back().ttl = DecodeDuration(message.ttl());
   }
   return absl::OkStatus();
 }
@@ -182,6 +183,17 @@ absl::StatusOr<int> Client::Delete(const std::vector<std::string>& names,
     HP_RETURN_IF_ERROR(CheckUtf8("a resident name", name));
     request.add_names(name);
   }
+  HP_ASSIGN_OR_RETURN(const auto response, Call<v1::DeleteTensorsResponse>(
+                                               *router_, Effect::kChanges, options, request));
+  return response.deleted_count();
+}
+
+absl::StatusOr<int> Client::DeletePrefix(const std::string& prefix,
+                                         const CallOptions& options) const {
+  if (prefix.empty()) return absl::InvalidArgumentError("the prefix is empty");
+  HP_RETURN_IF_ERROR(CheckUtf8("the prefix", prefix));
+  v1::DeleteTensorsRequest request;
+  request.set_prefix(prefix);
   HP_ASSIGN_OR_RETURN(const auto response, Call<v1::DeleteTensorsResponse>(
                                                *router_, Effect::kChanges, options, request));
   return response.deleted_count();

@@ -193,6 +193,18 @@ TEST_F(Sdk, ADeadlineStopsTheWork) {
   EXPECT_TRUE(BecomesIdle());
 }
 
+TEST_F(Sdk, ListsTimesToLiveAndDeletesByPrefix) {
+  const Tensor zero = Tensor::FromValues({DType::kF32, {}}, std::vector{0.0}).value();
+  ASSERT_EQ(client_.Put("old.a", zero, {.ttl = absl::Hours(2)}), absl::OkStatus());
+  ASSERT_EQ(client_.Put("older", zero), absl::OkStatus());
+  const std::vector<TensorInfo> infos = client_.List("old").value();
+  EXPECT_EQ(absl::Ceil(infos.at(0).ttl.value_or(absl::Hours(0)), absl::Hours(1)), absl::Hours(2));
+  EXPECT_EQ(infos.at(1).ttl, std::nullopt);
+  EXPECT_TRUE(absl::IsInvalidArgument(client_.DeletePrefix("").status()));
+  EXPECT_EQ(client_.DeletePrefix("old").value(), 1);
+  EXPECT_EQ(client_.List("old").value().size(), 1);
+}
+
 TEST_F(Sdk, ListsAndGetsManyTensors) {
   Inputs inputs;
   RunOptions options;

@@ -2,6 +2,7 @@
 
 import os
 import pty
+import re
 import socket
 from pathlib import Path
 
@@ -89,7 +90,7 @@ def test_put_and_get_keep_every_bit(server, rng, dtype):
     array = array.view(DTYPES[dtype])
     np.save("in.npy", array)
     server.cli("put", "bits", "in.npy")
-    assert server.cli("ls", "bits").stdout == f"bits: {dtype}[3001, {96 * 8 // size}]\n"
+    assert server.cli("ls", "bits").stdout == f"bits: {dtype}[3001, {96 * 8 // size}]  2.2 MiB\n"
     server.cli("get", "bits", "--out=out.npy")
     saved = np.load("out.npy")
     assert (saved.shape, saved.tobytes()) == (array.shape, array.tobytes())
@@ -97,12 +98,28 @@ def test_put_and_get_keep_every_bit(server, rng, dtype):
 
 def test_a_checkpoint_goes_under_a_prefix_and_rm_says_what_it_missed(server):
     server.cli("put", "model", "both.safetensors")
-    assert server.cli("ls", "model.").stdout == "model.w: f16[2, 3]\nmodel.x: f16[2, 3]\n"
+    assert server.names("model.") == ["model.w", "model.x"]
     server.cli("get", "model.w", "model.x", "--out=back.safetensors")
     np.testing.assert_array_equal(load_file("back.safetensors")["model.w"], W, strict=True)
     server.cli("rm", "model.w", "model.w")
     fails(server.cli("rm", "model.w", "model.x", check=False), "deleted 1 of 2")
     assert server.names("model.") == []
+
+
+def test_ls_shows_sizes_and_times_to_live_and_rm_takes_a_prefix(server):
+    server.put("old.café", np.zeros(512, np.float32))
+    server.put("old", W, ttl={"seconds": 5400})
+    server.put("older", W)
+    listing = server.cli("ls", "old")
+    assert re.sub(r"1h\d\dm(\d+s)?", "1h..", listing.stdout).splitlines() == [
+        "old: f16[2, 3]         12 B  expires in 1h..",
+        "old.café: f32[512]  2.0 KiB",
+        "older: f16[2, 3]       12 B",
+    ]
+    assert listing.stderr == "total: 3 tensors, 2.0 KiB\n"
+    fails(server.cli("rm", "--prefix=old.", check=False), "NOT_FOUND", "leave out the dot")
+    assert server.cli("rm", "--prefix=old").stderr == "deleted 2\n"
+    assert server.names("old") == ["older"]
 
 
 def test_a_checkpoint_is_stored_whole_or_not_at_all(start_server, folder):
@@ -172,6 +189,8 @@ def test_info_stats_and_health(server):
         (["put", "bad.x"], ["usage", "NAME FILE"]),
         (["put", "bad.x", "cut.npy"], ["cut.npy"]),
         (["ls", "--out=old.npy"], ["ls takes no --out"]),
+        (["rm", "--prefix="], ["usage", "--prefix"]),
+        (["rm", "w", "--prefix=w"], ["usage", "--prefix"]),
         (["list"], ["list", "--help"]),
         ([], ["Usage"]),
     ],

@@ -13,6 +13,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
 #include "client/cli/files.h"
+#include "client/cli/listing.h"
 #include "client/cli/print.h"
 #include "halfpipe/client.h"
 #include "kernels/base/status_macros.h"
@@ -222,11 +223,30 @@ absl::Status List(const Invocation& call) {
   HP_ASSIGN_OR_RETURN(const Client client, Connect(call));
   const std::string prefix = call.arguments.empty() ? "" : call.arguments[0];
   HP_ASSIGN_OR_RETURN(const std::vector<TensorInfo> infos, client.List(prefix, {call.deadline}));
-  for (const TensorInfo& info : infos) PrintType(info.name, info.type);
+  // The total goes to stderr, so that a script still reads one line for each tensor.
+  std::cout << FormatListing(infos) << std::flush;
+  std::cerr << FormatTotal(infos) << '\n';
+  return absl::OkStatus();
+}
+
+absl::Status RemovePrefix(const Invocation& call) {
+  const std::string& prefix = call.prefix;
+  HP_ASSIGN_OR_RETURN(const Client client, Connect(call));
+  HP_ASSIGN_OR_RETURN(const int deleted, client.DeletePrefix(prefix, {call.deadline}));
+  if (deleted == 0) {
+    return absl::NotFoundError(absl::StrCat("no tensor is named '", prefix, "' or starts with '",
+                                            prefix, ".'",
+                                            prefix.ends_with('.') ? "; leave out the dot" : ""));
+  }
+  std::cerr << "deleted " << deleted << '\n';
   return absl::OkStatus();
 }
 
 absl::Status Remove(const Invocation& call) {
+  if (call.prefix.empty() == call.arguments.empty()) {
+    return absl::InvalidArgumentError("usage: halfpipe rm NAME..., or halfpipe rm --prefix=PREFIX");
+  }
+  if (!call.prefix.empty()) return RemovePrefix(call);
   const std::set<std::string> names(call.arguments.begin(), call.arguments.end());
   HP_ASSIGN_OR_RETURN(const Client client, Connect(call));
   HP_ASSIGN_OR_RETURN(const int deleted,
@@ -273,8 +293,8 @@ std::vector<Command> Commands() {
       {"put", "NAME FILE", "Makes a tensor, or a checkpoint under a prefix, resident", 2, 2,
        {"dtype", "ttl", "device"}, Put},
       {"get", "NAME...", "Prints or saves resident tensors", 1, kAny, {"out"}, Get},
-      {"ls", "[PREFIX]", "Lists resident tensors", 0, 1, {}, List},
-      {"rm", "NAME...", "Deletes resident tensors", 1, kAny, {}, Remove},
+      {"ls", "[PREFIX]", "Lists resident tensors, with sizes and times to live", 0, 1, {}, List},
+      {"rm", "NAME...", "Deletes resident tensors", 0, kAny, {"prefix"}, Remove},
       {"info", "", "Shows the server's version, devices and load", 0, 0, {}, Info},
       {"health", "[SERVICE]", "Succeeds if the server is ready; with liveness, if it is alive", 0, 1,
        {}, Health},

@@ -21,6 +21,7 @@ struct Invocation {
 
   std::string file;
   std::string name;
+  std::string prefix;
   std::string out;
   std::optional<DType> dtype;
   std::vector<std::string> store;

@@ -33,6 +33,7 @@ ABSL_FLAG(std::string, token_file, "", "Holds a bearer token. By default $HALFPI
 
 ABSL_FLAG(std::string, file, "", "In place of PROGRAM: a file that holds it, or - for stdin");
 ABSL_FLAG(std::string, name, "", "In place of PROGRAM: one of the server's named programs");
+ABSL_FLAG(std::string, prefix, "", "In place of rm's NAME: deletes PREFIX and all of PREFIX.*");
 ABSL_FLAG(std::string, dtype, "", "Converts the floats that files hold to f16, bf16 or f32");
 ABSL_FLAG(std::string, out, "",
           "Saves to this .npy, .npz or .safetensors file, and prints nothing");
@@ -142,6 +143,7 @@ absl::StatusOr<Invocation> ReadInvocation(Names arguments) {
                   .deadline = absl::Now() + absl::GetFlag(FLAGS_timeout),
                   .file = absl::GetFlag(FLAGS_file),
                   .name = absl::GetFlag(FLAGS_name),
+                  .prefix = absl::GetFlag(FLAGS_prefix),
                   .out = absl::GetFlag(FLAGS_out),
                   .store = absl::GetFlag(FLAGS_store),
                   .device = absl::GetFlag(FLAGS_device),

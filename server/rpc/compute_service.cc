@@ -152,13 +152,19 @@ absl::Status ListTensors(Host& host, v1::ListTensorsRequest& question,
   // Keep a page below gRPC's default receive limit of 4 MiB, and within the free memory.
   const int64_t free_bytes = std::max(host.engine.budget().free_bytes(), kFreeMessageBytes);
   int64_t room = std::min({host.max_message_bytes / 2, 3 * kMiB, free_bytes / 2});
+  // Read before the snapshot, so that every tensor in it has some time left.
+  const absl::Duration now = host.engine.store().now();
   host.engine.store().snapshot().List(
       question.prefix(), after, [&](const ResidentTensor& resident) {
         if (reply.tensors_size() == page_size || room <= 0) {
           reply.set_next_page_token(absl::WebSafeBase64Escape(reply.tensors().rbegin()->name()));
           return false;
         }
-        EncodeInfo(resident.name(), resident.type(), *reply.add_tensors());
+        v1::TensorInfo& info = *reply.add_tensors();
+        EncodeInfo(resident.name(), resident.type(), info);
+        if (resident.expiry() != absl::InfiniteDuration()) {
+          EncodeDuration(resident.expiry() - now, *info.mutable_ttl());
+        }
         room -= kOutputFramingBytes + std::ssize(resident.name());
         return true;
       });
@@ -167,8 +173,8 @@ absl::Status ListTensors(Host& host, v1::ListTensorsRequest& question,
 
 absl::Status DeleteTensors(Host& host, v1::DeleteTensorsRequest& question,
                            v1::DeleteTensorsResponse& reply) {
-  HP_ASSIGN_OR_RETURN(const int count, host.engine.store().Erase(
-                                           {question.names().begin(), question.names().end()}));
+  const std::vector<absl::string_view> names(question.names().begin(), question.names().end());
+  HP_ASSIGN_OR_RETURN(const int count, host.engine.store().Erase(names, question.prefix()));
   reply.set_deleted_count(count);
   return absl::OkStatus();
 }

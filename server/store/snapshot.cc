@@ -36,6 +36,17 @@ void Snapshot::List(absl::string_view prefix, absl::string_view after,
   });
 }
 
+std::vector<absl::string_view> Snapshot::NamesAtOrUnder(absl::string_view prefix) const {
+  std::vector<absl::string_view> names;
+  if (prefix.empty()) return names;
+  if (const auto resident = Lookup(prefix)) names.push_back(resident->name());
+  ForEachName(absl::StrCat(prefix, "."), [&](absl::string_view name) {
+    names.push_back(name);
+    return true;
+  });
+  return names;
+}
+
 std::optional<TensorType> Snapshot::Find(absl::string_view name) const {
   const std::shared_ptr<const ResidentTensor> resident = Lookup(name);
   if (resident == nullptr) return std::nullopt;

@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 #include <utility>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
@@ -31,6 +32,9 @@ class Snapshot final : public ResidentTypes {
   // until `visit` returns false.
   void List(absl::string_view prefix, absl::string_view after,
             const std::function<bool(const ResidentTensor&)>& visit) const;
+  // `prefix` itself and the names that continue it with a dot, or none if it is empty. They point
+  // into the entries.
+  std::vector<absl::string_view> NamesAtOrUnder(absl::string_view prefix) const;
 
   std::optional<TensorType> Find(absl::string_view name) const override;
   bool HasPrefix(absl::string_view prefix) const override;

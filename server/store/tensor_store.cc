@@ -179,7 +179,8 @@ absl::Status TensorStore::Preload(Write write) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<int> TensorStore::Erase(const std::vector<absl::string_view>& names) {
+absl::StatusOr<int> TensorStore::Erase(const std::vector<absl::string_view>& names,
+                                       absl::string_view prefix) {
   // Filter on a snapshot first, so that any number of unknown names costs no time under the lock.
   const Snapshot before = snapshot();
   std::set<absl::string_view> present;
@@ -189,6 +190,11 @@ absl::StatusOr<int> TensorStore::Erase(const std::vector<absl::string_view>& nam
     present.insert(name);
   }
   Transaction transaction(*this);
+  // Listed under the lock, or a call that stored several names meanwhile could lose only some.
+  for (const absl::string_view name : Snapshot(tree_, log_).NamesAtOrUnder(prefix)) {
+    HP_RETURN_IF_ERROR(CheckNotReadOnly(name));
+    present.insert(name);
+  }
   int count = 0;
   for (const absl::string_view name : present) count += Remove(transaction, name) ? 1 : 0;
   return count;

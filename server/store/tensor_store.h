@@ -50,6 +50,8 @@ class TensorStore {
   Snapshot snapshot();
   int64_t size() const;
   int64_t evictions() const { return evictions_; }
+  // The time on the clock of ResidentTensor::expiry().
+  absl::Duration now() const { return clock_(); }
 
   // Whether more than one name holds a version of the storage.
   bool IsShared(const Storage* storage) const;
@@ -63,8 +65,10 @@ class TensorStore {
   absl::Status Commit(std::vector<Write> writes, absl::Duration ttl = absl::InfiniteDuration());
   // Stores a tensor at start-up. The name must be new, and may be read-only.
   absl::Status Preload(Write write);
-  // Returns how many of the names existed. If one of those is read-only, removes none.
-  absl::StatusOr<int> Erase(const std::vector<absl::string_view>& names);
+  // Removes the names and, unless `prefix` is empty, every name that is at or under it, all in one
+  // change. Returns how many existed. If one of those is read-only, removes none.
+  absl::StatusOr<int> Erase(const std::vector<absl::string_view>& names,
+                            absl::string_view prefix = "");
   // Frees the tensors that have outlived their ttl. New snapshots omit them even without this.
   void Expire();
   // Evacuates one sparse slab, if the budget is being charged for holes. Returns whether it did.

@@ -123,6 +123,31 @@ TEST_F(TensorStoreTest, NamesAtOrUnderALoadedPrefixAreReadOnly) {
   EXPECT_THAT(Names(store_.snapshot()), ElementsAre("mine", "model.w"));
 }
 
+TEST_F(TensorStoreTest, APrefixCoversItselfAndTheNamesUnderIt) {
+  for (const char* name : {"old", "old-a", "old.a", "old.b.c", "older", "other"}) Put(name, 1);
+  ASSERT_TRUE(store_.Preload(Write("model.w", 1)).ok());
+  EXPECT_EQ(*store_.Erase({}, ""), 0);
+  EXPECT_EQ(*store_.Erase({}, "old."), 0);
+  EXPECT_TRUE(absl::IsFailedPrecondition(store_.Erase({"other"}, "model").status()));
+  EXPECT_EQ(*store_.Erase({"old.a", "other"}, "old"), 4);
+  EXPECT_THAT(Names(store_.snapshot()), ElementsAre("model.w", "old-a", "older"));
+}
+
+TEST_F(TensorStoreTest, APrefixNeverTakesHalfOfACommit) {
+  constexpr int kCommits = 500;
+  std::jthread writer([&] {
+    for (int i = 0; i < kCommits; ++i) {
+      const std::string fresh = absl::StrCat("p.", i);
+      EXPECT_TRUE(Commit(kForever, Write("p.shared", i), Write(fresh, i)).ok());
+    }
+  });
+  for (int i = 0; i < kCommits; ++i) {
+    ASSERT_TRUE(store_.Erase({}, "p").ok());
+    const Snapshot after = store_.snapshot();
+    EXPECT_EQ(after.HasPrefix("p."), after.Lookup("p.shared") != nullptr);
+  }
+}
+
 TEST(ReadOnlyPrefixTest, NoTensorCanHideIt) {
   MemoryBudget budget(kMiB);
   const TensorStore store(budget, {"net.layers.0"});

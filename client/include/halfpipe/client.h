@@ -77,6 +77,8 @@ using Inputs = std::map<std::string, Input>;
 struct TensorInfo {
   std::string name;
   TensorType type;
+  // From List(): the time that the tensor has left, if it was stored with a ttl.
+  std::optional<absl::Duration> ttl = std::nullopt;
 };
 
 // One kernel of a run with RunOptions::profile.
@@ -196,6 +198,10 @@ class Client {
   // Returns how many of them were resident.
   absl::StatusOr<int> Delete(const std::vector<std::string>& names,
                              const CallOptions& options = {}) const;
+  // Deletes, all at once, the tensor named `prefix` and those whose names continue it with a dot:
+  // "net" covers `net.bias`, but not `network`. Returns how many there were.
+  absl::StatusOr<int> DeletePrefix(const std::string& prefix,
+                                   const CallOptions& options = {}) const;
   absl::StatusOr<ServerInfo> Info(const CallOptions& options = {}) const;
 
  private:
