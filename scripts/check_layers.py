@@ -49,6 +49,7 @@ LAYERS = (
     "client/",
     "server/memory/",
     "server/store/",
+    "server/programs/",
     "server/schedule/",
     "server/engine/",
     "server/telemetry/",

@@ -1,22 +1,28 @@
 halfpipe_library(store
   SOURCES memory/byte_size.cc memory/host_limits.cc memory/huge_pages.cc memory/memory_budget.cc
           store/charged_tensor.cc store/eviction_order.cc store/index_holes.cc store/load.cc store/names.cc
-          store/live_types.cc store/programs.cc store/resident_tensor.cc store/slab.cc store/snapshot.cc
+          store/live_types.cc store/resident_tensor.cc store/slab.cc store/snapshot.cc
           store/patch.cc store/storage_locks.cc store/tensor_store.cc store/write_queue.cc
   PUBLIC halfpipe_runtime halfpipe_plan halfpipe_content_name absl::hash absl::time
   PRIVATE absl::str_format)
+
+halfpipe_library(programs
+  SOURCES programs/named_program.cc programs/program_files.cc programs/program_loader.cc
+          programs/programs.cc
+  PUBLIC halfpipe_store)
 
 halfpipe_library(engine
   SOURCES engine/bound_request.cc engine/bound_stores.cc engine/call.cc engine/call_commit.cc
           engine/content_check.cc engine/engine.cc engine/pending_writes.cc engine/resident_bindings.cc
           schedule/batcher.cc schedule/cohort_policy.cc schedule/compile_queue.cc
           schedule/dispatcher.cc schedule/policy.cc schedule/tasks.cc schedule/worker_pool.cc
-  PUBLIC halfpipe_store)
+  PUBLIC halfpipe_programs)
 
 halfpipe_test(store
   SOURCES store/charged_tensor_test.cc store/reclaim_test.cc store/start_up_test.cc
           store/storage_locks_test.cc store/tensor_store_test.cc store/write_queue_test.cc
-  DEPS halfpipe_store)
+          programs/program_loader_test.cc
+  DEPS halfpipe_programs)
 halfpipe_test(engine
   SOURCES engine/append_test.cc engine/call_test.cc engine/layout_test.cc engine/plan_ahead_test.cc
           engine/patch_test.cc engine/racing_writers_test.cc engine/resident_bindings_test.cc
@@ -44,7 +50,7 @@ halfpipe_library(rpc
           rpc/compute_service.cc rpc/exchange.cc rpc/health_service.cc rpc/inference_messages.cc
           rpc/inference_service.cc rpc/message.cc rpc/reactor.cc rpc/reflection_service.cc
           rpc/run.cc rpc/run_stream.cc rpc/server.cc telemetry/library_logs.cc telemetry/log.cc
-          telemetry/metrics.cc
+          telemetry/metrics.cc telemetry/program_metrics.cc
   PUBLIC halfpipe_engine halfpipe_messages halfpipe_tls_files
   PRIVATE halfpipe_health_messages halfpipe_inference_messages halfpipe_reflection_messages
           gRPC::grpc++ OpenSSL::Crypto prometheus-cpp::pull spdlog::spdlog absl::str_format
@@ -53,7 +59,7 @@ if(TARGET absl::log_initialize)
   target_link_libraries(halfpipe_rpc PRIVATE absl::log_initialize absl::log_sink_registry)
 endif()
 
-add_executable(halfpipe-server main.cc)
+add_executable(halfpipe-server main.cc program_watcher.cc)
 halfpipe_use_header_set(halfpipe-server standard)
 target_compile_definitions(halfpipe-server PRIVATE HALFPIPE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(halfpipe-server PRIVATE halfpipe_rpc halfpipe_cpu halfpipe_cuda absl::flags

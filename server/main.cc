@@ -30,6 +30,7 @@
 #include "server/engine/engine.h"
 #include "server/memory/byte_size.h"
 #include "server/memory/host_limits.h"
+#include "server/program_watcher.h"
 #include "server/rpc/server.h"
 #include "server/store/load.h"
 #include "server/telemetry/library_logs.h"
@@ -93,9 +94,10 @@ ABSL_FLAG(std::string, load, "",
     .OnUpdate(KeepValue<FLAGS_load>);
 ABSL_FLAG(std::string, load_dtype, "",
           "f16, bf16 or f32: converts loaded floats. Empty: as stored.");
-ABSL_FLAG(std::string, programs, "",
-          "A folder of NAME.hp files, served by name and over the Open Inference Protocol. May be "
-          "repeated.")
+ABSL_FLAG(
+    std::string, programs, "",
+    "A folder of NAME.hp files, served by name and over the Open Inference Protocol, and reread "
+    "when they change. May be repeated.")
     .OnUpdate(KeepValue<FLAGS_programs>);
 ABSL_FLAG(std::string, metrics_listen, "", "HOST:PORT for Prometheus text at /metrics.");
 ABSL_FLAG(std::string, tls_cert, "", "The server's certificate chain, in PEM form. Turns TLS on.");
@@ -255,13 +257,7 @@ absl::Status LoadFiles(const std::vector<LoadSource>& sources, std::optional<DTy
     Log(LogLevel::kInfo, absl::StrCat("loaded ", source.path, " as ", source.prefix, ": ",
                                       report.tensors, " tensors, ", FormatBytes(report.bytes)));
   }
-  for (const std::string& folder : ValuesOf<FLAGS_programs>()) {
-    const size_t before = host.programs.size();
-    HP_RETURN_IF_ERROR(host.programs.Load(folder, engine.store().snapshot()));
-    Log(LogLevel::kInfo,
-        absl::StrCat("loaded ", host.programs.size() - before, " programs from ", folder));
-  }
-  return absl::OkStatus();
+  return WatchPrograms(ValuesOf<FLAGS_programs>(), sources, host);
 }
 
 sigset_t StopSignals() {
@@ -353,9 +349,7 @@ int main(int argc, char** argv) {
   const sigset_t signals = halfpipe::StopSignals();
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
   std::signal(SIGPIPE, SIG_IGN);
-  // SIGHUP comes when a terminal closes, or from an operator who wants the token and TLS files
-  // reread. Those are reread anyway.
-  std::signal(SIGHUP, SIG_IGN);
+  halfpipe::BlockReloadSignal();
   // By default glibc returns each message's buffers to the kernel, which halves a stream's speed.
   mallopt(M_MMAP_THRESHOLD, 8 * halfpipe::kMiB);
   mallopt(M_TRIM_THRESHOLD, 32 * halfpipe::kMiB);

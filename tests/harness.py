@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import urllib.request
 from pathlib import Path
 
 import grpc
@@ -57,6 +58,14 @@ def eventually(condition, seconds=TIMEOUT):
     while not condition():
         assert time.monotonic() < deadline, f"still false after {seconds} s"
         time.sleep(0.02)
+
+
+def scrape(address):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with opener.open(f"http://{address}/metrics") as page:
+        lines = page.read().decode().splitlines()
+    pairs = (line.rsplit(" ", 1) for line in lines if not line.startswith("#"))
+    return {name: float(value) for name, value in pairs}
 
 
 @contextlib.contextmanager

@@ -6,7 +6,6 @@ import os
 import queue
 import re
 import signal
-import urllib.request
 
 import grpc
 import numpy as np
@@ -19,6 +18,7 @@ from harness import (
     pb,
     refused,
     request,
+    scrape,
     stream_messages,
 )
 
@@ -51,14 +51,6 @@ def start(program, **types):
 
 def chunk(**fields):
     return pb.RunStreamRequest(chunk=pb.Chunk(**fields))
-
-
-def scrape(address):
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with opener.open(f"http://{address}/metrics") as page:
-        lines = page.read().decode().splitlines()
-    pairs = (line.rsplit(" ", 1) for line in lines if not line.startswith("#"))
-    return {name: float(value) for name, value in pairs}
 
 
 @pytest.mark.parametrize("elements", [0, 1, 4095, 4096, MIB + 7])

@@ -11,6 +11,7 @@ configure_file(library/prelude_text.cc.in prelude_text.cc @ONLY)
 # From text to a Graph.
 halfpipe_library(language
   SOURCES compile_meter.cc expand/compile.cc expand/declarations.cc expand/expander.cc
+          expand/free_names.cc
           expand/expander_calls.cc expand/expander_control.cc expand/expander_names.cc
           expand/outer_names.cc expand/scopes.cc
           functions/elementwise.cc functions/folding.cc functions/indexing.cc functions/integers.cc

@@ -65,20 +65,24 @@ void Engine::RunAside(const Caller& caller, int64_t bytes, bool admitted,
   }
 }
 
+absl::Status Engine::ChargeCompile(int64_t bytes, Reservation& charge) {
+  if (bytes <= charge.bytes()) return absl::OkStatus();
+  // Large compiles leave this much of the budget to small ones.
+  const int64_t small_bytes = std::min(budget_.limit_bytes() / 32, 8 * kMiB);
+  // Reserve the total afresh rather than the increase, so that a refusal names the whole amount.
+  charge = {};
+  const int64_t overdraft = bytes > small_bytes ? -small_bytes : 0;
+  HP_ASSIGN_OR_RETURN(charge, budget_.Reserve(bytes, "compiling the program", overdraft));
+  return absl::OkStatus();
+}
+
 absl::StatusOr<Engine::Planned> Engine::PlanFor(const Request& request,
                                                 const std::function<absl::Status()>& wanted) {
   HP_ASSIGN_OR_RETURN(const InputTypes types, TypesOfInputs(request, store_.snapshot()));
   const LiveTypes live(store_);
-  // Large compiles leave this much of the budget to small ones.
-  const int64_t small_bytes = std::min(budget_.limit_bytes() / 32, 8 * kMiB);
   Reservation charge;
   const auto guard = [&](int64_t bytes) {
-    bytes += live.bytes();
-    if (bytes <= charge.bytes()) return wanted();
-    // Reserve the total afresh rather than the increase, so that a refusal names the whole amount.
-    charge = {};
-    const int64_t overdraft = bytes > small_bytes ? -small_bytes : 0;
-    HP_ASSIGN_OR_RETURN(charge, budget_.Reserve(bytes, "compiling the program", overdraft));
+    HP_RETURN_IF_ERROR(ChargeCompile(bytes + live.bytes(), charge));
     return wanted();
   };
   const Storing storing = StoringOf(request);
@@ -92,6 +96,8 @@ absl::StatusOr<Engine::Planned> Engine::PlanFor(const Request& request,
     // A tensor changed meanwhile. Mostly it has only grown, and the plan is just resized.
     plan = plans_.GetOrCompile(request.program, current, snapshot, guard, storing);
   }
+  if (!plan.ok() && request.named)
+    return request.named->WithMissingTensors(plan.status(), snapshot);
   HP_RETURN_IF_ERROR(plan.status());
   return Planned{*std::move(plan), std::move(snapshot)};
 }
@@ -125,6 +131,26 @@ void Engine::Explain(const Caller& caller, Request request, std::function<absl::
     };
     HP_ASSIGN_OR_RETURN(Explanation explanation, ExplainNow(waiting->request, go_on));
     done(std::move(explanation));
+    return absl::OkStatus();
+  };
+  compiles_.Submit({caller, std::move(attempt), std::move(done)});
+}
+
+void Engine::Describe(const Caller& caller, std::shared_ptr<const NamedProgram> program,
+                      std::function<absl::Status()> wanted,
+                      std::function<void(absl::StatusOr<NamedProgram::SharedDescription>)> done) {
+  NamedProgram::SharedDescription cached = program->CachedDescription(store_.snapshot());
+  if (cached != nullptr) return done(std::move(cached));
+  auto attempt = [this, program = std::move(program), wanted = std::move(wanted),
+                  done](const CompileQueue::Checkpoint& checkpoint) {
+    Reservation charge;
+    const auto guard = [&](int64_t bytes) {
+      HP_RETURN_IF_ERROR(ChargeCompile(bytes, charge));
+      HP_RETURN_IF_ERROR(wanted());
+      return checkpoint();
+    };
+    HP_ASSIGN_OR_RETURN(auto description, program->Describe(store_, guard));
+    done(std::move(description));
     return absl::OkStatus();
   };
   compiles_.Submit({caller, std::move(attempt), std::move(done)});

@@ -15,6 +15,7 @@
 #include "kernels/runtime/device.h"
 #include "server/engine/request.h"
 #include "server/memory/memory_budget.h"
+#include "server/programs/named_program.h"
 #include "server/schedule/compile_queue.h"
 #include "server/schedule/dispatcher.h"
 #include "server/schedule/tasks.h"
@@ -75,6 +76,10 @@ class Engine {
   // Calls `done` once, from any thread. It compiles for as long as `wanted` returns OK.
   void Explain(const Caller& caller, Request request, std::function<absl::Status()> wanted,
                std::function<void(absl::StatusOr<Explanation>)> done);
+  // The same for a named program's description, which comes at once if it is cached.
+  void Describe(const Caller& caller, std::shared_ptr<const NamedProgram> program,
+                std::function<absl::Status()> wanted,
+                std::function<void(absl::StatusOr<NamedProgram::SharedDescription>)> done);
 
   // Housekeeping, for one thread to call periodically. Frees expired tensors, compacts the store,
   // reports lost devices and returns unused memory to the system.
@@ -88,6 +93,8 @@ class Engine {
     std::shared_ptr<const Plan> plan;
     std::optional<Snapshot> snapshot;  // that the plan is right for
   };
+  // Grows `charge` to the `bytes` that a compile needs.
+  absl::Status ChargeCompile(int64_t bytes, Reservation& charge);
   // The cached plan, or one compiled within the budget for as long as `wanted` returns OK.
   absl::StatusOr<Planned> PlanFor(const Request& request,
                                   const std::function<absl::Status()>& wanted);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <variant>
@@ -12,6 +13,8 @@
 #include "server/schedule/caller.h"
 
 namespace halfpipe {
+
+class NamedProgram;
 
 struct ResidentName {
   std::string name;
@@ -33,6 +36,8 @@ struct Request {
   Delivery delivery = Delivery::kKeep;
   // Whether to measure each kernel; see Call::Stats::profile.
   bool profile = false;
+  // Set if `program` is this one's text.
+  std::shared_ptr<const NamedProgram> named;
 };
 
 }  // namespace halfpipe

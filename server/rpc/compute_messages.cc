@@ -35,11 +35,11 @@ absl::StatusOr<Request> TakeProgramAndInputs(Message& message, const Programs& p
     if (!request.program.empty()) {
       return absl::InvalidArgumentError("give `program` or `program_name`, not both");
     }
-    HP_ASSIGN_OR_RETURN(const NamedProgram* named, programs.Find(message.program_name()));
+    HP_ASSIGN_OR_RETURN(request.named, programs.Find(message.program_name()));
     std::set<absl::string_view> names;
     for (const auto& [name, tensor] : message.inputs()) names.insert(name);
-    HP_RETURN_IF_ERROR(named->CheckInputs(names));
-    request.program = named->text;
+    HP_RETURN_IF_ERROR(request.named->CheckInputs(names));
+    request.program = request.named->text();
   }
   for (auto& [name, tensor] : *message.mutable_inputs()) {
     HP_ASSIGN_OR_RETURN(request.inputs[name], TakeInput(name, tensor, type_suffices));

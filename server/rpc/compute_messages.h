@@ -9,8 +9,8 @@
 #include "halfpipe/v1/compute.pb.h"
 #include "server/engine/call.h"
 #include "server/engine/request.h"
+#include "server/programs/programs.h"
 #include "server/rpc/message.h"
-#include "server/store/programs.h"
 
 namespace halfpipe {
 

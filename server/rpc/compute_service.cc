@@ -84,6 +84,7 @@ class RunHandler final : public WholeRunHandler {
   absl::Status OnMessage(Incoming message) override {
     v1::RunRequest parsed;
     HP_RETURN_IF_ERROR(message.ParseInto(parsed));
+    run().CountFor(parsed.program_name());
     HP_ASSIGN_OR_RETURN(const ReplyLimit limit, ReplyLimit::Of(parsed));
     HP_ASSIGN_OR_RETURN(Request request, TakeRequest(parsed, Delivery::kKeep, host().programs));
     Start(std::move(request), std::make_unique<RunReply>(host(), parsed.as_values(), limit));

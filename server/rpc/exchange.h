@@ -11,8 +11,8 @@
 
 #include "absl/status/statusor.h"
 #include "server/engine/engine.h"
+#include "server/programs/programs.h"
 #include "server/rpc/message.h"
-#include "server/store/programs.h"
 #include "server/telemetry/metrics.h"
 
 namespace halfpipe {
@@ -36,7 +36,6 @@ struct Host {
   const std::string version;
   const std::string instance_id;
   const int64_t max_message_bytes;
-  // Set before the phase turns to serving, and never again.
   Programs programs;
   std::atomic<Phase> phase = Phase::kLoading;
 };

@@ -16,7 +16,6 @@ namespace halfpipe {
 namespace {
 
 using InputMessage = inference::ModelInferRequest::InferInputTensor;
-using Ports = std::vector<NamedProgram::Port>;
 
 constexpr const char* kVersion = "1";
 constexpr const char* kPlatform = "halfpipe";
@@ -68,11 +67,12 @@ void ConfigureTensor(const NamedProgram::Port& port, Message& message) {
   message.mutable_dims()->Assign(port.shape.begin(), port.shape.end());
 }
 
-absl::StatusOr<const NamedProgram::Port*> FindPort(const Ports& ports, absl::string_view kind,
-                                                   const std::string& name) {
-  const auto found = std::ranges::find(ports, name, &NamedProgram::Port::name);
+template <typename Port>
+absl::StatusOr<const Port*> FindPort(const std::vector<Port>& ports, absl::string_view kind,
+                                     const std::string& name) {
+  const auto found = std::ranges::find(ports, name, &Port::name);
   if (found != ports.end()) return &*found;
-  const auto append = [](std::string* text, const NamedProgram::Port& port) { *text += port.name; };
+  const auto append = [](std::string* text, const Port& port) { *text += port.name; };
   return Invalid("the model has no ", kind, " ", Quoted(name), "; it has ",
                  ports.empty() ? "none" : absl::StrJoin(ports, ", ", append));
 }
@@ -157,10 +157,10 @@ absl::StatusOr<Request> TakeInputs(const NamedProgram& model,
   std::set<absl::string_view> names;
   for (const InputMessage& input : message.inputs()) names.insert(input.name());
   HP_RETURN_IF_ERROR(model.CheckInputs(names));
-  Request request{.program = model.text};
+  Request request{.program = model.text()};
   for (int i = 0; i < message.inputs_size(); ++i) {
     const InputMessage& input = message.inputs(i);
-    HP_ASSIGN_OR_RETURN(const auto* port, FindPort(model.inputs, "input", input.name()));
+    HP_ASSIGN_OR_RETURN(const auto* port, FindPort(model.inputs(), "input", input.name()));
     std::string* const raw = raw_count > 0 ? message.mutable_raw_input_contents(i) : nullptr;
     HP_ASSIGN_OR_RETURN(Tensor tensor, TakeInput(input, raw, port->dtype));
     if (!request.inputs.emplace(input.name(), std::move(tensor)).second) {
@@ -170,11 +170,14 @@ absl::StatusOr<Request> TakeInputs(const NamedProgram& model,
   return request;
 }
 
+// Empty for all of them. Which outputs there are is known only once the call is planned.
 absl::StatusOr<std::vector<std::string>> WantedOutputs(
     const NamedProgram& model, const inference::ModelInferRequest& message) {
+  // The text spells each output's name, which bounds what a call needs to keep until then.
+  int64_t room = std::ssize(model.text()) + int64_t{kMaxNameBytes};
   std::vector<std::string> names;
+  std::set<absl::string_view> seen;
   for (const auto& output : message.outputs()) {
-    HP_RETURN_IF_ERROR(FindPort(model.outputs, "output", output.name()).status());
     // These extensions change what the output means, so they cannot be silently ignored.
     for (const char* extension : {"classification", "shared_memory_region"}) {
       if (output.parameters().contains(extension)) {
@@ -182,10 +185,11 @@ absl::StatusOr<std::vector<std::string>> WantedOutputs(
                        "`, which this server does not offer");
       }
     }
-    if (std::ranges::find(names, output.name()) == names.end()) names.push_back(output.name());
+    if (!seen.insert(output.name()).second) continue;
+    room -= std::ssize(output.name());
+    if (room < 0) return Invalid("the request asks for outputs that the model does not have");
+    names.push_back(output.name());
   }
-  if (!names.empty()) return names;
-  for (const NamedProgram::Port& port : model.outputs) names.push_back(port.name);
   return names;
 }
 
@@ -203,10 +207,12 @@ class InferReply final : public ReplyFormat {
                                   Call::Effect /*effect*/) override {
     int64_t bytes = kOutputFramingBytes;
     int64_t shared_bytes = 0;
+    if (wanted_.empty()) {
+      for (const Call::Output& output : outputs) wanted_.push_back(output.name);
+    }
     for (const std::string& name : wanted_) {
-      const auto output = std::ranges::find(outputs, name, &Call::Output::name);
-      if (output == outputs.end()) return Invalid("this call has no output ", Quoted(name));
-      places_.push_back(output - outputs.begin());
+      HP_ASSIGN_OR_RETURN(const Call::Output* output, FindPort(outputs, "output", name));
+      places_.push_back(output - outputs.data());
       DescribeTensor(name, output->type.dtype, output->type.shape, *fields_.add_outputs());
       bytes += kOutputFramingBytes + output->type.bytes();
       shared_bytes += Outgoing::SharedBytes(output->type);
@@ -229,22 +235,23 @@ class InferReply final : public ReplyFormat {
 
  private:
   const Host& host_;
-  const std::vector<std::string> wanted_;
+  std::vector<std::string> wanted_;
   std::vector<size_t> places_;
   inference::ModelInferResponse fields_;
 };
 
 }  // namespace
 
-absl::StatusOr<const NamedProgram*> FindModel(const Host& host, const std::string& name,
-                                              const std::string& version) {
-  HP_ASSIGN_OR_RETURN(const NamedProgram* program, host.programs.Find(name));
+absl::StatusOr<std::shared_ptr<const NamedProgram>> FindModel(const Host& host,
+                                                              const std::string& name,
+                                                              const std::string& version) {
+  HP_ASSIGN_OR_RETURN(auto program, host.programs.Find(name));
   if (version.empty() || version == kVersion) return program;
   return absl::NotFoundError(absl::StrCat("the model ", Quoted(name), " has only the version ",
                                           kVersion, ", not ", Quoted(version)));
 }
 
-void DescribeModel(const std::string& name, const NamedProgram& program,
+void DescribeModel(const std::string& name, const NamedProgram::Description& program,
                    inference::ModelMetadataResponse& metadata) {
   metadata.set_name(name);
   // The `const char*` overload draws a false warning from GCC 12, so pass a std::string.
@@ -258,8 +265,9 @@ void DescribeModel(const std::string& name, const NamedProgram& program,
   }
 }
 
-void DescribeModel(const std::string& name, const NamedProgram& program,
-                   inference::ModelConfig& config) {
+void DescribeModel(const std::string& name, const NamedProgram::Description& program,
+                   inference::ModelConfigResponse& reply) {
+  inference::ModelConfig& config = *reply.mutable_config();
   config.set_name(name);
   config.set_platform(kPlatform);
   for (const NamedProgram::Port& port : program.inputs) ConfigureTensor(port, *config.add_input());
@@ -268,10 +276,10 @@ void DescribeModel(const std::string& name, const NamedProgram& program,
 }
 
 absl::StatusOr<Inference> TakeInference(const Host& host, inference::ModelInferRequest& message) {
-  HP_ASSIGN_OR_RETURN(const NamedProgram* model,
-                      FindModel(host, message.model_name(), message.model_version()));
+  HP_ASSIGN_OR_RETURN(auto model, FindModel(host, message.model_name(), message.model_version()));
   HP_ASSIGN_OR_RETURN(std::vector<std::string> wanted, WantedOutputs(*model, message));
   HP_ASSIGN_OR_RETURN(Request request, TakeInputs(*model, message));
+  request.named = std::move(model);
   return Inference{std::move(request),
                    std::make_unique<InferReply>(host, message, std::move(wanted))};
 }

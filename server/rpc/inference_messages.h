@@ -12,13 +12,14 @@
 namespace halfpipe {
 
 // NOT_FOUND unless there is such a program, and `version` is empty or its one version.
-absl::StatusOr<const NamedProgram*> FindModel(const Host& host, const std::string& name,
-                                              const std::string& version);
+absl::StatusOr<std::shared_ptr<const NamedProgram>> FindModel(const Host& host,
+                                                              const std::string& name,
+                                                              const std::string& version);
 
-void DescribeModel(const std::string& name, const NamedProgram& program,
+void DescribeModel(const std::string& name, const NamedProgram::Description& program,
                    inference::ModelMetadataResponse& metadata);
-void DescribeModel(const std::string& name, const NamedProgram& program,
-                   inference::ModelConfig& config);
+void DescribeModel(const std::string& name, const NamedProgram::Description& program,
+                   inference::ModelConfigResponse& reply);
 
 struct Inference {
   Request request;

@@ -29,12 +29,6 @@ absl::Status ServerReady(Host& host, inference::ServerReadyRequest& /*question*/
   return absl::OkStatus();
 }
 
-absl::Status ModelReady(Host& host, inference::ModelReadyRequest& question,
-                        inference::ModelReadyResponse& reply) {
-  reply.set_ready(host.health().ok() && FindModel(host, question.name(), question.version()).ok());
-  return absl::OkStatus();
-}
-
 absl::Status ServerMetadata(Host& host, inference::ServerMetadataRequest& /*question*/,
                             inference::ServerMetadataResponse& reply) {
   reply.set_name("halfpipe");
@@ -43,18 +37,75 @@ absl::Status ServerMetadata(Host& host, inference::ServerMetadataRequest& /*ques
   return absl::OkStatus();
 }
 
-absl::Status ModelMetadata(Host& host, inference::ModelMetadataRequest& question,
-                           inference::ModelMetadataResponse& reply) {
-  HP_ASSIGN_OR_RETURN(const auto* model, FindModel(host, question.name(), question.version()));
-  DescribeModel(question.name(), *model, reply);
-  return absl::OkStatus();
-}
+// For a question about one model. After its tensors change the answer takes a compile, which must
+// not run on gRPC's thread.
+template <typename Question>
+class ModelHandler : public Handler {
+ public:
+  using Handler::Handler;
 
-absl::Status ModelConfig(Host& host, inference::ModelConfigRequest& question,
-                         inference::ModelConfigResponse& reply) {
-  HP_ASSIGN_OR_RETURN(const auto* model, FindModel(host, question.name(), question.version()));
-  DescribeModel(question.name(), *model, *reply.mutable_config());
-  return absl::OkStatus();
+  absl::Status OnMessage(Incoming message) final {
+    Question question;
+    HP_RETURN_IF_ERROR(message.ParseInto(question));
+    auto model = FindModel(host(), question.name(), question.version());
+    if (!model.ok()) {
+      Answer(question.name(), {.error = model.status()});
+      return absl::OkStatus();
+    }
+    const auto wanted = [this, self = shared_from_this()] {
+      return exchange().has_ended() ? absl::CancelledError() : absl::OkStatus();
+    };
+    host().engine.Describe(exchange().caller(), *std::move(model), wanted,
+                           [this, self = shared_from_this(), name = question.name()](
+                               const absl::StatusOr<NamedProgram::SharedDescription>& description) {
+                             if (!description.ok()) return exchange().Finish(description.status());
+                             Answer(name, **description);
+                           });
+    return absl::OkStatus();
+  }
+
+ private:
+  // Ends the call. The description's error also says if there is no such model.
+  virtual void Answer(const std::string& name, const NamedProgram::Description& model) = 0;
+};
+
+class ModelReadyHandler final : public ModelHandler<inference::ModelReadyRequest> {
+ public:
+  using ModelHandler::ModelHandler;
+
+ private:
+  void Answer(const std::string& /*name*/, const NamedProgram::Description& model) override {
+    inference::ModelReadyResponse reply;
+    reply.set_ready(host().health().ok() && model.error.ok());
+    exchange().Reply(Outgoing(reply));
+  }
+};
+
+template <typename Question, typename Reply>
+class ModelInfoHandler final : public ModelHandler<Question> {
+ public:
+  using ModelHandler<Question>::ModelHandler;
+
+ private:
+  void Answer(const std::string& name, const NamedProgram::Description& model) override {
+    if (!model.error.ok()) return this->exchange().Finish(model.error);
+    Reply reply;
+    DescribeModel(name, model, reply);
+    this->exchange().Reply(Outgoing(reply));
+  }
+};
+
+using ModelMetadataHandler =
+    ModelInfoHandler<inference::ModelMetadataRequest, inference::ModelMetadataResponse>;
+using ModelConfigHandler =
+    ModelInfoHandler<inference::ModelConfigRequest, inference::ModelConfigResponse>;
+
+// Such a call reserves nothing for being open, so that a full server still describes its models.
+template <typename MethodHandler>
+Method ModelMethod(std::string name) {
+  Method method = MethodOf<MethodHandler>(std::move(name));
+  method.is_charged = false;
+  return method;
 }
 
 // The id stays in memory until the reply echoes it, so its size is limited.
@@ -72,6 +123,7 @@ class InferHandler final : public WholeRunHandler {
     inference::ModelInferRequest parsed;
     HP_RETURN_IF_ERROR(message.ParseInto(parsed));
     HP_RETURN_IF_ERROR(CheckId(parsed));
+    run().CountFor(parsed.model_name());
     HP_ASSIGN_OR_RETURN(Inference inference, TakeInference(host(), parsed));
     Start(std::move(inference.request), std::move(inference.format));
     return absl::OkStatus();
@@ -90,6 +142,7 @@ class StreamInferHandler final : public Handler {
     HP_RETURN_IF_ERROR(CheckId(parsed));
     exchange().RestartClock();
     const auto run = std::make_shared<Run>(host(), exchange().caller());
+    run->CountFor(parsed.model_name());
     {
       const MutexLock lock(mutex_);
       if (ended_) return absl::OkStatus();
@@ -182,10 +235,10 @@ std::vector<Method> InferenceMethods() {
   return {
       UnaryMethod(service + "ServerLive", kHealth, Answered::kAtOnce, ServerLive),
       UnaryMethod(service + "ServerReady", kHealth, Answered::kAtOnce, ServerReady),
-      UnaryMethod(service + "ModelReady", kStatus, Answered::kAtOnce, ModelReady),
+      MethodOf<ModelReadyHandler>(service + "ModelReady", kStatus),
       UnaryMethod(service + "ServerMetadata", kStatus, Answered::kAtOnce, ServerMetadata),
-      UnaryMethod(service + "ModelMetadata", kWork, Answered::kAtOnce, ModelMetadata),
-      UnaryMethod(service + "ModelConfig", kWork, Answered::kAtOnce, ModelConfig),
+      ModelMethod<ModelMetadataHandler>(service + "ModelMetadata"),
+      ModelMethod<ModelConfigHandler>(service + "ModelConfig"),
       MethodOf<InferHandler>(service + "ModelInfer"),
       StreamingMethodOf<StreamInferHandler>(service + "ModelStreamInfer"),
   };

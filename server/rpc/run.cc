@@ -1,5 +1,6 @@
 #include "server/rpc/run.h"
 
+#include <climits>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -83,6 +84,13 @@ class WholeRun final : public Call::Observer, public std::enable_shared_from_thi
 Run::Run(Host& host, const Caller& caller)
     : host_(host), caller_(caller), call_(std::make_shared<Call>(host.engine, caller)) {}
 
+void Run::CountFor(const std::string& program_name) {
+  // A program is named after its file, so a longer name is none, and is not worth keeping.
+  if (program_name.empty() || program_name.size() > NAME_MAX) return;
+  const MutexLock lock(mutex_);
+  program_name_ = program_name;
+}
+
 void Run::StartWhole(Request request, std::unique_ptr<ReplyFormat> format, Done done) {
   call_->Start(std::move(request), std::make_shared<WholeRun>(host_.engine, caller_, call_,
                                                               std::move(format), std::move(done)));
@@ -91,7 +99,11 @@ void Run::StartWhole(Request request, std::unique_ptr<ReplyFormat> format, Done 
 void Run::End(const absl::Status& status) {
   if (ended_.exchange(true)) return;
   if (!status.ok()) call_->Cancel(status);
-  host_.metrics.CountRun(status.code(), call_->stats(), Now() - start_time_);
+  const double seconds = Now() - start_time_;
+  host_.metrics.CountRun(status.code(), call_->stats(), seconds);
+  const MutexLock lock(mutex_);
+  if (program_name_.empty()) return;
+  host_.metrics.programs().CountRun(program_name_, status.code(), seconds);
 }
 
 WholeRunHandler::WholeRunHandler(Host& host, std::shared_ptr<Exchange> exchange)

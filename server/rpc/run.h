@@ -5,9 +5,11 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "kernels/base/mutex.h"
 #include "server/engine/call.h"
 #include "server/rpc/exchange.h"
 
@@ -36,6 +38,8 @@ class Run {
   Run(Host& host, const Caller& caller);
 
   Call& call() const { return *call_; }
+  // The run also counts in this named program's metrics, if there is such a program.
+  void CountFor(const std::string& program_name);
   // For a request with whole inputs. Calls `done` once, after storing what was to be stored.
   void StartWhole(Request request, std::unique_ptr<ReplyFormat> format, Done done);
   // Records the outcome, and cancels the call unless `status` is OK. Only the first End() counts.
@@ -47,6 +51,8 @@ class Run {
   const std::shared_ptr<Call> call_;
   const double start_time_ = Now();
   std::atomic<bool> ended_ = false;
+  Mutex mutex_;
+  std::string program_name_ ABSL_GUARDED_BY(mutex_);
 };
 
 // For a method whose one request is a run, and whose one reply has all its outputs.
@@ -57,6 +63,7 @@ class WholeRunHandler : public Handler {
   void OnEnded(const absl::Status& status) final { run_.End(status); }
 
  protected:
+  Run& run() { return run_; }
   void Start(Request request, std::unique_ptr<ReplyFormat> format);
 
  private:

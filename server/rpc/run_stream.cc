@@ -40,6 +40,7 @@ absl::Status RunStreamHandler::Start(Incoming message) {
   v1::RunStreamRequest first;
   HP_RETURN_IF_ERROR(message.ParseInto(first));
   if (!first.has_start()) return OrderError();
+  run_.CountFor(first.start().program_name());
   if (first.start().as_values()) encoding_ = Encoding::kValues;
   HP_ASSIGN_OR_RETURN(limit_, ReplyLimit::Of(first.start()));
   HP_ASSIGN_OR_RETURN(Request request,

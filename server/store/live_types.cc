@@ -37,4 +37,9 @@ bool LiveTypes::AgreeWith(const Snapshot& snapshot) const {
          });
 }
 
+bool LiveTypes::FoundAny(const std::function<bool(absl::string_view)>& test) const {
+  return std::ranges::any_of(types_,
+                             [&](const auto& asked) { return asked.second && test(asked.first); });
+}
+
 }  // namespace halfpipe

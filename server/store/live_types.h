@@ -25,6 +25,8 @@ class LiveTypes final : public ResidentTypes {
 
   // Whether the snapshot would have given the same answers.
   bool AgreeWith(const Snapshot& snapshot) const;
+  // Whether Find() has found a tensor whose name passes `test`.
+  bool FoundAny(const std::function<bool(absl::string_view)>& test) const;
   // About how much memory the answers take.
   int64_t bytes() const { return bytes_; }
 

@@ -1,4 +1,4 @@
-// The limits, files and programs that the server starts with.
+// The limits and files that the server starts with.
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 #include <unistd.h>
@@ -17,13 +17,11 @@
 #include "server/memory/host_limits.h"
 #include "server/memory/huge_pages.h"
 #include "server/store/load.h"
-#include "server/store/programs.h"
 
 namespace halfpipe {
 namespace {
 
 using testing::AllOf;
-using testing::ElementsAre;
 using testing::HasSubstr;
 
 std::string MessageOf(const absl::Status& status) { return std::string(status.message()); }
@@ -124,7 +122,6 @@ class FolderTest : public testing::Test {
   const std::filesystem::path root_ = absl::StrCat(testing::TempDir(), "store_test.", getpid());
   MemoryBudget budget_{kMiB};
   TensorStore store_{budget_};
-  Programs programs_;
 };
 
 TEST_F(FolderTest, TakesTheTightestLimitsOfCgroupV2) {
@@ -160,63 +157,6 @@ TEST_F(FolderTest, LoadsWithinTheBudget) {
               AllOf(HasSubstr("zeros.npy"), HasSubstr("--memory_limit")));
   EXPECT_EQ(budget_.used_bytes(), used);
   EXPECT_THAT(MessageOf(ParseLoadSources("a=x.npy,y.npy").status()), HasSubstr("'y.npy'"));
-}
-
-std::vector<std::string> Shown(const std::vector<NamedProgram::Port>& ports) {
-  std::vector<std::string> shown;
-  shown.reserve(ports.size());
-  for (const auto& [name, dtype, shape] : ports) {
-    shown.push_back(absl::StrCat(name, ": ", TensorType{dtype, shape}.ToString()));
-  }
-  return shown;
-}
-
-TEST_F(FolderTest, DescribesProgramsBySizesThatResidentsFixAndSizesThatVary) {
-  ASSERT_TRUE(LoadZeros("w", {5, 7}).ok());
-  WriteFile("linear.hp",
-            "x: f16[B, K]\nw: f16[N, K]\ny = x @ w.T\ns = sum(y, axis=0)\nreturn y, s");
-  WriteFile("best.hp", "x: f32[N]\nv, i = topk(x, 10)\nhead = x[:60]\nreturn i, head");
-  WriteFile("notes.txt", "(");
-  ASSERT_EQ(programs_.Load(root_, store_.snapshot()), absl::OkStatus());
-  EXPECT_THAT(Shown((*programs_.Find("linear"))->inputs), ElementsAre("x: f16[-1, 7]"));
-  EXPECT_THAT(Shown((*programs_.Find("linear"))->outputs),
-              ElementsAre("y: f16[-1, 5]", "s: f16[5]"));
-  EXPECT_THAT(Shown((*programs_.Find("best"))->outputs),
-              ElementsAre("i: i64[10]", "head: f32[-1]"));
-  EXPECT_THAT(MessageOf(programs_.Find("lineer").status()), HasSubstr("nearest is 'linear'"));
-}
-
-TEST_F(FolderTest, ADeclaredVariableIsNoInput) {
-  WriteFile("p.hp", "x: f32[B]\nh = x + 1\nh: f32[B]\nu = u * 2\nu: f32[B]\nh + u");
-  ASSERT_EQ(programs_.Load(root_, store_.snapshot()), absl::OkStatus());
-  EXPECT_THAT(Shown((*programs_.Find("p"))->inputs), ElementsAre("x: f32[-1]", "u: f32[-1]"));
-}
-
-TEST_F(FolderTest, HiddenFilesAreNoPrograms) {
-  WriteFile("double.HP", "x: f32[B]\nx * 2");
-  WriteFile("._double.hp", "\5\26\7");
-  std::filesystem::create_symlink("user@host.1234", root_ / ".#double.hp");
-  ASSERT_EQ(programs_.Load(root_, store_.snapshot()), absl::OkStatus());
-  EXPECT_EQ(programs_.size(), 1);
-  EXPECT_TRUE(programs_.Find("double").ok());
-}
-
-TEST_F(FolderTest, FoldersOfProgramsAddUpUnlessTheyShareAName) {
-  for (const char* path : {"a/one.hp", "b/two.hp", "c/one.hp"}) WriteFile(path, "f32(1)");
-  ASSERT_EQ(programs_.Load(root_ / "a", store_.snapshot()), absl::OkStatus());
-  ASSERT_EQ(programs_.Load(root_ / "b", store_.snapshot()), absl::OkStatus());
-  EXPECT_EQ(programs_.size(), 2);
-  EXPECT_THAT(MessageOf(programs_.Load(root_ / "c", store_.snapshot())), HasSubstr("one.hp"));
-}
-
-TEST_F(FolderTest, ABrokenProgramIsNamedWithItsPosition) {
-  EXPECT_THAT(MessageOf(programs_.Load(root_, store_.snapshot())), HasSubstr("no NAME.hp"));
-  for (const char* text :
-       {"x: f16[B]\ny = x +", "x: f16[B]\ny = x + bias", "x: f16[B]\nm.w: f16[B]\nx"}) {
-    WriteFile("bad.hp", text);
-    EXPECT_THAT(MessageOf(programs_.Load(root_, store_.snapshot())),
-                AllOf(HasSubstr("bad.hp"), HasSubstr("2:")));
-  }
 }
 
 }  // namespace

@@ -118,6 +118,7 @@ struct Metrics::Families {
       Counters(*registry, "halfpipe_received_bytes_total", "Bytes of messages read.").Add({});
   prometheus::Counter& sent =
       Counters(*registry, "halfpipe_sent_bytes_total", "Bytes of messages written.").Add({});
+  ProgramMetrics programs{*registry, buckets};
 
   SeriesCache<prometheus::Counter> request_series;
   SeriesCache<prometheus::Counter> run_series;
@@ -188,5 +189,7 @@ void Metrics::CountReceived(int64_t bytes) {
 }
 
 void Metrics::CountSent(int64_t bytes) { families_->sent.Increment(static_cast<double>(bytes)); }
+
+ProgramMetrics& Metrics::programs() { return families_->programs; }
 
 }  // namespace halfpipe

@@ -8,6 +8,7 @@
 #include "absl/status/statusor.h"
 #include "server/engine/call.h"
 #include "server/engine/engine.h"
+#include "server/telemetry/program_metrics.h"
 
 namespace halfpipe {
 
@@ -25,6 +26,7 @@ class Metrics {
   void CountFallback(const std::string& device);
   void CountReceived(int64_t bytes);
   void CountSent(int64_t bytes);
+  ProgramMetrics& programs();
 
  private:
   struct Families;

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "absl/strings/match.h"
+#include "kernels/compiler/expand/free_names.h"
 #include "kernels/compiler/functions/indexing.h"
 #include "kernels/compiler/library/advice.h"
 #include "kernels/compiler/library/builtins.h"
@@ -19,6 +20,12 @@ absl::string_view FirstParts(absl::string_view name, int64_t count) {
     if (name[i] == '.' && --count == 0) return name.substr(0, i);
   }
   return name;
+}
+
+absl::Status MissingName(absl::string_view name, absl::string_view message) {
+  absl::Status error = absl::NotFoundError(message);
+  error.SetPayload(kMissingNamePayload, absl::Cord(name));
+  return error;
 }
 
 }  // namespace
@@ -132,7 +139,7 @@ absl::Status OuterNames::NotFound(absl::string_view name,
   } else if (!nearest.best().empty()) {
     absl::StrAppend(&message, "; the nearest name is ", Quote(nearest.best()));
   }
-  return absl::NotFoundError(message);
+  return MissingName(name, message);
 }
 
 absl::Status OuterNames::WithExample(const absl::Status& error) const {
@@ -143,7 +150,7 @@ absl::Status OuterNames::WithExample(const absl::Status& error) const {
     absl::StrAppend(&message, " such as ", Quote(tensor));
     return false;
   });
-  return {error.code(), message};
+  return MissingName(std::string(*prefix), message);
 }
 
 }  // namespace halfpipe::language

@@ -80,6 +80,8 @@ absl::Status Source::Locate(const absl::Status& error, Position position,
     }
   }
   absl::Status located(error.code(), Printable(message));
+  error.ForEachPayload(
+      [&](absl::string_view key, const absl::Cord& value) { located.SetPayload(key, value); });
   located.SetPayload(kPositionPayload, absl::Cord(place));
   return located;
 }
