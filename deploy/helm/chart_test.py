@@ -32,15 +32,15 @@ metadata:
     pod-security.kubernetes.io/warn: restricted
 """
 
-# Stands in for the Prometheus Operator's own, and so knows nothing of a ServiceMonitor's fields.
-MONITOR_DEFINITION = """
+# Stands in for the Prometheus Operator's own, and so knows nothing of the fields of its kinds.
+OPERATOR_DEFINITION = """
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
-metadata: {name: servicemonitors.monitoring.coreos.com}
+metadata: {name: PLURAL.monitoring.coreos.com}
 spec:
   group: monitoring.coreos.com
   scope: Namespaced
-  names: {kind: ServiceMonitor, plural: servicemonitors}
+  names: {kind: KIND, plural: PLURAL}
   versions:
     - name: v1
       served: true
@@ -109,8 +109,11 @@ def cluster(tmp_path_factory):
     with running(log, *etcd.split()), running(log, *api_server.split()) as process:
         eventually(lambda: process.poll() or kubectl("get", "--raw=/readyz").returncode == 0)
         assert process.returncode is None, log.read_text()
-        succeed(kubectl("apply", "-f", "-", input=f"{NAMESPACE}---{MONITOR_DEFINITION}"))
-        eventually(lambda: kubectl("get", "servicemonitors").returncode == 0)
+        succeed(kubectl("apply", "-f", "-", input=NAMESPACE))
+        for kind in ("ServiceMonitor", "PrometheusRule"):
+            text = OPERATOR_DEFINITION.replace("KIND", kind).replace("PLURAL", f"{kind.lower()}s")
+            succeed(kubectl("apply", "-f", "-", input=text))
+        eventually(lambda: kubectl("get", "servicemonitors,prometheusrules").returncode == 0)
         yield types.SimpleNamespace(kubectl=kubectl, helm=helm)
 
 
@@ -151,6 +154,7 @@ def test_the_api_server_refuses_a_damaged_copy(dry_run, right, wrong, cause):
         ("weights.load.w=w.npy", "weights.volume"),
         ("allowAnonymous=true,tokens.secret=x", "allowAnonymous"),
         ("weights.dtype=f8", "dtype"),
+        ("prometheusRule.enabled=true", "serviceMonitor"),
     ],
 )
 def test_bad_values_are_refused(setting, cause):
@@ -174,6 +178,28 @@ def test_the_token_is_random_and_outlives_an_upgrade(cluster):
     assert len(first) >= 32 and first != token("two")
     succeed(cluster.helm("upgrade", "one", CHART, "--set=replicas=2"))
     assert token("one") == first
+
+
+def test_a_change_of_programs_changes_only_their_config_map():
+    before = objects_of("--set=allowAnonymous=true")
+    after = objects_of("--set=allowAnonymous=true,programs.one=f32(1)")
+    assert [kind for kind in after if after[kind] != before[kind]] == ["ConfigMap"]
+
+
+def test_the_alerts_are_for_one_release_and_the_dashboard_is_whole(dry_run):
+    options = [f"--set={name}.enabled=true" for name in ("serviceMonitor", "prometheusRule")]
+    manifests = succeed(render(*options, "--set=grafanaDashboard.enabled=true"))
+    succeed(dry_run(manifests))
+    items = yaml.safe_load_all(manifests)
+    objects = {(item["kind"], item["metadata"]["name"]): item for item in items}
+    (group,) = objects["PrometheusRule", "halfpipe"]["spec"]["groups"]
+    assert ("Service", "halfpipe-headless") in objects
+    for rule in group["rules"]:
+        scoped = rule["expr"].count('{namespace="strict", job="halfpipe-headless"')
+        assert scoped == rule["expr"].count("{") > 0
+    dashboard = objects["ConfigMap", "halfpipe-grafana"]
+    assert dashboard["data"]["halfpipe.json"] == (CHART / "monitoring/dashboard.json").read_text()
+    assert dashboard["metadata"]["labels"]["grafana_dashboard"] == "1"
 
 
 def test_anonymous_access_has_to_be_asked_for():
@@ -220,7 +246,7 @@ def fill_volumes(root, objects, pod):
             continue
         if "configMap" in source:
             assert source["configMap"]["name"] == objects["ConfigMap"]["metadata"]["name"]
-            for name, text in objects["ConfigMap"]["data"].items():
+            for name, text in (objects["ConfigMap"]["data"] or {}).items():
                 (data / name).write_text(text)
         elif "persistentVolumeClaim" in source:
             save_file({"weight": np.ones((2, 4), np.float32)}, data / "model.safetensors")
@@ -251,7 +277,8 @@ def test_the_server_starts_with_the_rendered_arguments(tmp_path, values):
     ]
     assert probes[2] == [*probes[1], "liveness"]
     startup, readiness, liveness = map(shlex.join, probes)
-    job = ["--name=project", f"x={tmp_path}/x.npy"] if "ConfigMap" in objects else ["f16([[4, 4]])"]
+    has_programs = objects["ConfigMap"]["data"]
+    job = ["--name=project", f"x={tmp_path}/x.npy"] if has_programs else ["f16([[4, 4]])"]
     np.save(tmp_path / "x.npy", np.ones((1, 4), np.float16))
     script = f"""
         ip link set lo up

@@ -1,6 +1,7 @@
 # A named program on replicas that scale with load, behind TLS and tokens.
 autoscaling: {enabled: true, minReplicas: 2, maxReplicas: 8}
 serviceMonitor: {enabled: true}
+prometheusRule: {enabled: true}
 tls: {secret: halfpipe-tls}
 tokens: {secret: halfpipe-tokens}
 weights:

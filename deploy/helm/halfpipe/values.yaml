@@ -30,7 +30,7 @@ weights:
   # f16 or bf16, for --load_dtype.
   dtype: ""
 
-# NAME: a program's text, served as the named program NAME.
+# NAME: a program's text, served as the named program NAME. A change restarts no pod.
 programs: {}
 
 tls:
@@ -78,6 +78,17 @@ serviceMonitor:
   # Needs the Prometheus Operator.
   enabled: false
   labels: {}
+
+prometheusRule:
+  # The alerts of monitoring/alerts.yaml, for this release. Needs serviceMonitor.
+  enabled: false
+  labels: {}
+
+grafanaDashboard:
+  # monitoring/dashboard.json in a ConfigMap, which Grafana's sidecar finds by these labels. One
+  # shows every release.
+  enabled: false
+  labels: {grafana_dashboard: "1"}
 
 podAnnotations: {}
 nodeSelector: {}

@@ -55,9 +55,7 @@ weights: {{ toJson . }}
 {{- if .Values.gpus }}
 kernels: {{ .Values.kernelCache.volume | default (dict "emptyDir" (dict "sizeLimit" "512Mi")) | toJson }}
 {{- end }}
-{{- if .Values.programs }}
 programs: {configMap: {name: {{ include "halfpipe.name" . }}}}
-{{- end }}
 {{- range $name, $secret := dict "tls" .Values.tls.secret "client-tls" .Values.tls.clientSecret "tokens" (include "halfpipe.tokenSecret" .) }}
 {{- if $secret }}
 {{ $name }}: {secret: {secretName: {{ quote $secret }}}}

@@ -31,12 +31,7 @@ spec:
   template:
     metadata:
       labels: {{- include "halfpipe.labels" . | nindent 8 }}
-      annotations:
-        # Programs are read at start-up, so a change has to replace the pods.
-        checksum/programs: {{ toJson .Values.programs | sha256sum | quote }}
-        {{- with .Values.podAnnotations }}
-        {{- toYaml . | nindent 8 }}
-        {{- end }}
+      annotations: {{ toJson .Values.podAnnotations }}
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
@@ -77,9 +72,7 @@ spec:
             {{- with .Values.weights.dtype }}
             - --load_dtype={{ . }}
             {{- end }}
-            {{- if .Values.programs }}
             - --programs=/srv/programs
-            {{- end }}
             {{- if .Values.tls.secret }}
             - --tls_cert=/srv/tls/tls.crt
             - --tls_key=/srv/tls/tls.key

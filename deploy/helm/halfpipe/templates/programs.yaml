@@ -1,4 +1,4 @@
-{{- if .Values.programs -}}
+{{- /* Made even when it is empty, so that adding the first program restarts no pod. */ -}}
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -8,4 +8,3 @@ data:
   {{- range $name, $text := .Values.programs }}
   {{ print $name ".hp" | quote }}: {{ toJson $text }}
   {{- end }}
-{{- end }}

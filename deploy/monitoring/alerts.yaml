@@ -1,0 +1,1 @@
+../helm/halfpipe/monitoring/alerts.yaml
