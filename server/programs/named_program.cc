@@ -88,7 +88,7 @@ std::string ListOfNames(std::span<const std::string> names) {
 absl::StatusOr<std::shared_ptr<const NamedProgram>> NamedProgram::Parse(
     std::string text, const std::set<std::string>& load_prefixes) {
   HP_ASSIGN_OR_RETURN(std::vector<Declaration> declarations, ListDeclarations(text));
-  const std::shared_ptr<NamedProgram> program(new NamedProgram(std::move(text)));
+  std::shared_ptr<NamedProgram> program(new NamedProgram(std::move(text)));
   program->resident_names_ = ListFreeNames(program->text_);
   std::set<std::string> seen;
   for (Declaration& declaration : declarations) {

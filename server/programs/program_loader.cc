@@ -1,6 +1,7 @@
 #include "server/programs/program_loader.h"
 
 #include <algorithm>
+#include <iterator>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -60,12 +61,14 @@ void ProgramLoader::Reload() {
 
 bool ProgramLoader::TryToLoad() {
   ProgramListing listing = ProgramListing::Of(options_.folders);
-  std::vector<ProgramFile> files = listing.files;
-  // Of two files with one name, the one that has it already keeps it.
-  std::ranges::stable_partition(files, [&](const ProgramFile& file) {
+  // Of two files with one name, the one that has it already keeps it, so those go first.
+  const auto has_its_name = [&](const ProgramFile& file) {
     const auto entry = entries_.find(file.name());
     return entry != entries_.end() && entry->second.file.path == file.path;
-  });
+  };
+  std::vector<ProgramFile> files;
+  std::ranges::copy_if(listing.files, std::back_inserter(files), has_its_name);
+  std::ranges::remove_copy_if(listing.files, std::back_inserter(files), has_its_name);
   std::vector<absl::StatusOr<std::string>> texts;
   texts.reserve(files.size());
   for (const ProgramFile& file : files) texts.push_back(file.Read());
