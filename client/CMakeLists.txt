@@ -6,7 +6,7 @@ halfpipe_library(client
   HEADER_SET grpc)
 
 add_executable(halfpipe cli/commands.cc cli/files.cc cli/listing.cc cli/main.cc cli/print.cc
-                        cli/signals.cc)
+                        cli/profile.cc cli/signals.cc)
 halfpipe_use_header_set(halfpipe standard)
 set_source_files_properties(cli/main.cc PROPERTIES
                             COMPILE_DEFINITIONS HALFPIPE_VERSION="${PROJECT_VERSION}")

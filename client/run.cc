@@ -64,17 +64,26 @@ v1::RunRequest MakeRequest(const RunCall& call, std::vector<StreamedCall::Upload
   request.mutable_store()->insert(options.store.begin(), options.store.end());
   if (options.ttl) EncodeDuration(*options.ttl, *request.mutable_ttl());
   if (!options.device.empty()) request.set_device(options.device);
+  request.set_profile(options.profile);
   request.set_max_reply_bytes(kMaxReplyBytes);
   return request;
 }
 
 RunStats MakeStats(const v1::RunStats& stats, const Envelope& envelope) {
+  std::vector<KernelProfile> kernels;
+  kernels.reserve(stats.kernels_size());
+  for (const v1::KernelProfile& kernel : stats.kernels()) {
+    kernels.push_back({kernel.description(), kernel.line(), DecodeDuration(kernel.time()),
+                       kernel.flops(), kernel.bytes(), kernel.nan_count(),
+                       kernel.infinity_count()});
+  }
   return {stats.device(),
           stats.kernel_count(),
           DecodeDuration(stats.queue_time()),
           DecodeDuration(stats.compute_time()),
           envelope.instance_id,
-          envelope.request_id};
+          envelope.request_id,
+          std::move(kernels)};
 }
 
 absl::Status RunUnary(Attempt& attempt, const RunCall& call, Outputs& outputs) {

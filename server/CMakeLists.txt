@@ -14,6 +14,7 @@ halfpipe_library(programs
 halfpipe_library(engine
   SOURCES engine/bound_request.cc engine/bound_stores.cc engine/call.cc engine/call_commit.cc
           engine/content_check.cc engine/engine.cc engine/pending_writes.cc engine/resident_bindings.cc
+          engine/profile/call_profile.cc
           schedule/batcher.cc schedule/cohort_policy.cc schedule/compile_queue.cc
           schedule/dispatcher.cc schedule/policy.cc schedule/tasks.cc schedule/worker_pool.cc
   PUBLIC halfpipe_programs)
@@ -26,6 +27,7 @@ halfpipe_test(store
 halfpipe_test(engine
   SOURCES engine/append_test.cc engine/call_test.cc engine/layout_test.cc engine/plan_ahead_test.cc
           engine/patch_test.cc engine/racing_writers_test.cc engine/resident_bindings_test.cc
+          engine/profile/call_profile_test.cc
           schedule/batcher_test.cc schedule/cohort_policy_test.cc
           schedule/compile_queue_test.cc schedule/policy_test.cc schedule/worker_pool_test.cc
   DEPS halfpipe_engine halfpipe_cpu halfpipe_runtime_testing)

@@ -9,6 +9,7 @@
 #include <fstream>
 #include <numeric>
 #include <set>
+#include <sstream>
 #include <stdexcept>
 #include <thread>
 
@@ -72,6 +73,24 @@ class Sdk : public ::testing::Test {
   ServerProcess server_;
   Client client_ = ConnectTo(server_);
 };
+
+// docs/sdk.md quotes this.
+TEST_F(Sdk, ProfilesARun) {
+  const Client& client = client_;
+  const Tensor x = F16({2, 2}, {1, -1, 1, 1});
+  std::ostringstream out;
+  const auto outputs = client.Run("a = log(x)\na @ a.T", {{"x", x}}, {.profile = true});
+  for (const halfpipe::KernelProfile& kernel : outputs.value().stats.kernels) {
+    out << "line " << kernel.line << ": " << kernel.nan_count << " NaNs\n";
+  }
+  EXPECT_EQ(out.str(), "line 1: 1 NaNs\nline 2: 3 NaNs\n");
+
+  const auto ignore = [](const OutputChunk& /*chunk*/) { return absl::OkStatus(); };
+  const StreamedOutputs streamed =
+      client.RunStream("x / 0", {{"x", x}}, ignore, {.profile = true}).value();
+  EXPECT_EQ(streamed.stats.kernels.at(0).infinity_count, 4);
+  EXPECT_THAT(client.Run("x / 0", {{"x", x}}).value().stats.kernels, IsEmpty());
+}
 
 TEST_F(Sdk, RunsOnResidentWeights) {
   ASSERT_EQ(client_.Put("w", F16({2, 2}, {1, 2, 3, 4})), absl::OkStatus());

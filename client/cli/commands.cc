@@ -15,6 +15,7 @@
 #include "client/cli/files.h"
 #include "client/cli/listing.h"
 #include "client/cli/print.h"
+#include "client/cli/profile.h"
 #include "halfpipe/client.h"
 #include "kernels/base/status_macros.h"
 #include "proto/text_file.h"
@@ -88,7 +89,8 @@ absl::StatusOr<Job> ReadJob(const Invocation& call) {
 }
 
 absl::StatusOr<RunOptions> ReadRunOptions(const Invocation& call) {
-  RunOptions options{.ttl = call.ttl, .device = call.device, .deadline = call.deadline};
+  RunOptions options{
+      .ttl = call.ttl, .device = call.device, .deadline = call.deadline, .profile = call.profile};
   for (const std::string& entry : call.store) {
     const size_t equals = entry.find('=');
     const std::string source = entry.substr(0, equals);
@@ -163,7 +165,10 @@ absl::Status Run(const Invocation& call) {
                                  absl::ToDoubleMilliseconds(stats.queue_time),
                                  absl::ToDoubleMilliseconds(stats.compute_time));
   }
-  return Deliver(outputs.tensors, call.out);
+  absl::Status delivered = Deliver(outputs.tensors, call.out);
+  // After the outputs, so that on a terminal they do not scroll it away.
+  if (call.profile) std::cerr << FormatProfile(outputs.stats, job.program, job.inputs);
+  return delivered;
 }
 
 absl::Status Explain(const Invocation& call) {
@@ -287,7 +292,7 @@ std::vector<Command> Commands() {
   // clang-format off
   return {
       {"run", "PROGRAM [INPUT...]", "Runs a program and prints or saves its outputs", 0, kAny,
-       {"file", "name", "dtype", "out", "store", "ttl", "device", "stats"}, Run},
+       {"file", "name", "dtype", "out", "store", "ttl", "device", "stats", "profile"}, Run},
       {"explain", "PROGRAM [INPUT...]", "Shows a program's outputs and kernels", 0, kAny,
        {"file", "name", "dtype"}, Explain},
       {"put", "NAME FILE", "Makes a tensor, or a checkpoint under a prefix, resident", 2, 2,

@@ -28,6 +28,7 @@ struct Invocation {
   std::optional<absl::Duration> ttl;
   std::string device;
   bool stats = false;
+  bool profile = false;
 };
 
 struct Command {

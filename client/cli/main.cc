@@ -42,6 +42,7 @@ ABSL_FLAG(std::vector<std::string>, store, {},
 ABSL_FLAG(absl::Duration, ttl, absl::InfiniteDuration(), "How long what is stored lives");
 ABSL_FLAG(std::string, device, "", "Insists on cpu, cuda or cuda:N");
 ABSL_FLAG(bool, stats, false, "Reports the device, kernels and times on stderr");
+ABSL_FLAG(bool, profile, false, "Reports each kernel's line, time and NaNs on stderr");
 
 namespace halfpipe::cli {
 namespace {
@@ -147,7 +148,8 @@ absl::StatusOr<Invocation> ReadInvocation(Names arguments) {
                   .out = absl::GetFlag(FLAGS_out),
                   .store = absl::GetFlag(FLAGS_store),
                   .device = absl::GetFlag(FLAGS_device),
-                  .stats = absl::GetFlag(FLAGS_stats)};
+                  .stats = absl::GetFlag(FLAGS_stats),
+                  .profile = absl::GetFlag(FLAGS_profile)};
   if (call.server.empty()) call.server = Environment("HALFPIPE_ADDRESS", "127.0.0.1:50051");
   if (const auto ttl = absl::GetFlag(FLAGS_ttl); ttl != absl::InfiniteDuration()) call.ttl = ttl;
   if (const std::string name = absl::GetFlag(FLAGS_dtype); !name.empty()) {

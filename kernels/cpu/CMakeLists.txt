@@ -1,5 +1,6 @@
 halfpipe_library(cpu
   SOURCES attention/attention_kernel.cc attention/attention_tiles.cc attention/block_prefetcher.cc
+          profiling_runner.cc
           attention/query_set.cc attention/spans.cc common/transposed.cc cpu_device.cc
           conv/conv_kernel.cc conv/conv_tiling.cc conv/filters.cc conv/patch.cc conv/tile_sums.cc
           cpu_runner.cc estimate.cc lowering.cc

@@ -1,6 +1,7 @@
 #include "kernels/cpu/cpu_runner.h"
 
 #include <algorithm>
+#include <functional>
 #include <map>
 #include <utility>
 #include <vector>
@@ -8,6 +9,7 @@
 #include "kernels/base/status_macros.h"
 #include "kernels/cpu/estimate.h"
 #include "kernels/cpu/matmul/joint_product.h"
+#include "kernels/cpu/profiling_runner.h"
 #include "kernels/tensor/memory.h"
 
 namespace halfpipe::cpu {
@@ -108,6 +110,15 @@ class CpuRunner final : public Runner {
     return TensorHandle(Whole(output.buffer).Slice(0, output.buffer_type().shape));
   }
 
+  Region RegionOf(BufferId id, const Band& band) {
+    if (regions_[id].data != nullptr) return regions_[id];
+    const Buffer& buffer = plan_.buffers[id];
+    if (!buffer.band_local) return {};  // it is empty
+    std::byte* data = buffer.cell >= 0 ? SlotStart(band) + stage_->slot.cell_offset(buffer.cell)
+                                       : slots_[band.slot].at(id).mutable_data();
+    return {data, band.begin * (buffer.elements / stage_rows_)};
+  }
+
  private:
   class Memory final : public BandMemory {
    public:
@@ -154,15 +165,6 @@ class CpuRunner final : public Runner {
 
   std::byte* SlotStart(const Band& band) const {
     return slot_memory_.get() + band.slot * stage_->slot.bytes();
-  }
-
-  Region RegionOf(BufferId id, const Band& band) {
-    if (regions_[id].data != nullptr) return regions_[id];
-    const Buffer& buffer = plan_.buffers[id];
-    if (!buffer.band_local) return {};  // it is empty
-    std::byte* data = buffer.cell >= 0 ? SlotStart(band) + stage_->slot.cell_offset(buffer.cell)
-                                       : slots_[band.slot].at(id).mutable_data();
-    return {data, band.begin * (buffer.elements / stage_rows_)};
   }
 
   // A shorter step loses more by moving its data between cores than it gains from a second one.
@@ -217,7 +219,11 @@ class CpuRunner final : public Runner {
 absl::StatusOr<std::unique_ptr<Runner>> MakeRunner(const Job& job,
                                                    std::shared_ptr<const LoweredPlan> lowered,
                                                    int threads) {
-  return std::make_unique<CpuRunner>(job, std::move(lowered), threads);
+  const LoweredPlan& kernels = *lowered;
+  auto runner = std::make_unique<CpuRunner>(job, std::move(lowered), threads);
+  if (job.profile == nullptr) return runner;
+  RegionFinder region_of = std::bind_front(&CpuRunner::RegionOf, runner.get());
+  return Profiled(std::move(runner), std::move(region_of), job, kernels);
 }
 
 std::unique_ptr<JointPass> JoinPasses(std::span<const JobPass> passes, int threads) {

@@ -46,6 +46,7 @@ halfpipe_library(cuda
           runner/job_layout.cc
           runner/job_memory.cc
           runner/joint_flight.cc
+          runner/profiling.cc
           self_check.cc
           steps/attention/attention_step.cc
           steps/attention/flash_attention.cc

@@ -143,6 +143,7 @@ TEST_P(NvrtcTest, CompilesConcatsOfEveryType) {
 TEST_P(NvrtcTest, CompilesEveryReductionAndTheSort) {
   TapeBuilder builder(0);
   for (const Op op : kReductions) builder.Store(builder.Reduce(op));
+  ExpectCompiles(NonFiniteSource());
   ExpectCompiles(MakeTapeKernel(builder.tape(), 2, 1).source);
   ExpectCompiles(SortSource(DType::kF32, DType::kBf16));
   ExpectCompiles(SortSource(DType::kI64, DType::kI64));

@@ -5,14 +5,15 @@ find_package(PkgConfig REQUIRED)
 pkg_check_modules(libzip REQUIRED IMPORTED_TARGET GLOBAL libzip>=1.7)
 
 halfpipe_library(tensor
-  SOURCES dtype.cc interleaving.cc memory.cc tensor.cc
+  SOURCES dtype.cc interleaving.cc memory.cc non_finite.cc tensor.cc
           file/byte_source.cc file/checkpoint_folder.cc file/descriptor.cc file/json.cc file/npy.cc
           file/npz.cc file/output_file.cc file/safetensors.cc file/stored_tensor.cc
           file/tensor_file.cc file/zip.cc
   PUBLIC absl::inlined_vector absl::status absl::statusor absl::strings Threads::Threads
   PRIVATE absl::function_ref PkgConfig::libzip $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
-# GCC vectorizes the conversion loops only at this level.
-set_source_files_properties(file/stored_tensor.cc PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
+# GCC vectorizes the loops that convert and count only at this level.
+set_source_files_properties(file/stored_tensor.cc non_finite.cc PROPERTIES
+                            COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
 
 halfpipe_library(content_name
   SOURCES content_name.cc

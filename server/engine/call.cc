@@ -11,6 +11,7 @@
 #include "kernels/base/status_macros.h"
 #include "kernels/tensor/content_name.h"
 #include "server/engine/content_check.h"
+#include "server/engine/profile/call_profile.h"
 
 namespace halfpipe {
 namespace {
@@ -161,6 +162,11 @@ absl::Status Call::Admit(std::shared_ptr<BoundRequest> bound) {
     return conflict_;
   }
   outputs_ = std::move(outputs);
+  if (bound->request().profile) {
+    HP_ASSIGN_OR_RETURN(profile_, CallProfile::Make(plan, engine_.budget_));
+    const MutexLock lock(mutex_);
+    stats_.profile = profile_;
+  }
   HP_RETURN_IF_ERROR(observer_->OnPlanned(outputs_, EffectOf(*bound)));
 
   Dispatcher& dispatcher = engine_.dispatcher_;
@@ -187,7 +193,7 @@ absl::Status Call::Admit(std::shared_ptr<BoundRequest> bound) {
 absl::Status Call::Launch(BoundRequest& bound, const Dispatcher::Placement& placement) {
   device_queue_ = placement.device_queue;
   const auto task = std::make_shared<JobTask>(
-      placement, bound.job(),
+      placement, profile_ != nullptr ? profile_->Measuring(bound.job()) : bound.job(),
       JobTask::Events{[observer = observer_] { observer->OnPieceReady(); },
                       [self = shared_from_this(), &bound](JobTask& finished) {
                         self->ReportIfError(self->AfterJob(bound, finished));
@@ -224,7 +230,11 @@ absl::Status Call::AfterJob(BoundRequest& bound, JobTask& job) {
     stats_.compute_seconds = Now() - job.start_time();
   }
   absl::StatusOr<Results> results = Collect(bound, job.execution());
-  if (results.ok()) return Verify(bound, *std::move(results));
+  if (results.ok()) {
+    if (profile_ != nullptr)
+      profile_->Finish(*bound.job().plan, device_queue_->device, bound.request().program);
+    return Verify(bound, *std::move(results));
+  }
   absl::Status failure = std::move(results).status();
   if (absl::IsDataLoss(failure)) {
     HP_RETURN_IF_ERROR(bound.FindLostTensor());

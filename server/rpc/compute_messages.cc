@@ -2,13 +2,16 @@
 
 #include <google/protobuf/io/coded_stream.h>
 
+#include <algorithm>
 #include <set>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "kernels/base/status_macros.h"
+#include "kernels/compiler/plan/describe.h"
 #include "proto/convert.h"
 #include "proto/rpc.h"
+#include "server/engine/profile/call_profile.h"
 #include "server/memory/byte_size.h"
 #include "server/store/names.h"
 
@@ -47,6 +50,24 @@ absl::StatusOr<Request> TakeProgramAndInputs(Message& message, const Programs& p
   return request;
 }
 
+void EncodeProfile(const CallProfile& profile, int64_t max_bytes, v1::RunStats& message) {
+  const int64_t room = std::max<int64_t>(max_bytes - BareStatsBytes(profile), 0);
+  int64_t wanted = 0;
+  for (const CallProfile::Kernel& kernel : profile.kernels())
+    wanted += std::ssize(kernel.description);
+  const int64_t most_bytes = wanted <= room ? room : room / profile.kernel_count();
+  for (const CallProfile::Kernel& kernel : profile.kernels()) {
+    v1::KernelProfile& added = *message.add_kernels();
+    added.set_description(Shortened(kernel.description, most_bytes));
+    added.set_line(kernel.line);
+    EncodeDuration(absl::Seconds(kernel.measures.seconds), *added.mutable_time());
+    added.set_flops(kernel.flops);
+    added.set_bytes(kernel.bytes);
+    added.set_nan_count(kernel.measures.written.nans);
+    added.set_infinity_count(kernel.measures.written.infinities);
+  }
+}
+
 }  // namespace
 
 absl::StatusOr<Request> TakeRequest(v1::RunRequest& message, Delivery delivery,
@@ -57,6 +78,7 @@ absl::StatusOr<Request> TakeRequest(v1::RunRequest& message, Delivery delivery,
   if (message.has_ttl()) request.ttl = DecodeDuration(message.ttl());
   request.device = message.device();
   request.delivery = delivery;
+  request.profile = message.profile();
   return request;
 }
 
@@ -85,11 +107,22 @@ absl::Status ReplyLimit::Check(int64_t reply_bytes, Call::Effect effect) const {
       "`max_reply_bytes`")));
 }
 
-void EncodeStats(const Call::Stats& stats, v1::RunStats& message) {
+int64_t BareStatsBytes(const CallProfile& profile) {
+  constexpr int64_t kOwnFieldsBytes = 128;
+  constexpr int64_t kKernelBytes = 72;
+  return kOwnFieldsBytes + profile.kernel_count() * kKernelBytes;
+}
+
+int64_t FullStatsBytes(const CallProfile& profile) {
+  return BareStatsBytes(profile) + profile.kernel_count() * profile.most_description_bytes();
+}
+
+void EncodeStats(const Call::Stats& stats, int64_t max_bytes, v1::RunStats& message) {
   message.set_device(stats.device);
   message.set_kernel_count(stats.kernel_count);
   EncodeDuration(absl::Seconds(stats.queue_seconds), *message.mutable_queue_time());
   EncodeDuration(absl::Seconds(stats.compute_seconds), *message.mutable_compute_time());
+  if (stats.profile != nullptr) EncodeProfile(*stats.profile, max_bytes, message);
 }
 
 std::optional<ChunkHeading> PeekChunk(const Incoming& message) {

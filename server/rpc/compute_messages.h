@@ -38,7 +38,11 @@ class ReplyLimit {
   int64_t stated_bytes_ = 0;
 };
 
-void EncodeStats(const Call::Stats& stats, v1::RunStats& message);
+// A profile's descriptions are cut short if the message would otherwise pass `max_bytes`.
+void EncodeStats(const Call::Stats& stats, int64_t max_bytes, v1::RunStats& message);
+// Upper bounds on the size of RunStats with this profile: with no descriptions, and with them.
+int64_t BareStatsBytes(const CallProfile& profile);
+int64_t FullStatsBytes(const CallProfile& profile);
 
 struct ChunkHeading {
   std::string name;

@@ -38,13 +38,18 @@ class RunReply final : public ReplyFormat {
           (as_values_ ? output.type.elements() * int64_t{sizeof(double)} : output.type.bytes());
     }
     HP_RETURN_IF_ERROR(CheckReplySize(host_, bytes, "; RunStream sends outputs of any size"));
+    outputs_bytes_ = bytes;
     return as_values_ ? bytes : bytes - shared_bytes;
   }
 
   absl::StatusOr<Outgoing> Encode(std::vector<Tensor> tensors, const Call::Stats& stats) override {
     HP_DCHECK(tensors.size() == names_.size());
     v1::RunResponse rest;
-    EncodeStats(stats, *rest.mutable_stats());
+    // Outputs above the caller's limit show that its real limit is higher, or fail anyway.
+    const int64_t most_bytes = outputs_bytes_ < limit_.bytes()
+                                   ? std::min(host_.max_message_bytes, limit_.bytes())
+                                   : host_.max_message_bytes;
+    EncodeStats(stats, most_bytes - outputs_bytes_, *rest.mutable_stats());
     Outgoing reply(rest);
     for (size_t i = 0; i < tensors.size(); ++i) {
       HP_ASSIGN_OR_RETURN(Outgoing tensor, EncodeOutput(names_[i], std::move(tensors[i])));
@@ -52,6 +57,9 @@ class RunReply final : public ReplyFormat {
       entry.AddField(1, names_[i]);
       entry.AddField(2, std::move(tensor));
       reply.AddField(v1::RunResponse::kOutputsFieldNumber, std::move(entry));
+    }
+    if (stats.profile != nullptr) {
+      HP_RETURN_IF_ERROR(CheckReplySize(host_, reply.size(), "; RunStream sends a profile apart"));
     }
     HP_RETURN_IF_ERROR(limit_.Check(reply.size(), effect_));
     return reply;
@@ -75,6 +83,7 @@ class RunReply final : public ReplyFormat {
   const ReplyLimit limit_;
   Call::Effect effect_ = Call::Effect::kNone;
   std::vector<std::string> names_;
+  int64_t outputs_bytes_ = 0;  // an upper bound
 };
 
 class RunHandler final : public WholeRunHandler {

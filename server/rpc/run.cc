@@ -7,6 +7,7 @@
 #include "kernels/base/status_macros.h"
 #include "proto/rpc.h"
 #include "server/memory/byte_size.h"
+#include "server/rpc/compute_messages.h"
 
 namespace halfpipe {
 namespace {
@@ -18,15 +19,17 @@ constexpr int64_t kMostBytesOnWorker = 256 * kKiB;
 class WholeRun final : public Call::Observer, public std::enable_shared_from_this<WholeRun> {
  public:
   WholeRun(Engine& engine, const Caller& caller, std::shared_ptr<Call> call,
-           std::unique_ptr<ReplyFormat> format, Run::Done done)
+           std::unique_ptr<ReplyFormat> format, bool is_profiled, Run::Done done)
       : engine_(engine),
         caller_(caller),
         call_(std::move(call)),
         format_(std::move(format)),
+        is_profiled_(is_profiled),
         done_(std::move(done)) {}
 
   absl::Status OnPlanned(const std::vector<Call::Output>& outputs, Call::Effect effect) override {
-    HP_ASSIGN_OR_RETURN(const int64_t bytes, format_->Prepare(outputs, effect));
+    HP_ASSIGN_OR_RETURN(int64_t bytes, format_->Prepare(outputs, effect));
+    if (is_profiled_) bytes += FullStatsBytes(*call_->stats().profile);
     // Twice the size, because the reply exists both as a protobuf message and serialized.
     HP_ASSIGN_OR_RETURN(charge_, engine_.budget().Reserve(2 * bytes, "the reply"));
     return absl::OkStatus();
@@ -74,6 +77,7 @@ class WholeRun final : public Call::Observer, public std::enable_shared_from_thi
   const Caller caller_;
   const std::shared_ptr<Call> call_;
   const std::unique_ptr<ReplyFormat> format_;
+  const bool is_profiled_;
   const Run::Done done_;
   Reservation charge_;
   Outgoing reply_;  // while the call is being committed
@@ -92,8 +96,9 @@ void Run::CountFor(const std::string& program_name) {
 }
 
 void Run::StartWhole(Request request, std::unique_ptr<ReplyFormat> format, Done done) {
-  call_->Start(std::move(request), std::make_shared<WholeRun>(host_.engine, caller_, call_,
-                                                              std::move(format), std::move(done)));
+  auto observer = std::make_shared<WholeRun>(host_.engine, caller_, call_, std::move(format),
+                                             request.profile, std::move(done));
+  call_->Start(std::move(request), std::move(observer));
 }
 
 void Run::End(const absl::Status& status) {

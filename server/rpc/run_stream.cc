@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/strings/str_cat.h"
 #include "kernels/base/check.h"
 #include "kernels/base/status_macros.h"
 
@@ -42,6 +43,7 @@ absl::Status RunStreamHandler::Start(Incoming message) {
   if (!first.has_start()) return OrderError();
   run_.CountFor(first.start().program_name());
   if (first.start().as_values()) encoding_ = Encoding::kValues;
+  is_profiled_ = first.start().profile();
   HP_ASSIGN_OR_RETURN(limit_, ReplyLimit::Of(first.start()));
   HP_ASSIGN_OR_RETURN(Request request,
                       TakeRequest(*first.mutable_start(), Delivery::kStream, host().programs));
@@ -49,8 +51,26 @@ absl::Status RunStreamHandler::Start(Incoming message) {
   return absl::OkStatus();
 }
 
+int64_t RunStreamHandler::MessageBytes() {
+  return std::min(host().max_message_bytes, limit_.bytes());
+}
+
+absl::Status RunStreamHandler::PrepareForProfile() {
+  const std::shared_ptr<const CallProfile> profile = run_.call().stats().profile;
+  if (BareStatsBytes(*profile) > MessageBytes()) {
+    return absl::ResourceExhaustedError(absl::StrCat(
+        "the profile would take ", BareStatsBytes(*profile), " bytes, but a message may take ",
+        MessageBytes(), ", the lower of `max_reply_bytes` and --max_message_size"));
+  }
+  HP_ASSIGN_OR_RETURN(Reservation charge,
+                      host().engine.budget().Reserve(2 * FullStatsBytes(*profile), "the reply"));
+  stats_charge_ = std::make_shared<Reservation>(std::move(charge));
+  return absl::OkStatus();
+}
+
 absl::Status RunStreamHandler::OnPlanned(const std::vector<Call::Output>& outputs,
                                          Call::Effect effect) {
+  if (is_profiled_) HP_RETURN_IF_ERROR(PrepareForProfile());
   // The call is running again, with the header that was sent.
   if (intake_ == Intake::kClosed) return absl::OkStatus();
   v1::RunStreamResponse reply;
@@ -162,9 +182,8 @@ void RunStreamHandler::WriteNext() {
 
 void RunStreamHandler::WriteChunk() {
   const std::string& name = output_names_.at(piece_->output);
-  const int64_t message_bytes = std::min(host().max_message_bytes, limit_.bytes());
   const int64_t room =
-      std::min<int64_t>(kChunkBytes, message_bytes - kOutputFramingBytes - std::ssize(name));
+      std::min<int64_t>(kChunkBytes, MessageBytes() - kOutputFramingBytes - std::ssize(name));
   const int64_t element_bytes =
       encoding_ == Encoding::kData ? SizeOf(piece_->elements.dtype()) : int64_t{sizeof(double)};
   const int64_t left = piece_->elements.elements();
@@ -215,8 +234,10 @@ void RunStreamHandler::OnRerun() {
 void RunStreamHandler::OnCommitted(const absl::Status& status) {
   if (!status.ok()) return exchange().Finish(status);
   v1::RunStreamResponse reply;
-  EncodeStats(run_.call().stats(), *reply.mutable_stats());
-  exchange().Reply(Outgoing(reply));
+  EncodeStats(run_.call().stats(), MessageBytes(), *reply.mutable_stats());
+  Outgoing message(reply);
+  message.charge() = std::move(stats_charge_);
+  exchange().Reply(std::move(message));
 }
 
 }  // namespace halfpipe

@@ -57,6 +57,9 @@ class RunStreamHandler final : public Handler, public Call::Observer {
   void OnRerun() override;
 
   absl::Status Start(Incoming message);
+  // Checks that the last message can hold the profile, and reserves its memory.
+  absl::Status PrepareForProfile();
+  int64_t MessageBytes();
   absl::Status AddChunk(Incoming message, Uploads& uploads);
   std::shared_ptr<Uploads> uploads();
 
@@ -72,6 +75,8 @@ class RunStreamHandler final : public Handler, public Call::Observer {
   std::atomic<bool> computed_ = false;
   Encoding encoding_ = Encoding::kData;
   ReplyLimit limit_;
+  bool is_profiled_ = false;
+  std::shared_ptr<const Reservation> stats_charge_;  // only for a profile
   std::map<int, std::string> output_names_;
   Outgoing header_;
   std::shared_ptr<const Reservation> values_charge_;  // for the one chunk that is being written

@@ -315,7 +315,8 @@ void Batcher::Registry::Apply(const CohortPolicy::Decision& decision, double now
 Batcher::Batcher(Device& device) : registry_(std::make_shared<Registry>(device)) {}
 
 bool Batcher::Suits(const Job& job, const Device::Estimate& estimate) {
-  return estimate.shared_weight != nullptr &&
+  // A joint pass would mix the time of other calls into a profile.
+  return estimate.shared_weight != nullptr && job.profile == nullptr &&
          std::ranges::none_of(job.arguments, &Job::Argument::arriving);
 }
 

@@ -460,6 +460,10 @@ TapeKernel MakeCopyKernel(DType from, DType to, int rank) {
                         0);
 }
 
+std::string NonFiniteSource() {
+  return WholeSource("non_finite/count.h", "NonFiniteArguments", "CountNonFinite(arguments);\n");
+}
+
 std::string ShortRowSelectionSource(DType scores, DType values) {
   return WholeSource("selection.h", "SelectionArguments",
                      absl::StrCat("SelectFromShortRows<", TypeName(scores), ", ", TypeName(values),

@@ -1,6 +1,7 @@
 #include "kernels/cuda/runner/flight.h"
 
 #include "kernels/base/status_macros.h"
+#include "kernels/cuda/runner/profiling.h"
 #include "kernels/cuda/runner/shared_weight.h"
 #include "kernels/runtime/errors.h"
 
@@ -57,10 +58,15 @@ std::optional<Sharing> Flight::FirstSharing() const {
 absl::Status Flight::Enqueue(Stream& stream) {
   HP_RETURN_IF_ERROR(Begin(stream));
   while (stage_ <= last_stage_) {
-    Steps rest = plan_.stages[stage_].steps;
+    const Steps steps = plan_.stages[stage_].steps;
+    size_t first = 0;
     for (const auto& kernel : job_.lowered.stages[stage_].queue) {
-      HP_RETURN_IF_ERROR(EnqueueKernel(*kernel, rest.first(kernel->step_count())));
-      rest = rest.subspan(kernel->step_count());
+      const size_t count = kernel->step_count();
+      const auto enqueue = [&] { return EnqueueKernel(*kernel, steps.subspan(first, count)); };
+      HP_RETURN_IF_ERROR(job_.job.profile == nullptr ? enqueue()
+                                                     : EnqueueProfiled(job_, stream, BandOf(stage_),
+                                                                       first, count, enqueue));
+      first += count;
     }
     HP_RETURN_IF_ERROR(EndStage());
   }

@@ -62,7 +62,9 @@ class GpuRunner final : public Runner {
   absl::Status RunTile(const Band& band, int /*pass*/, int64_t /*tile*/, int /*worker*/) override {
     if (!BeginsFlight(band)) return absl::OkStatus();
     // The launches of several bands come in no fixed order, and are large enough not to matter.
-    const bool replays = gpu_->tuning().graphs && !ready_->HasSeveralBands(band.stage);
+    // A profiled job waits after each kernel.
+    const bool replays =
+        gpu_->tuning().graphs && !ready_->HasSeveralBands(band.stage) && job_.profile == nullptr;
     Flight flight = FlightOf(band);
     HP_RETURN_IF_ERROR(gpu_->WithStream([&](Stream& stream) { return flight.Enqueue(stream); },
                                         replays ? &ready_->memory.graphs() : nullptr));
