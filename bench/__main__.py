@@ -25,6 +25,7 @@ PARTS = {
     "hardware": "against the machine's FMA peak and memory bandwidth; scaling",
     "wire": "small calls and streams against bare gRPC",
     "sizes": "a call at a length not seen before, over a repeated one; appends",
+    "durable": "the data directory beside plain file operations; 1,000 kills",
     "service": "fairness, overload, memory and the loss of a replica",
     "soak": "64 clients with mixed calls, conversations, changing weights, cancels and deadlines",
 }
@@ -58,12 +59,13 @@ def parse_options() -> argparse.Namespace:
     add("parts", nargs="*", metavar="PART", default=["speed"], help="default: speed")
     add("--only", type=re.compile, default="", metavar="REGEX", help="just the rows so named")
     add("--effort", type=float, default=1, help="multiplies the number of rounds")
-    add("--seed", type=int, default=0, help="of the random shapes and the soak")
+    add("--seed", type=int, default=0, help="of the random shapes, the kills and the soak")
     add("--soak_seconds", type=float, default=600, help="default: 600; 0 leaves the soak out")
     add("--llama", metavar="MODEL", help="a folder or a Hugging Face name; default: SmolLM2-135M")
     add("--llama_width", type=int, metavar="N", help="random weights this wide; default: 576")
     add("--llama_depth", type=int, metavar="N", help="random weights this deep; default: 30")
     add("--callers", type=int, metavar="N", help="in every row of `batching`; default: 8, 32, 16")
+    add("--disk", metavar="FOLDER", help="where `durable` writes up to 9 GiB; default: build/")
     add("--verbose", action="store_true", help="show every random shape")
     add("--record", action="store_true", help="put the tables and the chart in docs/")
     options = parser.parse_args()

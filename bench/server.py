@@ -76,7 +76,7 @@ class Process:
             if self.process.poll() is not None or time.monotonic() > deadline:
                 self.kill()
                 sys.exit(f"{command[0]} did not start:\n{self.log()}")
-            time.sleep(0.02)
+            time.sleep(0.005)
         self.address = found[1]
 
     def __enter__(self) -> Self:

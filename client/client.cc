@@ -205,6 +205,7 @@ absl::StatusOr<ServerInfo> Client::Info(const CallOptions& options) const {
                                                       v1::GetServerInfoRequest()));
   ServerInfo info{response.version(), response.instance_id(), response.active_runs(),
                   response.max_message_bytes()};
+  info.durable = response.durable();
   router_->FitChunksTo(info.max_message_bytes);
   for (const v1::DeviceInfo& device : response.devices()) {
     info.devices.push_back({device.name(), device.description(), device.parallelism(),

@@ -20,4 +20,5 @@ halfpipe_fuzzer(compile kernels/compiler/planner halfpipe_plan halfpipe_language
 halfpipe_fuzzer(npy kernels/tensor/file halfpipe_tensor)
 halfpipe_fuzzer(npz kernels/tensor/file halfpipe_tensor)
 halfpipe_fuzzer(safetensors kernels/tensor/file halfpipe_tensor)
+halfpipe_fuzzer(directory server/durable halfpipe_durable)
 halfpipe_fuzzer(decode proto halfpipe_messages)

@@ -50,6 +50,7 @@ LAYERS = (
     "server/memory/",
     "server/store/",
     "server/programs/",
+    "server/durable/",
     "server/schedule/",
     "server/engine/",
     "server/telemetry/",
@@ -68,6 +69,7 @@ SDK_LAYERS = ("kernels/base/", "kernels/tensor/", "proto/", "client/")
 LIBRARIES = {
     "Highway": (r"hwy/", ("kernels/simd/", "bench/")),
     "CUDA": (r"(cuda|cublas|nvrtc|cub/|thrust/)", ("kernels/cuda/",)),
+    "SQLite and xxHash": (r"(sqlite3|xxhash)\.h", ("server/durable/",)),
     "gRPC and protobuf": (
         r"(grpc|google/protobuf/|.*\.pb\.h$)",
         (

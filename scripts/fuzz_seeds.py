@@ -31,7 +31,20 @@ def compile_seeds() -> Iterator[bytes]:
 
 
 def npy_seeds() -> Iterator[bytes]:
-    for descr in ("<f2", ">f4", "<f8", "|V2", "|b1", "|u1", "|i1", ">i2", "<i4", "<i8", ">u4", "<u8"):
+    for descr in (
+        "<f2",
+        ">f4",
+        "<f8",
+        "|V2",
+        "|b1",
+        "|u1",
+        "|i1",
+        ">i2",
+        "<i4",
+        "<i8",
+        ">u4",
+        "<u8",
+    ):
         for version, shape, count in ((1, (2, 3), 6), (2, (), 1), (3, (2, 1, 2), 4), (1, (0,), 0)):
             header = repr({"descr": descr, "fortran_order": version == 3, "shape": shape}).encode()
             size = struct.pack("<H" if version == 1 else "<I", len(header))
@@ -88,7 +101,21 @@ def decode_seeds() -> Iterator[bytes]:
             yield b"".join(bytes([len(message)]) + message for message in (start, chunk))
 
 
+def directory_seeds() -> Iterator[bytes]:
+    """server/durable/directory_fuzzer.cc describes both kinds."""
+    for file in range(3):
+        for offset in (0, 16, 60, 100, 4090, 8192, 12288, 16380, 20470):
+            yield struct.pack("<BBHB", 0, file, offset, 1)
+    tensor = struct.pack("<BBBBBBB", 0, 1, 97, 6, 1, 0, 4)
+    longer = struct.pack("<BBBBBBB", 0, 1, 98, 6, 1, 0, 6)
+    run = struct.pack("<BBBBBB", 1, 1, 0, 0, 0, 6) + b"abcdef"
+    scattered = struct.pack("<BBBBBBII", 1, 1, 0, 0, 1, 10, 1, 2) + b"XY"
+    yield b"\1" + tensor + run
+    yield b"\1" + tensor + longer + b"\3" + run[1:] + scattered
+
+
 SEEDS = {
+    "directory": directory_seeds,
     "compile": compile_seeds,
     "npy": npy_seeds,
     "npz": npz_seeds,

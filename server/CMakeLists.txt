@@ -11,19 +11,35 @@ halfpipe_library(programs
           programs/programs.cc
   PUBLIC halfpipe_store)
 
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(sqlite REQUIRED IMPORTED_TARGET sqlite3>=3.33)
+pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash>=0.8)
+halfpipe_library(durable
+  SOURCES durable/backup.cc durable/catalogue.cc durable/data_directory.cc
+          durable/data_directory_writing.cc durable/database.cc durable/durable_store.cc
+          durable/file.cc durable/file_writers.cc durable/load_directory.cc durable/new_pieces.cc
+          durable/piece.cc durable/piece_folder.cc
+  PUBLIC halfpipe_store
+  PRIVATE PkgConfig::sqlite PkgConfig::xxhash absl::str_format)
+
 halfpipe_library(engine
   SOURCES engine/bound_request.cc engine/bound_stores.cc engine/call.cc engine/call_commit.cc
           engine/content_check.cc engine/engine.cc engine/pending_writes.cc engine/resident_bindings.cc
           engine/profile/call_profile.cc
           schedule/batcher.cc schedule/cohort_policy.cc schedule/compile_queue.cc
           schedule/dispatcher.cc schedule/policy.cc schedule/tasks.cc schedule/worker_pool.cc
-  PUBLIC halfpipe_programs)
+  PUBLIC halfpipe_durable halfpipe_programs)
 
 halfpipe_test(store
   SOURCES store/charged_tensor_test.cc store/reclaim_test.cc store/start_up_test.cc
           store/storage_locks_test.cc store/tensor_store_test.cc store/write_queue_test.cc
           programs/program_loader_test.cc
   DEPS halfpipe_programs)
+# A program of its own, since it replaces the C library's file functions.
+halfpipe_test(durable
+  SOURCES durable/data_directory_test.cc durable/power_cut_test.cc
+          durable/testing/simulated_disk.cc engine/durability_test.cc
+  DEPS halfpipe_engine halfpipe_cpu halfpipe_runtime_testing ${CMAKE_DL_LIBS})
 halfpipe_test(engine
   SOURCES engine/append_test.cc engine/call_test.cc engine/layout_test.cc engine/plan_ahead_test.cc
           engine/patch_test.cc engine/racing_writers_test.cc engine/resident_bindings_test.cc
@@ -61,7 +77,7 @@ if(TARGET absl::log_initialize)
   target_link_libraries(halfpipe_rpc PRIVATE absl::log_initialize absl::log_sink_registry)
 endif()
 
-add_executable(halfpipe-server main.cc program_watcher.cc)
+add_executable(halfpipe-server data_dir.cc main.cc program_watcher.cc)
 halfpipe_use_header_set(halfpipe-server standard)
 target_compile_definitions(halfpipe-server PRIVATE HALFPIPE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(halfpipe-server PRIVATE halfpipe_rpc halfpipe_cpu halfpipe_cuda absl::flags

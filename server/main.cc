@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "absl/base/config.h"
+#include "absl/cleanup/cleanup.h"
 #include "absl/flags/flag.h"
 #include "absl/flags/parse.h"
 #include "absl/flags/usage.h"
@@ -27,6 +28,7 @@
 #include "kernels/cpu/cpu_device.h"
 #include "kernels/cuda/cuda_devices.h"
 #include "kernels/cuda/tuning_without.h"
+#include "server/data_dir.h"
 #include "server/engine/engine.h"
 #include "server/memory/byte_size.h"
 #include "server/memory/host_limits.h"
@@ -88,6 +90,12 @@ ABSL_FLAG(halfpipe::ByteSize, memory_limit,
           {halfpipe::DefaultMemoryLimit(halfpipe::ReadCgroupLimits())},
           "For resident tensors and calls in flight, as in 512MiB. The default is 75% of the "
           "cgroup's or the host's memory.");
+ABSL_FLAG(std::string, data_dir, "",
+          "A folder that keeps tensors with no ttl across restarts. Empty: none.");
+ABSL_FLAG(std::string, backup, "",
+          "Copies one moment of --data_dir, which a server may be using, to this new folder, and "
+          "exits.");
+ABSL_FLAG(std::string, restore, "", "Makes a new --data_dir from this backup, and exits.");
 ABSL_FLAG(std::string, load, "",
           "PREFIX=PATH,...: .npy, .npz or .safetensors files or checkpoint folders to make "
           "resident, read-only, before the server is ready. May be repeated.")
@@ -248,7 +256,7 @@ absl::Status CheckAccess(const Server::Options& options) {
 }
 
 absl::Status LoadFiles(const std::vector<LoadSource>& sources, std::optional<DType> dtype,
-                       Host& host) {
+                       durable::DataDirectory* directory, Host& host) {
   Engine& engine = host.engine;
   for (const LoadSource& source : sources) {
     HP_ASSIGN_OR_RETURN(const LoadReport report,
@@ -257,6 +265,7 @@ absl::Status LoadFiles(const std::vector<LoadSource>& sources, std::optional<DTy
     Log(LogLevel::kInfo, absl::StrCat("loaded ", source.path, " as ", source.prefix, ": ",
                                       report.tensors, " tensors, ", FormatBytes(report.bytes)));
   }
+  HP_RETURN_IF_ERROR(ServeDataDir(directory, engine));
   return WatchPrograms(ValuesOf<FLAGS_programs>(), sources, host);
 }
 
@@ -299,16 +308,23 @@ absl::Status Serve() {
   // it a reservation in the engine's budget, after the server is gone.
   static Metrics metrics;
   static Engine engine(std::move(devices), EngineOptions(sources, metrics));
-  static Host host{engine, metrics, HALFPIPE_VERSION, NewInstanceId(),
-                   GetFlag(FLAGS_max_message_size).bytes};
+  HP_ASSIGN_OR_RETURN(const auto directory, LockDataDir(GetFlag(FLAGS_data_dir), metrics));
+  const absl::Cleanup stop_persisting = [] { engine.StopPersisting(); };
+  static Host host{engine,
+                   metrics,
+                   HALFPIPE_VERSION,
+                   NewInstanceId(),
+                   GetFlag(FLAGS_max_message_size).bytes,
+                   directory != nullptr};
   std::shared_ptr<void> exposure;
   if (!GetFlag(FLAGS_metrics_listen).empty()) {
-    HP_ASSIGN_OR_RETURN(exposure, metrics.Expose(GetFlag(FLAGS_metrics_listen), engine));
+    HP_ASSIGN_OR_RETURN(exposure,
+                        metrics.Expose(GetFlag(FLAGS_metrics_listen), engine, directory.get()));
   }
   HP_ASSIGN_OR_RETURN(std::unique_ptr<Server> server, Server::Start(host, options));
 
-  auto loading =
-      std::async(std::launch::async, [&] { return LoadFiles(sources, load_dtype, host); });
+  auto loading = std::async(std::launch::async,
+                            [&] { return LoadFiles(sources, load_dtype, directory.get(), host); });
   while (loading.wait_for(absl::ToChronoMilliseconds(kTick)) != std::future_status::ready) {
     // Exit at once: no call has been accepted yet, and reading a file cannot be interrupted.
     if (StopIsAsked(absl::ZeroDuration())) std::_Exit(EXIT_SUCCESS);
@@ -331,6 +347,15 @@ absl::Status Serve() {
   return absl::OkStatus();
 }
 
+absl::Status Main() {
+  const std::string backup = GetFlag(FLAGS_backup);
+  const std::string restore = GetFlag(FLAGS_restore);
+  if (backup.empty() && restore.empty()) return Serve();
+  const sigset_t signals = StopSignals();
+  pthread_sigmask(SIG_UNBLOCK, &signals, nullptr);
+  return CopyDataDir(GetFlag(FLAGS_data_dir), backup, restore);
+}
+
 // Runs no destructor or exit handler, since gRPC's threads are still at work.
 [[noreturn]] void Exit(const absl::Status& status) {
   // Printed directly, because the log would escape the newlines of an error that quotes a program.
@@ -349,6 +374,7 @@ int main(int argc, char** argv) {
   const sigset_t signals = halfpipe::StopSignals();
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
   std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGXFSZ, SIG_IGN);  // so that a write beyond the file-size limit just fails
   halfpipe::BlockReloadSignal();
   // By default glibc returns each message's buffers to the kernel, which halves a stream's speed.
   mallopt(M_MMAP_THRESHOLD, 8 * halfpipe::kMiB);
@@ -373,7 +399,7 @@ int main(int argc, char** argv) {
   halfpipe::AdoptLibraryLogs();
   const absl::Status status =
       arguments.size() == 1
-          ? halfpipe::Serve()
+          ? halfpipe::Main()
           : absl::InvalidArgumentError(absl::StrCat(arguments[1], " is not a flag; see --help"));
   halfpipe::Exit(status);
 }

@@ -269,6 +269,8 @@ absl::Status Info(const Invocation& call) {
   HP_ASSIGN_OR_RETURN(const ServerInfo info, client.Info({call.deadline}));
   std::cout << absl::StrFormat("version: %s\ninstance: %s\nactive runs: %d\n", info.version,
                                info.instance_id, info.active_runs);
+  std::cout << (info.durable ? "durable: yes\n"
+                             : "durable: no, there is no data directory (--data_dir)\n");
   for (const ServerInfo::Device& device : info.devices) {
     std::cout << absl::StrFormat(
         "%s: %s, %d %s, %s of %s in use\n", device.name, device.description, device.parallelism,

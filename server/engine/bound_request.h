@@ -89,6 +89,8 @@ class BoundRequest {
   // Whether a copy on a GPU is not enough. A tensor with no ttl must survive the loss of the GPU,
   // and versions are joined on the host.
   bool NeedsOnHost(const Store& store) const { return !request_.ttl || store.prefix != nullptr; }
+  // Whether an input is stored as it is, with no ttl.
+  bool StoresForGood(const Operand& input) const;
   // Whether the job may have to wait for the client to send or to read, and whether to read.
   bool waits_for_client() const;
   bool streams_elements() const;

@@ -26,6 +26,14 @@ void BoundRequest::ForEachSourceOf(const Store& store,
   }
 }
 
+bool BoundRequest::StoresForGood(const Operand& input) const {
+  const auto is_of_input = [&](const Store& store) {
+    if (store.input != nullptr) return store.input == &input;
+    return store.prefix == nullptr && OperandIn(job_.plan->outputs[store.output].buffer) == &input;
+  };
+  return ttl() == absl::InfiniteDuration() && std::ranges::any_of(stores_, is_of_input);
+}
+
 StorageLocks::Storages BoundRequest::StoragesRead() const {
   StorageLocks::Storages storages = StoragesStored(/*with_replaced=*/false);
   for (size_t index = 0; index < job_.arguments.size(); ++index) {

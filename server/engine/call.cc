@@ -10,6 +10,7 @@
 #include "kernels/base/check.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/tensor/content_name.h"
+#include "server/durable/durable_store.h"
 #include "server/engine/content_check.h"
 #include "server/engine/profile/call_profile.h"
 
@@ -356,8 +357,8 @@ void Call::End() {
   {
     // Locals die in reverse order, so the tensors are freed before `bound` releases their charge.
     const auto bound = std::move(bound_);
-    const auto rest =
-        std::make_tuple(std::move(job_), std::move(task_), std::move(results_), std::move(writes_));
+    const auto rest = std::make_tuple(std::move(job_), std::move(task_), std::move(results_),
+                                      std::move(writes_), std::move(draft_));
     mutex_.Unlock();
   }
   overwrites_.Release();
@@ -373,6 +374,12 @@ void Call::InputArrived(const std::string& name, int64_t elements) {
   BoundRequest::Operand& input = bound_->inputs().at(name);
   elements = std::max<int64_t>(input.arrived, elements);
   input.arrived = elements;
+  const int64_t bytes = elements * SizeOf(input.type.dtype);
+  if (engine_.durable_ != nullptr && bytes >= durable::kChunkBytes && phase_ < Phase::kCommitting &&
+      bound_->StoresForGood(input)) {
+    if (draft_ == nullptr) draft_ = engine_.durable_->NewDraft();
+    draft_->WriteEarly(input.handle, bytes);
+  }
   const int argument = input.argument;
   const std::shared_ptr<JobTask> job = job_;
   const std::shared_ptr<Task> task = task_;

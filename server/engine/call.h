@@ -22,6 +22,9 @@
 namespace halfpipe {
 
 class CallProfile;
+namespace durable {
+class Draft;
+}  // namespace durable
 
 // A protocol adapter creates a call with std::make_shared and starts it, fills the inputs that are
 // streamed in, takes the outputs, and ends with Commit() or Cancel(). Nothing is stored before
@@ -34,6 +37,8 @@ class CallProfile;
 //
 // A call that overwrites rows of a resident tensor first waits in Commit() for their readers. Calls
 // that would read them meanwhile wait before they run.
+//
+// With a data directory, Commit() also waits for the disk, and takes no thread for that either.
 class Call : public std::enable_shared_from_this<Call> {
  public:
   // An output that is not stored.
@@ -114,8 +119,8 @@ class Call : public std::enable_shared_from_this<Call> {
     kStreaming,   // the same, but the adapter has taken a piece, so the job cannot be retried
     kVerifying,   // `results_` is set, and any content names to be stored are being checked
     kComputed,    // it waits for Commit() or Cancel()
-    kCommitting,  // waiting for its turn or for readers, or copying rows
-    kStored,      // it can no longer fail, but may have rows to overwrite
+    kCommitting,  // waiting for its turn or for readers, or copying rows, or writing files
+    kStored,      // it cannot be cancelled; it awaits the disk's sync, or overwrites rows
     kEnded,       // it holds no memory, and `status_` is final
   };
   struct Results {
@@ -151,6 +156,8 @@ class Call : public std::enable_shared_from_this<Call> {
   absl::Status CopyRows(BoundRequest& bound, double stalled_seconds);
   absl::Status AwaitReaders(BoundRequest& bound, double stalled_seconds);
   absl::Status Store(BoundRequest& bound);
+  absl::Status StoreDurably(BoundRequest& bound, std::vector<TensorStore::Write> writes);
+  absl::Status AfterStore(BoundRequest& bound, absl::Status stored);
   absl::Status Rerun(BoundRequest& bound, absl::Status conflict);
   // Runs `next` once `writes_` has nothing left.
   absl::Status Copy(bool can_cancel, std::function<absl::Status()> next);
@@ -195,6 +202,8 @@ class Call : public std::enable_shared_from_this<Call> {
   std::shared_ptr<Task> task_ ABSL_GUARDED_BY(mutex_);
   WorkerPool* task_pool_ ABSL_GUARDED_BY(mutex_) = nullptr;
   Results results_ ABSL_GUARDED_BY(mutex_);
+  // The files of uploads that go to the disk while they arrive, if there are any.
+  std::shared_ptr<durable::Draft> draft_ ABSL_GUARDED_BY(mutex_);
   Stats stats_ ABSL_GUARDED_BY(mutex_);
 };
 

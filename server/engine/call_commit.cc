@@ -6,6 +6,7 @@
 
 #include "kernels/base/check.h"
 #include "kernels/base/status_macros.h"
+#include "server/durable/durable_store.h"
 #include "server/engine/call.h"
 
 namespace halfpipe {
@@ -174,14 +175,45 @@ absl::Status Call::AwaitReaders(BoundRequest& bound, double stalled_seconds) {
 
 absl::Status Call::Store(BoundRequest& bound) {
   std::vector<TensorStore::Write> writes = writes_.Finish();
+  durable::DurableStore* const durable = engine_.durable_.get();
   MutexLock lock(mutex_);
   HP_RETURN_IF_ERROR(status_);
   // Under the lock, so that a cancel either comes first or finds the call stored.
-  absl::Status status = engine_.store_.Commit(std::move(writes), bound.ttl());
-  if (status.ok()) Enter(Phase::kStored);
+  std::optional<absl::Status> status = durable != nullptr
+                                           ? durable->CommitInMemory(writes, bound.ttl())
+                                           : engine_.store_.Commit(std::move(writes), bound.ttl());
+  if (status && status->ok()) Enter(Phase::kStored);
   lock.Unlock();
-  if (absl::IsAborted(status)) return Rerun(bound, std::move(status));
-  HP_RETURN_IF_ERROR(status);
+  return status ? AfterStore(bound, *std::move(status)) : StoreDurably(bound, std::move(writes));
+}
+
+absl::Status Call::StoreDurably(BoundRequest& bound, std::vector<TensorStore::Write> writes) {
+  durable::DurableStore::Request request{std::move(writes), bound.ttl()};
+  for (const Patch* patch : writes_.PatchesInPlace()) {
+    request.patches.emplace(patch->storage(), patch->changes());
+  }
+  request.wanted = [this] {
+    const MutexLock lock(mutex_);
+    return status_;
+  };
+  request.seal = [this] {
+    const MutexLock lock(mutex_);
+    if (status_.ok()) Enter(Phase::kStored);
+    return status_;
+  };
+  request.done = [self = shared_from_this(), &bound](absl::Status stored) {
+    self->ReportIfError(self->AfterStore(bound, std::move(stored)));
+  };
+  MutexLock lock(mutex_);
+  request.draft = std::exchange(draft_, nullptr);
+  lock.Unlock();
+  engine_.durable_->Commit(std::move(request));
+  return absl::OkStatus();
+}
+
+absl::Status Call::AfterStore(BoundRequest& bound, absl::Status stored) {
+  if (absl::IsAborted(stored)) return Rerun(bound, std::move(stored));
+  HP_RETURN_IF_ERROR(stored);
   // The new versions have their names, but `overwrites_` keeps readers away until they are whole.
   return Copy(/*can_cancel=*/false, [this, &bound] {
     engine_.PlanAhead(caller_, bound);
@@ -205,7 +237,7 @@ absl::Status Call::Rerun(BoundRequest& bound, absl::Status conflict) {
   HP_RETURN_IF_ERROR(status_);
   Enter(Phase::kPlanning);
   std::shared_ptr<BoundRequest> old = std::move(bound_);
-  auto rest = std::make_tuple(std::move(job_), std::exchange(results_, {}));
+  auto rest = std::make_tuple(std::move(job_), std::exchange(results_, {}), std::move(draft_));
   lock.Unlock();
   rest = {};
   observer_->OnRerun();

@@ -11,6 +11,8 @@
 #include "kernels/base/status_macros.h"
 #include "kernels/compiler/plan/describe.h"
 #include "kernels/tensor/memory.h"
+#include "server/durable/durable_store.h"
+#include "server/durable/load_directory.h"
 #include "server/engine/bound_request.h"
 #include "server/engine/resident_bindings.h"
 #include "server/memory/byte_size.h"
@@ -47,6 +49,24 @@ Engine::Engine(std::vector<std::unique_ptr<Device>> devices, Options options)
       dispatcher_(devices_, options_.dispatch),
       aside_("hp-aside", 2 * HelperThreads(*devices_.front()), options_.dispatch.max_queue),
       compiles_(HelperThreads(*devices_.front()), options_.dispatch.max_queue) {}
+
+Engine::~Engine() = default;
+
+absl::StatusOr<LoadReport> Engine::Persist(durable::DataDirectory& directory,
+                                           std::function<void(const absl::Status&)> on_error) {
+  HP_ASSIGN_OR_RETURN(LoadReport report, durable::LoadDirectory(directory, budget_, store_));
+  HP_RETURN_IF_ERROR(directory.BeginWriting());
+  durable_ = std::make_unique<durable::DurableStore>(directory, store_, std::move(on_error));
+  return report;
+}
+
+void Engine::StopPersisting() { durable_ = nullptr; }
+
+void Engine::Erase(std::vector<std::string> names, std::string prefix,
+                   std::function<void(absl::StatusOr<int>)> done) {
+  if (durable_ == nullptr) return done(store_.Erase({names.begin(), names.end()}, prefix));
+  durable_->Erase(std::move(names), std::move(prefix), std::move(done));
+}
 
 Device::Memory Engine::MemoryOf(const Device& device) const {
   if (&device != devices_.front().get()) return device.memory();

@@ -20,6 +20,7 @@
 #include "server/schedule/dispatcher.h"
 #include "server/schedule/tasks.h"
 #include "server/schedule/worker_pool.h"
+#include "server/store/load.h"
 #include "server/store/storage_locks.h"
 #include "server/store/tensor_store.h"
 #include "server/store/write_queue.h"
@@ -27,6 +28,10 @@
 namespace halfpipe {
 
 class BoundRequest;
+namespace durable {
+class DataDirectory;
+class DurableStore;
+}  // namespace durable
 
 struct Explanation {
   std::shared_ptr<const Plan> plan;
@@ -56,6 +61,15 @@ class Engine {
 
   // The CPU is the first of `devices`.
   Engine(std::vector<std::unique_ptr<Device>> devices, Options options);
+  ~Engine();
+
+  // Before any call: makes the directory's tensors resident, and from then on keeps there all that
+  // is stored with no ttl. `directory` must outlive StopPersisting(). `on_error` hears of failures
+  // that refuse no call.
+  absl::StatusOr<LoadReport> Persist(durable::DataDirectory& directory,
+                                     std::function<void(const absl::Status&)> on_error = nullptr);
+  // After the last call. Destroying the engine does the same.
+  void StopPersisting();
 
   MemoryBudget& budget() { return budget_; }
   TensorStore& store() { return store_; }
@@ -80,6 +94,9 @@ class Engine {
   void Describe(const Caller& caller, std::shared_ptr<const NamedProgram> program,
                 std::function<absl::Status()> wanted,
                 std::function<void(absl::StatusOr<NamedProgram::SharedDescription>)> done);
+  // As TensorStore::Erase(), but on the disk too. Calls `done` once, from any thread.
+  void Erase(std::vector<std::string> names, std::string prefix,
+             std::function<void(absl::StatusOr<int>)> done);
 
   // Housekeeping, for one thread to call periodically. Frees expired tensors, compacts the store,
   // reports lost devices and returns unused memory to the system.
@@ -120,6 +137,8 @@ class Engine {
   Dispatcher dispatcher_;
   WorkerPool aside_;
   CompileQueue compiles_;
+  // Null without a data directory. Its threads give work to the pools.
+  std::unique_ptr<durable::DurableStore> durable_;
 };
 
 }  // namespace halfpipe

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <iterator>
 #include <memory>
 #include <string>
 #include <utility>
@@ -181,19 +182,40 @@ absl::Status ListTensors(Host& host, v1::ListTensorsRequest& question,
   return absl::OkStatus();
 }
 
-absl::Status DeleteTensors(Host& host, v1::DeleteTensorsRequest& question,
-                           v1::DeleteTensorsResponse& reply) {
-  const std::vector<absl::string_view> names(question.names().begin(), question.names().end());
-  HP_ASSIGN_OR_RETURN(const int count, host.engine.store().Erase(names, question.prefix()));
-  reply.set_deleted_count(count);
-  return absl::OkStatus();
-}
+class DeleteHandler final : public Handler {
+ public:
+  using Handler::Handler;
+
+  absl::Status OnMessage(Incoming message) override {
+    const int64_t bytes = message.size();
+    RunAside(bytes,
+             [this, message = std::move(message)]() mutable { return Delete(std::move(message)); });
+    return absl::OkStatus();
+  }
+
+ private:
+  absl::Status Delete(Incoming message) {
+    v1::DeleteTensorsRequest question;
+    HP_RETURN_IF_ERROR(message.ParseInto(question));
+    auto& names = *question.mutable_names();
+    host().engine.Erase(
+        {std::make_move_iterator(names.begin()), std::make_move_iterator(names.end())},
+        question.prefix(), [this, self = shared_from_this()](const absl::StatusOr<int>& count) {
+          if (!count.ok()) return exchange().Finish(count.status());
+          v1::DeleteTensorsResponse reply;
+          reply.set_deleted_count(*count);
+          exchange().Reply(Outgoing(reply));
+        });
+    return absl::OkStatus();
+  }
+};
 
 absl::Status GetServerInfo(Host& host, v1::GetServerInfoRequest& /*question*/,
                            v1::GetServerInfoResponse& reply) {
   reply.set_version(host.version);
   reply.set_instance_id(host.instance_id);
   reply.set_max_message_bytes(host.max_message_bytes);
+  reply.set_durable(host.is_durable);
   reply.set_active_runs(host.engine.active_calls());
   for (const Dispatcher::DeviceQueue& queue : host.engine.dispatcher().device_queues()) {
     if (!queue.device.health().ok()) continue;
@@ -214,9 +236,9 @@ absl::Status GetServerInfo(Host& host, v1::GetServerInfoRequest& /*question*/,
 std::vector<Method> ComputeMethods() {
   using enum Method::Access;
   const std::string service = "halfpipe.v1.ComputeService/";
-  Method delete_tensors =
-      UnaryMethod(service + "DeleteTensors", kWork, Answered::kAside, DeleteTensors);
+  Method delete_tensors = MethodOf<DeleteHandler>(service + "DeleteTensors");
   // A full server must accept a large deletion, since that is what frees its memory.
+  delete_tensors.is_charged = false;
   delete_tensors.overdraft_bytes = 32 * kMiB;
   return {
       MethodOf<RunHandler>(service + "Run"),

@@ -36,6 +36,7 @@ struct Host {
   const std::string version;
   const std::string instance_id;
   const int64_t max_message_bytes;
+  const bool is_durable;
   Programs programs;
   std::atomic<Phase> phase = Phase::kLoading;
 };

@@ -33,6 +33,7 @@ class Patch {
   static absl::StatusOr<Patch> Begin(ChargedTensor table, ChangedRows changes);
 
   const Storage* storage() const { return table_.handle.storage().get(); }
+  const ChangedRows& changes() const { return changes_; }
   bool is_in_place() const { return target_.data == source_.data; }
   // Before any row is written. `why` completes the error if the copy does not fit the budget.
   absl::Status Fork(MemoryBudget& budget, absl::string_view why);

@@ -15,6 +15,7 @@
 #include "absl/strings/str_cat.h"
 #include "kernels/base/mutex.h"
 #include "kernels/tensor/memory.h"
+#include "server/durable/data_directory.h"
 
 namespace halfpipe {
 namespace {
@@ -36,7 +37,8 @@ auto& Histograms(Registry& registry, const char* name, const char* help) {
 // Reads the engine's own counts at each scrape.
 class EngineState final : public prometheus::Collectable {
  public:
-  explicit EngineState(Engine& engine) : engine_(engine) {}
+  EngineState(Engine& engine, const durable::DataDirectory* directory)
+      : engine_(engine), directory_(directory) {}
 
   std::vector<prometheus::MetricFamily> Collect() const override {
     Registry now;
@@ -62,6 +64,8 @@ class EngineState final : public prometheus::Collectable {
           IdleMemoryBytes());
     gauge("halfpipe_active_runs", "Runs that have started and not ended.", engine_.active_calls());
     gauge("halfpipe_resident_tensors", "Names that hold a tensor.", engine_.store().size());
+    gauge("halfpipe_data_directory_bytes", "The size of the data directory's files.",
+          directory_ != nullptr ? directory_->bytes() : 0);
     counter("halfpipe_evictions_total", "Cached tensors that made room for something else.",
             engine_.store().evictions());
     counter("halfpipe_reruns_total", "Times that a run was repeated after another call's store.",
@@ -77,6 +81,7 @@ class EngineState final : public prometheus::Collectable {
 
  private:
   Engine& engine_;
+  const durable::DataDirectory* const directory_;
 };
 
 // Remembers a series by a name and a status. Prometheus's own lookup builds, validates and hashes a
@@ -114,6 +119,10 @@ struct Metrics::Families {
       Histograms(*registry, "halfpipe_run_seconds", "From a run's start to its end.");
   prometheus::Family<prometheus::Histogram>& queue_seconds =
       Histograms(*registry, "halfpipe_queue_wait_seconds", "How long a run waited for a worker.");
+  prometheus::Histogram& sync_seconds =
+      Histograms(*registry, "halfpipe_data_sync_seconds",
+                 "How long the disk took for a commit, or to sync a file.")
+          .Add({}, buckets);
   prometheus::Counter& received =
       Counters(*registry, "halfpipe_received_bytes_total", "Bytes of messages read.").Add({});
   prometheus::Counter& sent =
@@ -130,10 +139,11 @@ Metrics::Metrics() : families_(std::make_unique<Families>()) {}
 
 Metrics::~Metrics() = default;
 
-absl::StatusOr<std::shared_ptr<void>> Metrics::Expose(const std::string& address, Engine& engine) {
+absl::StatusOr<std::shared_ptr<void>> Metrics::Expose(const std::string& address, Engine& engine,
+                                                      const durable::DataDirectory* directory) {
   struct Exposure {
-    Exposure(const std::string& address, Engine& engine)
-        : state(std::make_shared<EngineState>(engine)), exposer(address) {}
+    Exposure(const std::string& address, Engine& engine, const durable::DataDirectory* directory)
+        : state(std::make_shared<EngineState>(engine, directory)), exposer(address) {}
 
     std::shared_ptr<EngineState> state;
     prometheus::Exposer exposer;
@@ -145,7 +155,7 @@ absl::StatusOr<std::shared_ptr<void>> Metrics::Expose(const std::string& address
     families_->fallbacks.Add({{"device", device}});
   }
   try {
-    auto exposure = std::make_shared<Exposure>(address, engine);
+    auto exposure = std::make_shared<Exposure>(address, engine, directory);
     exposure->exposer.RegisterCollectable(families_->registry);
     exposure->exposer.RegisterCollectable(exposure->state);
     return std::shared_ptr<void>(std::move(exposure));
@@ -183,6 +193,8 @@ void Metrics::CountRun(absl::StatusCode code, const Call::Stats& stats, double s
 void Metrics::CountFallback(const std::string& device) {
   families_->fallbacks.Add({{"device", device}}).Increment();
 }
+
+void Metrics::CountSync(double seconds) { families_->sync_seconds.Observe(seconds); }
 
 void Metrics::CountReceived(int64_t bytes) {
   families_->received.Increment(static_cast<double>(bytes));

@@ -18,12 +18,15 @@ class Metrics {
   Metrics();
   ~Metrics();
 
-  // Serves /metrics at HOST:PORT for as long as the result is kept, which `engine` must outlive.
-  absl::StatusOr<std::shared_ptr<void>> Expose(const std::string& address, Engine& engine);
+  // Serves /metrics at HOST:PORT for as long as the result is kept, which `engine` and
+  // `directory` must outlive. The directory may be null.
+  absl::StatusOr<std::shared_ptr<void>> Expose(const std::string& address, Engine& engine,
+                                               const durable::DataDirectory* directory);
 
   void CountRequest(const std::string& method, absl::StatusCode code);
   void CountRun(absl::StatusCode code, const Call::Stats& stats, double seconds);
   void CountFallback(const std::string& device);
+  void CountSync(double seconds);
   void CountReceived(int64_t bytes);
   void CountSent(int64_t bytes);
   ProgramMetrics& programs();

@@ -157,6 +157,8 @@ struct ServerInfo {
   int active_runs = 0;
   int64_t max_message_bytes = 0;
   std::vector<Device> devices;
+  // Whether tensors with no ttl survive a restart.
+  bool durable = false;
 };
 
 class Router;
