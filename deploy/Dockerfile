@@ -38,11 +38,14 @@ RUN cmake --preset release -DHALFPIPE_BUILD_TESTS=OFF -DHALFPIPE_CUDA=ON \
 
 FROM ${BASE} AS runtime
 EXPOSE 50051
+# The data directory lies below the volume's root, which its user may not own.
+RUN install -d -m 700 -o 65532 -g 65532 /var/lib/halfpipe
+VOLUME /var/lib/halfpipe
 # With TLS on, set FLAGS_tls_ca and the like in the container's environment.
 HEALTHCHECK --interval=10s --timeout=10s --start-period=5m \
   CMD ["halfpipe", "health", "--timeout=5s", "--tryfromenv=tls,tls_ca,tls_cert,tls_key,tls_server_name"]
 # It starts only with --token_file, --tls_client_ca or --allow_anonymous.
-ENTRYPOINT ["halfpipe-server", "--listen=0.0.0.0:50051"]
+ENTRYPOINT ["halfpipe-server", "--listen=0.0.0.0:50051", "--data_dir=/var/lib/halfpipe/data"]
 CMD []
 
 FROM runtime AS cuda

@@ -131,7 +131,7 @@ def test_lint(values):
 @each_example
 def test_an_api_server_accepts_it_as_restricted(dry_run, values):
     accepted = succeed(dry_run(succeed(render(f"--values={values}"))))
-    assert "deployment.apps/halfpipe created" in accepted
+    assert ".apps/halfpipe created" in accepted
 
 
 @pytest.mark.parametrize(
@@ -164,6 +164,25 @@ def test_bad_values_are_refused(setting, cause):
 
 def objects_of(*options):
     return {item["kind"]: item for item in yaml.safe_load_all(succeed(render(*options)))}
+
+
+def pod_of(objects):
+    return (objects.get("StatefulSet") or objects["Deployment"])["spec"]["template"]["spec"]
+
+
+def test_each_replica_has_a_claim_unless_persistence_is_off(cluster):
+    values = "autoscaling.enabled=true,persistence.size=1Ti,persistence.storageClass=fast"
+    objects = objects_of(f"--set={values}")
+    (claim,) = objects["StatefulSet"]["spec"]["volumeClaimTemplates"]
+    assert claim["spec"]["resources"]["requests"]["storage"] == "1Ti"
+    assert claim["spec"]["storageClassName"] == "fast"
+    assert objects["HorizontalPodAutoscaler"]["spec"]["scaleTargetRef"]["kind"] == "StatefulSet"
+
+    succeed(cluster.helm("install", "old", CHART, "--set=persistence.enabled=false"))
+    query = ["get", "deployments,statefulsets", "--selector=app.kubernetes.io/instance=old"]
+    assert "--data_dir" not in succeed(cluster.kubectl(*query, "--output=yaml"))
+    succeed(cluster.helm("upgrade", "old", CHART, "--set=persistence.enabled=true"))
+    assert succeed(cluster.kubectl(*query, "--output=name")) == "statefulset.apps/old-halfpipe\n"
 
 
 def test_the_token_is_random_and_outlives_an_upgrade(cluster):
@@ -204,12 +223,12 @@ def test_the_alerts_are_for_one_release_and_the_dashboard_is_whole(dry_run):
 
 def test_anonymous_access_has_to_be_asked_for():
     objects = objects_of("--set=allowAnonymous=true")
-    (container,) = objects["Deployment"]["spec"]["template"]["spec"]["containers"]
+    (container,) = pod_of(objects)["containers"]
     assert "Secret" not in objects and "--allow_anonymous" in container["args"]
 
 
 def test_gpus_and_the_grace_period():
-    pod = objects_of("--set=gpus=2,drainSeconds=100")["Deployment"]["spec"]["template"]["spec"]
+    pod = pod_of(objects_of("--set=gpus=2,drainSeconds=100"))
     (container,) = pod["containers"]
     assert container["resources"]["limits"] == {"cpu": "2", "memory": "4Gi", "nvidia.com/gpu": 2}
     assert container["image"].endswith("-cuda")
@@ -217,12 +236,12 @@ def test_gpus_and_the_grace_period():
     assert pod["terminationGracePeriodSeconds"] > 105
 
 
-def test_only_the_kernel_cache_is_writable():
+def test_without_persistence_only_the_kernel_cache_is_writable():
     for values, source in [
         ("gpus=1", {"emptyDir": {"sizeLimit": "512Mi"}}),
         ("gpus=1,kernelCache.volume.nfs.path=/k", {"nfs": {"path": "/k"}}),
     ]:
-        pod = objects_of(f"--set={values}")["Deployment"]["spec"]["template"]["spec"]
+        pod = pod_of(objects_of(f"--set={values},persistence.enabled=false"))
         (container,) = pod["containers"]
         (mount,) = (mount for mount in container["volumeMounts"] if not mount["readOnly"])
         assert f"--kernel_cache={mount['mountPath']}" in container["args"]
@@ -237,6 +256,8 @@ def fill_volumes(root, objects, pod):
         "halfpipe-client-tls": {"tls.crt": keys.client_cert, "tls.key": keys.client_key},
     }
     sources = {volume["name"]: volume for volume in pod.get("volumes", [])}
+    for claim in objects.get("StatefulSet", {}).get("spec", {}).get("volumeClaimTemplates", []):
+        sources[claim["metadata"]["name"]] = {"emptyDir": {}}
     for mount in pod["containers"][0].get("volumeMounts", []):
         source, folder = sources[mount["name"]], root / Path(mount["mountPath"]).relative_to("/srv")
         # As the kubelet does it: the files are links into a hidden folder.
@@ -268,7 +289,7 @@ def fill_volumes(root, objects, pod):
 @each_example
 def test_the_server_starts_with_the_rendered_arguments(tmp_path, values):
     objects = objects_of(f"--values={values}")
-    pod = objects["Deployment"]["spec"]["template"]["spec"]
+    pod = pod_of(objects)
     (container,) = pod["containers"]
     fill_volumes(tmp_path, objects, pod)
     probes = [
@@ -283,8 +304,16 @@ def test_the_server_starts_with_the_rendered_arguments(tmp_path, values):
     script = f"""
         ip link set lo up
         mount --bind {tmp_path} /srv
-        {shlex.join(container["command"] + container["args"])} &
-        until {startup} >/dev/null; do kill -0 $!; sleep 0.1; done
+        start() {{
+            {shlex.join(container["command"] + container["args"])} &
+            until {startup} >/dev/null; do kill -0 $!; sleep 0.1; done
+        }}
+        start
+        {shlex.join(["halfpipe", "run", *probes[0][2:], "i32([7, 11])", "--store=result=kept"])}
+        kill -KILL $!
+        wait $! || true
+        start
+        {shlex.join(["halfpipe", "run", *probes[0][2:], "kept"])} || true
         {readiness}
         {liveness}
         {shlex.join(["halfpipe", "run", *probes[0][2:], *job])}
@@ -315,3 +344,4 @@ def test_the_server_starts_with_the_rendered_arguments(tmp_path, values):
     else:
         assert succeed(result).count("SERVING\n") == 2
         assert "f16[1, 2]\n[[4. 4.]]\n" in result.stdout
+        assert ("11]" in result.stdout) == ("StatefulSet" in objects)

@@ -1,5 +1,7 @@
 # A named program on replicas that scale with load, behind TLS and tokens.
 autoscaling: {enabled: true, minReplicas: 2, maxReplicas: 8}
+# They store nothing, so they need no claims.
+persistence: {enabled: false}
 serviceMonitor: {enabled: true}
 prometheusRule: {enabled: true}
 tls: {secret: halfpipe-tls}

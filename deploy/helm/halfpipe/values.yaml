@@ -9,6 +9,15 @@ image:
 # Each has resident tensors of its own.
 replicas: 1
 
+persistence:
+  # Gives each replica a claim for --data_dir, in a StatefulSet. If false, the replicas are a
+  # Deployment, and lose their tensors when they restart.
+  enabled: true
+  # Three times the memory limit is ample. A StatefulSet cannot change these two afterwards.
+  size: 12Gi
+  # It must give a local or block volume, not a network file system. Empty: the cluster's default.
+  storageClass: ""
+
 # The server sizes its threads and its memory budget from the limits.
 resources:
   requests: {cpu: "2", memory: 4Gi}

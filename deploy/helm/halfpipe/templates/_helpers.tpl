@@ -3,6 +3,15 @@
 {{- ternary .Release.Name (printf "%s-halfpipe" .Release.Name) (contains "halfpipe" .Release.Name) | trunc 54 | trimSuffix "-" -}}
 {{- end }}
 
+{{- define "halfpipe.kind" -}}
+{{ ternary "StatefulSet" "Deployment" .Values.persistence.enabled }}
+{{- end }}
+
+{{/* A StatefulSet's pods get a label with its name and 11 more characters. */}}
+{{- define "halfpipe.workloadName" -}}
+{{ include "halfpipe.name" . | trunc (ternary 52 54 .Values.persistence.enabled) | trimSuffix "-" }}
+{{- end }}
+
 {{- define "halfpipe.selector" -}}
 app.kubernetes.io/name: halfpipe
 app.kubernetes.io/instance: {{ .Release.Name | quote }}

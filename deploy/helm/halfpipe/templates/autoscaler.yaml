@@ -7,8 +7,8 @@ metadata:
 spec:
   scaleTargetRef:
     apiVersion: apps/v1
-    kind: Deployment
-    name: {{ include "halfpipe.name" . }}
+    kind: {{ include "halfpipe.kind" . }}
+    name: {{ include "halfpipe.workloadName" . }}
   minReplicas: {{ .Values.autoscaling.minReplicas }}
   maxReplicas: {{ .Values.autoscaling.maxReplicas }}
   metrics:

@@ -13,15 +13,26 @@
 {{- $resources = merge (dict "limits" (dict "nvidia.com/gpu" (int .Values.gpus))) $resources }}
 {{- end -}}
 apiVersion: apps/v1
-kind: Deployment
+kind: {{ include "halfpipe.kind" . }}
 metadata:
-  name: {{ include "halfpipe.name" . }}
+  name: {{ include "halfpipe.workloadName" . }}
   labels: {{- include "halfpipe.labels" . | nindent 4 }}
 spec:
   {{- if not .Values.autoscaling.enabled }}
   replicas: {{ .Values.replicas }}
   {{- end }}
-  {{- if .Values.gpus }}
+  {{- if .Values.persistence.enabled }}
+  serviceName: {{ include "halfpipe.name" . }}-headless
+  podManagementPolicy: Parallel
+  volumeClaimTemplates:
+    - metadata: {name: data}
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources: {requests: {storage: {{ quote .Values.persistence.size }}}}
+        {{- with .Values.persistence.storageClass }}
+        storageClassName: {{ quote . }}
+        {{- end }}
+  {{- else if .Values.gpus }}
   # A new replica may have to wait for an old one's GPU.
   strategy:
     rollingUpdate: {maxUnavailable: 1}
@@ -41,6 +52,11 @@ spec:
         runAsNonRoot: true
         runAsUser: 65532
         runAsGroup: 65532
+        {{- if .Values.persistence.enabled }}
+        # Makes a new claim writable, and leaves the data directory's own modes alone afterwards.
+        fsGroup: 65532
+        fsGroupChangePolicy: OnRootMismatch
+        {{- end }}
         seccompProfile: {type: RuntimeDefault}
       imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
       nodeSelector: {{ toJson .Values.nodeSelector }}
@@ -60,6 +76,9 @@ spec:
             - --device={{ empty .Values.gpus | ternary "cpu" "cuda" }}
             {{- if .Values.gpus }}
             - --kernel_cache=/srv/kernels
+            {{- end }}
+            {{- if .Values.persistence.enabled }}
+            - --data_dir=/srv/data/halfpipe
             {{- end }}
             - --drain_time={{ int .Values.drainSeconds }}s
             {{- $loads := list }}
@@ -99,7 +118,7 @@ spec:
           readinessProbe:
             {{- include "halfpipe.probe" . | nindent 12 }}
             periodSeconds: 5
-          # Patient, since a restart loses the resident tensors.
+          # Patient, since a restart is slow and loses the tensors that have a ttl.
           livenessProbe:
             {{- include "halfpipe.probe" . | nindent 12 }}
                 - liveness
@@ -114,9 +133,12 @@ spec:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
-          {{- with $volumes }}
+          {{- if or $volumes .Values.persistence.enabled }}
           volumeMounts:
-            {{- range $name, $source := . }}
+            {{- if .Values.persistence.enabled }}
+            - {name: data, mountPath: /srv/data, readOnly: false}
+            {{- end }}
+            {{- range $name, $source := $volumes }}
             - {name: {{ $name }}, mountPath: /srv/{{ $name }}, readOnly: {{ ne $name "kernels" }}}
             {{- end }}
           {{- end }}
