@@ -120,6 +120,16 @@ TEST_P(DeviceSuite, ProfileCountsThePartsOfAConcatApart) {
                SpoiledRows(6, 10), "6/0 0/12");
 }
 
+// On a GPU these share one launch.
+TEST_P(DeviceSuite, ProfileCountsSiblingProductsApart) {
+  const NamedTensors inputs =
+      InterpretProgram(
+          "x, w = f16(ones([20, 16])), f16(ones([3, 16, 16]) * f32([nan, 1, inf])[:, None, None])",
+          {})
+          .value();
+  ExpectCounts(device(), "a, b, c = x @ w[0], x @ w[1], x @ w[2]", inputs, "320/0 0/0 0/320");
+}
+
 TEST_P(DeviceSuite, ProfileCountsTemporariesBandByBand) {
   const int64_t rows = device().description().name == "cpu" ? 20'000 : 300;
   NamedTensors inputs = SpoiledRows(rows, 16);

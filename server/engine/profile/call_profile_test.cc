@@ -10,6 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "kernels/runtime/testing/jobs.h"
 #include "server/engine/testing/engine_test.h"
+#include "server/schedule/batcher.h"
 
 namespace halfpipe {
 namespace {
@@ -111,6 +112,24 @@ TEST_F(CallProfileTest, DescriptionsAreBoundedAndCharged) {
   }
   EXPECT_LE(bytes, 2 * kMiB);
   EXPECT_GE(engine_->budget().used_bytes(), bytes);
+}
+
+TEST_F(CallProfileTest, AProfiledJobJoinsNoCohort) {
+  const TensorHandle weight(RandomReals({DType::kF16, {2, 2}}, 1));
+  const Device::Estimate estimate{.shared_weight = weight.storage().get()};
+  const Job job = MakeJob("arange(3) * 2", {}).value();
+  EXPECT_TRUE(Batcher::Suits(job, estimate));
+  const auto profile = CallProfile::Make(*job.plan, engine_->budget()).value();
+  EXPECT_FALSE(Batcher::Suits(profile->Measuring(job), estimate));
+}
+
+TEST_F(EngineTest, AProfileIsThatOfTheDeviceThatFinishedTheCall) {
+  StartEngine(/*gpu_count=*/1);
+  gpus_[0]->out_of_memory = true;
+  const auto client = Start({.program = "1 / arange(3)", .profile = true});
+  ASSERT_EQ(client->AwaitOutputs().status(), absl::OkStatus());
+  EXPECT_EQ(fallbacks_, 1);
+  EXPECT_EQ(client->call->stats().profile->kernels().at(0).measures.written.infinities, 1);
 }
 
 TEST_F(CallProfileTest, AnOrdinaryCallHasNone) {
