@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <functional>
 #include <map>
 #include <utility>
 #include <vector>
@@ -81,7 +80,7 @@ std::vector<Row> RowsOf(const std::vector<KernelProfile>& kernels) {
                    .bytes = static_cast<double>(kernel.bytes),
                    .written = {kernel.nan_count, kernel.infinity_count}});
   }
-  std::ranges::stable_sort(rows, std::greater(), &Row::seconds);
+  std::ranges::sort(rows, {}, [](const Row& row) { return std::pair(-row.seconds, row.first); });
   return rows;
 }
 

@@ -71,6 +71,7 @@ void CountWrites(const StridedElements& written, std::vector<int>& times) {
 // Each step's rows are taken in two parts, as two bands would.
 void ExpectEachElementWrittenOnce(const Plan& plan) {
   std::vector<std::vector<int>> times;
+  times.reserve(plan.buffers.size());
   for (const Buffer& buffer : plan.buffers) {
     times.emplace_back(buffer.first_stage >= 0 ? buffer.elements : 0);
   }
