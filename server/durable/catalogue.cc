@@ -31,7 +31,7 @@ constexpr char kSchema[] =
 // FULL syncs the log at each commit. Debian's build would otherwise zero all that is deleted.
 constexpr char kWriterSettings[] =
     "PRAGMA synchronous = FULL; PRAGMA secure_delete = OFF; PRAGMA temp_store = MEMORY;"
-    "PRAGMA wal_autocheckpoint = 500; PRAGMA journal_size_limit = 4194304";
+    "PRAGMA wal_autocheckpoint = 250; PRAGMA journal_size_limit = 4194304";
 
 absl::Status Damaged(absl::string_view how) {
   return absl::DataLossError(absl::StrCat("the catalogue is damaged: ", absl::CHexEscape(how)));
@@ -230,7 +230,7 @@ absl::StatusOr<bool> Catalogue::Shrink() {
   constexpr int64_t kMostUnusedPages = 512;
   HP_ASSIGN_OR_RETURN(const int64_t unused, database_.Integer("PRAGMA freelist_count"));
   if (unused <= kMostUnusedPages) return false;
-  HP_RETURN_IF_ERROR(Transact([&] { return database_.Run("PRAGMA incremental_vacuum(256)"); }));
+  HP_RETURN_IF_ERROR(Transact([&] { return database_.Run("PRAGMA incremental_vacuum(128)"); }));
   HP_RETURN_IF_ERROR(Checkpoint());
   return true;
 }

@@ -75,7 +75,7 @@ absl::StatusOr<std::vector<DataDirectory::Stored>> DataDirectory::List() {
   const MutexLock lock(mutex_);
   HP_ASSIGN_OR_RETURN(catalogue_, Catalogue::Open(path_, Database::Access::kAtRest));
   HP_ASSIGN_OR_RETURN(Catalogue::Contents contents, catalogue_->Read());
-  std::ranges::stable_sort(contents.tensors, {}, &Catalogue::Entry::storage);
+  std::ranges::sort(contents.tensors, {}, &Catalogue::Entry::storage);
   for (Catalogue::Entry& entry : contents.tensors) {
     if (std::exchange(last_storage_, entry.storage) != entry.storage)
       list.push_back({entry.storage});

@@ -7,6 +7,7 @@
 #include "absl/time/clock.h"
 #include "kernels/base/arithmetic.h"
 #include "kernels/base/status_macros.h"
+#include "kernels/tensor/memory.h"
 #include "server/durable/data_directory.h"
 
 namespace halfpipe::durable {
@@ -206,15 +207,18 @@ void DataDirectory::NoteIfWasteful(int64_t storage, int64_t chunk) {
 }
 
 // Commits go on meanwhile. Their pieces come after the merged one, which takes the id of the last
-// piece that it replaces.
+// piece that it replaces, and covers the others until they are removed.
 absl::Status DataDirectory::Merge(int64_t storage, int64_t chunk) {
+  // Each may lie on a page of its own, and commits wait for a transaction's pages to be synced.
+  constexpr size_t kPiecesPerTransaction = 64;
   MutexLock lock(mutex_);
   if (FindChunk(storage, chunk) == nullptr) return absl::OkStatus();
   const std::vector<Piece> old = FindChunk(storage, chunk)->pieces;
   const int64_t bytes = storages_.at(storage).BytesIn(chunk);
   lock.Unlock();
 
-  std::vector<std::byte> contents(bytes);
+  HP_ASSIGN_OR_RETURN(const std::shared_ptr<std::byte> memory, AllocateBytes(bytes));
+  const std::span<std::byte> contents(memory.get(), bytes);
   NewPiece merged{{chunk * kChunkBytes, bytes}, [&](auto&) { return Bytes(contents); }};
   const absl::Status written = [&] {
     HP_RETURN_IF_ERROR(ReadPieces(old, contents));
@@ -223,24 +227,35 @@ absl::Status DataDirectory::Merge(int64_t storage, int64_t chunk) {
     return absl::OkStatus();
   }();
 
-  lock.Lock();
-  Chunk* const current = FindChunk(storage, chunk);
-  const bool was_deleted = current == nullptr || current->pieces.front().id != old.front().id;
-  if (was_deleted) return absl::OkStatus();
-  HP_RETURN_IF_ERROR(written);
-  Piece piece;
-  const std::span files(&merged.file, merged.file != nullptr ? 1 : 0);
-  HP_RETURN_IF_ERROR(Transact(files, [&](Catalogue& catalogue) {
-    for (const Piece& each : old) HP_RETURN_IF_ERROR(catalogue.RemovePiece(each));
-    HP_ASSIGN_OR_RETURN(piece, Insert(catalogue, merged, old.back().id, storage));
-    return absl::OkStatus();
-  }));
-  if (merged.file != nullptr) merged.file->is_in_catalogue = true;
-  DiscardFiles(old);
-  const Chunk before = std::exchange(*current, {});
-  AddToIndex(piece);
-  for (const Piece& later : std::span(before.pieces).subspan(old.size())) AddToIndex(later);
-  NoteIfWasteful(storage, chunk);
+  // From the last piece to the first, so the first one's id shows that the chunk is still the same.
+  for (std::span<const Piece> rest = old; !rest.empty();) {
+    const bool is_first_step = rest.size() == old.size();
+    if (!is_first_step) absl::SleepFor(absl::Milliseconds(1));  // The mutex is not fair.
+    const MutexLock step_lock(mutex_);
+    Chunk* const current = FindChunk(storage, chunk);
+    if (current == nullptr || current->pieces.front().id != old.front().id) break;
+    HP_RETURN_IF_ERROR(written);
+    const auto removed = rest.last(std::min(rest.size(), kPiecesPerTransaction));
+    rest = rest.first(rest.size() - removed.size());
+    Piece piece;
+    const std::span files(&merged.file, is_first_step && merged.file != nullptr ? 1 : 0);
+    HP_RETURN_IF_ERROR(Transact(files, [&](Catalogue& catalogue) {
+      for (const Piece& each : removed) HP_RETURN_IF_ERROR(catalogue.RemovePiece(each));
+      if (!is_first_step) return absl::OkStatus();
+      HP_ASSIGN_OR_RETURN(piece, Insert(catalogue, merged, old.back().id, storage));
+      return absl::OkStatus();
+    }));
+    for (const std::shared_ptr<NewFile>& file : files) file->is_in_catalogue = true;
+    DiscardFiles(removed);
+    for (const Piece& each : removed) current->payload_bytes -= each.bytes;
+    const auto first = current->pieces.begin() + std::ssize(rest);
+    const auto gap = current->pieces.erase(first, first + std::ssize(removed));
+    if (is_first_step) {
+      current->pieces.insert(gap, piece);
+      current->payload_bytes += piece.bytes;
+    }
+    NoteIfWasteful(storage, chunk);
+  }
   return absl::OkStatus();
 }
 

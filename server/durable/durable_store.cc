@@ -288,8 +288,9 @@ void DurableStore::TidyLoop() {
     if (!has_more.ok()) {
       if (on_error_) on_error_(has_more.status());
       next += std::chrono::seconds(5);
-    } else if (!*has_more) {
-      next += std::chrono::milliseconds(100);
+    } else {
+      // Even with more to do it pauses, since commits need the same lock.
+      next += std::chrono::milliseconds(*has_more ? 5 : 100);
     }
   }
 }

@@ -1,6 +1,9 @@
 #include "server/durable/piece.h"
 
 #include <xxhash.h>
+#if defined(__x86_64__) && __has_include(<xxh_x86dispatch.h>)
+#include <xxh_x86dispatch.h>  // the same functions with AVX2 and AVX-512
+#endif
 
 #include <algorithm>
 #include <bit>

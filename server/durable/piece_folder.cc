@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/file.h>
+#include <sys/mman.h>
 #include <sys/statvfs.h>
 #include <unistd.h>
 
@@ -22,6 +23,24 @@ namespace {
 
 std::string FileNameOf(int64_t number) { return absl::StrFormat("%012d.bin", number); }
 
+bool StartsInPageCache(const File& file) {
+  void* const page = mmap(nullptr, 1, PROT_READ, MAP_SHARED, file.descriptor(), 0);
+  if (page == MAP_FAILED) return true;
+  unsigned char state = 1;
+  mincore(page, 1, &state);
+  munmap(page, 1);
+  return (state & 1) != 0;
+}
+
+// Has the disk write straight into `to`, which saves a copy and leaves the page cache alone.
+bool TryReadDirectly(const File& file, std::span<std::byte> to) {
+  if (StartsInPageCache(file) || fcntl(file.descriptor(), F_SETFL, O_DIRECT) != 0) return false;
+  // It fails if the memory or the size is not aligned.
+  const bool is_read = file.Read(0, to).ok();
+  fcntl(file.descriptor(), F_SETFL, 0);
+  return is_read;
+}
+
 }  // namespace
 
 NewFile::~NewFile() {
@@ -34,7 +53,7 @@ std::string PieceFolder::PathOf(int64_t number) const {
 
 absl::Status PieceFolder::Read(const Piece& piece, std::span<std::byte> to) const {
   HP_ASSIGN_OR_RETURN(const File file, File::Open(PathOf(piece.file), O_RDONLY));
-  HP_RETURN_IF_ERROR(file.Read(0, to));
+  if (!TryReadDirectly(file, to)) HP_RETURN_IF_ERROR(file.Read(0, to));
   if (Checksum(to) == piece.checksum) return absl::OkStatus();
   return absl::DataLossError(absl::StrCat(FileNameOf(piece.file), " does not match its checksum"));
 }

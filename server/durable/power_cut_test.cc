@@ -234,14 +234,6 @@ TEST_P(FailingOperation, LosesNothing) {
   size_t refusals = 0;
   for (size_t failing = 0; failing < kinds.size(); ++failing) {
     if (error == ENOSPC && kinds[failing].starts_with("read")) continue;
-    // Of a run of page reads or writes, the first two and the last two stand for all.
-    const auto is_alike = [&](size_t other) {
-      return other < kinds.size() && kinds[other] == kinds[failing];
-    };
-    if (is_alike(failing - 2) && is_alike(failing - 1) && is_alike(failing + 1) &&
-        is_alike(failing + 2)) {
-      continue;
-    }
     size_t index = 0;
     const Script script([&](Script&, const Operation&) {
       const size_t now = index++;
