@@ -55,7 +55,12 @@ class Script {
     Do([&](Edit& edit) { edit.Scatter("table", {7, 1, 7}, Noise(300, 3), &key_); });
     Restart();
     Do([&](Edit& edit) { edit.Scatter("table", {1, 0}, Noise(kFileBytes - 1, 4), &key_); });
-    Tidy();  // merges the table
+    // So many pieces that their merge takes two transactions.
+    Do([&](Edit& edit) {
+      edit.Put("busy", Noise(40, 5), &other_key_);
+      for (int64_t id = 0; id < 40; ++id) edit.Scatter("busy", {id}, "x", &other_key_);
+    });
+    Tidy();  // merges both tables
     Do([&](Edit& edit) { edit.Erase("table").Put("other", rows); });
     Tidy();
     directory_ = nullptr;
@@ -155,6 +160,7 @@ class Script {
   const ScratchFolder folder_;
   SimulatedDisk disk_{folder_.path()};
   const char key_ = 0;
+  const char other_key_ = 0;
   bool has_retried_ = false;
   std::vector<Cut> cuts_;
   std::map<uint64_t, Image> images_;
