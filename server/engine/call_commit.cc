@@ -179,9 +179,9 @@ absl::Status Call::Store(BoundRequest& bound) {
   MutexLock lock(mutex_);
   HP_RETURN_IF_ERROR(status_);
   // Under the lock, so that a cancel either comes first or finds the call stored.
-  std::optional<absl::Status> status = durable != nullptr
-                                           ? durable->CommitInMemory(writes, bound.ttl())
-                                           : engine_.store_.Commit(std::move(writes), bound.ttl());
+  std::optional<absl::Status> status =
+      durable != nullptr ? durable->CommitInMemory(writes, bound.ttl())
+                         : engine_.store_.Commit(std::exchange(writes, {}), bound.ttl());
   if (status && status->ok()) Enter(Phase::kStored);
   lock.Unlock();
   return status ? AfterStore(bound, *std::move(status)) : StoreDurably(bound, std::move(writes));
