@@ -270,7 +270,7 @@ TEST_F(FolderTest, AFoldersOneCheckpointMayHaveAnyName) {
   fs::rename(Path("m/Adapter.SAFETENSORS"), Path("m/MODEL.SAFETENSORS"));
   EXPECT_EQ(Read("m"), "a = u8[] 1");
   fs::remove(Path("m/MODEL.SAFETENSORS"));
-  EXPECT_EQ(Read("m"), "b = u8[] 2");
+  EXPECT_EQ(Read("m"), "b = i32[] 2");
 
   // A download that stopped after its first shard is not the model.
   Put("part/model-00001-of-00002.safetensors", one);
@@ -341,7 +341,7 @@ TEST_F(FolderTest, AFailedWriteChangesNothing) {
   EXPECT_TRUE(Holds(full.ToString(), Path("x") + ": cannot write"));
   EXPECT_TRUE(Holds(full_zip.ToString(), Path("x") + ": cannot write"));
 
-  EXPECT_EQ(Read("x"), "u8[] 7");
+  EXPECT_EQ(Read("x"), "i32[] 7");
   EXPECT_EQ(std::distance(fs::directory_iterator(folder_), {}), 1);
 }
 
@@ -351,11 +351,11 @@ TEST_F(FolderTest, WritingKeepsLinksPermissionsAndPipes) {
   fs::permissions(Path("private"), fs::perms::owner_all);
   fs::create_symlink("private", Path("link"));
   ASSERT_TRUE(WriteNpy(Path("link"), tensor).ok());
-  EXPECT_EQ(Read("private"), "u8[] 7");
+  EXPECT_EQ(Read("private"), "i32[] 7");
   EXPECT_EQ(fs::status(Path("private")).permissions(), fs::perms::owner_all);
   fs::create_symlink("not yet", Path("dangling"));
   ASSERT_TRUE(WriteNpy(Path("dangling"), tensor).ok());
-  EXPECT_EQ(Read("not yet"), "u8[] 7");
+  EXPECT_EQ(Read("not yet"), "i32[] 7");
 
   ASSERT_EQ(mkfifo(Path("pipe").c_str(), 0600), 0);
   EXPECT_TRUE(Holds(Read("pipe"), "not a regular file"));
@@ -364,7 +364,7 @@ TEST_F(FolderTest, WritingKeepsLinksPermissionsAndPipes) {
   std::string piped(fs::file_size(Path("private")), '\0');
   EXPECT_EQ(read(reader, piped.data(), piped.size()), std::ssize(piped));
   close(reader);
-  EXPECT_EQ(Describe(Parse(piped)), "u8[] 7");
+  EXPECT_EQ(Describe(Parse(piped)), "i32[] 7");
 }
 
 }  // namespace
