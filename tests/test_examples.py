@@ -183,7 +183,7 @@ def nucleus(logits: np.ndarray, temperature: float, top_p: float) -> tuple[np.nd
 def test_top_p_draws_as_numpy_does(
     server: Server, rng: np.random.Generator, temperature: float, top_p: float
 ) -> None:
-    logits = rng.normal(0, 4, 49152).astype(np.float16).astype(np.float32)  # with many ties
+    logits = rng.normal(0, 2, 49152).astype(np.float16).astype(np.float32)  # with many ties
     tokens, ends = nucleus(logits, temperature, top_p)
     program = (
         f"temperature = {temperature}; top_p = {top_p}; P = 6; S = 1\n"

@@ -29,7 +29,9 @@ if(HALFPIPE_SANITIZE MATCHES "address")
 endif()
 set_source_files_properties(lanes/integer_kernels.cc scan.cc PROPERTIES
   COMPILE_OPTIONS "-ftree-vectorize;-fopenmp-simd;-fno-trapping-math")
-set_source_files_properties(rank/stable_sort.cc PROPERTIES COMPILE_OPTIONS -ftree-vectorize)
+# With a precompiled header, GCC 12 vectorizes no more than plain -O2 does.
+set_source_files_properties(rank/stable_sort.cc PROPERTIES
+  COMPILE_OPTIONS -ftree-vectorize SKIP_PRECOMPILE_HEADERS ON)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(extensions avx avx512f)
   set(widths 32 64)

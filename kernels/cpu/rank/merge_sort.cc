@@ -8,6 +8,7 @@
 #include <cmath>
 #include <limits>
 #include <numeric>
+#include <type_traits>
 
 #include "kernels/base/check.h"
 #include "kernels/base/status_macros.h"
@@ -31,53 +32,94 @@ absl::StatusOr<std::byte*> SortScratch(int64_t length) {
   return scratch.Get<std::byte>(simd::SortScratchBytes(length));
 }
 
-// An index into each of some consecutive sorted runs.
+// An index into each of some sorted runs, which lie in one array.
 using RunIndices = std::array<int64_t, kMostRuns>;
 
-// Moves each run's index in `begins` past its share of the next `count` results of their merge,
-// which end before `ends`. It bisects the range of values in question, until only ties are left.
+// Finds where the first `count` results of a merge end in each run. Every round tries a pivot, and
+// narrows each run's window to the side of it where that cut lies, until only ties are left.
 template <typename Value>
-void Advance(const Value* values, int runs, int64_t count, RunIndices& begins, RunIndices ends) {
+class CutSearch {
+ public:
+  CutSearch(const Value* values, int runs, int64_t count, const RunIndices& begins,
+            const RunIndices& ends)
+      : values_(values), runs_(runs), count_(count), begins_(begins), ends_(ends) {}
+
+  RunIndices Run() {
+    // Interpolation is quick where the runs are alike, and bisection bounds the rounds where not.
+    for (int64_t earlier = std::numeric_limits<int64_t>::max(); count_ > 0;) {
+      const Windows windows = Measure();
+      if (windows.low == windows.high) break;
+      Ordinal pivot = windows.total <= earlier - earlier / 4 ? Interpolate(windows) : windows.high;
+      if (pivot == windows.high) pivot = std::midpoint(windows.low, windows.high);
+      earlier = windows.total;
+      Narrow(simd::FromOrdinal<Value>(pivot), WidthOf(windows.widest));
+    }
+    for (int run = 0; run < runs_; ++run) {
+      const int64_t ties = std::min(count_, WidthOf(run));
+      begins_[run] += ties;
+      count_ -= ties;
+    }
+    return begins_;
+  }
+
+ private:
   using Ordinal = decltype(simd::OrdinalOf(Value()));
-  while (count > 0) {
+
+  struct Windows {
     Ordinal low = std::numeric_limits<Ordinal>::max();
     Ordinal high = std::numeric_limits<Ordinal>::min();
-    int64_t widest = 0;
-    for (int run = 0; run < runs; ++run) {
-      ends[run] = std::min(ends[run], begins[run] + count);
-      if (begins[run] == ends[run]) continue;
-      low = std::min(low, simd::OrdinalOf(values[begins[run]]));
-      high = std::max(high, simd::OrdinalOf(values[ends[run] - 1]));
-      widest = std::max(widest, ends[run] - begins[run]);
-    }
-    if (low == high) break;
-    auto pivot = simd::FromOrdinal<Value>(std::midpoint(low, high));
-    if constexpr (std::is_same_v<Value, float>) pivot = std::isnan(pivot) ? INFINITY : pivot;
+    int64_t total = 0;
+    int widest = 0;  // a run
+  };
 
-    // The binary searches go side by side and have no branches, so that their cache misses overlap.
-    RunIndices above = begins;
+  int64_t WidthOf(int run) const { return ends_[run] - begins_[run]; }
+
+  Windows Measure() const {
+    Windows windows;
+    for (int run = 0; run < runs_; ++run) {
+      if (WidthOf(run) == 0) continue;
+      windows.low = std::min(windows.low, simd::OrdinalOf(values_[begins_[run]]));
+      windows.high = std::max(windows.high, simd::OrdinalOf(values_[ends_[run] - 1]));
+      windows.total += WidthOf(run);
+      if (WidthOf(run) > WidthOf(windows.widest)) windows.widest = run;
+    }
+    return windows;
+  }
+
+  // Takes the widest window as a sample of all. It aims two standard deviations from the cut,
+  // towards the middle, so that the larger side is usually the one to go.
+  Ordinal Interpolate(const Windows& windows) const {
+    const auto width = static_cast<double>(WidthOf(windows.widest));
+    const double share = static_cast<double>(count_) / static_cast<double>(windows.total);
+    const double margin = 2 * std::sqrt(width * share * (1 - share)) + 1;
+    const double aim = std::clamp((width - 1) / 2, share * width - margin, share * width + margin);
+    return simd::OrdinalOf(values_[begins_[windows.widest] + static_cast<int64_t>(aim)]);
+  }
+
+  // The binary searches go side by side and have no branches, so that their cache misses overlap.
+  void Narrow(Value pivot, int64_t widest) {
+    if constexpr (std::is_same_v<Value, float>) pivot = std::isnan(pivot) ? INFINITY : pivot;
+    RunIndices above;
+    std::copy_n(begins_.begin(), runs_, above.begin());
     for (auto step = static_cast<int64_t>(std::bit_floor<uint64_t>(widest)); step > 0; step /= 2) {
-      for (int run = 0; run < runs; ++run) {
-        const int64_t next = std::min(above[run] + step, ends[run]);
-        const int64_t passes = values[std::max<int64_t>(next - 1, 0)] <= pivot ? 1 : 0;
+      for (int run = 0; run < runs_; ++run) {
+        const int64_t next = std::min(above[run] + step, ends_[run]);
+        const int64_t passes = values_[std::max<int64_t>(next - 1, 0)] <= pivot ? 1 : 0;
         above[run] += (next - above[run]) & -passes;
       }
     }
     int64_t passed = 0;
-    for (int run = 0; run < runs; ++run) passed += above[run] - begins[run];
-    if (passed > count) {
-      ends = above;
-    } else {
-      begins = above;
-      count -= passed;
-    }
+    for (int run = 0; run < runs_; ++run) passed += above[run] - begins_[run];
+    std::copy_n(above.begin(), runs_, (passed > count_ ? ends_ : begins_).begin());
+    if (passed <= count_) count_ -= passed;
   }
-  for (int run = 0; run < runs; ++run) {
-    const int64_t taken = std::min(count, ends[run] - begins[run]);
-    begins[run] += taken;
-    count -= taken;
-  }
-}
+
+  const Value* const values_;
+  const int runs_;
+  int64_t count_;  // of the results that are not before the windows
+  RunIndices begins_;
+  RunIndices ends_;
+};
 
 }  // namespace
 
@@ -144,13 +186,12 @@ absl::Status MergeSort<Value>::Merge(int pass, std::byte* workspace, int64_t col
     ends[runs] = start = std::min(start + run_length, length_);
   }
   const simd::Sorted<Value> source = RunsAfter(pass - 1, workspace, 0);
-  Advance(source.values, runs, skipped, begins, ends);
-  RunIndices piece_ends = begins;
-  Advance(source.values, runs, count, piece_ends, ends);
+  begins = CutSearch(source.values, runs, skipped, begins, ends).Run();
+  ends = CutSearch(source.values, runs, count, begins, ends).Run();
 
   const auto join_pieces = [&](const auto* from, auto* to) {
     for (int run = 0; run < runs; ++run) {
-      to = std::copy(from + begins[run], from + piece_ends[run], to);
+      to = std::copy(from + begins[run], from + ends[run], to);
     }
   };
   thread_local Scratch scratch;

@@ -89,7 +89,25 @@ class SortKernel final : public Kernel {
             merge_sort_.segment_length()};
   }
 
-  absl::StatusOr<Value*> Compute(const Share& share, const Rect& area) const {
+  bool IsDense(const Walk& walk, const Rect& area) const {
+    return walk.columns.Steps(1) && (area.rows == 1 || walk.rows.Steps(length_));
+  }
+
+  // The elements where they are, if the tape only loads them and they are dense. Otherwise null.
+  const Value* FindStored(const Share& share, const Rect& area) const {
+    const Instruction& load = nest_.tape.front();
+    if (nest_.tape.size() != 2 || load.kind != Instruction::Kind::kLoad) return nullptr;
+    const Walk& walk = program_.walks[load.argument];
+    const Region region = share.memory->RegionOf(walk.index);
+    if (SizeOf(walk.dtype) != kBytes<Value> || region.interleaved != nullptr ||
+        !IsDense(walk, area)) {
+      return nullptr;
+    }
+    return reinterpret_cast<const Value*>(walk.StripAt(region, area).data);
+  }
+
+  absl::StatusOr<const Value*> Compute(const Share& share, const Rect& area) const {
+    if (const Value* stored = FindStored(share, area)) return stored;
     HP_ASSIGN_OR_RETURN(Value * elements,
                         sort_buffers.elements.Get<Value>(area.rows * area.columns));
     const auto collect = [&](const Rect& block, int /*result*/, Strip lanes) {
@@ -119,8 +137,7 @@ class SortKernel final : public Kernel {
     const int64_t count = area.rows * area.columns;
     const int64_t result_bytes = SizeOf(results_.dtype);
     const bool narrows = !writes_positions_ && result_bytes < kBytes<Value>;
-    const bool is_dense =
-        results_.columns.Steps(1) && (area.rows == 1 || results_.rows.Steps(length_));
+    const bool is_dense = IsDense(results_, area);
     std::byte* const place = results_.StripAt(region, area).data;
 
     std::byte* dense = place;
@@ -146,6 +163,7 @@ class SortKernel final : public Kernel {
     if constexpr (std::is_same_v<Value, float>) {
       simd::FindStoreKernel(results_.dtype)(to, values, nullptr, nullptr, count);
     } else {
+#pragma omp simd
       for (int64_t i = 0; i < count; ++i) to[i] = static_cast<std::byte>(values[i]);
     }
   }

@@ -26,7 +26,8 @@ TEST_P(DeviceSuite, SortsEveryType) {
   const NamedTensors inputs = {{"x", RandomReals({DType::kF32, {2, 300}}, 1)}};
   for (const char* elements :
        {"f16(x)", "bf16(x)", "i32(x * 2.0 ** 31)", "i64(x * 4) * 2 ** 61 + i64(x * 999) % 5",
-        "x > 0", "where(x > 0.5, nan, where(x < -0.5, -nan, 1 / round(x * 4)))"}) {
+        "x > 0", "i8(x * 128)", "u8(x * x * 255)",
+        "where(x > 0.5, nan, where(x < -0.5, -nan, 1 / round(x * 4)))"}) {
     ExpectAsInterpreted(SortAndArgsort(elements), inputs);
   }
 }

@@ -1,4 +1,4 @@
-// A key is a score and its column in one unsigned integer. Keys in ascending order are scores in
+// A key is a value and its column in one unsigned integer. Keys of a KeyFormat, ascending, are in
 // the order of a top-k: NaN first, then from the highest down, with ties going to the lowest
 // column. No two keys of a row are equal, so neither sorting nor selecting has to be stable.
 #pragma once

@@ -36,7 +36,7 @@ HWY_INLINE V Permute(V a, V b, std::integer_sequence<int, kLane...> /*lanes*/) {
 }
 
 // Key is SmallKey or NarrowKey. With kAcrossLanes each lane is an array of its own, and otherwise
-// there is one array. Counts are of vectors.
+// there is one array. The private functions count vectors, not keys.
 template <typename Key, bool kAcrossLanes>
 class Network {
   using KeyTag = hn::ScalableTag<Key>;
@@ -45,13 +45,18 @@ class Network {
 
  public:
   static constexpr int kLanes = hn::MaxLanes(KeyTag());
-  // A block is as many vectors as are sorted in registers.
-  static constexpr int kBlock = 8;
+  // A block is as many vectors as are sorted in registers. Only AVX-512 has registers for more than
+  // 8, and a short row in each lane would be padded too much.
+  static constexpr int kBlock = HWY_TARGET <= HWY_AVX3 && !kAcrossLanes ? 16 : 8;
 
-  // Overwrites what follows the `count` keys, up to the end of a block.
+  // Overwrites what follows the `count` keys, up to the end of a block, or of 8 vectors if they
+  // fit.
   static void Sort(Key* keys, int64_t count) {
     if (count <= int64_t{2} * kLanes) return SortFew<2>(keys, count);
     if (count <= int64_t{4} * kLanes) return SortFew<4>(keys, count);
+    if constexpr (kBlock > 8) {
+      if (count <= int64_t{8} * kLanes) return SortFew<8>(keys, count);
+    }
     const int64_t padded = RoundUp(count, int64_t{kBlock} * kLanes);
     Pad(keys, count, padded);
     SortBlocks(keys, padded / kLanes);
@@ -111,10 +116,12 @@ class Network {
     a = first;
   }
 
+  template <bool kBesidePermutations = false>
   static HWY_INLINE void Exchange(Vector& low, Vector& high) {
     const Vector least = hn::Min(low, high);
-    // Intel cores have one port for a 512-bit integer minimum or maximum, but two for logic.
-    if constexpr (HWY_TARGET <= HWY_AVX3 && std::is_integral_v<Compared>) {
+    // Intel cores have one port for a 512-bit integer minimum or maximum. Logic can also use the
+    // port that permutes, if that is free.
+    if constexpr (HWY_TARGET <= HWY_AVX3 && std::is_integral_v<Compared> && !kBesidePermutations) {
       high = hn::Xor3(high, low, least);
     } else {
       high = hn::Max(low, high);
@@ -134,7 +141,7 @@ class Network {
   static HWY_INLINE void CleanLanes(Vector& a, Vector& b) {
     if constexpr (kStage > 1) {
       PermuteBoth<JoinHalves<kStage, 0>, JoinHalves<kStage, 1>>(a, b);
-      Exchange(a, b);
+      Exchange</*kBesidePermutations=*/true>(a, b);
       CleanLanes<kGroup, kStage / 2>(a, b);
     } else if constexpr (kGroup > 1) {
       PermuteBoth<Interleave<kGroup, 0>, Interleave<kGroup, 1>>(a, b);
@@ -147,20 +154,20 @@ class Network {
     // The vectors of the second half start at `upper`, and the others at `lower`.
     HWY_INLINE Registers(Key* lower, Key* upper, int64_t stride)
         : keys{lower, upper}, step(stride) {
-      HWY_UNROLL(8)
+      HWY_UNROLL(16)
       for (int i = 0; i < kCount; ++i) v[i] = Load(keys[2 * i / kCount], i % (kCount / 2) * step);
     }
     HWY_INLINE explicit Registers(Key* first) : Registers(first, first + kCount / 2 * kLanes, 1) {}
 
     HWY_INLINE void StoreBack() const {
-      HWY_UNROLL(8)
+      HWY_UNROLL(16)
       for (int i = 0; i < kCount; ++i) Store(v[i], keys[2 * i / kCount], i % (kCount / 2) * step);
     }
 
     // Compares each vector i with vector i ^ kMask.
     template <int kMask>
     HWY_INLINE void Stage() {
-      HWY_UNROLL(8)
+      HWY_UNROLL(16)
       for (int i = 0; i < kCount; ++i) {
         if (i < (i ^ kMask)) Exchange(v[i], v[i ^ kMask]);
       }
@@ -188,7 +195,7 @@ class Network {
     template <int kGroup>
     HWY_INLINE void MergeColumns() {
       if constexpr (kGroup > 2) MergeColumns<kGroup / 2>();
-      HWY_UNROLL(4)
+      HWY_UNROLL(8)
       for (int i = 0; i < kCount / 2; ++i) {
         Vector& a = v[i];
         Vector& b = v[kCount - 1 - i];
@@ -203,7 +210,7 @@ class Network {
     // From the order of MergeColumns() to that of memory.
     template <int kDistance = kCount / 2>
     HWY_INLINE void Transpose() {
-      HWY_UNROLL(8)
+      HWY_UNROLL(16)
       for (int i = 0; i < kCount; ++i) {
         if ((i & kDistance) != 0) continue;
         PermuteBoth<Interleave<kLanes, 0>, Interleave<kLanes, 1>>(v[i], v[i + kDistance]);
@@ -237,7 +244,7 @@ class Network {
     Registers<kBlock> block(keys);
     block.CleanColumns();
     if constexpr (kMixesLanes) {
-      HWY_UNROLL(4)
+      HWY_UNROLL(8)
       for (int i = 0; i < kBlock; i += 2) CleanLanes<kLanes>(block.v[i], block.v[i + 1]);
     }
     block.StoreBack();
@@ -252,7 +259,7 @@ class Network {
       Registers<kParts> parts(keys + (kFlips ? stride - 1 - i : i) * kLanes,
                               keys + (half + i) * kLanes, stride);
       if constexpr (kFlips) {
-        HWY_UNROLL(4)
+        HWY_UNROLL(8)
         for (int j = 0; j < kParts / 2; ++j) Flip(parts.v[j], parts.v[kParts - 1 - j]);
       } else {
         parts.template Stage<kParts / 2>();

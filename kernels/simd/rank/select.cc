@@ -73,7 +73,7 @@ int64_t Mark(const Score* scores, int64_t count, Score bound, uint64_t* words) {
 // For a small k, the scores are dealt into this many groups. The k-th highest of the groups' maxima
 // is then a bound that k scores reach, and usually few more.
 constexpr int64_t kMostGroups = 256;
-constexpr int64_t GroupsFor(int64_t k) { return k <= 8 ? 16 : RoomToSort(2 * k); }
+constexpr int64_t GroupsFor(int64_t k) { return k <= 8 ? 16 : RoundUp(2 * k, kWord); }
 
 // Deals the scores in rotation, so that sorted ones give a close bound too. With a NaN in it, a
 // group's maximum may be any of its scores, which only lowers the bound.

@@ -63,7 +63,8 @@ void SortAcrossLanes(Key* keys, int64_t rows, int64_t length) {
 template <typename Key>
 void SortArray(Key* keys, int64_t count) {
   using Array = Network<Key, /*kAcrossLanes=*/false>;
-  static_assert(RoomToSort<Key>(1) % (Array::kBlock * Array::kLanes) == 0);
+  static_assert(RoomToSort<Key>(1) % (8 * Array::kLanes) == 0);
+  static_assert(RoomToSort<Key>(8 * Array::kLanes + 1) % (Array::kBlock * Array::kLanes) == 0);
   if (count > 1) Array::Sort(keys, count);
 }
 

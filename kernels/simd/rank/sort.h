@@ -12,7 +12,8 @@ namespace halfpipe::simd {
 // An array of `count` keys to sort must have room for this many. The rest are overwritten.
 template <typename Key = NarrowKey>
 constexpr int64_t RoomToSort(int64_t count) {
-  return RoundUp(count, sizeof(Key) == sizeof(SmallKey) ? 128 : 64);
+  constexpr int64_t kHalfBlock = sizeof(Key) == sizeof(SmallKey) ? 128 : 64;
+  return RoundUp(count, count <= kHalfBlock ? kHalfBlock : 2 * kHalfBlock);
 }
 
 void SortKeys(SmallKey* keys, int64_t count);

@@ -4,19 +4,18 @@
 #include "kernels/simd/rank/stable_sort.h"
 
 #include <algorithm>
-#include <array>
 #include <bit>
 #include <cstdint>
 #include <limits>
 #include <tuple>
 #include <type_traits>
-#include <utility>
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/simd/rank/stable_sort.cc"
 #include "hwy/foreach_target.h"  // IWYU pragma: keep
 
 #include "hwy/highway.h"
+#include "kernels/simd/rank/counting-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace halfpipe::simd::HWY_NAMESPACE {
@@ -37,19 +36,9 @@ class RowSort {
         scratch_(scratch) {}
 
   void Run() {
+    if (rows_ == 1 && IsSorted()) return CopyAsItIs();
     Survey();
-    if (sorted_.positions != nullptr || value_bits_ > kNarrowKeyBits) {
-      place_bits_ = static_cast<int>(std::bit_width<uint32_t>(count_ - 1));
-    }
-    if (SuitsCounting()) {
-      SortByCounting();
-    } else if (value_bits_ + place_bits_ <= std::numeric_limits<SmallKey>::digits) {
-      Decode(SortedKeys<SmallKey>());
-    } else if (value_bits_ + place_bits_ <= kNarrowKeyBits) {
-      Decode(SortedKeys<NarrowKey>());
-    } else if constexpr (std::is_same_v<Value, int64_t>) {
-      SortInTwoRounds();
-    }
+    if (!SortByCounting()) SortByKeys();
     if (has_negative_zero_ && sorted_.values != nullptr) RestoreZeros();
   }
 
@@ -72,6 +61,26 @@ class RowSort {
     int shift = 0;
   };
 
+  // False if there is a NaN.
+  bool IsSorted() const {
+    constexpr int kAtOnce = 128;
+    for (int first = 1; first < count_; first += kAtOnce) {
+      const int end = std::min(first + kAtOnce, count_);
+      Unsigned descents = 0;
+      for (int i = first; i < end; ++i) descents |= values_[i - 1] <= values_[i] ? 0 : 1;
+      if (descents != 0) return false;
+    }
+    return count_ > 1;
+  }
+
+  void CopyAsItIs() const {
+    if (sorted_.values != nullptr) std::copy_n(values_, count_, sorted_.values);
+    if (sorted_.positions == nullptr) return;
+    int64_t* positions = sorted_.positions;
+    const int64_t first = first_position_;
+    for (int i = 0, count = count_; i < count; ++i) positions[i] = first + i;
+  }
+
   void Survey() {
     Ordinal lowest = std::numeric_limits<Ordinal>::max();
     Ordinal highest = std::numeric_limits<Ordinal>::min();
@@ -92,10 +101,23 @@ class RowSort {
     has_negative_zero_ = least_bits == 0;
   }
 
+  void SortByKeys() {
+    if (sorted_.positions != nullptr || value_bits_ > kNarrowKeyBits) {
+      place_bits_ = static_cast<int>(std::bit_width<uint32_t>(count_ - 1));
+    }
+    if (value_bits_ + place_bits_ <= std::numeric_limits<SmallKey>::digits) {
+      Decode(SortedKeys<SmallKey>());
+    } else if (value_bits_ + place_bits_ <= kNarrowKeyBits) {
+      Decode(SortedKeys<NarrowKey>());
+    } else if constexpr (std::is_same_v<Value, int64_t>) {
+      SortInTwoRounds();
+    }
+  }
+
   template <typename Key>
   Key* Encode() const {
-    const Value* HWY_RESTRICT values = values_;
-    Key* HWY_RESTRICT keys = reinterpret_cast<Key*>(scratch_);
+    const Value* values = values_;
+    Key* keys = reinterpret_cast<Key*>(scratch_);
     const Scale scale = scale_;
     const int place_bits = place_bits_;
     const int mask = (1 << place_bits) - 1;
@@ -114,9 +136,9 @@ class RowSort {
   }
 
   template <typename Key>
-  void Decode(const Key* HWY_RESTRICT keys) const {
+  void Decode(const Key* keys) const {
     if (sorted_.positions != nullptr) DecodePositions(keys);
-    Value* HWY_RESTRICT values = sorted_.values;
+    Value* values = sorted_.values;
     if (values == nullptr) return;
     const Scale scale = scale_;
     const int place_bits = place_bits_;
@@ -126,8 +148,8 @@ class RowSort {
   }
 
   template <typename Key>
-  void DecodePositions(const Key* HWY_RESTRICT keys) const {
-    int64_t* HWY_RESTRICT positions = sorted_.positions;
+  void DecodePositions(const Key* keys) const {
+    int64_t* positions = sorted_.positions;
     const int64_t first = first_position_;
     const auto length = static_cast<int>(length_);
     const int mask = (1 << place_bits_) - 1;
@@ -166,43 +188,27 @@ class RowSort {
     for (int i = 0; i < count_; ++i) sorted_.values[i] = values_[keys[i] & mask];
   }
 
-  // A counting sort takes the same time for each element of any row, but has no use for vectors.
-  static constexpr int kMostCountedBits = 11;
-  bool SuitsCounting() const {
+  // For a long row whose values are few or lie close together. Otherwise it returns false.
+  bool SortByCounting() const {
     constexpr int64_t kShortestCounted = 2048;
-    return value_bits_ > 0 && value_bits_ <= kMostCountedBits &&
-           length_ >= std::max(kShortestCounted, int64_t{8} << value_bits_);
-  }
-
-  // Each quarter of the row has its own counters, so that equal neighbours do not wait for each
-  // other's increments.
-  void SortByCounting() {
-    constexpr int kParts = 4;
-    place_bits_ = 0;
-    const SmallKey* codes = Encode<SmallKey>();
-    const int part_length = count_ / kParts;
-    const auto for_each_place = [&, count = count_](auto visit) {
-      for (int i = 0; i < part_length; ++i) {
-        HWY_UNROLL(4)
-        for (int part = 0; part < kParts; ++part) visit(part, part * part_length + i);
-      }
-      for (int place = kParts * part_length; place < count; ++place) visit(kParts - 1, place);
-    };
-    std::array<std::array<int, kParts>, 1 << kMostCountedBits> counters;
-    std::fill_n(counters.begin(), 1 << value_bits_, std::array<int, kParts>{});
-    for_each_place([&](int part, int place) { ++counters[codes[place]][part]; });
-
-    for (int code = 0, end = 0; code < 1 << value_bits_; ++code) {
-      const int begin = end;
-      for (int& counter : counters[code]) end += std::exchange(counter, end);
-      if (sorted_.values == nullptr) continue;
-      std::fill(sorted_.values + begin, sorted_.values + end, scale_.ValueOf(code));
+    if (length_ < kShortestCounted) return false;
+    const bool are_close = value_bits_ <= kMostCountedBits && (length_ >> value_bits_) >= 8;
+    if (FewValues<Value> few;
+        (!are_close || sorted_.positions == nullptr) && few.Find(values_, count_)) {
+      if (sorted_.values != nullptr) few.WriteSorted(sorted_.values);
+      if (sorted_.positions == nullptr) return true;
+      auto* codes = reinterpret_cast<SmallKey*>(scratch_);
+      few.Encode(values_, count_, codes);
+      CodeCounts(codes, count_, few.size()).WritePositions(first_position_, sorted_.positions);
+      return true;
     }
-    if (sorted_.positions == nullptr) return;
-    for_each_place(
-        [&, positions = sorted_.positions, first = first_position_](int part, int place) {
-          positions[counters[codes[place]][part]++] = first + place;
-        });
+    if (!are_close) return false;
+    CodeCounts counts(Encode<SmallKey>(), count_, 1 << value_bits_);
+    for (int code = 0; sorted_.values != nullptr && code < 1 << value_bits_; ++code) {
+      Fill(sorted_.values, counts.StartOf(code), counts.StartOf(code + 1), scale_.ValueOf(code));
+    }
+    if (sorted_.positions != nullptr) counts.WritePositions(first_position_, sorted_.positions);
+    return true;
   }
 
   // Keys make every zero positive, so the zeros are copied from the input, in their order.

@@ -75,6 +75,10 @@ TEST_P(StableSortTest, SortsFloats) {
       [&](int64_t) { return std::bit_cast<float>(static_cast<uint32_t>(random())); });
   ExpectSortsAnyShape<float>([&](int64_t) { return kExtremes[random() % kExtremes.size()]; });
   ExpectSortsAnyShape<float>([&](int64_t) { return std::array{-0.0F, 0.0F, 1.0F}[random() % 3]; });
+  // Few values, of which one is too rare for a sample in the second case.
+  ExpectSortsAnyShape<float>(
+      [&](int64_t) { return std::array{-0.0F, 0.0F, 0.1F, -1e9F}[random() % 4]; });
+  ExpectSortsAnyShape<float>([&](int64_t i) { return i == 1001 ? 0.2F : random() % 2 * 0.3F; });
   ExpectSortsAnyShape<float>([&](int64_t) { return random() % 2 == 0 ? -0.0F : 0.0F; });
 }
 
