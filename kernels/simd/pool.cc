@@ -6,7 +6,9 @@
 #include <limits>
 
 #include "kernels/base/arithmetic.h"
+#include "kernels/simd/matmul/widen_matrix.h"
 #include "kernels/tensor/memory.h"
+#include "kernels/tensor/visit.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/simd/pool.cc"
@@ -21,7 +23,7 @@ namespace {
 
 static_assert(kVectorLanes <= kPoolSlack);
 
-// Rows of vectors, each of which combines `taps` vectors of the input. Distances count floats.
+// Rows of vectors, each of which combines `taps` vectors of the input. Distances count elements.
 struct Sweep {
   struct Side {
     int64_t pitch;  // between rows
@@ -36,100 +38,141 @@ struct Sweep {
   Side out;
 };
 
+// The distances in an array of [outer][pooled axis][lanes].
+struct Pitches {
+  int64_t outer;
+  int64_t pooled;
+};
+
 template <Op kOp>
 class Pooler {
  public:
-  static constexpr float kIdentity = kOp == Op::kAdd ? 0 : -std::numeric_limits<float>::infinity();
+  Pooler(const PoolBlock& block, std::span<const std::byte> upcoming)
+      : block_(block), pitch_(block.scratch_pitch()), upcoming_(upcoming) {}
 
-  Pooler(const PoolBlock& block, float* scratch, std::span<const std::byte> upcoming)
-      : block_(block),
-        pitch_(block.scratch_pitch()),
-        columns_(scratch + pitch_),
-        upcoming_(upcoming) {}
-
-  // Fills `columns_` with a row for each row of the result. The gaps between those hold the
-  // identity, and so serve as the padding of both their neighbours.
-  void CombineRows(const float* in) {
-    const auto& [planes, height, width] = block_;
-    const int64_t vectors = DivideUp(width.inputs, kVectorLanes);
-    const Test is_inside = hn::FirstN(FloatTag(), width.inputs - (vectors - 1) * kVectorLanes);
-    const auto as_is = [](Real x) HWY_ATTR { return x; };
-    const auto padded = [&](Real x) HWY_ATTR { return Select(is_inside, x, kIdentity); };
-    for (int64_t y = 0; y < height.outputs; ++y) {
-      const int64_t top = y * height.stride - height.padding;
-      const int64_t first = std::max<int64_t>(top, 0);
-      Run({.rows = planes,
-           .vectors = vectors,
-           .taps = std::min(top + height.size, height.inputs) - first,
-           .tap_stride = width.inputs,
-           .in = {height.inputs * width.inputs, kVectorLanes},
-           .out = {height.outputs * pitch_, kVectorLanes}},
-          in + first * width.inputs, columns_ + y * pitch_, as_is, padded);
-    }
-    const Real identity = kIdentity;
+  // The scratch gets a row for each row of the result. The gaps between those hold the identity,
+  // and so serve as the padding of both their neighbours.
+  void AlongRows(const PoolInput& input, float* scratch, float* out) {
+    const auto& [planes, height, width, across_planes] = block_;
+    float* const first = scratch + pitch_;
+    CombineRows(input, planes, input.plane_stride, width.inputs, first,
+                {height.outputs * pitch_, pitch_});
     const int64_t rows = planes * height.outputs;
-    for (int64_t x = pitch_ - RoundUp(width.padding, kVectorLanes); x < pitch_; x += kVectorLanes) {
-      hn::Store(identity.lanes, FloatTag(), columns_ - pitch_ + x);
+    const FloatVector identity = hn::Set(FloatTag(), kIdentity);
+    for (int64_t x = RoundUp(width.padding, kVectorLanes); x > 0; x -= kVectorLanes) {
+      hn::Store(identity, FloatTag(), first - x);
     }
-    for (int64_t x = vectors * kVectorLanes; x < pitch_; x += kVectorLanes) {
-      for (int64_t row = 0; row < rows; ++row) {
-        hn::Store(identity.lanes, FloatTag(), columns_ + row * pitch_ + x);
-      }
+    for (int64_t x = RoundUp(width.inputs, kVectorLanes); x < pitch_; x += kVectorLanes) {
+      for (int64_t row = 0; row < rows; ++row)
+        hn::Store(identity, FloatTag(), first + row * pitch_ + x);
     }
-  }
 
-  // A vector has the window at each of its positions, and a permutation keeps those that the stride
-  // selects. The next vector overwrites the spare lanes.
-  void CombineColumns(float* out) {
-    const auto& [planes, height, width] = block_;
+    // A vector has the window at each of its positions, and a permutation keeps those that the
+    // stride selects. The next vector overwrites the spare lanes.
     const int64_t kept = DivideUp(kVectorLanes, width.stride);
-    const Sweep sweep{.rows = planes * height.outputs,
-                      .vectors = DivideUp(width.outputs, kept),
-                      .taps = width.size,
-                      .tap_stride = 1,
-                      .in = {pitch_, kept * width.stride},
-                      .out = {width.outputs, kept}};
     HWY_ALIGN std::array<int32_t, kVectorLanes> sources = {};
     for (int64_t i = 0; i < kept; ++i) sources[i] = static_cast<int32_t>(i * width.stride);
     const auto indices = hn::SetTableIndices(FloatTag(), sources.data());
-    const auto selected = [&](Real x) HWY_ATTR -> Real {
-      if (kOp == Op::kAdd) x = x + kIdentity;  // a sum starts from +0, so it is never -0
-      return hn::TableLookupLanes(x.lanes, indices);
-    };
-    Run(sweep, columns_ - width.padding, out, selected, selected);
+    const auto selected = [indices](Real x)
+                              HWY_ATTR -> Real { return hn::TableLookupLanes(x.lanes, indices); };
+    Run({.rows = rows,
+         .vectors = DivideUp(width.outputs, kept),
+         .taps = width.size,
+         .tap_stride = 1,
+         .in = {pitch_, kept * width.stride},
+         .out = {width.outputs, kept}},
+        first - width.padding, out, selected, selected);
+  }
+
+  // The scratch is [row][column][plane] after each half, and a transpose ends the work.
+  void AcrossPlanes(const PoolInput& input, float* scratch, float* out) {
+    const auto& [planes, height, width, across_planes] = block_;
+    const int64_t row_floats = width.inputs * pitch_;
+    CombineRows(input, width.inputs, input.column_stride, planes, scratch, {pitch_, row_floats});
+    float* const pooled = scratch + height.outputs * row_floats;
+    CombineAlong(width, height.outputs, planes, scratch, {row_floats, pitch_}, pooled,
+                 {width.outputs * pitch_, pitch_});
+    const int64_t area = height.outputs * width.outputs;
+    Prefetcher none;
+    WidenMatrix(MatrixOfFloats(pooled, pitch_).Transposed(), planes, area, out, area, none);
   }
 
  private:
+  static constexpr float kIdentity = kOp == Op::kAdd ? 0 : -std::numeric_limits<float>::infinity();
+
+  static HWY_INLINE Real Combine(Real a, Real b) { return kOp == Op::kAdd ? a + b : Maximum(a, b); }
+
+  void CombineRows(const PoolInput& input, int64_t outer, int64_t outer_stride, int64_t lanes,
+                   float* out, Pitches out_pitches) {
+    VisitFloatType(input.dtype, [&]<typename T>(T) {
+      CombineAlong(block_.height, outer, lanes, reinterpret_cast<const T*>(input.data),
+                   {outer_stride, input.row_stride}, out, out_pitches);
+    });
+  }
+
+  // Pools along an axis other than that of the lanes. Spare lanes get the identity.
+  template <typename T>
+  HWY_NOINLINE void CombineAlong(const PoolAxis axis, int64_t outer, int64_t lanes, const T* in,
+                                 Pitches from, float* out, Pitches to) {
+    const int64_t vectors = DivideUp(lanes, kVectorLanes);
+    const Test exists = hn::FirstN(FloatTag(), lanes - (vectors - 1) * kVectorLanes);
+    // A sum starts from +0, and so is never -0.
+    const auto whole = [](Real x) HWY_ATTR { return kOp == Op::kAdd ? x + kIdentity : x; };
+    const auto last = [exists, whole](Real x)
+                          HWY_ATTR { return Select(exists, whole(x), kIdentity); };
+    for (int64_t i = 0; i < axis.outputs; ++i) {
+      const int64_t start = i * axis.stride - axis.padding;
+      const int64_t first = std::max<int64_t>(start, 0);
+      Run({.rows = outer,
+           .vectors = vectors,
+           .taps = std::min(start + axis.size, axis.inputs) - first,
+           .tap_stride = from.pooled,
+           .in = {from.outer, kVectorLanes},
+           .out = {to.outer, kVectorLanes}},
+          in + first * from.pooled, out + i * to.pooled, whole, last);
+    }
+  }
+
   // `finish` maps each vector before it is stored, and `finish_last` the last of a row.
-  template <typename Finish, typename FinishLast>
-  HWY_INLINE void Run(const Sweep& sweep, const float* in, float* out, Finish finish,
+  template <typename T, typename Finish, typename FinishLast>
+  HWY_INLINE void Run(const Sweep& sweep, const T* in, float* out, Finish finish,
                       FinishLast finish_last) {
+    if (sweep.taps == 1) return RunWith<1>(sweep, in, out, finish, finish_last);
     if (sweep.taps == 2) return RunWith<2>(sweep, in, out, finish, finish_last);
     if (sweep.taps == 3) return RunWith<3>(sweep, in, out, finish, finish_last);
     RunWith<0>(sweep, in, out, finish, finish_last);
   }
 
   // The loop over taps is unrolled unless `kTaps` is 0.
-  template <int64_t kTaps, typename Finish, typename FinishLast>
-  HWY_INLINE void RunWith(const Sweep sweep, const float* in, float* out, Finish finish,
+  template <int64_t kTaps, typename T>
+  static HWY_INLINE Real CombineTaps(const T* from, int64_t taps, int64_t stride) {
+    const auto tap = [&](int64_t i)
+                         HWY_ATTR -> Real { return Widen(FloatTag(), from + i * stride); };
+    Real total = tap(0);
+    int64_t i = 1;
+    // A maximum is the same in any order, and this one has a shorter chain of dependencies.
+    for (; kOp == Op::kMaximum && kTaps == 0 && i + 3 <= taps; i += 3) {
+      total = Combine(total, Combine(Combine(tap(i), tap(i + 1)), tap(i + 2)));
+    }
+    HWY_UNROLL(2)
+    for (; i < (kTaps > 0 ? kTaps : taps); ++i) total = Combine(total, tap(i));
+    return total;
+  }
+
+  template <int64_t kTaps, typename T, typename Finish, typename FinishLast>
+  HWY_INLINE void RunWith(const Sweep sweep, const T* in, float* out, Finish finish,
                           FinishLast finish_last) {
     const std::byte* ahead = upcoming_.data();
-    const std::byte* const end = ahead + upcoming_.size();
-    const auto combine = [&](const float* from) HWY_ATTR {
-      if (end - ahead >= kCacheLineBytes) {
+    const std::byte* const end = ahead + (upcoming_.size() & -kCacheLineBytes);
+    const auto combine = [&](const T* from) HWY_ATTR {
+      if (ahead != end) {
         __builtin_prefetch(ahead, /*rw=*/0, /*locality=*/2);
         ahead += kCacheLineBytes;
       }
-      Real total = hn::LoadU(FloatTag(), from);
-      HWY_UNROLL(2)
-      for (int64_t tap = 1; tap < (kTaps > 0 ? kTaps : sweep.taps); ++tap) {
-        const Real next = hn::LoadU(FloatTag(), from + tap * sweep.tap_stride);
-        total = kOp == Op::kAdd ? total + next : Maximum(total, next);
-      }
-      return total;
+      return CombineTaps<kTaps>(from, sweep.taps, sweep.tap_stride);
     };
     for (int64_t row = 0; row < sweep.rows; ++row) {
-      const float* from = in + row * sweep.in.pitch;
+      const T* from = in + row * sweep.in.pitch;
       float* to = out + row * sweep.out.pitch;
       for (int64_t i = 1; i < sweep.vectors; ++i, from += sweep.in.step, to += sweep.out.step) {
         hn::StoreU(finish(combine(from)).lanes, FloatTag(), to);
@@ -141,21 +184,17 @@ class Pooler {
 
   const PoolBlock block_;
   const int64_t pitch_;
-  float* const columns_;
   std::span<const std::byte> upcoming_;
 };
 
-template <Op kOp>
-void PoolBy(const PoolBlock& block, const float* in, float* scratch, float* out,
-            std::span<const std::byte> upcoming) {
-  Pooler<kOp> pooler(block, scratch, upcoming);
-  pooler.CombineRows(in);
-  pooler.CombineColumns(out);
-}
-
-void PoolAny(Op op, const PoolBlock& block, const float* in, float* scratch, float* out,
+void PoolAny(Op op, const PoolBlock& block, const PoolInput& input, float* scratch, float* out,
              std::span<const std::byte> upcoming) {
-  (op == Op::kAdd ? PoolBy<Op::kAdd> : PoolBy<Op::kMaximum>)(block, in, scratch, out, upcoming);
+  const auto run = [&](auto pooler) HWY_ATTR {
+    block.across_planes ? pooler.AcrossPlanes(input, scratch, out)
+                        : pooler.AlongRows(input, scratch, out);
+  };
+  op == Op::kAdd ? run(Pooler<Op::kAdd>(block, upcoming))
+                 : run(Pooler<Op::kMaximum>(block, upcoming));
 }
 
 }  // namespace
@@ -167,9 +206,9 @@ namespace halfpipe::simd {
 
 HWY_EXPORT(PoolAny);
 
-void Pool(Op op, const PoolBlock& block, const float* in, float* scratch, float* out,
+void Pool(Op op, const PoolBlock& block, const PoolInput& input, float* scratch, float* out,
           std::span<const std::byte> upcoming) {
-  HWY_DYNAMIC_DISPATCH(PoolAny)(op, block, in, scratch, out, upcoming);
+  HWY_DYNAMIC_DISPATCH(PoolAny)(op, block, input, scratch, out, upcoming);
 }
 
 }  // namespace halfpipe::simd

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <limits>
 #include <string>
 
@@ -109,10 +110,11 @@ absl::StatusOr<NodeId> Convolve(GraphBuilder& graph, NodeId x, NodeId w, Argumen
 // A pooling kernel spreads the results over lanes or threads, and a reduction each result's taps.
 // The latter suits a window that is large, is the whole plane, or is wide and far from the next.
 bool PoolsByReduction(const SlidingWindow& window, const SymShape& images) {
-  constexpr int32_t kLargestSize = 64;
-  constexpr int32_t kLeastWideStride = 16;
+  constexpr int32_t kLargestSize = 256;
+  constexpr int64_t kMostTaps = 4096;
+  constexpr int32_t kLeastWideStride = 8;
   const auto [height, width] = window.size;
-  return std::max(height, width) > kLargestSize ||
+  return std::max(height, width) > kLargestSize || window.taps() > kMostTaps ||
          (height == 1 && std::min(width, window.stride[1]) >= kLeastWideStride) ||
          (window.padding == SlidingWindow::Pair{} && images[2] == height && images[3] == width);
 }
@@ -175,9 +177,11 @@ absl::StatusOr<NodeId> Pool(GraphBuilder& graph, NodeId x, Arguments arguments, 
   }
   if (op == Op::kAdd) {
     const DType mean_type = IsFloat(dtype) ? dtype : DType::kF32;
-    const NodeId taps =
-        graph.Fill({DType::kF32, result}, {.real = static_cast<float>(window.taps())});
-    pooled = graph.Apply(Op::kDivide, mean_type, {pooled, taps});
+    // Multiplying is several times faster, and the reciprocal of a power of two is exact.
+    const auto taps = static_cast<float>(window.taps());
+    const bool multiplies = std::has_single_bit(static_cast<uint64_t>(window.taps()));
+    const NodeId scale = graph.Fill({DType::kF32, result}, {.real = multiplies ? 1 / taps : taps});
+    pooled = graph.Apply(multiplies ? Op::kMultiply : Op::kDivide, mean_type, {pooled, scale});
   } else if (!IsFloat(dtype)) {
     pooled = graph.Cast(pooled, IsByte(dtype) ? DType::kI32 : dtype);
   }

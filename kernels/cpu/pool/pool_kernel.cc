@@ -1,7 +1,10 @@
-// Pools a block at a time: several small planes, or a few rows of a large one. A block's input is
-// widened to dense f32 rows in cache, whatever its type and strides, and the tape runs on its
-// result.
+// Pools a block at a time: several small planes, or a few rows of a large one. The tape runs on
+// each block's result while it is in cache. Vectors lie along rows, or across planes if those are
+// narrow or interleaved in memory. An input that is not contiguous along the vectors is first
+// copied.
 #include <algorithm>
+#include <array>
+#include <cstdlib>
 #include <memory>
 #include <span>
 
@@ -57,6 +60,29 @@ struct PooledAxis {
   int64_t stretches = 1;
 };
 
+// Widens a box with these axes to a dense array, in as few and as long runs as its strides allow.
+void WidenBox(const simd::Matrix& corner, const std::array<BufferAxis, 3>& box, float* to) {
+  std::array<BufferAxis, 3> axes;
+  for (const BufferAxis& axis : box) {
+    if (axis.size == 1) continue;
+    if (axes[2].stride == axis.size * axis.stride) {
+      axes[2] = {axes[2].size * axis.size, axis.stride};
+    } else {
+      axes = {axes[1], axes[2], axis};
+    }
+  }
+  // Each copy takes the last axis and the closer of the others, which may allow a SIMD transpose.
+  const std::array pitches = {axes[1].size * axes[2].size, axes[2].size};
+  const int rows = axes[0].size > 1 && std::abs(axes[0].stride) < std::abs(axes[1].stride) ? 0 : 1;
+  const int outer = 1 - rows;
+  simd::Prefetcher none;
+  for (int64_t i = 0; i < axes[outer].size; ++i) {
+    const simd::Matrix from = corner.WithStrides(axes[outer].stride, 0).From(i, 0);
+    simd::WidenMatrix(from.WithStrides(axes[rows].stride, axes[2].stride), axes[rows].size,
+                      axes[2].size, to + i * pitches[outer], pitches[rows], none);
+  }
+}
+
 class PoolKernel final : public Kernel {
  public:
   PoolKernel(const StepContext& context, const PoolStep& pool)
@@ -73,7 +99,8 @@ class PoolKernel final : public Kernel {
   }
 
   Needs needs() const override {
-    return {.good_rows = is_channels_last() ? block_planes_ : 1,
+    return {.good_rows = across_planes_ ? block_planes_ : 1,
+            .row_multiple = across_planes_ ? std::min(block_planes_, input_.rows.RunFrom(0)) : 1,
             .seconds = seconds_per_plane() * static_cast<double>(nest_.row_count())};
   }
 
@@ -88,30 +115,41 @@ class PoolKernel final : public Kernel {
     const int64_t end = std::min((tile + 1) * count, BlockCount(share));
     for (int64_t index = tile * count; index < end; ++index) {
       const int64_t row = index / width_.stretches;
-      HP_RETURN_IF_ERROR(RunBlock(share, share.begin + row / height_.stretches * block_planes_,
-                                  height_[row % height_.stretches],
-                                  width_[index % width_.stretches]));
+      const int64_t first = share.begin + row / height_.stretches * block_planes_;
+      const int64_t last = std::min(first + block_planes_, share.end);
+      // Each part of the block has evenly spaced planes.
+      for (int64_t plane = first, planes = 0; plane < last; plane += planes) {
+        planes = std::min(last - plane, input_.rows.RunFrom(plane));
+        HP_RETURN_IF_ERROR(RunBlock(share, plane, planes, height_[row % height_.stretches],
+                                    width_[index % width_.stretches]));
+      }
     }
     return absl::OkStatus();
   }
 
  private:
-  bool is_channels_last() const { return input_.rows.stride() == 1 && width_.input_stride > 1; }
-
   void ChooseBlocks() {
-    constexpr int64_t kBlockFloats = 6 << 10;
-    // Where neighbouring planes share cache lines, a block must use whole lines of them.
-    constexpr int64_t kInterleavedPlanes = 32;
-    // Neighbouring blocks both widen the rows that their windows share.
+    constexpr int64_t kBlockFloats = 12 << 10;
+    constexpr int64_t kVector = simd::kPoolSlack;
+    constexpr int64_t kSmallPlane = 128;
+    const int64_t adjacent = std::min(input_.rows.RunFrom(0), nest_.row_count());
+    const int64_t area = height_.whole.inputs * width_.whole.inputs;
+    const bool is_channels_last = input_.rows.stride() == 1 && adjacent >= kVector / 2;
+    const bool is_narrow =
+        width_.whole.inputs <= kVector / 2 && area <= kSmallPlane && adjacent >= kVector;
+    across_planes_ = is_channels_last || is_narrow;
+    // A block of interleaved planes takes several whole cache lines of them, and so outgrows L1.
+    const int64_t floats = across_planes_ ? kBlockFloats / 8 : kBlockFloats;
+    // Neighbouring blocks both read the rows that their windows share.
     const int64_t least_rows = height_.InputsFor(height_.whole.size > height_.whole.stride ? 4 : 1);
-    const int64_t floats = is_channels_last() ? kBlockFloats / 4 : kBlockFloats;
     width_.Fit(std::max(floats / least_rows, 2 * width_.whole.size));
-    const int64_t pitch = RoundUp(width_[0].sizes.inputs, simd::kPoolSlack);
+    const int64_t pitch = RoundUp(width_[0].sizes.inputs, across_planes_ ? 1 : kVector);
     height_.Fit(floats / pitch);
-    if (is_channels_last()) {
-      block_planes_ = kInterleavedPlanes;
+    const int64_t fitting = kBlockFloats / 2 / (pitch * height_[0].sizes.inputs);
+    if (across_planes_) {
+      block_planes_ = std::max(fitting / kVector, int64_t{4}) * kVector;
     } else if (height_.stretches == 1 && width_.stretches == 1) {
-      block_planes_ = std::max<int64_t>(floats / (pitch * height_[0].sizes.inputs), 1);
+      block_planes_ = std::max<int64_t>(2 * fitting, 1);
     }
   }
 
@@ -139,64 +177,74 @@ class PoolKernel final : public Kernel {
     return DivideUp(blocks, RoundUp(tiles, share.workers));
   }
 
-  // Copies the block's input to `to`, with as few and as long runs as its strides allow. Returns
-  // the memory that follows it, if it is contiguous, since the next block then reads that.
-  std::span<const std::byte> Widen(const Share& share, int64_t first_plane, int64_t offset,
-                                   const simd::PoolBlock& block, float* to) const {
-    const Region region = share.memory->RegionOf(input_.index);
-    const int64_t rows = block.height.inputs;
-    const int64_t columns = block.width.inputs;
-    const int64_t area = rows * columns;
-    const int64_t down = height_.input_stride;
-    const int64_t along = columns == 1 ? down : width_.input_stride;
-    const bool is_one_run = rows == 1 || down == columns * along;
-    std::span<const std::byte> upcoming;
-    simd::Prefetcher none;
-    for (int64_t done = 0, planes = 0; done < block.planes; done += planes, to += planes * area) {
-      planes = std::min(block.planes - done, input_.rows.RunFrom(first_plane + done));
-      const simd::Matrix from = input_.MatrixAt(
-          region, input_.OffsetAt(first_plane + done, 0) + offset, input_.rows.stride(), along);
-      if (is_one_run && (planes == 1 || from.row_stride == area * along)) {
-        simd::WidenMatrix(from, 1, planes * area, to, 0, none);
-        if (along == 1 && region.interleaved == nullptr) {
-          upcoming = {from.From(0, planes * area).data, size_t(planes * area * SizeOf(from.dtype))};
-        }
-      } else if (is_one_run) {
-        simd::WidenMatrix(from, planes, area, to, area, none);
-      } else if (is_channels_last() || planes > rows) {
-        for (int64_t y = 0; y < rows; ++y) {
-          const simd::Matrix line = from.WithStrides(down, 0).From(y, 0);
-          simd::WidenMatrix(line.WithStrides(from.row_stride, along), planes, columns,
-                            to + y * columns, area, none);
-        }
-      } else {
-        for (int64_t plane = 0; plane < planes; ++plane) {
-          simd::WidenMatrix(from.From(plane, 0).WithStrides(down, width_.input_stride), rows,
-                            columns, to + plane * area, columns, none);
-        }
-      }
+  // Whether the loops can read a block where it is. They read on past its end, so the share must
+  // have more elements there. `offset` is that of the block's first element within its first plane.
+  bool IsReadable(const Share& share, int64_t first_plane, int64_t offset,
+                  const simd::PoolBlock& block, const simd::PoolInput& input) const {
+    if ((across_planes_ ? input.plane_stride : input.column_stride) != 1 ||
+        std::min({input.plane_stride, input.row_stride, input.column_stride}) < 0) {
+      return false;
     }
-    return upcoming;
+    const int64_t planes = std::min(share.end - first_plane, input_.rows.RunFrom(first_plane));
+    const int64_t beyond = (planes - block.planes) * input.plane_stride +
+                           (height_.whole.inputs - block.height.inputs) * input.row_stride +
+                           (width_.whole.inputs - block.width.inputs) * input.column_stride -
+                           offset;
+    const int64_t lanes = across_planes_ ? block.planes : block.width.inputs;
+    return beyond >= RoundUp(lanes, simd::kPoolSlack) - lanes;
   }
 
-  absl::Status RunBlock(const Share& share, int64_t first_plane, const PooledAxis::Stretch& rows,
-                        const PooledAxis::Stretch& columns) const {
-    const simd::PoolBlock block{std::min(block_planes_, share.end - first_plane), rows.sizes,
-                                columns.sizes};
+  // Returns the copy.
+  simd::PoolInput Copy(const simd::Matrix& corner, const simd::PoolBlock& block, float* to) const {
+    const BufferAxis planes{block.planes, input_.rows.stride()};
+    const BufferAxis rows{block.height.inputs, height_.input_stride};
+    const BufferAxis columns{block.width.inputs, width_.input_stride};
+    const auto* data = reinterpret_cast<const std::byte*>(to);
+    if (across_planes_) {
+      WidenBox(corner, {rows, columns, planes}, to);
+      return {data, DType::kF32, 1, columns.size * planes.size, planes.size};
+    }
+    WidenBox(corner, {planes, rows, columns}, to);
+    return {data, DType::kF32, rows.size * columns.size, columns.size, 1};
+  }
+
+  // If the block is contiguous, the memory that follows it, which the next block then reads.
+  static std::span<const std::byte> Upcoming(const simd::PoolBlock& block,
+                                             const simd::PoolInput& input) {
+    const int64_t extent = (block.planes - 1) * input.plane_stride +
+                           (block.height.inputs - 1) * input.row_stride +
+                           (block.width.inputs - 1) * input.column_stride + 1;
+    if (extent != block.input_floats()) return {};
+    const int64_t bytes = extent * SizeOf(input.dtype);
+    return {input.data + bytes, static_cast<size_t>(bytes)};
+  }
+
+  absl::Status RunBlock(const Share& share, int64_t first_plane, int64_t plane_count,
+                        const PooledAxis::Stretch& rows, const PooledAxis::Stretch& columns) const {
+    const simd::PoolBlock block{plane_count, rows.sizes, columns.sizes, across_planes_};
     const auto room = [](int64_t floats) {
       return RoundUp(floats, simd::kPoolSlack) + simd::kPoolSlack;
     };
     const int64_t scratch_floats = room(block.scratch_floats());
-    // The result may replace the input, which is no longer needed by then.
     thread_local Scratch memory;
     HP_ASSIGN_OR_RETURN(float* const scratch,
                         memory.Get<float>(scratch_floats + room(std::max(block.input_floats(),
                                                                          block.output_floats()))));
+    // It may hold a copy of the input, and then gets the result.
     float* const planes = scratch + scratch_floats;
+
+    const Region region = share.memory->RegionOf(input_.index);
     const int64_t offset =
         rows.first_input * height_.input_stride + columns.first_input * width_.input_stride;
-    simd::Pool(op_, block, planes, scratch, planes,
-               Widen(share, first_plane, offset, block, planes));
+    const simd::Matrix corner =
+        input_.MatrixAt(region, input_.OffsetAt(first_plane, 0) + offset, 0, 0);
+    simd::PoolInput input{corner.data, corner.dtype, input_.rows.stride(), height_.input_stride,
+                          width_.input_stride};
+    const std::span<const std::byte> upcoming = Upcoming(block, input);
+    if (region.interleaved != nullptr || !IsReadable(share, first_plane, offset, block, input)) {
+      input = Copy(corner, block, planes);
+    }
+    simd::Pool(op_, block, input, scratch, planes, upcoming);
 
     // The tape's columns are a plane's elements, so it takes partial rows one at a time.
     const int64_t area = block.height.outputs * block.width.outputs;
@@ -216,6 +264,7 @@ class PoolKernel final : public Kernel {
   const Walk& input_;
   PooledAxis height_;
   PooledAxis width_;
+  bool across_planes_ = false;
   int64_t block_planes_ = 1;
 };
 
