@@ -35,6 +35,8 @@ LAYERS = (
     "kernels/cpu/common/",
     "kernels/cpu/tape/",
     "kernels/cpu/reduce/",
+    "kernels/cpu/scan/",
+    "kernels/cpu/pool/",
     "kernels/cpu/matmul/",
     "kernels/cpu/conv/",
     "kernels/cpu/rank/",

@@ -175,6 +175,27 @@ def all_cases(shrink: int) -> list[Case]:
             memory_bound=True,
         ),
         Case(
+            "cumsum_rows",
+            "cumsum(a, axis=1)",
+            {"a": size(32768, 4096)},
+            lambda a: a.cumsum(1, dtype=torch.float32).to(a.dtype),
+            memory_bound=True,
+        ),
+        Case(
+            "cumsum_long",
+            "cumsum(a)",
+            {"a": [2**27 // shrink**2]},
+            lambda a: a.cumsum(0, dtype=torch.float32).to(a.dtype),
+            memory_bound=True,
+        ),
+        Case(
+            "max_pool",
+            "max_pool(x, 3, stride=2, padding=1)",
+            {"x": size(256, 64, 112, 112)},
+            lambda x: functional.max_pool2d(x, 3, 2, 1),
+            memory_bound=True,
+        ),
+        Case(
             "layer_norm",
             "layer_norm(x, w, b)",
             {"x": size(32768, 4096), "w": size(4096), "b": size(4096)},

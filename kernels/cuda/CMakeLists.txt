@@ -55,6 +55,8 @@ halfpipe_library(cuda
           steps/crossing.cc
           steps/fused_kernel.cc
           steps/launch.cc
+          steps/pool_step.cc
+          steps/scan_step.cc
           steps/matmul/faster_route.cc
           steps/matmul/gemm.cc
           steps/matmul/joint_product.cc
@@ -121,6 +123,7 @@ halfpipe_test(cuda
           steps/matmul/gemm_test.cc
           steps/rank/top_k_test.cc
           steps/matmul/product_kernels_test.cc
+          steps/scan_pool_test.cc
           testing/fake_cuda_test.cc
           tuning_without_test.cc
           waiting_test.cc

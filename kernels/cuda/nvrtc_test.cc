@@ -228,6 +228,19 @@ TEST_P(MachineCodeTest, ConvolutionsSpillNothing) {
   }
 }
 
+TEST_P(MachineCodeTest, ScansAndPoolsSpillNothing) {
+  for (const auto& [program, wanted] : {std::pair{"cumsum(a, axis=1)", "STG.E.128"},
+                                        {"cumprod(a, axis=0)", "DMUL"},
+                                        {"cumsum(ids)", "LDG.E.128"},
+                                        {"relu(max_pool(a[None, None], 3, 2, 1))", "LDG.E.U16"}}) {
+    const std::string dump =
+        DumpProgram(program, MatricesOf(DType::kF16), FastPaths::Of(GetParam()));
+    for (const char* text : {wanted, "STACK:0 ", "LOCAL:0 "}) {
+      EXPECT_TRUE(dump.find(text) != std::string::npos) << program << " lacks " << text;
+    }
+  }
+}
+
 TEST_P(MachineCodeTest, ContractsOnlyWhatTheProgramDoes) {
   EXPECT_THAT(DumpProgram("a * b + c", MatricesOf(DType::kF32), {}),
               Not(ContainsRegex("FFMA|\\.FTZ")));

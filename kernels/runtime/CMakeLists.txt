@@ -12,9 +12,9 @@ if(HALFPIPE_BUILD_TESTS)
     SOURCES testing/attention_suite.cc testing/cohort_suite.cc testing/concat_suite.cc
             testing/byte_suite.cc testing/conv_suite.cc
             testing/device_suite.cc testing/frugal_suite.cc testing/gather_suite.cc
-            testing/resize_suite.cc
             testing/scatter_suite.cc
             testing/sort_suite.cc
+            testing/pool_suite.cc testing/resize_suite.cc testing/scan_suite.cc
     PUBLIC halfpipe_runtime_testing)
   halfpipe_suite(guard_suite
     SOURCES testing/guard_suite.cc testing/heap_counter.cc testing/long_compiles.cc

@@ -460,6 +460,12 @@ TapeKernel MakeCopyKernel(DType from, DType to, int rank) {
                         0);
 }
 
+std::string ScanSource(Op op, DType elements, DType results, int rank) {
+  return WholeSource("scan/scan.h", "ScanArguments",
+                     absl::StrCat("Scan<totals::", InfoOf(op).id, ", ", TypeName(elements), ", ",
+                                  TypeName(results), ", ", rank, ">(arguments);\n"));
+}
+
 std::string ShortRowSelectionSource(DType scores, DType values) {
   return WholeSource("selection.h", "SelectionArguments",
                      absl::StrCat("SelectFromShortRows<", TypeName(scores), ", ", TypeName(values),

@@ -93,6 +93,9 @@ Tape CopyTape(Instruction load, DType to, int target);
 // Copies access 0 to access 1.
 TapeKernel MakeCopyKernel(DType from, DType to, int rank);
 
+// The kernel of kernel/scan/scan.h.
+std::string ScanSource(Op op, DType elements, DType results, int rank);
+
 // The two kernels of kernel/selection.h.
 std::string ShortRowSelectionSource(DType scores, DType values);
 std::string BlockSelectionSource(DType scores, DType values);

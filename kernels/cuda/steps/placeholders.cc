@@ -4,20 +4,12 @@
 
 namespace halfpipe::cuda {
 
-// ScanStep
-// is not written.
-std::unique_ptr<StepKernel> MakeKernel(const StepContext&, const ScanStep&) { HP_UNREACHABLE(); }
-
 //
 
 
 //
 
 //
-
-// PoolStep
-// is not written.
-std::unique_ptr<StepKernel> MakeKernel(const StepContext&, const PoolStep&) { HP_UNREACHABLE(); }
 
 //
 

@@ -1,0 +1,43 @@
+// The paths of scans and pooling that depend on the GPU, and not only on the program.
+#include "gtest/gtest.h"
+#include "kernels/cuda/testing/fake_gpus.h"
+#include "kernels/cuda/testing/programs.h"
+
+namespace halfpipe::cuda {
+namespace {
+
+TEST(ScanStepTest, HasTheSameBitsWithAnyTeamAndChunks) {
+  // Multiples of 2^40 cancel in every fourth sum, which then shows the rounding errors of f64.
+  NamedTensors inputs = {{"x", RandomReals({DType::kF32, {17000, 3}}, 1)}};
+  inputs =
+      InterpretProgram("x = x + f32([1, 2, -3, 0])[arange(17000) % 4][:, None] * 2**40", inputs)
+          .value();
+  for (const char* program : {"cumsum(x, axis=0)", "cumsum(x[:, 1] * 2)"}) {
+    const auto run = [&](const Tuning& tuning, int multiprocessors) {
+      fake::SetFaults({.multiprocessors = multiprocessors});
+      return RunProgram(*fake::OpenGpu(0, tuning), program, inputs).value().at("result");
+    };
+    const Tensor split = run({}, 100);
+    EXPECT_EQ(FirstDifference(run({.threads_to_fill = 8}, 1), split), "") << program;
+    EXPECT_EQ(FirstDifference(run({.chunk_elements = 100, .threads_to_fill = 64}, 1), split), "")
+        << program;
+  }
+  fake::SetFaults({});
+}
+
+TEST(PoolStepTest, RunsATapeWithTooManyArgumentsForAnEpilogue) {
+  const auto gpu = fake::OpenGpu(0, {.chunk_elements = 4});
+  fake::SetFaults({});
+  EXPECT_EQ(DifferenceOn(*gpu,
+                         "y = max_pool(x, 3, 2, 1)\n"
+                         "for i in range(45): y = y + w[ids[i]]\n"
+                         "return y",
+                         {{"x", RandomIntegers({DType::kF32, {1, 1, 4, 16}}, 1, 50)},
+                          {"w", RandomIntegers({DType::kF32, {9}}, 2)},
+                          {"ids", RandomIntegers({DType::kI32, {45, 2, 8}}, 3, 8)}}),
+            "");
+  EXPECT_EQ(fake::GetCounts().launches, 8);  // two for each half of a row
+}
+
+}  // namespace
+}  // namespace halfpipe::cuda
