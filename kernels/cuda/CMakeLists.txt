@@ -53,6 +53,7 @@ halfpipe_library(cuda
           steps/attention/softmax_tapes.cc
           steps/conv_step.cc
           steps/crossing.cc
+          steps/epilogue_kernel.cc
           steps/fused_kernel.cc
           steps/launch.cc
           steps/pool_step.cc
@@ -73,7 +74,6 @@ halfpipe_library(cuda
           steps/scatter_step.cc
           steps/spread.cc
           steps/tape_step.cc
-            steps/placeholders.cc
            
           tuning_without.cc
           ${CMAKE_CURRENT_BINARY_DIR}/kernel_headers.cc

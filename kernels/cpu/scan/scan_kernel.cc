@@ -11,9 +11,12 @@
 // which may be 0 by then, does not.
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <memory>
+#include <span>
 #include <string>
 #include <type_traits>
+#include <utility>
 
 #include "absl/cleanup/cleanup.h"
 #include "kernels/base/status_macros.h"
@@ -205,6 +208,12 @@ class ScanKernel final : public Kernel {
     } else if (end % kScanSegment == 0 && has_bases()) {
       for (int64_t line = 0; line < sweep.rows; ++line) {
         memory.bases[line] += std::exchange(memory.chains[line], identity());
+      }
+    } else if (end % kScanSegment == 0 && op_ == Op::kMultiply) {
+      // A subnormal times 0.9 rounds back to itself, and such products take a hundred times as
+      // long.
+      for (Total& chain : std::span(memory.chains).first(sweep.rows)) {
+        if (std::fpclassify(chain) == FP_SUBNORMAL) chain *= 0;
       }
     }
     if (!splits_ && end % round_length_ == 0 && end < shape_.length) {

@@ -1,15 +1,12 @@
 // Launches a convolution with its tape as the epilogue: on tensor cores if its operands suit them,
 // and otherwise on plain multiply-adds.
 #include <algorithm>
-#include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "kernels/base/status_macros.h"
 #include "kernels/cuda/kernel/conv/abi.h"
-#include "kernels/cuda/steps/fused_kernel.h"
-#include "kernels/cuda/steps/tape_step.h"
+#include "kernels/cuda/steps/epilogue_kernel.h"
 #include "kernels/runtime/filter_lines.h"
 
 namespace halfpipe::cuda {
@@ -41,21 +38,9 @@ class ConvKernel final : public StepKernel {
       : context_(context),
         conv_(conv),
         is_tiled_(SuitsTensorCores(context, conv)),
-        fused_(FusedKernel::Make(context, Body(), sizeof(kernel::ConvArguments))) {
-    if (fused_) return;
-    // The tape has too many arguments to be an epilogue, so the sums pass through memory.
-    tape_.emplace(context);
-    only_sums_ = {.shape = context.nest.shape,
-                  .tape = {{.kind = Instruction::Kind::kReceive},
-                           {.kind = Instruction::Kind::kYield, .operands = {0, -1, -1}}}};
-    fused_ =
-        FusedKernel::Make({context.buffers, only_sums_}, Body(), sizeof(kernel::ConvArguments));
-  }
+        kernel_(context, Body(), sizeof(kernel::ConvArguments)) {}
 
-  std::vector<const std::string*> sources() const override {
-    if (tape_) return {&tape_->source(), &fused_->source()};
-    return {&fused_->source()};
-  }
+  std::vector<const std::string*> sources() const override { return kernel_.sources(); }
 
   Work work() const override {
     // As many multiply-adds as take the time of one element of a memory-bound map. Both kernels
@@ -69,26 +54,17 @@ class ConvKernel final : public StepKernel {
     return work;
   }
 
-  int64_t footprint_bytes() const override {
-    return kBytes<ConvKernel> + fused_->heap_bytes() +
-           (tape_ ? tape_->heap_bytes() + HeapBytes(only_sums_) : 0);
-  }
+  int64_t footprint_bytes() const override { return kBytes<ConvKernel> + kernel_.heap_bytes(); }
 
   absl::Status Enqueue(const LaunchContext& launch, const Shape& shape,
                        std::span<const View> views) const override {
-    const Shape zeros(shape.size(), 0);
-    if (!tape_) {
-      return fused_->Launch(launch, GridFor(shape), BytesOf(ArgumentsFor(views)), {zeros, shape},
-                            views);
-    }
     constexpr int64_t kSumsAtOnce = 8 << 20;
-    const Shape limit = LimitLeadingAxes(shape, 1, kSumsAtOnce / context_.nest.row_length());
-    HP_ASSIGN_OR_RETURN(const ScratchArray sums, ScratchArray::Make(launch, DType::kF32, limit));
-    return ForEachChunk(shape, limit, [&](const Box& chunk) -> absl::Status {
-      HP_RETURN_IF_ERROR(fused_->Launch(launch, GridFor(chunk.shape),
-                                        BytesOf(ArgumentsFor(ViewsFrom(views, chunk.start))),
-                                        {zeros, chunk.shape}, {}, sums.view));
-      return tape_->Launch(launch, chunk, views, sums.view);
+    const Shape limit = kernel_.needs_scratch()
+                            ? LimitLeadingAxes(shape, 1, kSumsAtOnce / context_.nest.row_length())
+                            : shape;
+    return ForEachChunk(shape, limit, [&](const Box& chunk) {
+      return kernel_.Launch(launch, GridFor(chunk.shape),
+                            BytesOf(ArgumentsFor(ViewsFrom(views, chunk.start))), chunk, views);
     });
   }
 
@@ -138,10 +114,7 @@ class ConvKernel final : public StepKernel {
   const StepContext context_;
   const ConvStep& conv_;
   const bool is_tiled_;
-  std::optional<FusedKernel> fused_;
-  // These two are set only if the tape is a kernel of its own.
-  std::optional<StepTape> tape_;
-  LoopNest only_sums_;
+  const EpilogueKernel kernel_;
 };
 
 }  // namespace

@@ -1,4 +1,7 @@
 // The paths of scans and pooling that depend on the GPU, and not only on the program.
+#include <string>
+
+#include "absl/strings/str_cat.h"
 #include "gtest/gtest.h"
 #include "kernels/cuda/testing/fake_gpus.h"
 #include "kernels/cuda/testing/programs.h"
@@ -26,16 +29,15 @@ TEST(ScanStepTest, HasTheSameBitsWithAnyTeamAndChunks) {
 }
 
 TEST(PoolStepTest, RunsATapeWithTooManyArgumentsForAnEpilogue) {
+  NamedTensors inputs = {{"x", RandomIntegers({DType::kF32, {1, 1, 4, 16}}, 1, 50)}};
+  std::string program = "y = max_pool(x, 3, 2, 1)\n";
+  for (int i = 0; i < 100; ++i) {
+    inputs.emplace(absl::StrCat("w", i), RandomIntegers({DType::kF32, {1, 1, 2, 8}}, i));
+    if (i % 2 == 1) absl::StrAppend(&program, "y = fma(w", i - 1, ", w", i, ", y)\n");
+  }
   const auto gpu = fake::OpenGpu(0, {.chunk_elements = 4});
   fake::SetFaults({});
-  EXPECT_EQ(DifferenceOn(*gpu,
-                         "y = max_pool(x, 3, 2, 1)\n"
-                         "for i in range(45): y = y + w[ids[i]]\n"
-                         "return y",
-                         {{"x", RandomIntegers({DType::kF32, {1, 1, 4, 16}}, 1, 50)},
-                          {"w", RandomIntegers({DType::kF32, {9}}, 2)},
-                          {"ids", RandomIntegers({DType::kI32, {45, 2, 8}}, 3, 8)}}),
-            "");
+  EXPECT_EQ(DifferenceOn(*gpu, program, inputs), "");
   EXPECT_EQ(fake::GetCounts().launches, 8);  // two for each half of a row
 }
 

@@ -10,7 +10,7 @@
 
 #include "kernels/base/status_macros.h"
 #include "kernels/compiler/compile_meter.h"
-#include "kernels/cuda/kernel/scan/scan_abi.h"
+#include "kernels/cuda/kernel/scan/abi.h"
 #include "kernels/cuda/steps/tape_step.h"
 
 namespace halfpipe::cuda {
@@ -21,19 +21,12 @@ using kernel::kScanTotalBytes;
 
 static_assert(kMaxRank <= kernel::kMostScanAxes);
 
-// The access that holds the elements, if the tape only loads them.
-std::optional<int> StoredElements(const LoopNest& nest) {
-  const Instruction& load = nest.tape.front();
-  const bool is_plain = nest.tape.size() == 2 && load.kind == Instruction::Kind::kLoad;
-  return is_plain ? std::optional(load.argument) : std::nullopt;
-}
-
 class ScanKernel final : public StepKernel {
  public:
   ScanKernel(const StepContext& context, const ScanStep& scan)
       : context_(context),
         results_(scan.results),
-        stored_(StoredElements(context.nest)),
+        stored_(OnlyLoad(context.nest)),
         element_type_(stored_ ? context.TypeOf(*stored_) : LaneType(context.nest.tape.back().lane)),
         source_(ScanSource(scan.op, element_type_, context.TypeOf(results_),
                            static_cast<int>(context.nest.shape.size()))) {

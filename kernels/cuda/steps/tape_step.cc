@@ -54,6 +54,12 @@ Tape StoringYields(const LoopNest& nest) {
   return tape;
 }
 
+std::optional<int> OnlyLoad(const LoopNest& nest) {
+  const Instruction& load = nest.tape.front();
+  const bool is_plain = nest.tape.size() == 2 && load.kind == Instruction::Kind::kLoad;
+  return is_plain ? std::optional(load.argument) : std::nullopt;
+}
+
 std::vector<Concat> ConcatsOf(const StepContext& context) {
   std::vector<Concat> concats;
   for (const int index : context.nest.InstructionsOf(Instruction::Kind::kLoadParts)) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -12,6 +13,8 @@ namespace halfpipe::cuda {
 
 // The nest's tape, in which a kYield has become a store of lanes to the last of TapeViews().
 Tape StoringYields(const LoopNest& nest);
+// The access that the tape loads, if all that it does is to yield that.
+std::optional<int> OnlyLoad(const LoopNest& nest);
 std::vector<Concat> ConcatsOf(const StepContext& context);
 // The views of the nest's accesses from the start of `chunk`, then `received` and `yielded`.
 std::vector<View> TapeViews(const LoopNest& nest, const Box& chunk, std::span<const View> views,

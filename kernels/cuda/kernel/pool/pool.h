@@ -3,7 +3,7 @@
 #pragma once
 
 #include "kernels/cuda/kernel/epilogue.h"
-#include "kernels/cuda/kernel/pool/pool_abi.h"
+#include "kernels/cuda/kernel/pool/abi.h"
 #include "kernels/cuda/kernel/rows.h"
 
 namespace halfpipe::kernel {

@@ -9,7 +9,7 @@
 #pragma once
 
 #include "kernels/cuda/kernel/lanes.h"
-#include "kernels/cuda/kernel/scan/scan_abi.h"
+#include "kernels/cuda/kernel/scan/abi.h"
 
 namespace halfpipe::kernel {
 

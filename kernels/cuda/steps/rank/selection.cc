@@ -7,6 +7,7 @@
 #include "kernels/base/check.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/compiler/compile_meter.h"
+#include "kernels/cuda/steps/tape_step.h"
 
 namespace halfpipe::cuda {
 namespace {
@@ -42,10 +43,8 @@ kernel::RowArray RowArrayOf(const View& view) {
 }
 
 std::optional<int> StoredScores(const LoopNest& nest) {
-  const Instruction& load = nest.tape.front();
-  const bool is_plain = nest.tape.size() == 2 && load.kind == Instruction::Kind::kLoad &&
-                        nest.accesses[load.argument].layout.strides.back() == 1;
-  return is_plain ? std::optional(load.argument) : std::nullopt;
+  const std::optional<int> access = OnlyLoad(nest);
+  return access && nest.accesses[*access].layout.strides.back() == 1 ? access : std::nullopt;
 }
 
 Selector::Selector(int64_t k, DType scores, DType values)
