@@ -2,8 +2,8 @@ halfpipe_library(cpu
   SOURCES attention/attention_kernel.cc attention/attention_tiles.cc attention/block_prefetcher.cc
           attention/query_set.cc attention/spans.cc common/transposed.cc cpu_device.cc
           conv/conv_kernel.cc conv/conv_tiling.cc conv/filters.cc conv/patch.cc conv/tile_sums.cc
+          conv/window_classes.cc
           cpu_runner.cc estimate.cc lowering.cc
-         
           matmul/blocking.cc
           matmul/joint_product.cc matmul/operand.cc matmul/product_kernel.cc matmul/product_tiles.cc
           matmul/strategies/chained_strategy.cc matmul/strategies/dots.cc

@@ -71,6 +71,16 @@ TEST_P(Convolutions, RoundAlikeHoweverTheyAreCut) {
   }
 }
 
+// Every product underflows to -0, and one with the padding is 0.
+TEST_P(Convolutions, GiveZeroOneSignWhetherOrNotTheySkipThePadding) {
+  const std::string tiny = "conv(x * 0 - 1e-30, w * 0 + 1e-30, padding=1)";
+  const NamedTensors inputs = {{"x", RandomReals({kF32, {1, 2, 8, 8}}, 1)},
+                               {"w", RandomReals({kF32, {16, 2, 3, 3}}, 2)}};
+  for (const char* strategy : kConvStrategies) {
+    EXPECT_EQ(Convolve("sum(1 / " + tiny + " > 0)", inputs, strategy).ValueAt(0), 16 * 8 * 8);
+  }
+}
+
 TEST(Convolution, CutsALargeWindowIntoChainsAndPasses) {
   for (const auto& [x, w] : std::vector<std::pair<Shape, Shape>>{{{2, 2, 5003}, {2, 2, 5000}},
                                                                  {{1, 1, 71, 72}, {3, 1, 70, 70}},

@@ -6,7 +6,7 @@ halfpipe_library(simd
   SOURCES convert.cc lanes/byte_kernels.cc
           lanes/column_kernels.cc lanes/float_kernels.cc lanes/integer_kernels.cc
           lanes/lane_kernels.cc lanes/lookup_kernels.cc lanes/reduce_kernels.cc lanes/run_kernel.cc
-          conv/window_product.cc
+          conv/widen_planes.cc conv/window_product.cc
           matmul/group_kernels.cc matmul/matrix.cc matmul/microkernel.cc
           pool.cc scan.cc
           matmul/pair_matrix.cc matmul/strided_product.cc matmul/subnormal_kernels.cc

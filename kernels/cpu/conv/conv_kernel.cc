@@ -75,22 +75,29 @@ class ConvKernel final : public Kernel {
   }
 
   absl::Status RunTile(const Share& share, int pass, int64_t index) const override {
-    const auto [images, groups, filters, rows, columns] =
-        tiling_.Cut(share.rows(), share.workers)[index];
-    const ConvTile tile{images, groups, filters, rows, columns};
+    const Boxes<5> tiles = tiling_.Cut(share.rows(), share.workers);
+    const ConvTile tile = TileOf(tiles[index]);
     const Convolution conv{shape_, StackOf(share, step_.input, 0).From(share.begin, 0),
                            StackOf(share, step_.weights, 1)};
-    if (tiling_.chain_count() == 1) {
-      HP_ASSIGN_OR_RETURN(const Strip sums,
-                          SumChain(conv, tile, tiling_.ChainAt(0), tiling_.lanes()));
-      return Finish(share, tile, InStrip(tile, sums));
-    }
-    HP_ASSIGN_OR_RETURN(const Sums totals, TotalsOf(share, tile));
     const int64_t first = pass * chains_per_pass();
     const int64_t end = std::min(first + chains_per_pass(), tiling_.chain_count());
+    Sums totals;
+    if (tiling_.chain_count() > 1) {
+      HP_ASSIGN_OR_RETURN(totals, TotalsOf(share, tile));
+    }
     for (int64_t chain = first; chain < end; ++chain) {
+      simd::PrefetchQueue ahead;
+      if (chain + 1 == tiling_.chain_count()) PrefetchTape(share, tile, ahead);
+      // Workers take tiles in turn, so this is likely to be this one's next.
+      const int64_t next = index + share.workers;
+      if (chain + 1 < end) {
+        PrefetchChain(conv, tile, tiling_.ChainAt(chain + 1), tiling_.lanes(), ahead);
+      } else if (next < tiles.size()) {
+        PrefetchChain(conv, TileOf(tiles[next]), tiling_.ChainAt(first), tiling_.lanes(), ahead);
+      }
       HP_ASSIGN_OR_RETURN(const Strip sums,
-                          SumChain(conv, tile, tiling_.ChainAt(chain), tiling_.lanes()));
+                          SumChain(conv, tile, tiling_.ChainAt(chain), tiling_.lanes(), ahead));
+      if (tiling_.chain_count() == 1) return Finish(share, tile, InStrip(tile, sums));
       Accumulate(tile, InStrip(tile, sums), /*is_first=*/chain == 0, totals);
     }
     return end == tiling_.chain_count() ? Finish(share, tile, totals) : absl::OkStatus();
@@ -160,14 +167,32 @@ class ConvKernel final : public Kernel {
     }
   }
 
+  // The part of the tape's frame that one of a tile's images takes.
+  Rect AreaOf(const Share& share, const ConvTile& tile, int64_t image) const {
+    return {(share.begin + tile.images.first + image) * planes() + shape_.FirstFilterOf(tile),
+            tile.all_filters(), FirstPixelOf(tile), tile.image_pixels()};
+  }
+
+  // Queues the tape's results and its operands of the same shape, such as a residual.
+  void PrefetchTape(const Share& share, const ConvTile& tile, simd::PrefetchQueue& ahead) const {
+    for (const int index : program_.buffer_walks) {
+      const Walk& walk = program_.walks[index];
+      if (!walk.columns.Steps(1) || walk.access->window) continue;
+      const Region region = share.memory->RegionOf(index);
+      if (walk.access->is_written && region.is_whole && bypasses_caches_) continue;
+      for (int64_t image = 0; image < tile.images.count; ++image) {
+        const Rect area = AreaOf(share, tile, image);
+        const Strip rows = walk.StripAt(region, area);
+        ahead.Add({rows.data, area.rows, area.columns * SizeOf(walk.dtype), rows.pitch,
+                   walk.access->is_written});
+      }
+    }
+  }
+
   absl::Status Finish(const Share& share, const ConvTile& tile, const Sums& sums) const {
     for (int64_t image = 0; image < tile.images.count; ++image) {
-      const int64_t plane =
-          (share.begin + tile.images.first + image) * planes() + shape_.FirstFilterOf(tile);
       const Strip rows = sums.Of(image);
-      HP_RETURN_IF_ERROR(RunTape(
-          program_, share, {plane, tile.all_filters(), FirstPixelOf(tile), tile.image_pixels()},
-          {&rows, 1}));
+      HP_RETURN_IF_ERROR(RunTape(program_, share, AreaOf(share, tile, image), {&rows, 1}));
     }
     return absl::OkStatus();
   }
@@ -177,6 +202,9 @@ class ConvKernel final : public Kernel {
   const TapeProgram program_;
   const ConvShape shape_;
   const ConvTiling tiling_;
+  const bool bypasses_caches_ = std::ranges::any_of(program_.operations, [](const Operation& each) {
+    return each.non_temporal || each.kind == Operation::Kind::kNonTemporalStore;
+  });
 };
 
 }  // namespace

@@ -2,7 +2,8 @@
 
 #include <algorithm>
 
-#include "kernels/cpu/common/grid.h"
+#include "kernels/cpu/common/scratch.h"
+#include "kernels/cpu/conv/filters.h"
 #include "kernels/cpu/conv/patch.h"
 #include "kernels/cpu/matmul/blocking.h"
 #include "kernels/cpu/matmul/product.h"
@@ -17,19 +18,18 @@ constexpr double kSecondsPerConvWork = 1.3e-11;
 constexpr double kMostConvTileWork = 7e7;
 // With this many pixels in a tile, fetching its weights hides behind multiplying them.
 constexpr int64_t kAmplePixels = 192;
+// Even parts of up to this many are about as large.
+constexpr int64_t kMostAmplePixels = 256;
 
-int64_t FilterPanel() { return std::max(PanelColumns(), Interleaving::kRows); }
+// In floats.
+int64_t PatchRoom() { return Caches().l2 * 2 / 5; }
+int64_t SumsRoom() { return Caches().l2 / 4; }
 
 Boxes<3> ChainsOf(const ConvShape& shape) {
   const auto [rows, columns] = shape.window.size;
-  return {{shape.channels, rows, columns},
-          {std::clamp<int64_t>(kChainDepth / shape.window.taps(), 1, shape.channels),
-           std::clamp<int64_t>(kChainDepth / columns, 1, rows),
-           std::min<int64_t>(kChainDepth, columns)}};
-}
-
-ConvTile TileOfSizes(const std::array<int64_t, 5>& sizes) {
-  return {{0, sizes[0]}, {0, sizes[1]}, {0, sizes[2]}, {0, sizes[3]}, {0, sizes[4]}};
+  return {Split::Into(shape.channels, std::max<int64_t>(kChainDepth / shape.window.taps(), 1)),
+          Split::Into(rows, std::max<int64_t>(kChainDepth / columns, 1)),
+          Split::Into(columns, kChainDepth)};
 }
 
 int64_t CountWithin(double room, double each, int64_t most) {
@@ -46,7 +46,7 @@ ConvTiling::ConvTiling(const ConvShape& shape, double tape_seconds, std::optiona
                                 ? ConvLanes::kFilters
                                 : ConvLanes::kPixels)),
       work_per_sum_(WorkPerSum(lanes_)),
-      largest_(LargestTile()) {}
+      most_pixels_(MostPixels()) {}
 
 Taps ConvTiling::ChainAt(int64_t index) const {
   const auto [channels, rows, columns] = chains_[index];
@@ -66,7 +66,7 @@ double ConvTiling::WorkPerSum(ConvLanes lanes) const {
   const int64_t columns = std::min(shape_.output[1], kTypicalSide);
   const int64_t rows = std::min(shape_.output[0], kTypicalSide / columns);
   const Taps chain = ChainAt(0);
-  const Patch patch(shape_, TileOfSizes({1, 1, 1, rows, columns}), chain, lanes);
+  const Patch patch(shape_, {.rows = {0, rows}, .columns = {0, columns}}, chain, lanes);
   const double shared = tape_work_ + kCopy * ratio(patch.floats(), rows * columns) * depth /
                                          ratio(chain.depth() * shape_.filters, 1);
   if (lanes == ConvLanes::kFilters) {
@@ -75,14 +75,13 @@ double ConvTiling::WorkPerSum(ConvLanes lanes) const {
     return shared + depth * waste * (shape_.filters <= width ? 1.3 : 1) + kTranspose * waste;
   }
   // Most of its loads straddle two cache lines, which few filters cannot hide.
-  const int64_t windows = (rows - 1) * patch.row_pitch() + columns;
-  const double waste = ratio(RoundUp(windows, width), rows * columns);
-  return shared + depth * waste * std::max(1.08, ratio(3, shape_.filters)) +
-         (windows > rows * columns ? kCopy : 0);
+  const auto [lines, windows] = patch.Rows();
+  const double waste = ratio(lines * RoundUp(windows, width), rows * columns);
+  return shared + depth * waste * std::max(1.15, ratio(3, shape_.filters)) +
+         (lines * windows > rows * columns ? kCopy : 0);
 }
 
-double ConvTiling::WorkOf(const Sizes& sizes) const {
-  const ConvTile tile = TileOfSizes(sizes);
+double ConvTiling::WorkOf(const ConvTile& tile) const {
   return work_per_sum_ * static_cast<double>(tile.all_filters()) *
          static_cast<double>(tile.pixels());
 }
@@ -91,92 +90,98 @@ double ConvTiling::SecondsPerImage() const {
   const double passes = std::max(
       static_cast<double>(shape_.depth()) / static_cast<double>(kChainsPerPass * kChainDepth), 1.0);
   return kSecondsPerConvWork * passes *
-         WorkOf({1, shape_.groups, shape_.filters, shape_.output[0], shape_.output[1]});
+         WorkOf({.groups = {0, shape_.groups},
+                 .filters = {0, shape_.filters},
+                 .rows = {0, shape_.output[0]},
+                 .columns = {0, shape_.output[1]}});
 }
 
 int64_t ConvTiling::good_images() const {
-  return std::min(DivideUp(kAmplePixels, shape_.output[0] * shape_.output[1]), largest_[kImages]);
+  return std::min(DivideUp(kAmplePixels, most_pixels_.image_pixels()), most_pixels_.images.count);
 }
 
-int64_t ConvTiling::PatchFloats(const Sizes& tile) const {
-  return Patch(shape_, TileOfSizes(tile), ChainAt(0), lanes_).floats();
+int64_t ConvTiling::PatchFloats(const ConvTile& tile) const {
+  return Patch(shape_, tile, ChainAt(0), lanes_).floats();
 }
 
-// The pixels are chosen first, for one panel of filters. The patch, the sums and the packed filters
-// each keep to a part of L2.
-ConvTiling::Sizes ConvTiling::LargestTile() const {
+// Tiles that share their pixels each fill the same patch, so pixels beyond an ample number are
+// taken only if all the filters still fit. The patch and the sums each keep to a part of L2.
+ConvTile ConvTiling::MostPixels() const {
   constexpr int64_t kFewPixels = 64;
   constexpr int64_t kMostPixels = 4096;
-  const auto [height, width] = shape_.output;
-  const int64_t patch_room = Caches().l2 * 2 / 5;
-  const int64_t sums_room = Caches().l2 / 8;
-  Sizes tile = {1, 1, std::min(shape_.filters, FilterPanel()), 1, 1};
-  const int64_t most_pixels = CountWithin(kMostConvTileWork, WorkOf(tile),
-                                          std::min(kMostPixels, sums_room / tile[kFilters]));
-  const auto fill = [&](TileAxis axis, int64_t size) {
-    const int64_t pixels = TileOfSizes(tile).pixels();
-    int64_t& count = tile[axis];
-    count = std::clamp<int64_t>(most_pixels / pixels, 1, size);
-    while (count > 1 && count * pixels > kFewPixels && PatchFloats(tile) > patch_room) {
-      count -= DivideUp(count, 8);
-    }
-    return count == size;
+  ConvTile tile{.filters = {0, std::min(shape_.filters, FilterPanel())}};
+  const int64_t with_all_filters =
+      CountWithin(kMostConvTileWork, WorkOf({.filters = {0, shape_.filters}}),
+                  std::max<int64_t>(SumsRoom() / 2 / shape_.filters, 1));
+  const int64_t most = CountWithin(kMostConvTileWork, WorkOf(tile),
+                                   std::clamp(with_all_filters, kMostAmplePixels, kMostPixels));
+  const auto fits = [&] {
+    const int64_t room = tile.pixels() > kMostAmplePixels ? PatchRoom() / 2 : PatchRoom();
+    return tile.pixels() <= kFewPixels || PatchFloats(tile) <= room;
   };
-  if (fill(kColumns, width) && fill(kRows, height) && lanes_ == ConvLanes::kFilters) {
-    fill(kImages, kMostPixels);
-  }
-
-  const int64_t floats_per_filter =
-      std::max(TileOfSizes(tile).pixels(), lanes_ == ConvLanes::kPixels ? ChainAt(0).depth() : 1);
-  const int64_t most_filters =
-      CountWithin(kMostConvTileWork * static_cast<double>(tile[kFilters]), WorkOf(tile),
-                  std::max<int64_t>(sums_room / RoundUp(floats_per_filter, 16), 1));
-  if (most_filters < shape_.filters) {
-    tile[kFilters] = std::max(tile[kFilters], most_filters / FilterPanel() * FilterPanel());
-    return tile;
-  }
-  tile[kFilters] = shape_.filters;
-  // Groups share nothing, so a tile needs only enough of them to pay for its setup.
-  if (chain_count() == 1) {
-    tile[kGroups] = std::clamp<int64_t>(
-        std::min(most_filters / shape_.filters, patch_room / 4 / PatchFloats(tile)), 1,
-        shape_.groups);
+  const auto fill = [&](IndexRange& axis, int64_t size) {
+    axis.count = std::clamp<int64_t>(most / tile.pixels(), 1, size);
+    while (axis.count > 1 && !fits()) {
+      axis.count -= DivideUp(axis.count, 8);
+    }
+    return axis.count == size;
+  };
+  if (fill(tile.columns, shape_.output[1]) && fill(tile.rows, shape_.output[0]) &&
+      lanes_ == ConvLanes::kFilters) {
+    fill(tile.images, kMostPixels);
   }
   return tile;
 }
 
-// Cutting the pixels repeats the reading of the weights, and cutting the filters repeats the patch.
-bool ConvTiling::Halve(Sizes& tile, bool leaves_workers_idle) const {
-  constexpr double kLeastWork = 5e5;
-  constexpr double kAmpleWork = 1e7;
-  constexpr int64_t kLeastPixels = 24;
-  if (WorkOf(tile) < (leaves_workers_idle ? kLeastWork : kAmpleWork)) return false;
-  const auto halve = [&](TileAxis axis, int64_t step = 1) {
-    if (tile[axis] <= step) return false;
-    tile[axis] = RoundUp(DivideUp(tile[axis], 2), step);
-    return true;
-  };
-  const auto halve_pixels = [&](int64_t least) {
-    return TileOfSizes(tile).pixels() >= 2 * least &&
-           (halve(kImages) || halve(kRows) || halve(kColumns));
-  };
-  return halve(kGroups) || halve_pixels(kAmplePixels) || halve(kFilters, FilterPanel()) ||
-         (leaves_workers_idle && halve_pixels(kLeastPixels));
+Boxes<5> ConvTiling::Cut(int64_t images, int workers) const {
+  Boxes<5> tiles{Split::Into(images, most_pixels_.images.count), Split::Into(shape_.groups, 1),
+                 Split{.whole = shape_.filters, .step = FilterPanel()},
+                 Split::Into(shape_.output[0], most_pixels_.rows.count),
+                 Split::Into(shape_.output[1], most_pixels_.columns.count)};
+  ConvTile tile = TileOf(tiles[0]);
+  tile.filters.count = 1;
+  // With pixels in the lanes, all of a tile's filters are packed at once.
+  const int64_t filter_floats =
+      OddLinesOf(std::max(tile.pixels(), lanes_ == ConvLanes::kPixels ? ChainAt(0).depth() : 1));
+  const int64_t most_filters = CountWithin(kMostConvTileWork, WorkOf(tile),
+                                           std::max<int64_t>(SumsRoom() / filter_floats, 1));
+  if (most_filters < shape_.filters) {
+    const int64_t panels = std::max<int64_t>(most_filters / FilterPanel(), 1);
+    tiles.axes[kFilters].parts = DivideUp(shape_.filters, panels * FilterPanel());
+  } else if (shape_.groups > 1 && chain_count() == 1) {
+    // Groups share nothing, so a tile needs only enough of them to pay for its setup.
+    const int64_t groups =
+        std::min(most_filters / shape_.filters, PatchRoom() / PatchFloats(tile)) / 4;
+    tiles.axes[kGroups] = Split::Into(shape_.groups, std::max<int64_t>(groups, 1));
+  }
+  ShareAmong(workers, tiles);
+  return tiles;
 }
 
-Boxes<5> ConvTiling::Cut(int64_t images, int workers) const {
-  // Cores seldom run equally fast, so each gets several tiles.
-  constexpr int kTilesPerWorker = 2;
-  Boxes<5> tiles{{images, shape_.groups, shape_.filters, shape_.output[0], shape_.output[1]}};
-  for (size_t axis = 0; axis < tiles.part.size(); ++axis) {
-    const int64_t step = axis == kFilters ? FilterPanel() : 1;
-    tiles.part[axis] =
-        std::min(EvenPart(tiles.whole[axis], largest_[axis], step), tiles.whole[axis]);
-  }
-  while (workers > 1 && tiles.size() < kTilesPerWorker * workers &&
-         Halve(tiles.part, tiles.size() % workers != 0)) {
-  }
-  return tiles;
+// Cuts further until each worker gets as many tiles. More parts of the pixels repeat the reading of
+// the weights, and more parts of the filters repeat the patch.
+void ConvTiling::ShareAmong(int workers, Boxes<5>& tiles) const {
+  constexpr double kLeastWork = 2e5;
+  constexpr int64_t kManyForEach = 16;
+  constexpr int64_t kLeastPixels = 24;
+  if (tiles.size() >= kManyForEach * workers) return;
+  const int64_t wanted = CountWithin(WorkOf(TileOf(tiles[0])) * static_cast<double>(tiles.size()),
+                                     kLeastWork, RoundUp(tiles.size(), workers));
+  const auto cut = [&](TileAxis axis, int64_t least_pixels) {
+    if (tiles.size() >= wanted) return;
+    Split& split = tiles.axes[axis];
+    const ConvTile tile = TileOf(tiles[0]);
+    // A tile's pixels in an image must stay consecutive.
+    if (axis == kColumns && tile.rows.count > 1) return;
+    const int64_t pixels = tile.pixels() * split.parts;
+    const int64_t most = least_pixels > 0 ? pixels / least_pixels : wanted;
+    split.parts = std::max(split.parts, std::min({DivideUp(wanted, tiles.size() / split.parts),
+                                                  most, split.most_parts()}));
+  };
+  cut(kGroups, 0);
+  for (const TileAxis axis : {kImages, kRows, kColumns}) cut(axis, kAmplePixels);
+  cut(kFilters, 0);
+  for (const TileAxis axis : {kImages, kRows, kColumns}) cut(axis, kLeastPixels);
 }
 
 }  // namespace halfpipe::cpu

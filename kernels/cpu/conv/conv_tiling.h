@@ -1,7 +1,6 @@
 // How a convolution is cut into chains and tiles, what its lanes hold, and how long it takes.
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <optional>
 
@@ -22,9 +21,9 @@ class ConvTiling {
   // Fewer images at a time leave the weights too little work for the time it takes to fetch them.
   int64_t good_images() const;
 
-  // A sum runs over channels, then rows, then columns. A chain is as many whole channels as fit
-  // kChainDepth, or else whole rows, and the chains' sums are added in order. So the bits depend
-  // only on the shape of a filter.
+  // A sum runs over channels, then rows, then columns. It is cut evenly into chains of at most
+  // kChainDepth taps, between channels or else between rows, and the chains' sums are added in
+  // order. So the bits depend only on the shape of a filter.
   int64_t chain_count() const { return chains_.size(); }
   Taps ChainAt(int64_t index) const;
 
@@ -32,22 +31,20 @@ class ConvTiling {
   Boxes<5> Cut(int64_t images, int workers) const;
 
  private:
-  using Sizes = std::array<int64_t, 5>;
-
   // Work is counted in multiply-adds at the microkernel's best rate.
   double WorkPerSum(ConvLanes lanes) const;
-  double WorkOf(const Sizes& tile) const;
-  int64_t PatchFloats(const Sizes& tile) const;
-  Sizes LargestTile() const;
-  // Returns false if the tile should stay as it is.
-  bool Halve(Sizes& tile, bool leaves_workers_idle) const;
+  double WorkOf(const ConvTile& tile) const;
+  int64_t PatchFloats(const ConvTile& tile) const;
+  // With one group, and at most one panel of filters.
+  ConvTile MostPixels() const;
+  void ShareAmong(int workers, Boxes<5>& tiles) const;
 
   ConvShape shape_;
   Boxes<3> chains_;
   double tape_work_;
   ConvLanes lanes_;
   double work_per_sum_;
-  Sizes largest_;
+  ConvTile most_pixels_;
 };
 
 }  // namespace halfpipe::cpu

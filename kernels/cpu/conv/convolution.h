@@ -31,26 +31,46 @@ struct IndexRange {
   int64_t count = 1;
 
   int64_t end() const { return first + count; }
+  bool Has(int64_t index) const { return index >= first && index < end(); }
 };
 
-// A box of indices, cut into equal smaller ones that are numbered in row-major order. Those at the
-// far edges may be smaller.
+// A range of indices, cut into parts that start at multiples of `step` and are as equal as can be.
+struct Split {
+  int64_t whole = 1;
+  int64_t parts = 1;
+  int64_t step = 1;
+
+  // The fewest parts of at most `most`, which is a multiple of `step`.
+  static Split Into(int64_t whole, int64_t most, int64_t step = 1) {
+    return {whole, DivideUp(whole, most), step};
+  }
+
+  int64_t most_parts() const { return DivideUp(whole, step); }
+  int64_t largest() const { return (*this)[0].count; }
+  IndexRange operator[](int64_t index) const {
+    if (parts == 1) return {0, whole};
+    const int64_t least = most_parts() / parts;
+    const int64_t spare = most_parts() % parts;
+    const int64_t first = (least * index + std::min(index, spare)) * step;
+    return {first, std::min((index < spare ? least + 1 : least) * step, whole - first)};
+  }
+};
+
+// A box that is split along each axis. Its parts are numbered in row-major order, and none is
+// larger than the first.
 template <size_t kRank>
 struct Boxes {
-  std::array<int64_t, kRank> whole;
-  std::array<int64_t, kRank> part;
+  std::array<Split, kRank> axes;
 
-  int64_t parts(size_t axis) const { return DivideUp(whole[axis], part[axis]); }
   int64_t size() const {
     int64_t count = 1;
-    for (size_t axis = 0; axis < kRank; ++axis) count *= parts(axis);
+    for (const Split& axis : axes) count *= axis.parts;
     return count;
   }
   std::array<IndexRange, kRank> operator[](int64_t index) const {
     std::array<IndexRange, kRank> box;
-    for (size_t axis = kRank; axis-- > 0; index /= parts(axis)) {
-      const int64_t first = index % parts(axis) * part[axis];
-      box[axis] = {first, std::min(part[axis], whole[axis] - first)};
+    for (size_t axis = kRank; axis-- > 0; index /= axes[axis].parts) {
+      box[axis] = axes[axis][index % axes[axis].parts];
     }
     return box;
   }
@@ -80,6 +100,10 @@ struct ConvTile {
   int64_t all_filters() const { return groups.count * filters.count; }
 };
 
+inline ConvTile TileOf(const std::array<IndexRange, 5>& box) {
+  return {box[0], box[1], box[2], box[3], box[4]};
+}
+
 // What the lanes of a vector hold. Both ways give the same bits.
 enum class ConvLanes : uint8_t { kFilters, kPixels };
 
@@ -95,6 +119,12 @@ struct ConvShape {
   std::array<int64_t, 2> output = {};
 
   int64_t depth() const { return channels * window.taps(); }
+  // Windows at an edge may leave out a row or column of taps. That loop is slower, and gains only
+  // if those are a large part of the window.
+  bool may_skip_padding(int axis) const {
+    return window.padding[axis] > 0 && window.size[axis] >= 2 && window.size[axis] <= 4;
+  }
+  bool may_skip_padding() const { return may_skip_padding(0) || may_skip_padding(1); }
   int64_t FirstFilterOf(const ConvTile& tile) const {
     return tile.groups.first * filters + tile.filters.first;
   }

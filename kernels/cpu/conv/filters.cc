@@ -4,6 +4,7 @@
 #include <array>
 #include <utility>
 
+#include "kernels/cpu/matmul/blocking.h"
 #include "kernels/simd/matmul/widen_matrix.h"
 #include "kernels/tensor/interleaving.h"
 
@@ -27,6 +28,8 @@ std::optional<int64_t> DepthStrideOf(const PlaneStack& weights, const Taps& taps
 }
 
 }  // namespace
+
+int64_t FilterPanel() { return std::max(PanelColumns(), kFilterGroup); }
 
 FilterBlock::FilterBlock(const Convolution& conv, IndexRange filters, const Taps& taps)
     : first_(conv.weights.From(filters.first, taps.channels.first, taps.rows.first,
@@ -73,17 +76,14 @@ void FilterBlock::Load(float* scratch, simd::WindowProduct& product) const {
   }
 }
 
-simd::NextFilters FilterBlock::ToPrefetch() const {
+simd::MemoryRuns FilterBlock::Memory() const {
   if (!matrix_ || matrix_->row_stride != 1) return {};
-  const int64_t depth = taps_.depth();
-  const int64_t bytes = kFilterGroup * SizeOf(matrix_->dtype);
-  simd::NextFilters next{matrix_->data, bytes * matrix_->column_stride, bytes * depth};
-  const auto grouped = simd::GroupedColumns::Of(*matrix_, depth);
-  if (grouped && grouped->end() > 0) {
-    next.data = grouped->PlainAt(0).data;
-    return next;
-  }
-  return matrix_->column_stride == depth ? next : simd::NextFilters();
+  const int64_t bytes = taps_.depth() * SizeOf(matrix_->dtype);
+  const int64_t pitch = matrix_->column_stride * SizeOf(matrix_->dtype);
+  const auto grouped = simd::GroupedColumns::Of(*matrix_, taps_.depth());
+  if (!grouped || grouped->end() == 0) return {matrix_->data, count_, bytes, pitch};
+  return {grouped->PlainAt(0).data, DivideUp(count_, kFilterGroup), kFilterGroup * bytes,
+          kFilterGroup * pitch};
 }
 
 }  // namespace halfpipe::cpu

@@ -9,6 +9,9 @@
 
 namespace halfpipe::cpu {
 
+// The filters that the widest microkernel covers, in whole groups.
+int64_t FilterPanel();
+
 // Some taps of some consecutive filters.
 class FilterBlock {
  public:
@@ -19,8 +22,8 @@ class FilterBlock {
   // Sets the filters and the depth of `product`. A resident f32 weight that is stored interleaved
   // is read in place, and any other is packed into `scratch`.
   void Load(float* scratch, simd::WindowProduct& product) const;
-  // Empty unless each group of filters is one run of memory.
-  simd::NextFilters ToPrefetch() const;
+  // Where they are stored. Empty unless the taps of a filter are consecutive.
+  simd::MemoryRuns Memory() const;
 
  private:
   PlaneStack first_;

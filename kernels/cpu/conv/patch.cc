@@ -5,7 +5,8 @@
 #include <numeric>
 
 #include "kernels/cpu/common/scratch.h"
-#include "kernels/simd/matmul/widen_matrix.h"
+#include "kernels/simd/conv/widen_planes.h"
+#include "kernels/simd/matmul/microkernel.h"
 
 namespace halfpipe::cpu {
 namespace {
@@ -47,27 +48,6 @@ bool IsChannelsLast(const PlaneStack& planes) {
 
 }  // namespace
 
-void WidenPlanes(const PlaneStack& from, int64_t channels, int64_t rows, int64_t columns, float* to,
-                 int64_t channel_pitch, int64_t row_pitch) {
-  constexpr int64_t kSmallPlane = 256;
-  simd::Prefetcher none;
-  const simd::Matrix& plane = from.plane;
-  if (row_pitch == columns && plane.row_stride == columns * plane.column_stride) {
-    columns *= std::exchange(rows, 1);
-  }
-  if (rows == 1 || IsChannelsLast(from) || (rows * columns < kSmallPlane && channels > rows)) {
-    for (int64_t row = 0; row < rows; ++row) {
-      simd::WidenMatrix(plane.From(row, 0).WithStrides(from.channel_stride, plane.column_stride),
-                        channels, columns, to + row * row_pitch, channel_pitch, none);
-    }
-    return;
-  }
-  for (int64_t channel = 0; channel < channels; ++channel) {
-    simd::WidenMatrix(from.From(0, channel).plane, rows, columns, to + channel * channel_pitch,
-                      row_pitch, none);
-  }
-}
-
 Patch::Patch(const ConvShape& shape, const ConvTile& tile, const Taps& taps, ConvLanes lanes)
     : tile_(tile),
       taps_(taps),
@@ -76,6 +56,15 @@ Patch::Patch(const ConvShape& shape, const ConvTile& tile, const Taps& taps, Con
       channel_pitch_(axes_[0].phases * axes_[1].phases * plane_floats()) {
   constexpr int64_t kLeastPaddedFloats = 64;
   if (channel_pitch_ >= kLeastPaddedFloats) channel_pitch_ = OddLinesOf(channel_pitch_);
+}
+
+WindowRows Patch::Rows() const {
+  const int64_t rows = tile_.rows.count;
+  const int64_t columns = tile_.columns.count;
+  const simd::Microkernels& micro = simd::BestMicrokernels();
+  const bool keeps_rows = columns >= micro.max_vectors * micro.lanes && columns < row_pitch() &&
+                          RoundUp(columns, micro.lanes) <= row_pitch();
+  return keeps_rows ? WindowRows{rows, columns} : WindowRows{1, (rows - 1) * row_pitch() + columns};
 }
 
 // It goes a few channels at a time, so that their zeros are still in L1 when they are overwritten.
@@ -87,9 +76,8 @@ void Patch::Fill(const Convolution& conv, float* to) const {
            InsideOf(each, each.phases - 1, conv.input[axis]).count < each.length;
   };
   const bool is_padded = has_padding(0) || has_padding(1);
-  // A patch of several groups has all their channels, so they are consecutive.
   const int64_t channels = tile_.groups.count * taps_.channels.count;
-  const int64_t first = tile_.groups.first * conv.channels + taps_.channels.first;
+  const int64_t first = FirstChannelIn(conv);
   const int64_t at_once =
       IsChannelsLast(conv.images) ? channels : DivideUp(kFloatsAtOnce, channel_pitch_);
   for (int64_t image = tile_.images.first; image < tile_.images.end(); ++image) {
@@ -99,6 +87,29 @@ void Patch::Fill(const Convolution& conv, float* to) const {
       CopyPhases(conv.images.From(image, first + channel), conv.input, count, to);
       to += count * channel_pitch_;
     }
+  }
+}
+
+void Patch::Prefetch(const Convolution& conv, simd::PrefetchQueue& ahead) const {
+  const auto covered = [&](int index) {
+    const PatchAxis& axis = axes_[index];
+    const int64_t first = std::max<int64_t>(axis.origin, 0);
+    const int64_t last = axis.PositionOf(axis.phases - 1, axis.length - 1);
+    return IndexRange{first, std::min(last + 1, conv.input[index]) - first};
+  };
+  const IndexRange rows = covered(0);
+  const IndexRange columns = covered(1);
+  const simd::Matrix& plane = conv.images.plane;
+  if (rows.count <= 0 || columns.count <= 0 || plane.interleaved != nullptr) return;
+  const int64_t channels = tile_.groups.count * taps_.channels.count;
+  const int64_t bytes = SizeOf(plane.dtype);
+  const int64_t span = (rows.count - 1) * plane.row_stride + columns.count * plane.column_stride;
+  const int64_t runs = IsChannelsLast(conv.images) ? 1 : channels;
+  // Most of a longer span would be the gaps between what is read.
+  if (span <= 0 || span > 4 * channel_pitch_ * channels / runs) return;
+  for (int64_t image = tile_.images.first; image < tile_.images.end(); ++image) {
+    ahead.Add({conv.images.From(image, FirstChannelIn(conv), rows.first, columns.first).plane.data,
+               runs, span * bytes, conv.images.channel_stride * bytes});
   }
 }
 
@@ -115,13 +126,14 @@ void Patch::CopyPhases(const PlaneStack& image, std::array<int64_t, 2> sizes, in
       // A step past the only sample could overflow.
       if (rows.count > 1) from.plane.row_stride *= down.step;
       if (columns.count > 1) from.plane.column_stride *= across.step;
-      WidenPlanes(from, channels, rows.count, columns.count,
-                  to + rows.first * row_pitch() + columns.first, channel_pitch_, row_pitch());
+      simd::WidenPlanes({from.plane, from.channel_stride, channels, rows.count, columns.count,
+                         to + rows.first * row_pitch() + columns.first, channel_pitch_,
+                         row_pitch()});
     }
   }
 }
 
-void Patch::ListTaps(int32_t* offsets) const {
+void Patch::ListTaps(int64_t channels, int32_t* offsets) const {
   const auto& [down, across] = axes_;
   int32_t* next = offsets;
   for (int64_t column = 0; column < taps_.columns.count; ++column) {
@@ -136,20 +148,8 @@ void Patch::ListTaps(int32_t* offsets) const {
     repeat(taps_.columns.count,
            row % down.phases * across.phases * plane_floats() + down.ShiftOf(row) * row_pitch());
   }
-  for (int64_t channel = 1; channel < taps_.channels.count; ++channel) {
+  for (int64_t channel = 1; channel < channels; ++channel) {
     repeat(taps_.per_channel(), channel * channel_pitch_);
-  }
-}
-
-void Patch::ListWindows(int32_t* starts) const {
-  for (int64_t image = 0; image < tile_.images.count; ++image) {
-    for (int64_t row = 0; row < tile_.rows.count; ++row) {
-      const int64_t start =
-          image * tile_.groups.count * group_pitch() + row * axes_[0].window_pitch * row_pitch();
-      for (int64_t column = 0; column < tile_.columns.count; ++column) {
-        *starts++ = static_cast<int32_t>(start + column * axes_[1].window_pitch);
-      }
-    }
   }
 }
 

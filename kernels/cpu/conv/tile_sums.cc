@@ -1,15 +1,18 @@
 #include "kernels/cpu/conv/tile_sums.h"
 
 #include <algorithm>
+#include <cmath>
+#include <span>
 
 #include "kernels/base/status_macros.h"
 #include "kernels/cpu/common/grid.h"
 #include "kernels/cpu/common/scratch.h"
 #include "kernels/cpu/conv/filters.h"
 #include "kernels/cpu/conv/patch.h"
+#include "kernels/cpu/conv/window_classes.h"
 #include "kernels/cpu/matmul/blocking.h"
+#include "kernels/simd/conv/widen_planes.h"
 #include "kernels/simd/conv/window_product.h"
-#include "kernels/simd/matmul/widen_matrix.h"
 
 namespace halfpipe::cpu {
 namespace {
@@ -17,95 +20,126 @@ namespace {
 // No vector is longer.
 constexpr int64_t kLineFloats = kCacheLineBytes / sizeof(float);
 
+// The filters pass in blocks of one group, one panel and some channels.
+Boxes<3> FilterBlocksOf(const ConvTile& tile, const Taps& chain) {
+  constexpr int64_t kBlockDepth = 576;
+  const int64_t channels = std::max<int64_t>(kBlockDepth / chain.per_channel(), 1);
+  return {Split::Into(tile.groups.count, 1),
+          Split::Into(tile.filters.count, FilterPanel(), FilterPanel()),
+          Split::Into(chain.channels.count, channels)};
+}
+
+FilterBlock FiltersOf(const Convolution& conv, const ConvTile& tile, const Taps& chain,
+                      const std::array<IndexRange, 3>& block) {
+  const auto& [group, filters, channels] = block;
+  return {conv,
+          {conv.FirstFilterOf(tile) + group.first * conv.filters + filters.first, filters.count},
+          {{chain.channels.first + channels.first, channels.count}, chain.rows, chain.columns}};
+}
+
 class ChainSums {
  public:
   ChainSums(const Convolution& conv, const ConvTile& tile, const Taps& chain, ConvLanes lanes)
       : conv_(conv), tile_(tile), chain_(chain), patch_(conv, tile, chain, lanes) {}
 
-  // The sums of a panel of filters come out transposed. Its weights pass in blocks of channels,
-  // each of which is prefetched while the one before it is multiplied.
-  absl::StatusOr<Strip> AcrossFilters() {
-    constexpr int64_t kBlockDepth = 576;
-    const int64_t panel = std::max(PanelColumns(), Interleaving::kRows);
-    const int64_t block_channels =
-        EvenPart(chain_.channels.count, kBlockDepth / chain_.per_channel());
-    const Boxes<3> blocks{{tile_.groups.count, tile_.filters.count, chain_.channels.count},
-                          {1, panel, block_channels}};
-    const auto filters_of = [&](const std::array<IndexRange, 3>& block) {
-      const auto& [group, filters, channels] = block;
-      return FilterBlock(
-          conv_,
-          {conv_.FirstFilterOf(tile_) + group.first * conv_.filters + filters.first, filters.count},
-          {{chain_.channels.first + channels.first, channels.count}, chain_.rows, chain_.columns});
-    };
-    const int64_t pixels = tile_.pixels();
-    const int64_t pitch = OddLinesOf(pixels);
+  absl::StatusOr<Strip> AcrossFilters(simd::PrefetchQueue& ahead) {
+    const Boxes<3> blocks = FilterBlocksOf(tile_, chain_);
+    const int64_t channels = blocks.axes[2].largest();
+    const int64_t pitch = OddLinesOf(tile_.pixels());
     HP_RETURN_IF_ERROR(
-        Prepare(FilterBlock::PackedFloats(panel, block_channels * chain_.per_channel()),
-                pixels * panel, tile_.all_filters() * pitch));
-    int32_t* const starts = taps_ + chain_.depth();
-    patch_.ListWindows(starts);
-
-    for (int64_t index = 0, count = blocks.size(); index < count; ++index) {
-      const auto [group, filters, channels] = blocks[index];
-      simd::WindowProduct product{.patch = floats_ + group.first * patch_.group_pitch(),
-                                  .taps = taps_ + channels.first * chain_.per_channel(),
-                                  .window_count = pixels,
-                                  .filter_count = filters.count,
-                                  .sums = staged_,
-                                  .pitch = panel,
-                                  .starts_chain = channels.first == 0};
-      filters_of({group, filters, channels}).Load(packed_, product);
-      simd::SumAcrossFilters(
-          product, starts,
-          index + 1 < count ? filters_of(blocks[index + 1]).ToPrefetch() : simd::NextFilters());
-      if (channels.end() < chain_.channels.count) continue;
-      simd::Prefetcher none;
-      simd::WidenMatrix(simd::MatrixOfFloats(staged_, panel).Transposed(), filters.count, pixels,
-                        sums_ + (group.first * tile_.filters.count + filters.first) * pitch, pitch,
-                        none);
+        Prepare(channels, FilterBlock::PackedFloats(FilterPanel(), channels * chain_.per_channel()),
+                RoundUp(tile_.pixels(), kLineFloats) * FilterPanel(),
+                (tile_.all_filters() + kLineFloats) * pitch));
+    for (const bool skips_padding : {true, false}) {
+      WindowClasses classes;
+      HP_RETURN_IF_ERROR(classes.Sort(conv_, patch_, taps_, channels, skips_padding));
+      if (SumPanels(blocks, classes, pitch, ahead)) break;
     }
     return StripOfFloats(sums_, pitch);
   }
 
-  // The rows of the patch are taken as one long row. Windows that straddle two of them are computed
-  // too, and then dropped.
-  absl::StatusOr<Strip> AcrossPixels() {
+  // If that wastes fewer lanes, the rows of the patch are taken as one long row. Windows that
+  // straddle two of them are then computed too, and dropped.
+  absl::StatusOr<Strip> AcrossPixels(simd::PrefetchQueue& ahead) {
     const int64_t filters = tile_.all_filters();
-    const int64_t windows = (tile_.rows.count - 1) * patch_.row_pitch() + tile_.columns.count;
-    const bool has_gaps = windows > tile_.pixels();
-    const int64_t pitch = OddLinesOf(tile_.pixels());
-    simd::WindowProduct product{
-        .window_count = windows, .filter_count = tile_.filters.count, .pitch = OddLinesOf(windows)};
-    HP_RETURN_IF_ERROR(Prepare(FilterBlock::PackedFloats(filters, chain_.depth()),
+    const int64_t columns = tile_.columns.count;
+    const WindowRows rows = patch_.Rows();
+    const bool has_gaps = rows.count * rows.windows > tile_.pixels();
+    const int64_t pitch = OddLinesOf(tile_.pixels() + kLineFloats);
+    simd::WindowProduct product{.window_count = rows.windows,
+                                .filter_count = tile_.filters.count,
+                                .pitch = has_gaps ? OddLinesOf(rows.windows) : pitch,
+                                .clears_zero_sign = conv_.may_skip_padding()};
+    HP_RETURN_IF_ERROR(Prepare(chain_.channels.count,
+                               FilterBlock::PackedFloats(filters, chain_.depth()),
                                has_gaps ? filters * product.pitch : 0, filters * pitch));
     FilterBlock(conv_, {conv_.FirstFilterOf(tile_), filters}, chain_).Load(packed_, product);
     product.taps = taps_;
     for (int64_t group = 0; group < tile_.groups.count; ++group) {
       const int64_t first = group * tile_.filters.count;
-      product.patch = floats_ + group * patch_.group_pitch();
-      product.sums = (has_gaps ? staged_ : sums_) + first * product.pitch;
-      simd::SumAcrossWindows(product, first);
+      for (int64_t row = 0; row < rows.count; ++row) {
+        product.patch = floats_ + group * patch_.group_pitch() + row * patch_.row_pitch();
+        product.sums = (has_gaps ? staged_ : sums_) + first * product.pitch + row * columns;
+        simd::SumAcrossWindows(product, first, ahead);
+      }
     }
     if (has_gaps) {
-      WidenPlanes({simd::MatrixOfFloats(staged_, patch_.row_pitch()), 0, product.pitch}, filters,
-                  tile_.rows.count, tile_.columns.count, sums_, pitch, tile_.columns.count);
+      simd::WidenPlanes({simd::MatrixOfFloats(staged_, patch_.row_pitch()), product.pitch, filters,
+                         tile_.rows.count, columns, sums_, pitch, columns});
     }
     return StripOfFloats(sums_, pitch);
   }
 
  private:
-  // Lays out the scratch, and fills the patch and its table of taps. The sizes count floats, and
-  // are whole cache lines.
-  absl::Status Prepare(int64_t packed, int64_t staged, int64_t sums) {
+  // Each block of filters is prefetched while the one before it is multiplied. A panel's sums come
+  // out transposed. Returns false if taps were skipped that may matter: zero times an infinite
+  // weight is NaN. Such a weight shows in every window that skips nothing.
+  bool SumPanels(const Boxes<3>& blocks, const WindowClasses& classes, int64_t pitch,
+                 simd::PrefetchQueue& ahead) const {
+    const int64_t panel = FilterPanel();
+    for (int64_t index = 0, count = blocks.size(); index < count; ++index) {
+      const auto [group, filters, channels] = blocks[index];
+      const bool is_last = channels.end() == chain_.channels.count;
+      simd::WindowProduct product{.patch = floats_ + group.first * patch_.group_pitch() +
+                                           channels.first * patch_.channel_pitch(),
+                                  .filter_count = filters.count,
+                                  .sums = staged_,
+                                  .pitch = panel,
+                                  .starts_chain = channels.first == 0,
+                                  .clears_zero_sign = is_last && conv_.may_skip_padding()};
+      FiltersOf(conv_, tile_, chain_, {group, filters, channels}).Load(packed_, product);
+      ahead.SetUrgent(index + 1 < count
+                          ? FiltersOf(conv_, tile_, chain_, blocks[index + 1]).Memory()
+                          : simd::MemoryRuns());
+      for (const WindowClasses::Class& each : classes.all()) {
+        product.taps = each.taps;
+        product.filter_taps = each.filter_taps;
+        product.depth = channels.count * each.taps_per_channel;
+        product.window_count = std::ssize(each.windows);
+        simd::SumAcrossFilters(product, each.windows.data(), ahead);
+      }
+      if (!is_last) continue;
+      const std::span complete(staged_ + classes.all()[0].windows[0].row * panel, filters.count);
+      const auto is_finite = [](float sum) { return std::isfinite(sum); };
+      if (classes.all().size() > 1 && !std::ranges::all_of(complete, is_finite)) return false;
+      simd::TransposeSums(product, tile_.pixels(),
+                          sums_ + (group.first * tile_.filters.count + filters.first) * pitch,
+                          pitch);
+    }
+    return true;
+  }
+
+  // Lays out the scratch, fills the patch, and lists the taps of `channels` channels. The other
+  // sizes count floats, and are whole cache lines.
+  absl::Status Prepare(int64_t channels, int64_t packed, int64_t staged, int64_t sums) {
     thread_local Scratch tables;
-    HP_ASSIGN_OR_RETURN(taps_, tables.Get<int32_t>(chain_.depth() + tile_.pixels()));
+    HP_ASSIGN_OR_RETURN(taps_, tables.Get<int32_t>(channels * chain_.per_channel()));
     HP_ASSIGN_OR_RETURN(packed_,
                         PackingScratch(packed + staged + sums + patch_.floats() + kLineFloats));
     staged_ = packed_ + packed;
     sums_ = staged_ + staged;
     floats_ = sums_ + sums;
-    patch_.ListTaps(taps_);
+    patch_.ListTaps(channels, taps_);
     patch_.Fill(conv_, floats_);
     std::fill_n(floats_ + patch_.floats(), kLineFloats, 0.0F);
     return absl::OkStatus();
@@ -115,7 +149,7 @@ class ChainSums {
   const ConvTile& tile_;
   const Taps& chain_;
   const Patch patch_;
-  int32_t* taps_ = nullptr;  // followed by room for the start of each window
+  int32_t* taps_ = nullptr;
   float* packed_ = nullptr;  // filters
   float* staged_ = nullptr;  // sums, as the inner loops leave them
   float* sums_ = nullptr;
@@ -125,9 +159,15 @@ class ChainSums {
 }  // namespace
 
 absl::StatusOr<Strip> SumChain(const Convolution& conv, const ConvTile& tile, const Taps& chain,
-                               ConvLanes lanes) {
+                               ConvLanes lanes, simd::PrefetchQueue& ahead) {
   ChainSums sums(conv, tile, chain, lanes);
-  return lanes == ConvLanes::kFilters ? sums.AcrossFilters() : sums.AcrossPixels();
+  return lanes == ConvLanes::kFilters ? sums.AcrossFilters(ahead) : sums.AcrossPixels(ahead);
+}
+
+void PrefetchChain(const Convolution& conv, const ConvTile& tile, const Taps& chain,
+                   ConvLanes lanes, simd::PrefetchQueue& ahead) {
+  ahead.Add(FiltersOf(conv, tile, chain, FilterBlocksOf(tile, chain)[0]).Memory());
+  Patch(conv, tile, chain, lanes).Prefetch(conv, ahead);
 }
 
 }  // namespace halfpipe::cpu

@@ -19,6 +19,9 @@ std::vector<ConvCase> ConvCases() {
       {"f32(conv(x, w, padding=2, dilation=2, groups=2))", {1, 4, 6, 9}, {36, 2, 3, 3}},
       {"f32(conv(x, w, stride=5))", {1, 1, 1003}, {17, 1, 10}},
       {"f32(conv(x, w))", {6, 40}, {5, 6, 3}},
+      // Edges that are long enough for the CPU to skip their padding.
+      {"f32(conv(x, w, padding=1))", {2, 70, 7, 7}, {17, 70, 3, 3}},
+      {"f32(conv(x, w, stride=2, padding=[1, 2], dilation=[1, 2]))", {1, 3, 27, 23}, {16, 3, 4, 2}},
       // A single pixel, windows that lie wholly in the padding, and taps that are far apart.
       {"f32(conv(x, w))", {2, 5, 3, 4}, {18, 5, 3, 4}},
       {"f32(conv(x, w, padding=[4, 9]))", {1, 2, 2, 3}, {3, 2, 2, 2}},

@@ -37,13 +37,13 @@ TEST_P(DeviceSuite, RunsElementwiseWorkOnTheSumsOfAConvolution) {
   ExpectAsInterpreted("conv(relu(conv(x, w, stride=2)), w, padding=1) > 0", inputs);
 }
 
-TEST_P(DeviceSuite, RunsALongTapeOnTheSumsOfAConvolution) {
-  ExpectAsInterpreted(R"(y = conv(x, w)
-for i in range(110): y = y + b[i][:, None, None]
-y)",
-                      {{"x", RandomIntegers({DType::kF32, {2, 2, 3, 4}}, 1)},
+// Its arguments do not fit a GPU's parameter.
+TEST_P(DeviceSuite, RunsALargeTapeOnTheSumsOfAConvolution) {
+  ExpectAsInterpreted(R"(def row(j): return concat([b[j, 2 * i : 2 * i + 1] for i in range(24)])
+conv(x, w) + row(0) + row(1) + row(2))",
+                      {{"x", RandomIntegers({DType::kF32, {2, 2, 3, 25}}, 1)},
                        {"w", RandomIntegers({DType::kF32, {3, 2, 2, 2}}, 2)},
-                       {"b", RandomIntegers({DType::kF32, {110, 3}}, 3)}});
+                       {"b", RandomIntegers({DType::kF32, {3, 48}}, 3)}});
 }
 
 // As in PyTorch. A tap that a window does not have must not meet the infinite pixel.

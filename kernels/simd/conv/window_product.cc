@@ -9,13 +9,13 @@
 #include "kernels/base/arithmetic.h"
 #include "kernels/simd/matmul/microkernel.h"
 #include "kernels/tensor/interleaving.h"
-#include "kernels/tensor/memory.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/simd/conv/window_product.cc"
 #include "hwy/foreach_target.h"  // IWYU pragma: keep
 
 #include "hwy/highway.h"
+#include "kernels/simd/matmul/column_block-inl.h"
 #include "kernels/simd/matmul/registers-inl.h"
 #include "kernels/simd/real-inl.h"
 
@@ -25,60 +25,55 @@ namespace {
 
 constexpr int64_t kGroup = Interleaving::kRows;
 constexpr int kMaxRows = Microkernels::kMaxRows;
-// Unrolling lengthens each load's stride, and so the reach of the hardware's L1 prefetcher. With
-// fewer than four, filters that stream from L2 are a tenth slower.
-constexpr int64_t kTapsAtOnce = 8;
 
 HWY_INLINE int64_t FilterOffset(const WindowProduct& product, int64_t filter) {
   const auto index = static_cast<uint64_t>(filter);
   return static_cast<int64_t>(index / kGroup * product.group_pitch + index % kGroup);
 }
 
-// The two ways to lay a product over registers. A row's factor is broadcast, and a column's is in a
+// The ways to lay a product over registers. A row's factor is broadcast, and a column's is in a
 // lane. Row() and Column() locate their first factors, and the steps lead to factor k.
+//
+// kTapsAtOnce is the unrolling. It lengthens each load's stride, and so the reach of the hardware's
+// L1 prefetcher. With fewer than four, filters that stream from L2 are a tenth slower.
 
 struct AcrossFilters {
-  const int32_t* starts;
-  NextFilters next;
-  int64_t prefetch_step;  // in bytes, for every kTapsAtOnce
+  static constexpr int kTapsAtOnce = 8;
+  const WindowPlace* windows;
 
+  int64_t SumsRow(int64_t row) const { return windows[row].row; }
   const float* Row(const WindowProduct& product, int64_t row) const {
-    return product.patch + starts[row];
+    return product.patch + windows[row].start;
   }
   static int64_t Column(const WindowProduct& product, int64_t column) {
     return FilterOffset(product, column);
   }
   static const float* Columns(const WindowProduct& product) { return product.filters; }
-  static int64_t RowStep(int64_t /*k*/, int64_t tap) { return tap; }
-  static int64_t ColumnStep(int64_t k, int64_t /*tap*/) { return k * kGroup; }
+  static int64_t RowStep(const WindowProduct& product, int64_t k) { return product.taps[k]; }
+  static int64_t ColumnStep(const WindowProduct& /*product*/, int64_t k) { return k * kGroup; }
+};
 
-  // A Prefetcher's bookkeeping would cost a tenth of the time where windows are few.
-  bool prefetches() const { return next.bytes > 0; }
-  template <int kVectors>
-  HWY_INLINE void Prefetch() {
-    constexpr int kGroups = DivideUp(kVectors * kVectorLanes, kGroup);
-    HWY_UNROLL(4)
-    for (int group = 0; group < kGroups; ++group) {
-      __builtin_prefetch(next.data + group * next.pitch, /*rw=*/0, /*locality=*/2);
-    }
-    next.data += prefetch_step;
-    next.bytes -= prefetch_step;
+struct SkippingTaps : AcrossFilters {
+  // What is left of a 3 x 3 window, so that each load's stride is constant.
+  static constexpr int kTapsAtOnce = 6;
+
+  static int64_t ColumnStep(const WindowProduct& product, int64_t k) {
+    return product.filter_taps[k];
   }
 };
 
 struct AcrossWindows {
+  static constexpr int kTapsAtOnce = 8;
   int64_t first_filter;
 
+  static int64_t SumsRow(int64_t row) { return row; }
   const float* Row(const WindowProduct& product, int64_t row) const {
     return product.filters + FilterOffset(product, first_filter + row);
   }
   static int64_t Column(const WindowProduct& /*product*/, int64_t column) { return column; }
   static const float* Columns(const WindowProduct& product) { return product.patch; }
-  static int64_t RowStep(int64_t k, int64_t /*tap*/) { return k * kGroup; }
-  static int64_t ColumnStep(int64_t /*k*/, int64_t tap) { return tap; }
-  static bool prefetches() { return false; }
-  template <int kVectors>
-  static void Prefetch() {}
+  static int64_t RowStep(const WindowProduct& /*product*/, int64_t k) { return k * kGroup; }
+  static int64_t ColumnStep(const WindowProduct& product, int64_t k) { return product.taps[k]; }
 };
 
 // Given an intrinsic in an unrolled loop, GCC moves the sums from register to register, and spills.
@@ -90,68 +85,129 @@ HWY_INLINE void AddProduct(FloatVector a, FloatVector b, FloatVector& sum) {
 #endif
 }
 
+HWY_INLINE void PrefetchTurn(PrefetchStreams& ahead) {
+  const std::byte* const first = std::exchange(ahead.data, ahead.data + kCacheLineBytes);
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
+  // Another core often holds the lines of a result, and only this takes them from it.
+  if (HWY_UNLIKELY(ahead.is_written)) {
+    HWY_UNROLL(4)
+    for (int i = 0; i < PrefetchStreams::kCount; ++i) {
+      asm volatile("prefetchw %a0" : : "p"(first + i * ahead.pitch));
+    }
+    return;
+  }
+#endif
+  HWY_UNROLL(4)
+  for (int i = 0; i < PrefetchStreams::kCount; ++i) {
+    __builtin_prefetch(first + i * ahead.pitch, /*rw=*/0, /*locality=*/2);
+  }
+}
+
 // NOLINTBEGIN(modernize-avoid-c-arrays): as a template argument, a vector loses its alignment.
 
 template <class Way, int kRows, int kVectors>
-HWY_INLINE void AddTap(const WindowProduct& product, const float* const (&rows)[kRows],
-                       const float* columns, int64_t k, FloatVector (&sums)[kRows][kVectors]) {
-  const int64_t tap = product.taps[k];
-  FloatVector lanes[kVectors];
+struct Block {
+  const float* rows[kRows];
+  const float* columns[kVectors];
+  FloatVector sums[kRows][kVectors];
+
+  HWY_INLINE void AddTap(const WindowProduct& product, int64_t k) {
+    const int64_t row_step = Way::RowStep(product, k);
+    const int64_t column_step = Way::ColumnStep(product, k);
+    FloatVector lanes[kVectors];
+    HWY_UNROLL(4)
+    for (int v = 0; v < kVectors; ++v) lanes[v] = hn::LoadU(FloatTag(), columns[v] + column_step);
+    HWY_UNROLL(6)
+    for (int row = 0; row < kRows; ++row) {
+      const FloatVector factor = hn::Set(FloatTag(), rows[row][row_step]);
+      HWY_UNROLL(4)
+      for (int v = 0; v < kVectors; ++v) AddProduct(factor, lanes[v], sums[row][v]);
+    }
+  }
+
+  template <int... kTap>
+  HWY_INLINE void AddTaps(const WindowProduct& product, int64_t k,
+                          std::integer_sequence<int, kTap...> /*taps*/) {
+    (AddTap(product, k + kTap), ...);
+  }
+};
+
+template <class Way, int kRows, int kVectors>
+void SumBlock(const WindowProduct& product, Way way, int64_t first_row, int64_t column,
+              const PrefetchStreams& streams) {
+  const FloatTag d;
+  Block<Way, kRows, kVectors> block;
   HWY_UNROLL(4)
   for (int v = 0; v < kVectors; ++v) {
-    lanes[v] = hn::LoadU(
-        FloatTag(), columns + Way::ColumnStep(k, tap) + Way::Column(product, v * kVectorLanes));
+    block.columns[v] = Way::Columns(product) + Way::Column(product, column) +
+                       Way::Column(product, v * kVectorLanes);
   }
   HWY_UNROLL(6)
   for (int row = 0; row < kRows; ++row) {
-    const FloatVector factor = hn::Set(FloatTag(), rows[row][Way::RowStep(k, tap)]);
+    block.rows[row] = way.Row(product, first_row + row);
     HWY_UNROLL(4)
-    for (int v = 0; v < kVectors; ++v) AddProduct(factor, lanes[v], sums[row][v]);
+    for (int v = 0; v < kVectors; ++v) block.sums[row][v] = hn::Zero(d);
   }
-}
-
-template <class Way, int kRows, int kVectors, int... kTap>
-HWY_INLINE void AddTaps(const WindowProduct& product, const float* const (&rows)[kRows],
-                        const float* columns, int64_t k, FloatVector (&sums)[kRows][kVectors],
-                        std::integer_sequence<int, kTap...> /*taps*/) {
-  (AddTap<Way>(product, rows, columns, k + kTap, sums), ...);
-}
-
-template <class Way, int kRows, int kVectors>
-void SumBlock(const WindowProduct& product, Way& way, int64_t first_row, int64_t column) {
-  const FloatTag d;
-  const float* rows[kRows];
-  FloatVector sums[kRows][kVectors];
-  const float* from = product.sums + first_row * product.pitch + column;
-  HWY_UNROLL(6)
-  for (int row = 0; row < kRows; ++row, from += product.pitch) {
-    rows[row] = way.Row(product, first_row + row);
-    HWY_UNROLL(4)
-    for (int v = 0; v < kVectors; ++v) {
-      sums[row][v] = product.starts_chain ? hn::Zero(d) : hn::LoadU(d, from + v * kVectorLanes);
+  if (!product.starts_chain) {
+    HWY_UNROLL(6)
+    for (int row = 0; row < kRows; ++row) {
+      const float* from = product.sums + way.SumsRow(first_row + row) * product.pitch + column;
+      HWY_UNROLL(4)
+      for (int v = 0; v < kVectors; ++v) block.sums[row][v] = hn::LoadU(d, from + v * kVectorLanes);
     }
   }
-  const float* columns = Way::Columns(product) + Way::Column(product, column);
+
   const int64_t depth = product.depth;
   int64_t k = 0;
-  Way own = way;
-  for (; depth - k >= kTapsAtOnce; k += kTapsAtOnce) {
-    if (own.prefetches()) own.template Prefetch<kVectors>();
-    AddTaps<Way>(product, rows, columns, k, sums, std::make_integer_sequence<int, kTapsAtOnce>());
+  PrefetchStreams ahead = streams;
+  for (; depth - k >= Way::kTapsAtOnce; k += Way::kTapsAtOnce) {
+    if (ahead.turns-- > 0) PrefetchTurn(ahead);
+    block.AddTaps(product, k, std::make_integer_sequence<int, Way::kTapsAtOnce>());
   }
-  way = own;
   HWY_UNROLL(1)
-  for (; k < depth; ++k) AddTap<Way>(product, rows, columns, k, sums);
+  for (; k < depth; ++k) block.AddTap(product, k);
 
   // Compiler barrier. Without it GCC keeps the addresses from the loads above alive, and spills
   // them.
   std::atomic_signal_fence(std::memory_order_acq_rel);
+  float* const first = product.sums + column;
   const int64_t pitch = product.pitch;
-  float* to = product.sums + first_row * pitch + column;
+  const bool clears_zero_sign = product.clears_zero_sign;
   HWY_UNROLL(6)
-  for (int row = 0; row < kRows; ++row, to += pitch) {
+  for (int row = 0; row < kRows; ++row) {
+    float* const to = first + way.SumsRow(first_row + row) * pitch;
+    if (clears_zero_sign) {
+      HWY_UNROLL(4)
+      for (FloatVector& sum : block.sums[row]) sum = hn::Add(sum, hn::Zero(d));
+    }
     HWY_UNROLL(4)
-    for (int v = 0; v < kVectors; ++v) hn::StoreU(sums[row][v], d, to + v * kVectorLanes);
+    for (int v = 0; v < kVectors; ++v) hn::StoreU(block.sums[row][v], d, to + v * kVectorLanes);
+  }
+}
+
+void Transpose(const WindowProduct& product, int64_t windows, float* to, int64_t pitch) {
+  const int64_t filters = product.filter_count;
+  const int64_t from_pitch = product.pitch;
+  const float* from = product.sums;
+  for (int64_t window = 0; window < windows; window += kVectorLanes) {
+#if HWY_TARGET == HWY_SCALAR
+    for (int64_t filter = 0; filter < filters; ++filter) to[filter * pitch + window] = from[filter];
+#else
+    constexpr int64_t kSide = kSubvector<float>;
+    for (int64_t filter = 0; filter < filters; filter += kSide) {
+      FloatVector square[kSide];
+      HWY_UNROLL(4)
+      for (int i = 0; i < kSide; ++i) {
+        square[i] = LoadSubvectors(FloatTag(), from + i * from_pitch + filter, kSide * from_pitch);
+      }
+      TransposeSubvectors<FloatTag, kSide>(FloatTag(), square);
+      HWY_UNROLL(4)
+      for (int i = 0; i < kSide; ++i) {
+        hn::Store(square[i], FloatTag(), to + (filter + i) * pitch + window);
+      }
+    }
+#endif
+    from += kVectorLanes * from_pitch;
   }
 }
 
@@ -165,7 +221,8 @@ constexpr auto ListBlocks(std::integer_sequence<int, kIndex...> /*all*/) {
 
 // Rows are divided evenly, so that no block has too few sums to hide a multiply-add's latency.
 template <class Way>
-void SumBlocks(const WindowProduct& product, Way way, int64_t rows, int64_t columns) {
+void SumBlocks(const WindowProduct& product, Way way, int64_t rows, int64_t columns,
+               PrefetchQueue& ahead) {
   static constexpr auto kBlocks =
       ListBlocks<Way>(std::make_integer_sequence<int, kMaxRows * kMaxVectors>());
   const int64_t parts = DivideUp(rows, kMaxRows);
@@ -176,21 +233,25 @@ void SumBlocks(const WindowProduct& product, Way way, int64_t rows, int64_t colu
         std::min<int64_t>(DivideUp(columns - column, kVectorLanes), kMaxVectors);
     for (int64_t part = 0, row = 0; part < parts; ++part) {
       const int64_t count = least + (part < spare ? 1 : 0);
-      kBlocks[(vectors - 1) * kMaxRows + count - 1](product, way, row, column);
+      kBlocks[(vectors - 1) * kMaxRows + count - 1](product, way, row, column,
+                                                    ahead.Take(product.depth / Way::kTapsAtOnce));
       row += count;
     }
   }
 }
 
-void FiltersInLanes(const WindowProduct& product, const int32_t* starts, NextFilters next) {
-  const int64_t turns = DivideUp(product.window_count, kMaxRows) * (product.depth / kTapsAtOnce);
-  const int64_t step =
-      std::clamp(DivideUp(next.bytes, turns + 1), kCacheLineBytes / 2, kCacheLineBytes);
-  SumBlocks(product, AcrossFilters{starts, next, step}, product.window_count, product.filter_count);
+void FiltersInLanes(const WindowProduct& product, const WindowPlace* windows,
+                    PrefetchQueue& ahead) {
+  if (product.filter_taps != nullptr) {
+    SumBlocks(product, SkippingTaps{{windows}}, product.window_count, product.filter_count, ahead);
+  } else {
+    SumBlocks(product, AcrossFilters{windows}, product.window_count, product.filter_count, ahead);
+  }
 }
 
-void WindowsInLanes(const WindowProduct& product, int64_t first_filter) {
-  SumBlocks(product, AcrossWindows{first_filter}, product.filter_count, product.window_count);
+void WindowsInLanes(const WindowProduct& product, int64_t first_filter, PrefetchQueue& ahead) {
+  SumBlocks(product, AcrossWindows{first_filter}, product.filter_count, product.window_count,
+            ahead);
 }
 
 }  // namespace
@@ -201,14 +262,20 @@ HWY_AFTER_NAMESPACE();
 namespace halfpipe::simd {
 
 HWY_EXPORT(FiltersInLanes);
+HWY_EXPORT(Transpose);
 HWY_EXPORT(WindowsInLanes);
 
-void SumAcrossFilters(const WindowProduct& product, const int32_t* starts, NextFilters next) {
-  HWY_DYNAMIC_DISPATCH(FiltersInLanes)(product, starts, next);
+void SumAcrossFilters(const WindowProduct& product, const WindowPlace* windows,
+                      PrefetchQueue& ahead) {
+  HWY_DYNAMIC_DISPATCH(FiltersInLanes)(product, windows, ahead);
 }
 
-void SumAcrossWindows(const WindowProduct& product, int64_t first_filter) {
-  HWY_DYNAMIC_DISPATCH(WindowsInLanes)(product, first_filter);
+void TransposeSums(const WindowProduct& product, int64_t windows, float* to, int64_t pitch) {
+  HWY_DYNAMIC_DISPATCH(Transpose)(product, windows, to, pitch);
+}
+
+void SumAcrossWindows(const WindowProduct& product, int64_t first_filter, PrefetchQueue& ahead) {
+  HWY_DYNAMIC_DISPATCH(WindowsInLanes)(product, first_filter, ahead);
 }
 
 }  // namespace halfpipe::simd

@@ -2,8 +2,9 @@
 // offsets stands in for the unfolded matrix of windows.
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
+
+#include "kernels/simd/conv/prefetch_queue.h"
 
 namespace halfpipe::simd {
 
@@ -19,25 +20,31 @@ struct WindowProduct {
   const float* filters = nullptr;
   int64_t group_pitch = 0;
   int64_t filter_count = 0;
+  // Only for SumAcrossFilters(), to skip some of a filter: the offset of element k in its group.
+  const int32_t* filter_taps = nullptr;
   // Each row needs room for whole vectors.
   float* sums = nullptr;
   int64_t pitch = 0;
   bool starts_chain = true;  // if not, the sums continue from those in memory
+  // A sum that underflows to -0 becomes 0, as it might by adding a tap that is skipped elsewhere.
+  bool clears_zero_sign = false;
 };
 
-// Memory to prefetch into L2: `bytes` for each group of filters, `pitch` bytes apart.
-struct NextFilters {
-  const std::byte* data = nullptr;
-  int64_t pitch = 0;
-  int64_t bytes = 0;
+struct WindowPlace {
+  int32_t start = 0;  // in the patch
+  int32_t row = 0;    // of the sums
 };
 
-// Each lane has a filter, and `sums` has a row for each window. Window i starts at
-// `patch + starts[i]`.
-void SumAcrossFilters(const WindowProduct& product, const int32_t* starts, NextFilters next);
+// Each lane has a filter, and `sums` has a row for each window.
+void SumAcrossFilters(const WindowProduct& product, const WindowPlace* windows,
+                      PrefetchQueue& ahead);
+
+// Copies those sums to a row for each filter. It moves whole vectors, so both sides need room for
+// multiples of 16 rows and columns, on cache lines.
+void TransposeSums(const WindowProduct& product, int64_t windows, float* to, int64_t pitch);
 
 // Each lane has a window, and `sums` has a row for each filter, from number `first_filter` on.
 // Window i starts at `patch + i`. Windows past the last are read too, to fill a vector.
-void SumAcrossWindows(const WindowProduct& product, int64_t first_filter);
+void SumAcrossWindows(const WindowProduct& product, int64_t first_filter, PrefetchQueue& ahead);
 
 }  // namespace halfpipe::simd

@@ -79,25 +79,6 @@ void CopyRows(const Copy<T> copy, Prefetcher& shared) {
 }
 
 #if HWY_TARGET != HWY_SCALAR
-// For a column stride of 2, as in a strided convolution. The second load starts one element early,
-// so that it reads nothing past the last column.
-template <typename T, int64_t kLanes = kVectorLanes>
-void CopyEvenColumns(const Copy<T> copy) {
-  if (copy.columns < kLanes) {
-    if constexpr (kLanes > 4) return CopyEvenColumns<T, kLanes / 2>(copy);
-    return CopyElements(copy);
-  }
-  const hn::CappedTag<float, kLanes> d;
-  for (int64_t row = 0; row < copy.rows; ++row) {
-    for (int64_t next = 0; next < copy.columns; next += kLanes) {
-      const int64_t column = std::min(next, copy.columns - kLanes);
-      const T* from = copy.from + row * copy.row_stride + 2 * column;
-      hn::StoreU(hn::ConcatEven(d, hn::DupOdd(Widen(d, from + kLanes - 1)), Widen(d, from)), d,
-                 copy.to + row * copy.pitch + column);
-    }
-  }
-}
-
 template <typename T, int64_t kRows, int64_t kColumns>
 HWY_NOINLINE void TransposeBlock(const T* from, int64_t column_stride, float* to, int64_t pitch,
                                  Prefetcher& ahead) {
@@ -178,7 +159,6 @@ void WidenAs(const Matrix& from, int64_t rows, int64_t columns, float* to, int64
   }
 #if HWY_TARGET != HWY_SCALAR
   if (from.row_stride == 1) return CopyColumns(copy, ahead);
-  if (from.column_stride == 2) return CopyEvenColumns(copy);
 #endif
   CopyElements(copy);
 }
