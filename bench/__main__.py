@@ -17,7 +17,7 @@ from bench.measure import ROOT, THREADS, Row, cpu_info
 PARTS = {
     "generation": "a Llama's prompts and tokens beside llama.cpp, and against the memory's speed",
     "batching": "many callers at once, beside llama.cpp's and ONNX Runtime's batches",
-    "peers": "products, fused work, search and MiniLM beside PyTorch, JAX and ONNX Runtime",
+    "peers": "products, fused work, search, MiniLM and ResNet beside PyTorch, JAX, ONNX Runtime",
     "everyday": "ordinary one-line programs beside PyTorch",
     "library": "scans, sorts, scatters, einsum and pooling beside NumPy and PyTorch",
     "clustering": "a k-means step beside PyTorch; changing rows of a resident table",

@@ -16,7 +16,7 @@ import numpy as np
 
 EXAMPLES = Path(__file__).resolve().parent
 BIN = Path(os.environ.get("HALFPIPE_BIN", EXAMPLES.parent / "build/release/bin"))
-DTYPES = {"f16": np.float16, "f32": np.float32, "i64": np.int64}
+DTYPES = {"f16": np.float16, "f32": np.float32, "i64": np.int64, "u8": np.uint8}
 
 # grpcio-tools compiles the contract as it is imported.
 sys.path.append(str(EXAMPLES.parent / "proto"))

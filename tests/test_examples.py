@@ -1,6 +1,6 @@
 """Runs each example as its user would, and checks what it prints against transformers or NumPy.
 
-Those on real weights run only with HALFPIPE_TEST_MODELS=1. They download three models, and need
+Those on real weights run only with HALFPIPE_TEST_MODELS=1. They download four models, and need
 examples/requirements.txt and examples/requirements-torch.txt.
 """
 
@@ -10,6 +10,7 @@ import re
 import subprocess
 import sys
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -69,6 +70,25 @@ def test_feed_forward_matches_pytorch():
 @pytest.mark.parametrize("dtype, limit", [("f32", 0.01), ("f16", 0.2)])
 def test_t5_encoder_matches_transformers(dtype, limit):
     assert percent_in(example("t5_encoder", f"--dtype={dtype}")) < limit
+
+
+@real_weights
+def test_resnet_names_the_sample_pictures_as_transformers_does():
+    output = example("resnet", "--top=1")
+    cat, cup = re.findall(r"%  (.*)", output)
+    assert "cat" in cat and cup == "espresso"
+    assert percent_in(output) < 0.01
+
+
+@real_weights
+def test_resnet_takes_a_grey_picture_of_any_size_in_f16(tmp_path):
+    import skimage.data
+    from PIL import Image
+
+    Image.fromarray(skimage.data.chelsea()).convert("L").resize((180, 121)).save(tmp_path / "a.png")
+    output = example("resnet", tmp_path / "a.png", "--dtype=f16")
+    assert "a.png" in output and "cat" in output.splitlines()[1]
+    assert 0 < percent_in(output) < 1
 
 
 @real_weights
