@@ -45,6 +45,7 @@ TEST_P(DeviceSuite, MovesBytesAndComputesOnThemAsIntegers) {
            "a = concat([p, s, i32(p) * 1000], axis=1) + 1",
            "a = sum(p, axis=1); b = min(s, axis=0); c = argmax(p, axis=0); return a, b, c",
            "values, places = topk(s, 5)",
+           "a = scatter(p, s[0] % 37, p[-1]); b = scatter_add(i32(table[:, 0]), p, s); return a, b",
            "a = table[p[:3]]; b = table[:, 0][s]; c = s[u8(p[0] % 37)]; return a, b, c",
        }) {
     ExpectAsInterpreted(text, inputs);
