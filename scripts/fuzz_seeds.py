@@ -31,7 +31,8 @@ def compile_seeds() -> Iterator[bytes]:
 
 
 def npy_seeds() -> Iterator[bytes]:
-    for descr in ("<f2", ">f4", "<f8", "|V2", "|b1", "|u1", "|i1", ">i2", "<i4", "<i8", ">u4", "<u8"):
+    integers = "|u1", "|i1", ">i2", "<i4", "<i8", ">u4", "<u8"
+    for descr in ("<f2", ">f4", "<f8", "|V2", "|b1", *integers):
         for version, shape, count in ((1, (2, 3), 6), (2, (), 1), (3, (2, 1, 2), 4), (1, (0,), 0)):
             header = repr({"descr": descr, "fortran_order": version == 3, "shape": shape}).encode()
             size = struct.pack("<H" if version == 1 else "<I", len(header))

@@ -36,7 +36,6 @@ halfpipe_library(plan
           planner/fuse/recompute.cc planner/fuse/traits.cc planner/fuse/writers.cc
           planner/make_plan.cc planner/plan_cache.cc planner/plan_template.cc
           planner/simplify/appends.cc planner/simplify/attend_by_parts.cc
-          planner/simplify/byte_factors.cc
           planner/simplify/gather_by_parts.cc planner/simplify/graph_editor.cc
           planner/simplify/live_nodes.cc planner/simplify/nodes.cc planner/simplify/patches.cc
           planner/simplify/push_selections.cc planner/simplify/selection.cc

@@ -12,13 +12,13 @@
 #include "kernels/base/status_macros.h"
 #include "kernels/compiler/planner/simplify/appends.h"
 #include "kernels/compiler/planner/simplify/attend_by_parts.h"
-#include "kernels/compiler/planner/simplify/byte_factors.h"
 #include "kernels/compiler/planner/simplify/gather_by_parts.h"
 #include "kernels/compiler/planner/simplify/graph_editor.h"
 #include "kernels/compiler/planner/simplify/live_nodes.h"
 #include "kernels/compiler/planner/simplify/nodes.h"
 #include "kernels/compiler/planner/simplify/patches.h"
 #include "kernels/compiler/planner/simplify/push_selections.h"
+#include "kernels/compiler/planner/simplify/sources.h"
 #include "kernels/compiler/planner/simplify/split_sums.h"
 
 namespace halfpipe {

@@ -51,4 +51,9 @@ std::optional<Parts> PartsOf(const Nodes& nodes, const SymShape& shape, const So
 // Whether the node is a concat that is cheaper to read part by part than to copy.
 bool IsWorthLoading(const Nodes& nodes, NodeId id, const Tactics& tactics);
 
+// If a product's `factor` is a cast of bytes, or views, gathers and concats of such casts, returns
+// a u8 or i8 node with the same shape and values. Otherwise returns `factor`. Every byte is exact
+// in every float type, so the product can widen bytes as it loads them.
+NodeId WithoutByteCasts(const Nodes& nodes, NodeId factor, AddNode add);
+
 }  // namespace halfpipe
