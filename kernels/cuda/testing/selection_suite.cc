@@ -74,6 +74,9 @@ TEST_P(KernelSuite, SelectionComparesAll64BitsOfIntegers) {
 TEST_P(KernelSuite, TheMergeSortServesALargeKOrASwitchedOffPath) {
   const NamedTensors inputs = {{"a", RandomIntegers({kF32, {1100}}, 1, 200)}};
   for (const int k : {1024, 1025}) EXPECT_EQ(DifferenceOn(*usual_, TopK("a", k), inputs), "");
+  // Five tiles, whose runs are cut short in the first merge, or only in the second.
+  const NamedTensors longer = {{"a", RandomIntegers({kF32, {8300}}, 2, 200)}};
+  for (const int k : {1025, 2500}) EXPECT_EQ(DifferenceOn(*usual_, TopK("a", k), longer), "");
   const auto sorting =
       GetParam().open({.chunk_elements = 2400, .switched_off = {FastPath::kSelection}});
   for (const int k : {1, 32, 33}) {

@@ -169,7 +169,7 @@ class RowSort {
     scale_.shift += dropped_bits;
     auto* keys = SortedKeys<NarrowKey>();
     const NarrowKey mask = (NarrowKey{1} << place_bits_) - 1;
-    NarrowKey* ties = keys + SortScratchBytes(length_) / 2 / sizeof(NarrowKey);
+    auto* ties = reinterpret_cast<NarrowKey*>(scratch_ + SortScratchBytes(length_) / 2);
     for (NarrowKey* row = keys; row < keys + count_; row += length_) {
       for (int64_t begin = 0, end = 1; end < length_; begin = end++) {
         while (end < length_ && (row[begin] ^ row[end]) <= mask) ++end;

@@ -11,6 +11,7 @@
 #include <limits>
 #include <numeric>
 #include <random>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -33,8 +34,8 @@ void ExpectSortsRows(int64_t rows, int64_t length, Draw draw) {
   for (const Value* row = values.data(); row < values.data() + count; row += length) {
     std::vector<int64_t> order(length);
     std::iota(order.begin(), order.end(), 0);
-    std::ranges::stable_sort(order, [&](int64_t a, int64_t b) {
-      return row[a] < row[b] || (std::isnan(row[b]) && !std::isnan(row[a]));
+    std::ranges::sort(order, {}, [&](int64_t i) {
+      return std::tuple(std::isnan(row[i]), std::isnan(row[i]) ? 0 : row[i], i);
     });
     for (const int64_t i : order) {
       sorted.push_back(std::isnan(row[i]) ? std::numeric_limits<Value>::quiet_NaN() : row[i]);
