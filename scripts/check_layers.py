@@ -21,6 +21,8 @@ LAYERS = (
     "kernels/simd/conv/",
     "kernels/simd/rank/",
     "kernels/simd/attention/",
+    "kernels/simd/pool/",
+    "kernels/simd/scan/",
     "kernels/compiler/",
     "kernels/compiler/syntax/",
     "kernels/compiler/sizes/",

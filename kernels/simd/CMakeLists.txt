@@ -8,7 +8,7 @@ halfpipe_library(simd
           lanes/lane_kernels.cc lanes/lookup_kernels.cc lanes/reduce_kernels.cc lanes/run_kernel.cc
           conv/widen_planes.cc conv/window_product.cc
           matmul/group_kernels.cc matmul/matrix.cc matmul/microkernel.cc
-          pool.cc scan.cc
+          pool/pool.cc scan/scan.cc
           matmul/pair_matrix.cc matmul/strided_product.cc matmul/subnormal_kernels.cc
           matmul/widen_matrix.cc non_temporal.cc processor.cc attention/online_softmax.cc
           rank/across_lanes.cc rank/select.cc rank/sort.cc rank/stable_sort.cc strided_copy.cc
@@ -27,7 +27,7 @@ if(HALFPIPE_SANITIZE MATCHES "address")
   # Guarding the scope of every inlined vector triples the time to compile.
   target_compile_options(halfpipe_simd PRIVATE -fno-sanitize-address-use-after-scope)
 endif()
-set_source_files_properties(lanes/integer_kernels.cc scan.cc PROPERTIES
+set_source_files_properties(lanes/integer_kernels.cc scan/scan.cc PROPERTIES
   COMPILE_OPTIONS "-ftree-vectorize;-fopenmp-simd;-fno-trapping-math")
 # With a precompiled header, GCC 12 vectorizes no more than plain -O2 does.
 set_source_files_properties(rank/stable_sort.cc PROPERTIES

@@ -13,7 +13,7 @@
 #include "kernels/cpu/common/scratch.h"
 #include "kernels/cpu/tape/tape_machine.h"
 #include "kernels/simd/matmul/widen_matrix.h"
-#include "kernels/simd/pool.h"
+#include "kernels/simd/pool/pool.h"
 
 namespace halfpipe::cpu {
 namespace {

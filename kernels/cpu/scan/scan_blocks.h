@@ -9,7 +9,7 @@
 
 #include "kernels/cpu/common/grid.h"
 #include "kernels/cpu/tape/tape_program.h"
-#include "kernels/simd/scan.h"
+#include "kernels/simd/scan/scan.h"
 
 namespace halfpipe::cpu {
 

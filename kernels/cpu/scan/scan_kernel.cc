@@ -109,7 +109,7 @@ class ScanKernel final : public Kernel {
 
     Padded<Lane, kBlockLanes> results;
     Padded<Lane, kBlockLanes / 2> narrowed;
-    // For the lines of a sweep; see simd/scan.h.
+    // For the lines of a sweep; see simd/scan/scan.h.
     Padded<Total, kMostSweptLines> bases;
     Padded<Total, kMostSweptLines> chains;
   };

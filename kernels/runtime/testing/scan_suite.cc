@@ -1,6 +1,5 @@
 // The part of DeviceSuite that scans, and that draws random numbers.
 #include <algorithm>
-#include <cmath>
 #include <span>
 #include <string>
 #include <vector>
@@ -15,15 +14,6 @@ using enum DType;
 
 Tensor ResultOn(Device& device, const std::string& expression, const NamedTensors& inputs = {}) {
   return RunProgram(device, expression, inputs).value().at("result");
-}
-
-// Numbers from 2^-40 to 2^40, of which two in three are 0. Sums of them round even in f64.
-Tensor SparseMagnitudes(const Shape& shape) {
-  Tensor x = RandomReals({kF32, shape}, 1);
-  for (float& element : x.mutable_view<float>()) {
-    element = std::abs(element) < 1.0F / 3 ? std::exp2(120 * element) : 0;
-  }
-  return x;
 }
 
 }  // namespace
@@ -78,9 +68,10 @@ TEST_P(DeviceSuite, ScansARowToTheSameBitsInAnyLayoutAndCompany) {
 }
 
 TEST_P(DeviceSuite, RunningSumsStayAtAZeroAndNeverFall) {
-  // Each row cancels its first element, so that f32 results show errors of f64 sums.
-  Tensor x = SparseMagnitudes({40, 260});
+  // Half the elements are 0. Each row cancels its first, which leaves the errors of f64 in sight.
+  Tensor x = RandomReals({kF32, {50, 260}}, 1);
   const std::span<float> elements = x.mutable_view<float>();
+  for (float& element : elements) element = std::max(element, 0.0F);
   for (size_t first = 0; first < elements.size(); first += 260) {
     elements[first] = -0x1p50F;
     elements[first + first / 260 * 5 + 1] = 0x1p50F;

@@ -1,4 +1,4 @@
-#include "kernels/simd/pool.h"
+#include "kernels/simd/pool/pool.h"
 
 #include <algorithm>
 #include <array>
@@ -11,7 +11,7 @@
 #include "kernels/tensor/visit.h"
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "kernels/simd/pool.cc"
+#define HWY_TARGET_INCLUDE "kernels/simd/pool/pool.cc"
 #include "hwy/foreach_target.h"  // IWYU pragma: keep
 
 #include "hwy/highway.h"

@@ -1,4 +1,4 @@
-#include "kernels/simd/scan.h"
+#include "kernels/simd/scan/scan.h"
 
 #include <algorithm>
 #include <array>
@@ -9,7 +9,7 @@
 #include "kernels/ops/bodies.h"
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "kernels/simd/scan.cc"
+#define HWY_TARGET_INCLUDE "kernels/simd/scan/scan.cc"
 #include "hwy/foreach_target.h"  // IWYU pragma: keep
 
 #include "hwy/highway.h"
@@ -203,8 +203,7 @@ struct IntegerScan {
         const int64_t* from = block.in + row * block.pitch;
         int64_t* to = block.out + row * block.columns;
         if (above == nullptr) {
-#pragma omp simd
-          for (int64_t i = 0; i < block.columns; ++i) to[i] = from[i];
+          std::copy_n(from, block.columns, to);
         } else {
 #pragma omp simd
           for (int64_t i = 0; i < block.columns; ++i) to[i] = kCombine(above[i], from[i]);
