@@ -15,7 +15,7 @@
 #include "hwy/foreach_target.h"  // IWYU pragma: keep
 
 #include "hwy/highway.h"
-#include "kernels/simd/matmul/column_block-inl.h"
+#include "kernels/simd/column_block-inl.h"
 #include "kernels/simd/matmul/registers-inl.h"
 #include "kernels/simd/real-inl.h"
 
