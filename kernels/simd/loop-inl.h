@@ -61,6 +61,11 @@ HWY_NOINLINE void NarrowFew(FloatVector v, T* to, int64_t count) {
     auto* bits = reinterpret_cast<uint16_t*>(to);
     StoreFew(Narrow<T>(FloatTag(), v), BitsTag<FloatTag>(), bits, count);
   }
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
+  // A kernel ends by jumping here, and GCC leaves this out of a function that takes a vector. With
+  // the registers' upper halves in use, the SSE code that runs next is several times slower.
+  _mm256_zeroupper();
+#endif
 }
 #endif
 
