@@ -123,8 +123,12 @@ absl::StatusOr<PendingWrites::Source> BoundRequest::BeginPatch(
 absl::StatusOr<PendingWrites> BoundRequest::MakeWrites(const std::vector<TensorHandle>& results,
                                                        MemoryBudget& budget, StorageLocks& locks) {
   HP_DCHECK(results.size() == job_.plan->outputs.size());
-  std::set<const void*> returned;
-  for (const int output : returned_) returned.insert(MemoryOf(output));
+  // The reply and the patches go on reading these after the commit.
+  std::set<const void*> still_read;
+  for (const int output : returned_) still_read.insert(MemoryOf(output));
+  for (const Store& each : stores_) {
+    if (each.patch >= 0) still_read.insert({MemoryOf(each.patch), MemoryOf(each.patch + 1)});
+  }
 
   // Stored tensors with the same prefix and the same memory after it share one source.
   std::map<std::tuple<const Operand*, int64_t, const void*>, size_t> sources;
@@ -144,8 +148,8 @@ absl::StatusOr<PendingWrites> BoundRequest::MakeWrites(const std::vector<TensorH
       source->second = writes.AddSource(std::move(joined));
     } else if (is_new) {
       ChargedTensor whole = TakeWhole(each, each.input ? each.input->handle : results[each.output]);
-      // A later call could otherwise change the tensor while the reply is still being sent.
-      if (returned.contains(memory)) LockForReply(locks, charges_->returned.emplace_back(whole));
+      // A later call could otherwise shorten or overwrite the tensor meanwhile.
+      if (still_read.contains(memory)) LockForReply(locks, charges_->returned.emplace_back(whole));
       source->second = writes.AddSource(std::move(whole));
     }
     TensorStore::Write write{
