@@ -205,9 +205,8 @@ class SortingScatter final : public Kernel {
     const int64_t last = operands_.count() - 1;
     for (int64_t place = chain.row; place < end; ++place) {
       const std::byte* const later = all.Row(lists.positions[std::min(place + ahead, last)]);
-      for (int64_t line = 0; line < bytes; line += kCacheLineBytes) {
-        __builtin_prefetch(later + line, /*rw=*/0, /*locality=*/2);
-      }
+      for (int64_t line = 0; line < bytes; line += kCacheLineBytes)
+        __builtin_prefetch(later + line);
       add(place, all.Row(lists.positions[place]));
     }
   }

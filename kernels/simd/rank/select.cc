@@ -56,7 +56,7 @@ HWY_INLINE uint64_t MarkWord(const Score* scores, int64_t count, Score bound) {
                       reinterpret_cast<uint8_t*>(&bits));
     below |= bits << i;
   }
-  for (; i < count; ++i) below |= uint64_t{scores[i] < bound} << i;
+  for (i = count - count % kLanes; i < count; ++i) below |= uint64_t{scores[i] < bound} << i;
   return below ^ (~uint64_t{0} >> (kWord - count));
 }
 
@@ -239,52 +239,73 @@ struct Select {
   static constexpr SelectKernels<Format> kKernels = {Filter, Prune, Decode<>};
 };
 
-// The first NaN, or else the first of the highest scores.
-HWY_INLINE int64_t BestColumnOf(const float* scores, int64_t count) {
-  const hn::ScalableTag<float> d;
-  constexpr int64_t kLanes = hn::MaxLanes(d);
-  if (count < kLanes) {
-    NarrowKey best = FloatKeys::Last();
-    for (int64_t i = 0; i < count; ++i) best = std::min(best, FloatKeys::KeyOf(scores[i], i));
-    return FloatKeys::ColumnOf(best);
-  }
-  const int64_t last = count - kLanes;
+using FloatTag = hn::ScalableTag<float>;
+constexpr int64_t kFloatLanes = hn::MaxLanes(FloatTag());
+
+// For at least a vector of scores. With a NaN among them it may be any.
+HWY_INLINE float HighestOf(const float* scores, int64_t count) {
+  const FloatTag d;
+  const int64_t last = count - kFloatLanes;
   auto highest = hn::LoadU(d, scores + last);
   int64_t i = 0;
-  for (; i + 3 * kLanes <= last; i += 4 * kLanes) {
-    const auto pair = [&](int64_t at) HWY_ATTR {
-      return hn::Max(hn::LoadU(d, scores + at), hn::LoadU(d, scores + at + kLanes));
-    };
-    highest = hn::Max(highest, hn::Max(pair(i), pair(i + 2 * kLanes)));
+  for (; i + 3 * kFloatLanes <= last; i += 4 * kFloatLanes) {
+    const float* const next = scores + i;
+    const auto low = hn::Max(hn::LoadU(d, next), hn::LoadU(d, next + kFloatLanes));
+    const auto high =
+        hn::Max(hn::LoadU(d, next + 2 * kFloatLanes), hn::LoadU(d, next + 3 * kFloatLanes));
+    highest = hn::Max(highest, hn::Max(low, high));
   }
-  for (; i < last; i += kLanes) highest = hn::Max(highest, hn::LoadU(d, scores + i));
-  // With a NaN in the row this may be any score, but every NaN is marked anyway.
-  const float bound = hn::GetLane(hn::MaxOfLanes(d, highest));
+  for (; i < last; i += kFloatLanes) highest = hn::Max(highest, hn::LoadU(d, scores + i));
+  return hn::GetLane(hn::MaxOfLanes(d, highest));
+}
 
+// The first NaN, or else the first score that is HighestOf() them.
+HWY_INLINE int64_t BestColumnOf(const float* scores, int64_t count, float highest) {
   // From the last word back, and with no branch, since the best may be in any.
   int64_t first = 0;
   int64_t marked = 0;
   const auto note = [&](int64_t start, uint64_t word) {
     marked += std::popcount(word);
-    first ^= (first ^ (start + std::countr_zero(word))) & -static_cast<int64_t>(word != 0);
+    first ^= (first ^ (start + __builtin_ctzll(word | uint64_t{1} << 63))) &
+             -static_cast<int64_t>(word != 0);
   };
   int64_t start = count / kWord * kWord;
-  if (start < count) note(start, MarkWord(scores + start, count - start, bound));
-  while ((start -= kWord) >= 0) note(start, MarkWord(scores + start, kWord, bound));
+  if (start < count) note(start, MarkWord(scores + start, count - start, highest));
+  while ((start -= kWord) >= 0) note(start, MarkWord(scores + start, kWord, highest));
   if (marked == 1) return first;
-  for (i = first; i < count; i += kLanes) {
-    const auto next = hn::LoadU(d, scores + std::min(i, last));
-    const intptr_t lane = hn::FindFirstTrue(d, hn::Not(hn::Eq(next, next)));
-    if (lane >= 0) return std::min(i, last) + lane;
+  for (int64_t i = first; i < count; i += kFloatLanes) {
+    const int64_t at = std::min(i, count - kFloatLanes);
+    const auto next = hn::LoadU(FloatTag(), scores + at);
+    const intptr_t lane = hn::FindFirstTrue(FloatTag(), hn::Not(hn::Eq(next, next)));
+    if (lane >= 0) return at + lane;
   }
   return first;
 }
 
 void BestKeys(const float* scores, int64_t pitch, int64_t rows, int64_t count, int64_t first_column,
               NarrowKey* keys) {
-  for (int64_t row = 0; row < rows; ++row, scores += pitch) {
-    const int64_t column = BestColumnOf(scores, count);
-    keys[row] = FloatKeys::KeyOf(scores[column], first_column + column);
+  if (count < kFloatLanes) {
+    for (int64_t row = 0; row < rows; ++row, scores += pitch) {
+      keys[row] = FloatKeys::Last();
+      for (int64_t i = 0; i < count; ++i) {
+        keys[row] = std::min(keys[row], FloatKeys::KeyOf(scores[i], first_column + i));
+      }
+    }
+    return;
+  }
+  // A row is one long chain of dependent operations, so several go through each part of it
+  // together.
+  for (int64_t row = 0; row < rows; row += kPart, scores += kPart * pitch) {
+    const int64_t part = std::min(kPart, rows - row);
+    std::array<float, kPart> highest;
+    std::array<int64_t, kPart> columns;
+    for (int64_t i = 0; i < part; ++i) highest[i] = HighestOf(scores + i * pitch, count);
+    for (int64_t i = 0; i < part; ++i) {
+      columns[i] = BestColumnOf(scores + i * pitch, count, highest[i]);
+    }
+    for (int64_t i = 0; i < part; ++i) {
+      keys[row + i] = FloatKeys::KeyOf(scores[i * pitch + columns[i]], first_column + columns[i]);
+    }
   }
 }
 
