@@ -2,7 +2,7 @@ halfpipe_library(store
   SOURCES memory/byte_size.cc memory/host_limits.cc memory/huge_pages.cc memory/memory_budget.cc
           store/charged_tensor.cc store/eviction_order.cc store/index_holes.cc store/load.cc store/names.cc
           store/live_types.cc store/programs.cc store/resident_tensor.cc store/slab.cc store/snapshot.cc
-          store/patch.cc store/storage_locks.cc store/tensor_store.cc store/write_queue.cc
+          store/patch.cc store/locks/storage_locks.cc store/tensor_store.cc store/locks/write_queue.cc
   PUBLIC halfpipe_runtime halfpipe_plan halfpipe_content_name absl::hash absl::time
   PRIVATE absl::str_format)
 
@@ -15,7 +15,7 @@ halfpipe_library(engine
 
 halfpipe_test(store
   SOURCES store/charged_tensor_test.cc store/reclaim_test.cc store/start_up_test.cc
-          store/storage_locks_test.cc store/tensor_store_test.cc store/write_queue_test.cc
+          store/locks/storage_locks_test.cc store/tensor_store_test.cc store/locks/write_queue_test.cc
   DEPS halfpipe_store)
 halfpipe_test(engine
   SOURCES engine/append_test.cc engine/call_test.cc engine/layout_test.cc engine/plan_ahead_test.cc

@@ -18,7 +18,7 @@
 #include "server/engine/pending_writes.h"
 #include "server/engine/request.h"
 #include "server/memory/memory_budget.h"
-#include "server/store/storage_locks.h"
+#include "server/store/locks/storage_locks.h"
 #include "server/store/tensor_store.h"
 
 namespace halfpipe {

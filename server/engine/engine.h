@@ -19,9 +19,9 @@
 #include "server/schedule/dispatcher.h"
 #include "server/schedule/tasks.h"
 #include "server/schedule/worker_pool.h"
-#include "server/store/storage_locks.h"
+#include "server/store/locks/storage_locks.h"
+#include "server/store/locks/write_queue.h"
 #include "server/store/tensor_store.h"
-#include "server/store/write_queue.h"
 
 namespace halfpipe {
 

@@ -1,4 +1,4 @@
-#include "server/store/storage_locks.h"
+#include "server/store/locks/storage_locks.h"
 
 #include <gtest/gtest.h>
 

@@ -1,4 +1,4 @@
-#include "server/store/write_queue.h"
+#include "server/store/locks/write_queue.h"
 
 #include <utility>
 
