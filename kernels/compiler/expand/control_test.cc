@@ -1,6 +1,8 @@
 // Branches, loops, comprehensions and the names of types. testing/examples.h lists the tensors.
 #include <gtest/gtest.h>
 
+#include <string>
+
 #include "kernels/compiler/testing/examples.h"
 #include "kernels/compiler/testing/interpret.h"
 
@@ -28,6 +30,7 @@ TEST(ControlTest, AComprehensionsVariablesAreItsOwn) {
       {"def f(a): return -a\n[f(f) for f in [1]]", "i64[1] -1"},
   });
   ExpectNotFound({{"a = [k for k in range(2)]\nk", "'k' is no variable"}});
+  EXPECT_EQ(Outcome("a = [k for k in range(2)]\nk").find("nearest name is 'k'"), std::string::npos);
 }
 
 TEST(ControlTest, BreakAndContinueLeaveTheInnermostLoop) {
@@ -41,7 +44,20 @@ TEST(ControlTest, BreakAndContinueLeaveTheInnermostLoop) {
       {"for a, b in [(1, x)]: y = b[5]\ny", "with the item = (1, f16[2, 3]) in the loop at 1:1"},
       {"for a in 3: y = a\ny", "a list, or a tensor with an axis, not 3"},
       {"assert x.ndim == 3, 'a batch of images'\nx", "1:1: a batch of images"},
+      {"assert x.ndim == 3, x.shape\nx", "1:1: (2, 3)"},
+      {"assert x.ndim == 3, ('got ', x.shape)\nx", "1:1: got (2, 3)"},
   });
+}
+
+TEST(ControlTest, AnUnknownNameIsReportedWhereItStands) {
+  ExpectNotFound(
+      {{"unknown.reshape(\nx.shape)", "1:1: 'unknown'"}, {"unknown[\nids]", "1:1: 'unknown'"}});
+}
+
+TEST(ControlTest, IntRefusesAConstantThatIsNoI64) {
+  ExpectInvalid({{"int(nan)", "does not fit i64"},
+                 {"int(-1e30)", "does not fit i64"},
+                 {"arange(nan)", "does not fit i64"}});
 }
 
 TEST(ControlTest, ATensorOfTheFullNameWinsOverASpelling) {
@@ -59,6 +75,7 @@ TEST(ControlTest, ATensorOfTheFullNameWinsOverASpelling) {
   EXPECT_EQ(value("np.pi * 100 + np.sum * 10 + np.sum(np)"), 453);
   EXPECT_EQ(value("float16(float16) + np.float16(1)"), 7);
   EXPECT_EQ(value("f32.w.astype(f32) + q.ndim"), 7);
+  EXPECT_EQ(value("f32.w + ones([], dtype=f32)"), 8);
   EXPECT_EQ(value("ravel(q)[0] + size(q) + floor(np.e)"), 3);
 }
 

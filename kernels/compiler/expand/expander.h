@@ -100,7 +100,9 @@ class Expander {
   absl::Status Load(const Command& command);
   absl::Status Attribute(const Command& command);
   absl::Status Subscript(const Command& command);
-  absl::Status PushOuterName(absl::string_view name, const Command& command);
+  // `start_is_known` tells whether some tensor's name has all the parts before the last.
+  absl::Status PushOuterName(absl::string_view name, const Command& command,
+                             bool start_is_known = true);
   // `commands` starts by spelling a name, which may be dotted. Binds each input that is that name
   // or a prefix of it.
   void MentionInputs(std::span<const Command> commands);

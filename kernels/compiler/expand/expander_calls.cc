@@ -62,12 +62,13 @@ absl::Status Expander::CallMethod(const Command& command, std::vector<Value> arg
     HP_RETURN_IF_ERROR(InFunction(name, ChangeList(graph_, name, arguments)));
     return Push(Value());
   }
-  const bool is_tensor = receiver.tensor() != nullptr;
-  if (const Builtin* method = is_tensor ? FindMethod(name) : nullptr) {
+  // NumPy's scalars have methods, as in np.sqrt(2).astype(f16), and here those are constants.
+  const bool has_methods = receiver.tensor() != nullptr || receiver.is_constant();
+  if (const Builtin* method = has_methods ? FindMethod(name) : nullptr) {
     return CallBuiltin(*method, command, std::move(arguments));
   }
   return Invalid(language::Describe(graph_, receiver), " has no method ", Quote(name),
-                 is_tensor ? AdviceForMethod(name) : "");
+                 has_methods ? AdviceForMethod(name) : "");
 }
 
 absl::Status Expander::CallBuiltin(const Builtin& builtin, const Command& command,

@@ -1,4 +1,6 @@
 // The commands that branch and loop.
+#include <algorithm>
+#include <string>
 #include <utility>
 
 #include "kernels/base/status_macros.h"
@@ -18,15 +20,16 @@ absl::Status Expander::Branch(const Command& command) {
   return absl::OkStatus();
 }
 
-// The message may be a tuple of strings and of values to describe.
+// A message that is a tuple with strings in it is joined, as in ("axis ", i, " is empty").
 absl::Status Expander::Fail() {
   const Value message = Pop();
+  const Sequence* list = message.list();
+  const bool has_parts = list != nullptr && std::ranges::any_of(list->items(), &Value::text);
   std::string text;
-  for (const Value& part :
-       message.list() != nullptr ? message.list()->items() : Arguments(&message, 1)) {
+  for (const Value& part : has_parts ? list->items() : Arguments(&message, 1)) {
     if (text.size() > kMaxMessageBytes) break;
     absl::StrAppend(&text, part.text() != nullptr ? std::string(part.text()->characters)
-                                                  : language::Describe(graph_, part));
+                                                  : AsWritten(graph_, part));
   }
   return Invalid(text);
 }

@@ -25,7 +25,6 @@ absl::Status Expander::Load(const Command& command) {
   }
   // The prelude names no tensor, so none can change what it means.
   if (prelude_call_) return Push(FindNamedValue(name).value_or(Value()));
-  unknown_part_ = command.position;
   return PushOuterName(name, command);
 }
 
@@ -33,17 +32,13 @@ absl::Status Expander::Attribute(const Command& command) {
   const absl::string_view part = code_->names[command.argument];
   const Value base = Pop();
   if (const Prefix* prefix = base.prefix()) {
-    if (prefix->known) unknown_part_ = command.position;
     if (!prefix->known && IsTensorAttribute(part)) return UnknownName(prefix->name);
-    return PushOuterName(absl::StrCat(prefix->name, ".", part), command);
+    return PushOuterName(absl::StrCat(prefix->name, ".", part), command, prefix->known);
   }
   const TensorValue* tensor = base.tensor();
   if (tensor != nullptr && tensor->named && !prelude_call_ && !IsReservedAttribute(part)) {
     const std::string name = absl::StrCat(graph_.BoundName(tensor->node), ".", part);
-    if (!IsTensorAttribute(part) || outer_.Has(name)) {
-      unknown_part_ = command.position;
-      return PushOuterName(name, command);
-    }
+    if (!IsTensorAttribute(part) || outer_.Has(name)) return PushOuterName(name, command);
   }
   if (tensor == nullptr) {
     return Invalid(language::Describe(graph_, base), " has no attribute ", Quote(part));
@@ -66,21 +61,23 @@ absl::Status Expander::Subscript(const Command& command) {
     return picked ? Push(std::move(result)) : PushResult(std::move(result));
   }
   if (index.is_integer()) {
-    if (prefix->known) unknown_part_ = command.position;
-    return PushOuterName(absl::StrCat(prefix->name, ".", index.integer().Specialize()), command);
+    return PushOuterName(absl::StrCat(prefix->name, ".", index.integer().Specialize()), command,
+                         prefix->known);
   }
   if (!prefix->known) return UnknownName(prefix->name);
   if (index.is_constant()) return ToInteger(graph_, index, "a part of a name").status();
   return WrongKind(graph_, base, "what is indexed", "a tensor");
 }
 
-absl::Status Expander::PushOuterName(absl::string_view name, const Command& command) {
+absl::Status Expander::PushOuterName(absl::string_view name, const Command& command,
+                                     bool start_is_known) {
   if (name.size() > kMaxNameBytes) {
     return Invalid("a name may have ", kMaxNameBytes, " bytes; ", Quote(name), " has more");
   }
   steps_ += std::ssize(name) / 32;
   const Value& value = stack_.emplace_back(outer_.Find(name));
   const bool unknown = value.prefix() != nullptr && !value.prefix()->known;
+  if (unknown && start_is_known) unknown_part_ = command.position;
   return unknown && !command.continued ? UnknownName(name) : absl::OkStatus();
 }
 
@@ -111,6 +108,8 @@ absl::Status Expander::UnknownName(absl::string_view name) {
   std::vector<absl::string_view> variables;
   for (Symbol symbol = 0; symbol < std::ssize(code_->names); ++symbol) {
     HP_RETURN_IF_ERROR(graph_.meter().Spend(kNanosecondsPerScope * scopes_.reach()));
+    // A variable of this very name can only be that of a comprehension which has ended.
+    if (code_->names[symbol] == name) continue;
     if (scopes_.FindVariable(symbol).value != nullptr) variables.push_back(code_->names[symbol]);
   }
   return outer_.NotFound(name, variables);

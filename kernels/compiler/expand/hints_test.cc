@@ -101,9 +101,27 @@ TEST(HintsTest, ForWhatNumPyDoesInPlaceOrToASizeThatDependsOnData) {
   ExpectHints("mask = v > 0; k = 2", {{"nonzero(mask)", "topk(mask, k)[1]", "i64[2] 0 2"}});
 }
 
+TEST(HintsTest, ForWhatDiffersFromTheFunctionOfTheSameName) {
+  ExpectHints("x = arange(8).reshape(2, 2, 2); items = [ids, ids]; values = 9",
+              {
+                  {"np.linalg.trace(x)", "trace(x, 0, -2, -1)", "i64[2] 3 11"},
+                  {"np.linalg.diagonal(x)", "diagonal(x, 0, -2, -1)", "i64[2, 2] 0 3 4 7"},
+                  {"x.flatten(1)", "x.reshape(len(x), -1)", "i64[2, 4] 0 1 2 3 4 5 6 7"},
+                  {"x.int()", "i32(x)", "i32[2, 2, 2] 0 1 2 3 4 5 6 7"},
+                  {"np.put(x, ids, values)", "scatter(ravel(x), ids, values).reshape(x.shape)",
+                   "i64[2, 2, 2] 9 1 2 3 4 5 6 9"},
+                  {"sum(items)", "sum(items, axis=0)", "i64[2] -2 0"},
+                  {"sum(items)", "sum(stack(items))", "i64[] -2"},
+              });
+  ExpectHints("x = 2.5", {{"math.ceil(x)", "int(ceil(x))", "i64[] 3"}});
+  ExpectInvalid({{"tile(x, dims=2)", "write reps="}});
+}
+
 TEST(HintsTest, NothingIsSuggestedThatWouldFail) {
   EXPECT_THAT(Outcome("x.tolist()"), HasSubstr("has no method 'tolist'\n"));
   EXPECT_THAT(Outcome("torch.fft(x)"), HasSubstr("has no torch.fft\n"));
+  EXPECT_THAT(Outcome("np.subtract.outer(v, v)"), HasSubstr("has no np.subtract.outer\n"));
+  EXPECT_THAT(Outcome("rms_norm(x, 1, dim=0)"), Not(HasSubstr("axis=")));
   EXPECT_THAT(Outcome("math.tau"), Not(HasSubstr("np.tau")));
 }
 

@@ -69,6 +69,7 @@ TEST(PreludeTest, ItsKernelsNameTheShapes) {
       {"stack([x, v])", "cannot stack f16[2, 3] and f16[3]"},
       {"stack([x], 3)", "axis 3 is out of range for a stack of f16[2, 3]"},
       {"scatter(x, ids, ids)", "f16[2, 3] at the ids i64[2]: rows of [2] do not broadcast"},
+      {"scatter(x, (0, 3), 0)", "index 3 is out of range for axis 1 of f16[2, 3]"},
       {"scatter(x, v, 0)", "ids must be integers"},
       {"scatter_add(ids, 0, 0.5)", "would drop its fractions"},
       {"x[ids, arange(3)]", "f16[2, 3] with i64[2] and i64[3]: the indices do not broadcast"},
@@ -94,8 +95,9 @@ TEST(PreludeTest, ItsKernelsNameTheShapes) {
 }
 
 TEST(PreludeTest, EveryIndexIsChecked) {
-  for (const char* program : {"x[[0], [3]]", "x[[1], [-4]]", "x[[2], [-3]]", "one_hot([-1], 3)",
-                              "one_hot([3], 3)", "take(x, [6])", "scatter(v, [3], 0)"}) {
+  for (const char* program :
+       {"x[[0], [3]]", "x[[1], [-4]]", "x[[2], [-3]]", "one_hot([-1], 3)", "one_hot([3], 3)",
+        "take(x, [6])", "scatter(v, [3], 0)", "scatter(x, ([0], [3]), 0)"}) {
     EXPECT_TRUE(absl::StartsWith(Outcome(program), "OUT_OF_RANGE")) << program;
   }
 }

@@ -20,6 +20,7 @@ absl::StatusOr<bool> IsTrue(const GraphBuilder& graph, const Value& value) {
   }
   if (const Sequence* list = value.list()) return !list->items().empty();
   if (const Text* text = value.text()) return !text->characters.empty();
+  if (value.dtype()) return true;
   if (value.tensor() == nullptr && value.prefix() == nullptr) return !value.is_none();
   const absl::Status error = WrongKind(graph, value, "a condition", "known while compiling");
   if (value.tensor() == nullptr) return error;
@@ -36,6 +37,9 @@ absl::StatusOr<bool> AreEqual(const GraphBuilder& graph, const Value& a, const V
     return IsTrue(graph, equal);
   }
   if (a.dtype() && b.dtype()) return a.dtype() == b.dtype();
+  // As in NumPy, a type equals a string with its name.
+  if (a.dtype() && b.text() != nullptr) return a.dtype() == TypeNamed(b.text()->characters);
+  if (b.dtype() && a.text() != nullptr) return b.dtype() == TypeNamed(a.text()->characters);
   for (const Value* each : {&a, &b}) {
     if (each->tensor() == nullptr && each->prefix() == nullptr) continue;
     return WrongKind(graph, *each, "what is compared here", "known while compiling");

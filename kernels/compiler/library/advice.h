@@ -3,6 +3,7 @@
 // only what works and is exact.
 #pragma once
 
+#include <span>
 #include <string>
 
 #include "absl/strings/string_view.h"
@@ -15,8 +16,10 @@ std::string AdviceForFunction(absl::string_view name);
 std::string AdviceForMethod(absl::string_view name);
 // For `module.name(...)`. Nothing unless `module` is a well-known one.
 std::string AdviceForModule(absl::string_view module, absl::string_view name);
-// For `keyword=`, which `function` does not take.
-std::string AdviceForKeyword(absl::string_view function, absl::string_view keyword);
+// For `keyword=`, which is none of the `parameters` of `function`.
+std::string AdviceForKeyword(absl::string_view function,
+                             std::span<const absl::string_view> parameters,
+                             absl::string_view keyword);
 // For a name that is no tensor, such as `torch.float16` or `float64`.
 std::string AdviceForName(absl::string_view name);
 

@@ -19,7 +19,7 @@ absl::string_view FirstName(absl::string_view parameter) {
 bool IsNamed(absl::string_view parameter, absl::string_view keyword) {
   if (parameter.size() <= keyword.size()) return parameter == keyword;
   return absl::c_any_of(absl::StrSplit(parameter, '|'),
-                             [&](absl::string_view name) { return name == keyword; });
+                        [&](absl::string_view name) { return name == keyword; });
 }
 
 }  // namespace
@@ -58,7 +58,7 @@ absl::StatusOr<std::vector<Value>> BindArguments(absl::string_view function,
         static_cast<size_t>(std::ranges::find_if(parameters, is_named) - parameters.begin());
     if (index == parameters.size()) {
       return Invalid("no parameter is named ", Quote(keywords[i]), "; it has ", signature(),
-                     function.empty() ? "" : AdviceForKeyword(function, keywords[i]));
+                     function.empty() ? "" : AdviceForKeyword(function, parameters, keywords[i]));
     }
     if (given[index] != nullptr) return Invalid(Quote(keywords[i]), " is given twice");
     given[index] = &arguments[positional + i];

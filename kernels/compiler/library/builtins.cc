@@ -11,7 +11,6 @@
 #include "absl/strings/strip.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/compiler/functions/elementwise.h"
-#include "kernels/compiler/functions/literal.h"
 #include "kernels/compiler/functions/operators.h"
 #include "kernels/compiler/library/attention.h"
 #include "kernels/compiler/library/einsum.h"
@@ -78,13 +77,18 @@ absl::StatusOr<Value> AsType(GraphBuilder& graph, Arguments arguments) {
 }
 
 absl::StatusOr<Value> Array(GraphBuilder& graph, Arguments arguments) {
-  Value value = arguments[0];
-  if (value.list() != nullptr && !IsLiteral(value)) {
-    HP_ASSIGN_OR_RETURN(value, StackNested(graph, value));
-  }
-  if (!arguments[1].is_none()) return AsType(graph, std::array{value, arguments[1]});
-  HP_ASSIGN_OR_RETURN(const NodeId node, ToTensor(graph, value, "the operand"));
+  if (!arguments[1].is_none()) return AsType(graph, arguments);
+  HP_ASSIGN_OR_RETURN(const NodeId node, ToTensor(graph, arguments[0], "the operand"));
   return Value::Of(node);
+}
+
+// Lets the first argument be nested lists of tensors, as in mean([a, b], axis=0).
+template <Body kBody>
+absl::StatusOr<Value> Stacked(GraphBuilder& graph, Arguments arguments) {
+  if (arguments[0].list() == nullptr) return kBody(graph, arguments);
+  std::vector<Value> stacked(arguments.begin(), arguments.end());
+  HP_ASSIGN_OR_RETURN(stacked[0], StackNested(graph, stacked[0]));
+  return kBody(graph, stacked);
 }
 
 // Gives a sum NumPy's last argument, `dtype`, to which its operand is cast first. An integer result
@@ -97,6 +101,19 @@ absl::StatusOr<Value> InType(GraphBuilder& graph, Arguments arguments) {
   HP_ASSIGN_OR_RETURN(cast[0], CastTo(graph, cast[0], dtype));
   HP_ASSIGN_OR_RETURN(const Value result, kBody(graph, cast));
   return IsFloat(dtype) ? result : Value::Of(graph.Cast(result.tensor()->node, dtype));
+}
+
+// Python's sum([a, b]) is a + b, and NumPy's is one number. Neither is assumed.
+absl::StatusOr<Value> UnambiguousSum(GraphBuilder& graph, Arguments arguments) {
+  const auto has_axes = [&](const Value& item) {
+    return item.tensor() != nullptr && !graph.shape(item.tensor()->node).empty();
+  };
+  const Sequence* list = arguments[0].list();
+  if (list != nullptr && arguments[1].is_none() && std::ranges::any_of(list->items(), has_axes)) {
+    return Invalid("Python and NumPy differ on a list of tensors; write sum(items, axis=0) to add ",
+                   "them, or sum(stack(items)) to add all their elements");
+  }
+  return Stacked<InType<Sum>>(graph, arguments);
 }
 
 Builtin ElementwiseBuiltin(absl::string_view name, Op op) {
@@ -128,29 +145,29 @@ std::vector<Builtin> CompositeBuiltins() {
   const Value last = Value::OfSize(-1);
   std::vector<Builtin> builtins = {
       {"clip", {"x|a", "low|a_min|min", "high|a_max|max"}, {none, none}, Clip},
-      {"sum", {"x|a", "axis", "keepdims", "dtype"}, {none, no, none}, InType<Sum>},
-      {"mean", {"x|a", "axis", "keepdims", "dtype"}, {none, no, none}, InType<Mean>},
-      {"max", {"x|a", "axis", "keepdims"}, {none, no}, Max},
-      {"min", {"x|a", "axis", "keepdims"}, {none, no}, Min},
-      {"argmax", {"x|a", "axis", "keepdims"}, {none, no}, Argmax},
-      {"argmin", {"x|a", "axis", "keepdims"}, {none, no}, Argmin},
+      {"sum", {"x|a", "axis", "keepdims", "dtype"}, {none, no, none}, UnambiguousSum},
+      {"mean", {"x|a", "axis", "keepdims", "dtype"}, {none, no, none}, Stacked<InType<Mean>>},
+      {"max", {"x|a", "axis", "keepdims"}, {none, no}, Stacked<Max>},
+      {"min", {"x|a", "axis", "keepdims"}, {none, no}, Stacked<Min>},
+      {"argmax", {"x|a", "axis", "keepdims"}, {none, no}, Stacked<Argmax>},
+      {"argmin", {"x|a", "axis", "keepdims"}, {none, no}, Stacked<Argmin>},
       {"softmax", {"x", "axis"}, {last}, Softmax},
       {"log_softmax", {"x", "axis"}, {last}, LogSoftmax},
       {"layer_norm", {"x", "weight", "bias", "eps"}, {Value(Constant(1e-5))}, LayerNorm},
       {"rms_norm", {"x", "weight", "eps"}, {Value(Constant(1e-6))}, RmsNorm},
       {"topk", {"x", "k", "axis", "largest"}, {last, yes}, TopK},
-      {"cumsum", {"a", "axis", "dtype"}, {none, none}, InType<Cumsum>},
-      {"cumprod", {"a", "axis", "dtype"}, {none, none}, InType<Cumprod>},
+      {"cumsum", {"a", "axis", "dtype"}, {none, none}, Stacked<InType<Cumsum>>},
+      {"cumprod", {"a", "axis", "dtype"}, {none, none}, Stacked<InType<Cumprod>>},
       // Every sort is stable, which satisfies any `kind`.
-      {"sort", {"a", "axis", "kind", "stable"}, {last, none, none}, Sort},
-      {"argsort", {"a", "axis", "kind", "stable"}, {last, none, none}, Argsort},
+      {"sort", {"a", "axis", "kind", "stable"}, {last, none, none}, Stacked<Sort>},
+      {"argsort", {"a", "axis", "kind", "stable"}, {last, none, none}, Stacked<Argsort>},
       {"reshape", {"x|a", "shape|newshape"}, {}, Reshape},
       {"transpose", {"x|a", "axes"}, {none}, Transpose},
       {"broadcast_to", {"array", "shape"}, {}, BroadcastTo},
       {"concat", {"tensors|arrays", "axis"}, {zero}, Concat},
       {"stack", {"arrays", "axis"}, {zero}, Stack},
       {"take_along_axis", {"x|arr", "indices", "axis"}, {last}, TakeAlongAxis},
-      {"array", {"object|a", "dtype"}, {none}, Array},
+      {"array", {"object|a", "dtype"}, {none}, Stacked<Array>},
       {"_arange", {"start", "stop", "step"}, {}, Arange},
       {"uniform", {"shape", "seed"}, {}, Uniform},
       {"scatter", {"x", "ids", "rows"}, {}, Scatter},

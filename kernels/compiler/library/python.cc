@@ -1,6 +1,7 @@
 #include "kernels/compiler/library/python.h"
 
 #include <algorithm>
+#include <array>
 #include <memory>
 #include <utility>
 
@@ -58,6 +59,13 @@ absl::StatusOr<Value> ToNumber(GraphBuilder& graph, const Value& value, DType dt
   if (!value.is_constant()) return WrongKind(graph, value, "x", "a tensor or a number");
   if (IsFloat(dtype))
     return Elementwise(graph, Op::kMultiply, std::array{value, Value(Constant(1.0))});
+  // A cast would saturate, and turn NaN into 0.
+  if (IsReal(value.hint())) {
+    HP_ASSIGN_OR_RETURN(const Value size, Elementwise(graph, Op::kAbs, {&value, 1}));
+    HP_ASSIGN_OR_RETURN(const Value fits,
+                        Elementwise(graph, Op::kLess, std::array{size, Value(Constant(0x1p63))}));
+    if (fits.bits() == 0) return Invalid(Describe(graph, value), " does not fit i64");
+  }
   HP_ASSIGN_OR_RETURN(const SymInt whole, CastToLane(value, dtype));
   return Value::OfSize(whole);
 }

@@ -4,14 +4,14 @@
 
 #include "kernels/base/status_macros.h"
 #include "kernels/compiler/functions/elementwise.h"
+#include "kernels/compiler/functions/indexing.h"
 #include "kernels/compiler/syntax/diagnostics.h"
 
 namespace halfpipe::language {
 namespace {
 
-// `updates` has the table's dtype.
-absl::StatusOr<Value> Update(GraphBuilder& graph, NodeId table, const Value& written_ids,
-                             NodeId updates, bool adds) {
+absl::StatusOr<Value> UpdateRows(GraphBuilder& graph, NodeId table, const Value& written_ids,
+                                 NodeId updates, bool adds) {
   HP_ASSIGN_OR_RETURN(const NodeId ids, ToIndices(graph, written_ids, "ids"));
   const SymShape& sizes = graph.shape(table);
   const auto refuse = [&](const auto&... why) {
@@ -41,6 +41,24 @@ absl::StatusOr<Value> Update(GraphBuilder& graph, NodeId table, const Value& wri
       graph.Scatter(graph.Reshape(table, {sizes[0], width}), graph.Reshape(ids, {count}),
                     graph.Reshape(rows, {count, width}), adds);
   return Value::Of(graph.Reshape(changed, sizes));
+}
+
+// `updates` has the table's dtype. As in `x[ids]`, a tuple holds an index for each axis.
+absl::StatusOr<Value> Update(GraphBuilder& graph, NodeId table, const Value& ids, NodeId updates,
+                             bool adds) {
+  if (ids.list() == nullptr || ids.list()->kind() != Sequence::Kind::kTuple) {
+    return UpdateRows(graph, table, ids, updates, adds);
+  }
+  // Indexing the table itself first puts its own type in any error.
+  HP_RETURN_IF_ERROR(Index(graph, Value::Of(table), ids).status());
+  const SymShape& shape = graph.shape(table);
+  const SymInt count = ElementCount(shape);
+  HP_ASSIGN_OR_RETURN(const Value positions,
+                      Index(graph, Value::Of(graph.Reshape(graph.Iota(count), shape)), ids));
+  const absl::StatusOr<Value> flat =
+      UpdateRows(graph, graph.Reshape(table, {count}), positions, updates, adds);
+  if (flat.ok()) return Value::Of(graph.Reshape(flat->tensor()->node, shape));
+  return Invalid("with ", graph.type(table).ToString(), " flattened, ", flat.status().message());
 }
 
 }  // namespace

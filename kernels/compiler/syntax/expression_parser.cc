@@ -381,7 +381,10 @@ std::optional<Code::Call::Kind> ExpressionParser::StartOfCall() {
   if (Peek(1).Is("(")) return Code::Call::Kind::kPlain;
   size_t ahead = Peek().text == "np" || Peek().text == "numpy" ? 2 : 0;
   if (ahead > 0 && !Peek(1).Is(".")) return std::nullopt;
-  if (Peek(ahead).text == "linalg" && Peek(ahead + 1).Is(".")) ahead += 2;
+  // Others in `linalg`, such as `trace`, differ from the functions of the same name.
+  if (Peek(ahead).text == "linalg" && Peek(ahead + 1).Is(".") && Peek(ahead + 2).text == "norm") {
+    ahead += 2;
+  }
   if (Peek(ahead).kind != Token::Kind::kName || !Peek(ahead + 1).Is("(")) return std::nullopt;
   for (; ahead > 0; --ahead) Next();
   return Code::Call::Kind::kLibrary;

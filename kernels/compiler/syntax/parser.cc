@@ -121,14 +121,10 @@ class Parser : private ExpressionParser {
 
   // The first `=`, `+=` or `:` outside brackets, which tells what the statement is.
   absl::StatusOr<Token> FindDivider() {
-    int depth = 0;
-    for (size_t ahead = 0;; ++ahead) {
+    for (size_t ahead = 0;; ahead += Peek(ahead).to_closing + 1) {
       HP_RETURN_IF_ERROR(Meter());
       const Token& token = Peek(ahead);
       if (token.kind == Token::Kind::kNewline || token.kind == Token::Kind::kEnd) return token;
-      if (token.Is("(") || token.Is("[")) ++depth;
-      if (token.Is(")") || token.Is("]")) --depth;
-      if (depth > 0) continue;
       if (token.kind == Token::Kind::kKeyword && !IsLiteral(token)) return token;
       if (token.Is(";") || token.Is("=") || token.Is(":") || AugmentedOperator(token)) return token;
     }
