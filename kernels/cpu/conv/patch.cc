@@ -48,6 +48,15 @@ bool IsChannelsLast(const PlaneStack& planes) {
 
 }  // namespace
 
+// It doubles what it has, so that the loops are long enough to vectorize.
+void RepeatOffsets(int32_t* offsets, int64_t count, int64_t times, int64_t step) {
+  for (int64_t done = 1; done < times; done *= 2) {
+    const auto shift = static_cast<int32_t>(done * step);
+    std::transform(offsets, offsets + std::min(done, times - done) * count, offsets + done * count,
+                   [shift](int32_t offset) { return offset + shift; });
+  }
+}
+
 Patch::Patch(const ConvShape& shape, const ConvTile& tile, const Taps& taps, ConvLanes lanes)
     : tile_(tile),
       taps_(taps),
@@ -135,22 +144,18 @@ void Patch::CopyPhases(const PlaneStack& image, std::array<int64_t, 2> sizes, in
 
 void Patch::ListTaps(int64_t channels, int32_t* offsets) const {
   const auto& [down, across] = axes_;
-  int32_t* next = offsets;
-  for (int64_t column = 0; column < taps_.columns.count; ++column) {
-    *next++ =
+  const int64_t columns = taps_.columns.count;
+  for (int64_t column = 0; column < columns; ++column) {
+    offsets[column] =
         static_cast<int32_t>(column % across.phases * plane_floats() + across.ShiftOf(column));
   }
-  const auto repeat = [&](int64_t count, int64_t shift) {
-    next = std::transform(offsets, offsets + count, next,
-                          [shift](int32_t offset) { return static_cast<int32_t>(offset + shift); });
-  };
   for (int64_t row = 1; row < taps_.rows.count; ++row) {
-    repeat(taps_.columns.count,
-           row % down.phases * across.phases * plane_floats() + down.ShiftOf(row) * row_pitch());
+    const auto shift = static_cast<int32_t>(row % down.phases * across.phases * plane_floats() +
+                                            down.ShiftOf(row) * row_pitch());
+    std::transform(offsets, offsets + columns, offsets + row * columns,
+                   [shift](int32_t offset) { return offset + shift; });
   }
-  for (int64_t channel = 1; channel < channels; ++channel) {
-    repeat(taps_.per_channel(), channel * channel_pitch_);
-  }
+  RepeatOffsets(offsets, taps_.per_channel(), channels, channel_pitch_);
 }
 
 }  // namespace halfpipe::cpu

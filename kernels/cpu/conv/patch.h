@@ -10,6 +10,9 @@
 
 namespace halfpipe::cpu {
 
+// Extends `count` offsets to `times` as many. Each repeat is `step` further than the one before.
+void RepeatOffsets(int32_t* offsets, int64_t count, int64_t times, int64_t step);
+
 // How a patch samples one axis of the input. A phase holds every `step`-th position. With a step of
 // 1 there is one phase, a plain copy. With the stride as the step, neighbouring windows are
 // neighbours in memory, and each tap reads the phase that has its positions.

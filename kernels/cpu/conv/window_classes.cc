@@ -34,6 +34,22 @@ IndexRange PixelsAtEdge(const ConvShape& shape, const Patch& patch, int edge) {
   return {pixels_before(shape.input[axis]), pixels - pixels_before(shape.input[axis])};
 }
 
+// Fills the two tables of an edge's windows, and returns how many taps of a channel they keep.
+int64_t ListKeptTaps(const Patch& patch, int edge, const int32_t* all, int64_t channels,
+                     int32_t* taps, int32_t* filter_taps) {
+  const Taps& window = patch.taps();
+  int64_t count = 0;
+  for (int64_t tap = 0; tap < window.per_channel(); ++tap) {
+    const int64_t line = edge % 2 == 0 ? tap / window.columns.count : tap % window.columns.count;
+    if (line == OutermostTap(window, edge)) continue;
+    taps[count] = all[tap];
+    filter_taps[count++] = static_cast<int32_t>(tap * Interleaving::kRows);
+  }
+  RepeatOffsets(taps, count, channels, patch.channel_pitch());
+  RepeatOffsets(filter_taps, count, channels, window.per_channel() * Interleaving::kRows);
+  return count;
+}
+
 // The most of these windows that make blocks with at most one row missing.
 int64_t InFullBlocks(int64_t windows) {
   constexpr int64_t kRows = simd::Microkernels::kMaxRows;
@@ -88,17 +104,7 @@ absl::Status WindowClasses::Sort(const ConvShape& shape, const Patch& patch, con
     inner = std::ranges::copy(windows.subspan(kept), lists + inner).out - lists;
     if (kept == 0) continue;
     int32_t* const filter_taps = tables + channels * per_channel;
-    const int64_t width = patch.taps().columns.count;
-    int64_t count = 0;
-    for (int32_t tap = 0; tap < per_channel; ++tap) {
-      const int64_t line = edge % 2 == 0 ? tap / width : tap % width;
-      if (line != OutermostTap(patch.taps(), edge)) filter_taps[count++] = tap;
-    }
-    for (int64_t k = 0; k < count * channels; ++k) {
-      if (k >= count) filter_taps[k] = filter_taps[k - count] + static_cast<int32_t>(per_channel);
-      tables[k] = taps[filter_taps[k]];
-    }
-    for (int64_t k = 0; k < count * channels; ++k) filter_taps[k] *= Interleaving::kRows;
+    const int64_t count = ListKeptTaps(patch, edge, taps, channels, tables, filter_taps);
     classes_[count_++] = {windows.first(kept), tables, filter_taps, count};
     tables += 2 * channels * per_channel;
   }
