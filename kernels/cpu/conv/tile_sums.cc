@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <optional>
 #include <span>
 
 #include "kernels/base/status_macros.h"
@@ -13,6 +14,7 @@
 #include "kernels/cpu/matmul/blocking.h"
 #include "kernels/simd/conv/widen_planes.h"
 #include "kernels/simd/conv/window_product.h"
+#include "kernels/simd/matmul/microkernel.h"
 
 namespace halfpipe::cpu {
 namespace {
@@ -90,6 +92,33 @@ class ChainSums {
     return StripOfFloats(sums_, pitch);
   }
 
+  // None unless the layer is depthwise, and its windows move down by one of their own rows.
+  std::optional<simd::WindowStack> Stack() const {
+    const simd::WindowStack stack{tile_.rows.count, patch_.row_pitch(), chain_.rows.count};
+    const bool stacks = conv_.filters == 1 && chain_.channels.count == 1 &&
+                        chain_.rows.count == chain_.columns.count && patch_.axis(0).phases == 1 &&
+                        patch_.axis(0).ShiftOf(1) == 1;
+    const bool fills_lanes = 2 * tile_.columns.count > simd::BestMicrokernels().lanes;
+    return stacks && fills_lanes && stack.is_supported() ? std::optional(stack) : std::nullopt;
+  }
+
+  absl::StatusOr<Strip> Stacked(const simd::WindowStack& stack, simd::PrefetchQueue& ahead) {
+    const int64_t filters = tile_.groups.count;
+    const int64_t pitch = OddLinesOf(tile_.pixels() + kLineFloats);
+    HP_RETURN_IF_ERROR(
+        Prepare(1, FilterBlock::PackedFloats(filters, chain_.depth()), 0, filters * pitch));
+    simd::WindowProduct product{.taps = taps_,
+                                .window_count = tile_.columns.count,
+                                .clears_zero_sign = conv_.may_skip_padding()};
+    FilterBlock(conv_, {conv_.FirstFilterOf(tile_), filters}, chain_).Load(packed_, product);
+    for (int64_t filter = 0; filter < filters; ++filter) {
+      product.patch = floats_ + filter * patch_.group_pitch();
+      product.sums = sums_ + filter * pitch;
+      simd::SumStackedWindows(product, filter, stack, ahead);
+    }
+    return StripOfFloats(sums_, pitch);
+  }
+
  private:
   // Each block of filters is prefetched while the one before it is multiplied. A panel's sums come
   // out transposed. Returns false if taps were skipped that may matter: zero times an infinite
@@ -161,7 +190,9 @@ class ChainSums {
 absl::StatusOr<Strip> SumChain(const Convolution& conv, const ConvTile& tile, const Taps& chain,
                                ConvLanes lanes, simd::PrefetchQueue& ahead) {
   ChainSums sums(conv, tile, chain, lanes);
-  return lanes == ConvLanes::kFilters ? sums.AcrossFilters(ahead) : sums.AcrossPixels(ahead);
+  if (lanes == ConvLanes::kFilters) return sums.AcrossFilters(ahead);
+  const std::optional<simd::WindowStack> stack = sums.Stack();
+  return stack ? sums.Stacked(*stack, ahead) : sums.AcrossPixels(ahead);
 }
 
 void PrefetchChain(const Convolution& conv, const ConvTile& tile, const Taps& chain,

@@ -16,6 +16,8 @@ std::vector<ConvCase> ConvCases() {
       {"f32(conv(x, w, stride=2))", {1, 16, 7, 20}, {16, 16, 1, 1}},
       {"f32(conv(x, w, stride=8))", {2, 3, 16, 27}, {20, 3, 8, 8}},
       {"f32(conv(x, w, padding=1, groups=21))", {2, 21, 6, 19}, {21, 1, 3, 3}},
+      {"f32(conv(x, w, padding=3, groups=3))", {1, 3, 9, 37}, {3, 1, 7, 7}},
+      {"f32(conv(x, w, stride=[2, 3], dilation=2, groups=2))", {1, 2, 18, 16}, {2, 1, 5, 5}},
       {"f32(conv(x, w, padding=2, dilation=2, groups=2))", {1, 4, 6, 9}, {36, 2, 3, 3}},
       {"f32(conv(x, w, stride=5))", {1, 1, 1003}, {17, 1, 10}},
       {"f32(conv(x, w))", {6, 40}, {5, 6, 3}},

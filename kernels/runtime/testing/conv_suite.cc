@@ -37,13 +37,18 @@ TEST_P(DeviceSuite, RunsElementwiseWorkOnTheSumsOfAConvolution) {
   ExpectAsInterpreted("conv(relu(conv(x, w, stride=2)), w, padding=1) > 0", inputs);
 }
 
-// Its arguments do not fit a GPU's parameter.
+// The words of 72 parts do not fit a GPU's parameter.
 TEST_P(DeviceSuite, RunsALargeTapeOnTheSumsOfAConvolution) {
-  ExpectAsInterpreted(R"(def row(j): return concat([b[j, 2 * i : 2 * i + 1] for i in range(24)])
-conv(x, w) + row(0) + row(1) + row(2))",
-                      {{"x", RandomIntegers({DType::kF32, {2, 2, 3, 25}}, 1)},
-                       {"w", RandomIntegers({DType::kF32, {3, 2, 2, 2}}, 2)},
-                       {"b", RandomIntegers({DType::kF32, {3, 48}}, 3)}});
+  const char* text = R"(def joined(j): return concat([b[j, :, 2 * i, None] for i in range(24)], 1)
+conv(x, w) + joined(0) + joined(1) + joined(2))";
+  const NamedTensors inputs = {{"x", RandomIntegers({DType::kF32, {2, 2, 3, 4}}, 1)},
+                               {"w", RandomIntegers({DType::kF32, {24, 2, 2, 2}}, 2)},
+                               {"b", RandomIntegers({DType::kF32, {3, 2, 48, 2, 3}}, 3)}};
+  const Job job = MakeJob(text, inputs, Delivery::kKeep, {.least_loaded_concat_bytes = 0}).value();
+  ASSERT_EQ(job.plan->kernel_count(), 1);
+  EXPECT_EQ(FirstDifference(RunJob(device(), job).value().at("result"),
+                            InterpretProgram(text, inputs).value().at("result")),
+            "");
 }
 
 // As in PyTorch. A tap that a window does not have must not meet the infinite pixel.

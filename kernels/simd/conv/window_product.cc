@@ -185,6 +185,84 @@ void SumBlock(const WindowProduct& product, Way way, int64_t first_row, int64_t 
   }
 }
 
+// Each line of the patch is loaded once, and meets another row of the filter in each row of sums.
+template <int kSide, int kVectors>
+struct StackedBlock {
+  static constexpr int kRows = WindowStack::kLeastRows;
+  FloatVector sums[kRows][kVectors];
+
+  template <int kLine>
+  HWY_INLINE void AddLine(const int32_t* taps, const float* filter, const float* line) {
+    constexpr int kFirstRow = std::max(kLine - kSide + 1, 0);
+    constexpr int kEndRow = std::min(kLine + 1, kRows);
+    HWY_UNROLL(7)
+    for (int tap = 0; tap < kSide; ++tap) {
+      FloatVector lanes[kVectors];
+      HWY_UNROLL(2)
+      for (int v = 0; v < kVectors; ++v) {
+        lanes[v] = hn::LoadU(FloatTag(), line + taps[tap] + v * kVectorLanes);
+      }
+      HWY_UNROLL(4)
+      for (int row = kFirstRow; row < kEndRow; ++row) {
+        const auto factor = hn::Set(FloatTag(), filter[((kLine - row) * kSide + tap) * kGroup]);
+        HWY_UNROLL(2)
+        for (int v = 0; v < kVectors; ++v) AddProduct(factor, lanes[v], sums[row][v]);
+      }
+    }
+  }
+
+  template <int... kLine>
+  HWY_INLINE void Sum(const WindowProduct& product, const float* filter, const float* from,
+                      int64_t pitch, float* to, std::integer_sequence<int, kLine...> /*lines*/) {
+    const FloatTag d;
+    HWY_UNROLL(4)
+    for (int row = 0; row < kRows; ++row) {
+      HWY_UNROLL(2)
+      for (int v = 0; v < kVectors; ++v) sums[row][v] = hn::Zero(d);
+    }
+    (AddLine<kLine>(product.taps, filter, from + kLine * pitch), ...);
+    // Adding -0 changes nothing.
+    const FloatVector zero = hn::Set(d, product.clears_zero_sign ? 0.0F : -0.0F);
+    const int64_t row_floats = product.window_count;
+    HWY_UNROLL(4)
+    for (int row = 0; row < kRows; ++row) {
+      HWY_UNROLL(2)
+      for (int v = 0; v < kVectors; ++v) {
+        hn::StoreU(hn::Add(sums[row][v], zero), d, to + row * row_floats + v * kVectorLanes);
+      }
+    }
+  }
+};
+
+template <int kSide, int kVectors>
+HWY_INLINE void SumStackedBlock(const WindowProduct& product, const float* filter,
+                                const float* from, int64_t pitch, float* to,
+                                PrefetchStreams& ahead) {
+  for (int turn = 0; turn < 2 * kVectors && ahead.turns-- > 0; ++turn) PrefetchTurn(ahead);
+  StackedBlock<kSide, kVectors> block;
+  block.Sum(product, filter, from, pitch, to,
+            std::make_integer_sequence<int, WindowStack::kLeastRows + kSide - 1>());
+}
+
+// A row's last vector reaches into the next row, so the columns go from right to left. The last
+// rows are moved up to overlap those before them.
+template <int kSide>
+void SumStack(const WindowProduct& product, const float* filter, const WindowStack& stack,
+              PrefetchQueue& queue) {
+  const int64_t vectors = DivideUp(product.window_count, kVectorLanes);
+  for (int64_t next = 0; next < stack.rows; next += WindowStack::kLeastRows) {
+    const int64_t row = std::min(next, stack.rows - WindowStack::kLeastRows);
+    const float* from = product.patch + row * stack.pitch;
+    float* to = product.sums + row * product.window_count;
+    PrefetchStreams ahead = queue.Take(2 * vectors);
+    int64_t column = (vectors - 2) * kVectorLanes;
+    for (; column >= 0; column -= 2 * kVectorLanes) {
+      SumStackedBlock<kSide, 2>(product, filter, from + column, stack.pitch, to + column, ahead);
+    }
+    if (vectors % 2 == 1) SumStackedBlock<kSide, 1>(product, filter, from, stack.pitch, to, ahead);
+  }
+}
+
 void Transpose(const WindowProduct& product, int64_t windows, float* to, int64_t pitch) {
   const int64_t filters = product.filter_count;
   const int64_t from_pitch = product.pitch;
@@ -249,6 +327,13 @@ void FiltersInLanes(const WindowProduct& product, const WindowPlace* windows,
   }
 }
 
+void StackedInLanes(const WindowProduct& product, int64_t filter, const WindowStack& stack,
+                    PrefetchQueue& ahead) {
+  const int64_t side = stack.window_side;
+  const auto sum = side == 3 ? SumStack<3> : side == 5 ? SumStack<5> : SumStack<7>;
+  sum(product, product.filters + FilterOffset(product, filter), stack, ahead);
+}
+
 void WindowsInLanes(const WindowProduct& product, int64_t first_filter, PrefetchQueue& ahead) {
   SumBlocks(product, AcrossWindows{first_filter}, product.filter_count, product.window_count,
             ahead);
@@ -262,6 +347,7 @@ HWY_AFTER_NAMESPACE();
 namespace halfpipe::simd {
 
 HWY_EXPORT(FiltersInLanes);
+HWY_EXPORT(StackedInLanes);
 HWY_EXPORT(Transpose);
 HWY_EXPORT(WindowsInLanes);
 
@@ -272,6 +358,11 @@ void SumAcrossFilters(const WindowProduct& product, const WindowPlace* windows,
 
 void TransposeSums(const WindowProduct& product, int64_t windows, float* to, int64_t pitch) {
   HWY_DYNAMIC_DISPATCH(Transpose)(product, windows, to, pitch);
+}
+
+void SumStackedWindows(const WindowProduct& product, int64_t filter, const WindowStack& stack,
+                       PrefetchQueue& ahead) {
+  HWY_DYNAMIC_DISPATCH(StackedInLanes)(product, filter, stack, ahead);
 }
 
 void SumAcrossWindows(const WindowProduct& product, int64_t first_filter, PrefetchQueue& ahead) {

@@ -47,4 +47,23 @@ void TransposeSums(const WindowProduct& product, int64_t windows, float* to, int
 // Window i starts at `patch + i`. Windows past the last are read too, to fill a vector.
 void SumAcrossWindows(const WindowProduct& product, int64_t first_filter, PrefetchQueue& ahead);
 
+// Rows of `window_count` square windows. A window's rows are `pitch` apart, and so are these.
+struct WindowStack {
+  static constexpr int64_t kLeastRows = 4;
+
+  int64_t rows = 0;
+  int64_t pitch = 0;
+  int64_t window_side = 0;
+
+  bool is_supported() const {
+    return rows >= kLeastRows && (window_side == 3 || window_side == 5 || window_side == 7);
+  }
+};
+
+// As SumAcrossWindows() for each row of the stack, and for one filter over one channel, as in a
+// depthwise layer. That is bound by its loads, which the rows then share. The rows of sums are end
+// to end.
+void SumStackedWindows(const WindowProduct& product, int64_t filter, const WindowStack& stack,
+                       PrefetchQueue& ahead);
+
 }  // namespace halfpipe::simd
