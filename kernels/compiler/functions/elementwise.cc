@@ -237,10 +237,10 @@ absl::StatusOr<NodeId> ToIndices(GraphBuilder& graph, const Value& value, absl::
   return is_empty ? MakeLiteral(graph, value, DType::kI64) : ToTensor(graph, value, what);
 }
 
-absl::StatusOr<Value> Clip(GraphBuilder& graph, Arguments written) {
-  HP_ASSIGN_OR_RETURN(const std::vector<Value> arguments, ListsToTensors(graph, written));
-  std::vector<Value> given = {arguments[0]};
-  for (const Value& bound : std::span(arguments).subspan(1)) {
+absl::StatusOr<Value> Clip(GraphBuilder& graph, Arguments arguments) {
+  HP_ASSIGN_OR_RETURN(const std::vector<Value> operands, ListsToTensors(graph, arguments));
+  std::vector<Value> given = {operands[0]};
+  for (const Value& bound : std::span(operands).subspan(1)) {
     if (!bound.is_none()) given.push_back(bound);
   }
   for (const Value& each : given) {
@@ -250,7 +250,7 @@ absl::StatusOr<Value> Clip(GraphBuilder& graph, Arguments written) {
   DType dtype = CommonType(graph, given);
   if (dtype == DType::kBool) dtype = DType::kI64;
   const bool any_tensor = std::ranges::any_of(given, &Value::tensor);
-  Value result = arguments[0];
+  Value result = operands[0];
   if (result.tensor() != nullptr) {
     result = Value::Of(graph.Promote(result.tensor()->node, dtype));
   } else if (any_tensor) {
@@ -259,7 +259,7 @@ absl::StatusOr<Value> Clip(GraphBuilder& graph, Arguments written) {
     result = Value::Of(graph.FillWithBits({dtype, {}}, lane));
   }
   for (const auto& [op, bound] :
-       {std::pair(Op::kMaximum, arguments[1]), std::pair(Op::kMinimum, arguments[2])}) {
+       {std::pair(Op::kMaximum, operands[1]), std::pair(Op::kMinimum, operands[2])}) {
     if (bound.is_none()) continue;
     HP_ASSIGN_OR_RETURN(result, Elementwise(graph, op, std::array{result, bound}));
   }

@@ -22,7 +22,7 @@ absl::StatusOr<bool> IsTrue(const GraphBuilder& graph, const Value& value) {
   if (const Text* text = value.text()) return !text->characters.empty();
   if (value.dtype()) return true;
   if (value.tensor() == nullptr && value.prefix() == nullptr) return !value.is_none();
-  const absl::Status error = WrongKind(graph, value, "a condition", "known while compiling");
+  absl::Status error = WrongKind(graph, value, "a condition", "known while compiling");
   if (value.tensor() == nullptr) return error;
   return Invalid(error.message(),
                  "; choose elements with where(condition, a, b), and combine bools with "

@@ -52,8 +52,10 @@ constexpr auto kFunctionAdvice = std::to_array<Advice>({
      "write attention(q, k, v, mask, causal, scale); with causal the last query sees every key, "
      "unlike PyTorch's"},
     {"conv1d conv2d", "write conv(x, w, stride, padding, dilation, groups), and add any bias"},
-    {"max_pool1d max_pool2d", "write max_pool(x, size, stride, padding)"},
-    {"avg_pool1d avg_pool2d", "write avg_pool(x, size, stride, padding)"},
+    {"max_pool1d max_pool2d",
+     "write max_pool(x, size, stride, padding), with a pair for size in 2-D"},
+    {"avg_pool1d avg_pool2d",
+     "write avg_pool(x, size, stride, padding), with a pair for size in 2-D"},
     {"rand random random_sample", "write uniform(shape, seed)"},
     {"randn standard_normal", "write normal(shape, seed)"},
     {"tensor as_tensor", "write array(x)"},
@@ -90,8 +92,6 @@ constexpr auto kMethodAdvice = std::to_array<Advice>({
 constexpr auto kRandomAdvice = std::to_array<Advice>({
     {"uniform", "write uniform(shape, seed), which is from 0 to 1"},
     {"normal", "write normal(shape, seed), which is standard"},
-    {"rand random random_sample", "write uniform(shape, seed)"},
-    {"randn standard_normal", "write normal(shape, seed)"},
     {"permutation", "write argsort(uniform([n], seed))"},
 });
 
@@ -166,7 +166,8 @@ std::string AdviceInModule(absl::string_view module, absl::string_view name) {
   if (module == "linalg") return LookUp(kLinalgAdvice, name);
   if (module == "math") return first_of(LookUp(kMathAdvice, name), AdviceToCall(name));
   if (IsAmong(module, "random rng")) {
-    return first_of(LookUp(kRandomAdvice, name), "; random numbers come from uniform(shape, seed)");
+    return first_of(first_of(LookUp(kRandomAdvice, name), AdviceForFunction(name)),
+                    "; random numbers come from uniform(shape, seed)");
   }
   if (module == "special" && IsAmong(name, "softmax log_softmax")) {
     return absl::StrCat("; write ", name, "(x, axis), where SciPy's default axis is None");
