@@ -53,6 +53,8 @@ struct ConvStep : SlidingStep {
 
   Extent ExtentOf(const LoopNest& nest, int access, const Box& box) const;
   bool NeedsWhole(int access) const { return access == weights.access; }
+  // Steps are called by their own type, never through the base. This adds the weights' sizes.
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method)
   void ForEachSize(SizeVisitor visit);
   std::string Headline(const LoopNest& nest, std::span<const Buffer> buffers) const;
   double FlopsPerElement(const LoopNest& /*nest*/) const {
