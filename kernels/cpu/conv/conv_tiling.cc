@@ -12,7 +12,7 @@
 namespace halfpipe::cpu {
 namespace {
 
-enum TileAxis : uint8_t { kImages, kGroups, kFilters, kRows, kColumns };
+enum TileAxis : uint8_t { kImageAxis, kGroupAxis, kFilterAxis, kRowAxis, kColumnAxis };
 
 constexpr double kSecondsPerConvWork = 1.3e-11;
 constexpr double kMostConvTileWork = 7e7;
@@ -147,12 +147,12 @@ Boxes<5> ConvTiling::Cut(int64_t images, int workers) const {
                                            std::max<int64_t>(SumsRoom() / filter_floats, 1));
   if (most_filters < shape_.filters) {
     const int64_t panels = std::max<int64_t>(most_filters / FilterPanel(), 1);
-    tiles.axes[kFilters].parts = DivideUp(shape_.filters, panels * FilterPanel());
+    tiles.axes[kFilterAxis].parts = DivideUp(shape_.filters, panels * FilterPanel());
   } else if (shape_.groups > 1 && chain_count() == 1) {
     // Groups share nothing, so a tile needs only enough of them to pay for its setup.
     const int64_t groups =
         std::min(most_filters / shape_.filters, PatchRoom() / PatchFloats(tile)) / 4;
-    tiles.axes[kGroups] = Split::Into(shape_.groups, std::max<int64_t>(groups, 1));
+    tiles.axes[kGroupAxis] = Split::Into(shape_.groups, std::max<int64_t>(groups, 1));
   }
   ShareAmong(workers, tiles);
   return tiles;
@@ -172,16 +172,16 @@ void ConvTiling::ShareAmong(int workers, Boxes<5>& tiles) const {
     Split& split = tiles.axes[axis];
     const ConvTile tile = TileOf(tiles[0]);
     // A tile's pixels in an image must stay consecutive.
-    if (axis == kColumns && tile.rows.count > 1) return;
+    if (axis == kColumnAxis && tile.rows.count > 1) return;
     const int64_t pixels = tile.pixels() * split.parts;
     const int64_t most = least_pixels > 0 ? pixels / least_pixels : wanted;
     split.parts = std::max(split.parts, std::min({DivideUp(wanted, tiles.size() / split.parts),
                                                   most, split.most_parts()}));
   };
-  cut(kGroups, 0);
-  for (const TileAxis axis : {kImages, kRows, kColumns}) cut(axis, kAmplePixels);
-  cut(kFilters, 0);
-  for (const TileAxis axis : {kImages, kRows, kColumns}) cut(axis, kLeastPixels);
+  cut(kGroupAxis, 0);
+  for (const TileAxis axis : {kImageAxis, kRowAxis, kColumnAxis}) cut(axis, kAmplePixels);
+  cut(kFilterAxis, 0);
+  for (const TileAxis axis : {kImageAxis, kRowAxis, kColumnAxis}) cut(axis, kLeastPixels);
 }
 
 }  // namespace halfpipe::cpu

@@ -19,8 +19,8 @@
 namespace halfpipe::cpu {
 namespace {
 
-// No vector is longer.
-constexpr int64_t kLineFloats = kCacheLineBytes / sizeof(float);
+// In floats. No vector is longer.
+constexpr int64_t kVectorRoom = kCacheLineBytes / sizeof(float);
 
 // The filters pass in blocks of one group, one panel and some channels.
 Boxes<3> FilterBlocksOf(const ConvTile& tile, const Taps& chain) {
@@ -50,8 +50,8 @@ class ChainSums {
     const int64_t pitch = OddLinesOf(tile_.pixels());
     HP_RETURN_IF_ERROR(
         Prepare(channels, FilterBlock::PackedFloats(FilterPanel(), channels * chain_.per_channel()),
-                RoundUp(tile_.pixels(), kLineFloats) * FilterPanel(),
-                (tile_.all_filters() + kLineFloats) * pitch));
+                RoundUp(tile_.pixels(), kVectorRoom) * FilterPanel(),
+                (tile_.all_filters() + kVectorRoom) * pitch));
     for (const bool skips_padding : {true, false}) {
       WindowClasses classes;
       HP_RETURN_IF_ERROR(classes.Sort(conv_, patch_, taps_, channels, skips_padding));
@@ -67,7 +67,7 @@ class ChainSums {
     const int64_t columns = tile_.columns.count;
     const WindowRows rows = patch_.Rows();
     const bool has_gaps = rows.count * rows.windows > tile_.pixels();
-    const int64_t pitch = OddLinesOf(tile_.pixels() + kLineFloats);
+    const int64_t pitch = OddLinesOf(tile_.pixels() + kVectorRoom);
     simd::WindowProduct product{.window_count = rows.windows,
                                 .filter_count = tile_.filters.count,
                                 .pitch = has_gaps ? OddLinesOf(rows.windows) : pitch,
@@ -104,7 +104,7 @@ class ChainSums {
 
   absl::StatusOr<Strip> Stacked(const simd::WindowStack& stack, simd::PrefetchQueue& ahead) {
     const int64_t filters = tile_.groups.count;
-    const int64_t pitch = OddLinesOf(tile_.pixels() + kLineFloats);
+    const int64_t pitch = OddLinesOf(tile_.pixels() + kVectorRoom);
     HP_RETURN_IF_ERROR(
         Prepare(1, FilterBlock::PackedFloats(filters, chain_.depth()), 0, filters * pitch));
     simd::WindowProduct product{.taps = taps_,
@@ -164,13 +164,13 @@ class ChainSums {
     thread_local Scratch tables;
     HP_ASSIGN_OR_RETURN(taps_, tables.Get<int32_t>(channels * chain_.per_channel()));
     HP_ASSIGN_OR_RETURN(packed_,
-                        PackingScratch(packed + staged + sums + patch_.floats() + kLineFloats));
+                        PackingScratch(packed + staged + sums + patch_.floats() + kVectorRoom));
     staged_ = packed_ + packed;
     sums_ = staged_ + staged;
     floats_ = sums_ + sums;
     patch_.ListTaps(channels, taps_);
     patch_.Fill(conv_, floats_);
-    std::fill_n(floats_ + patch_.floats(), kLineFloats, 0.0F);
+    std::fill_n(floats_ + patch_.floats(), kVectorRoom, 0.0F);
     return absl::OkStatus();
   }
 

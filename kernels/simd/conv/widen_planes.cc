@@ -80,8 +80,7 @@ namespace halfpipe::simd {
 
 HWY_EXPORT(TryAlongRows);
 
-void WidenPlanes(const PlaneCopy& whole) {
-  PlaneCopy copy = whole;
+void WidenPlanes(PlaneCopy copy) {
   const Matrix& from = copy.from;
   if (copy.row_pitch == copy.columns && from.row_stride == copy.columns * from.column_stride) {
     copy.columns *= std::exchange(copy.rows, 1);

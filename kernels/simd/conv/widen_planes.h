@@ -20,6 +20,6 @@ struct PlaneCopy {
 };
 
 // It writes nothing between the rows. It is SIMD if the columns are 1 or 2 apart, or the planes 1.
-void WidenPlanes(const PlaneCopy& copy);
+void WidenPlanes(PlaneCopy copy);
 
 }  // namespace halfpipe::simd

@@ -216,9 +216,9 @@ struct StackedBlock {
                       int64_t pitch, float* to, std::integer_sequence<int, kLine...> /*lines*/) {
     const FloatTag d;
     HWY_UNROLL(4)
-    for (int row = 0; row < kRows; ++row) {
+    for (auto& row : sums) {
       HWY_UNROLL(2)
-      for (int v = 0; v < kVectors; ++v) sums[row][v] = hn::Zero(d);
+      for (FloatVector& sum : row) sum = hn::Zero(d);
     }
     (AddLine<kLine>(product.taps, filter, from + kLine * pitch), ...);
     // Adding -0 changes nothing.
