@@ -49,14 +49,16 @@ class PatchTest : public StateTest {
   Reservation FillMemory() {
     return engine_->budget().Reserve(engine_->budget().free_bytes() - 6 * kMiB, "").value();
   }
-  Ids Read(const std::string& name) {
+  std::future<absl::Status> Later(const Request& request, const Caller& caller = {}) {
+    return std::async(std::launch::async,
+                      [=, this] { return Start(request, caller)->AwaitOutputs().status(); });
+  }
+
+  // The GPU may be paused.
+  Ids ReadOnCpu(const std::string& name) {
     Request request = Reading(name);
     request.device = "cpu";
     return IdsOf(Start(request)->AwaitOutputs()->at(0));
-  }
-  std::future<absl::Status> Later(Request request, const Caller& caller = {}) {
-    return std::async(std::launch::async,
-                      [=, this] { return Start(request, caller)->AwaitOutputs().status(); });
   }
 
   // A stream that reads `t`, and stops in the middle of a tile until the GPU is let go.
@@ -249,14 +251,14 @@ TEST_F(PatchTest, AWriterThatGivesUpWaitingLetsReadersThrough) {
   const auto impatient = Start(Reading("t"));
   impatient->call->Cancel(absl::CancelledError());
   EXPECT_TRUE(absl::IsCancelled(impatient->AwaitComputed()));
-  auto later = std::async(std::launch::async, [&] { return Read("t"); });
+  auto later = std::async(std::launch::async, [&] { return ReadOnCpu("t"); });
   cancelled->call->Cancel(absl::CancelledError());
   EXPECT_TRUE(absl::IsCancelled(status.get()));
   EXPECT_EQ(later.get(), Counting(0, kHeight));
 
   EXPECT_TRUE(
       absl::IsDeadlineExceeded(Later(Changing("t", 1, 77, "t"), {.deadline = Now() + 0.05}).get()));
-  EXPECT_EQ(Read("t"), Counting(0, kHeight));
+  EXPECT_EQ(ReadOnCpu("t"), Counting(0, kHeight));
   gpus_[0]->paused = false;
   reader->call->Cancel(absl::CancelledError());
 }
@@ -272,7 +274,7 @@ TEST_F(PatchTest, AWriterThatIsOvertakenWhileItWaitsRunsAgain) {
   ASSERT_TRUE(StatusOf(plain).ok());
   gpus_[0]->paused = false;
   EXPECT_EQ(writer.get(), absl::OkStatus());
-  EXPECT_EQ(Read("t"), With(Counting(100, 50), 1, 77));
+  EXPECT_EQ(ReadOnCpu("t"), With(Counting(100, 50), 1, 77));
   reader->call->Cancel(absl::CancelledError());
 }
 
@@ -351,6 +353,7 @@ TEST_F(PatchTest, RacingCallsSeeWholeChangesAndLoseNone) {
   const Reservation held = FillMemory();
   std::atomic<int> writers = 2;
   std::vector<std::jthread> threads;
+  threads.reserve(5);
   for (int writer = 0; writer < 2; ++writer) {
     threads.emplace_back([&] {
       for (int i = 0; i < kWrites; ++i) {
