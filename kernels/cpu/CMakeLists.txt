@@ -3,8 +3,8 @@ halfpipe_library(cpu
           profiling_runner.cc
           attention/query_set.cc attention/spans.cc common/transposed.cc cpu_device.cc
           conv/conv_kernel.cc conv/conv_tiling.cc conv/filters.cc conv/patch.cc conv/tile_sums.cc
+          conv/window_classes.cc
           cpu_runner.cc estimate.cc lowering.cc
-         
           matmul/blocking.cc
           matmul/joint_product.cc matmul/operand.cc matmul/product_kernel.cc matmul/product_tiles.cc
           matmul/strategies/chained_strategy.cc matmul/strategies/dots.cc
@@ -28,8 +28,8 @@ halfpipe_library(cpu
   PRIVATE halfpipe_simd)
 set_source_files_properties(scatter/accumulating_scatter.cc scatter/direct_scatter.cc
   scatter/operands.cc scatter/sorting_scatter.cc PROPERTIES COMPILE_OPTIONS -ftree-vectorize)
-set_source_files_properties(rank/sort_kernel.cc reduce/column_kernel.cc PROPERTIES
-  COMPILE_OPTIONS -ftree-vectorize)
+set_source_files_properties(rank/sort_kernel.cc PROPERTIES COMPILE_OPTIONS -fopenmp-simd)
+set_source_files_properties(conv/patch.cc reduce/column_kernel.cc PROPERTIES COMPILE_OPTIONS -ftree-vectorize)
 
 halfpipe_test(cpu
   SOURCES attention_test.cc concat_test.cc reduce_test.cc tape_test.cc

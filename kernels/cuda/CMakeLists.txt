@@ -54,8 +54,11 @@ halfpipe_library(cuda
           steps/attention/softmax_tapes.cc
           steps/conv_step.cc
           steps/crossing.cc
+          steps/epilogue_kernel.cc
           steps/fused_kernel.cc
           steps/launch.cc
+          steps/pool_step.cc
+          steps/scan_step.cc
           steps/matmul/faster_route.cc
           steps/matmul/gemm.cc
           steps/matmul/joint_product.cc
@@ -72,7 +75,6 @@ halfpipe_library(cuda
           steps/scatter_step.cc
           steps/spread.cc
           steps/tape_step.cc
-            steps/placeholders.cc
            
           tuning_without.cc
           ${CMAKE_CURRENT_BINARY_DIR}/kernel_headers.cc
@@ -122,6 +124,7 @@ halfpipe_test(cuda
           steps/matmul/gemm_test.cc
           steps/rank/top_k_test.cc
           steps/matmul/product_kernels_test.cc
+          steps/scan_pool_test.cc
           testing/fake_cuda_test.cc
           tuning_without_test.cc
           waiting_test.cc

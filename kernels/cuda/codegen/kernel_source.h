@@ -95,6 +95,8 @@ TapeKernel MakeCopyKernel(DType from, DType to, int rank);
 
 // The kernel of kernel/non_finite/count.h.
 std::string NonFiniteSource();
+// The kernel of kernel/scan/scan.h.
+std::string ScanSource(Op op, DType elements, DType results, int rank);
 
 // The two kernels of kernel/selection.h.
 std::string ShortRowSelectionSource(DType scores, DType values);

@@ -11,6 +11,7 @@
 #include <limits>
 #include <numeric>
 #include <random>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -33,8 +34,8 @@ void ExpectSortsRows(int64_t rows, int64_t length, Draw draw) {
   for (const Value* row = values.data(); row < values.data() + count; row += length) {
     std::vector<int64_t> order(length);
     std::iota(order.begin(), order.end(), 0);
-    std::ranges::stable_sort(order, [&](int64_t a, int64_t b) {
-      return row[a] < row[b] || (std::isnan(row[b]) && !std::isnan(row[a]));
+    std::ranges::sort(order, {}, [&](int64_t i) {
+      return std::tuple(std::isnan(row[i]), std::isnan(row[i]) ? 0 : row[i], i);
     });
     for (const int64_t i : order) {
       sorted.push_back(std::isnan(row[i]) ? std::numeric_limits<Value>::quiet_NaN() : row[i]);
@@ -75,6 +76,10 @@ TEST_P(StableSortTest, SortsFloats) {
       [&](int64_t) { return std::bit_cast<float>(static_cast<uint32_t>(random())); });
   ExpectSortsAnyShape<float>([&](int64_t) { return kExtremes[random() % kExtremes.size()]; });
   ExpectSortsAnyShape<float>([&](int64_t) { return std::array{-0.0F, 0.0F, 1.0F}[random() % 3]; });
+  // Few values, of which one is too rare for a sample in the second case.
+  ExpectSortsAnyShape<float>(
+      [&](int64_t) { return std::array{-0.0F, 0.0F, 0.1F, -1e9F}[random() % 4]; });
+  ExpectSortsAnyShape<float>([&](int64_t i) { return i == 1001 ? 0.2F : random() % 2 * 0.3F; });
   ExpectSortsAnyShape<float>([&](int64_t) { return random() % 2 == 0 ? -0.0F : 0.0F; });
 }
 
