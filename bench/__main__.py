@@ -17,10 +17,10 @@ from bench.measure import ROOT, THREADS, Row, cpu_info
 PARTS = {
     "generation": "a Llama's prompts and tokens beside llama.cpp, and against the memory's speed",
     "batching": "many callers at once, beside llama.cpp's and ONNX Runtime's batches",
-    "peers": "products, fused work, search, MiniLM and ResNet beside PyTorch, JAX, ONNX Runtime",
+    "peers": "products, fused work, search and MiniLM beside PyTorch, JAX and ONNX Runtime",
     "everyday": "ordinary one-line programs beside PyTorch",
     "library": "scans, sorts, scatters, einsum and pooling beside NumPy and PyTorch",
-    "clustering": "a k-means step beside PyTorch; changing rows of a resident table",
+    "jobs": "ResNet-18 and k-means beside their peers; byte weights; changing rows in place",
     "shapes": "200 random products beside the same peers",
     "hardware": "against the machine's FMA peak and memory bandwidth; scaling",
     "wire": "small calls and streams against bare gRPC",
@@ -30,7 +30,7 @@ PARTS = {
     "soak": "64 clients with mixed calls, conversations, changing weights, cancels and deadlines",
 }
 GROUPS = {
-    "speed": ["generation", "batching", "peers", "everyday", "shapes", "hardware", "wire", "sizes"],
+    "speed": list(PARTS)[: list(PARTS).index("durable")],
     "service": ["service", "soak"],
 }
 # The packages that a part's figures are compared with.
@@ -40,7 +40,7 @@ PEERS = {
     "peers": ["torch", "jax", "onnxruntime"],
     "everyday": ["torch"],
     "library": ["numpy", "torch"],
-    "clustering": ["torch"],
+    "jobs": ["torch", "onnxruntime"],
     "shapes": ["torch", "jax", "onnxruntime"],
     "wire": ["torch"],
 }
@@ -52,7 +52,7 @@ def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="bench/run",
         description=__doc__,
-        epilog=f"parts:\n{parts}\n\n`speed` is the first eight, and `service` takes `soak` along.",
+        epilog=f"parts:\n{parts}\n\n`speed` is all before `durable`; `service` takes `soak` along.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument

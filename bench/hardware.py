@@ -73,18 +73,6 @@ def one_row(name: str, run: Race, dtype: str) -> Row:
     return share(name, seconds, size, "GB/s", 0.85)
 
 
-def byte_weights(name: str, run: Race, n: int = 14336, k: int = 4096) -> Row:
-    x, scales = normal(rng, (1, k), "f16"), normal(rng, n, "f16", 0.01)
-    w8 = rng.integers(-128, 128, (n, k), np.int8)
-    want = (x.astype(np.float32) @ w8.astype(np.float32).T * scales).ravel()
-    with Timer() as halves, Timer() as bytes_:
-        for timer, w in (halves, w8.astype(np.float16)), (bytes_, w8):
-            tensors = {"x": x, "w": w, "scales": scales}
-            check_close(name, timer.load("(x @ f16(w).T) * scales", tensors, ["w"]), want, 0.01)
-        seconds = run({"f16": halves.contender(), "i8": bytes_.contender()})
-    return Row(name, seconds["f16"] / seconds["i8"], at_least=1.7, unrecorded=times(seconds))
-
-
 def two_threads(name: str, run: Race) -> Row:
     with Timer(1) as one, Timer(2) as two:
         timers = {"one": one, "two": two}
@@ -123,8 +111,6 @@ def rows(options: argparse.Namespace) -> Iterator[Row]:
         for dtype in HALVES:
             if options.only.search(name := pattern.format(dtype)):
                 yield measure(name, run, dtype)
-    if options.only.search(name := "1 x 14336 x 4096, i8 weights against f16"):
-        yield byte_weights(name, run)
     if options.only.search(name := "One of 2,001 tiny dependent steps, with its hand-over, µs"):
         yield tiny_steps(name, run)
     if options.only.search(name := "Two threads against one") and THREADS > 1:

@@ -78,32 +78,33 @@ def normal(count: int) -> Case:
 
 
 CASES = [
-        *along_rows("cumsum", "x.cumsum({})", "np.cumsum(x, {})"),
-        Case("cumsum i32, one row", "cumsum(x)", "x.cumsum(0)", x=i32(4 * M)).beside_numpy(
-            "np.cumsum(x)"
-        ),
-        *sorts("f32"),
-        *sorts("i64")[::4],
-        Case("sort f16, a vocabulary", "sort(x)", "x.sort()[0]", x=f16(50_000)).beside_numpy(
-            "np.sort(x)"
-        ),
-        histogram(256),
-        histogram(M),
-        added_rows(200_000, 256, 128),
-        added_rows(8192, 30_000, 384),
-        added_rows(M, 10_000, 4),
+    *along_rows("cumsum", "x.cumsum({})", "np.cumsum(x, {})"),
+    Case("cumsum i32, one row", "cumsum(x)", "x.cumsum(0)", x=i32(4 * M)).beside_numpy(
+        "np.cumsum(x)"
+    ),
+    *sorts("f32"),
+    *sorts("i64")[::4],
+    Case("sort f16, a vocabulary", "sort(x)", "x.sort()[0]", x=f16(50_000)).beside_numpy(
+        "np.sort(x)"
+    ),
+    histogram(256),
+    histogram(M),
+    added_rows(200_000, 256, 128),
+    added_rows(8192, 30_000, 384),
+    added_rows(M, 10_000, 4),
     *along_rows("var", "x.var({}, correction=0)", "np.var(x, {})"),
-    normal(4 * M), normal(50_000),
-        einsum("bhqd,bhkd->bhqk", q=f32(8, 12, 128, 64), k=f32(8, 12, 128, 64)),
-        einsum("bsd,dhk->bhsk", x=f32(8, 128, 512), w=f32(512, 8, 64)),
-        einsum("ij,ij->i", a=f32(20_000, 256), b=f32(20_000, 256)),
-        einsum("bij,bj->bi", a=f32(100_000, 4, 4), b=f32(100_000, 4)),
-        einsum("bi,ij,bj->b", a=f32(8192, 256), w=f32(256, 256), b=f32(8192, 256)),
-        pool("max", f32(8, 64, 112, 112), 3, 2, 1),
-        pool("max", f16(32, 256, 14, 14), 2, 2),
-        pool("avg", f32(8, 128, 56, 56), 2, 2),
-        pool("avg", f32(32, 512, 7, 7), 7, 1),
-        pool("avg", f32(8, 64, 4096), 5, 1, 2),
+    normal(4 * M),
+    normal(50_000),
+    einsum("bhqd,bhkd->bhqk", q=f32(8, 12, 128, 64), k=f32(8, 12, 128, 64)),
+    einsum("bsd,dhk->bhsk", x=f32(8, 128, 512), w=f32(512, 8, 64)),
+    einsum("ij,ij->i", a=f32(20_000, 256), b=f32(20_000, 256)),
+    einsum("bij,bj->bi", a=f32(100_000, 4, 4), b=f32(100_000, 4)),
+    einsum("bi,ij,bj->b", a=f32(8192, 256), w=f32(256, 256), b=f32(8192, 256)),
+    pool("max", f32(8, 64, 112, 112), 3, 2, 1),
+    pool("max", f16(32, 256, 14, 14), 2, 2),
+    pool("avg", f32(8, 128, 56, 56), 2, 2),
+    pool("avg", f32(32, 512, 7, 7), 7, 1),
+    pool("avg", f32(8, 64, 4096), 5, 1, 2),
 ]
 
 

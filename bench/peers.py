@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from onnx.helper import make_node
 
-from bench import minilm, resnet
+from bench import minilm
 from bench.libraries import Call, jax, to_torch, torch, with_jax, with_onnxruntime
 from bench.measure import (
     HALVES,
@@ -113,15 +113,6 @@ def sentences(batch: int, length: int) -> Workload:
     return Workload(minilm.PROGRAM, inputs, peers, minilm.server_flags())
 
 
-def pictures(batch: int) -> Workload:
-    pixels = rng.integers(0, 256, (batch, 224, 224, 3), np.uint8)
-    images = resnet.normalized(pixels)
-    peers = {"PyTorch": resnet.in_pytorch(images), "ONNX Runtime": resnet.in_onnxruntime(images)}
-    (logits,) = peers["ONNX Runtime"]()
-    check_close("ResNet-18 in ONNX Runtime", logits, peers["PyTorch"]().numpy(), 1e-4)
-    return Workload(resnet.PROGRAM, {"pixels": pixels}, peers, resnet.server_flags(), 1e-4)
-
-
 def compare(name: str, goal: float, workload: Workload, rounds: int) -> Row:
     with Server(*workload.flags) as server:
         for tensor, array in workload.tensors.items():
@@ -164,8 +155,6 @@ def workloads() -> Iterator[tuple[str, float, Callable[[], Workload]]]:
     yield "Causal attention, 2 heads of 4096 x 64", 1.1, attention
     yield "MiniLM, 1 x 32 tokens", 1.25, partial(sentences, 1, 32)
     yield "MiniLM, 8 x 128 tokens", 1.07, partial(sentences, 8, 128)
-    for batch in (1, 16):
-        yield f"ResNet-18, batch {batch}", 1, partial(pictures, batch)
 
 
 def rows(options: argparse.Namespace) -> Iterator[Row]:

@@ -18,28 +18,35 @@ LARGEST = 256
 MOST_ELEMENTS = 60_000
 TYPES = (np.float32, np.float16, ml_dtypes.bfloat16, np.int64, np.int32, np.int8)
 
-# {t} is the latest value and {u} any other; {a} and {b} are axes of {t}; {k} is from 1 to 3. {i} is a
-# vector of indices that fit axis {a}, and {j} one that fits the first axis.
+# {t} is the latest value and {u} any other; {a} and {b} are axes of {t}; {k} is from 1 to 3. {i}
+# is a vector of indices that fit axis {a}, and {j} one that fits the first axis.
 FORMS = """
 {t} + {u}; {t} * {u} % 5; {t} - {t}.max({a}, keepdims=True); square({t}) % 7; sign({t}); {t} // 2
 where(logical_and({t} > 0, logical_not({u} > 2)) ^ ({t} == 1), {t}, -{k}); {t}.clip(-{k}, 2)
-{t}.sum({a}); {t}.min(axis=({a}, {b})); {t}.argmin({a}); any({t} > 1, {a}) * 1; all({t} < 3, {a}, keepdims=True) * 2
-prod(sign({t} + 0.5), axis={a}); count_nonzero({t}, {a}); norm({t}, 1, {a}); median({t} * 2, {a})
-cumsum({t}, {a}); cumsum({t}); cumsum(flip({t}, {a}) % 2, {a}) - {t}; cumprod(sign({t} - 0.5), {a}); diff({t}, axis={a})
-sort({t}, {a}); argsort({t}, {a}); sort(-{t}, None); take_along_axis({t}, argsort({t} % 3, {a}), {a})
-topk({t}, {k}, axis={a})[1]; topk({t}, {k}, {a}, largest=False)[0]; searchsorted(sort({u}.ravel()), {t})
+{t}.sum({a}); {t}.min(axis=({a}, {b})); {t}.argmin({a}); any({t} > 1, {a}) * 1
+all({t} < 3, {a}, keepdims=True) * 2; prod(sign({t} + 0.5), axis={a}); count_nonzero({t}, {a})
+norm({t}, 1, {a}); median({t} * 2, {a}); cumsum({t}, {a}); cumsum({t})
+cumsum(flip({t}, {a}) % 2, {a}) - {t}; cumprod(sign({t} - 0.5), {a}); diff({t}, axis={a})
+sort({t}, {a}); argsort({t}, {a}); sort(-{t}, None)
+take_along_axis({t}, argsort({t} % 3, {a}), {a}); topk({t}, {k}, axis={a})[1]
+topk({t}, {k}, {a}, largest=False)[0]; searchsorted(sort({u}.ravel()), {t})
 searchsorted(sort({t}, None), {u}, side='right'); isin({t}, {u}.ravel()[:{k}]) * 3
-stack([{t}, {t} * 2], {a}); stack([{t}[i] * i for i in range({k})], -1); concatenate([{u}, {t}], {a})
-array_split({t}, {k}, {a})[-1]; squeeze({t}); expand_dims({t}, {a}); swapaxes({t}, {a}, {b}); moveaxis({t}, {a}, {b})
-{t}.reshape(-1, {t}.shape[-1]); broadcast_to({t}, ({k},) + {t}.shape); repeat({t}, {k}, {a}); tile({t}, ({k}, 2))
-flip({t}, {a}); roll({t}, {k}, {a}); roll({t}, -{k}); take({t}, {i}, {a}); diagonal({t}, {k} - 2, {a}, {b})
-pad({t}, ({k}, 1), constant_values=-{k}); pad({t}, {k}, 'reflect'); tril({t}, {k} - 2); triu({t}) + ones_like({t})
-{t}[{j}]; {t}[{j}, ..., {j} % {t}.shape[-1]]; {t}[:, {j}[:, None] % {t}.shape[1], ::-1]; {t}[0, ..., {j} % {t}.shape[-1]]
-{t}[{j}[:, None], {j} % {t}.shape[1]]; scatter({t}, {j}, {k}); scatter({t}, {j}, {t}[flip({j})] // 2)
-scatter_add({t}, {j}, {t}[{j}]); scatter_add(zeros(5, dtype=int64), {t}.astype(int) % 5, 1); scatter_add({t} * 2, {j}, {t}[0])
-dot({t}, eye({t}.shape[-1], {k}, dtype=int)); outer({t}[..., :2], {j}); einsum('...ij,...kj->...ki', {t}, {t} % 2)
-einsum('i...,i...->...', {t}, sign({t})); einsum('ij,j,kj->ki', {t} % 2, {t}[0], sign({t})); {t}.astype(float32)
-conv({image}, {filters}, {k}, {b} % 2); conv({image}, {filters}[:, :1], padding=2, dilation=2, groups=2) + 1
+stack([{t}, {t} * 2], {a}); stack([{t}[i] * i for i in range({k})], -1)
+concatenate([{u}, {t}], {a}); array_split({t}, {k}, {a})[-1]; squeeze({t}); expand_dims({t}, {a})
+swapaxes({t}, {a}, {b}); moveaxis({t}, {a}, {b}); {t}.reshape(-1, {t}.shape[-1])
+broadcast_to({t}, ({k},) + {t}.shape); repeat({t}, {k}, {a}); tile({t}, ({k}, 2)); flip({t}, {a})
+roll({t}, {k}, {a}); roll({t}, -{k}); take({t}, {i}, {a}); diagonal({t}, {k} - 2, {a}, {b})
+pad({t}, ({k}, 1), constant_values=-{k}); pad({t}, {k}, 'reflect'); tril({t}, {k} - 2)
+triu({t}) + ones_like({t}); {t}[{j}]; {t}[{j}, ..., {j} % {t}.shape[-1]]
+{t}[:, {j}[:, None] % {t}.shape[1], ::-1]; {t}[0, ..., {j} % {t}.shape[-1]]
+{t}[{j}[:, None], {j} % {t}.shape[1]]; scatter({t}, {j}, {k})
+scatter({t}, {j}, {t}[flip({j})] // 2); scatter_add({t}, {j}, {t}[{j}])
+scatter_add(zeros(5, dtype=int64), {t}.astype(int) % 5, 1); scatter_add({t} * 2, {j}, {t}[0])
+dot({t}, eye({t}.shape[-1], {k}, dtype=int)); outer({t}[..., :2], {j})
+einsum('...ij,...kj->...ki', {t}, {t} % 2); einsum('i...,i...->...', {t}, sign({t}))
+einsum('ij,j,kj->ki', {t} % 2, {t}[0], sign({t})); {t}.astype(float32)
+conv({image}, {filters}, {k}, {b} % 2)
+conv({image}, {filters}[:, :1], padding=2, dilation=2, groups=2) + 1
 max_pool({image}, 3, {k}, 1) - 1; avg_pool({image} * 4, 2, {k} - 1 or None)
 """
 FORMS = [form.strip() for line in FORMS.strip().splitlines() for form in line.split(";")]

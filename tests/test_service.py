@@ -1,6 +1,7 @@
 """The RPCs' edges, limits, rude clients, start-up and shutdown, through stock stubs."""
 
 import concurrent.futures
+import fcntl
 import hashlib
 import os
 import queue
@@ -326,13 +327,16 @@ def test_the_drain_ends_what_outlasts_it(start_server):
 
 
 def test_the_server_is_not_serving_until_its_files_are_loaded(start_server, tmp_path):
-    os.mkfifo(tmp_path / "slow.hp")
-    server = start_server(f"--programs={tmp_path}", wait=False)
-    check = server.channel.unary_unary("/grpc.health.v1.Health/Check")
-    assert check(b"", wait_for_ready=True, timeout=TIMEOUT) == NOT_SERVING
-    with refused("UNAVAILABLE", "loading"):
-        server.names()
     (tmp_path / "slow.hp").write_text("f32(7)")
+    with open(tmp_path / "slow.hp") as file:
+        # Opening the file now waits until it is closed here. The signal that says so is harmless.
+        fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)
+        fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+        server = start_server(f"--programs={tmp_path}", wait=False)
+        check = server.channel.unary_unary("/grpc.health.v1.Health/Check")
+        assert check(b"", wait_for_ready=True, timeout=TIMEOUT) == NOT_SERVING
+        with refused("UNAVAILABLE", "loading"):
+            server.names()
     eventually(server.serving)
     assert server.run("", program_name="slow")["result"] == 7
 

@@ -63,9 +63,8 @@ absl::Status AddStage(const Plan& plan, FastPaths fast_paths, const Stage& stage
     if (const auto found = shared.find(&step); found != shared.end()) {
       result.kernels.push_back(found->second);
     } else {
-      result.kernels.push_back(step.Visit([&](const auto& kind) {
-        return MakeKernel({plan.buffers, step, fast_paths}, kind);
-      }));
+      result.kernels.push_back(step.Visit(
+          [&](const auto& kind) { return MakeKernel({plan.buffers, step, fast_paths}, kind); }));
       meter.Hold(result.kernels.back()->footprint_bytes() + 3 * kAllocationOverhead);
     }
     const StepKernel& kernel = *result.kernels.back();

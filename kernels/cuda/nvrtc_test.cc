@@ -296,9 +296,8 @@ TEST(DriverTest, TheRealCublasAcceptsTheDescriptorsOfAProduct) {
   const Gemm::Matrix matrix = {.dtype = DType::kBf16, .layout = {.leading = 9}, .batch_stride = 81};
   Gemm gemm = {.m = 3, .n = 5, .k = 7, .batches = 2, .a = matrix, .b = matrix, .d = matrix};
   gemm.a.layout.transposed = true;
-  const absl::Status status = gpu->WithStream([&](Stream& stream) {
-    return LaunchGemm({*gpu, stream}, gemm);
-  });
+  const absl::Status status =
+      gpu->WithStream([&](Stream& stream) { return LaunchGemm({*gpu, stream}, gemm); });
   EXPECT_THAT(status.ToString(), HasSubstr("CUBLAS_STATUS_LICENSE_ERROR"));
 }
 

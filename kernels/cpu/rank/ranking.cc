@@ -30,7 +30,7 @@ absl::Status Ranks::Store(const Share& share, const Rect& area,
   }
   const int64_t count = area.rows * area.columns;
   thread_local Scratch scratch;
-  HP_ASSIGN_OR_RETURN(int64_t * lanes, scratch.Get<int64_t>(count));
+  HP_ASSIGN_OR_RETURN(int64_t* lanes, scratch.Get<int64_t>(count));
   fill(lanes, columns);
   simd::FindStoreKernel(values_.dtype)(start_in(values_), lanes, nullptr, nullptr, count);
   return absl::OkStatus();

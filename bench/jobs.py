@@ -1,4 +1,4 @@
-"""One step of k-means beside PyTorch, and what it costs to change rows of a resident table."""
+"""Jobs that the library makes possible: an image model, byte weights, k-means and changing rows."""
 
 import argparse
 import functools
@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from bench import resnet
 from bench.libraries import to_torch, torch
 from bench.measure import (
     MIB,
@@ -20,10 +21,34 @@ from bench.measure import (
     timed,
     times,
 )
+from bench.peers import Workload, compare
 from bench.server import Server, pb, request
+from bench.timer import Timer
 
 STEP = (ROOT / "examples/kmeans.hp").read_text()
 POINTS, FEATURES, CENTRES = 1_000_000, 128, 256
+
+
+def pictures(batch: int) -> Workload:
+    pixels = np.random.default_rng(0).integers(0, 256, (batch, 224, 224, 3), np.uint8)
+    images = resnet.normalized(pixels)
+    peers = {"PyTorch": resnet.in_pytorch(images), "ONNX Runtime": resnet.in_onnxruntime(images)}
+    (logits,) = peers["ONNX Runtime"]()
+    check_close("ResNet-18 in ONNX Runtime", logits, peers["PyTorch"]().numpy(), 1e-4)
+    return Workload(resnet.PROGRAM, {"pixels": pixels}, peers, resnet.server_flags(), 1e-4)
+
+
+def byte_weights(name: str, rounds: int, n: int = 14336, k: int = 4096) -> Row:
+    rng = np.random.default_rng(0)
+    x, scales = normal(rng, (1, k), "f16"), normal(rng, n, "f16", 0.01)
+    w8 = rng.integers(-128, 128, (n, k), np.int8)
+    want = (x.astype(np.float32) @ w8.astype(np.float32).T * scales).ravel()
+    with Timer() as halves, Timer() as bytes_:
+        for timer, w in (halves, w8.astype(np.float16)), (bytes_, w8):
+            tensors = {"x": x, "w": w, "scales": scales}
+            check_close(name, timer.load("(x @ f16(w).T) * scales", tensors, ["w"]), want, 0.01)
+        seconds = race({"f16": halves.contender(), "i8": bytes_.contender()}, rounds, 0.2)
+    return Row(name, seconds["f16"] / seconds["i8"], times(seconds), at_least=1.7)
 
 
 def step_in_torch(points: torch.Tensor, centres: torch.Tensor, block: int) -> torch.Tensor:
@@ -81,7 +106,12 @@ def changing_rows(name: str, function: str, rounds: int) -> Row:
 
 
 def rows(options: argparse.Namespace) -> Iterator[Row]:
-    rounds = math.ceil(3 * options.effort)
+    rounds = math.ceil(6 * options.effort)
+    for batch in (1, 16):
+        if options.only.search(name := f"ResNet-18, batch {batch}"):
+            yield compare(name, 1, pictures(batch), rounds)
+    if options.only.search(name := "1 x 14336 x 4096: f16 weights, over i8"):
+        yield byte_weights(name, rounds)
     if options.only.search(name := "One k-means step, 1,000,000 x 128 with 256 centres"):
         yield from k_means(name, rounds)
     for function in ("scatter", "scatter_add"):
