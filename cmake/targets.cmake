@@ -68,6 +68,13 @@ function(halfpipe_library name)
   target_link_libraries(halfpipe_${name} PUBLIC ${arg_PUBLIC} PRIVATE ${arg_PRIVATE})
 endfunction()
 
+# halfpipe_vectorize(SOURCE ...) leaves the plain loops of these sources to the compiler's
+# vectorizer. They get no precompiled header, with which GCC 12 leaves some of those loops scalar.
+function(halfpipe_vectorize)
+  set_source_files_properties(${ARGN} PROPERTIES
+    COMPILE_OPTIONS "-ftree-vectorize;-fopenmp-simd;-fno-trapping-math" SKIP_PRECOMPILE_HEADERS ON)
+endfunction()
+
 # halfpipe_suite(NAME ...) defines a library of tests that several programs run. They take its
 # objects, since nothing refers to a test and a linker would leave it in the archive.
 function(halfpipe_suite name)

@@ -25,10 +25,9 @@ halfpipe_library(cpu
           scatter/scatter_kernel.cc scatter/sorting_scatter.cc
   PUBLIC halfpipe_runtime
   PRIVATE halfpipe_simd)
-set_source_files_properties(scatter/accumulating_scatter.cc scatter/direct_scatter.cc
-  scatter/operands.cc scatter/sorting_scatter.cc PROPERTIES COMPILE_OPTIONS -ftree-vectorize)
-set_source_files_properties(rank/sort_kernel.cc PROPERTIES COMPILE_OPTIONS -fopenmp-simd)
-set_source_files_properties(conv/patch.cc reduce/column_kernel.cc PROPERTIES COMPILE_OPTIONS -ftree-vectorize)
+halfpipe_vectorize(conv/patch.cc rank/sort_kernel.cc reduce/column_kernel.cc
+                   scatter/accumulating_scatter.cc scatter/direct_scatter.cc scatter/operands.cc
+                   scatter/sorting_scatter.cc)
 
 halfpipe_test(cpu
   SOURCES attention_test.cc concat_test.cc reduce_test.cc tape_test.cc

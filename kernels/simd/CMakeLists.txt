@@ -27,11 +27,7 @@ if(HALFPIPE_SANITIZE MATCHES "address")
   # Guarding the scope of every inlined vector triples the time to compile.
   target_compile_options(halfpipe_simd PRIVATE -fno-sanitize-address-use-after-scope)
 endif()
-set_source_files_properties(lanes/integer_kernels.cc scan/scan.cc PROPERTIES
-  COMPILE_OPTIONS "-ftree-vectorize;-fopenmp-simd;-fno-trapping-math")
-# With a precompiled header, GCC 12 vectorizes no more than plain -O2 does.
-set_source_files_properties(rank/stable_sort.cc PROPERTIES
-  COMPILE_OPTIONS -ftree-vectorize SKIP_PRECOMPILE_HEADERS ON)
+halfpipe_vectorize(lanes/integer_kernels.cc rank/stable_sort.cc scan/scan.cc)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(extensions avx avx512f)
   set(widths 32 64)
