@@ -11,7 +11,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "kernels/base/check.h"
-#include "kernels/cuda/kernel/attention_abi.h"
+#include "kernels/cuda/kernel/attention/abi.h"
 #include "kernels/cuda/steps/attention/flash_tiling.h"
 #include "kernels/cuda/steps/fused_kernel.h"
 #include "kernels/cuda/steps/tape_step.h"
@@ -216,7 +216,7 @@ class FlashKernel final : public StepKernel {
     const DeviceMemory& counters = launch.stream.counters();
     int64_t splits = std::min(tiling_.Splits(tiles, step_.key_count, launch.gpu.properties()),
                               summaries.bytes() / (tiles * tiling_.summary_bytes()));
-    if (splits == 0 || tiles * kBytes<unsigned> > counters.bytes()) splits = 1;
+    if (splits == 0 || tiles * kBytes < unsigned >> counters.bytes()) splits = 1;
     const int64_t split_keys = RoundUp(DivideUp(step_.key_count, splits), tiling_.keys());
     arguments.splits = DivisorOf(DivideUp(step_.key_count, split_keys));
     arguments.split_keys = static_cast<int>(split_keys);
@@ -253,7 +253,7 @@ std::unique_ptr<StepKernel> MakeFlashAttention(const StepContext& context,
   const auto tiling =
       FlashTiling::For(axes.Rows(nest.shape), step.depth, nest.shape.back(), mask_rows);
   const KernelBody body = {
-      "attention.h",
+      "attention/attention.h",
       absl::StrCat("flash::Attention<", TypeName(step.value_type), ", ", tiling.depth, ", ",
                    tiling.width, ", ", mask, ", ", tiling.Type(), ">")};
   std::optional<FusedKernel> kernel = FusedKernel::Make(context, body, kBytes<flash::Arguments>);

@@ -1,4 +1,4 @@
-// Attention in one launch, on tensor cores. The kernel is in kernel/attention.h.
+// Attention in one launch, on tensor cores. The kernel is in kernel/attention/attention.h.
 #pragma once
 
 #include <memory>

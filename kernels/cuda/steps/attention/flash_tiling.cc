@@ -5,7 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "kernels/base/arithmetic.h"
-#include "kernels/cuda/kernel/attention_abi.h"
+#include "kernels/cuda/kernel/attention/abi.h"
 
 namespace halfpipe::cuda {
 namespace {

@@ -1,7 +1,7 @@
 // The queries and keys of one block of flash attention, and their way into shared memory.
 #pragma once
 
-#include "kernels/cuda/kernel/attention_abi.h"
+#include "kernels/cuda/kernel/attention/abi.h"
 #include "kernels/cuda/kernel/tensor_core.h"
 
 namespace halfpipe::kernel::flash {

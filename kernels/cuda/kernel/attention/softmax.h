@@ -1,7 +1,7 @@
 // The online softmax of flash attention: in one warp's registers, and then across warps and blocks.
 #pragma once
 
-#include "kernels/cuda/kernel/attention_tiles.h"
+#include "kernels/cuda/kernel/attention/tiles.h"
 
 namespace halfpipe::kernel::flash {
 

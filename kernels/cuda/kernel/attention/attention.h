@@ -2,7 +2,7 @@
 // blocks of keys and values past it. Scores and weights never leave the registers.
 #pragma once
 
-#include "kernels/cuda/kernel/attention_softmax.h"
+#include "kernels/cuda/kernel/attention/softmax.h"
 #include "kernels/cuda/kernel/epilogue.h"
 
 namespace halfpipe::kernel::flash {
