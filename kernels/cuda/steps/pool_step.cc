@@ -1,4 +1,5 @@
 // Pooling, with the step's tape as its epilogue.
+#include <algorithm>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
@@ -26,8 +27,10 @@ class PoolKernel final : public StepKernel {
 
   absl::Status Enqueue(const LaunchContext& launch, const Shape& shape,
                        std::span<const View> views) const override {
-    const int64_t results =
-        kernel_.needs_scratch() ? launch.gpu.tuning().chunk_elements : int64_t{1} << 30;
+    // This bounds a launch's time, and lets the kernel count its results in 32 bits.
+    constexpr int64_t kMostTaps = int64_t{1} << 30;
+    int64_t results = kMostTaps / pool_.window.taps();
+    if (kernel_.needs_scratch()) results = std::min(results, launch.gpu.tuning().chunk_elements);
     const Shape limit = LimitLeadingAxes(shape, static_cast<int>(shape.size()), results);
     return ForEachChunk(shape, limit, [&](const Box& chunk) {
       const View input = views[pool_.input.access].From(chunk.start);
