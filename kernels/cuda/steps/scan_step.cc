@@ -2,8 +2,6 @@
 // L2. Rows that are too few to occupy the GPU are split among blocks, at the price of a second
 // launch.
 #include <algorithm>
-#include <array>
-#include <bit>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -11,6 +9,7 @@
 #include "kernels/base/status_macros.h"
 #include "kernels/compiler/compile_meter.h"
 #include "kernels/cuda/kernel/scan/abi.h"
+#include "kernels/cuda/steps/spread.h"
 #include "kernels/cuda/steps/tape_step.h"
 
 namespace halfpipe::cuda {
@@ -88,8 +87,6 @@ class ScanKernel final : public StepKernel {
     std::ranges::copy(view.strides, words + 1);
   }
 
-  static int ShiftFor(int64_t count) { return std::bit_width(static_cast<uint64_t>(count - 1)); }
-
   // Whether neighbouring rows have adjacent results.
   bool is_across_rows() const {
     const Shape& strides = context_.nest.accesses[results_].layout.strides;
@@ -123,10 +120,10 @@ class ScanKernel final : public StepKernel {
     // sectors: 16 adjacent rows, or else 16 adjacent groups.
     constexpr int kAdjacentShift = 4;
     const int largest = std::min(
-        ShiftFor(DivideUp(length, kernel::kGroup)),
-        kernel::kBlockShift - (is_across_rows() ? std::min(ShiftFor(rows), kAdjacentShift) : 0));
+        ShiftToHold(DivideUp(length, kernel::kGroup)),
+        kernel::kBlockShift - (is_across_rows() ? std::min(ShiftToHold(rows), kAdjacentShift) : 0));
     const int smallest = is_across_rows() ? 0 : std::min(kAdjacentShift, largest);
-    arguments.team_shift = std::clamp(ShiftFor(DivideUp(to_fill, rows)), smallest, largest);
+    arguments.team_shift = std::clamp(ShiftToHold(DivideUp(to_fill, rows)), smallest, largest);
     arguments.across_rows = is_across_rows() ? 1 : 0;
     arguments.rows = static_cast<int>(rows);
     arguments.row_blocks =

@@ -19,11 +19,6 @@ constexpr int64_t kMostRowParts = int64_t{1} << 24;
 // Tiles are placed with 32-bit arithmetic.
 constexpr int64_t kMostTiledElements = int64_t{1} << 30;
 
-// The least n for which 2^n is at least `count`.
-int ShiftToHold(int64_t count) {
-  return std::countr_zero(std::bit_ceil(static_cast<uint64_t>(count)));
-}
-
 Spread SpreadMap(const TapeKernel& tape, const Shape& shape) {
   const int64_t groups = ElementCount(shape) / shape.back() * DivideUp(shape.back(), tape.width);
   return {.header = {.items = groups}, .grid = {BlocksToCover(groups)}};
@@ -87,6 +82,10 @@ int ShapeColumnBlock(Spread& spread, const Gpu& gpu) {
 }
 
 }  // namespace
+
+int ShiftToHold(int64_t count) {
+  return std::countr_zero(std::bit_ceil(static_cast<uint64_t>(count)));
+}
 
 Shape LaunchLimit(const TapeKernel& tape, const Shape& shape, const Tuning& tuning) {
   if (tape.row_rank > 0) {

@@ -15,6 +15,9 @@ struct Spread {
   int64_t parts = 1;
 };
 
+// The least n for which 2^n is at least `count`.
+int ShiftToHold(int64_t count);
+
 // The largest part of `shape` that one launch can take, as a limit for ForEachChunk().
 Shape LaunchLimit(const TapeKernel& tape, const Shape& shape, const Tuning& tuning);
 

@@ -2,23 +2,18 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 
 #include "absl/strings/str_cat.h"
 #include "kernels/base/check.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/compiler/compile_meter.h"
 #include "kernels/cuda/steps/rank/selection.h"
+#include "kernels/cuda/steps/spread.h"
 
 namespace halfpipe::cuda {
 namespace {
 
-// The base-2 logarithm, rounded up.
-int ShiftAbove(int64_t count) {
-  return static_cast<int>(std::bit_width(static_cast<uint64_t>(count - 1)));
-}
-
-int MergeCount(int64_t length) { return std::max(ShiftAbove(length) - kernel::kSortTileShift, 0); }
+int MergeCount(int64_t length) { return std::max(ShiftToHold(length) - kernel::kSortTileShift, 0); }
 
 }  // namespace
 
@@ -57,7 +52,7 @@ absl::Status RowSorter::Sort(const LaunchContext& launch, const Shape& shape, co
       .columns = length,
       .kept = request.kept.value_or(length),
       .leading_axes = static_cast<int>(shape.size()) - 1,
-      .row_shift = std::min(ShiftAbove(length), kernel::kSortTileShift),
+      .row_shift = std::min(ShiftToHold(length), kernel::kSortTileShift),
       .tiles_per_row = static_cast<unsigned>(DivideUp(length, kernel::kSortTile)),
       .descends = request.descends ? 1 : 0};
   HP_DCHECK(arguments.leading_axes <= kernel::kMostLeadingAxes);
