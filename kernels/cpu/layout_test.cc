@@ -134,6 +134,30 @@ TEST(Interleaved, ColumnReductionsReadThem) {
   }
 }
 
+TEST_P(Layouts, ScansSortsAndPoolsReadThem) {
+  const auto device = MakeCpuDevice(2);
+  constexpr const char* kProgram = R"(
+      planes = reshape(w, [1, -1, 8, 12])
+      joined = concat([reshape(f32(each), [-1]) for each in [
+          cumsum(w), cumsum(w, axis=0), cumsum(w[3:, ::-2], axis=1),
+          sort(w, axis=None), sort(w, axis=0), argsort(w[5:], axis=1),
+          max_pool(planes, 3, 2, 1), avg_pool(planes[:, 3:, ::-1], 2),
+          max_pool(reshape(w, [1, -1, 4, 4]), 2), avg_pool(w[None, None], 3, 1, 1),
+          max_pool(transpose(reshape(w, [1, 10, 15, 96]), [0, 3, 1, 2]), 3, 2, 1),
+          avg_pool(w.T[None, None], 2)]])
+      return joined)";
+  for (const DType dtype : {kF16, kF32}) {
+    const Tensor w = RandomReals({dtype, {150, 96}}, 1);
+    const Job plain = MakeJob(kProgram, {{"w", w}}).value();
+    // The second leaves half of the rows as they were, and the third cuts across the program's.
+    for (const TensorHandle& handle :
+         {Interleaved(w, 96), Interleaved(w, 96, /*most_groups=*/4), Interleaved(w, 50)}) {
+      ASSERT_GT(GroupsOf(handle), 0);
+      ExpectSameOutputs(*device, plain, WithWeight(plain, {handle}));
+    }
+  }
+}
+
 TEST(Interleaved, RandomProgramsReadThem) {
   const auto device = MakeCpuDevice(2);
   int64_t groups = 0;

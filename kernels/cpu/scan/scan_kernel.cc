@@ -3,9 +3,8 @@
 // a bit:
 //
 //   Rounds  Each pass takes the next positions of all lines, and the workspace holds their totals.
-//   Split   For lines that are too few to occupy the workers. One pass totals each segment, the
-//   next
-//           scans those totals, and the last scans each segment from its start.
+//   Split   For lines that are too few to occupy the workers. One pass totals each segment,
+//           the next scans those totals, and the last scans each segment from its start.
 //
 // A product of floats is never split. A segment's own product could overflow where the line's,
 // which may be 0 by then, does not.
