@@ -11,6 +11,7 @@
 
 #include "kernels/base/status_macros.h"
 #include "kernels/tensor/memory.h"
+#include "server/store/patch.h"
 
 namespace halfpipe {
 namespace {
@@ -124,6 +125,22 @@ TEST_F(ChargedTensorTest, RowsThatMoveStayChargedWhileTheyAreRead) {
   EXPECT_EQ(ChargedRows(), 4);
   reading = {};
   EXPECT_EQ(ChargedRows(), 3);
+}
+
+TEST_F(ChargedTensorTest, APatchFollowsRowsThatMoveWhileItWaits) {
+  auto message = std::make_shared<std::string>(kRowBytes, 'a');  // which cannot grow
+  const Tensor sent(Rows(1), {message, reinterpret_cast<std::byte*>(message->data())});
+  const ChargedTensor table =
+      ChargedTensor::Adopt(TensorHandle(sent), *budget_.Reserve(kRowBytes, ""));
+  const std::byte* const before = AddressOf(table);
+  Tensor ids = *Tensor::Allocate({DType::kI64, {1}});
+  std::memset(ids.mutable_data(), 0, ids.bytes());
+  Patch patch = *Patch::Begin(table, *ChangedRows::Of(TensorHandle(ids), TensorHandle(Spell("x"))));
+  Extend(table, "bc");
+  ASSERT_NE(AddressOf(table), before);
+  const ChargedTensor changed = patch.TakeResult();
+  patch.CopySome(kRowBytes);
+  EXPECT_EQ(TextOf(changed), "x");
 }
 
 TEST_F(ChargedTensorTest, AMessagesMemoryStaysChargedAfterItsRowsMove) {

@@ -81,7 +81,12 @@ int64_t Patch::CopySome(int64_t most_bytes) {
 }
 
 ChargedTensor Patch::TakeResult() {
-  if (is_in_place()) return table_;
+  if (is_in_place()) {
+    // While this waited for the table's readers, one that appended to it may have moved its rows.
+    // Begin() has brought them to the host, so this cannot fail.
+    source_ = target_ = *table_.handle.storage()->OnHost();
+    return table_;
+  }
   HP_DCHECK(bytes_left() == 0);
   return ChargedTensor::Adopt(TensorHandle(Tensor(table_.handle.type(), std::move(target_.data))),
                               std::move(target_charge_));
