@@ -43,13 +43,10 @@ class ConvKernel final : public StepKernel {
   std::vector<const std::string*> sources() const override { return kernel_.sources(); }
 
   Work work() const override {
-    // As many multiply-adds as take the time of one element of a memory-bound map. Both kernels
-    // gather their windows by elements, and so are taken to reach a quarter of the peak.
-    const double per_element = is_tiled_ ? 512 : 32;
     const double multiply_adds =
         static_cast<double>(context_.nest.elements()) * static_cast<double>(conv_.depth());
     Work work = WorkOfTape(context_, conv_.depth());
-    work.map_elements += multiply_adds / per_element;
+    work.map_elements += multiply_adds / multiply_adds_per_element();
     (is_tiled_ ? work.tensor_core_flops : work.other_flops) += 4 * 2 * multiply_adds;
     return work;
   }
@@ -58,6 +55,16 @@ class ConvKernel final : public StepKernel {
 
   absl::Status Enqueue(const LaunchContext& launch, const Shape& shape,
                        std::span<const View> views) const override {
+    // A launch cannot be cancelled. It has at least one image, and one thread makes a whole sum.
+    constexpr int64_t kLongestSum = 1 << 24;
+    constexpr double kMostImageWork = 0x1p39;  // as in Work::map_elements
+    const double per_image =
+        static_cast<double>(context_.nest.row_length()) * static_cast<double>(conv_.depth());
+    if (conv_.depth() > kLongestSum || per_image > kMostImageWork * multiply_adds_per_element()) {
+      return absl::ResourceExhaustedError(
+          absl::StrCat("a convolution with ", context_.nest.row_length(), " sums of ",
+                       conv_.depth(), " terms for each image is too large for a GPU"));
+    }
     constexpr int64_t kSumsAtOnce = 8 << 20;
     const Shape limit = kernel_.needs_scratch()
                             ? LimitLeadingAxes(shape, 1, kSumsAtOnce / context_.nest.row_length())
@@ -71,6 +78,9 @@ class ConvKernel final : public StepKernel {
  private:
   int64_t filters() const { return context_.nest.shape[1] / conv_.groups; }
   int filters_per_thread() const { return filters() < 3 ? 1 : 4; }
+  // As many multiply-adds as take the time of one element of a memory-bound map. Both kernels
+  // gather their windows by elements, and so are taken to reach a quarter of the peak.
+  double multiply_adds_per_element() const { return is_tiled_ ? 512 : 32; }
 
   KernelBody Body() const {
     const absl::string_view image = TypeName(context_.TypeOf(conv_.input.access));

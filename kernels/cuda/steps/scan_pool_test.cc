@@ -1,4 +1,4 @@
-// The paths of scans and pooling that depend on the GPU, and not only on the program.
+// The paths of scans, convolution and pooling that depend on the GPU, and not only on the program.
 #include <string>
 
 #include "absl/strings/str_cat.h"
@@ -26,6 +26,17 @@ TEST(ScanStepTest, HasTheSameBitsWithAnyTeamAndChunks) {
         << program;
   }
   fake::SetFaults({});
+}
+
+TEST(ConvStepTest, RefusesAnImageThatWouldHoldTheGpuForLong) {
+  const auto gpu = fake::OpenGpu(0);
+  const NamedTensors inputs = {{"x", RandomIntegers({DType::kF32, {1, 1, 1, 1}}, 1)}};
+  for (const char* program : {"conv(x, broadcast_to(x, (1, 1, 8193, 8193)), padding=4096)",
+                              "conv(x, broadcast_to(x, (1, 1, 4095, 4095)), padding=2600)"}) {
+    EXPECT_EQ(RunProgram(*gpu, program, inputs).status().code(),
+              absl::StatusCode::kResourceExhausted)
+        << program;
+  }
 }
 
 TEST(PoolStepTest, RunsATapeWithTooManyArgumentsForAnEpilogue) {
