@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import urllib.request
+from pathlib import Path
 
 import numpy as np
 from harness import BIN, DTYPES, ROOT, TIMEOUT, Server, free_address, pb, refused
@@ -96,6 +97,56 @@ def test_a_refused_start_names_its_cause_and_changes_no_file(tmp_path):
     assert "format version 2 is newer" in failure(flag)
     assert files(data) == before
     assert "Not a directory" in failure(f"--data_dir={tmp_path}/w.npy")
+
+
+def test_a_log_that_lost_acknowledged_commits_stops_start_up(tmp_path: Path) -> None:
+    flag, log = f"--data_dir={tmp_path}/data", tmp_path / "data/catalogue.db-wal"
+    with Server(flag) as server:
+        server.put("first", np.ones(1, np.float32))
+        server.put("last", np.frombuffer(b"precious", np.uint8))
+        server.kill()
+    whole = log.read_bytes()
+    for damaged in (b"", whole[:-1], b"x" + whole[1:], whole.replace(b"precious", b"specious")):
+        log.write_bytes(damaged)
+        before = files(tmp_path)
+        assert "of its 2 commits" in failure(flag)
+        assert "of its 2 commits" in failure(
+            f"--data_dir={tmp_path}/new", f"--restore={log.parent}"
+        )
+        assert files(tmp_path) == before
+    last = tmp_path / "data/catalogue.db.last"
+    assert np.fromfile(last, "<u8").tolist() == [2, 0x2086C65C91EEE243]  # part of the format
+    last.unlink()
+    with Server(flag) as server:
+        assert server.names() == ["first"]
+
+
+def test_a_shared_folder_is_left_alone(tmp_path: Path) -> None:
+    tmp_path.chmod(0o755)
+    (tmp_path / "new.db").write_text("mine")
+    assert "other files" in failure(f"--data_dir={tmp_path}")
+    assert tmp_path.stat().st_mode & 0o777 == 0o755
+    tmp_path.chmod(0o700)
+    with Server(f"--data_dir={tmp_path}"):
+        assert (tmp_path / "new.db").read_text() == "mine"
+
+
+def test_rows_of_a_loaded_tensor_fit_the_same_limit_after_a_restart(tmp_path: Path) -> None:
+    np.save(tmp_path / "w.npy", np.ones(20 << 20, np.uint8))
+    flags = [f"--data_dir={tmp_path}/data", "--memory_limit=32MiB", f"--load=w={tmp_path}/w.npy"]
+    with Server(*flags) as server:
+        server.call("w", store={"result": "brief"}, ttl={"seconds": 600})
+        for program in ("w", "brief", "concat([w, w[:1]])"):
+            with refused("RESOURCE_EXHAUSTED", "--load"):
+                server.call(program, store={"result": "t"})
+        for name in ("t", "same"):
+            server.call(f"w[:{8 << 20}]", store={"result": name})
+        assert server.used_bytes() >> 20 == 28
+        server.stub.DeleteTensors(pb.DeleteTensorsRequest(names=["t", "same", "t"]))
+        assert server.used_bytes() >> 20 == 20
+        server.call(f"w[:{10 << 20}]", store={"result": "t"})
+    with Server(*flags) as server:
+        assert server.names() == ["t", "w"] and server.used_bytes() >> 20 == 30
 
 
 def test_a_file_size_limit_refuses_only_what_exceeds_it(tmp_path):

@@ -1,6 +1,9 @@
 #include "server/durable/catalogue.h"
 
+#include <fcntl.h>
+
 #include <algorithm>
+#include <array>
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/numbers.h"
@@ -15,7 +18,6 @@ namespace {
 using Row = Database::Row;
 
 constexpr int64_t kApplicationId = 0x48616c66;  // "Half"
-constexpr char kNewCatalogueName[] = "new.db";
 
 // Part of the format, to the letter. `pieces` has no index, so that a scatter over many chunks adds
 // to one page of it. `data` comes last, so that a scan reads none of it.
@@ -32,6 +34,8 @@ constexpr char kSchema[] =
 constexpr char kWriterSettings[] =
     "PRAGMA synchronous = FULL; PRAGMA secure_delete = OFF; PRAGMA temp_store = MEMORY;"
     "PRAGMA wal_autocheckpoint = 250; PRAGMA journal_size_limit = 4194304";
+
+constexpr char kSelectCommits[] = "SELECT commits FROM state";
 
 absl::Status Damaged(absl::string_view how) {
   return absl::DataLossError(absl::StrCat("the catalogue is damaged: ", absl::CHexEscape(how)));
@@ -51,6 +55,26 @@ uint64_t TensorRowChecksum(const Row& row) {
 uint64_t PieceRowChecksum(const Piece& piece) {
   return RowChecksum(piece.id, piece.storage, piece.offset, piece.bytes, piece.ranges, piece.file,
                      static_cast<int64_t>(piece.checksum));
+}
+
+// The count and its checksum.
+std::array<uint64_t, 2> LastCommitRecord(uint64_t commits) {
+  return {commits, Checksum(std::as_bytes(std::span(&commits, 1)))};
+}
+
+// It needs no sync and may fail, since a count that is too low or unreadable refuses nothing.
+void WriteLastCommit(const std::string& path, int64_t commits) {
+  const absl::StatusOr<File> file = File::Open(path, O_WRONLY | O_CREAT);
+  const std::array record = LastCommitRecord(commits);
+  if (file.ok()) file->Write(std::as_bytes(std::span(record))).IgnoreError();
+}
+
+// 0 if it is missing or torn.
+int64_t ReadLastCommit(const std::string& path) {
+  const absl::StatusOr<File> file = File::Open(path, O_RDONLY);
+  std::array<uint64_t, 2> record = {};
+  if (!file.ok() || !file->Read(0, std::as_writable_bytes(std::span(record))).ok()) return 0;
+  return record == LastCommitRecord(record[0]) ? static_cast<int64_t>(record[0]) : 0;
 }
 
 // Leaves room to count on from it.
@@ -92,10 +116,19 @@ absl::StatusOr<Catalogue> Catalogue::Open(const std::string& folder, Database::A
   // SQLite would take an empty file for a new database, and delete its log.
   if (FileBytes(path) < kHeaderBytes) return Damaged("it is empty");
   HP_ASSIGN_OR_RETURN(Database database, Database::Open(path, access));
-  Catalogue catalogue(std::move(database));
+  Catalogue catalogue(std::move(database), absl::StrCat(folder, "/", kLastCommitName));
+  // Before the catalogue is read, since a server may be committing.
+  const int64_t last_commit = ReadLastCommit(catalogue.last_commit_path_);
   const bool writes = access == Database::Access::kWrite;
   HP_RETURN_IF_ERROR(catalogue.database_.RunScript(writes ? kWriterSettings : "BEGIN"));
   HP_RETURN_IF_ERROR(catalogue.CheckFormat());
+  HP_ASSIGN_OR_RETURN(const int64_t commits, catalogue.database_.Integer(kSelectCommits));
+  if (commits < last_commit) {
+    return absl::DataLossError(
+        absl::StrCat("the catalogue has only ", commits, " of its ", last_commit, " commits, so ",
+                     kCatalogueName, "-wal is damaged or missing; restore a backup, or remove ",
+                     kLastCommitName, " to go on without the others"));
+  }
   // Reading has made the log. SQLite syncs its entry too, but ignores a failure of that.
   if (writes) HP_RETURN_IF_ERROR(SyncPath(folder));
   return catalogue;
@@ -181,7 +214,10 @@ absl::Status Catalogue::Transact(absl::FunctionRef<absl::Status()> changes) {
     // The count makes even an empty transaction write to the log.
     HP_RETURN_IF_ERROR(database_.Run("UPDATE state SET commits = commits + 1, checksum = ?",
                                      {static_cast<int64_t>(checksum_)}));
-    return database_.Run("COMMIT");
+    HP_ASSIGN_OR_RETURN(const int64_t commits, database_.Integer(kSelectCommits));
+    HP_RETURN_IF_ERROR(database_.Run("COMMIT"));
+    WriteLastCommit(last_commit_path_, commits);
+    return absl::OkStatus();
   }();
   if (!status.ok()) database_.Run("ROLLBACK").IgnoreError();  // SQLite may have done so already.
   return status;

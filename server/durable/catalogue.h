@@ -19,6 +19,11 @@ namespace halfpipe::durable {
 
 inline constexpr int64_t kFormatVersion = 1;
 inline constexpr char kCatalogueName[] = "catalogue.db";
+// The catalogue's name while it is being made.
+inline constexpr char kNewCatalogueName[] = "catalogue.db.new";
+// A count of commits that are known to be durable. SQLite takes damage in its log for a write that
+// a power cut tore, and silently drops all that follows. This shows such a loss.
+inline constexpr char kLastCommitName[] = "catalogue.db.last";
 // The catalogue's name until a backup or restore is complete.
 inline constexpr char kUnfinishedCopyName[] = "unfinished-copy.db";
 
@@ -41,7 +46,8 @@ class Catalogue {
 
   // Gives `folder` an empty catalogue, whole or not at all.
   static absl::Status Create(const std::string& folder);
-  // FAILED_PRECONDITION if its format is newer. A reader sees one moment for as long as it is open.
+  // FAILED_PRECONDITION if its format is newer, and DATA_LOSS if it has lost commits. A reader sees
+  // one moment for as long as it is open.
   static absl::StatusOr<Catalogue> Open(const std::string& folder, Database::Access access);
 
   // Checks all but the payloads.
@@ -70,10 +76,12 @@ class Catalogue {
   absl::StatusOr<bool> Shrink();
 
  private:
-  explicit Catalogue(Database database) : database_(std::move(database)) {}
+  Catalogue(Database database, std::string last_commit_path)
+      : database_(std::move(database)), last_commit_path_(std::move(last_commit_path)) {}
   absl::Status CheckFormat();
 
   Database database_;
+  std::string last_commit_path_;
   uint64_t checksum_ = 0;  // within a transaction
 };
 

@@ -50,7 +50,7 @@ absl::StatusOr<std::unique_ptr<DataDirectory>> DataDirectory::Lock(const std::st
 
 int64_t DataDirectory::bytes() const {
   int64_t total = files_.bytes();
-  for (const char* suffix : {"", "-wal", "-shm"}) {
+  for (const char* suffix : {"", "-wal", "-shm", ".last"}) {
     total += FileBytes(absl::StrCat(path_, "/", kCatalogueName, suffix));
   }
   return total;
@@ -64,8 +64,20 @@ absl::StatusOr<bool> DataDirectory::HasCatalogue() const {
     return absl::FailedPreconditionError("it is a backup or a restore that did not finish");
   }
   HP_ASSIGN_OR_RETURN(const std::vector<std::string> pieces, ListFolder(files_.path()));
-  if (pieces.empty() && !has(absl::StrCat(kCatalogueName, "-wal"))) return false;
-  return absl::DataLossError(absl::StrCat("it has data, but ", kCatalogueName, " is missing"));
+  if (!pieces.empty() || has(absl::StrCat(kCatalogueName, "-wal")) || has(kLastCommitName)) {
+    return absl::DataLossError(absl::StrCat("it has data, but ", kCatalogueName, " is missing"));
+  }
+  // BeginWriting() would lock everyone else out of a folder such as /tmp or /srv.
+  const auto is_foreign = [](const std::string& name) {
+    return !name.starts_with(kNewCatalogueName) && name != "lost+found";
+  };
+  struct stat folder = {};
+  if (fstat(lock_.descriptor(), &folder) == 0 && (folder.st_mode & (S_IRWXG | S_IRWXO)) != 0 &&
+      std::ranges::any_of(names, is_foreign)) {
+    return absl::FailedPreconditionError(
+        "it holds other files, and other users have access to it; name a new folder inside it");
+  }
+  return false;
 }
 
 absl::StatusOr<std::vector<DataDirectory::Stored>> DataDirectory::List() {

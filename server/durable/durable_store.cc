@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <iterator>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -26,6 +27,19 @@ absl::StatusOr<std::vector<std::string>> SelectErased(TensorStore& store,
   }
   for (const std::string& name : present) HP_RETURN_IF_ERROR(store.CheckWritable(name));
   return present;
+}
+
+// The size of each storage that --load has filled.
+std::map<DataDirectory::Key, int64_t> LoadedBytes(TensorStore& store) {
+  std::map<DataDirectory::Key, int64_t> sizes;
+  store.snapshot().List("", "", [&](const ResidentTensor& resident) {
+    if (resident.shareable_storage() != nullptr && !store.CheckWritable(resident.name()).ok()) {
+      int64_t& bytes = sizes[resident.shareable_storage()];
+      bytes = std::max(bytes, resident.type().bytes());
+    }
+    return true;
+  });
+  return sizes;
 }
 
 absl::Status Refusal(const absl::Status& failure) {
@@ -61,9 +75,13 @@ struct DurableStore::Operation {
   absl::Status status;
 };
 
-DurableStore::DurableStore(DataDirectory& directory, TensorStore& store,
+DurableStore::DurableStore(DataDirectory& directory, MemoryBudget& budget, TensorStore& store,
                            std::function<void(const absl::Status&)> on_error)
-    : directory_(directory), store_(store), on_error_(std::move(on_error)) {}
+    : directory_(directory),
+      budget_(budget),
+      store_(store),
+      on_error_(std::move(on_error)),
+      loaded_bytes_(LoadedBytes(store)) {}
 
 DurableStore::~DurableStore() {
   const MutexLock lock(mutex_);
@@ -97,10 +115,13 @@ void DurableStore::Commit(Request request) {
 }
 
 void DurableStore::Erase(std::vector<std::string> names, std::string prefix, Erased done) {
-  // So that any number of unknown names costs no time under the lock.
+  // So that unknown and repeated names cost no time under the lock, and no memory in the queue.
   std::erase_if(names, [snapshot = store_.snapshot()](const std::string& name) {
     return snapshot.Lookup(name) == nullptr;
   });
+  std::ranges::sort(names);
+  names.erase(std::ranges::unique(names).begin(), names.end());
+  names.shrink_to_fit();
   const auto erase_in_memory = [&]() -> std::optional<absl::StatusOr<int>> {
     std::optional<Snapshot> before;  // frees the tensors, outside the lock
     const MutexLock lock(mutex_);
@@ -161,6 +182,7 @@ absl::Status DurableStore::Join(const std::shared_ptr<Operation>& operation, Bat
   Request& request = operation->request;
   if (!operation->on_erased) {
     if (!operation->is_planned || IsStale(*operation)) HP_RETURN_IF_ERROR(PlanWrites(*operation));
+    HP_RETURN_IF_ERROR(ChargeLoadedRows(operation->change));
     if (request.draft == nullptr) request.draft = NewDraft();
     if (!request.draft->Provide(operation->change)) {
       request.draft->WhenWritten(request.wanted, [this, operation](const absl::Status& written) {
@@ -214,6 +236,33 @@ absl::Status DurableStore::PlanWrites(Operation& operation) {
   return absl::OkStatus();
 }
 
+absl::Status DurableStore::ChargeLoadedRows(const DataDirectory::Change& change) {
+  for (const DataDirectory::Write& write : change.writes) {
+    const auto loaded = loaded_bytes_.find(write.key);
+    if (loaded == loaded_bytes_.end()) continue;
+    Reservation& charge = loaded_charges_[write.key];
+    for (const NamedType& tensor : write.tensors) {
+      const int64_t bytes = std::min(tensor.type.bytes(), loaded->second) - charge.bytes();
+      if (bytes <= 0) continue;
+      HP_ASSIGN_OR_RETURN(
+          Reservation more,
+          budget_.Reserve(bytes, "keeping the rows of a --load tensor under a name with no `ttl`"));
+      more.Join(std::move(charge));
+      charge = std::move(more);
+    }
+  }
+  return absl::OkStatus();
+}
+
+// Keeps only what the rows on the disk need. Join() charges a waiting store again when it returns.
+void DurableStore::RefundLoadedRows() {
+  for (auto entry = loaded_charges_.begin(); entry != loaded_charges_.end();) {
+    Reservation& charge = entry->second;
+    charge.Split(std::max<int64_t>(charge.bytes() - directory_.BytesOf(entry->first), 0));
+    entry = charge.bytes() == 0 ? loaded_charges_.erase(entry) : std::next(entry);
+  }
+}
+
 // Whether rows that it meant to share have been deleted from the disk since it was planned.
 bool DurableStore::IsStale(const Operation& operation) const {
   for (size_t index = 0; index < operation.bases.size(); ++index) {
@@ -250,6 +299,7 @@ void DurableStore::Flush(Batch& batch) {
     operation->status = Refusal(retries ? directory_.Commit({&change, 1}) : status);
     if (operation->status.ok()) Publish(*operation);
   }
+  RefundLoadedRows();
   MutexLock lock(mutex_);
   claimed_.clear();
   lock.Unlock();

@@ -41,9 +41,9 @@ class DurableStore {
   };
   using Erased = std::function<void(absl::StatusOr<int>)>;
 
-  // Both outlive it, and LoadDirectory() has made them agree. `on_error` hears why space could not
-  // be given back.
-  DurableStore(DataDirectory& directory, TensorStore& store,
+  // All three outlive it, and LoadDirectory() has made them agree. `on_error` hears why space could
+  // not be given back.
+  DurableStore(DataDirectory& directory, MemoryBudget& budget, TensorStore& store,
                std::function<void(const absl::Status&)> on_error);
   // Every request must be done.
   ~DurableStore();
@@ -71,6 +71,8 @@ class DurableStore {
   void CommitLoop();
   absl::Status Join(const std::shared_ptr<Operation>& operation, Batch& batch);
   absl::Status PlanWrites(Operation& operation);
+  absl::Status ChargeLoadedRows(const DataDirectory::Change& change);
+  void RefundLoadedRows();
   bool IsStale(const Operation& operation) const;
   bool DependsOnClaims(const Operation& operation);
   absl::Status Claim(Operation& operation);
@@ -80,8 +82,13 @@ class DurableStore {
   void TidyLoop();
 
   DataDirectory& directory_;
+  MemoryBudget& budget_;
   TensorStore& store_;
   const std::function<void(const absl::Status&)> on_error_;
+  // A durable tensor may share the rows of a --load tensor, but a restart gives it memory of its
+  // own. That is charged from the start, so that the directory opens under the same limit.
+  const std::map<DataDirectory::Key, int64_t> loaded_bytes_;
+  std::map<DataDirectory::Key, Reservation> loaded_charges_;  // for the committing thread
 
   Mutex mutex_;
   CondVar has_work_;

@@ -196,9 +196,10 @@ TEST(PowerCut, LosesDataWithoutAnyOneKindOfSync) {
   for (const std::string& kind : OperationsOfTheScript()) {
     if (kind.starts_with("sync")) syncs.insert(kind);
   }
-  EXPECT_THAT(syncs, testing::ElementsAre("sync .", "sync data", "sync data/catalogue.db",
-                                          "sync data/catalogue.db-wal", "sync data/new.db",
-                                          "sync data/pieces", "sync data/pieces/N.bin"));
+  EXPECT_THAT(syncs,
+              testing::ElementsAre("sync .", "sync data", "sync data/catalogue.db",
+                                   "sync data/catalogue.db-wal", "sync data/catalogue.db.new",
+                                   "sync data/pieces", "sync data/pieces/N.bin"));
   for (const std::string& sync : syncs) {
     EXPECT_THAT(ProblemsOfCutsEverywhere(sync), testing::Not(IsEmpty())) << sync;
   }

@@ -56,7 +56,8 @@ absl::StatusOr<LoadReport> Engine::Persist(durable::DataDirectory& directory,
                                            std::function<void(const absl::Status&)> on_error) {
   HP_ASSIGN_OR_RETURN(LoadReport report, durable::LoadDirectory(directory, budget_, store_));
   HP_RETURN_IF_ERROR(directory.BeginWriting());
-  durable_ = std::make_unique<durable::DurableStore>(directory, store_, std::move(on_error));
+  durable_ =
+      std::make_unique<durable::DurableStore>(directory, budget_, store_, std::move(on_error));
   return report;
 }
 
