@@ -137,6 +137,18 @@ Storing StoringOf(const Request& request) {
   return storing;
 }
 
+bool DropPatchesOfCopies(const Request& request, const Plan& plan, Storing& storing) {
+  const size_t before = storing.outputs.size();
+  for (const Plan::Output& output : plan.outputs) {
+    if (output.patch < 0) continue;
+    const Binding& table = plan.bindings[output.prefix];
+    const std::string& name =
+        table.resident ? table.name : std::get<ResidentName>(request.inputs.at(table.name)).name;
+    if (request.store.at(output.name) != name) storing.outputs.erase(output.name);
+  }
+  return storing.outputs.size() < before;
+}
+
 absl::StatusOr<std::shared_ptr<BoundRequest>> BoundRequest::Bind(ChargedRequest charged,
                                                                  std::shared_ptr<const Plan> plan,
                                                                  const Snapshot& snapshot) {

@@ -35,6 +35,10 @@ absl::StatusOr<ChargedRequest> Charge(Request request, const TensorStore& store,
 bool HasResidentInputs(const Request& request, const Snapshot& snapshot);
 absl::StatusOr<InputTypes> TypesOfInputs(const Request& request, const Snapshot& snapshot);
 Storing StoringOf(const Request& request);
+// Drops from `storing` each output for which `plan` has a patch, but which is not stored over its
+// table. That output is a copy, which a plan makes faster than a commit. Returns whether there was
+// one, and so whether the request needs another plan.
+bool DropPatchesOfCopies(const Request& request, const Plan& plan, Storing& storing);
 
 // Not thread-safe: its owner calls one non-const method at a time.
 class BoundRequest {

@@ -99,7 +99,7 @@ absl::StatusOr<PendingWrites::Source> BoundRequest::Join(const Store& store,
 }
 
 bool BoundRequest::KeepsOldVersion(const Store& store) const {
-  bool keeps = false;
+  bool keeps = !store.replaces_prefix();
   const auto note = [&](const auto& tensor) {
     keeps = keeps || tensor.handle.storage() == store.prefix->handle.storage();
   };
@@ -118,9 +118,7 @@ absl::StatusOr<PendingWrites::Source> BoundRequest::BeginPatch(
   HP_ASSIGN_OR_RETURN(ChangedRows changes,
                       ChangedRows::Of(results[store.patch], results[store.patch + 1]));
   HP_ASSIGN_OR_RETURN(Patch patch, Patch::Begin(table, std::move(changes)));
-  if (!store.replaces_prefix()) {
-    HP_RETURN_IF_ERROR(patch.Fork(budget, "the result gets another name"));
-  } else if (table.charge->rows() == nullptr) {
+  if (table.charge->rows() == nullptr) {
     HP_RETURN_IF_ERROR(patch.Fork(budget, "it is a constant of a program"));
   } else if (KeepsOldVersion(store)) {
     HP_RETURN_IF_ERROR(patch.Fork(budget, "the call also returns or stores the old rows"));

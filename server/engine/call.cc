@@ -84,10 +84,12 @@ absl::Status Call::FindPlan(ChargedRequest charged) {
   std::optional<Snapshot> snapshot = engine_.store_.snapshot();
   if (HasResidentInputs(charged.request, *snapshot)) {
     HP_ASSIGN_OR_RETURN(const InputTypes types, TypesOfInputs(charged.request, *snapshot));
-    if (auto plan = engine_.plans_.Find(charged.request.program, types, *snapshot,
-                                        StoringOf(charged.request))) {
-      return Bind(std::move(charged), std::move(plan), snapshot);
-    }
+    Storing storing = StoringOf(charged.request);
+    std::shared_ptr<const Plan> plan;
+    do {
+      plan = engine_.plans_.Find(charged.request.program, types, *snapshot, storing);
+    } while (plan != nullptr && DropPatchesOfCopies(charged.request, *plan, storing));
+    if (plan != nullptr) return Bind(std::move(charged), std::move(plan), snapshot);
   }
   snapshot.reset();
   const std::shared_ptr<Call> self = shared_from_this();

@@ -106,8 +106,14 @@ absl::StatusOr<Engine::Planned> Engine::PlanFor(const Request& request,
     HP_RETURN_IF_ERROR(ChargeCompile(bytes + live.bytes(), charge));
     return wanted();
   };
-  const Storing storing = StoringOf(request);
-  auto plan = plans_.GetOrCompile(request.program, types, live, guard, storing);
+  Storing storing = StoringOf(request);
+  const auto compile = [&](const InputTypes& inputs, const ResidentTypes& residents) {
+    while (true) {
+      auto plan = plans_.GetOrCompile(request.program, inputs, residents, guard, storing);
+      if (!plan.ok() || !DropPatchesOfCopies(request, **plan, storing)) return plan;
+    }
+  };
+  auto plan = compile(types, live);
   const bool may_depend_on_types =
       plan.ok() || absl::IsInvalidArgument(plan.status()) || absl::IsNotFound(plan.status());
   if (!may_depend_on_types) return plan.status();
@@ -115,7 +121,7 @@ absl::StatusOr<Engine::Planned> Engine::PlanFor(const Request& request,
   HP_ASSIGN_OR_RETURN(const InputTypes current, TypesOfInputs(request, snapshot));
   if (current != types || !live.AgreeWith(snapshot)) {
     // A tensor changed meanwhile. Mostly it has only grown, and the plan is just resized.
-    plan = plans_.GetOrCompile(request.program, current, snapshot, guard, storing);
+    plan = compile(current, snapshot);
   }
   if (!plan.ok() && request.named)
     return request.named->WithMissingTensors(plan.status(), snapshot);
