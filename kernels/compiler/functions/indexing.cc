@@ -132,8 +132,8 @@ absl::StatusOr<Value> GatherFromView(GraphBuilder& graph, NodeId x, SymShape sha
     }
     return Invalid("cannot index ", graph.type(x).ToString(), with, ": ", why...);
   };
-  std::optional<SymShape> common = SymShape();
-  for (const AxisIndex& index : indices) {
+  std::optional<SymShape> common = graph.shape(indices[0].ids);
+  for (const AxisIndex& index : indices.subspan(1)) {
     common = BroadcastShapes(*common, graph.shape(index.ids));
     if (!common) return refuse("the indices do not broadcast");
   }

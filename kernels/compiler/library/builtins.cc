@@ -71,13 +71,13 @@ absl::StatusOr<Value> CastTo(GraphBuilder& graph, const Value& value, DType dtyp
   return Value(TensorValue{.node = node, .is_cast = true});
 }
 
-absl::StatusOr<Value> AsType(GraphBuilder& graph, Arguments arguments) {
+absl::StatusOr<Value> Astype(GraphBuilder& graph, Arguments arguments) {
   HP_ASSIGN_OR_RETURN(const DType dtype, ToDType(graph, arguments[1]));
   return CastTo(graph, arguments[0], dtype);
 }
 
 absl::StatusOr<Value> Array(GraphBuilder& graph, Arguments arguments) {
-  if (!arguments[1].is_none()) return AsType(graph, arguments);
+  if (!arguments[1].is_none()) return Astype(graph, arguments);
   HP_ASSIGN_OR_RETURN(const NodeId node, ToTensor(graph, arguments[0], "the operand"));
   return Value::Of(node);
 }
@@ -196,7 +196,7 @@ std::vector<Builtin> MakeNativeBuiltins() {
                       {"q", "k", "v", "mask", "causal", "scale"},
                       {Value(), Value(Constant(false)), Value()},
                       Attention});
-  builtins.push_back({"astype", {"x", "dtype", "copy"}, {Value()}, AsType});
+  builtins.push_back({"astype", {"x", "dtype", "copy"}, {Value()}, Astype});
   std::ranges::move(PythonBuiltins(), std::back_inserter(builtins));
   // Other spellings come later, so that a suggestion for a misspelt name prefers the language's
   // own.
