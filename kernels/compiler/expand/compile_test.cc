@@ -105,6 +105,43 @@ TEST(CompileTest, OutputsKeepTheProgramsOrder) {
   EXPECT_EQ(graph.outputs[1].name, "a");
 }
 
+// The outputs' names, or the error's position and message.
+std::string OutputsOf(absl::string_view text) {
+  const TensorType type{DType::kF16, {2, 2}};
+  const absl::StatusOr<Graph> graph =
+      Compile(text, {{"x", type}, {"s.t", type}},
+              FakeResidents({{"s.w", type}, {"net.layer.0.w", type}, {"net.layer.1.w", type}}));
+  if (!graph.ok()) return std::string(graph.status().message());
+  std::string names;
+  for (const Graph::Output& output : graph->outputs) absl::StrAppend(&names, output.name, ";");
+  return names;
+}
+
+TEST(CompileTest, ADottedOutputHasItsTensorsFullName) {
+  for (const char* text :
+       {"return s.w, s.t", "return (s.w, s.t)", "return [s.w, s.t,]", "return (s.w), s.t,",
+        "return s.w, s.t, s.w", "p = s; return p.w, p.t"}) {
+    EXPECT_EQ(OutputsOf(text), "s.w;s.t;") << text;
+  }
+  EXPECT_EQ(OutputsOf("i = 0; return net.layer[i + 1].w, net.layer[0].w, net.layer.1.w"),
+            "net.layer.1.w;net.layer.0.w;");
+  EXPECT_EQ(OutputsOf("w = s.w; return w, s.w, x, x"), "w;s.w;x;");
+}
+
+TEST(CompileTest, AnOutputThatIsNoNameIsRefused) {
+  for (const char* item : {"x + 1", "s.w.T", "s.w[0]", "x.shape", "[x][0]", "exp(x)", "*x", "1"}) {
+    EXPECT_THAT(OutputsOf(absl::StrCat("return s.t, ", item, ", x")),
+                HasSubstr("1:13: each output needs a name"))
+        << item;
+  }
+  EXPECT_THAT(OutputsOf("return ()"), HasSubstr("each output needs a name"));
+  EXPECT_THAT(OutputsOf("return [t for t in x]"), HasSubstr("each output needs a name"));
+  EXPECT_THAT(OutputsOf("return net.layer[0]"), HasSubstr("such as 'net.layer.0.w'"));
+  EXPECT_THAT(OutputsOf("return s.ww"), HasSubstr("the nearest name is 's.w'"));
+  EXPECT_THAT(OutputsOf("s.w, s.t"), HasSubstr("write 'return a, b'"));
+  EXPECT_EQ(OutputsOf("len(x), 3"), "result;");
+}
+
 TEST(CompileTest, AFunctionRoundedStraightBackUsesItsTable) {
   for (const char* text : {"exp(x)", "f16(exp(x)) + 1", "exp(x.T)[0]", "exp(f16(x * 3))",
                            "exp(x) > 2", "exp(x) @ u", "exp(net.w)"}) {

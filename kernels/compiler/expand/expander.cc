@@ -4,6 +4,7 @@
 #include <iterator>
 #include <utility>
 
+#include "absl/strings/match.h"
 #include "kernels/base/check.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/compiler/functions/indexing.h"
@@ -86,6 +87,8 @@ absl::Status Expander::Execute(const Command& command) {
       break;
     case Kind::kOutput:
       return Output(code_->names[argument]);
+    case Kind::kOutputByName:
+      return OutputByName();
     case Kind::kUnpack:
       return UnpackTop(argument);
     case Kind::kAppend: {
@@ -271,10 +274,26 @@ absl::Status Expander::UnpackTop(int64_t count) {
 
 absl::Status Expander::Output(absl::string_view name) {
   const Value value = Pop();
+  if (!output_names_.emplace(name).second) return absl::OkStatus();
   ChargeForLists({&value, 1});
+  const auto is_tensor = [](const Value& item) { return item.tensor() != nullptr; };
+  const bool is_bare_tuple = code_->commands[next_ - 2].kind == Kind::kTuple;
+  if (is_bare_tuple && value.list() != nullptr &&
+      std::ranges::any_of(value.list()->items(), is_tensor)) {
+    return Invalid("an expression gives one output; for several, write 'return a, b'");
+  }
   HP_ASSIGN_OR_RETURN(const NodeId node, ToTensor(graph_, value, "the output " + Quote(name)));
   graph_.Output(name, node, value.tensor() != nullptr && value.tensor()->is_cast);
   return absl::OkStatus();
+}
+
+absl::Status Expander::OutputByName() {
+  const Value& value = stack_.back();
+  if (value.prefix() != nullptr) return WrongKind(graph_, value, "an output", "a tensor");
+  if (value.tensor() == nullptr || !value.tensor()->named) return Invalid(kUnnamedOutput);
+  const std::string name(graph_.BoundName(value.tensor()->node));
+  // A name without a dot, picked from a list, may also be that of a variable with another value.
+  return absl::StrContains(name, '.') ? Output(name) : Invalid(kUnnamedOutput);
 }
 
 }  // namespace halfpipe::language

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/container/flat_hash_set.h"
 #include "absl/status/statusor.h"
 #include "kernels/compiler/expand/compile.h"
 #include "kernels/compiler/expand/outer_names.h"
@@ -74,7 +75,9 @@ class Expander {
   absl::Status Binary(Operator op);
   absl::Status Update(Operator op);
   absl::Status UnpackTop(int64_t count);
+  // A name that is given twice is one output.
   absl::Status Output(absl::string_view name);
+  absl::Status OutputByName();
 
   // These are in expander_control.cc.
   absl::Status Branch(const Command& command);
@@ -121,6 +124,7 @@ class Expander {
   std::vector<Value> stack_;
   std::vector<Activation> activations_;
   std::optional<PreludeCall> prelude_call_;
+  absl::flat_hash_set<std::string> output_names_;
   // Where in the program an error would point.
   Position position_ = 0;
   // In the dotted name being read, the position of the first part that matches nothing.

@@ -84,7 +84,7 @@ absl::Status Expander::PushOuterName(absl::string_view name, const Command& comm
 void Expander::MentionInputs(std::span<const Command> commands) {
   using Kind = Command::Kind;
   std::string name(code_->names[commands[0].argument]);
-  // The code always ends with a kOutput, so this loop stops before the end of `commands`.
+  // The code always ends with an output, so this loop stops before the end of `commands`.
   for (size_t next = 1;; ++next) {
     const bool is_tensor = outer_.MentionInput(name);
     if (!commands[next - 1].continued || !outer_.HasInputUnder(name)) return;

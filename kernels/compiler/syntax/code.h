@@ -67,6 +67,8 @@ struct Command {
     // These pop one value.
     kStore,   // in the symbol `argument`
     kOutput,  // under the symbol `argument`
+    // Under the dotted name of the input or resident tensor that it is.
+    kOutputByName,
     kUnpack,  // and pushes its `argument` items, the first on top
     kAppend,  // to the list under it
     kDiscard,
@@ -94,6 +96,10 @@ struct Command {
   Position position = 0;
   int32_t argument = 0;
 };
+
+// The error for an item of `return` that is not a name.
+inline constexpr absl::string_view kUnnamedOutput =
+    "each output needs a name; assign it first, as in 'y = x + 1; return y'";
 
 struct Code {
   struct Call {

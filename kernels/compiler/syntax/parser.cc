@@ -43,7 +43,7 @@ class Parser : private ExpressionParser {
 
     Form form = Form::kOther;
     Position position = 0;
-    // A command with the symbol of each name that it assigns or returns.
+    // A command with the symbol of each name that it assigns.
     std::vector<Command> names;
   };
 
@@ -57,10 +57,8 @@ class Parser : private ExpressionParser {
       code().commands.pop_back();
       Emit(Kind::kOutput, latest_.position, Intern("result"));
     }
-    absl::flat_hash_set<Symbol> given;
     for (const Command& name : latest_.names) {
       HP_RETURN_IF_ERROR(Meter());
-      if (!given.insert(name.argument).second) continue;
       Emit(Kind::kLoad, name.position, name.argument);
       Emit(Kind::kOutput, name.position, name.argument);
     }
@@ -184,23 +182,39 @@ class Parser : private ExpressionParser {
     return absl::OkStatus();
   }
 
+  // It is the last statement, or else an error, so it can emit its outputs at once.
   absl::Status ProgramReturn() {
     if (open_blocks_ > 0) return MisplacedReturn(latest_.position);
-    const size_t start = code().commands.size();
-    HP_RETURN_IF_ERROR(Expressions());
-    std::vector<Command> names(code().commands.begin() + static_cast<ptrdiff_t>(start),
-                               code().commands.end());
-    code().commands.resize(start);
-    const bool grouped = names.back().kind == Kind::kTuple || names.back().kind == Kind::kList;
-    if (grouped && names.size() > 1) names.pop_back();
-    for (const Command& name : names) {
-      if (name.kind == Kind::kLoad) continue;
-      return source().ErrorAt(name.position,
-                              "each output needs a name; assign it first, as in "
-                              "'y = x + 1; return y'");
-    }
     latest_.form = Latest::Form::kReturn;
-    latest_.names = std::move(names);
+    const size_t start = cursor();
+    const bool opens = Peek().Is("(") || Peek().Is("[");
+    Seek(start + Peek().to_closing + 1);
+    const bool is_bracketed = opens && AtStatementEnd();
+    Seek(start);
+    if (!is_bracketed) {
+      do {
+        HP_RETURN_IF_ERROR(ReturnedName());
+      } while (Accept(",") && !AtStatementEnd());
+      return absl::OkStatus();
+    }
+    const absl::string_view closing = Next().Is("(") ? ")" : "]";
+    HP_ASSIGN_OR_RETURN(const size_t count, Items(closing, [&] { return ReturnedName(); }));
+    return count > 0 ? absl::OkStatus() : source().ErrorAt(latest_.position, kUnnamedOutput);
+  }
+
+  absl::Status ReturnedName() {
+    const Position position = Peek().position;
+    const size_t start = code().commands.size();
+    if (Peek().Is("*")) return source().ErrorAt(position, kUnnamedOutput);
+    HP_RETURN_IF_ERROR(Expression());
+    const Command last = code().commands.back();
+    const bool is_plain = last.kind == Kind::kLoad && code().commands.size() == start + 1;
+    // Only running the code tells the name `s.w` or `layer[0]` from a transpose or a row.
+    const bool may_be_dotted = last.kind == Kind::kAttribute || last.kind == Kind::kIndex;
+    if ((!is_plain && !may_be_dotted) || Peek().Is("for")) {
+      return source().ErrorAt(position, kUnnamedOutput);
+    }
+    Emit(is_plain ? Kind::kOutput : Kind::kOutputByName, position, last.argument);
     return absl::OkStatus();
   }
 

@@ -8,7 +8,7 @@
 
 namespace halfpipe::language {
 
-// The code ends with a kOutput for each output, and points into the source's text. Its memory is
+// The code ends by giving its outputs, and points into the source's text. Its memory is
 // added to `charge`, along with the stack and variables needed to run it. The language has no
 // recursion, so the size of the text bounds those too.
 absl::StatusOr<Code> Parse(const Source& source, MemoryCharge& charge);
