@@ -1,0 +1,81 @@
+"""A Channel that waits on the running event loop."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import grpc
+import grpc.aio
+from halfpipe._channel import Channel, Metadata, Replies, Trailers
+from halfpipe._credentials import Pem
+
+
+class AsyncioChannel(Channel):
+    def __init__(self, address: str, pem: Pem | None, server_name: str | None) -> None:
+        super().__init__(grpc.aio, address, pem, server_name)
+        self._loop = asyncio.get_running_loop()
+        self._closed = False
+
+    async def unary(
+        self, method: str, request: bytes, timeout: float | None, metadata: Metadata
+    ) -> tuple[bytes, Trailers]:
+        self._check_open()
+        call = self._unary[method](request, timeout=timeout, metadata=metadata)
+        return await call, dict(tuple(await call.trailing_metadata()))
+
+    def run_stream(
+        self, requests: Iterator[bytes], timeout: float | None, metadata: Metadata
+    ) -> Replies:
+        self._check_open()
+        return _AsyncioReplies(self._run_stream(timeout=timeout, metadata=metadata), requests)
+
+    async def sleep(self, seconds: float) -> None:
+        await asyncio.sleep(seconds)
+
+    async def close(self) -> None:
+        self._closed = True
+        await self._channel.close()
+
+    def is_connected(self) -> bool:
+        return bool(self._channel.get_state(True) is grpc.ChannelConnectivity.READY)
+
+    def is_usable(self) -> bool:
+        """A client may outlive its loop, as it does from one asyncio.run() to the next."""
+        return self._loop is asyncio.get_running_loop()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise ValueError("the client is closed")
+
+
+class _AsyncioReplies:
+    def __init__(self, call: Any, requests: Iterator[bytes]) -> None:
+        self._call = call
+        # Unlike call.read(), this gives the messages that are still unread when the status comes.
+        self._messages = aiter(call)
+        self._writer = asyncio.create_task(_write(call, requests))
+
+    async def next(self) -> bytes | None:
+        return await anext(self._messages, None)
+
+    async def trailers(self) -> Trailers:
+        return dict(tuple(await self._call.trailing_metadata()))
+
+    def cancel(self) -> None:
+        self._call.cancel()
+        self._writer.cancel()
+
+    def __del__(self) -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            self.cancel()
+
+
+async def _write(call: Any, requests: Iterator[bytes]) -> None:
+    # A write fails only when the call is over, and reading then says why.
+    with contextlib.suppress(grpc.RpcError, grpc.aio.InternalError):
+        await call.wait_for_connection()
+        for request in requests:
+            # If call.write() fails, it replaces the server's status and message with INTERNAL.
+            await call._cython_call.send_serialized_message(request)
+        await call.done_writing()
