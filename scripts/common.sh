@@ -79,6 +79,15 @@ use_conda_program() {
 
 use_grpcurl() { use_conda_program grpcurl grpcurl; }
 
+# Makes `go` build the Go example from Debian's packages, with no module proxy, and generates its stubs.
+use_go() {
+  need_packages build go
+  export GO111MODULE=off GOPATH=$root/build/go:/usr/share/gocode
+  local module=$root/build/go/src/recommender
+  mkdir -p "$module"
+  protoc -I "$root/proto" --go_out="$module" --go-grpc_out="$module" halfpipe/v1/compute.proto
+}
+
 # Without a CUDA toolkit on this machine, installs the parts of one that the build and the tests use.
 use_cuda_toolkit() {
   if [[ -n ${CUDAToolkit_ROOT:-} || -d /usr/local/cuda ]] || command -v nvcc >/dev/null; then return; fi
