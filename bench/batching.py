@@ -15,7 +15,7 @@ from bench import minilm
 from bench.generation import race_llama_cpp
 from bench.llama import chosen_llama
 from bench.measure import Row, against_fastest, check_close, normal, race, require, timed, times
-from bench.server import TIMEOUT, Server, request, unpack
+from bench.server import Server
 
 Sentence = dict[str, np.ndarray]  # the inputs of one call
 
@@ -48,7 +48,7 @@ def sentences(name: str, callers: int, options: argparse.Namespace) -> Row:
     ):
 
         def embed(sentence: Sentence) -> np.ndarray:
-            return server.run(minilm.PROGRAM, sentence)["embedding"]
+            return server.client.run(minilm.PROGRAM, sentence)["embedding"]
 
         def at_once() -> None:
             got = np.concatenate(list(pool.map(embed, inputs)))
@@ -69,23 +69,23 @@ def sentences(name: str, callers: int, options: argparse.Namespace) -> Row:
 def single_rows(name: str, callers: int, options: argparse.Namespace) -> Row:
     rng = np.random.default_rng(0)
     x, w = normal(rng, (8 * callers, 4096), "f16"), normal(rng, (14336, 4096), "f16")
-    calls = [request("x @ w.T", {"x": row[None]}) for row in x]
+    calls = np.split(x, len(x))
     with Server() as server, concurrent.futures.ThreadPoolExecutor(callers) as pool:
-        server.put("w", w)
+        server.client.put("w", w)
 
-        def answer(call: Any) -> Any:
-            return server.stub.Run(call, timeout=TIMEOUT).outputs["result"]
+        def answer(row: np.ndarray) -> np.ndarray:
+            return server.client.run("x @ w.T", {"x": row})["result"]
 
         def run(each: Callable[..., Any]) -> None:
-            got = [result.data for result in each(answer, calls)]
+            got = [result.tobytes() for result in each(answer, calls)]
             require(got == want, f"{name}: company changed a result")
 
         alone = list(map(answer, calls))
-        want = [result.data for result in alone]
+        want = [result.tobytes() for result in alone]
         ways = {"at once": timed(lambda: run(pool.map)), "in turn": timed(lambda: run(map))}
         seconds = race(ways, math.ceil(4 * options.effort), 0.5)
     exact = x.astype(np.float32) @ w.astype(np.float32).T
-    check_close(name, np.concatenate(list(map(unpack, alone))), exact, 0.01)
+    check_close(name, np.concatenate(alone), exact, 0.01)
     each = {way: total / len(calls) for way, total in seconds.items()}
     speedup, call_times = each["in turn"] / each["at once"], f"a call: {times(each)}"
     return Row(name, speedup, "Halfpipe against itself", at_least=3.5, unrecorded=call_times)

@@ -16,10 +16,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import grpc
+import halfpipe
 import numpy as np
+from halfpipe.v1 import compute_pb2 as pb
 
 from bench.measure import MIB, ROOT, Contender, Row, duration, race, require, times
-from bench.server import TIMEOUT, Server, connect, pb, request, stream_messages
+from bench.server import TIMEOUT, Server, connect
 
 GIB = 1 << 30
 rng = np.random.default_rng(0)
@@ -45,16 +47,21 @@ def write_and_sync(path: Path, block: np.ndarray, count: int = 1) -> None:
 def storing(name: str, folder: Path, options: argparse.Namespace) -> Iterator[Row]:
     block = noise(16, MIB // 4)
     shape, count = (GIB // MIB, MIB // 4), GIB // block.nbytes
-    # Serialized beforehand, so that the client takes little of the cores that it shares.
-    blocks = itertools.repeat(block, count)
-    stream = stream_messages("x", shape, "i32", blocks, store={"result": "t"})
-    messages = [message.SerializeToString() for message in stream]
+    # Serialized beforehand, for a bare channel, so that the sender takes little of the cores that
+    # it shares with the server.
+    x = pb.Tensor(dtype="i32", shape=shape)
+    start = pb.RunRequest(program="x", inputs={"x": x}, store={"result": "t"})
+    messages = [pb.RunStreamRequest(start=start).SerializeToString()]
+    for index, row in enumerate([*block] * count):
+        chunk = pb.Chunk(name="x", offset=index * row.size, data=row.tobytes())
+        messages.append(pb.RunStreamRequest(chunk=chunk).SerializeToString())
 
     def upload(flag: str, _budget: float) -> float:
         with Server(flag) as server, grpc.insecure_channel(server.address) as channel:
             call = channel.stream_stream("/halfpipe.v1.ComputeService/RunStream")
             seconds = seconds_of(lambda: list(call(iter(messages), timeout=TIMEOUT)))
-            require(np.all(server.run("t[-1]")["result"] == block[-1]), f"{name}: wrong result")
+            last = server.client.run("t[-1]")["result"]
+            require(np.all(last == block[-1]), f"{name}: wrong result")
         shutil.rmtree(folder / "data", ignore_errors=True)
         os.sync()
         return seconds
@@ -76,11 +83,10 @@ def storing(name: str, folder: Path, options: argparse.Namespace) -> Iterator[Ro
 
 
 def starting(name: str, folder: Path, options: argparse.Namespace) -> Iterator[Row]:
-    block, flags = noise(16, MIB // 4), (f"--data_dir={folder}", "--memory_limit=5GiB")
+    row, flags = noise(MIB // 4), (f"--data_dir={folder}", "--memory_limit=5GiB")
     with Server(*flags) as server:
         for index in range(4):
-            blocks = itertools.repeat(block, GIB // block.nbytes)
-            server.put_blocks(f"t.{index}", (GIB // MIB, MIB // 4), "i32", blocks)
+            server.client.put(f"t.{index}", np.broadcast_to(row, (GIB // MIB, row.size)))
     files = sorted(path for path in folder.rglob("*") if path.is_file())
 
     def read_files() -> None:
@@ -104,7 +110,7 @@ def starting(name: str, folder: Path, options: argparse.Namespace) -> Iterator[R
         begin = time.perf_counter()
         with Server(*flags) as server:
             seconds = time.perf_counter() - begin
-            require(np.all(server.run("t.3[-1]")["result"] == block[-1]), f"{name}: wrong result")
+            require(np.all(server.client.run("t.3[-1]")["result"] == row), f"{name}: wrong result")
         return seconds
 
     for source, prepare in {"the disk": evict, "the page cache": read_files}.items():
@@ -121,26 +127,26 @@ def starting(name: str, folder: Path, options: argparse.Namespace) -> Iterator[R
 def changing(name: str, folder: Path, options: argparse.Namespace) -> Iterator[Row]:
     rows, sizes = noise(100, 64), {"1,000,000": 1_000_000, "1,000": 1000}
 
+    def update(size: int, program: str, **inputs: np.ndarray) -> float:
+        return seconds_of(lambda: server.client.run(program, inputs, store={"result": f"t.{size}"}))
+
     def append(size: int) -> float:
-        call = request(f"concat([t.{size}, rows])", {"rows": rows}, store={"result": f"t.{size}"})
-        seconds = seconds_of(lambda: server.stub.Run(call, timeout=TIMEOUT))
-        last = server.run(f"t.{size}[{size}:]")["result"]
+        seconds = update(size, f"concat([t.{size}, rows])", rows=rows)
+        last = server.client.run(f"t.{size}[{size}:]")["result"]
         require(np.array_equal(last, rows), f"{name}: wrong result")
-        server.stub.Run(request(f"t.{size}[:{size}]", store={"result": f"t.{size}"}))
+        update(size, f"t.{size}[:{size}]")
         return seconds
 
     def scatter(size: int) -> float:
         ids = rng.choice(size, len(rows), replace=False)
-        inputs = {"ids": ids, "rows": rows}
-        call = request(f"scatter(t.{size}, ids, rows)", inputs, store={"result": f"t.{size}"})
-        seconds = seconds_of(lambda: server.stub.Run(call, timeout=TIMEOUT))
-        changed = server.run(f"t.{size}[ids]", {"ids": ids})["result"]
+        seconds = update(size, f"scatter(t.{size}, ids, rows)", ids=ids, rows=rows)
+        changed = server.client.run(f"t.{size}[ids]", {"ids": ids})["result"]
         require(np.array_equal(changed, rows), f"{name}: wrong result")
         return seconds
 
     with Server(f"--data_dir={folder}/data") as server:
         for size in sizes.values():
-            server.put(f"t.{size}", noise(size, 64))
+            server.client.put(f"t.{size}", noise(size, 64))
         for kind, change in {"append": append, "scatter": scatter}.items():
             samples: dict[str, list[float]] = {label: [] for label in (*sizes, "plain")}
             for _ in range(math.ceil(300 * options.effort)):
@@ -177,19 +183,19 @@ def reading(name: str, folder: Path, options: argparse.Namespace) -> Iterator[Ro
             time.sleep(pause)
             ids = rng.integers(0, len(table), 10)
             start = time.perf_counter()
-            got = server.run("t[ids]", {"ids": ids})["result"]
+            got = server.client.run("t[ids]", {"ids": ids})["result"]
             yield time.perf_counter() - start
             require(np.array_equal(got, table[ids]), f"{name}: wrong result")
 
     with Server(f"--data_dir={folder}") as server:
-        server.put("t", table)
-        stub, ids = connect(server.address), rng.choice(len(table), 100, replace=False)
-        large = list(stream_messages("x", table.shape, "i32", [table], store={"result": "other"}))
+        server.client.put("t", table)
+        writer, ids = connect(server.address), rng.choice(len(table), 100, replace=False)
         rows = {"ids": ids, "rows": table[ids]}
-        scatter = request("scatter(t, ids, rows)", rows, store={"result": "t"})
-        stores = {
-            "stores of 49 MiB": lambda: list(stub.RunStream(iter(large), timeout=TIMEOUT)),
-            "scatters to the table that is read": lambda: stub.Run(scatter, timeout=TIMEOUT),
+        stores: dict[str, Callable[[], object]] = {
+            "stores of 49 MiB": lambda: writer.put("other", table),
+            "scatters to the table that is read": lambda: writer.run(
+                "scatter(t, ids, rows)", rows, store={"result": "t"}
+            ),
         }
         for kind, store in stores.items():
             idle, busy = list[float](), list[float]()
@@ -218,11 +224,10 @@ return n, log, table, whole
 
 def check_kept(server: Server, series: str, acknowledged: int) -> int:
     """Returns how many steps the series holds. Each must be there whole."""
-    count = int(server.run(f"{series}.count")["result"])
+    count = int(server.client.run(f"{series}.count")["result"])
     require(count in (acknowledged, acknowledged + 1), f"{count} steps, not {acknowledged}")
     log, table, whole = (
-        np.frombuffer(server.download(f"{series}.{part}"), np.int32)
-        for part in ("log", "table", "whole")
+        server.client.get(f"{series}.{part}").ravel() for part in ("log", "table", "whole")
     )
     latest = np.maximum(count - (count - np.arange(32)) % 32, 0)
     require(np.array_equal(log, np.arange(1, count + 1).repeat(4096)), "an append is not whole")
@@ -239,14 +244,14 @@ def kill_repeatedly(folder: Path, kills: int, seed: int) -> int:
     def store(server: Server, series: str, program: str) -> None:
         names = {"n": "count", "log": "log", "table": "table", "whole": "whole"}
         stores = {output: f"{series}.{name}" for output, name in names.items()}
-        server.stub.Run(request(program, store=stores), timeout=TIMEOUT)
+        server.client.run(program, store=stores)
 
     def keep_storing(server: Server, series: str) -> int:
         for done in itertools.count():
             try:
                 store(server, series, STEP.format(s=series, width=widths[series]))
-            except grpc.RpcError as error:
-                require(error.code() == grpc.StatusCode.UNAVAILABLE, str(error))
+            except halfpipe.Error as error:
+                require(error.code == grpc.StatusCode.UNAVAILABLE, str(error))
                 return done
         raise AssertionError
 
@@ -257,7 +262,7 @@ def kill_repeatedly(folder: Path, kills: int, seed: int) -> int:
                     acknowledged[series] = check_kept(server, series, acknowledged[series])
                 # Beyond a chunk of the log, it starts over.
                 if acknowledged.get(series, math.inf) > 600:
-                    server.stub.DeleteTensors(pb.DeleteTensorsRequest(prefix=series))
+                    server.client.delete(prefix=series)
                     store(server, series, FIRST)
                     acknowledged[series] = 0
             if delay is None:

@@ -17,7 +17,7 @@ import numpy as np
 from bench.llama import Conversation, Llama, chosen_llama
 from bench.llama_peer import open_context
 from bench.measure import MIB, Row, against_fastest, let_threads_park, require
-from bench.server import TIMEOUT, Server, pb
+from bench.server import Server
 from bench.timer import Timer
 
 STEPS = 32
@@ -36,7 +36,7 @@ class Transcript(NamedTuple):
 def in_halfpipe(
     server: Server, llama: Llama, prompts: Sequence[np.ndarray], threads: int
 ) -> tuple[Seconds, list[Transcript]]:
-    conversations = [Conversation(server, llama) for _ in prompts]
+    conversations = [Conversation(server.client, llama) for _ in prompts]
     with concurrent.futures.ThreadPoolExecutor(threads) as pool:
         start = time.perf_counter()
         for conversation, prompt in zip(conversations, prompts, strict=True):
@@ -45,11 +45,10 @@ def in_halfpipe(
         list(pool.map(lambda each: each.generate(STEPS), conversations))
         seconds = Seconds(middle - start, (time.perf_counter() - middle) / STEPS)
     transcripts = [
-        Transcript(each.tokens, hashlib.sha256(server.download(each.cache)).digest())
+        Transcript(each.tokens, hashlib.sha256(server.client.get(each.cache).tobytes()).digest())
         for each in conversations
     ]
-    caches = pb.DeleteTensorsRequest(names=[each.cache for each in conversations])
-    server.stub.DeleteTensors(caches, timeout=TIMEOUT)
+    server.client.delete(*(each.cache for each in conversations))
     return seconds, transcripts
 
 

@@ -22,7 +22,7 @@ from bench.measure import (
     times,
 )
 from bench.peers import Workload, compare
-from bench.server import Server, pb, request
+from bench.server import Server
 from bench.timer import Timer
 
 STEP = (ROOT / "examples/kmeans.hp").read_text()
@@ -75,11 +75,11 @@ def k_means(name: str, rounds: int) -> Iterator[Row]:
     peers = {peer: timed(functools.partial(step, block)) for peer, block in blocks.items()}
     store = {"moved": "moved", "nearest": "nearest"}
     with Server() as server:
-        server.put("points", points)
-        server.put("centres", centres)
-        seconds = server.race(request(STEP, store=store), peers, rounds, 0.1)
-        check_close(name, server.run("moved")["result"], step(4096).numpy())
-        peak = server.stub.Explain(pb.ExplainRequest(program=STEP)).peak_memory_bytes
+        server.client.put("points", points)
+        server.client.put("centres", centres)
+        seconds = server.race(STEP, store, peers, rounds, 0.1)
+        check_close(name, server.client.get("moved"), step(4096).numpy())
+        peak = server.client.explain(STEP).peak_memory_bytes
     row = against_fastest(name, seconds, 2)
     row.unrecorded = times({peer: seconds[peer] for peer in peers})
     yield row
@@ -88,19 +88,19 @@ def k_means(name: str, rounds: int) -> Iterator[Row]:
 
 def changing_rows(name: str, function: str, rounds: int) -> Row:
     rng = np.random.default_rng(0)
-    zeros, ones = np.zeros((1000, 384), np.float16), np.ones((100, 384), np.float16)
+    ones = np.ones((100, 384), np.float16)
     heights = {"small": 3000, "large": 300_000}
     with Server() as server:
         contenders, ids = {}, {}
         for table, height in heights.items():
-            server.put_blocks(table, (height, 384), "f16", [zeros] * (height // 1000))
+            server.client.put(table, np.zeros((height, 384), np.float16))
             ids[table] = np.sort(rng.choice(height, 100, replace=False))
-            inputs = {"ids": ids[table], "rows": ones}
-            call = request(f"{function}({table}, ids, rows)", inputs, store={"result": table})
-            contenders[table] = timed(functools.partial(server.stub.Run, call))
+            program, inputs = f"{function}({table}, ids, rows)", {"ids": ids[table], "rows": ones}
+            call = functools.partial(server.client.run, program, inputs, store={"result": table})
+            contenders[table] = timed(call)
         seconds = race(contenders, rounds, 0.1)
         for table in heights:
-            changed = np.flatnonzero(server.run(f"min({table}, axis=1)")["result"])
+            changed = np.flatnonzero(server.client.run(f"min({table}, axis=1)")["result"])
             require(np.array_equal(changed, ids[table]), f"{name}: wrong result")
     return Row(name, seconds["small"] / seconds["large"], times(seconds), at_least=0.7)
 

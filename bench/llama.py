@@ -9,12 +9,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import halfpipe
 import numpy as np
 import safetensors
 import safetensors.numpy
 
 from bench.measure import ROOT, normal, require
-from bench.server import TIMEOUT, Server, request, unpack
+from bench.server import TIMEOUT
 
 DEFAULT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HEAD_FEATURES = 64  # of a Llama with random weights
@@ -53,11 +54,15 @@ class Llama:
     def random_ids(self, rng: np.random.Generator, count: int) -> np.ndarray:
         return rng.integers(0, self.config["vocab_size"], count)
 
-    def step(self, ids: np.ndarray, cache: str, *, first: bool) -> Any:
-        """The request that feeds `ids`, and starts or extends the resident KV cache so named."""
-        inputs: dict[str, np.ndarray | str] = {"ids": ids}
-        inputs["past"] = self.empty_cache if first else cache
-        return request(self.program, inputs, store={"present": cache}, ttl={"seconds": TIMEOUT})
+    def step(self, ids: np.ndarray, cache: str, *, first: bool) -> dict[str, Any]:
+        """The arguments of a run that feeds `ids`, and starts or extends the KV cache so named."""
+        past = self.empty_cache if first else halfpipe.Resident(cache)
+        return {
+            "program": self.program,
+            "inputs": {"ids": ids, "past": past},
+            "store": {"present": cache},
+            "ttl": TIMEOUT,
+        }
 
 
 def random_llama(folder: Path, width: int, depth: int, vocabulary: int = 49152) -> Llama:
@@ -132,15 +137,14 @@ def check_token(token: int, logits: np.ndarray) -> None:
 class Conversation:
     """Greedy generation with one call for each token."""
 
-    def __init__(self, server: Server, llama: Llama) -> None:
-        self._server, self._llama = server, llama
+    def __init__(self, client: halfpipe.Client, llama: Llama) -> None:
+        self._client, self._llama = client, llama
         self.cache = f"cache.c{uuid.uuid4().hex}"
         self.tokens: list[int] = []  # the answer to each call
 
     def feed(self, ids: np.ndarray) -> None:
         call = self._llama.step(ids, self.cache, first=not self.tokens)
-        reply = self._server.stub.Run(call, timeout=TIMEOUT)
-        self.tokens.append(int(unpack(reply.outputs["token"])))
+        self.tokens.append(int(self._client.run(**call)["token"]))
 
     def generate(self, count: int) -> None:
         for _ in range(count):

@@ -8,8 +8,9 @@ import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-import ml_dtypes
+import halfpipe
 import numpy as np
+from halfpipe._arrays import DTYPES
 
 ROOT = Path(__file__).resolve().parent.parent
 BIN = Path(os.environ.get("HALFPIPE_BIN", ROOT / "build/release/bin")).resolve()
@@ -17,16 +18,6 @@ THREADS = len(os.sched_getaffinity(0))
 MIB = 1 << 20
 HALVES = ("f16", "bf16")
 FLOATS = (*HALVES, "f32")
-DTYPES = {
-    "f16": np.float16,
-    "bf16": ml_dtypes.bfloat16,
-    "f32": np.float32,
-    "i32": np.int32,
-    "i64": np.int64,
-    "bool": np.bool_,
-    "u8": np.uint8,
-    "i8": np.int8,
-}
 
 # Works for about that many seconds, and returns the best time of one run.
 Contender = Callable[[float], float]
@@ -59,7 +50,7 @@ def cpu_info(field: str) -> str:
 
 
 def dtype_name(array: np.ndarray) -> str:
-    return next(name for name, storage in DTYPES.items() if array.dtype == storage)
+    return halfpipe.TensorType(array.dtype, array.shape).dtype
 
 
 def normal(

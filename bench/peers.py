@@ -28,7 +28,7 @@ from bench.measure import (
     require,
     timed,
 )
-from bench.server import Server, request
+from bench.server import Server
 from bench.timer import Timer
 
 F = torch.nn.functional
@@ -116,13 +116,14 @@ def sentences(batch: int, length: int) -> Workload:
 def compare(name: str, goal: float, workload: Workload, rounds: int) -> Row:
     with Server(*workload.flags) as server:
         for tensor, array in workload.tensors.items():
-            server.put(tensor, array)
-        ((output, got),) = server.run(workload.program).items()
+            server.client.put(tensor, array)
+        ((output, got),) = server.client.run(workload.program).items()
         want = next(iter(workload.peers.values()))().float().numpy()
         check_close(name, got, want, workload.tolerance)
         peers = {peer: timed(call) for peer, call in workload.peers.items()}
-        seconds = server.race(request(workload.program, store={output: "y"}), peers, rounds, 0.1)
-        require(server.download("y") == got.tobytes(), f"{name}: a timed call gave other bits")
+        seconds = server.race(workload.program, {output: "y"}, peers, rounds, 0.1)
+        stored = server.client.get("y")
+        require(stored.tobytes() == got.tobytes(), f"{name}: a timed call gave other bits")
     row = against_fastest(name, seconds, goal)
     if not row.met and workload.moved_bytes:
         lower_to_memory_speed(row, seconds["Halfpipe"], workload.moved_bytes, rounds)

@@ -1,4 +1,4 @@
-"""Starts servers on loopback, and calls Halfpipe through stock gRPC stubs."""
+"""Starts servers on loopback, each with a client."""
 
 import functools
 import re
@@ -6,63 +6,28 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import grpc
-import numpy as np
+import halfpipe
+from halfpipe.v1 import compute_pb2, compute_pb2_grpc
 
-from bench.measure import BIN, DTYPES, MIB, ROOT, Contender, dtype_name, race, require, timed
+from bench.measure import BIN, Contender, race, require, timed
 
-# grpcio-tools compiles the contract as it is imported.
-sys.path.append(str(ROOT / "proto"))
-pb, pb_grpc = grpc.protos_and_services("halfpipe/v1/compute.proto")
-
-Arrays = Mapping[str, np.ndarray]
 TIMEOUT = 300
 
 
-def pack(value: np.ndarray | str) -> Any:
-    """An array, or the name of a resident tensor."""
-    if isinstance(value, str):
-        return pb.Tensor(resident=value)
-    return pb.Tensor(dtype=dtype_name(value), shape=value.shape, data=value.tobytes())
+def connect(address: str) -> halfpipe.Client:
+    """The server treats each as another client. It hides no failure by a retry."""
+    return halfpipe.Client(address, timeout=TIMEOUT, retry_for=0)
 
 
-def request(
-    program: str, inputs: Mapping[str, np.ndarray | str] | None = None, **options: Any
-) -> Any:
-    tensors = {name: pack(value) for name, value in (inputs or {}).items()}
-    return pb.RunRequest(program=program, inputs=tensors, **options)
-
-
-def unpack(tensor: Any) -> np.ndarray:
-    return np.frombuffer(tensor.data, DTYPES[tensor.dtype]).reshape(tuple(tensor.shape))
-
-
-def stream_messages(
-    program: str, shape: tuple[int, ...], dtype: str, blocks: Iterable[np.ndarray], **options: Any
-) -> Iterator[Any]:
-    """For a program with one input, `x`, whose elements are those of `blocks`."""
-    inputs = {"x": pb.Tensor(dtype=dtype, shape=shape)}
-    yield pb.RunStreamRequest(start=pb.RunRequest(program=program, inputs=inputs, **options))
-    offset = 0
-    for block in blocks:
-        flat, step = block.reshape(-1), MIB // block.itemsize
-        for part in np.split(flat, range(step, flat.size, step)):
-            yield pb.RunStreamRequest(chunk=pb.Chunk(name="x", offset=offset, data=part.tobytes()))
-            offset += part.size
-
-
-def chunks(replies: Iterable[Any]) -> Iterator[Any]:
-    return (reply.chunk for reply in replies if reply.HasField("chunk"))
-
-
-def connect(address: str) -> Any:
-    """A stub with a connection of its own, which the server treats as another client."""
-    options = [("grpc.use_local_subchannel_pool", 1), ("grpc.max_receive_message_length", -1)]
-    return pb_grpc.ComputeServiceStub(grpc.insecure_channel(address, options))
+def bare_stub(address: str) -> compute_pb2_grpc.ComputeServiceStub:
+    """For what a client cannot do. It too has a connection of its own."""
+    channel = grpc.insecure_channel(address, [("grpc.use_local_subchannel_pool", 1)])
+    return compute_pb2_grpc.ComputeServiceStub(channel)
 
 
 class Process:
@@ -105,32 +70,27 @@ class Process:
 class Server(Process):
     def __init__(self, *flags: str) -> None:
         super().__init__(BIN / "halfpipe-server", "--listen=127.0.0.1:0", "--device=cpu", *flags)
-        self.stub = connect(self.address)
-
-    def put(self, name: str, array: np.ndarray) -> None:
-        self.put_blocks(name, array.shape, dtype_name(array), [array])
-
-    def put_blocks(
-        self, name: str, shape: tuple[int, ...], dtype: str, blocks: Iterable[np.ndarray]
-    ) -> None:
-        messages = stream_messages("x", shape, dtype, blocks, store={"result": name})
-        list(self.stub.RunStream(messages, timeout=TIMEOUT))
-
-    def download(self, name: str) -> bytes:
-        ask = pb.RunStreamRequest(start=request("x", {"x": name}))
-        replies = self.stub.RunStream(iter([ask]), timeout=TIMEOUT)
-        return b"".join(chunk.data for chunk in chunks(replies))
-
-    def run(self, program: str, inputs: Arrays | None = None) -> dict[str, np.ndarray]:
-        reply = self.stub.Run(request(program, inputs), timeout=TIMEOUT)
-        return {name: unpack(tensor) for name, tensor in reply.outputs.items()}
+        self.client = connect(self.address)
 
     def race(
-        self, call: Any, peers: Mapping[str, Contender], rounds: int, budget: float
+        self,
+        program: str,
+        store: Mapping[str, str],
+        peers: Mapping[str, Contender],
+        rounds: int,
+        budget: float,
     ) -> dict[str, float]:
-        """The best times of the peers, and of a request, less that of an empty one."""
-        ours = {"empty": request("f16(1)"), "Halfpipe": call}
-        runs = {name: timed(functools.partial(self.stub.Run, each)) for name, each in ours.items()}
+        """The best times of the peers, and of a call on resident tensors, less an empty call's.
+
+        Both are prebuilt requests on a bare stub. A client would do different work for each, and
+        the difference would count as the server's.
+        """
+        run = bare_stub(self.address).Run
+        ours = {
+            "empty": compute_pb2.RunRequest(program="f16(1)"),
+            "Halfpipe": compute_pb2.RunRequest(program=program, store=store),
+        }
+        runs = {name: timed(functools.partial(run, each)) for name, each in ours.items()}
         seconds = race({**peers, **runs}, rounds, budget, (*peers,))
         seconds["Halfpipe"] -= seconds.pop("empty")
         return seconds

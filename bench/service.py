@@ -12,10 +12,12 @@ from typing import Any, NamedTuple
 
 import grpc
 import numpy as np
+from halfpipe.v1 import compute_pb2 as pb
+from numpy.lib.stride_tricks import sliding_window_view
 
 from bench import minilm
 from bench.measure import MIB, THREADS, Row, check_close, duration, normal, require, times
-from bench.server import TIMEOUT, Server, chunks, connect, pb, request, unpack
+from bench.server import TIMEOUT, Server, bare_stub, connect
 from bench.wire import wire
 
 rng = np.random.default_rng(0)
@@ -50,14 +52,16 @@ def small_calls(name: str) -> Iterator[Row]:
         for pause in rng.uniform(0, 0.004, 400):
             time.sleep(pause)
             start = time.perf_counter()
-            got = server.run(program, {"x": x})["result"]
+            got = server.client.run(program, {"x": x})["result"]
             yield time.perf_counter() - start
             check_close(name, got, want, 0)
 
     with Server() as server:
-        server.put("a", a)
-        large = request("a @ a.T", store={"result": "y"})
-        products = [functools.partial(connect(server.address).Run, large) for _ in range(2)]
+        server.client.put("a", a)
+        products = [
+            functools.partial(connect(server.address).run, "a @ a.T", store={"result": "y"})
+            for _ in range(2)
+        ]
         for size, call in programs.items():
             idle, busy = list[float](), list[float]()
             for _ in range(3):
@@ -86,10 +90,14 @@ class Moment:
 
 
 def overload(name: str, limit_mib: int = 128, length: float = 6) -> Iterator[Row]:
-    """Calls of about 8 GFLOP, so that the callers need little of the cores that they share."""
+    """Calls of about 8 GFLOP, so that the callers need little of the cores that they share.
+
+    They are prebuilt requests on bare stubs, whose futures keep the rate with no thread for a call.
+    """
     x, w = normal(rng, (64, 1024), "f16"), normal(rng, (1024, 1024), "f16", 1024**-0.5)
     program = "for i in range(64):\n    x = rms_norm(x @ w, 1)\ny = x[:, :16]\nreturn y"
-    message = request(program, {"x": x})
+    tensor = pb.Tensor(dtype="f16", shape=x.shape, data=x.tobytes())
+    message = pb.RunRequest(program=program, inputs={"x": tensor})
 
     def peak_goodput() -> Goodput:
         begin = Moment()
@@ -113,7 +121,7 @@ def overload(name: str, limit_mib: int = 128, length: float = 6) -> Iterator[Row
         served, refusals = [], []
         for sent, end, call in (ended.get(timeout=TIMEOUT) for _ in range(count)):
             if call.code() == grpc.StatusCode.OK:
-                check_close(name, unpack(call.result().outputs["y"]), want, 0)
+                require(call.result().outputs["y"].data == want.tobytes(), f"{name}: wrong result")
                 served.append(end)
             elif call.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
                 refusals.append(end - sent)
@@ -123,9 +131,9 @@ def overload(name: str, limit_mib: int = 128, length: float = 6) -> Iterator[Row
         return goodput, refusals, count - len(served) - len(refusals)
 
     with Server(f"--memory_limit={limit_mib}MiB") as server:
-        server.put("w", w)
-        want = server.run(program, {"x": x})["y"]
-        stubs = [connect(server.address) for _ in range(16)]
+        server.client.put("w", w)
+        want = server.client.run(program, {"x": x})["y"]
+        stubs = [bare_stub(server.address) for _ in range(16)]
         # Calls with a deadline are refused for want of time, and the others for want of memory.
         for kind, deadline in {"a 2 s deadline": 2, "no deadline": TIMEOUT}.items():
             # The machine's speed drifts, so both sides are means over the same stretch of time.
@@ -151,20 +159,16 @@ def overload(name: str, limit_mib: int = 128, length: float = 6) -> Iterator[Row
 
 def large_tensor(name: str, blocks: int = 3072) -> Iterator[Row]:
     """Random bits, NaNs among them, that differ in every MiB."""
-    bits = rng.integers(0, 1 << 16, MIB // 2, np.uint16)
-
-    def block(index: int) -> np.ndarray:
-        return (bits + np.uint16(index)).view(np.float16)
-
+    # The rows overlap in this process, and so take little memory here.
+    bits = sliding_window_view(rng.integers(0, 1 << 16, MIB // 2 + blocks - 1, np.uint16), MIB // 2)
     with Server("--memory_limit=4GiB") as server:
         start = time.perf_counter()
-        server.put_blocks("big", (blocks, bits.size), "f16", map(block, range(blocks)))
-        ask = pb.RunStreamRequest(start=request("big"))
+        server.client.put("big", bits.view(np.float16))
         unchecked, index = bytearray(), 0
-        for chunk in chunks(server.stub.RunStream(iter([ask]), timeout=TIMEOUT)):
-            unchecked += chunk.data
+        for chunk in server.client.stream("big"):
+            unchecked += chunk.elements.data
             while len(unchecked) >= MIB:
-                require(unchecked[:MIB] == block(index).tobytes(), f"{name}: a bit changed")
+                require(unchecked[:MIB] == bits[index].tobytes(), f"{name}: a bit changed")
                 del unchecked[:MIB]
                 index += 1
         require(index == blocks and not unchecked, f"{name}: the size changed")
@@ -178,24 +182,25 @@ def lost_replica(name: str) -> Iterator[Row]:
         load = pool.submit(wire, "call", *flags)
         time.sleep(3)
         # The SDK uploads weights only to a replica that it has called.
-        called = lost.stub.ListTensors(pb.ListTensorsRequest()).tensors
+        called = lost.client.list()
         require(bool(called) and not load.done(), f"{name}: the replica was not under load")
         lost.kill()
         _, calls, failures = load.result()
     yield Row(name, int(failures), f"Of {calls:,.0f} from 16 threads; SIGKILL", at_most=0)
 
 
-def search_memory(name: str, parts: int = 200, part_rows: int = 10_000) -> Iterator[Row]:
-    q, base = normal(rng, (32, 384), "f16"), normal(rng, (part_rows, 384), "f16")
-    # Each part of the corpus is the same rows with the columns in another order.
-    orders = [rng.permutation(384) for _ in range(parts)]
+def search_memory(name: str, count: int = 2_000_000) -> Iterator[Row]:
+    q = normal(rng, (32, 384), "f16")
+    # The rows overlap in this process, and so take little memory here.
+    elements = normal(rng, count + 383, "f16")
+    corpus, wide = (sliding_window_view(x, 384) for x in (elements, elements.astype(np.float32)))
     with Server() as server:
         idle = server.resident_mib()
-        server.put_blocks("corpus", (parts * part_rows, 384), "f16", (base[:, o] for o in orders))
-        got = server.run("s, ids = topk(f32(q @ corpus.T), 10); return s, ids", {"q": q})
-        extra = server.resident_mib(peak=True) - parts * base.nbytes / MIB
-    wide_q, wide = q.astype(np.float32), base.astype(np.float32)
-    scores = np.concatenate([wide_q[:, order.argsort()] @ wide.T for order in orders], axis=1)
+        server.client.put("corpus", corpus)
+        got = server.client.run("s, ids = topk(f32(q @ corpus.T), 10); return s, ids", {"q": q})
+        extra = server.resident_mib(peak=True) - corpus.nbytes / MIB
+    parts = np.array_split(wide, 200)
+    scores = np.concatenate([q.astype(np.float32) @ part.copy().T for part in parts], axis=1)
     check_close(name, got["s"], np.sort(scores)[:, :-11:-1], 1e-5)
     check_close(name, got["s"], np.take_along_axis(scores, got["ids"], 1), 1e-5)
     detail = f"Includes the upload, and the idle server's {idle:.0f} MiB"
@@ -206,11 +211,10 @@ def model_memory(name: str) -> Iterator[Row]:
     for batch, length in (8, 128), (32, 512):
         inputs = minilm.random_inputs(rng, batch, length)
         with Server(*minilm.server_flags()) as server:
-            explain = pb.ExplainRequest(program=minilm.PROGRAM, inputs=request("", inputs).inputs)
-            planned = server.stub.Explain(explain).peak_memory_bytes / MIB
+            planned = server.client.explain(minilm.PROGRAM, inputs).peak_memory_bytes / MIB
             before = server.resident_mib()
             server.forget_peak()
-            got = server.run(minilm.PROGRAM, inputs)["embedding"]
+            got = server.client.run(minilm.PROGRAM, inputs)["embedding"]
             grown = server.resident_mib(peak=True) - before
         check_close(name, got[:2], minilm.embeddings(inputs["ids"][:2], inputs["mask"][:2]))
         detail = f"`Explain`'s peak; the resident set grew by {grown:.0f}"

@@ -8,6 +8,7 @@ import argparse
 import statistics
 import time
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -15,19 +16,19 @@ from bench import minilm
 from bench.llama import chosen_llama
 from bench.llama_peer import open_context
 from bench.measure import Row, check_close, duration, normal, require, times
-from bench.server import TIMEOUT, Server, request, unpack
+from bench.server import Server
 
 Pairs = list[tuple[float, float]]  # seconds at a new size, and at the same size again
 
 
-def time_pair(server: Server, requests: list[object], output: str, pairs: Pairs) -> np.ndarray:
+def time_pair(server: Server, calls: list[dict[str, Any]], output: str, pairs: Pairs) -> np.ndarray:
     """Times two calls that must give the same output, and returns that."""
     seconds, results = [], []
-    for each in requests:
+    for each in calls:
         start = time.perf_counter()
-        reply = server.stub.Run(each, timeout=TIMEOUT)
+        outputs = server.client.run(**each)
         seconds.append(time.perf_counter() - start)
-        results.append(unpack(reply.outputs[output]))
+        results.append(outputs[output])
     require(np.array_equal(*results), "a new size and a repeated one gave different answers")
     pairs.append((seconds[0], seconds[1]))
     return results[0]
@@ -42,7 +43,7 @@ def sentences(name: str, options: argparse.Namespace, rounds: int) -> Row:
         with Server(*minilm.server_flags()) as server:
             for index, length in enumerate([64, *rng.permutation(range(8, 64))]):
                 inputs = minilm.random_inputs(rng, 1, length)
-                call = request(minilm.PROGRAM, inputs)
+                call = {"program": minilm.PROGRAM, "inputs": inputs}
                 # The first call compiles the program, which is not what a new size costs.
                 got = time_pair(server, [call, call], "embedding", pairs if index else [])
                 answers.append((inputs, got))
@@ -78,16 +79,15 @@ def appends(name: str, options: argparse.Namespace, rounds: int) -> Row:
     seconds = dict.fromkeys(blocks, 0.0)
     with Server() as server:
         for corpus, size in blocks.items():
-            server.put_blocks(corpus, (100 * size, 384), "f16", [block] * size)
+            server.client.put(corpus, np.tile(block, (size, 1)))
         for _ in range(count):
             for corpus in blocks:
-                call = request(f"concat([{corpus}, x])", {"x": block}, store={"result": corpus})
                 start = time.perf_counter()
-                server.stub.Run(call, timeout=TIMEOUT)
+                server.client.run(f"concat([{corpus}, x])", {"x": block}, store={"result": corpus})
                 seconds[corpus] += (time.perf_counter() - start) / count
         for corpus, size in blocks.items():
             want = block.tobytes() * (size + count)
-            require(server.download(corpus) == want, f"{name}: wrong result")
+            require(server.client.get(corpus).tobytes() == want, f"{name}: wrong result")
     return Row(name, seconds["small"] / seconds["large"], times(seconds), at_least=0.7)
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from safetensors.torch import load_file
-from service import BIN, EXAMPLES, argument_parser, model_folder, serve
+from service import BIN, EXAMPLES, argument_parser, connect, model_folder
 
 ROWS = 4096
 TOLERANCE = 0.002
@@ -38,8 +38,8 @@ def main() -> None:
     options = argument_parser(__doc__, "sentence-transformers/all-MiniLM-L6-v2").parse_args()
     checkpoint = model_folder(options.model) / "model.safetensors"
     x = np.random.default_rng(0).standard_normal((ROWS, 384)).astype(np.float16)
-    with serve(options.server, f"--load=minilm={checkpoint}", "--load_dtype=f16") as address:
-        got = with_cli(address, x)
+    with connect(options.server, f"--load=minilm={checkpoint}", "--load_dtype=f16") as client:
+        got = with_cli(client.address, x)
     want = with_torch(checkpoint, x)
     error = np.linalg.norm(got - want) / np.linalg.norm(want)
     print(f"{ROWS} rows differ from PyTorch by {error:.4%} in norm")

@@ -12,8 +12,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import grpc
+import halfpipe
 import numpy as np
-from service import EXAMPLES, Connection, argument_parser, model_folder, serve
+from service import EXAMPLES, argument_parser, connect, model_folder
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
@@ -40,9 +41,9 @@ class Model:
     """
 
     def __init__(
-        self, connection: Connection, program: str, config: dict[str, Any], ttl: int
+        self, client: halfpipe.Client, program: str, config: dict[str, Any], ttl: int
     ) -> None:
-        self._connection, self._program, self._ttl = connection, program, ttl
+        self._client, self._program, self._ttl = client, program, ttl
         self.name = f"generate.run{uuid.uuid4().hex}"
         features = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
         row = (config["num_hidden_layers"], 2, config["num_key_value_heads"], features)
@@ -52,19 +53,19 @@ class Model:
     def next_token(self, ids: list[int]) -> int:
         try:
             return self._step(ids)
-        except grpc.RpcError as error:
-            if error.code() != grpc.StatusCode.NOT_FOUND or not self._cached:
+        except halfpipe.Error as error:
+            if error.code != grpc.StatusCode.NOT_FOUND or not self._cached:
                 raise
         self._cached = 0  # The cache has expired, so compute it again.
         return self._step(ids)
 
     def _step(self, ids: list[int]) -> int:
-        past: np.ndarray | str = self.name if self._cached else self._empty_cache
-        outputs = self._connection.run(
+        past = halfpipe.Resident(self.name) if self._cached else self._empty_cache
+        outputs = self._client.run(
             self._program,
-            {"ids": np.array(ids[self._cached :], np.int64), "past": past},
+            {"ids": ids[self._cached :], "past": past},
             store={"present": self.name},
-            ttl={"seconds": self._ttl},
+            ttl=self._ttl,
         )
         self._cached = len(ids)
         return int(outputs["token"])
@@ -163,12 +164,11 @@ def main() -> None:
         parser.error("--model must be a Llama with tied embeddings, unscaled RoPE and ChatML")
 
     with (
-        serve(options.server, f"--load=lm={folder}", "--load_dtype=f16") as address,
-        Connection(address) as connection,
+        connect(options.server, f"--load=lm={folder}", "--load_dtype=f16") as client,
         contextlib.suppress(KeyboardInterrupt),
     ):
         program = step_program(config, options.temperature, options.top_p, options.seed)
-        model = Model(connection, program, config, options.ttl)
+        model = Model(client, program, config, options.ttl)
         chat = Chat(model, tokenizer, options.system, config["max_position_embeddings"])
         for prompt in options.prompts or typed_prompts():
             chat.answer(prompt, options.tokens)

@@ -4,21 +4,13 @@ import sys
 import time
 from pathlib import Path
 
+import halfpipe
 import numpy as np
 from search import Index, load_tokenizer, python_summaries
-from service import EXAMPLES, Connection, argument_parser, model_folder, serve
+from service import EXAMPLES, argument_parser, connect, model_folder
 
 STEP = (EXAMPLES / "kmeans.hp").read_text()
 TOLERANCE = 1e-5
-
-
-def download(connection: Connection, name: str, rows: int) -> np.ndarray:
-    """In f64, and in parts that fit a message."""
-    parts = [
-        connection.run(f"x[{first}:{first + 2048}]", {"x": name})["result"]
-        for first in range(0, rows, 2048)
-    ]
-    return np.concatenate(parts).astype(np.float64)
 
 
 def check_step(
@@ -34,22 +26,22 @@ def check_step(
         sys.exit(f"A step differs from NumPy's by more than {TOLERANCE}.")
 
 
-def cluster(connection: Connection, index: Index, count: int, most_steps: int) -> np.ndarray:
+def cluster(client: halfpipe.Client, index: Index, count: int, most_steps: int) -> np.ndarray:
     """Returns each line's cluster. The centres stay on the server too, and each step moves them."""
     name, rows = f"{index.name}_centres", len(index.lines)
-    keep = {"store": {"moved": name}, "ttl": {"seconds": 3600}}
+    inputs = {"points": halfpipe.Resident(index.name), "centres": halfpipe.Resident(name)}
     seeds = np.random.default_rng(0).choice(rows, count, replace=False)
-    connection.run("moved = f32(points[seeds])", {"points": index.name, "seeds": seeds}, **keep)
-    points, centres = download(connection, index.name, rows), download(connection, name, count)
+    client.run(f"f32({index.name}[seeds])", {"seeds": seeds}, store={"result": name}, ttl=3600)
+    points, centres = (client.get(each).astype(np.float64) for each in (index.name, name))
     nearest, steps, seconds, has_settled = np.full(rows, -1), 0, 0.0, False
     while steps < most_steps and not has_settled:
         start = time.monotonic()
-        step = connection.run(STEP, {"points": index.name, "centres": name}, **keep)
+        step = client.run(STEP, inputs, store={"moved": name}, ttl=3600)
         steps, seconds = steps + 1, seconds + time.monotonic() - start
         has_settled, nearest = np.array_equal(step["nearest"], nearest), step["nearest"]
-        before, centres = centres, download(connection, name, count)
+        before, centres = centres, client.get(name).astype(np.float64)
         check_step(points, before, nearest, centres)
-    connection.delete(name)
+    client.delete(name)
     print(f"{steps} steps took {seconds * 1000:.0f} ms, and each agrees with NumPy")
     return nearest
 
@@ -70,14 +62,11 @@ def main() -> None:
         parser.error("--steps must be at least 1")
 
     folder = model_folder(options.model)
-    with (
-        serve(options.server, f"--load=minilm={folder}", "--load_dtype=f16") as address,
-        Connection(address) as connection,
-    ):
-        index = Index(connection, load_tokenizer(folder))
+    with connect(options.server, f"--load=minilm={folder}", "--load_dtype=f16") as client:
+        index = Index(client, load_tokenizer(folder))
         index.add(lines)
-        nearest = cluster(connection, index, options.clusters, options.steps)
-        connection.delete(index.name)
+        nearest = cluster(client, index, options.clusters, options.steps)
+        client.delete(index.name)
     for number in np.argsort(-np.bincount(nearest), kind="stable"):
         members = np.random.default_rng(0).permutation(np.flatnonzero(nearest == number))
         print(f"{len(members)} lines")

@@ -8,7 +8,7 @@ import numpy as np
 import skimage.data
 import torch
 from PIL import Image, ImageOps
-from service import EXAMPLES, Connection, argument_parser, model_folder, serve
+from service import EXAMPLES, argument_parser, connect, model_folder
 from transformers import ResNetForImageClassification
 
 CLASSIFY = (EXAMPLES / "resnet.hp").read_text()
@@ -47,13 +47,10 @@ def main() -> None:
     labels = json.loads((folder / "config.json").read_text())["id2label"]
     narrowing = [] if options.dtype == "f32" else [f"--load_dtype={options.dtype}"]
 
-    with (
-        serve(options.server, f"--load=net={folder}", *narrowing) as address,
-        Connection(address) as connection,
-    ):
+    with connect(options.server, f"--load=net={folder}", *narrowing) as client:
         best = f"odds, classes = topk(softmax(f32(logits)), {options.top})"
         program = f"{CLASSIFY}{best}\nscores = f32(logits)\nreturn odds, classes, scores"
-        got = connection.run(program, {"pixels": pixels})
+        got = client.run(program, {"pixels": pixels})
     for name, odds, classes in zip(pictures, got["odds"], got["classes"], strict=True):
         print(name)
         for probability, index in zip(odds, classes, strict=True):

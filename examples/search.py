@@ -8,8 +8,9 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
+import halfpipe
 import numpy as np
-from service import EXAMPLES, Connection, argument_parser, model_folder, serve
+from service import EXAMPLES, argument_parser, connect, model_folder
 from tokenizers import Tokenizer
 
 EMBED = (EXAMPLES / "minilm.hp").read_text()
@@ -40,8 +41,8 @@ def load_tokenizer(folder: Path) -> Tokenizer:
 class Index:
     """Lines of text, whose embeddings stay resident for an hour after the last is added."""
 
-    def __init__(self, connection: Connection, tokenizer: Tokenizer) -> None:
-        self._connection, self._tokenizer = connection, tokenizer
+    def __init__(self, client: halfpipe.Client, tokenizer: Tokenizer) -> None:
+        self._client, self._tokenizer = client, tokenizer
         self.name = f"search.run{uuid.uuid4().hex}"
         self.lines: list[str] = []
 
@@ -55,12 +56,12 @@ class Index:
         new = sorted((x for x in dict.fromkeys(lines) if x.strip() and x not in known), key=len)
         for first in range(0, len(new), BATCH):
             batch = new[first : first + BATCH]
-            corpus: np.ndarray | str = self.name if self.lines else EMPTY_CORPUS
-            self._connection.run(
+            corpus = halfpipe.Resident(self.name) if self.lines else EMPTY_CORPUS
+            self._client.run(
                 f"{EMBED}grown = concat([corpus, f16(embedding)])",
                 {**self._tokenize(batch), "corpus": corpus},
                 store={"grown": self.name},
-                ttl={"seconds": 3600},
+                ttl=3600,
             )
             self.lines += batch
         seconds = time.monotonic() - start
@@ -72,7 +73,8 @@ class Index:
         """One call embeds the query, scores every line and keeps the best."""
         count = min(count, len(self.lines))
         program = f"{EMBED}scores, rows = topk(embedding[0] @ corpus.T, {count})"
-        best = self._connection.run(program, {**self._tokenize([query]), "corpus": self.name})
+        corpus = halfpipe.Resident(self.name)
+        best = self._client.run(program, {**self._tokenize([query]), "corpus": corpus})
         return [(s, self.lines[row]) for s, row in zip(best["scores"], best["rows"], strict=True)]
 
     def _tokenize(self, texts: list[str]) -> dict[str, np.ndarray]:
@@ -100,18 +102,15 @@ def main() -> None:
         parser.error("there is no line to search")
     folder = model_folder(options.model)
 
-    with (
-        serve(options.server, f"--load=minilm={folder}", "--load_dtype=f16") as address,
-        Connection(address) as connection,
-    ):
-        index = Index(connection, load_tokenizer(folder))
+    with connect(options.server, f"--load=minilm={folder}", "--load_dtype=f16") as client:
+        index = Index(client, load_tokenizer(folder))
         for documents in filter(None, (lines, added)):
             index.add(documents)
             for query in options.queries or QUERIES:
                 print(query)
                 for score, line in index.search(query, options.top):
                     print(f"  {score:.4f}  {line}")
-        connection.delete(index.name)
+        client.delete(index.name)
 
 
 if __name__ == "__main__":

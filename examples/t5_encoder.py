@@ -4,7 +4,7 @@ import sys
 
 import numpy as np
 import torch
-from service import EXAMPLES, Connection, argument_parser, model_folder, serve
+from service import EXAMPLES, argument_parser, connect, model_folder
 from tokenizers import Tokenizer
 from transformers import T5EncoderModel
 
@@ -30,12 +30,9 @@ def main() -> None:
     mask = np.array([text.attention_mask for text in batch], np.int64)
     narrowing = [] if options.dtype == "f32" else [f"--load_dtype={options.dtype}"]
 
-    with (
-        serve(options.server, f"--load=t5={folder}", *narrowing) as address,
-        Connection(address) as connection,
-    ):
+    with connect(options.server, f"--load=t5={folder}", *narrowing) as client:
         program = (EXAMPLES / "t5_encoder.hp").read_text() + "hidden = f32(hidden)"
-        got = connection.run(program, {"ids": ids, "mask": mask})["hidden"]
+        got = client.run(program, {"ids": ids, "mask": mask})["hidden"]
     with torch.no_grad():
         model = T5EncoderModel.from_pretrained(folder)
         want = model(torch.from_numpy(ids), torch.from_numpy(mask)).last_hidden_state.numpy()

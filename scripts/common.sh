@@ -61,6 +61,9 @@ use_venv() {
   export PATH=$venv/bin:$PATH
 }
 
+# Lets Python import this checkout's `halfpipe`. A copy in a cached environment would go stale.
+use_python_client() { export PYTHONPATH=$root/client/python${PYTHONPATH:+:$PYTHONPATH}; }
+
 # use_conda_program PROGRAM PACKAGE...: puts a program that Debian lacks on PATH, if it can be had.
 use_conda_program() {
   local program=$1 prefix=$cache/$1

@@ -1,50 +1,33 @@
-"""Starts real servers on loopback, and calls them through stock stubs and the CLI.
+"""Starts real servers on loopback, and calls them through the Python client and the CLI.
 
 HALFPIPE_BIN names the folder of the programs under test.
 """
 
 import contextlib
-import hashlib
-import importlib
+import functools
 import os
 import signal
 import socket
 import subprocess
-import sys
 import tempfile
 import time
 import urllib.request
 from pathlib import Path
 
 import grpc
-import ml_dtypes
-import numpy as np
+import halfpipe
 import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
 BIN = Path(os.environ.get("HALFPIPE_BIN", ROOT / "build/release/bin")).resolve()
 TIMEOUT = 120
-DTYPES = {
-    "f16": np.float16,
-    "bf16": ml_dtypes.bfloat16,
-    "f32": np.float32,
-    "i32": np.int32,
-    "i64": np.int64,
-    "bool": np.bool_,
-    "u8": np.uint8,
-    "i8": np.int8,
+# For a Python subprocess, which does not inherit pytest's import path.
+PYTHON_ENVIRONMENT = {
+    **os.environ,
+    "HALFPIPE_BIN": str(BIN),
+    "PYTHONPATH": str(Path(halfpipe.__file__).parents[1]),
 }
-
-_stubs = tempfile.TemporaryDirectory()
-STUBS = Path(_stubs.name)
-subprocess.run(
-    [sys.executable, "-m", "grpc_tools.protoc", f"-I{ROOT / 'proto'}", "halfpipe/v1/compute.proto"]
-    + [f"--python_out={STUBS}", f"--grpc_python_out={STUBS}"],
-    check=True,
-)
-sys.path.insert(0, str(STUBS))
-pb = importlib.import_module("halfpipe.v1.compute_pb2")
-pb_grpc = importlib.import_module("halfpipe.v1.compute_pb2_grpc")
+DTYPES = halfpipe._arrays.DTYPES
 
 
 def free_address():
@@ -71,43 +54,14 @@ def scrape(address):
 @contextlib.contextmanager
 def refused(code, *words):
     """Expects a call to fail with the named status and a message that holds each word."""
-    with pytest.raises(grpc.RpcError) as caught:
+    with pytest.raises((halfpipe.Error, grpc.RpcError)) as caught:
         yield caught
-    assert caught.value.code().name == code, caught.value.details()
+    error = caught.value
+    if isinstance(error, grpc.RpcError):
+        error = halfpipe.Error(error.code(), error.details())
+    assert error.code.name == code, error.message
     for word in words:
-        assert word in caught.value.details()
-
-
-def describe(array):
-    (dtype,) = (name for name, storage in DTYPES.items() if array.dtype == storage)
-    return pb.Tensor(dtype=dtype, shape=array.shape)
-
-
-def pack(array):
-    if isinstance(array, pb.Tensor):
-        return array
-    message = describe(array)
-    message.data = array.tobytes()
-    return message
-
-
-def unpack(info, data):
-    return np.frombuffer(data, DTYPES[info.dtype]).reshape(tuple(info.shape))
-
-
-def request(program, inputs=None, **options):
-    packed = {name: pack(array) for name, array in (inputs or {}).items()}
-    return pb.RunRequest(program=program, inputs=packed, **options)
-
-
-def stream_messages(program, inputs, chunk_bytes=1 << 20, **options):
-    types = {name: describe(array) for name, array in inputs.items()}
-    yield pb.RunStreamRequest(start=request(program, types, **options))
-    for name, array in inputs.items():
-        flat, step = array.reshape(-1), chunk_bytes // array.itemsize
-        for offset in range(0, flat.size, step):
-            data = flat[offset : offset + step].tobytes()
-            yield pb.RunStreamRequest(chunk=pb.Chunk(name=name, offset=offset, data=data))
+        assert word in error.message
 
 
 def environment(address, **variables):
@@ -133,14 +87,17 @@ def cli(address, *arguments, check=True, env=None, **options):
 
 
 class Server:
-    """A running server. `credentials` are the channel's, and `token` goes with each helper's call.
+    """A running server. `credentials` are those of `channel`, and `token` goes with each call.
+
+    `client` retries nothing, but picks the RPC and streams a reply that is too large. A test of one
+    RPC or of its limits uses `wire`, or the bare `stub`.
 
     With wait=False it need not be ready, or start at all. `launcher` goes before its command.
     """
 
     def __init__(self, *flags, address=None, credentials=None, token=None, wait=True, launcher=()):
         self.address = address or free_address()
-        self.metadata = [("authorization", f"Bearer {token}")] if token else []
+        self._token = token
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         self.process = subprocess.Popen(
             [*launcher, BIN / "halfpipe-server", f"--listen={self.address}", *flags],
@@ -156,7 +113,6 @@ class Server:
             self.channel = grpc.secure_channel(self.address, credentials, options)
         else:
             self.channel = grpc.insecure_channel(self.address, options)
-        self.stub = pb_grpc.ComputeServiceStub(self.channel)
         try:
             if wait:
                 eventually(lambda: self.process.poll() is not None or self.serving())
@@ -174,6 +130,8 @@ class Server:
     def stop(self):
         """Expects a clean exit, unless the test has itself waited for the server to end."""
         self.channel.close()
+        if "client" in vars(self):
+            self.client.close()
         if self.process.returncode is not None:
             return
         self.process.send_signal(signal.SIGTERM)
@@ -207,45 +165,30 @@ class Server:
     def cli(self, *arguments, **options):
         return cli(self.address, *arguments, **options)
 
-    def call(self, program, inputs=None, **options):
-        message = request(program, inputs, **options)
-        return self.stub.Run(message, timeout=TIMEOUT, metadata=self.metadata)
+    @functools.cached_property
+    def client(self):
+        return halfpipe.Client(self.address, token=self._token, timeout=TIMEOUT, retry_for=0)
 
-    def run(self, program, inputs=None, **options):
-        outputs = self.call(program, inputs, **options).outputs
-        return {name: unpack(tensor, tensor.data) for name, tensor in outputs.items()}
+    @functools.cached_property
+    def wire(self):
+        from wire import Wire  # Importing it runs protoc.
 
-    def open(self, program, inputs=None, **options):
-        messages = stream_messages(program, inputs or {}, **options)
-        return self.stub.RunStream(messages, timeout=TIMEOUT, metadata=self.metadata)
+        return Wire(self.channel, self._token)
 
-    def stream(self, program, inputs=None, **options):
-        first, *replies, _ = self.open(program, inputs, **options)
-        data = {info.name: bytearray() for info in first.header.outputs}
-        for reply in replies:
-            data[reply.chunk.name] += reply.chunk.data
-        return {info.name: unpack(info, data[info.name]) for info in first.header.outputs}
-
-    def put(self, name, array, **options):
-        self.stream("x", {"x": array}, store={"result": name}, **options)
-
-    def put_weights(self, vector):
-        """Caches an i32 vector under its content name, and returns that."""
-        digest = hashlib.sha256(f"i32[{vector.size}]\n".encode() + vector.tobytes()).hexdigest()
-        self.put(f"sha256.{digest}", vector, ttl={"seconds": 3600})
-        return f"sha256.{digest}"
-
-    def get(self, name):
-        return self.run("x", {"x": pb.Tensor(resident=name)})["result"]
+    stub = property(lambda self: self.wire.stub)
+    run = property(lambda self: self.client.run)
+    put = property(lambda self: self.client.put)
+    get = property(lambda self: self.client.get)
+    info = property(lambda self: self.client.info)
 
     def names(self, prefix=""):
-        message = pb.ListTensorsRequest(prefix=prefix)
-        reply = self.stub.ListTensors(message, timeout=TIMEOUT, metadata=self.metadata)
-        return [info.name for info in reply.tensors]
+        return [info.name for info in self.client.list(prefix)]
 
-    def info(self):
-        message = pb.GetServerInfoRequest()
-        return self.stub.GetServerInfo(message, timeout=TIMEOUT, metadata=self.metadata)
+    def put_weights(self, array):
+        """Caches an array under its content name, and returns that."""
+        weights = halfpipe.Weights(array)
+        self.put(weights.name, array, ttl=weights.ttl)
+        return weights.name
 
     def used_bytes(self):
         return self.info().devices[0].memory_used_bytes

@@ -108,7 +108,7 @@ def test_a_checkpoint_goes_under_a_prefix_and_rm_says_what_it_missed(server):
 
 def test_ls_shows_sizes_and_times_to_live_and_rm_takes_a_prefix(server):
     server.put("old.café", np.zeros(512, np.float32))
-    server.put("old", W, ttl={"seconds": 5400})
+    server.put("old", W, ttl=5400)
     server.put("older", W)
     listing = server.cli("ls", "old")
     assert re.sub(r"1h\d\dm(\d+s)?", "1h..", listing.stdout).splitlines() == [

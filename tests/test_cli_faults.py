@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import numpy as np
 import pytest
-from harness import cli, pack, pb, pb_grpc
+from harness import cli
+from wire import pack, pb, pb_grpc
 
 
 class Mock(pb_grpc.ComputeServiceServicer):

@@ -137,7 +137,7 @@ def test_extensions_in_capitals(server):
 def test_tensors_that_were_stored_together_are_saved_together(server):
     def store(step):
         inputs = {"a": np.array(step), "b": np.array(step)}
-        server.call("0", inputs, store={"a": "pair.a", "b": "pair.b"})
+        server.run("0", inputs, store={"a": "pair.a", "b": "pair.b"})
 
     def keep_storing():
         for step in range(1, 10**9):

@@ -10,7 +10,7 @@ import urllib.request
 from pathlib import Path
 
 import numpy as np
-from harness import BIN, DTYPES, ROOT, TIMEOUT, Server, free_address, pb, refused
+from harness import BIN, DTYPES, PYTHON_ENVIRONMENT, ROOT, TIMEOUT, Server, free_address, refused
 
 FORMAT_1 = ROOT / "tests/data/format-1"
 
@@ -27,8 +27,7 @@ def failure(*flags):
 
 
 def tensors(server):
-    listed = server.stub.ListTensors(pb.ListTensorsRequest()).tensors
-    return {info.name: server.get(info.name) for info in listed}
+    return server.client.get_many(server.names())
 
 
 def files(folder):
@@ -60,7 +59,7 @@ def test_format_version_1_still_opens(tmp_path):
             assert got.keys() == want.keys()
             for name, array in want.items():
                 np.testing.assert_array_equal(got[name], array, strict=True)
-            server.call("concat([table.longer, table[:1]])", store={"result": "table"})
+            server.run("concat([table.longer, table[:1]])", store={"result": "table"})
 
 
 def test_info_the_log_and_metrics_say_whether_it_is_durable(start_server, tmp_path):
@@ -135,16 +134,16 @@ def test_rows_of_a_loaded_tensor_fit_the_same_limit_after_a_restart(tmp_path: Pa
     np.save(tmp_path / "w.npy", np.ones(20 << 20, np.uint8))
     flags = [f"--data_dir={tmp_path}/data", "--memory_limit=32MiB", f"--load=w={tmp_path}/w.npy"]
     with Server(*flags) as server:
-        server.call("w", store={"result": "brief"}, ttl={"seconds": 600})
+        server.run("w", store={"result": "brief"}, ttl=600)
         for program in ("w", "brief", "concat([w, w[:1]])"):
             with refused("RESOURCE_EXHAUSTED", "--load"):
-                server.call(program, store={"result": "t"})
+                server.run(program, store={"result": "t"})
         for name in ("t", "same"):
-            server.call(f"w[:{8 << 20}]", store={"result": name})
+            server.run(f"w[:{8 << 20}]", store={"result": name})
         assert server.used_bytes() >> 20 == 28
-        server.stub.DeleteTensors(pb.DeleteTensorsRequest(names=["t", "same", "t"]))
+        server.client.delete("t", "same", "t")
         assert server.used_bytes() >> 20 == 20
-        server.call(f"w[:{10 << 20}]", store={"result": "t"})
+        server.run(f"w[:{10 << 20}]", store={"result": "t"})
     with Server(*flags) as server:
         assert server.names() == ["t", "w"] and server.used_bytes() >> 20 == 30
 
@@ -162,12 +161,12 @@ def test_a_file_size_limit_refuses_only_what_exceeds_it(tmp_path):
 def test_a_backup_beside_a_busy_server_holds_one_moment(start_server, tmp_path):
     server, stop = start_server(f"--data_dir={tmp_path}/data"), threading.Event()
     step = "m = n + 1; u = m + i32(zeros([100000])); return m, u"
-    server.call("m = i32(0); u = i32(zeros([100000])); return m, u", store={"m": "n", "u": "t"})
-    server.put("brief", np.ones(1, np.float32), ttl={"seconds": 600})
+    server.run("m = i32(0); u = i32(zeros([100000])); return m, u", store={"m": "n", "u": "t"})
+    server.put("brief", np.ones(1, np.float32), ttl=600)
 
     def keep_storing():
         while not stop.is_set():
-            server.call(step, store={"m": "n", "u": "t"})
+            server.run(step, store={"m": "n", "u": "t"})
 
     writer = threading.Thread(target=keep_storing)
     writer.start()
@@ -188,8 +187,10 @@ def test_a_backup_beside_a_busy_server_holds_one_moment(start_server, tmp_path):
 
 
 def test_kills_at_random_moments_lose_nothing(tmp_path):
-    """A short run of the benchmark's 1,000, in another process since it loads its own stubs."""
+    """A short run of the benchmark's 1,000."""
     options = ["--only=Kills", "--effort=0.008", "--seed=1", f"--disk={tmp_path}"]
     line = [sys.executable, "-m", "bench", "durable", *options]
-    result = subprocess.run(line, cwd=ROOT, capture_output=True, text=True, timeout=TIMEOUT)
+    result = subprocess.run(
+        line, cwd=ROOT, env=PYTHON_ENVIRONMENT, capture_output=True, text=True, timeout=TIMEOUT
+    )
     assert result.returncode == 0 and "| 8 |" in result.stdout, result.stdout + result.stderr

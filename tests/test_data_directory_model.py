@@ -8,8 +8,9 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
+import halfpipe
 import numpy as np
-from harness import BIN, DTYPES, TIMEOUT, Server, eventually, pb, unpack
+from harness import BIN, DTYPES, TIMEOUT, Server, eventually
 
 NAMES = ["a", "a.b", "a.B", "ab", "../é %?#'\"", "1e3"]
 # From empty, past a slab's limit and the catalogue's, to more than a chunk.
@@ -35,8 +36,8 @@ class Operator:
         """`results` has each output's resident name and expected value."""
         options: dict[str, Any] = {"store": {out: name for out, (name, _) in results.items()}}
         if self.random.random() < 0.15:
-            options["ttl"] = {"seconds": 3600}
-        self.server.call(program, inputs, **options)
+            options["ttl"] = 3600
+        self.server.run(program, inputs, **options)
         for name, array in results.values():
             self.tensors[name] = array
             (self.durable.discard if "ttl" in options else self.durable.add)(name)
@@ -50,7 +51,7 @@ class Operator:
         self.durable.add(name)
 
     def derive(self, source: str) -> None:
-        t, inputs = self.tensors[source], {"t": pb.Tensor(resident=source)}
+        t, inputs = self.tensors[source], {"t": halfpipe.Resident(source)}
         target = self.pick([source, source, self.pick(NAMES)])
         other = self.pick([name for name in NAMES if name != target])
         n = int(len(t) * self.pick([0.3, 0.9, 0.999]))
@@ -66,7 +67,7 @@ class Operator:
             self.store(f"{dtype}(t)", inputs, {"result": (target, t.astype(DTYPES[dtype]))})
         elif kind == "product" and len(t) > 0 and t.dtype.kind in "fV":
             for _ in range(3):  # enough to interleave it
-                self.server.call("max(t[:1] @ t.T)", inputs)
+                self.server.run("max(t[:1] @ t.T)", inputs)
         elif kind == "two":
             program = f"p = concat([t, new])\nq = t[:{n}]\nreturn p, q"
             self.store(program, inputs | {"new": new}, {"p": (target, longer), "q": (other, t[:n])})
@@ -81,8 +82,7 @@ class Operator:
 
     def delete(self, prefix: str) -> None:
         gone = {name for name in self.tensors if f"{name}.".startswith(f"{prefix}.")}
-        reply = self.server.stub.DeleteTensors(pb.DeleteTensorsRequest(prefix=prefix))
-        assert reply.deleted_count == len(gone)
+        assert self.server.client.delete(prefix=prefix) == len(gone)
         self.tensors = {name: array for name, array in self.tensors.items() if name not in gone}
         self.durable -= gone
 
@@ -101,14 +101,9 @@ class Operator:
         self.tensors = {name: self.tensors[name] for name in sorted(self.durable)}
         assert sorted(self.server.names()) == list(self.tensors)
         for name, want in self.tensors.items():
-            got = self.read(name)
+            got = self.server.get(name)
             assert (got.dtype, got.shape) == (want.dtype, want.shape), name
             assert np.array_equal(got.view(np.uint8), want.view(np.uint8)), name
-
-    def read(self, name: str) -> np.ndarray:
-        start = pb.RunRequest(program="t", inputs={"t": pb.Tensor(resident=name)})
-        first, *replies, _ = self.server.stub.RunStream(iter([pb.RunStreamRequest(start=start)]))
-        return unpack(first.header.outputs[0], b"".join(reply.chunk.data for reply in replies))
 
 
 def test_a_restart_finds_what_was_stored(tmp_path: Path) -> None:

@@ -17,9 +17,10 @@ import textwrap
 from dataclasses import dataclass
 
 import grpc
+import halfpipe
 import numpy as np
 import pytest
-from harness import ROOT, TIMEOUT, describe, environment
+from harness import ROOT, TIMEOUT, environment
 
 FENCE = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 TYPED = re.compile(r"((?:b?f16|f32|[ui]8|i32|i64|bool)\[[\d, ]*\])?\s*(.*)")
@@ -68,7 +69,7 @@ def check_shell(server, example, folder):
 def check_value(got, expected):
     type_name, value = TYPED.fullmatch(expected).groups()
     if type_name:
-        assert f"{describe(got).dtype}{list(got.shape)}" == type_name
+        assert str(halfpipe.TensorType(got.dtype, got.shape)) == type_name
     if value:
         literal = ast.literal_eval(re.sub(r"-?\b(inf|nan)\b", r"'\g<0>'", value))
         exact = np.array(literal, np.float64 if got.dtype.kind in "fV" else None)
@@ -84,9 +85,9 @@ def check_program(server, example):
         code, _, expected = (part.rstrip() for part in line.partition("# => "))
         program = "\n".join([*lines, code])
         if expected.startswith("error:"):
-            with pytest.raises(grpc.RpcError) as caught:
+            with pytest.raises(halfpipe.Error) as caught:
                 server.run(program)
-            assert expected.removeprefix("error:").strip() in caught.value.details()
+            assert expected.removeprefix("error:").strip() in caught.value.message
             continue
         lines.append(code)
         if expected:
@@ -95,8 +96,8 @@ def check_program(server, example):
     try:
         if "# => " not in example.code:
             server.run(example.code)
-    except grpc.RpcError as error:
-        assert error.code() == grpc.StatusCode.NOT_FOUND, error.details()
+    except halfpipe.Error as error:
+        assert error.code == grpc.StatusCode.NOT_FOUND, error.message
 
 
 def check_page(server, text, folder):

@@ -14,10 +14,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import BIN, ROOT, TIMEOUT, Server, eventually
+from harness import BIN, PYTHON_ENVIRONMENT, ROOT, TIMEOUT, Server, eventually
 from safetensors.numpy import load_file
 
-ENVIRONMENT = {**os.environ, "HALFPIPE_BIN": str(BIN)}
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 real_weights = pytest.mark.skipif(
@@ -27,7 +26,7 @@ real_weights = pytest.mark.skipif(
 
 def output_of(*command, status=0):
     result = subprocess.run(
-        command, capture_output=True, text=True, timeout=5 * TIMEOUT, env=ENVIRONMENT
+        command, capture_output=True, text=True, timeout=5 * TIMEOUT, env=PYTHON_ENVIRONMENT
     )
     assert result.returncode == status, result.stdout + result.stderr
     return result.stderr if status else result.stdout
@@ -182,7 +181,7 @@ def test_a_chat_matches_transformers_and_outlives_its_cache(start_server):
 
     command = [sys.executable, ROOT / "examples/generate.py", *flags, "--ttl=1"]
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-    with subprocess.Popen(command, text=True, env=ENVIRONMENT, **pipes) as chat:
+    with subprocess.Popen(command, text=True, env=PYTHON_ENVIRONMENT, **pipes) as chat:
         print(prompts[0], file=chat.stdin, flush=True)
         assert chat.stdout.readline() == want[0]
         eventually(lambda: server.names("generate.") == [kept])

@@ -3,11 +3,11 @@
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
-import grpc
+import halfpipe
 import numpy as np
 import pytest
 import tritonclient.grpc as triton
-from harness import eventually, free_address, pb, refused, scrape
+from harness import eventually, free_address, refused, scrape
 from tritonclient.utils import InferenceServerException
 
 X = np.ones((1, 2), np.float16)
@@ -16,9 +16,9 @@ SEARCH = "x: f16[B, K]\ndb.vectors: f16[N, K]\ny = x @ db.vectors.T * db.scale"
 
 def answer(server, name):
     try:
-        return server.run("", {"x": X}, program_name=name)["y"][0, 0]
-    except grpc.RpcError as error:
-        return error.code().name
+        return server.run(halfpipe.Named(name), {"x": X})["y"][0, 0]
+    except halfpipe.Error as error:
+        return error.code.name
 
 
 def infer(client, name):
@@ -82,7 +82,7 @@ def test_readiness_and_metadata_follow_the_tensors(start_server, tmp_path):
                 ask("search")
 
     expect_not_ready("lacks 'db.scale', 'db.vectors'")
-    for route in (server.run, server.stream):
+    for route in (server.wire.run, server.wire.stream):
         with refused("NOT_FOUND", "lacks 'db.scale', 'db.vectors'"):
             route("", {"x": X}, program_name="search")
     server.put("db.scale", X[0, :1])
@@ -96,10 +96,10 @@ def test_readiness_and_metadata_follow_the_tensors(start_server, tmp_path):
 
     server.put("db.vectors", np.ones((3, 2), np.float32))
     expect_not_ready("but is declared")
-    server.put("db.vectors", X, ttl={"nanos": 100_000_000})
+    server.put("db.vectors", X, ttl=0.1)
     eventually(lambda: server.names() == ["db.scale"])
     expect_not_ready("lacks 'db.vectors'")
-    server.stub.DeleteTensors(pb.DeleteTensorsRequest(prefix="db"))
+    server.client.delete(prefix="db")
     expect_not_ready("lacks 'db.scale', 'db.vectors'")
     assert "db." not in server.log()
 
@@ -110,12 +110,12 @@ def test_only_served_programs_have_metrics(start_server, tmp_path):
     (tmp_path / "\udcff.hp").write_text(times(2))  # not UTF-8
     address = free_address()
     server = start_server(f"--programs={tmp_path}", f"--metrics_listen={address}")
-    server.run("", {"x": X}, program_name="scale")
-    server.stream("", {"x": X}, program_name="scale")
+    server.run(halfpipe.Named("scale"), {"x": X})
+    list(server.client.stream(halfpipe.Named("scale"), {"x": X}))
     infer(triton.InferenceServerClient(server.address), "scale")
     server.run(times(2), {"x": X})
     with refused("INVALID_ARGUMENT"):
-        server.run("", program_name="scale")
+        server.run(halfpipe.Named("scale"))
     assert answer(server, "secret") == "NOT_FOUND"
 
     metrics = scrape(address)

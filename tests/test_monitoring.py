@@ -2,6 +2,7 @@
 
 import re
 
+import halfpipe
 import pytest
 from harness import ROOT, Server, free_address, scrape
 
@@ -15,7 +16,7 @@ def exported(tmp_path_factory):
     (folder / "one.hp").write_text("f32(1)")
     flags = [f"--programs={folder}", f"--data_dir={folder}/data", f"--metrics_listen={address}"]
     with Server(*flags) as server:
-        server.call("", program_name="one", store={"result": "one"})
+        server.run(halfpipe.Named("one"), store={"result": "one"})
         return {s.split("{")[0]: set(re.findall(r'(\w+)="', s)) for s in scrape(address)}
 
 

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import ROOT, Server, describe, eventually, pb, refused
+from harness import ROOT, Server, eventually, refused
+from wire import describe, pb
 
 PROGRAM = "a = x @ x\nb = log(a - 3)\nc = b @ wide\nsum(isnan(c))"
 # a - 3 is -1 in three columns, and 0 in one.
@@ -21,11 +22,11 @@ SQUARE = {"x": np.eye(4, dtype=np.float32)}
 def test_both_calls_report_what_explain_lists(server: Server) -> None:
     types = {name: describe(array) for name, array in INPUTS.items()}
     plan = server.stub.Explain(pb.ExplainRequest(program=PROGRAM, inputs=types))
-    plain = server.call(PROGRAM, INPUTS, device="cpu")
+    plain = server.wire.call(PROGRAM, INPUTS, device="cpu")
     assert not plain.stats.kernels
-    whole = server.call(PROGRAM, INPUTS, device="cpu", profile=True)
+    whole = server.wire.call(PROGRAM, INPUTS, device="cpu", profile=True)
     assert whole.outputs == plain.outputs
-    *_, last = server.open(PROGRAM, INPUTS, device="cpu", profile=True)
+    *_, last = server.wire.open(PROGRAM, INPUTS, device="cpu", profile=True)
     shifted = X.astype(float) @ X - 3
     for kernels in (whole.stats.kernels, last.stats.kernels):
         assert [kernel.description for kernel in kernels] == list(plan.kernels)
@@ -39,8 +40,8 @@ def test_both_calls_report_what_explain_lists(server: Server) -> None:
 
 def test_descriptions_give_way_to_the_callers_limit(server: Server) -> None:
     program, limit = CHAIN.format(200), 50_000
-    whole = server.call(program, SQUARE, profile=True, max_reply_bytes=limit)
-    *_, last = server.open(program, SQUARE, profile=True, max_reply_bytes=limit)
+    whole = server.wire.call(program, SQUARE, profile=True, max_reply_bytes=limit)
+    *_, last = server.wire.open(program, SQUARE, profile=True, max_reply_bytes=limit)
     for reply in (whole, last):
         assert reply.ByteSize() <= limit
         assert len(reply.stats.kernels) == reply.stats.kernel_count >= 400
@@ -50,9 +51,9 @@ def test_descriptions_give_way_to_the_callers_limit(server: Server) -> None:
 def test_a_profile_that_cannot_be_sent_stores_nothing(server: Server) -> None:
     options = {"profile": True, "max_reply_bytes": 2000, "store": {"result": "unsent"}}
     with refused("RESOURCE_EXHAUSTED", "nothing was stored"):
-        server.call(CHAIN.format(200), SQUARE, **options)
+        server.wire.call(CHAIN.format(200), SQUARE, **options)
     with refused("RESOURCE_EXHAUSTED", "the profile would take"):
-        list(server.open(CHAIN.format(200), SQUARE, **options))
+        list(server.wire.open(CHAIN.format(200), SQUARE, **options))
     assert server.names("unsent") == []
     eventually(lambda: server.used_bytes() == 0)
 
@@ -110,5 +111,5 @@ def test_the_table_of_a_named_program_has_descriptions(
     (folder / "square.hp").write_text("x: f32[N, N]\ny = x @ x")
     server = start_server(f"--programs={folder}")
     report = server.cli("run", "--name=square", "x=x.npy", "--profile").stderr
-    description = server.call("y = x @ x", SQUARE, profile=True).stats.kernels[0].description
+    description = server.run("y = x @ x", SQUARE, profile=True).stats.kernels[0].description
     assert f" 2  {description[:20]}" in report

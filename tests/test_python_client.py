@@ -2,7 +2,8 @@ import os
 import subprocess
 import sys
 
-from harness import ROOT, STUBS
+from harness import ROOT
+from wire import STUBS
 
 
 def test_stock_stubs_run_a_job(server):

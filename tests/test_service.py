@@ -11,17 +11,8 @@ import signal
 import grpc
 import numpy as np
 import pytest
-from harness import (
-    TIMEOUT,
-    describe,
-    eventually,
-    free_address,
-    pb,
-    refused,
-    request,
-    scrape,
-    stream_messages,
-)
+from harness import TIMEOUT, eventually, free_address, refused, scrape
+from wire import describe, pb, request, stream_messages
 
 MIB = 1 << 20
 ONE = np.ones(1, np.float16)
@@ -58,9 +49,9 @@ def chunk(**fields):
 def test_tensors_come_back_exactly_by_every_route(server, rng, elements):
     x = rng.integers(0, 1 << 16, elements, np.uint16).view(np.float16)
     for outputs in (
-        server.run("x", {"x": x}),
-        server.stream("x", {"x": x}),
-        server.stream("x", {"x": x}, chunk_bytes=3 * MIB),
+        server.wire.run("x", {"x": x}),
+        server.wire.stream("x", {"x": x}),
+        server.wire.stream("x", {"x": x}, chunk_bytes=3 * MIB),
     ):
         assert outputs["result"].tobytes() == x.tobytes()
 
@@ -97,7 +88,7 @@ def test_values_stream_both_ways_in_bounded_chunks(server):
     _, *replies, _ = server.stub.RunStream(iter([first, chunk(name="x", values=x.tolist())]))
     assert max(len(reply.chunk.values) for reply in replies) <= MIB // 8
     assert [value for reply in replies for value in reply.chunk.values] == (x + 1).tolist()
-    whole = server.call("x + 1", {"x": x}, as_values=True).outputs["result"]
+    whole = server.wire.call("x + 1", {"x": x}, as_values=True).outputs["result"]
     assert list(whole.values) == (x + 1).tolist()
 
 
@@ -119,7 +110,7 @@ def test_what_is_no_request_is_refused(server):
 
 def test_a_reply_that_cannot_be_encoded_stores_nothing(server):
     inputs, options = {"x": np.array([2**53 + 1])}, {"store": {"x": "inexact"}, "as_values": True}
-    for route in (server.run, server.stream):
+    for route in (server.wire.run, server.wire.stream):
         with refused("OUT_OF_RANGE"):
             route("x", inputs, **options)
     assert server.names("inexact") == []
@@ -169,7 +160,7 @@ def test_explain_gives_the_peak_memory(server):
 
 def test_calls_name_their_instance_and_their_log_line(server):
     with refused("NOT_FOUND") as caught:
-        server.run("y = 1\nz = absent")
+        server.wire.run("y = 1\nz = absent")
     trailers = dict(caught.value.trailing_metadata())
     assert trailers["halfpipe-instance-id"] == server.info().instance_id
     line = re.compile(rf"request={trailers['halfpipe-request-id']} .*=NOT_FOUND position=2:5\n")
@@ -186,13 +177,13 @@ def test_the_message_limit_holds_both_ways_and_streams_fit_it(start_server):
     server = start_server("--max_message_size=64KiB")
     x = np.arange(100_000, dtype=np.int32)
     with refused("RESOURCE_EXHAUSTED"):
-        server.run("x", {"x": x})
+        server.wire.run("x", {"x": x})
     with refused("RESOURCE_EXHAUSTED", "--max_message_size", "RunStream"):
-        server.run("y = arange(100000)", {"x": ONE}, store={"x": "w"})
+        server.wire.run("y = arange(100000)", {"x": ONE}, store={"x": "w"})
     with refused("RESOURCE_EXHAUSTED"):
-        server.put("w", x)
+        server.wire.stream("x", {"x": x}, store={"result": "w"})
     assert server.names() == []
-    assert (server.stream("x", {"x": x}, chunk_bytes=60_000)["result"] == x).all()
+    assert (server.wire.stream("x", {"x": x}, chunk_bytes=60_000)["result"] == x).all()
 
 
 def test_a_full_server_still_lets_tensors_be_deleted(start_server):
@@ -200,10 +191,10 @@ def test_a_full_server_still_lets_tensors_be_deleted(start_server):
     server.put("large", np.ones(7 * MIB // 2, bool))
     with refused("RESOURCE_EXHAUSTED", "--memory_limit"):
         for index in range(1000):
-            server.run("x", {"x": np.ones(4096, bool)}, store={"result": f"small.{index}"})
+            server.wire.run("x", {"x": np.ones(4096, bool)}, store={"result": f"small.{index}"})
     idle = [OpenStream(server) for _ in range(8)]
     assert server.serving()
-    server.stub.DeleteTensors(pb.DeleteTensorsRequest(names=server.names()))
+    server.client.delete(*server.names())
     for stream in idle:
         stream.call.cancel()
     eventually(lambda: server.used_bytes() == 0)
@@ -219,7 +210,7 @@ def test_a_full_queue_refuses_at_once(start_server):
         f"--metrics_listen={metrics}",
     )
     server.put("w", np.ones((4096, 4096), np.float16))
-    assert server.run("x + 1", {"x": ONE})["result"] == 2  # compiles it
+    assert server.wire.run("x + 1", {"x": ONE})["result"] == 2  # compiles it
     long = request("y = w\nfor i in range(1000):\n    y = y @ w\nreturn y", store={"y": "y"})
 
     def enqueue(depth):
@@ -233,12 +224,12 @@ def test_a_full_queue_refuses_at_once(start_server):
     # One at a time, since compiles have as short a queue, and the last may not have left it yet.
     calls = [enqueue(1), enqueue(2)]
     with refused("RESOURCE_EXHAUSTED", "--max_queue"):
-        server.run("max(w)")
+        server.wire.run("max(w)")
     # The briefest calls need no place in it.
-    assert server.run("x + 1", {"x": ONE})["result"] == 2
+    assert server.wire.run("x + 1", {"x": ONE})["result"] == 2
     assert all(call.cancel() for call in calls)
     eventually(lambda: server.info().active_runs == 0)
-    assert server.run("max(w)")["result"] == 1
+    assert server.wire.run("max(w)")["result"] == 1
 
 
 def flood(server):
@@ -261,7 +252,7 @@ def test_a_flood_of_large_messages_is_refused_and_survived(start_server):
     # A server that keeps up with one flood refuses none of it.
     eventually(lambda: "RESOURCE_EXHAUSTED" in flood(server))
     eventually(lambda: server.serving() and server.used_bytes() == 0)
-    assert server.run("sum(x)", {"x": np.ones(MIB, np.float32)})["result"] == MIB
+    assert server.wire.run("sum(x)", {"x": np.ones(MIB, np.float32)})["result"] == MIB
 
 
 def test_a_stop_right_after_a_flood_is_clean(start_server):
@@ -276,7 +267,7 @@ def test_max_run_time_ends_every_kind_of_stall(start_server):
     silent = OpenStream(server)
     unfinished = OpenStream(server, start("x + 1", x=np.ones(MIB, np.float32)))
     unclosed = OpenStream(server, start("f32(1) + 1"))
-    unread = server.open(HUGE)
+    unread = server.wire.open(HUGE)
     eventually(lambda: server.log().count("DEADLINE_EXCEEDED") == 4)
     eventually(lambda: server.used_bytes() == 0)
     for call in (silent.call, unfinished.call, unclosed.call, unread):
@@ -289,7 +280,7 @@ def test_idle_streams_take_no_thread(start_server):
     method = server.channel.unary_stream("/grpc.health.v1.Health/Watch")
     watches = [method(b"") for _ in range(250)]
     assert all(next(watch) == SERVING for watch in watches)
-    assert server.run("x + 1", {"x": ONE})["result"] == 2
+    assert server.wire.run("x + 1", {"x": ONE})["result"] == 2
     assert len(os.listdir(f"/proc/{server.process.pid}/task")) < 50 + 3 * os.cpu_count()
 
 
@@ -310,7 +301,7 @@ def test_the_drain_finishes_running_calls_and_takes_no_new_ones(start_server):
         list(idle.call)
     eventually(lambda: states[-1] != grpc.ChannelConnectivity.READY)
     with refused("UNAVAILABLE", "connect"):
-        server.names()
+        server.stub.ListTensors(pb.ListTensorsRequest())
     running.send(chunk(name="x", data=ONE.tobytes()), None)
     assert b"".join(reply.chunk.data for reply in running.call) == (ONE + 1).tobytes()
     assert server.process.wait(TIMEOUT) == 0
@@ -318,7 +309,7 @@ def test_the_drain_finishes_running_calls_and_takes_no_new_ones(start_server):
 
 def test_the_drain_ends_what_outlasts_it(start_server):
     server = start_server("--drain_time=100ms")
-    unfinished, unread = OpenStream(server, start("x + 1", x=ONE)), server.open(HUGE)
+    unfinished, unread = OpenStream(server, start("x + 1", x=ONE)), server.wire.open(HUGE)
     assert next(unfinished.call).HasField("header") and next(unread).HasField("header")
     server.process.send_signal(signal.SIGTERM)
     assert server.process.wait(TIMEOUT) == 0
@@ -338,7 +329,7 @@ def test_the_server_is_not_serving_until_its_files_are_loaded(start_server, tmp_
         with refused("UNAVAILABLE", "loading"):
             server.names()
     eventually(server.serving)
-    assert server.run("", program_name="slow")["result"] == 7
+    assert server.wire.run("", program_name="slow")["result"] == 7
 
 
 @pytest.mark.parametrize(
@@ -383,9 +374,9 @@ def test_metrics_count_calls_and_hold_no_callers_text(start_server):
     address = free_address()
     server = start_server(f"--metrics_listen={address}", "--device=cpu", "--memory_limit=1GiB")
     for _ in range(3):
-        server.stream("x + 1", {"x": np.ones(MIB, np.float16)}, store={"x": "secret"})
+        server.wire.stream("x + 1", {"x": np.ones(MIB, np.float16)}, store={"x": "secret"})
     with refused("FAILED_PRECONDITION"):
-        server.run("secret", device="secret")
+        server.wire.run("secret", device="secret")
     with pytest.raises(grpc.RpcError):
         server.channel.unary_unary("/secret/secret")(b"")
     eventually(lambda: server.used_bytes() < 3 * MIB)

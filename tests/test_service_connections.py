@@ -12,7 +12,8 @@ import grpc
 import numpy as np
 import psutil
 import pytest
-from harness import TIMEOUT, eventually, free_address, pb_grpc, request
+from harness import TIMEOUT, eventually, free_address
+from wire import pb_grpc, request
 
 MIB = 1 << 20
 RUN = "/halfpipe.v1.ComputeService/Run"
@@ -38,7 +39,7 @@ def local_address(form, folder):
 @pytest.mark.parametrize("form", ["localhost", "[::1]", "unix:", "unix://", "unix-abstract:"])
 def test_every_form_of_local_address_serves_without_tokens(start_server, tmp_path, form):
     server = start_server(address=local_address(form, tmp_path))
-    assert server.run("x + 1", {"x": ONE})["result"] == 2
+    assert server.wire.run("x + 1", {"x": ONE})["result"] == 2
     server.stop()
     assert not (tmp_path / "socket").exists()
 
@@ -202,7 +203,7 @@ def test_a_half_sent_message_gives_way_to_one_that_is_arriving(start_server):
         time.sleep(1)
         with contextlib.closing(HalfSender(server, 8 * MIB)):
             assert re.search(b"this connection has 6[12].* MiB", stalled.status_message())
-            assert server.run("x + 1", {"x": ONE})["result"] == 2
+            assert server.wire.run("x + 1", {"x": ONE})["result"] == 2
             assert server.log().count("RESOURCE_EXHAUSTED") <= 1
 
 
@@ -223,5 +224,5 @@ def test_a_small_new_program_does_not_wait_for_long_compiles(start_server):
         run = pb_grpc.ComputeServiceStub(channel).Run
         long = [run.future(request(slow.format(i), {"x": ONE})) for i in range(16)]
         eventually(lambda: server.info().active_runs >= 12)
-        assert server.run("x + 41", {"x": ONE})["result"] == 42
+        assert server.wire.run("x + 41", {"x": ONE})["result"] == 42
         assert sum(not call.done() for call in long) >= 8

@@ -9,9 +9,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 import tritonclient.grpc as triton
-from harness import TIMEOUT, Server, describe, pb, refused
+from harness import TIMEOUT, Server, refused
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
+from wire import describe, pb
 
 W = np.arange(12, dtype=np.float16).reshape(3, 4) - 5
 X = np.arange(8, dtype=np.float16).reshape(2, 4) - 2
@@ -233,14 +234,14 @@ def test_an_idle_stream_does_not_hold_up_the_drain(start_server, flags):
 
 
 def test_compute_service_runs_a_program_by_name(server):
-    for route in (server.run, server.stream):
+    for route in (server.wire.run, server.wire.stream):
         assert (route("", {"x": X}, program_name="linear")["y"] == np.maximum(X @ W.T, 0)).all()
     plan = server.stub.Explain(pb.ExplainRequest(program_name="linear", inputs={"x": describe(X)}))
     assert [output.name for output in plan.outputs] == ["y", "top"]
     with refused("INVALID_ARGUMENT", "not both"):
-        server.run("x", {"x": X}, program_name="linear")
+        server.wire.run("x", {"x": X}, program_name="linear")
     with refused("NOT_FOUND", "../linear"):
-        server.run("", {"x": X}, program_name="../linear")
+        server.wire.run("", {"x": X}, program_name="../linear")
 
 
 def test_a_named_program_takes_exactly_its_inputs_by_every_route(server):
@@ -249,12 +250,12 @@ def test_a_named_program_takes_exactly_its_inputs_by_every_route(server):
         server.stub.Explain(pb.ExplainRequest(program=program, inputs=types, **options))
 
     server.put("x", X)
-    for route in (server.run, server.stream, explain):
+    for route in (server.wire.run, server.wire.stream, explain):
         with refused("INVALID_ARGUMENT", "lacks the input 'x'"):
             route("", {}, program_name="linear")
         with refused("INVALID_ARGUMENT", "no input 'w'"):
             route("", {"x": X, "w": W}, program_name="linear")
-    by_name = server.run("", {"x": pb.Tensor(resident="x")}, program_name="linear")
+    by_name = server.wire.run("", {"x": pb.Tensor(resident="x")}, program_name="linear")
     assert (by_name["y"] == np.maximum(X @ W.T, 0)).all()
 
 

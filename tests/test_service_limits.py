@@ -11,7 +11,8 @@ import grpc
 import numpy as np
 import psutil
 import pytest
-from harness import BIN, ROOT, TIMEOUT, eventually, free_address, pb, pb_grpc, refused, request
+from harness import BIN, PYTHON_ENVIRONMENT, ROOT, TIMEOUT, eventually, free_address, refused
+from wire import pb, pb_grpc, request
 
 MIB = 1 << 20
 RUN = "/halfpipe.v1.ComputeService/Run"
@@ -71,7 +72,8 @@ def test_health_and_reflection_take_only_small_messages(server):
 
 def test_an_admitted_upload_is_not_refused_halfway(start_server):
     server = start_server("--memory_limit=128MiB", "--device=cpu")
-    server.put("w", np.ones(60 * MIB, np.float16), chunk_bytes=12 * MIB)
+    x = np.ones(60 * MIB, np.float16)
+    server.wire.stream("x", {"x": x}, store={"result": "w"}, chunk_bytes=12 * MIB)
     assert server.names() == ["w"]
 
 
@@ -125,8 +127,8 @@ def test_a_stream_of_failures_is_logged_whole_but_in_batches(start_server):
 
 
 UPLOAD_FOREVER = """
-import sys, time
-from harness import grpc, pb, pb_grpc, request
+import grpc, sys, time
+from wire import pb, pb_grpc, request
 def messages():
     yield pb.RunStreamRequest(start=request("x", {"x": pb.Tensor(dtype="f16", shape=[9])}))
     time.sleep(600)
@@ -137,7 +139,7 @@ list(pb_grpc.ComputeServiceStub(grpc.insecure_channel(sys.argv[1])).RunStream(me
 def test_a_vanished_peer_loses_its_call(start_server):
     server = start_server("--keepalive_time=2s")
     command = [sys.executable, "-c", UPLOAD_FOREVER, server.address]
-    with subprocess.Popen(command, cwd=ROOT / "tests") as peer:
+    with subprocess.Popen(command, cwd=ROOT / "tests", env=PYTHON_ENVIRONMENT) as peer:
         try:
             eventually(lambda: server.info().active_runs == 1)
             peer.send_signal(signal.SIGSTOP)

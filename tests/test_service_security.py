@@ -5,7 +5,8 @@ import subprocess
 
 import grpc
 import pytest
-from harness import BIN, TIMEOUT, Certificates, eventually, pb, pb_grpc, refused, request
+from harness import BIN, TIMEOUT, Certificates, eventually, refused
+from wire import pb, pb_grpc, request
 
 METHODS = [
     *(
@@ -110,7 +111,7 @@ def test_only_debug_lines_quote_a_callers_program(start_server, level):
     programs = ["gleu(f32([31337.5]))", "x31337", "f32([1])[arange(1) + 31337]", "31337 +"]
     for program in programs:
         with pytest.raises(grpc.RpcError, match="31337"):
-            server.run(program)
+            server.wire.run(program)
     server.stop()
     lines = [
         line
@@ -160,7 +161,7 @@ def test_certificates_follow_their_files(start_server, certificates, tmp_path):
     shutil.copy(certificates.ca, served.ca)
     eventually(lambda: answers(server, certificates.credentials(mutual=True)))
     assert not answers(server, old)
-    assert server.run("f32(1)")["result"] == 1  # on the connection from before
+    assert server.wire.run("f32(1)")["result"] == 1  # on the connection from before
 
 
 @pytest.mark.parametrize(

@@ -6,10 +6,12 @@ import itertools
 import threading
 
 import grpc
+import halfpipe
 import numpy as np
 import psutil
 import pytest
-from harness import TIMEOUT, eventually, pb, pb_grpc, refused, request
+from harness import TIMEOUT, eventually, refused
+from wire import pb, pb_grpc, request
 
 MIB = 1 << 20
 UPDATE = "n = count + 1\ny = ones([{}]) > 0\nreturn n, y"
@@ -23,9 +25,9 @@ def counter(server):
 
 def test_an_update_whose_reply_is_too_large_stores_nothing(server, counter):
     with refused("RESOURCE_EXHAUSTED", "max_reply_bytes", "RunStream"):
-        server.call(UPDATE.format(4 * MIB), store={"n": "count"})
+        server.wire.call(UPDATE.format(4 * MIB), store={"n": "count"})
     assert counter() == 0
-    server.stream(UPDATE.format(4 * MIB), store={"n": "count"})
+    server.wire.stream(UPDATE.format(4 * MIB), store={"n": "count"})
     assert counter() == 1
 
 
@@ -48,11 +50,11 @@ def test_a_client_with_a_raised_limit_states_it_only_for_updates(server, counter
         run(request(program, store={"n": "count"}, max_reply_bytes=6 * MIB))
     assert counter() == 1
     with refused("INVALID_ARGUMENT", "max_reply_bytes"):
-        server.call("0", max_reply_bytes=-1)
+        server.wire.call("0", max_reply_bytes=-1)
 
 
 def test_streamed_chunks_fit_the_stated_limit(server):
-    replies = list(server.open("arange(100000)", max_reply_bytes=50_000))
+    replies = list(server.wire.open("arange(100000)", max_reply_bytes=50_000))
     assert max(reply.ByteSize() for reply in replies) <= 50_000
     data = b"".join(reply.chunk.data for reply in replies)
     assert np.frombuffer(data, np.int64).tolist() == list(range(100000))
@@ -63,7 +65,7 @@ def fill_with_rows(server):
     with refused("RESOURCE_EXHAUSTED"):
         while True:
             store = {row: f"{len(names) + i:070}" for i, row in enumerate(rows)}
-            server.call("0", rows, store=store)
+            server.wire.call("0", rows, store=store)
             names += store.values()
     return names
 
@@ -74,9 +76,8 @@ def test_deleting_small_tensors_makes_room_for_a_large_one(start_server):
     before = process.memory_info().rss
     names = fill_with_rows(server)
     doomed = [name for index, name in enumerate(names) if index % 4]
-    reply = server.stub.DeleteTensors(pb.DeleteTensorsRequest(names=doomed), timeout=TIMEOUT)
-    assert reply.deleted_count == len(doomed)
-    server.call("ones([80, 1024, 256])", store={"result": "large"})
+    assert server.client.delete(*doomed) == len(doomed)
+    server.run("ones([80, 1024, 256])", store={"result": "large"})
     assert server.get(names[4]).tolist() == [1] * 384
     if server.is_sanitized():
         pytest.skip("AddressSanitizer holds freed memory back")
@@ -84,11 +85,11 @@ def test_deleting_small_tensors_makes_room_for_a_large_one(start_server):
 
 
 def test_changing_weights_never_fill_the_server(start_server):
-    server, hour = start_server("--memory_limit=32MiB", "--device=cpu"), {"seconds": 3600}
-    server.put("kept", np.float32(7), ttl=hour)
+    server = start_server("--memory_limit=32MiB", "--device=cpu")
+    server.put("kept", np.float32(7), ttl=3600)
     for step in range(16):
         name = server.put_weights(np.full(MIB, step, np.int32))
-        assert server.run("max(w)", {"w": pb.Tensor(resident=name)})["result"] == step
+        assert server.run("max(w)", {"w": halfpipe.Resident(name)})["result"] == step
     assert 4 < len(server.names("sha256.")) < 8
     assert server.get("kept") == 7
 
@@ -102,11 +103,11 @@ def test_repeated_flags_add_up(start_server, tmp_path):
         flags.append(f"--programs={tmp_path / name}")
     server = start_server(*flags)
     for name in ("of_a", "of_b"):
-        assert server.run("", program_name=name)["result"].tolist() == [2, 4]
+        assert server.run(halfpipe.Named(name))["result"].tolist() == [2, 4]
 
 
 def append(server, rows, by_stream=False):
-    call = server.stream if by_stream else server.call
+    call = server.wire.stream if by_stream else server.wire.call
     call("concat([corpus, rows])", {"rows": rows}, store={"result": "corpus"})
 
 
@@ -119,7 +120,7 @@ def test_a_tensor_grows_from_nothing_until_memory_is_full(start_server):
             count += 1
     assert count * MIB / 4 > 60 * MIB
     assert server.run("corpus[63::64, -1]")["result"].tolist() == list(range(count))
-    server.call("corpus[:256]", store={"result": "corpus"})
+    server.run("corpus[:256]", store={"result": "corpus"})
     eventually(lambda: server.used_bytes() < 2 * MIB)
 
 
@@ -166,7 +167,7 @@ def test_an_open_stream_blocks_no_writer(server, counter, returned, count):
 
     replies = server.stub.RunStream(messages(), timeout=TIMEOUT)
     assert next(replies).HasField("header")
-    server.call("count + 10", store={"result": "count"})
+    server.run("count + 10", store={"result": "count"})
     may_close.set()
     with refused("ABORTED", "'count'") if returned else contextlib.nullcontext():
         list(replies)

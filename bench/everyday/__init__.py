@@ -26,7 +26,7 @@ from bench.measure import (
     require,
     timed,
 )
-from bench.server import Server, pb, request
+from bench.server import Server
 
 LEAST, MEAN = 0.8, 1.6
 # A shorter time is lost in the noise of a call.
@@ -86,15 +86,13 @@ def compare(name: str, case: Case, rounds: int) -> Row:
     contenders = {peer: timed(call) for peer, call in peers.items()}
     with Server() as server:
         for tensor, array in arrays.items():
-            server.put(tensor, array)
-        outputs = server.stub.Explain(pb.ExplainRequest(program=case.program)).outputs
-        store = {output.name: f"out.{output.name}" for output in outputs}
-        seconds = server.race(request(case.program, store=store), contenders, rounds, 0.08)
+            server.client.put(tensor, array)
+        store = {output: f"out.{output}" for output in server.client.explain(case.program).outputs}
+        seconds = server.race(case.program, store, contenders, rounds, 0.08)
         answer = in_torch(case.answer, wide)()
         answers = [answer] if isinstance(answer, torch.Tensor) else answer
-        for output, want in zip(outputs, answers, strict=True):
-            data = server.download(store[output.name])
-            check(case, np.frombuffer(data, DTYPES[output.dtype]), want)
+        for stored, want in zip(store.values(), answers, strict=True):
+            check(case, server.client.get(stored).ravel(), want)
     return against_fastest(name, {who: max(s, SHORTEST) for who, s in seconds.items()}, LEAST)
 
 

@@ -47,9 +47,8 @@ CALLS: dict[str, Callable[[Bundle], Call]] = {
 
 def milliseconds(connection: Connection, call: Call) -> float:
     program, inputs, want = call
-    arrays = {name: tensor.numpy() for name, tensor in inputs.items()}
     start = time.perf_counter()
-    (got,) = connection.run(program, arrays).values()
+    (got,) = connection.run(program, inputs).values()
     elapsed = time.perf_counter() - start
     check_close("the result", torch.tensor(got), want, tolerance("f16"))
     return elapsed * 1e3

@@ -9,11 +9,12 @@ from statistics import median
 from typing import Any
 
 import checkpoints
+import halfpipe
 import numpy as np
 import torch
 from agreement import DTYPES, check_close, tolerance
 from bundle import Bundle, CheckFailed
-from connection import STORAGE, Connection
+from connection import Connection
 from findings import Findings
 
 ROUNDS = 4
@@ -47,8 +48,7 @@ class Models:
         model = checkpoints.load_minilm(self._bundle, DTYPES[self._dtype])
 
         def ours() -> np.ndarray:
-            arrays = {name: tensor.numpy() for name, tensor in inputs.items()}
-            return self._connection.run(checkpoints.MINILM_PROGRAM, arrays)["embedding"]
+            return self._connection.run(checkpoints.MINILM_PROGRAM, inputs)["embedding"]
 
         note(*time_in_turns(ours, lambda: checkpoints.embed(model, **inputs)))
         inputs["mask"][1, 5:] = 0
@@ -65,16 +65,16 @@ class Models:
         our_steps, their_steps = (iter(ids.split([prompt] + [1] * (count - prompt))) for _ in "ab")
 
         row = config.num_hidden_layers, 2, config.num_key_value_heads, config.head_dim
-        our_cache: np.ndarray | str = np.zeros((0, *row), STORAGE[self._dtype])
+        our_cache: halfpipe.Input = torch.zeros(0, *row, dtype=DTYPES[self._dtype])
         their_cache: Any = None
         tokens: list[int] = []
 
         def ours() -> None:
             nonlocal our_cache
-            inputs = {"ids": next(our_steps).numpy(), "past": our_cache}
-            our_cache = f"cache{prompt}"
-            options = {"store": {"present": our_cache}, "ttl": {"seconds": 600}}
-            tokens.append(int(self._connection.run(program, inputs, **options)["token"]))
+            inputs, name = {"ids": next(our_steps), "past": our_cache}, f"cache{prompt}"
+            outputs = self._connection.run(program, inputs, store={"present": name}, ttl=600)
+            our_cache = halfpipe.Resident(name)
+            tokens.append(int(outputs["token"]))
 
         @torch.inference_mode()
         def theirs() -> int:

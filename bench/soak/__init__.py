@@ -13,19 +13,19 @@ from pathlib import Path
 import numpy as np
 
 from bench.measure import Row
-from bench.server import Server, pb
+from bench.server import Server
 from bench.soak import conversations, matrices
-from bench.soak.client import Client, Tally
-from bench.soak.mixed import MixedClient
+from bench.soak.caller import Caller, Tally
+from bench.soak.mixed import MixedCaller
 
-MakeClient = Callable[[str, int, int], Client]
+MakeCaller = Callable[[str, int, int], Caller]
 
 
-def run_crowd(make: MakeClient, indices: range, address: str, seed: int, seconds: float) -> Tally:
-    clients = [make(address, seed, index) for index in indices]
+def run_crowd(make: MakeCaller, indices: range, address: str, seed: int, seconds: float) -> Tally:
+    callers = [make(address, seed, index) for index in indices]
     end = time.monotonic() + seconds
-    with concurrent.futures.ThreadPoolExecutor(len(clients)) as pool:
-        return sum(pool.map(lambda client: client.call_until(end), clients), Tally())
+    with concurrent.futures.ThreadPoolExecutor(len(callers)) as pool:
+        return sum(pool.map(lambda caller: caller.call_until(end), callers), Tally())
 
 
 def soak(seed: int, seconds: float) -> tuple[dict[str, Tally], list[float], int]:
@@ -34,8 +34,8 @@ def soak(seed: int, seconds: float) -> tuple[dict[str, Tally], list[float], int]
         llama = conversations.small_llama(Path(folder))
         scripts = conversations.rehearse(llama, seed)
         talker = functools.partial(conversations.Talker, llama=llama, scripts=scripts)
-        crowds: dict[str, tuple[MakeClient, range]] = {
-            "mixed calls": (MixedClient, range(40)),
+        crowds: dict[str, tuple[MakeCaller, range]] = {
+            "mixed calls": (MixedCaller, range(40)),
             "conversations": (talker, range(40, 52)),
             "changing weights": (matrices.Sharer, range(52, 64)),
         }
@@ -55,7 +55,7 @@ def soak(seed: int, seconds: float) -> tuple[dict[str, Tally], list[float], int]
             while concurrent.futures.wait(results.values(), seconds / 1000).not_done:
                 samples.append(server.resident_mib())
             time.sleep(1)
-            left = server.stub.GetServerInfo(pb.GetServerInfoRequest()).active_runs
+            left = server.client.info().active_runs
     return {name: result.result() for name, result in results.items()}, samples, left
 
 

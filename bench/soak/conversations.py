@@ -1,17 +1,19 @@
 """Conversations with a small Llama. Every answer must have the bits that it had alone."""
 
+import concurrent.futures
 import dataclasses
 import hashlib
 from pathlib import Path
 from typing import Any
 
 import grpc
+import halfpipe
 import numpy as np
 
 from bench.llama import Llama, random_llama
 from bench.measure import require
-from bench.server import Server, request, unpack
-from bench.soak.client import PATIENCE, Client, Kind
+from bench.server import Server
+from bench.soak.caller import PATIENCE, Caller, Kind, wait_for
 
 SCRIPTS = 48
 # No multiple of a vector's lanes, so the last product has a ragged edge.
@@ -52,13 +54,13 @@ def rehearse(llama: Llama, seed: int) -> list[Script]:
             steps = [llama.random_ids(rng, length) for length in (prompt, *later)]
             answers = []
             for index, ids in enumerate(steps):
-                reply = server.stub.Run(llama.step(ids, "alone", first=index == 0))
-                answers.append(digest({name: unpack(t) for name, t in reply.outputs.items()}))
-            scripts.append(Script(steps, answers, digest(server.run("alone"))))
+                outputs = server.client.run(**llama.step(ids, "alone", first=index == 0))
+                answers.append(digest(outputs))
+            scripts.append(Script(steps, answers, digest(server.client.run("alone"))))
     return scripts
 
 
-class Talker(Client):
+class Talker(Caller):
     """Follows one script after another. Its KV cache is resident, and grows under one name."""
 
     def __init__(
@@ -79,18 +81,18 @@ class Talker(Client):
     def new_name(self) -> str:
         return f"{self.name}.cache{self.rng.integers(1 << 40)}"
 
-    def step(self, ids: np.ndarray) -> Any:
+    def step(self, ids: np.ndarray) -> dict[str, Any]:
         return self.llama.step(ids, self.cache, first=self.done == 0)
 
     def talk(self) -> bool:
         if self.done == len(self.script.steps):
-            right = digest(self.run("x", self.cache)) == self.script.cache
+            right = digest(self.run("x", {"x": halfpipe.Resident(self.cache)})) == self.script.cache
             self.delete(self.cache)
             self.begin()
             return right
         try:
-            answer = self.send(self.step(self.script.steps[self.done]))
-        except (grpc.RpcError, grpc.FutureCancelledError):
+            answer = self.run(**self.step(self.script.steps[self.done]))
+        except (halfpipe.Error, concurrent.futures.CancelledError):
             self.roll_back()
             raise
         self.done += 1
@@ -100,10 +102,10 @@ class Talker(Client):
         """A call that was given up may have appended, or may yet. So its name is given up too."""
         old, self.cache = self.cache, self.new_name()
         if length := sum(map(len, self.script.steps[: self.done])):
-            keep = {"store": {"result": self.cache}, "ttl": {"seconds": PATIENCE}}
-            self.stub.Run(request(f"x[:{length}]", {"x": old}, **keep), timeout=PATIENCE)
+            inputs, store = {"x": halfpipe.Resident(old)}, {"result": self.cache}
+            wait_for(self.client.run(f"x[:{length}]", inputs, store=store, ttl=PATIENCE))
         self.delete(old)
 
     def unknown_token(self) -> bool:
         """Fails while it runs, and must harm neither its own cache nor the calls beside it."""
-        return bool(self.refusal(self.step(np.array([VOCABULARY])), grpc.StatusCode.OUT_OF_RANGE))
+        return bool(self.refusal(grpc.StatusCode.OUT_OF_RANGE, **self.step(np.array([VOCABULARY]))))

@@ -10,10 +10,11 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from halfpipe import Resident
 
 from bench.measure import DTYPES
-from bench.server import Server, chunks, pb, request, stream_messages
-from bench.soak.client import Client, Kind
+from bench.server import Server
+from bench.soak.caller import Caller, Kind
 
 VERSIONS = 32
 
@@ -48,9 +49,9 @@ def families() -> list[Family]:
 
 def upload(server: Server) -> None:
     for family in families():
-        server.put(family.base_name, family.version(family.most, 0))
+        server.client.put(family.base_name, family.version(family.most, 0))
         for name in family.names:
-            server.put(name, family.version(family.fewest, 0))
+            server.client.put(name, family.version(family.fewest, 0))
 
 
 def one_version(got: np.ndarray, base: np.ndarray, slope: Any = 1) -> bool:
@@ -63,7 +64,7 @@ def one_version(got: np.ndarray, base: np.ndarray, slope: Any = 1) -> bool:
     return number in range(VERSIONS) and bool(np.all(extra == number * slope))
 
 
-class Sharer(Client):
+class Sharer(Caller):
     """The programs call the matrix `w`, so that calls on different matrices share a program."""
 
     def kinds(self) -> dict[Kind, float]:
@@ -104,8 +105,8 @@ class Sharer(Client):
         return int(self.rng.integers(family.fewest, family.most))
 
     def read(self, program: str, family: Family, name: str, x: np.ndarray) -> np.ndarray:
-        inputs: dict[str, np.ndarray | str] = {"w": name, "x": x.astype(DTYPES[family.dtype])}
-        return self.send(request(program, inputs))["result"]
+        x = x.astype(DTYPES[family.dtype])
+        return self.run(program, {"w": Resident(name), "x": x})["result"]
 
     def is_product(self, got: np.ndarray, family: Family, rows: np.ndarray) -> bool:
         want = family.products[rows, : max(got.shape[1], family.fewest)]
@@ -130,7 +131,7 @@ class Sharer(Client):
         """The rows are K here, so the reply also says how many there were."""
         x = self.rng.integers(-3, 4, (self.size(1, 4), family.most), np.int8)
         program = "rows = i64(w.shape[0]); y = f32(x[:, :w.shape[0]] @ w); return y, rows"
-        got = self.send(request(program, {"w": name, "x": x.astype(DTYPES[family.dtype])}))
+        got = self.run(program, {"w": Resident(name), "x": x.astype(DTYPES[family.dtype])})
         x = x[:, : int(got["rows"])]
         want = np.einsum("ik,kj", x, family.base[: x.shape[1]], dtype=np.int32)
         return one_version(got["y"], want, x.sum(1, keepdims=True))
@@ -140,28 +141,28 @@ class Sharer(Client):
         ids, rows = self.rng.integers(0, family.fewest, self.size(1, 40)), self.pick_rows(family)
         x = family.x[rows].astype(DTYPES[family.dtype])
         program = "found = w[ids]; y = f32(x @ w.T); return found, y"
-        got = self.send(request(program, {"w": name, "ids": ids, "x": x}))
+        got = self.run(program, {"w": Resident(name), "ids": ids, "x": x})
         gathered = one_version(got["found"], family.base[ids])
         return gathered and self.is_product(got["y"], family, rows)
 
     def read_block(self, family: Family, name: str) -> bool:
         row, column = self.rng.integers(family.fewest - 40), self.rng.integers(family.depth - 40)
-        got = self.run(f"x[{row}:{row + 40}, {column}:{column + 40}].T", name)["result"]
+        program = f"x[{row}:{row + 40}, {column}:{column + 40}].T"
+        got = self.run(program, {"x": Resident(name)})["result"]
         return one_version(got.T, family.base[row : row + 40, column : column + 40])
 
     def download(self, family: Family, name: str) -> bool:
         if self.rng.random() < 0.5:
-            got = self.run("x", name)["result"]
+            got = self.run("x", {"x": Resident(name)})["result"]
         else:
-            call = self.open(iter([pb.RunStreamRequest(start=request("x", {"x": name}))]))
-            data = b"".join(chunk.data for chunk in chunks(call))
+            data = self.stream("x", {"x": Resident(name)})
             got = np.frombuffer(data, DTYPES[family.dtype]).reshape(-1, family.depth)
         return one_version(got, family.base[: max(len(got), family.fewest)])
 
     def update(self, program: str, family: Family, name: str) -> bool:
         """Storing under the other name leaves two versions that share their rows."""
         store = {"y": name if self.rng.random() < 0.8 else self.pick_name(family)}
-        return not self.send(request(program, {"w": name}, store=store))
+        return not self.run(program, {"w": Resident(name)}, store=store)
 
     def append(self, family: Family, name: str) -> bool:
         new = f"{family.base_name}[w.shape[0]:w.shape[0] + {self.size(1, 40)}] + w[0, 0]"
@@ -176,7 +177,4 @@ class Sharer(Client):
 
     def replace(self, family: Family, name: str) -> bool:
         w = family.version(self.length(family), int(self.rng.integers(VERSIONS)))
-        if self.rng.random() < 0.5:
-            return not self.run("x", w, store={"result": name})
-        call = self.open(stream_messages("x", w.shape, family.dtype, [w], store={"result": name}))
-        return not list(chunks(call))
+        return not self.run("x", {"x": w}, store={"result": name})

@@ -2,24 +2,29 @@
 
 import contextlib
 import queue
-from collections.abc import Iterator
+import time
 
 import grpc
 import numpy as np
+from halfpipe.v1 import compute_pb2 as pb
 
 from bench.measure import DTYPES
-from bench.server import chunks, pb, request, stream_messages
-from bench.soak.client import Client, Kind
+from bench.server import bare_stub
+from bench.soak.caller import Caller, Kind, wait_for
 
 
-class MixedClient(Client):
+class MixedCaller(Caller):
+    def __init__(self, address: str, seed: int, index: int) -> None:
+        super().__init__(address, seed, index)
+        self.stub = bare_stub(address)
+
     def kinds(self) -> dict[Kind, float]:
         return {
             self.small: 0.42,
             self.new_program: 0.35,
             self.bad_program: 0.06,
             self.store_and_fetch: 0.08,
-            self.stream: 0.07,
+            self.streamed: 0.07,
             self.abandon_upload: 0.02,
         }
 
@@ -29,7 +34,8 @@ class MixedClient(Client):
 
     def small(self) -> bool:
         x = self.numbers(self.size(1, 50_000))
-        return np.array_equal(self.run("x * x + 1", x)["result"], x.astype(np.float32) ** 2 + 1)
+        got = self.run("x * x + 1", {"x": x})["result"]
+        return np.array_equal(got, x.astype(np.float32) ** 2 + 1)
 
     def new_program(self) -> bool:
         x = self.numbers(self.size(1, 30), self.size(1, 100))
@@ -44,36 +50,37 @@ class MixedClient(Client):
                 ("y.T", want.T),
             ][self.rng.integers(5)]
             lines.append(f"y = {text}")
-        return np.array_equal(self.run("\n".join([*lines, "return y"]), x)["y"], want)
+        return np.array_equal(self.run("\n".join([*lines, "return y"]), {"x": x})["y"], want)
 
     def bad_program(self) -> bool:
         name = f"missing{self.rng.integers(1 << 40)}"
-        call = request(f"x + {name}", {"x": self.numbers(8)})
-        return name in self.refusal(call, grpc.StatusCode.NOT_FOUND)
+        inputs = {"x": self.numbers(8)}
+        return name in self.refusal(grpc.StatusCode.NOT_FOUND, f"x + {name}", inputs)
 
     def store_and_fetch(self) -> bool:
         """Names are never used again. Whatever a call leaves behind expires."""
         x, name = self.numbers(self.size(1, 20_000)), f"{self.name}.t{self.rng.integers(1 << 40)}"
-        self.run("x + 1", x, store={"result": name}, ttl={"seconds": 30})
-        got = self.run(f"{name} - x", x)["result"]
+        self.run("x + 1", {"x": x}, store={"result": name}, ttl=30)
+        got = self.run(f"{name} - x", {"x": x})["result"]
         return self.delete(name) and bool(np.all(got == 1))
 
-    def stream(self) -> bool:
+    def streamed(self) -> bool:
         x = self.numbers(self.size(1, 2000), 1024).astype(np.float32)
-        call = self.open(stream_messages("x - max(x, axis=1, keepdims=True)", x.shape, "f32", [x]))
         want = x - x.max(1, keepdims=True)
-        return b"".join(chunk.data for chunk in chunks(call)) == want.tobytes()
+        return self.stream("x - max(x, axis=1, keepdims=True)", {"x": x}) == want.tobytes()
 
     def abandon_upload(self) -> bool:
-        """Sends half of a tensor to store, stalls, and leaves."""
-        x, name, self.cancels = self.numbers(1 << 18).astype(np.float16), f"{self.name}.half", True
-        rest: queue.Queue[None] = queue.Queue()
-
-        def blocks() -> Iterator[np.ndarray]:
-            yield x
-            rest.get()
-
+        """Sends half of a tensor to store, stalls, and leaves, which takes a bare stub."""
+        half, name = self.numbers(1 << 18).astype(np.float16), f"{self.name}.half"
+        x = pb.Tensor(dtype="f16", shape=[2 * half.size])
+        start = pb.RunRequest(program="x", inputs={"x": x}, store={"x": name})
+        messages: queue.Queue[object] = queue.Queue()
+        messages.put(pb.RunStreamRequest(start=start))
+        messages.put(pb.RunStreamRequest(chunk=pb.Chunk(name="x", data=half.tobytes())))
+        call = self.stub.RunStream(iter(messages.get, None), timeout=self.timeout)
+        time.sleep(self.size(10, 20_000) * 1e-6)
+        call.cancel()
         with contextlib.suppress(grpc.RpcError):
-            list(self.open(stream_messages("x", (2 * x.size,), "f16", blocks(), store={"x": name})))
-        rest.put(None)
-        return not self.stub.ListTensors(pb.ListTensorsRequest(prefix=name)).tensors
+            list(call)
+        messages.put(None)
+        return not wait_for(self.client.list(name))
