@@ -24,6 +24,7 @@ PARTS = {
     "shapes": "200 random products beside the same peers",
     "hardware": "against the machine's FMA peak and memory bandwidth; scaling",
     "wire": "small calls and streams against bare gRPC",
+    "python_client": "the Python client beside bare stubs",
     "sizes": "a call at a length not seen before, over a repeated one; appends",
     "durable": "the data directory beside plain file operations; 1,000 kills",
     "service": "fairness, overload, memory and the loss of a replica",
@@ -48,7 +49,7 @@ PAGE = ROOT / "docs/performance.md"
 
 
 def parse_options() -> argparse.Namespace:
-    parts = "\n".join(f"  {name:12}{text}" for name, text in PARTS.items())
+    parts = "\n".join(f"  {name:15}{text}" for name, text in PARTS.items())
     parser = argparse.ArgumentParser(
         prog="bench/run",
         description=__doc__,

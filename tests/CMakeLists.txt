@@ -18,3 +18,13 @@ foreach(file IN LISTS python_tests)
                                 --junitxml=${halfpipe_reports}/${name}.xml ${file})
   set_tests_properties(${name} PROPERTIES ENVIRONMENT HALFPIPE_BIN=${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
 endforeach()
+
+# The Python client has no native code to sanitize. Its converter's tests need PyTorch: see .ci/run.
+if(NOT HALFPIPE_SANITIZE)
+  add_test(NAME python_client
+           COMMAND python3 -m pytest --quiet -rs -p no:cacheprovider --ignore-glob=*/test_torch_*
+                   --junitxml=${halfpipe_reports}/python_client.xml
+                   ${PROJECT_SOURCE_DIR}/client/python/tests)
+  set_tests_properties(python_client PROPERTIES
+                       ENVIRONMENT HALFPIPE_BIN=${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+endif()

@@ -59,7 +59,13 @@ def _view(value: Any) -> Array:
         raise TypeError("text is no tensor; for a resident tensor, pass halfpipe.Resident(name)")
     if hasattr(value, "_mask") and np.ma.is_masked(value):
         raise ValueError("some elements are masked; choose their value with .filled()")
-    return np.asarray(value)
+    array = np.asarray(value)
+    # NumPy makes floats of a list of integers that fit no one integer type.
+    if isinstance(value, list | tuple) and array.dtype == float and (array >= 2**63).any():
+        items = np.asarray(value, object).ravel()
+        if all(isinstance(item, int) for item in items):
+            raise ValueError(f"{max(items)} does not fit i64")
+    return array
 
 
 def wire_size(array: Array) -> int:
