@@ -2,10 +2,9 @@ import asyncio
 import contextlib
 import inspect
 
+import halfpipe
 import pytest
 from harness import BIN, Server
-
-import halfpipe
 
 
 @pytest.fixture(scope="session")

@@ -2,12 +2,11 @@
 
 import tracemalloc
 
+import halfpipe
 import ml_dtypes
 import numpy as np
 import pytest
 from harness import BIN
-
-import halfpipe
 
 TYPES = [np.float16, ml_dtypes.bfloat16, np.float32, np.int32, np.int64, np.uint8, np.int8, bool]
 CONVERTED = {"f8": "f4", "i2": "i4", "u2": "i4", "u4": "i8", "u8": "i8", "q": "i8"}
@@ -16,7 +15,6 @@ CONVERTED = {"f8": "f4", "i2": "i4", "u2": "i4", "u4": "i8", "u8": "i8", "q": "i
 @pytest.fixture(scope="module")
 def narrow():
     """A client whose chunks hold 2 KiB, so that small arrays are streamed."""
-
 
     with (
         halfpipe.LocalServer("--max_message_size=4KiB", command=BIN / "halfpipe-server") as server,

@@ -5,12 +5,11 @@ import datetime
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
+import halfpipe
 import numpy as np
 import pytest
 from grpc import StatusCode
 from harness import eventually
-
-import halfpipe
 
 LARGE = np.arange(3 << 20, dtype=np.int32)
 ENDLESS = "arange(2**33) + 1"

@@ -7,12 +7,11 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
+import halfpipe
 import pytest
 from grpc import StatusCode
-from harness import Certificates, eventually, free_address
-
-import halfpipe
 from halfpipe import _credentials, _wire
+from harness import Certificates, eventually, free_address
 
 
 @pytest.mark.parametrize("address", ["", "localhost", "http://localhost:1", "host:65536", "h:0"])
@@ -172,7 +171,10 @@ def test_bad_credentials_fail_at_once(tmp_path):
         ({"token_file": tmp_path / "blank"}, "holds no token"),
         ({"tls": halfpipe.Tls(ca_file=tmp_path / "blank")}, "no whole certificates"),
         ({"tls": halfpipe.Tls(ca_file=tmp_path / "cut")}, "middle of a PEM block"),
-        ({"tls": halfpipe.Tls(cert_file=files.client_cert, key_file=files.server_key)}, "its .*key"),
+        (
+            {"tls": halfpipe.Tls(cert_file=files.client_cert, key_file=files.server_key)},
+            "its .*key",
+        ),
     ]:
         with pytest.raises(ValueError, match=cause):
             halfpipe.Client(address, **options)
