@@ -98,9 +98,7 @@ def large_rows(address: str, rounds: int) -> Iterator[Row]:
     peak = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
     seconds = asyncio.run(median_times({"Halfpipe": ours, "bare stubs": bare}, rounds, 1))
     ratio = seconds["bare stubs"] / seconds["Halfpipe"]
-    yield Row(
-        "1 GiB up and back, over the speed of bare stubs", ratio, times(seconds), at_least=0.9
-    )
+    yield Row("1 GiB up and back, over bare stubs' speed", ratio, times(seconds), at_least=0.9)
     extra = round((peak - before - x.nbytes) / MIB)
     yield Row("The client's MiB beyond the input and the output", extra, at_most=128)
 

@@ -1,6 +1,5 @@
 """Runs a job: in one message or as a stream, and with the Weights that the server lacks."""
 
-import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
@@ -123,9 +122,7 @@ def call_with_weights(
 async def _supply(session: Session, attempt: Attempt, job: Job, damaged: bool) -> None:
     """Uploads the Weights that the server lacks, or all of them if one is `damaged`."""
     while not session.upload_gate.acquire(blocking=False):
-        if time.monotonic() >= attempt.deadline:
-            raise Error(StatusCode.DEADLINE_EXCEEDED, "another call's upload took too long")
-        await attempt.channel.sleep(0.005)
+        await attempt.channel.sleep(min(0.005, attempt.timeout() or 1))
     try:
         for weights in job.weights.values():
             question = _wire.ListTensorsRequest(prefix=weights.name, page_size=1)

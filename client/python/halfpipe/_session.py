@@ -48,7 +48,12 @@ class Attempt:
         self.trailers: Trailers = {}
 
     def timeout(self) -> float | None:
-        return None if self.deadline == math.inf else self.deadline - time.monotonic()
+        if self.deadline == math.inf:
+            return None
+        # gRPC would send a call that is already late, and it might yet succeed.
+        if (left := self.deadline - time.monotonic()) <= 0:
+            raise Error(StatusCode.DEADLINE_EXCEEDED, "the deadline has passed")
+        return left
 
     async def unary(self, method: str, request: bytes, timeout: float | None = None) -> bytes:
         left = self.timeout()

@@ -165,16 +165,14 @@ def test_bad_credentials_fail_at_once(tmp_path):
     files, address = Certificates(tmp_path), free_address()
     (tmp_path / "blank").write_text("# none\n")
     (tmp_path / "cut").write_bytes(files.ca.read_bytes() * 2 + b"-----BEG")
+    mismatched = halfpipe.Tls(cert_file=files.client_cert, key_file=files.server_key)
     for options, cause in [
         ({"token": "a\nb"}, "printable"),
         ({"token": "a", "token_file": files.ca}, "not both"),
         ({"token_file": tmp_path / "blank"}, "holds no token"),
         ({"tls": halfpipe.Tls(ca_file=tmp_path / "blank")}, "no whole certificates"),
         ({"tls": halfpipe.Tls(ca_file=tmp_path / "cut")}, "middle of a PEM block"),
-        (
-            {"tls": halfpipe.Tls(cert_file=files.client_cert, key_file=files.server_key)},
-            "its .*key",
-        ),
+        ({"tls": mismatched}, "not a certificate and its unencrypted key"),
     ]:
         with pytest.raises(ValueError, match=cause):
             halfpipe.Client(address, **options)

@@ -95,9 +95,8 @@ def test_a_local_server_that_cannot_start_says_why(tmp_path):
 @pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
 def test_examples(start_server, tmp_path, page):
     """A page's `py` blocks are one script, and its `text` blocks after them all that it prints."""
-    blocks = re.findall(
-        r"(?ms)^```py\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", (ROOT / page).read_text()
-    )
+    text = (ROOT / page).read_text()
+    blocks = re.findall(r"(?ms)^```py\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", text)
     code, expected = ("".join(parts) for parts in zip(*blocks, strict=True))
     printed = python("-c", code.replace("localhost:50051", start_server().address), cwd=tmp_path)
     pattern = ".*".join(map(re.escape, "".join(expected.split()).split("...")))
