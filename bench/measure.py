@@ -10,7 +10,7 @@ from pathlib import Path
 
 import halfpipe
 import numpy as np
-from halfpipe._arrays import DTYPES
+from halfpipe import DTYPES
 
 ROOT = Path(__file__).resolve().parent.parent
 BIN = Path(os.environ.get("HALFPIPE_BIN", ROOT / "build/release/bin")).resolve()

@@ -27,7 +27,7 @@ PYTHON_ENVIRONMENT = {
     "HALFPIPE_BIN": str(BIN),
     "PYTHONPATH": str(Path(halfpipe.__file__).parents[1]),
 }
-DTYPES = halfpipe._arrays.DTYPES
+DTYPES = halfpipe.DTYPES
 
 
 def free_address():

@@ -9,6 +9,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from halfpipe._arrays import DTYPES
 from halfpipe._client import AsyncClient, Client
 from halfpipe._credentials import Tls
 from halfpipe._errors import Error, RestartError
@@ -29,6 +30,7 @@ from halfpipe._stream import AsyncStream, Stream
 
 __version__ = "0.1.0"
 __all__ = [
+    "DTYPES",
     "AsyncClient",
     "AsyncStream",
     "Chunk",
