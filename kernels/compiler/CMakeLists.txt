@@ -16,7 +16,7 @@ halfpipe_library(language
           expand/outer_names.cc expand/scopes.cc
           functions/elementwise.cc functions/folding.cc functions/indexing.cc functions/integers.cc
           functions/literal.cc functions/matmul.cc functions/operators.cc functions/python_values.cc
-          functions/value.cc graph/graph_builder.cc graph/layout.cc
+          functions/value.cc graph/checked_indices.cc graph/graph_builder.cc graph/layout.cc
           library/advice.cc library/arguments.cc library/attention.cc library/builtins.cc
           library/einsum.cc library/ordering.cc library/prelude.cc library/python.cc
           library/reductions.cc library/scatter.cc library/shapes.cc library/sliding.cc

@@ -106,19 +106,6 @@ absl::StatusOr<NodeId> ToAxisIndex(GraphBuilder& graph, NodeId x, const Value& i
                      : "indices must be integers, as in i64(ids)");
 }
 
-// The same indices counted from the start, and checked against `size`. Only a gather can check, so
-// this adds one from a table of zeros, which takes no memory.
-NodeId CheckedIndices(GraphBuilder& graph, NodeId ids, SymInt size) {
-  ids = graph.Promote(ids, DType::kI64);
-  const SymType& type = graph.type(ids);
-  const NodeId zeros = graph.Gather(graph.Fill({DType::kI64, {size}}, {}), 0, ids,
-                                    {0, SymShape(type.shape.size(), 0)});
-  const NodeId negative = graph.Apply(Op::kIntLess, DType::kBool, {ids, graph.Fill(type, {})});
-  const NodeId shift =
-      graph.Apply(Op::kIntWhere, DType::kI64, {negative, graph.FillWithBits(type, size), zeros});
-  return graph.Apply(Op::kIntAdd, DType::kI64, {ids, shift});
-}
-
 // Gathers from the view of `x` that the other items of an index give. The axes of the `indices`,
 // broadcast together, go in at axis `place` of that view.
 absl::StatusOr<Value> GatherFromView(GraphBuilder& graph, NodeId x, SymShape shape,
@@ -151,7 +138,7 @@ absl::StatusOr<Value> GatherFromView(GraphBuilder& graph, NodeId x, SymShape sha
   for (size_t i = 0; indices.size() > 1 && i < indices.size(); ++i) {
     const auto [axis, ids] = indices[i];
     const SymInt step = elements(axis + 1, last + 1);
-    NodeId term = CheckedIndices(graph, ids, sizes[axis]);
+    NodeId term = graph.CheckedIndices(ids, sizes[axis]);
     if (axis != last) {
       term = graph.Apply(Op::kIntMultiply, DType::kI64,
                          {term, graph.FillWithBits(graph.type(term), step)});

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "kernels/base/check.h"
+#include "kernels/compiler/graph/checked_indices.h"
 #include "kernels/ops/evaluate.h"
 
 namespace halfpipe::language {
@@ -159,6 +160,11 @@ NodeId GraphBuilder::Gather(NodeId table, NodeId indices, SymLayout layout, SymI
               .layout = std::move(layout),
               .index_stride = stride,
               .index_limit = limit});
+}
+
+NodeId GraphBuilder::CheckedIndices(NodeId indices, SymInt limit) {
+  return AddCheckedIndices(nodes_, indices, limit,
+                           [this](Node node) { return Add(std::move(node)); });
 }
 
 NodeId GraphBuilder::Concat(const std::vector<NodeId>& parts, size_t axis, const SymShape& shape) {

@@ -54,6 +54,8 @@ class GraphBuilder {
   NodeId Gather(NodeId table, size_t axis, NodeId indices, SymLayout layout);
   // The same along any `limit` elements of the table that are `stride` apart.
   NodeId Gather(NodeId table, NodeId indices, SymLayout layout, SymInt stride, SymInt limit);
+  // Integer indices as i64, counted from the start. One outside `limit` ends the run.
+  NodeId CheckedIndices(NodeId indices, SymInt limit);
   NodeId Concat(const std::vector<NodeId>& parts, size_t axis, const SymShape& shape);
 
   // The operands have one shape. Arithmetic with an i32 result wraps.

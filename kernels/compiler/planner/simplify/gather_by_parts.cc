@@ -4,6 +4,7 @@
 #include <utility>
 #include <vector>
 
+#include "kernels/compiler/graph/checked_indices.h"
 #include "kernels/compiler/planner/simplify/sources.h"
 
 namespace halfpipe {
@@ -101,23 +102,16 @@ class GatherSplitter {
     return Apply(op, {x, add_({.type = {DType::kI64, nodes_[x].type.shape}, .constant = value})});
   }
 
-  // The indices without their broadcast axes, counted from the start. Adding an element of a table
-  // of zeros reports an index that is out of range, just as the gather would have.
+  // The indices without their broadcast axes, counted from the start. One that is out of range is
+  // reported, just as the gather would have.
   NodeId CheckedIndex() const {
     const Source source = SourceOf(nodes_, gather_.operands[1]);
     SymShape shape = shape_;
     for (size_t axis = 0; axis < shape.size(); ++axis) {
       if (source.layout.strides[axis] == 0) shape[axis] = 1;
     }
-    const NodeId given = View(source.node, shape, source.layout);
-    const NodeId zero = add_({.kind = NodeKind::kGather,
-                              .type = {DType::kI64, shape},
-                              .operands = {add_({.type = {DType::kI64, {1}}}), given},
-                              .layout = {0, SymShape(shape.size(), 0)},
-                              .index_limit = gather_.index_limit});
-    const NodeId index = Apply(Op::kIntAdd, {given, zero});
-    return Apply(Op::kIntWhere, {WithConstant(Op::kIntLess, index, 0),
-                                 WithConstant(Op::kIntAdd, index, gather_.index_limit), index});
+    return AddCheckedIndices(nodes_, View(source.node, shape, source.layout), gather_.index_limit,
+                             add_);
   }
 
   const Nodes& nodes_;

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "absl/container/inlined_vector.h"
+#include "kernels/compiler/graph/checked_indices.h"
 
 namespace halfpipe {
 namespace {
@@ -81,15 +82,8 @@ class IdArithmetic {
                  .layout = std::move(layout)});
   }
 
-  // Takes integers of any type. The result has none below 0, and one out of range ends the run.
   NodeId Checked(NodeId ids, SymInt limit) const {
-    const SymInt count = LengthOf(ids);
-    const NodeId wide = add_({.kind = NodeKind::kRetype, .type = ListOf(count), .operands = {ids}});
-    // A gather checks its indices, even if they all lead to the same zero.
-    const NodeId zeros = Gather(Fill(1, 0), wide, ListOf(count).shape, {0}, 0, limit);
-    const NodeId is_negative = Apply(Op::kIntLess, {wide, zeros}, DType::kBool);
-    return Apply(Op::kIntWhere,
-                 {is_negative, Apply(Op::kIntAdd, {wide, Fill(count, limit)}), wide});
+    return AddCheckedIndices(nodes_, ids, limit, add_);
   }
 
   NodeId Range(SymInt first, SymInt count) const {
