@@ -21,6 +21,7 @@ PARTS = {
     "everyday": "ordinary one-line programs beside PyTorch",
     "library": "scans, sorts, scatters, einsum and pooling beside NumPy and PyTorch",
     "jobs": "ResNet-18 and k-means beside their peers; byte weights; changing rows in place",
+    "filters": "a search that leaves out seen items with isin, over the plain search",
     "shapes": "200 random products beside the same peers",
     "hardware": "against the machine's FMA peak and memory bandwidth; scaling",
     "wire": "small calls and streams against bare gRPC",

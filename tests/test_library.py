@@ -46,6 +46,8 @@ isin(n, []); isin(2, n); isin(n, 3); isin(n > 0, [True]); isin(n, [0.5, 1.0])
 isin(times, 1700000001.0); isin(1700000002.0, times); isin(2.5, [])
 searchsorted(times, 1700000001.5); searchsorted(times, 1700000002.0, 'right')
 searchsorted(times, nan); isin(n, ids, kind='sort'); isin(n, [], invert=True)
+isin(n, range(-9, 2)); isin([[1, 7]], ids); isin(2, [1, 2]); isin(odd, [nan, 0])
+isin(ends, ends[:1]); isin(n, [ids[0], ids[1]])
 """
 SHAPES = """
 stack([n, m[:4]], 1); stack((v, v), axis=-1); stack([x.sum(), x.max()]); stack(x, 1); array([v, -v])

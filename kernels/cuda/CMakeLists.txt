@@ -16,7 +16,7 @@ endif()
 # NVRTC reads these from memory, so the server needs no source tree.
 set(embedded_headers "")
 file(GLOB_RECURSE gpu_headers CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/kernels kernel/*.h)
-foreach(header ops/bodies.h ops/float_bodies-inl.h ${gpu_headers})
+foreach(header ops/bodies.h ops/float_bodies-inl.h ops/key_set.h ${gpu_headers})
   set(path ${PROJECT_SOURCE_DIR}/kernels/${header})
   file(READ ${path} text)
   string(APPEND embedded_headers "\n{\"kernels/${header}\", R\"header(${text})header\"},")

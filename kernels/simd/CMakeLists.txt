@@ -11,7 +11,8 @@ halfpipe_library(simd
           pool/pool.cc scan/scan.cc
           matmul/pair_matrix.cc matmul/strided_product.cc matmul/subnormal_kernels.cc
           matmul/widen_matrix.cc non_temporal.cc processor.cc attention/online_softmax.cc
-          rank/across_lanes.cc rank/select.cc rank/sort.cc rank/stable_sort.cc strided_copy.cc
+          rank/across_lanes.cc rank/contains.cc rank/select.cc rank/sort.cc rank/stable_sort.cc
+          strided_copy.cc
   PUBLIC halfpipe_ops hwy::hwy
   PRIVATE PkgConfig::sleef)
 # Highway includes each source again for every instruction set.

@@ -46,6 +46,9 @@ enum class NodeKind : uint8_t {
   // axis: a negative index counts from its end, and one out of range ends the run with
   // OUT_OF_RANGE.
   kGather,
+  // The operands are a key set, as kernels/ops/key_set.h lays it out, and i64 keys with this node's
+  // shape. Each element is a bool: whether its key is in the set.
+  kContains,
   // The operands, all of this dtype, side by side along axis `index`.
   kConcat,
 

@@ -167,6 +167,14 @@ NodeId GraphBuilder::CheckedIndices(NodeId indices, SymInt limit) {
                            [this](Node node) { return Add(std::move(node)); });
 }
 
+NodeId GraphBuilder::Contains(NodeId key_set, NodeId keys) {
+  HP_DCHECK(dtype(key_set) == DType::kI64 && dtype(keys) == DType::kI64);
+  HP_DCHECK(type(key_set).elements().hint() > 0 && type(key_set).elements().hint() % 2 == 0);
+  return Add({.kind = NodeKind::kContains,
+              .type = {DType::kBool, shape(keys)},
+              .operands = {key_set, keys}});
+}
+
 NodeId GraphBuilder::Concat(const std::vector<NodeId>& parts, size_t axis, const SymShape& shape) {
   HP_DCHECK(!parts.empty() && axis < shape.size());
   HP_DCHECK(

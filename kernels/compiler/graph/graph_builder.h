@@ -56,6 +56,7 @@ class GraphBuilder {
   NodeId Gather(NodeId table, NodeId indices, SymLayout layout, SymInt stride, SymInt limit);
   // Integer indices as i64, counted from the start. One outside `limit` ends the run.
   NodeId CheckedIndices(NodeId indices, SymInt limit);
+  NodeId Contains(NodeId key_set, NodeId keys);
   NodeId Concat(const std::vector<NodeId>& parts, size_t axis, const SymShape& shape);
 
   // The operands have one shape. Arithmetic with an i32 result wraps.

@@ -35,4 +35,8 @@ absl::StatusOr<Value> Argsort(GraphBuilder& graph, Arguments arguments) {
   return Value::Of(graph.Argsort(x, axis));
 }
 
+absl::StatusOr<Value> Contains(GraphBuilder& graph, Arguments arguments) {
+  return Value::Of(graph.Contains(arguments[0].tensor()->node, arguments[1].tensor()->node));
+}
+
 }  // namespace halfpipe::language

@@ -40,7 +40,7 @@ struct Access {
   BufferId buffer = kNoBuffer;  // kNoBuffer for an iota, whose value is the offset itself
   Layout layout;
   bool is_written = false;
-  // For a kGather: the axis of the table along which its index selects.
+  // For a kGather: the axis of the table along which its index selects. For a kContains: the set.
   BufferAxis gathered;
   // Outside its window an access must not be read: there the layout points beyond the part.
   std::optional<Window> window;

@@ -20,6 +20,8 @@ struct Instruction {
     kIota,      // the offset that LoopNest::accesses[argument] computes, as an integer
     kLoad,      // the element of `dtype` at LoopNest::accesses[argument]
     kGather,    // a kLoad at index operand 0 of Access::gathered; the index is bounds-checked
+    // Whether operand 0 is in the key set (kernels/ops/key_set.h) that Access::gathered spans.
+    kContains,
     // An element of a concat, from whichever of LoopNest::PartsAt(argument) has it in its window.
     // Each part has the type of its own buffer.
     kLoadParts,

@@ -189,6 +189,15 @@ TEST_F(PlanCacheTest, ANewSizeNeedsNoCompile) {
   EXPECT_LE(cache_.stats().bytes, 1 << 18);
 }
 
+TEST_F(PlanCacheTest, IntegerKeysOfANewNumberNeedNoCompile) {
+  inputs_ = {{"ids", {DType::kI64, {100000}}}};
+  for (int64_t size = 3; size < 5000; size += size / 2) {
+    inputs_["seen"] = {DType::kI32, {size}};
+    ASSERT_NE(Get("isin(ids, seen)"), nullptr);
+  }
+  EXPECT_EQ(cache_.stats().misses, 1);
+}
+
 TEST_F(PlanCacheTest, AResizeThatTakesMuchMemoryNeedsAGuard) {
   PlanCache cache(1 << 20, [](const Plan& plan, CompileMeter& meter) {
     meter.Hold(plan.outputs[0].type.bytes());

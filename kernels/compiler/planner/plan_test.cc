@@ -50,6 +50,16 @@ TEST(Plan, FusesIntoOneKernel) {
   }
 }
 
+TEST(Plan, IsinFusesWithAProductAndItsTopK) {
+  const Plan plan = PlanOf("s, i = topk(where(isin(ids, ids[:9]), -inf, x @ b), 5)");
+  const auto searches = [](const Step& step) { return step.Has(Instruction::Kind::kContains); };
+  const auto step = std::ranges::find_if(plan.own_steps, searches);
+  ASSERT_NE(step, plan.own_steps.end());
+  EXPECT_TRUE(step->Has(Instruction::Kind::kReceive));
+  EXPECT_TRUE(step->Has(Instruction::Kind::kYield));
+  EXPECT_EQ(PlanOf("isin(ids, [3, 5, 8])").kernel_count(), 1);
+}
+
 TEST(Plan, RotatesHalvesInOneStepUnlessTheyAreManyAndShort) {
   const auto steps = [](int rows, int half) {
     return PlanOf(absl::StrCat("n = ", half, "; t = reshape(x[:", rows, "] @ w.T, [-1, 2 * n])\n",

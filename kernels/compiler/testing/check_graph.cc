@@ -106,6 +106,9 @@ bool IsValid(const Graph& graph, const Node& node, const Operands& operands) {
     case NodeKind::kGather:
       return StaysInside(node, *operands[0]) && IsInteger(operands[1]->type.dtype) &&
              operands[1]->type.shape == node.type.shape;
+    case NodeKind::kContains:
+      return operands[0]->type.dtype == DType::kI64 && node.type.dtype == DType::kBool &&
+             operands[1]->type == SymType{DType::kI64, node.type.shape};
     case NodeKind::kConcat:
       return IsValidConcat(node, operands);
     case NodeKind::kRetype:

@@ -153,6 +153,13 @@ class Interpreter {
         return {.integer = i};
       case NodeKind::kView:
         return In(node, 0)[Locate(node, i)];
+      case NodeKind::kContains: {
+        // Ignores the filter, so that a key which it lacks shows as a difference.
+        const Lanes& set = In(node, 0);
+        const bool found = std::ranges::binary_search(set.begin() + std::ssize(set) / 2, set.end(),
+                                                      lane(1).integer, {}, &Scalar::integer);
+        return {.real = found ? 1.0F : 0.0F};
+      }
       case NodeKind::kRetype:
         return lane(0);
       case NodeKind::kApply:

@@ -400,11 +400,11 @@ class Generator {
   Term Library(const Term& x) {
     if (x.type.elements() == 0) return x;
     const int64_t count = 1 + Below(options_.max_size);
-    const std::string form =
-        Pick<std::string>({"stack([$x, -$x], $a)", "repeat($x, 2, $a)", "tile($x, 2)",
-                           "flip($x, $a)", "roll($x, 2, $a)", "pad($x, (1, 2))", "triu($x, 1)",
-                           "any($x > 1, $a)", "isin($x, [1, -2, 3])", "uniform($x.shape, 7) < 0.5",
-                           "$x[$first, ..., $last]", "$x[..., $last]"});
+    const std::string form = Pick<std::string>(
+        {"stack([$x, -$x], $a)", "repeat($x, 2, $a)", "tile($x, 2)", "flip($x, $a)",
+         "roll($x, 2, $a)", "pad($x, (1, 2))", "triu($x, 1)", "any($x > 1, $a)",
+         "isin(i32($x), i32([1, -2, 3]))", "uniform($x.shape, 7) < 0.5", "$x[$first, ..., $last]",
+         "$x[..., $last]"});
     return {absl::StrReplaceAll(form, {{"$x", x.text},
                                        {"$a", StrCat(AnyAxis(x))},
                                        {"$first", Indices({count}, x.type.shape.front())},

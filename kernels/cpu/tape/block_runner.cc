@@ -16,6 +16,7 @@
 #include "kernels/runtime/errors.h"
 #include "kernels/simd/matmul/widen_matrix.h"
 #include "kernels/simd/non_temporal.h"
+#include "kernels/simd/rank/contains.h"
 
 namespace halfpipe::cpu {
 namespace {
@@ -24,6 +25,20 @@ Rect ExtentOf(Spread spread, Rect block) {
   if (spread < Spread::kPerElement) block.columns = 1;
   if (spread < Spread::kPerRow) block.rows = 1;
   return block;
+}
+
+void LookUpKeys(const Walk& walk, Region region, Rect block, Strip keys, Strip found,
+                simd::CacheLines prefetch) {
+  const std::span set(reinterpret_cast<const int64_t*>(walk.Address(region, 0)),
+                      walk.access->gathered.size);
+  const bool is_dense =
+      keys.pitch == block.columns * kBytes<int64_t> && found.pitch == block.columns * kBytes<float>;
+  if (is_dense) block.columns *= std::exchange(block.rows, 1);
+  for (int64_t row = 0; row < block.rows; ++row) {
+    simd::Contains(set, std::span(reinterpret_cast<const int64_t*>(keys.Row(row)), block.columns),
+                   reinterpret_cast<float*>(found.Row(row)),
+                   simd::TakeShare(prefetch, 1, block.rows - row));
+  }
 }
 
 }  // namespace
@@ -365,6 +380,9 @@ absl::Status BlockRunner::RunOther(const Operation& operation, const Rect& block
       break;
     case Operation::Kind::kGather:
       return Gather(operation, extent, prefetch);
+    case Operation::Kind::kContains:
+      LookUpKeys(program_.walks[walk], regions_[walk], extent, in, out, prefetch);
+      break;
     case Operation::Kind::kOffsets:
       WriteOffsets(program_.walks[walk], extent, out);
       break;

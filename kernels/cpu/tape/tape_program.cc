@@ -238,6 +238,8 @@ class Compiler {
         return EmitLoadParts(access);
       case Kind::kGather:
         return EmitGather(index, Widened(operand));
+      case Kind::kContains:
+        return EmitContains(access, Lanes(operand));
       case Kind::kReduce:
         return EmitReduce(instruction.op, Widened(operand));
       case Kind::kStore:
@@ -276,6 +278,17 @@ class Compiler {
         program_.frame.columns * SizeOf(walk.dtype) % simd::kLeastStreamedBytes == 0;
     return copies_vectors || !IsNonTemporal(store) ? AddInPlace(gather, store)
                                                    : Add(gather, walk.dtype);
+  }
+
+  int EmitContains(int access, int keys) {
+    constexpr int kContainsCost = 24;
+    program_.cost += kContainsCost;
+    return Add({.kind = Operation::Kind::kContains,
+                .spread = location(keys).spread,
+                .locations = {0, keys},
+                .walk = access,
+                .effort = kContainsCost},
+               DType::kF32);
   }
 
   int EmitReduce(Op op, int value) {

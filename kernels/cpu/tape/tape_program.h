@@ -56,6 +56,7 @@ struct Operation {
     kTranspose,     // a kCollect of a transposed float matrix, by SIMD, which also widens to f32
     kCollectParts,  // a kCollect of a concat, whose position is `walk`; see concat.h
     kGather,
+    kContains,
     kOffsets,
     kScatter,
     kNonTemporalStore,  // a kScatter of contiguous rows that bypasses the caches

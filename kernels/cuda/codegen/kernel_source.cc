@@ -39,6 +39,7 @@ int WordCount(const TapeKernel& kernel, const Instruction& instruction) {
     case Kind::kStore:
       return 1 + rank;
     case Kind::kGather:
+    case Kind::kContains:
       return 3 + rank;
     case Kind::kLoadParts:
       return 1 + rank + static_cast<int>(kernel.ConcatOf(instruction).parts.size()) * (3 + rank);
@@ -347,6 +348,8 @@ class Emitter {
         return absl::StrCat("Gather<", type, ">(",
                             kernel_.row_rank > 0 ? "team.fault()" : "header.fault", ", ", place,
                             ", ", operands, ")");
+      case Kind::kContains:
+        return absl::StrCat("Contains(", place, ", ", operands, ")");
       case Kind::kApply:
         return absl::StrCat(op.cost >= kLeastCalledCost ? "ApplyByCall<" : "Apply<", width,
                             ", bodies::", op.id, ">(", operands, ")");

@@ -55,7 +55,7 @@ struct Header {
 //   constant      its bits
 //   iota          the first position, a stride for each axis
 //   load, store   the first element's address, a stride for each axis
-//   gather        as a load, then the stride and the length of the gathered axis
+//   gather        as a load, then the stride and the length of the gathered axis; also contains
 //   concat        as an iota, for the coordinate along the concatenated axis. Then, for each part
 //                 in order, the end of its window, the number of its type, and the words of a load.
 //   lookup        the table's address

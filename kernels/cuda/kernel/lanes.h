@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/cuda/kernel/platform.h"
+#include "kernels/ops/key_set.h"
 
 namespace halfpipe::kernel {
 
@@ -251,6 +252,29 @@ HP_DEVICE auto Gather(Word report, const Word* words, const Spot<kRank, kWidth>&
     result.Put(i, Global<typename Type::Stored>(element));
   }
   return result;
+}
+
+// Whether each key is in a key set.
+template <int kRank, int kWidth, typename Keys>
+HP_DEVICE Lanes<float, kWidth> Contains(const Word* words, const Spot<kRank, kWidth>& at,
+                                        const Keys& keys) {
+  const Word size = words[kRank + 2] / 2;
+  const auto word = [&](Word index) {
+    return I64::Widen(Global<I64::Stored>(words[0] + index * kSize<I64>));
+  };
+  Lanes<float, kWidth> found = {};
+  HP_UNROLL
+  for (int i = 0; i < kWidth; ++i) {
+    const auto bit = static_cast<Word>(FilterBitOf(keys[i], size));
+    if (i >= at.count || (word(bit / 64) >> bit % 64 & 1) == 0) continue;
+    Word start = size;
+    HP_NO_UNROLL
+    for (Word left = size; left > 1; left -= left / 2) {
+      if (word(start + left / 2) <= keys[i]) start += left / 2;
+    }
+    found.lane[i] = word(start) == keys[i] ? 1.0F : 0.0F;
+  }
+  return found;
 }
 
 template <int kWidth, typename Type, typename Operand>

@@ -124,7 +124,7 @@ absl::StatusOr<std::vector<Word>> PackWords(const LaunchContext& launch, const T
     } else if (instruction.has_access()) {
       const View& view = views[instruction.argument];
       add_view(view);
-      if (kind == Kind::kGather) {
+      if (kind == Kind::kGather || kind == Kind::kContains) {
         words.insert(words.end(), {view.gathered.stride, view.gathered.size});
       } else if (kind == Kind::kLoadParts) {
         for (const Concat::Part& part : tape.ConcatOf(instruction).parts) {

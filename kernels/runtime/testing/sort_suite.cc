@@ -1,4 +1,4 @@
-// The part of DeviceSuite that sorts.
+// The part of DeviceSuite that sorts, and that looks up sorted keys.
 #include <gtest/gtest.h>
 
 #include <string>
@@ -45,6 +45,30 @@ TEST_P(DeviceSuite, SortKeepsZerosInTheirOrder) {
   for (const Shape& shape : {Shape{20, 7}, Shape{2500}}) {
     ExpectAsInterpreted("1 / sort(n * x)", {{"n", RandomIntegers({DType::kF32, shape}, 1, 1)},
                                             {"x", RandomIntegers({DType::kF32, shape}, 2, 2)}});
+  }
+}
+
+TEST_P(DeviceSuite, FindsKeysInSetsOfEverySize) {
+  for (const int64_t count : {1, 2, 3, 64, 777}) {
+    ExpectAsInterpreted("isin(x * 2 ** 40 + x, keys * 2 ** 40 + keys)",
+                        {{"x", RandomIntegers({DType::kI64, {2503}}, 1, count)},
+                         {"keys", RandomIntegers({DType::kI64, {count}}, 2, count)}});
+  }
+}
+
+TEST_P(DeviceSuite, FindsKeysInEveryKindOfStep) {
+  const NamedTensors inputs = {{"n", RandomIntegers({DType::kI32, {37, 70}}, 1, 40)},
+                               {"w", RandomIntegers({DType::kF16, {70, 8}}, 2, 4)},
+                               {"keys", RandomIntegers({DType::kI8, {30}}, 3, 40)}};
+  for (const char* text : {
+           "isin(n.T[::-1], keys)",
+           "isin(i64(n)[:, 3:], keys)[[5, 1]]",
+           "where(isin(n[:, :1], keys), n, isin(n[0, 0], keys))",
+           "sum(~isin(n, keys), axis=0)",
+           "n * isin(max(n, axis=1, keepdims=True) - 9, keys)",
+           "values, ids = topk(where(isin(arange(70), keys), -inf, w[:3] @ w.T), 5)",
+       }) {
+    ExpectAsInterpreted(text, inputs);
   }
 }
 

@@ -20,6 +20,7 @@ int CostOfOneResult(const Instruction& instruction) {
     case Instruction::Kind::kReceive:
       return kCostOfReceived;
     case Instruction::Kind::kGather:
+    case Instruction::Kind::kContains:
       return kCostOfGather;
     case Instruction::Kind::kReduce:
       return kCostOfReduction;

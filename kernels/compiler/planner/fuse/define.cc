@@ -67,6 +67,9 @@ class Definer {
       case NodeKind::kView:
       case NodeKind::kGather:
         return DefineStrided(node, group, term);
+      case NodeKind::kContains:
+        DefineContains(node, group, term);
+        return true;
       case NodeKind::kProduct:
         return DefineProduct(node, group, term);
       case NodeKind::kAttention:
@@ -110,6 +113,16 @@ class Definer {
     term.instruction.operands[0] = state_.Require(group, node.operands[1], term.layout);
     term.label = LabelOf(node);
     return true;
+  }
+
+  void DefineContains(const Node& node, int group, Group::Term& term) {
+    const NodeId set = node.operands[0];
+    const SymLayout start{0, SymShape(term.layout.strides.size(), 0)};
+    term.access = {state_.BufferOf(set, group), start, nodes_[set].type.elements(), 1};
+    term.instruction.kind = Kind::kContains;
+    term.instruction.dtype = DType::kI64;
+    term.instruction.operands[0] = state_.Require(group, node.operands[1], term.layout);
+    term.label = LabelOf(node);
   }
 
   bool DefineProduct(const Node& node, int index, Group::Term& term) {

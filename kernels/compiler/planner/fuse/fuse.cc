@@ -283,7 +283,7 @@ class Fuser {
       const auto is_seen = [&](const SymAccess& store) { return seen(store.layout).has_value(); };
       if (!group.CanStore(state_.TermOf(host).layout, type.elements())) return false;
       if (!std::ranges::all_of(demand.stores, is_seen)) return false;
-    } else if ((traits_[id].worth_storing() && Repeats(host)) ||
+    } else if ((traits_[id].worth_storing() && Repeats(id, host)) ||
                ShouldHoist(state_, id, traits_[id], host, tactics_)) {
       return false;
     }
@@ -313,8 +313,10 @@ class Fuser {
   }
 
   // Whether a large group would compute each element of the term many times.
-  bool Repeats(Use use) {
+  bool Repeats(NodeId id, Use use) {
     constexpr int64_t kLarge = 1 << 14;
+    // A lookup in a key set costs far more than storing and loading its one byte.
+    const int64_t least_repeats = nodes_[id].kind == NodeKind::kContains ? 2 : 4;
     const Group& group = state_.group(use.group);
     const SymShape& strides = state_.TermOf(use).layout.strides;
     SymInt repeats = 1;
@@ -322,8 +324,8 @@ class Fuser {
       if (strides[axis] == 0) repeats *= group.shape()[axis];
     }
     const SymInt elements = ElementCount(group.shape());
-    return repeats >= 4 && !group.CanStore(state_.TermOf(use).layout, elements / repeats) &&
-           elements >= kLarge;
+    return repeats >= least_repeats &&
+           !group.CanStore(state_.TermOf(use).layout, elements / repeats) && elements >= kLarge;
   }
 
   // Makes the node the root of a group that stores it.

@@ -24,9 +24,11 @@ NodeTraits OfOperation(const Node& node, const std::vector<NodeTraits>& all, Nod
   // A gather may miss the cache at every element. This cost keeps it from being rematerialized
   // unless its result is inflated.
   constexpr int kGatherCost = 16;
+  constexpr int kContainsCost = 2 * kGatherCost;
   NodeTraits traits{.anchor = anchor, .cost = 1, .shallow = true};
   if (node.kind == NodeKind::kApply) traits.cost = InfoOf(node.op).cost;
   if (node.kind == NodeKind::kGather) traits.cost = kGatherCost;
+  if (node.kind == NodeKind::kContains) traits.cost = kContainsCost;
   for (const NodeId operand : node.operands) {
     traits.is_epilogue = traits.is_epilogue || (IsElementwise(node) && all[operand].is_epilogue);
     traits.shallow = traits.shallow && all[operand].shallow;
@@ -62,7 +64,8 @@ absl::StatusOr<std::vector<NodeTraits>> TraitsOf(const Nodes& nodes, MemoryCharg
                       .source_elements = IsInMemory(node) ? elements : 0};
     if (node.kind == NodeKind::kView) {
       traits = OfView(node, nodes[node.operands[0]], all[node.operands[0]], anchor);
-    } else if (IsElementwise(node) || node.kind == NodeKind::kGather) {
+    } else if (IsElementwise(node) || node.kind == NodeKind::kGather ||
+               node.kind == NodeKind::kContains) {
       traits = OfOperation(node, all, anchor);
     }
     traits.cost = std::min(traits.cost, kMaxCost);

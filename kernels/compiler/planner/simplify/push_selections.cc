@@ -47,7 +47,9 @@ class Pusher {
       case NodeKind::kRetype:
       case NodeKind::kApply:
       case NodeKind::kLookup:
-        return ThroughElementwise(selection);
+        return ThroughElementwise(selection, /*whole_operands=*/0);
+      case NodeKind::kContains:
+        return ThroughElementwise(selection, /*whole_operands=*/1);
       case NodeKind::kGather:
         return ThroughGather(selection);
       case NodeKind::kConcat:
@@ -94,16 +96,17 @@ class Pusher {
     return kScatteredCost * ElementCount(selection.shape) <= node_.type.elements();
   }
 
-  std::optional<NodeId> ThroughElementwise(const Selection& selection) {
+  // Every element reads all of the first `whole_operands`, so those stay as they are.
+  std::optional<NodeId> ThroughElementwise(const Selection& selection, int whole_operands) {
     std::vector<Pick> picks;
-    for (const NodeId operand : node_.operands) {
+    for (const NodeId operand : std::span(node_.operands).subspan(whole_operands)) {
       picks.push_back(Pick{operand, selection}.BelowViews(nodes_));
       // The view would be stored, and is as large as this node.
       if (nodes_[picks.back().node].kind == NodeKind::kView) return std::nullopt;
     }
     DropUnusedIndices(nodes_, picks);
-    std::vector<NodeId> operands;
-    operands.reserve(picks.size());
+    std::vector operands(node_.operands.begin(), node_.operands.begin() + whole_operands);
+    operands.reserve(whole_operands + picks.size());
     for (Pick& pick : picks) operands.push_back(editor_.Read(std::move(pick)));
     return AddLike(selection.shape, std::move(operands), 0);
   }

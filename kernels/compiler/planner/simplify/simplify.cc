@@ -91,6 +91,7 @@ class Simplifier {
       case NodeKind::kLiteral:
       case NodeKind::kConstant:
       case NodeKind::kIota:
+      case NodeKind::kContains:
       case NodeKind::kTopIndices:
       case NodeKind::kTopValues:
       case NodeKind::kScan:
