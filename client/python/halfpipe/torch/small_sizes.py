@@ -1,0 +1,67 @@
+"""Decides whether a converted model may be called with a dynamic size of 1.
+
+Export assumes that every dynamic size is at least 2, and records nothing when the module's Python
+code branches on that. Most graphs are right at 1 anyway, and a batch of one is the commonest call.
+So the graph is compared with the module there, on the example cut down to that size.
+"""
+
+import warnings
+from typing import Any
+
+import sympy
+import torch
+from halfpipe.torch.sizes import shape_of
+from halfpipe.torch.weights import stored_tensors
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+
+def _agree(got: Any, want: Any) -> bool:
+    if not isinstance(want, torch.Tensor):
+        return bool(got == want)
+    if got.shape != want.shape or not want.is_floating_point():
+        return torch.equal(got, want)
+    tolerance = 1e-3 if want.dtype == torch.float32 else 5e-2
+    typical = float(want.float().nan_to_num(0, 0, 0).square().mean().sqrt()) if want.numel() else 0
+    return torch.allclose(got, want, tolerance, tolerance * typical, equal_nan=True)
+
+
+def _is_right_at(module: torch.nn.Module, program: ExportedProgram, sizes: dict[Any, int]) -> bool:
+    stored = stored_tensors(program)
+    examples = iter(pytree.tree_leaves(program.example_inputs))
+    everything, inputs = [], []
+    for node in program.graph.find_nodes(op="placeholder"):
+        value = stored[node.name][1] if node.name in stored else next(examples)
+        if node.name not in stored:
+            if isinstance(value, torch.Tensor):
+                shape = (int(sympy.sympify(n).subs(sizes)) for n in shape_of(node.meta["val"]))
+                value = value[tuple(map(slice, shape))].contiguous()
+            inputs.append(value)
+        everything.append(value)
+    args, kwargs = pytree.tree_unflatten(inputs, program.call_spec.in_spec)
+    with torch.no_grad(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            want = pytree.tree_leaves(module(*args, **kwargs))
+            got = program.graph_module.forward(*everything)
+        except Exception:  # The user's code may refuse this size in any way.
+            return False
+    return len(got) == len(want) and all(map(_agree, got, want))
+
+
+def conditions(module: torch.nn.Module, program: ExportedProgram) -> list[Any]:
+    """`size > 1` for each size at which the graph is wrong."""
+    examples = {
+        symbol: int(size.node.shape_env.backed_var_to_val[symbol])
+        for node in program.graph.find_nodes(op="placeholder")
+        for size in getattr(node.meta.get("val"), "shape", ())
+        if isinstance(size, torch.SymInt)
+        for symbol in size.node.expr.free_symbols
+    }
+    found = []
+    # Sizes that are equal in the example go together, since the module may rely on that.
+    for value in dict.fromkeys(examples.values()):
+        group = [symbol for symbol in examples if examples[symbol] == value]
+        if not _is_right_at(module, program, examples | dict.fromkeys(group, 1)):
+            found += [symbol > 1 for symbol in group]
+    return found
