@@ -26,6 +26,7 @@ PARTS = {
     "hardware": "against the machine's FMA peak and memory bandwidth; scaling",
     "wire": "small calls and streams against bare gRPC",
     "python_client": "the Python client beside bare stubs",
+    "converted": "MiniLM converted from PyTorch, beside the hand-written program",
     "sizes": "a call at a length not seen before, over a repeated one; appends",
     "durable": "the data directory beside plain file operations; 1,000 kills",
     "service": "fairness, overload, memory and the loss of a replica",

@@ -10,14 +10,15 @@ import onnxruntime
 
 from bench.measure import ROOT, THREADS
 
+NAME = "sentence-transformers/all-MiniLM-L6-v2"
 PROGRAM = (ROOT / "examples/minilm.hp").read_text()
 VOCABULARY = 30_522
 
 
 @functools.cache
 def folder() -> Path:
-    model, files = "sentence-transformers/all-MiniLM-L6-v2", ["config.json", "model.safetensors"]
-    return Path(huggingface_hub.snapshot_download(model, allow_patterns=files))
+    files = ["config.json", "model.safetensors"]
+    return Path(huggingface_hub.snapshot_download(NAME, allow_patterns=files))
 
 
 def server_flags() -> tuple[str, ...]:

@@ -9,7 +9,7 @@ import re
 import halfpipe
 import numpy as np
 import pytest
-from harness import BIN
+from harness import BIN, ROOT
 from torch_harness import AUTO, Function, check, convert, serve, torch
 
 nn, F = torch.nn, torch.nn.functional
@@ -277,3 +277,12 @@ def test_what_would_give_other_results_is_refused(module, words):
     x = torch.ones(2, 4, dtype=next(module.parameters(), torch.ones(())).dtype)
     with pytest.raises(NotImplementedError, match=words):
         convert(module, (x,))
+
+
+def test_the_example_in_the_docs(tmp_path, monkeypatch, capsys):
+    page = (ROOT / "docs/pytorch.md").read_text()
+    ((code, printed),) = re.findall(r"(?ms)^```py\n(.*?)^```\n\n```text\n(.*?)^```", page)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HALFPIPE_SERVER", str(BIN / "halfpipe-server"))
+    exec(code, {"__name__": __name__})
+    assert capsys.readouterr().out == printed

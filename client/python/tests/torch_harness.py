@@ -6,7 +6,7 @@ import logging
 import numpy as np
 import pytest
 
-torch = pytest.importorskip("torch")
+torch = pytest.importorskip("torch", reason="PyTorch is not installed")
 
 from halfpipe.torch import convert  # noqa: E402
 from torch.utils import _pytree as pytree  # noqa: E402
