@@ -39,8 +39,8 @@ def dtype_name(dtype: np.dtype[Any]) -> str:
 def to_array(value: Any) -> Array:
     """Shares the memory of an array or a tensor, whatever its layout."""
     array = value if type(value) is np.ndarray else _view(value)
-    dtype_name(array.dtype)
-    if array.dtype.kind == "u" and array.itemsize == 8 and (most := array.max(initial=0)) >= 2**63:
+    is_u64 = dtype_name(array.dtype) == "i64" and array.dtype.kind == "u" and array.itemsize == 8
+    if is_u64 and (most := array.max(initial=0)) >= 2**63:
         raise ValueError(f"{most} does not fit i64")
     return array
 

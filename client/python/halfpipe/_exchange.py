@@ -24,7 +24,7 @@ class Exchange:
         self.serialized_stats = b""
         self._received: dict[str, int] = {}
         self._meter = Meter(progress)
-        self._meter.add(to_send=job.input_bytes)
+        self._meter.add(to_send=job.input_bytes())
         self._upload = _Upload(job, chunk_bytes, self._meter)
         self._replies = attempt.channel.run_stream(
             iter(self._upload), attempt.timeout(), attempt.metadata

@@ -1,10 +1,16 @@
-"""A run's arguments, checked and converted once, and the requests that carry them."""
+"""A run's arguments, checked and converted once, and the requests that carry them.
 
+A request is joined from serialized fields, which protobuf allows. Most of them repeat from call to
+call and are cached, since building messages would be the largest part of a small call's cost here.
+"""
+
+import functools
 import heapq
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 from halfpipe import _arrays, _wire
 from halfpipe._arrays import Array
 from halfpipe._inputs import (
@@ -17,6 +23,11 @@ from halfpipe._inputs import (
     Weights,
     in_seconds,
 )
+
+# Longer programs are not worth the cache's memory.
+_MOST_CACHED_CHARACTERS = 4096
+# The fields of an entry in a protobuf map.
+_KEY, _VALUE = 1, 2
 
 
 class Job:
@@ -31,42 +42,47 @@ class Job:
     ) -> None:
         self.arrays: dict[str, Array] = {}
         self.weights: dict[str, Weights] = {}
-        self.input_bytes = 0
-        self._request = request = _wire.RunRequest(max_reply_bytes=_wire.MAX_REPLY_BYTES)
-        _set_program(request, program)
+        cached = type(program) is Named or (
+            type(program) is str and len(program) <= _MOST_CACHED_CHARACTERS
+        )
+        # All of the request but the arrays and the Weights.
+        self._fields = [(_cached_program if cached else _program)(program)]
+        if store or ttl is not None or device or profile:
+            self._fields.append(_options(store, ttl, device, profile))
         for name, value in inputs.items() if inputs else ():
+            if not isinstance(name, str):
+                raise TypeError(f"an input's name is text, not {name!r}")
             if isinstance(value, Resident):
-                request.inputs[name].resident = value.name
+                self._fields.append(_resident_input(name, value.name))
             elif isinstance(value, Weights):
-                request.inputs[name].resident = value.name
                 self.weights[name] = value
+            elif isinstance(value, TensorType):
+                raise TypeError(f"the input {name!r} has no elements; only explain takes a type")
             else:
-                self._add_array(name, input_array(name, value))
-        if store:
-            request.store.update(store)
-        if ttl is not None:
-            _set_duration(request.ttl, in_seconds(ttl))
-        if device:
-            request.device = device
-        if profile:
-            request.profile = True
+                self.arrays[name] = input_array(name, value)
+
+    def input_bytes(self) -> int:
+        return sum(map(_arrays.wire_size, self.arrays.values()))
 
     def inline_weights(self) -> None:
         """Makes the Weights plain inputs, which the server cannot evict."""
-        while self.weights:
-            name, weights = self.weights.popitem()
-            self._request.inputs[name].Clear()
-            self._add_array(name, weights.array)
+        self.arrays |= {name: weights.array for name, weights in self.weights.items()}
+        self.weights = {}
 
-    def unary_request(self) -> bytes:
+    def unary_request(self, most_bytes: int) -> bytes | None:
+        """None if the elements take more than `most_bytes`."""
+        fields = self._without_arrays()
         for name, array in self.arrays.items():
-            self._request.inputs[name].data = _arrays.wire_elements(array).tobytes()
-        return bytes(self._request.SerializeToString())
+            heading, size, converted = _array_input(name, array.dtype, array.shape, True)
+            if (most_bytes := most_bytes - size) < 0:
+                return None
+            fields += heading, (_arrays.wire_elements(array) if converted else array).tobytes()
+        return b"".join(fields)
 
     def start_message(self) -> bytes:
-        for name in self.arrays:
-            self._request.inputs[name].ClearField("data")
-        return bytes(_wire.RunStreamRequest(start=self._request).SerializeToString())
+        types = (_array_input(name, x.dtype, x.shape, False)[0] for name, x in self.arrays.items())
+        start = b"".join([*self._without_arrays(), *types])
+        return _wire.enclosed(_wire.RunStreamRequest.START_FIELD_NUMBER, start)
 
     def chunk_messages(self, chunk_bytes: int) -> Iterator[tuple[bytes, int]]:
         """Each message with the bytes of its elements. Only one chunk is converted at a time.
@@ -84,12 +100,60 @@ class Job:
 
         for *_, name, offset, block in heapq.merge(*(ranked(*it) for it in self.arrays.items())):
             data = _arrays.wire_elements(block).view("u1").data
-            yield _wire.chunk_request(name, offset, data), len(data)
+            chunk = _wire.Chunk(name=name, offset=offset).SerializeToString()
+            chunk += _wire.enclosed(_wire.Chunk.DATA_FIELD_NUMBER, b"", len(data))
+            heading = _wire.enclosed(_wire.RunStreamRequest.CHUNK_FIELD_NUMBER, chunk, len(data))
+            yield b"".join((heading, data)), len(data)
 
-    def _add_array(self, name: str, array: Array) -> None:
-        _describe(self._request.inputs[name], array)
-        self.arrays[name] = array
-        self.input_bytes += _arrays.wire_size(array)
+    def _without_arrays(self) -> list[bytes]:
+        fields = self._fields.copy()
+        for name, weights in self.weights.items():
+            fields.append(_resident_input(name, weights.name))
+        return fields
+
+
+def _program(program: Program) -> bytes:
+    request = _wire.RunRequest(max_reply_bytes=_wire.MAX_REPLY_BYTES)
+    _set_program(request, program)
+    return bytes(request.SerializeToString())
+
+
+_cached_program = functools.lru_cache(256)(_program)
+
+
+def _options(
+    store: Mapping[str, str] | None, ttl: Seconds | None, device: str | None, profile: bool
+) -> bytes:
+    request = _wire.RunRequest(store=dict(store or {}), device=device, profile=profile)
+    if ttl is not None:
+        if not 0 < (seconds := in_seconds(ttl)) < 2**63:
+            raise ValueError(f"a ttl is a positive time, or None for no limit, not {seconds}")
+        request.ttl.seconds = int(seconds)
+        request.ttl.nanos = min(math.ceil(seconds % 1 * 1e9), 999_999_999)
+    return bytes(request.SerializeToString())
+
+
+def _input(name: str, tensor: bytes, rest: int = 0) -> bytes:
+    entry = _wire.enclosed(_KEY, name.encode()) + _wire.enclosed(_VALUE, tensor, rest)
+    return _wire.enclosed(_wire.RunRequest.INPUTS_FIELD_NUMBER, entry, rest)
+
+
+@functools.lru_cache(1024)
+def _resident_input(name: str, resident: str) -> bytes:
+    return _input(name, _wire.Tensor(resident=resident).SerializeToString())
+
+
+@functools.lru_cache(1024)
+def _array_input(
+    name: str, dtype: np.dtype[Any], shape: tuple[int, ...], with_data: bool
+) -> tuple[bytes, int, bool]:
+    """The input up to its elements, their size, and whether they must be converted."""
+    sent_as = _arrays.dtype_name(dtype)
+    size = math.prod(shape) * _arrays.DTYPES[sent_as].itemsize if with_data else 0
+    tensor = _wire.Tensor(dtype=sent_as, shape=shape).SerializeToString()
+    if size:
+        tensor += _wire.enclosed(_wire.Tensor.DATA_FIELD_NUMBER, b"", size)
+    return _input(name, tensor, size), size, dtype != _arrays.DTYPES[sent_as]
 
 
 def explain_request(program: Program, inputs: Mapping[str, Input | TensorType] | None) -> bytes:
@@ -119,8 +183,6 @@ def _set_program(request: Any, program: Program) -> None:
 
 
 def input_array(name: str, value: object) -> Array:
-    if isinstance(value, TensorType):
-        raise TypeError(f"the input {name!r} has no elements; only explain takes a bare type")
     try:
         return _arrays.to_array(value)
     except TypeError as fault:
@@ -132,10 +194,3 @@ def input_array(name: str, value: object) -> Array:
 def _describe(tensor: Any, array: Array) -> None:
     tensor.dtype = _arrays.dtype_name(array.dtype)
     tensor.shape.extend(array.shape)
-
-
-def _set_duration(duration: Any, seconds: float) -> None:
-    if not 0 < seconds < 2**63:
-        raise ValueError(f"a ttl is a positive time, or None for no limit, not {seconds}")
-    duration.seconds = int(seconds)
-    duration.nanos = min(math.ceil(seconds % 1 * 1e9), 999_999_999)

@@ -32,9 +32,9 @@ def run(
 
     async def send(attempt: Attempt) -> Outputs:
         nonlocal must_stream
-        if not must_stream and job.input_bytes <= session.chunk_bytes:
+        if not must_stream and (request := job.unary_request(session.chunk_bytes)):
             try:
-                return _outputs_in(await attempt.unary("Run", job.unary_request()), attempt)
+                return _outputs_in(await attempt.unary("Run", request), attempt)
             except Error as error:
                 if not _should_try_stream(error, attempt):
                     raise
@@ -57,12 +57,15 @@ def _outputs_in(serialized: bytes, attempt: Attempt) -> Outputs:
     tensors = reply.outputs
     for name in sorted(tensors):
         tensor = tensors[name]
+        # The copy makes the array writable.
+        data = bytearray(tensor.data)
         try:
-            # The copy makes the array writable.
-            elements = np.frombuffer(tensor.data, _arrays.DTYPES[tensor.dtype])
-            outputs[name] = elements.reshape(tensor.shape[:]).copy()
-        except (KeyError, ValueError):
-            raise malformed_reply(f"{name!r} is no {tensor.dtype}{tensor.shape}") from None
+            array = np.ndarray(tensor.shape[:], _arrays.DTYPES[tensor.dtype], data)
+        except (KeyError, TypeError, ValueError):
+            array = None
+        if array is None or array.nbytes != len(data):
+            raise malformed_reply(f"{name!r} is no {tensor.dtype}{tensor.shape}")
+        outputs[name] = array
     outputs._serialized_stats = reply.stats.SerializeToString()
     outputs._trailers = attempt.trailers
     return outputs

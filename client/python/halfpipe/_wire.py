@@ -31,6 +31,7 @@ def _message(name: str) -> Any:
 
 RunRequest = _message("RunRequest")
 RunResponse = _message("RunResponse")
+Tensor = _message("Tensor")
 Chunk = _message("Chunk")
 RunStats = _message("RunStats")
 RunStreamRequest = _message("RunStreamRequest")
@@ -48,18 +49,18 @@ def seconds(duration: Any) -> float:
     return float(duration.seconds + duration.nanos * 1e-9)
 
 
-def chunk_request(name: str, offset: int, data: memoryview) -> bytes:
-    """A serialized RunStreamRequest. Framing it here copies the data once, and not three times."""
-    fields = Chunk(name=name, offset=offset).SerializeToString()
-    fields += _heading(Chunk.DATA_FIELD_NUMBER, len(data))
-    heading = _heading(RunStreamRequest.CHUNK_FIELD_NUMBER, len(fields) + len(data))
-    return b"".join((heading, fields, data))
-
-
-def _heading(field: int, length: int) -> bytes:
-    """The tag of a length-delimited field, and its length as a varint."""
-    heading = bytearray([field << 3 | 2])
+def _heading(number: int, length: int) -> bytes:
+    """What stands before the bytes of a length-delimited field: its tag, and a varint."""
+    heading = bytearray([number << 3 | 2])
     while length > 0x7F:
         heading.append(length & 0x7F | 0x80)
         length >>= 7
     return bytes([*heading, length])
+
+
+def enclosed(number: int, start: bytes, rest: int = 0) -> bytes:
+    """The beginning of a field that holds `start`, and `rest` more bytes that the caller adds.
+
+    Elements are framed this way because a message object would copy them twice more.
+    """
+    return _heading(number, len(start) + rest) + start

@@ -78,7 +78,6 @@ def test_other_values_are_read_as_numpy_reads_them(client, value, want):
         (np.complex64([1]), TypeError, "complex64"),
         (None, TypeError, "object"),
         ("net.w", TypeError, "halfpipe.Resident"),
-        (halfpipe.TensorType("f16", [2]), TypeError, "only explain"),
         (np.uint64([1, 2**63]), ValueError, "9223372036854775808 does not fit i64"),
         ([1, 2**63 + 1], ValueError, "9223372036854775809 does not fit i64"),
         ([[1], [2, 3]], ValueError, "inhomogeneous"),

@@ -174,6 +174,8 @@ def test_weights_that_do_not_fit_together_say_so(connect, start_server):
         (lambda c: c.get_many("abc"), TypeError, "list of names"),
         (lambda c: c.delete(["a"]), TypeError, r"\*names"),
         (lambda c: c.delete(prefix=""), ValueError, "empty"),
+        (lambda c: c.run("x", {"x": halfpipe.TensorType("f16", [2])}), TypeError, "only explain"),
+        (lambda c: c.run("x", {0: 1}), TypeError, "name is text"),
         (lambda c: c.run(b"1"), TypeError, "bytes"),
         (lambda c: c.close() or c.run("1"), ValueError, "closed"),
     ],
