@@ -116,7 +116,8 @@ TEST(ErrorsTest, TheLastStatementMustGiveOutputs) {
       {"return x + 1", "each output needs a name"},
       {"return x; y = x", "must be the last statement"},
       {"for i in range(2): return x", "must be the last statement"},
-      {"x, v", "a tuple of 2 items"},
+      {"x, v", "write 'return a, b'"},
+      {"topk(v, 1)", "a tuple of 2 items"},
       {"def f(): y = x\nf()", "not None"},
       {"a, b = v", "cannot unpack f16[3] into 2 names"},
   });
