@@ -28,6 +28,7 @@ PARTS = {
     "python_client": "the Python client beside bare stubs",
     "converted": "MiniLM converted from PyTorch, beside the hand-written program",
     "sizes": "a call at a length not seen before, over a repeated one; appends",
+    "text": "the CLI reading 100 MB of CSV, beside numpy.loadtxt",
     "durable": "the data directory beside plain file operations; 1,000 kills",
     "service": "fairness, overload, memory and the loss of a replica",
     "soak": "64 clients with mixed calls, conversations, changing weights, cancels and deadlines",
@@ -46,6 +47,7 @@ PEERS = {
     "jobs": ["torch", "onnxruntime"],
     "shapes": ["torch", "jax", "onnxruntime"],
     "wire": ["torch"],
+    "text": ["numpy"],
 }
 PAGE = ROOT / "docs/performance.md"
 

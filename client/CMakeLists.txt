@@ -5,12 +5,9 @@ halfpipe_library(client
           absl::function_ref absl::random_random absl::str_format
   HEADER_SET grpc)
 
-add_executable(halfpipe cli/commands.cc cli/files.cc cli/listing.cc cli/main.cc cli/print.cc
-                        cli/profile.cc cli/signals.cc)
-halfpipe_use_header_set(halfpipe standard)
-set_source_files_properties(cli/main.cc PROPERTIES
-                            COMPILE_DEFINITIONS HALFPIPE_VERSION="${PROJECT_VERSION}")
-target_link_libraries(halfpipe PRIVATE halfpipe_client absl::flags absl::flags_parse absl::str_format
-                                       OpenSSL::Crypto)
+# A project that fetches the SDK needs neither the CLI nor its CSV library.
+if(PROJECT_IS_TOP_LEVEL OR HALFPIPE_BUILD_SERVER)
+  add_subdirectory(cli)
+endif()
 
 halfpipe_test(address SOURCES address_test.cc DEPS halfpipe_client)

@@ -20,5 +20,6 @@ halfpipe_fuzzer(compile kernels/compiler/planner halfpipe_plan halfpipe_language
 halfpipe_fuzzer(npy kernels/tensor/file halfpipe_tensor)
 halfpipe_fuzzer(npz kernels/tensor/file halfpipe_tensor)
 halfpipe_fuzzer(safetensors kernels/tensor/file halfpipe_tensor)
+halfpipe_fuzzer(text client/cli/text halfpipe_text_files)
 halfpipe_fuzzer(directory server/durable halfpipe_durable)
 halfpipe_fuzzer(decode proto halfpipe_messages)

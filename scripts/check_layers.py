@@ -73,6 +73,7 @@ SDK_LAYERS = ("kernels/base/", "kernels/tensor/", "proto/", "client/")
 LIBRARIES = {
     "Highway": (r"hwy/", ("kernels/simd/", "bench/")),
     "CUDA": (r"(cuda|cublas|nvrtc|cub/|thrust/)", ("kernels/cuda/",)),
+    "libcsv": (r"csv\.h", ("client/",)),
     "SQLite and xxHash": (r"(sqlite3|xxhash)\.h", ("server/durable/",)),
     "gRPC and protobuf": (
         r"(grpc|google/protobuf/|.*\.pb\.h$)",

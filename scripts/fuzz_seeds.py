@@ -65,6 +65,14 @@ def safetensors_seeds() -> Iterator[bytes]:
         yield struct.pack("<Q", len(header)) + header + bytes(1 + 6 * width)
 
 
+def text_seeds() -> Iterator[bytes]:
+    yield b'\xef\xbb\xbfa,"b, c"\r\n1, 2.5\r\n\r\n"-3",4e3\r\n,\r\n'
+    yield b"sep=;\n1;-0\n9223372036854775807;7\n3;4\n5;6\n99999999999999999999;nan\n"
+    yield "true\tfalse\n".encode("utf-16")
+    yield b'[[1, 2.5], [-0, "NaN"]]'
+    yield b'{"2,1": [[[65520]], [[2049]]], "b": true, "c": {"d": [null]}}'
+
+
 def field(number: int, body: bytes) -> bytes:
     """A length-delimited protobuf field of under 128 bytes."""
     return bytes([number << 3 | 2, len(body)]) + body
@@ -108,6 +116,7 @@ SEEDS = {
     "npy": npy_seeds,
     "npz": npz_seeds,
     "safetensors": safetensors_seeds,
+    "text": text_seeds,
     "decode": decode_seeds,
 }
 

@@ -181,4 +181,5 @@ def test_results_print_as_in_numpy(mock, rng):
     mock.outputs = {f"out{i:05}": pack(array) for i, array in enumerate(arrays)}
     printed = [text.split("\n", 1)[1] for text in mock.cli("run", "1").stdout.split("out")[1:]]
     for text, array in zip(printed, arrays, strict=True):
-        assert text == f"{array!s}\n"
+        with np.printoptions(threshold=array.size):
+            assert text == f"{array!s}\n"

@@ -12,12 +12,15 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
-#include "client/cli/files.h"
+#include "client/cli/inputs.h"
 #include "client/cli/listing.h"
+#include "client/cli/outputs.h"
 #include "client/cli/print.h"
 #include "client/cli/profile.h"
+#include "client/cli/snapshot.h"
 #include "halfpipe/client.h"
 #include "kernels/base/status_macros.h"
+#include "kernels/tensor/file/stored_tensor.h"
 #include "proto/text_file.h"
 
 namespace halfpipe::cli {
@@ -84,7 +87,7 @@ absl::StatusOr<Job> ReadJob(const Invocation& call) {
     job.program = inputs[0];
     inputs = inputs.subspan(1);
   }
-  HP_ASSIGN_OR_RETURN(job.inputs, ReadInputs(inputs, call.dtype));
+  HP_ASSIGN_OR_RETURN(job.inputs, InputReader(call.dtype, call.has_header).ReadInputs(inputs));
   return job;
 }
 
@@ -121,28 +124,16 @@ absl::StatusOr<Explanation> ExplainRun(const Client& client, const Job& job,
   return plan;
 }
 
-// A call that stores cannot be undone, so check before it runs that --out can take its outputs.
+// A call that stores cannot be undone, so check before it runs that its outputs can be delivered.
 absl::Status CheckRoomForOutputs(const Client& client, const Job& job, const RunOptions& options,
-                                 const std::string& path) {
-  const absl::StatusOr<Explanation> plan = ExplainRun(client, job, options);
+                                 const Destination& destination) {
+  if (destination.takes_anything()) return absl::OkStatus();
+  absl::StatusOr<Explanation> plan = ExplainRun(client, job, options);
   // The run itself will say what is wrong with the program.
   if (!plan.ok()) return absl::OkStatus();
-  return CheckOutputFile(path, std::ranges::count_if(plan->outputs, [&](const TensorInfo& output) {
-                           return !options.store.contains(output.name);
-                         }));
-}
-
-void PrintType(const std::string& name, const TensorType& type) {
-  std::cout << name << ": " << type.ToString() << '\n';
-}
-
-absl::Status Deliver(const std::map<std::string, Tensor>& tensors, const std::string& path) {
-  if (!path.empty()) return WriteOutputFile(path, tensors);
-  for (const auto& [name, tensor] : tensors) {
-    PrintType(name, tensor.type());
-    std::cout << FormatTensor(tensor) << '\n';
-  }
-  return absl::OkStatus();
+  std::erase_if(plan->outputs,
+                [&](const TensorInfo& output) { return options.store.contains(output.name); });
+  return destination.Check(plan->outputs);
 }
 
 absl::StatusOr<Outputs> RunWithProgress(const Client& client, const Job& job, RunOptions options) {
@@ -152,11 +143,11 @@ absl::StatusOr<Outputs> RunWithProgress(const Client& client, const Job& job, Ru
 }
 
 absl::Status Run(const Invocation& call) {
-  if (!call.out.empty()) HP_RETURN_IF_ERROR(CheckOutputFile(call.out, 1));
+  HP_ASSIGN_OR_RETURN(const auto destination, Destination::Choose(call.out, call.format));
   HP_ASSIGN_OR_RETURN(const RunOptions options, ReadRunOptions(call));
   HP_ASSIGN_OR_RETURN(const Job job, ReadJob(call));
   HP_ASSIGN_OR_RETURN(const Client client, Connect(call));
-  if (!call.out.empty()) HP_RETURN_IF_ERROR(CheckRoomForOutputs(client, job, options, call.out));
+  HP_RETURN_IF_ERROR(CheckRoomForOutputs(client, job, options, destination));
   HP_ASSIGN_OR_RETURN(const Outputs outputs, RunWithProgress(client, job, options));
   if (call.stats) {
     const RunStats& stats = outputs.stats;
@@ -165,7 +156,7 @@ absl::Status Run(const Invocation& call) {
                                  absl::ToDoubleMilliseconds(stats.queue_time),
                                  absl::ToDoubleMilliseconds(stats.compute_time));
   }
-  absl::Status delivered = Deliver(outputs.tensors, call.out);
+  absl::Status delivered = destination.Deliver(outputs.tensors);
   // After the outputs, so that on a terminal they do not scroll it away.
   if (call.profile) std::cerr << FormatProfile(outputs.stats, job.program, job.inputs);
   return delivered;
@@ -193,7 +184,7 @@ absl::Status PutCheckpoint(const Client& client, const std::string& prefix, cons
   for (const FileTensor& entry : file.tensors) {
     const std::string input = absl::StrCat("t", job.inputs.size());
     job.inputs.emplace(input, entry.tensor);
-    options.store.emplace(input, absl::StrCat(prefix, ".", entry.name));
+    options.store.emplace(input, ResidentName(prefix, entry));
   }
   return RunWithProgress(client, job, std::move(options)).status();
 }
@@ -202,7 +193,8 @@ absl::Status Put(const Invocation& call) {
   const std::string& name = call.arguments[0];
   const std::string& source = call.arguments[1];
   if (name.empty()) return absl::InvalidArgumentError("the name is empty");
-  HP_ASSIGN_OR_RETURN(const TensorFile file, ReadSource(source, call.dtype));
+  HP_ASSIGN_OR_RETURN(const TensorFile file,
+                      InputReader(call.dtype, call.has_header).ReadSource(source));
   HP_ASSIGN_OR_RETURN(const Client client, Connect(call));
   if (file.is_checkpoint) return PutCheckpoint(client, name, file, call);
   ProgressLine progress;
@@ -213,15 +205,35 @@ absl::Status Put(const Invocation& call) {
 absl::StatusOr<std::map<std::string, Tensor>> GetWithProgress(const Client& client,
                                                               const Invocation& call) {
   ProgressLine progress;
-  return client.GetMany(call.arguments, {call.deadline, progress.Callback()});
+  const CallOptions options{call.deadline, progress.Callback()};
+  return call.prefix.empty() ? client.GetMany(call.arguments, options)
+                             : GetPrefix(client, call.prefix, options);
 }
 
 absl::Status Get(const Invocation& call) {
-  const std::set<std::string> names(call.arguments.begin(), call.arguments.end());
-  if (!call.out.empty()) HP_RETURN_IF_ERROR(CheckOutputFile(call.out, names.size()));
+  if (call.prefix.empty() == call.arguments.empty()) {
+    return absl::InvalidArgumentError(
+        "usage: halfpipe get NAME..., or halfpipe get --prefix=PREFIX");
+  }
+  HP_ASSIGN_OR_RETURN(const auto destination, Destination::Choose(call.out, call.format));
+  const bool saves_prefix = !call.prefix.empty() && !call.out.empty();
+  if (saves_prefix && !destination.is_checkpoint()) {
+    return absl::InvalidArgumentError(
+        "--prefix saves tensors with their names, which takes a .npz or .safetensors file");
+  }
+  if (call.prefix.empty()) {
+    std::vector<TensorInfo> wanted;
+    for (const auto& name : std::set(call.arguments.begin(), call.arguments.end())) {
+      wanted.push_back({name, {}});
+    }
+    HP_RETURN_IF_ERROR(destination.Check(wanted));
+  }
   HP_ASSIGN_OR_RETURN(const Client client, Connect(call));
-  HP_ASSIGN_OR_RETURN(const auto tensors, GetWithProgress(client, call));
-  return Deliver(tensors, call.out);
+  HP_ASSIGN_OR_RETURN(auto tensors, GetWithProgress(client, call));
+  if (saves_prefix) {
+    HP_ASSIGN_OR_RETURN(tensors, WithoutPrefix(call.prefix, tensors));
+  }
+  return destination.Deliver(tensors);
 }
 
 absl::Status List(const Invocation& call) {
@@ -238,11 +250,7 @@ absl::Status RemovePrefix(const Invocation& call) {
   const std::string& prefix = call.prefix;
   HP_ASSIGN_OR_RETURN(const Client client, Connect(call));
   HP_ASSIGN_OR_RETURN(const int deleted, client.DeletePrefix(prefix, {call.deadline}));
-  if (deleted == 0) {
-    return absl::NotFoundError(absl::StrCat("no tensor is named '", prefix, "' or starts with '",
-                                            prefix, ".'",
-                                            prefix.ends_with('.') ? "; leave out the dot" : ""));
-  }
+  if (deleted == 0) return NoTensorUnder(prefix);
   std::cerr << "deleted " << deleted << '\n';
   return absl::OkStatus();
 }
@@ -294,12 +302,14 @@ std::vector<Command> Commands() {
   // clang-format off
   return {
       {"run", "PROGRAM [INPUT...]", "Runs a program and prints or saves its outputs", 0, kAny,
-       {"file", "name", "dtype", "out", "store", "ttl", "device", "stats", "profile"}, Run},
+       {"file", "name", "dtype", "header", "out", "format", "store", "ttl", "device", "stats",
+        "profile"}, Run},
       {"explain", "PROGRAM [INPUT...]", "Shows a program's outputs and kernels", 0, kAny,
-       {"file", "name", "dtype"}, Explain},
+       {"file", "name", "dtype", "header"}, Explain},
       {"put", "NAME FILE", "Makes a tensor, or a checkpoint under a prefix, resident", 2, 2,
-       {"dtype", "ttl", "device"}, Put},
-      {"get", "NAME...", "Prints or saves resident tensors", 1, kAny, {"out"}, Get},
+       {"dtype", "header", "ttl", "device"}, Put},
+      {"get", "NAME...", "Prints or saves resident tensors", 0, kAny,
+       {"prefix", "out", "format"}, Get},
       {"ls", "[PREFIX]", "Lists resident tensors, with sizes and times to live", 0, 1, {}, List},
       {"rm", "NAME...", "Deletes resident tensors", 0, kAny, {"prefix"}, Remove},
       {"info", "", "Shows the server's version, devices and load", 0, 0, {}, Info},

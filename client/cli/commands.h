@@ -23,7 +23,9 @@ struct Invocation {
   std::string name;
   std::string prefix;
   std::string out;
+  std::string format;
   std::optional<DType> dtype;
+  std::optional<bool> has_header;
   std::vector<std::string> store;
   std::optional<absl::Duration> ttl;
   std::string device;

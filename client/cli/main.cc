@@ -11,6 +11,7 @@
 #include "absl/flags/parse.h"
 #include "absl/flags/reflection.h"
 #include "absl/flags/usage_config.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
@@ -33,10 +34,11 @@ ABSL_FLAG(std::string, token_file, "", "Holds a bearer token. By default $HALFPI
 
 ABSL_FLAG(std::string, file, "", "In place of PROGRAM: a file that holds it, or - for stdin");
 ABSL_FLAG(std::string, name, "", "In place of PROGRAM: one of the server's named programs");
-ABSL_FLAG(std::string, prefix, "", "In place of rm's NAME: deletes PREFIX and all of PREFIX.*");
-ABSL_FLAG(std::string, dtype, "", "Converts the floats that files hold to f16, bf16 or f32");
-ABSL_FLAG(std::string, out, "",
-          "Saves to this .npy, .npz or .safetensors file, and prints nothing");
+ABSL_FLAG(std::string, prefix, "", "In place of NAME, for get and rm: PREFIX and all of PREFIX.*");
+ABSL_FLAG(std::string, dtype, "", "Converts the floats of files and literals to f16, bf16 or f32");
+ABSL_FLAG(std::string, header, "", "yes or no: whether a table's first row is a header");
+ABSL_FLAG(std::string, out, "", "Saves to this .npy, .npz, .safetensors, .csv, .tsv or .json file");
+ABSL_FLAG(std::string, format, "", "Prints as json, csv or tsv, with every bit of every value");
 ABSL_FLAG(std::vector<std::string>, store, {},
           "SOURCE[=NAME],...: keeps outputs or inputs resident");
 ABSL_FLAG(absl::Duration, ttl, absl::InfiniteDuration(), "How long what is stored lives");
@@ -80,12 +82,14 @@ std::string Usage() {
                           command.summary);
   }
   return absl::StrCat(text, R"(
-An INPUT is NAME=x.npy, NAME=CHECKPOINT:TENSOR, NAME=@RESIDENT, a CHECKPOINT whose tensors go by
-their own names, or for explain a type: 'NAME=f16[2, 3]'. A CHECKPOINT is a .safetensors or .npz
-file, or a folder with one. Any file may be a pipe, or - for stdin.
+An INPUT is NAME=FILE for a .npy, .csv, .tsv or .json file, a literal such as lr=0.1 or
+'ids=[3, 5]', NAME=TABLE:COLUMN,..., NAME=CHECKPOINT:TENSOR, NAME=@RESIDENT, a CHECKPOINT whose
+tensors go by their own names, or for explain a type: 'NAME=f16[2, 3]'. A CHECKPOINT is a
+.safetensors or .npz file, a folder with one, or a JSON object. Any file may be a pipe, or - for
+stdin. Text is i64 if it holds only integers, and otherwise f32; to choose, write NAME=f16:x.csv.
 
   halfpipe put w weights.npy --dtype=f16
-  halfpipe run 'y = gelu(x @ w.T)' x=x.npy --out=y.npy
+  halfpipe run 'y = gelu(x @ w.T) * gain' x=x.csv gain=0.5 --format=json
 
 For some commands:
 )",
@@ -146,6 +150,7 @@ absl::StatusOr<Invocation> ReadInvocation(Names arguments) {
                   .name = absl::GetFlag(FLAGS_name),
                   .prefix = absl::GetFlag(FLAGS_prefix),
                   .out = absl::GetFlag(FLAGS_out),
+                  .format = absl::GetFlag(FLAGS_format),
                   .store = absl::GetFlag(FLAGS_store),
                   .device = absl::GetFlag(FLAGS_device),
                   .stats = absl::GetFlag(FLAGS_stats),
@@ -155,7 +160,14 @@ absl::StatusOr<Invocation> ReadInvocation(Names arguments) {
   if (const std::string name = absl::GetFlag(FLAGS_dtype); !name.empty()) {
     call.dtype = ParseDType(name).value_or(DType::kBool);
     if (!IsFloat(*call.dtype)) {
-      return absl::InvalidArgumentError(absl::StrCat("--dtype=", name, " is not f16, bf16 or f32"));
+      return absl::InvalidArgumentError(
+          absl::StrCat("--dtype=", name,
+                       " is not f16, bf16 or f32; to give text another type, write x=i32:x.csv"));
+    }
+  }
+  if (const std::string answer = absl::GetFlag(FLAGS_header); !answer.empty()) {
+    if (!absl::SimpleAtob(answer, &call.has_header.emplace())) {
+      return absl::InvalidArgumentError(absl::StrCat("--header=", answer, " is not yes or no"));
     }
   }
   return call;

@@ -5,11 +5,12 @@
 #include <charconv>
 #include <cmath>
 #include <type_traits>
-#include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "client/cli/text/writer.h"
 #include "halfpipe/half.h"
 #include "kernels/base/check.h"
 
@@ -21,8 +22,6 @@ constexpr int64_t kMostShownInFull = 1000;
 constexpr int64_t kEdgeItems = 3;
 constexpr size_t kLineWidth = 75;
 constexpr size_t kMostFractionDigits = 8;
-
-using Words = std::vector<std::string>;
 
 // Calls `visitor` with `value` rounded to `dtype`, which is a float type.
 template <typename Visitor>
@@ -60,7 +59,7 @@ std::string Shortest(DType dtype, double value, std::chars_format format) {
     if constexpr (std::is_same_v<T, float>) {
       return std::to_chars(first, last, rounded, format).ptr;
     } else {
-      return std::to_chars(first, last, ShortestDecimal(rounded), format).ptr;
+      return std::to_chars(first, last, CachedShortestDecimal(rounded), format).ptr;
     }
   });
   return {first, end};
@@ -77,55 +76,27 @@ std::string NotFinite(double value) {
   return value < 0 ? "-inf" : "inf";
 }
 
-bool NeedsExponent(DType dtype, const std::vector<double>& values) {
-  double least = INFINITY;
-  double most = 0;
-  for (const double value : values) {
-    if (value == 0 || !std::isfinite(value)) continue;
-    least = std::min(least, std::abs(value));
-    most = std::max(most, std::abs(value));
-  }
+// `least` and `most` are magnitudes, with zeros and infinities left out.
+bool NeedsExponent(DType dtype, double least, double most) {
   return most >= (IsHalf(dtype) ? 1e3 : 1e6) || least < RoundTo(dtype, 1e-4) ||
          RoundTo(dtype, most / least) > 1000;
 }
 
-// Padded on the right, so that the points line up.
-Words PositionalWords(DType dtype, const std::vector<double>& values) {
-  Words words;
-  size_t digits = 0;
-  for (const double value : values) {
-    std::string word = NotFinite(value);
-    if (std::isfinite(value)) {
-      word = Shortest(dtype, value, std::chars_format::fixed);
-      if (FractionDigits(word) > kMostFractionDigits) {
-        word = absl::StrFormat("%.*f", kMostFractionDigits, value);
-        word.erase(word.find_last_not_of('0') + 1);
-      }
-      if (word.find('.') == std::string::npos) word += '.';
-    }
-    digits = std::max(digits, FractionDigits(word));
-    words.push_back(std::move(word));
+// With at least `digits` after the point: padded on the right, so that the points line up.
+std::string PositionalWord(DType dtype, double value, size_t digits) {
+  std::string word = Shortest(dtype, value, std::chars_format::fixed);
+  if (FractionDigits(word) > kMostFractionDigits) {
+    word = absl::StrFormat("%.*f", kMostFractionDigits, value);
+    word.erase(word.find_last_not_of('0') + 1);
   }
-  for (size_t i = 0; i < words.size(); ++i) {
-    if (std::isfinite(values[i])) words[i].append(digits - FractionDigits(words[i]), ' ');
-  }
-  return words;
+  if (word.find('.') == std::string::npos) word += '.';
+  return word.append(digits - std::min(digits, FractionDigits(word)), ' ');
 }
 
-Words ScientificWords(DType dtype, const std::vector<double>& values) {
-  Words words;
-  size_t digits = 0;
-  for (const double value : values) {
-    words.push_back(std::isfinite(value) ? Shortest(dtype, value, std::chars_format::scientific)
-                                         : NotFinite(value));
-    digits = std::max(digits, FractionDigits(words.back()));
-  }
-  for (size_t i = 0; i < words.size(); ++i) {
-    if (std::isfinite(values[i]) && (digits == 0 || FractionDigits(words[i]) < digits)) {
-      words[i] = absl::StrFormat("%#.*e", digits, values[i]);
-    }
-  }
-  return words;
+std::string ScientificWord(DType dtype, double value, size_t digits) {
+  std::string word = Shortest(dtype, value, std::chars_format::scientific);
+  if (FractionDigits(word) >= std::max<size_t>(digits, 1)) return word;
+  return absl::StrFormat("%#.*e", digits, value);
 }
 
 // An element of an integer or bool tensor.
@@ -153,112 +124,128 @@ std::string ScalarWord(const Tensor& tensor) {
   if (!IsFloat(tensor.dtype())) return ExactWord(tensor, 0);
   const double value = tensor.ValueAt(0);
   if (!std::isfinite(value)) return NotFinite(value);
-  if (NeedsExponent(tensor.dtype(), {value}) || (value != 0 && std::abs(value) < 1e-4)) {
+  const double size = std::abs(value);
+  if (size != 0 && (NeedsExponent(tensor.dtype(), size, size) || size < 1e-4)) {
     return Shortest(tensor.dtype(), value, std::chars_format::scientific);
   }
   const std::string word = Shortest(tensor.dtype(), value, std::chars_format::fixed);
   return FractionDigits(word) == 0 ? word + ".0" : word;
 }
 
-// Lays out a tensor that is neither a scalar nor empty.
+// Lays out a tensor that is neither a scalar nor empty. It goes over the elements several times
+// instead of keeping their text, which would take many times the tensor's memory.
 class Layout {
  public:
-  explicit Layout(const Tensor& tensor)
-      : tensor_(tensor), summarized_(tensor.elements() > kMostShownInFull) {}
+  Layout(const Tensor& tensor, Extent extent, std::ostream& out)
+      : tensor_(tensor),
+        rank_(tensor.shape().size()),
+        summarized_(extent == Extent::kEdges && tensor.elements() > kMostShownInFull),
+        out_(out) {}
 
-  std::string Text() {
-    words_ = ShownWords();
-    size_t width = tensor_.dtype() == DType::kBool ? std::string("False").size() : 0;
-    for (const std::string& word : words_) width = std::max(width, word.size());
-    for (std::string& word : words_) word.insert(0, width - word.size(), ' ');
-    return Block(0);
+  void Print() {
+    if (IsFloat(tensor_.dtype())) ChooseNotation();
+    if (tensor_.dtype() == DType::kBool) width_ = std::string("False").size();
+    ForEachShown([&](int64_t index) { width_ = std::max(width_, Word(index).size()); });
+    PrintBlock(0, 0);
   }
 
  private:
-  static constexpr int64_t kGap = -1;
+  // Whether "..." stands for this position along the axis, and for those up to the far edge.
+  bool IsGap(size_t axis, int64_t i) const {
+    return summarized_ && i == kEdgeItems && tensor_.shape()[axis] > 2 * kEdgeItems;
+  }
+  int64_t Next(size_t axis, int64_t i) const {
+    return IsGap(axis, i) ? tensor_.shape()[axis] - kEdgeItems : i + 1;
+  }
 
-  std::vector<int64_t> ShownAlong(size_t axis) const {
+  void ForEachShown(absl::FunctionRef<void(int64_t)> visit, size_t axis = 0,
+                    int64_t outer = 0) const {
+    if (axis == rank_) return visit(outer);
     const int64_t size = tensor_.shape()[axis];
-    std::vector<int64_t> shown;
-    for (int64_t i = 0; i < size; ++i) {
-      if (summarized_ && i == kEdgeItems && size > 2 * kEdgeItems) {
-        shown.push_back(kGap);
-        i = size - kEdgeItems;
+    for (int64_t i = 0; i < size; i = Next(axis, i)) {
+      if (!IsGap(axis, i)) ForEachShown(visit, axis + 1, outer * size + i);
+    }
+  }
+
+  void ChooseNotation() {
+    double least = INFINITY;
+    double most = 0;
+    ForEachShown([&](int64_t index) {
+      const double size = std::abs(tensor_.ValueAt(index));
+      if (size == 0 || !std::isfinite(size)) return;
+      least = std::min(least, size);
+      most = std::max(most, size);
+    });
+    scientific_ = NeedsExponent(tensor_.dtype(), least, most);
+    size_t digits = 0;
+    ForEachShown([&](int64_t index) { digits = std::max(digits, FractionDigits(Word(index))); });
+    digits_ = digits;
+  }
+
+  std::string Word(int64_t index) const {
+    if (!IsFloat(tensor_.dtype())) return ExactWord(tensor_, index);
+    const double value = tensor_.ValueAt(index);
+    if (!std::isfinite(value)) return NotFinite(value);
+    return (scientific_ ? ScientificWord : PositionalWord)(tensor_.dtype(), value, digits_);
+  }
+
+  void PrintBlock(size_t axis, int64_t outer) {
+    const int64_t size = tensor_.shape()[axis];
+    if (axis + 1 == rank_) return PrintRow(outer * size);
+    const std::string separator = std::string(rank_ - axis - 1, '\n') + std::string(axis + 1, ' ');
+    for (int64_t i = 0; i < size; i = Next(axis, i)) {
+      out_ << (i == 0 ? "[" : separator);
+      if (IsGap(axis, i)) {
+        out_ << "...";
+      } else {
+        PrintBlock(axis + 1, outer * size + i);
       }
-      shown.push_back(i);
     }
-    return shown;
+    out_ << ']';
   }
 
-  Words ShownWords() const {
-    std::vector<int64_t> indices = {0};
-    for (size_t axis = 0; axis < tensor_.shape().size(); ++axis) {
-      std::vector<int64_t> inner;
-      for (const int64_t outer : indices) {
-        for (const int64_t i : ShownAlong(axis)) {
-          if (i != kGap) inner.push_back(outer * tensor_.shape()[axis] + i);
-        }
+  void PrintRow(int64_t first) {
+    const size_t axis = rank_ - 1;
+    // Each line starts after `rank_` brackets or spaces, and leaves room for as many at its end.
+    std::string line;
+    out_ << '[';
+    for (int64_t i = 0; i < tensor_.shape()[axis]; i = Next(axis, i)) {
+      std::string word = "...";
+      if (!IsGap(axis, i)) {
+        word = Word(first + i);
+        word.insert(0, width_ - word.size(), ' ');
       }
-      indices = std::move(inner);
-    }
-    const DType dtype = tensor_.dtype();
-    if (!IsFloat(dtype)) {
-      Words words(indices.size());
-      std::ranges::transform(indices, words.begin(),
-                             [&](int64_t index) { return ExactWord(tensor_, index); });
-      return words;
-    }
-    std::vector<double> values(indices.size());
-    std::ranges::transform(indices, values.begin(),
-                           [&](int64_t index) { return tensor_.ValueAt(index); });
-    return NeedsExponent(dtype, values) ? ScientificWords(dtype, values)
-                                        : PositionalWords(dtype, values);
-  }
-
-  std::string Block(size_t axis) {
-    const size_t rank = tensor_.shape().size();
-    if (axis + 1 == rank) return Row();
-    const std::string separator = std::string(rank - axis - 1, '\n') + std::string(axis + 1, ' ');
-    std::string text = "[";
-    for (const int64_t i : ShownAlong(axis)) {
-      absl::StrAppend(&text, i == 0 ? "" : separator, i == kGap ? "..." : Block(axis + 1));
-    }
-    return text + "]";
-  }
-
-  std::string Row() {
-    // Leave room in the line for `rank` brackets on each side.
-    const size_t rank = tensor_.shape().size();
-    std::string text = "[";
-    size_t column = rank;
-    for (const int64_t i : ShownAlong(rank - 1)) {
-      const std::string word = i == kGap ? "..." : words_[next_word_++];
-      if (i != 0 && column + 1 + word.size() > kLineWidth - rank) {
-        absl::StripTrailingAsciiWhitespace(&text);
-        absl::StrAppend(&text, "\n", std::string(rank, ' '));
-        column = rank;
+      if (i != 0 && line.size() + 1 + word.size() > kLineWidth - 2 * rank_) {
+        out_ << absl::StripTrailingAsciiWhitespace(line) << '\n' << std::string(rank_, ' ');
+        line.clear();
       } else if (i != 0) {
-        text += ' ';
-        ++column;
+        line += ' ';
       }
-      text += word;
-      column += word.size();
+      line += word;
     }
-    return text + "]";
+    out_ << line << ']';
   }
 
   const Tensor& tensor_;
+  const size_t rank_;
   const bool summarized_;
-  Words words_;
-  size_t next_word_ = 0;
+  std::ostream& out_;
+  bool scientific_ = false;
+  size_t digits_ = 0;
+  size_t width_ = 0;
 };
 
 }  // namespace
 
-std::string FormatTensor(const Tensor& tensor) {
-  if (tensor.shape().empty()) return ScalarWord(tensor);
-  if (tensor.elements() == 0) return "[]";
-  return Layout(tensor).Text();
+void PrintTensor(const Tensor& tensor, Extent extent, std::ostream& out) {
+  if (tensor.shape().empty()) {
+    out << ScalarWord(tensor);
+  } else if (tensor.elements() == 0) {
+    out << "[]";
+  } else {
+    Layout(tensor, extent, out).Print();
+  }
+  out << '\n';
 }
 
 std::string FormatBytes(int64_t bytes) {

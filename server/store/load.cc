@@ -8,6 +8,7 @@
 #include "absl/strings/str_split.h"
 #include "halfpipe/tensor_file.h"
 #include "kernels/base/status_macros.h"
+#include "kernels/tensor/file/stored_tensor.h"
 #include "server/memory/huge_pages.h"
 #include "server/store/names.h"
 
@@ -43,7 +44,7 @@ absl::StatusOr<LoadReport> Load(const LoadSource& source, std::optional<DType> f
     ++report.tensors;
     report.bytes += loaded.tensor.bytes();
     TensorStore::Write write{
-        file.is_checkpoint ? absl::StrCat(source.prefix, ".", loaded.name) : source.prefix,
+        ResidentName(source.prefix, loaded),
         ChargedTensor::Adopt(TensorHandle(loaded.tensor), std::move(charges[loaded.name]))};
     const int64_t overhead_bytes =
         ResidentTensor::OverheadBytes(write.name, write.tensor.handle.type());

@@ -55,6 +55,9 @@ absl::StatusOr<std::vector<NpzArray>> ReadNpzHeaders(std::shared_ptr<const ByteS
     return absl::InvalidArgumentError(
         "this zip archive is a PyTorch file; save it as .safetensors or .npz");
   }
+  if (std::ranges::count(members, "xl/workbook.xml", &ZipMember::name) > 0) {
+    return absl::InvalidArgumentError("this is an Excel workbook; save the sheet as CSV");
+  }
   std::vector<NpzArray> arrays;
   for (ZipMember& member : members) {
     HP_RETURN_IF_ERROR(InContext("member " + QuoteFileText(member.name), AddArray(member, arrays)));

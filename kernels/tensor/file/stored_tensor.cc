@@ -245,6 +245,15 @@ absl::StatusOr<FileTensor> LoadTensor(const ByteSource& source, const StoredTens
   return FileTensor{stored.name, std::move(tensor), reader.overflows()};
 }
 
+std::string ResidentName(const std::string& prefix, const FileTensor& tensor) {
+  return tensor.name.empty() ? prefix : absl::StrCat(prefix, ".", tensor.name);
+}
+
+std::string OverflowWarning(const Tensor& tensor, int64_t overflows) {
+  return absl::StrCat("overflow to infinity in ", DTypeName(tensor.dtype()), " for ", overflows,
+                      " of ", tensor.elements(), " values");
+}
+
 std::string QuoteFileText(absl::string_view text) {
   constexpr size_t kMaxBytes = 160;
   return absl::StrCat("'", absl::CHexEscape(text.substr(0, kMaxBytes)),

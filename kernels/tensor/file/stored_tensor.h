@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -66,6 +67,17 @@ struct StoredTensor {
 // The shape and the byte range must have been checked.
 absl::StatusOr<FileTensor> LoadTensor(const ByteSource& source, const StoredTensor& stored,
                                       std::optional<DType> float_dtype);
+
+// ReadTensorFile() for a file that is open already, which matters for a pipe.
+absl::StatusOr<TensorFile> ReadOpenTensorFile(const std::string& path,
+                                              const std::shared_ptr<const ByteSource>& source,
+                                              const ReadOptions& options);
+
+// The name under which a file's tensor is stored: `prefix`, then a dot and its own name if it has
+// one.
+std::string ResidentName(const std::string& prefix, const FileTensor& tensor);
+
+std::string OverflowWarning(const Tensor& tensor, int64_t overflows);
 
 inline std::span<const std::byte> BytesOf(const Tensor& tensor) {
   return {tensor.data(), static_cast<size_t>(tensor.bytes())};

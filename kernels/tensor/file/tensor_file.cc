@@ -120,10 +120,9 @@ std::set<std::string> KeepOnly(std::set<std::string> names, Entries& entries) {
 }
 
 // Takes from each shard only the tensors that the index assigns to it.
-absl::StatusOr<Entries> ReadShardHeaders(const std::string& index_path) {
-  HP_ASSIGN_OR_RETURN(const auto index, Open(index_path));
-  const absl::StatusOr<ShardContents> shards = ReadSafetensorsIndex(*index);
-  if (!shards.ok()) return Diagnose(index_path, *index, shards.status());
+absl::StatusOr<Entries> ReadShardHeaders(const std::string& index_path, const ByteSource& index) {
+  const absl::StatusOr<ShardContents> shards = ReadSafetensorsIndex(index);
+  if (!shards.ok()) return Diagnose(index_path, index, shards.status());
   // Symbolic links are not resolved. In a Hugging Face cache the index links into a folder of
   // blobs, where the shards do not have their names.
   const fs::path folder = fs::path(index_path).parent_path();
@@ -188,10 +187,7 @@ absl::Status LoadInto(TensorFile& file, const Entry& entry, std::optional<DType>
   }
   absl::StatusOr<FileTensor> loaded = LoadTensor(*source, stored, float_dtype);
   HP_RETURN_IF_ERROR(InContext(context, loaded.status()));
-  if (loaded->overflows > 0) {
-    warn("overflow to infinity in ", DTypeName(loaded->tensor.dtype()), " for ", loaded->overflows,
-         " of ", loaded->tensor.elements(), " values");
-  }
+  if (loaded->overflows > 0) warn(OverflowWarning(loaded->tensor, loaded->overflows));
   if (!file.is_checkpoint && stored.end < source->size()) {
     warn("the ", source->size() - stored.end, " bytes after the first array were not read");
   }
@@ -246,13 +242,19 @@ absl::StatusOr<TensorFile> ReadTensorFile(const std::string& path, const ReadOpt
   if (std::error_code error; fs::is_directory(path, error)) {
     HP_ASSIGN_OR_RETURN(file, FindCheckpoint(path));
   }
-  if (absl::EndsWithIgnoreCase(file, ".json")) {
-    HP_ASSIGN_OR_RETURN(Entries entries, ReadShardHeaders(file));
-    return Load(file, std::move(entries), Format::kSafetensors, options);
-  }
   HP_ASSIGN_OR_RETURN(const auto source, Open(file, options.accept_pipe));
-  HP_ASSIGN_OR_RETURN(const Format format, FormatOf(file, *source));
-  return LoadOne(file, source, format, options);
+  return ReadOpenTensorFile(file, source, options);
+}
+
+absl::StatusOr<TensorFile> ReadOpenTensorFile(const std::string& path,
+                                              const std::shared_ptr<const ByteSource>& source,
+                                              const ReadOptions& options) {
+  if (absl::EndsWithIgnoreCase(path, ".json")) {
+    HP_ASSIGN_OR_RETURN(Entries entries, ReadShardHeaders(path, *source));
+    return Load(path, std::move(entries), Format::kSafetensors, options);
+  }
+  HP_ASSIGN_OR_RETURN(const Format format, FormatOf(path, *source));
+  return LoadOne(path, source, format, options);
 }
 
 absl::StatusOr<TensorFile> ParseNpy(std::span<const std::byte> bytes, const ReadOptions& options) {

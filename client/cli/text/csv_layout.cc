@@ -1,0 +1,232 @@
+#include "client/cli/text/csv_layout.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
+#include "client/cli/text/csv_records.h"
+#include "client/cli/text/number.h"
+#include "kernels/base/status_macros.h"
+
+namespace halfpipe::cli {
+namespace {
+
+using Cells = std::vector<std::string>;
+
+// Excel's convention: a first line such as `sep=;`.
+std::optional<char> DeclaredSeparator(absl::string_view text) {
+  absl::ConsumePrefix(&text, "\"");
+  if (!absl::StartsWithIgnoreCase(text, "sep=") || text.size() < 6) return std::nullopt;
+  if (!absl::ascii_ispunct(text[4]) && text[4] != '\t') return std::nullopt;
+  if (absl::StrContains("+-.\"", text[4]) || !absl::StrContains("\"\r\n", text[5])) return {};
+  return text[4];
+}
+
+// Goes by the first line of numbers, since a name in the header may hold any character. A semicolon
+// or a tab wins over a comma, which is then a decimal comma.
+char FindSeparator(absl::string_view text, char otherwise) {
+  absl::string_view chosen;
+  for (absl::string_view line : absl::StrSplit(text, absl::ByAnyChar("\r\n"))) {
+    line = absl::StripAsciiWhitespace(line);
+    const bool has_word = line.find_first_not_of("0123456789+-.eE,;\t\" ") != line.npos;
+    const bool is_numbers = !has_word && std::ranges::any_of(line, absl::ascii_isdigit);
+    if (is_numbers || chosen.empty()) chosen = line;
+    if (is_numbers) break;
+  }
+  if (absl::StrContains(chosen, ';')) return ';';
+  if (absl::StrContains(chosen, ",\t")) return ',';
+  return absl::StrContains(chosen, '\t') ? '\t' : otherwise;
+}
+
+// Collects the first two rows that are not blank.
+class FirstRows {
+ public:
+  struct Row {
+    int64_t number = 0;
+    int64_t all_cells = 0;
+    // Without the empty ones at the end.
+    Cells cells;
+  };
+
+  explicit FirstRows(int64_t skipped) : skipped_(skipped) {}
+
+  bool done() const { return rows_.size() == 2; }
+  void Cell(absl::string_view text, bool /*quoted*/) { cells_.emplace_back(text); }
+  void EndRow() {
+    const int64_t all_cells = std::ssize(cells_);
+    while (!cells_.empty() && cells_.back().empty()) cells_.pop_back();
+    if (++ended_ > skipped_ && !cells_.empty()) rows_.push_back({ended_, all_cells, cells_});
+    cells_.clear();
+  }
+
+  std::vector<Row>& rows() { return rows_; }
+  absl::Status UnclosedQuote() const {
+    return CellError(ended_ + 1, std::ssize(cells_) + 1, "a quote is never closed");
+  }
+
+ private:
+  const int64_t skipped_;
+  int64_t ended_ = 0;
+  Cells cells_;
+  std::vector<Row> rows_;
+};
+
+// Whether it cannot be a mistyped or decorated number, such as 1O, $5 or "ca. 12". A lone cell has
+// no neighbours to confirm that its row holds no numbers, so more is asked of it.
+bool IsClearlyName(absl::string_view cell, bool alone) {
+  if (IsMissingValue(cell) || absl::StartsWith(cell, "```")) return false;
+  // NumPy starts a header with "# ".
+  cell = absl::StripLeadingAsciiWhitespace(absl::StripPrefix(cell, "#"));
+  const bool has_full_width_digit = absl::StrContains(cell, "\xef\xbc");
+  if (!has_full_width_digit && std::ranges::none_of(cell, absl::ascii_isdigit)) {
+    return std::ranges::any_of(
+        cell, [](char c) { return absl::ascii_isalpha(c) || !absl::ascii_isascii(c); });
+  }
+  if (alone) return absl::ascii_isalpha(cell[0]) && cell.find_first_of(" .,") == cell.npos;
+  // These first bytes of UTF-8 start letters. The others start signs and currency symbols.
+  const auto lead = static_cast<uint8_t>(cell[0]);
+  return absl::ascii_isalpha(lead) || lead == '_' || (lead >= 0xc3 && lead < 0xef && lead != 0xe2);
+}
+
+bool IsValue(const std::string& cell) { return ParseFloat(cell) || ParseBool(cell); }
+
+bool HasName(const Cells& cells) {
+  return std::ranges::any_of(cells, [&](const std::string& cell) {
+    return !IsValue(cell) && IsClearlyName(cell, cells.size() == 1);
+  });
+}
+
+bool IsHeader(const Cells& cells) { return HasName(cells) && std::ranges::none_of(cells, IsValue); }
+
+// The likely reason for a fault in the first row of data.
+std::string FindHint(const Cells& first, const Cells& second, const CsvLayout& layout) {
+  const char* const choose =
+      "to leave out columns of text, name the others, as in x.csv:a,b or x.csv:2-5";
+  if (layout.header.empty()) {
+    return HasName(first) ? absl::StrCat("if this row is a header, give --header=yes; ", choose)
+                          : "";
+  }
+  if (IsHeader(second) || second.size() > first.size()) {
+    return absl::StrCat("row ", layout.first_row, ", ", QuoteCell(first[0]), ", was taken as the ",
+                        "header, and only that one row may stand above the numbers");
+  }
+  return HasName(second) && layout.chosen.empty() ? choose : "";
+}
+
+// Fills `layout.chosen`, and returns whether it went by any name.
+absl::StatusOr<bool> ChooseColumns(const std::string& list, const Cells& first, CsvLayout& layout) {
+  // A name may hold a comma.
+  const Cells items = std::ranges::count(first, list) > 0 ? Cells{list} : absl::StrSplit(list, ',');
+  bool by_name = false;
+  for (const std::string& item : items) {
+    const std::pair<std::string, std::string> ends = absl::StrSplit(item, absl::MaxSplits('-', 1));
+    int64_t from = 0;
+    int64_t to = layout.columns;
+    const bool is_open = item.ends_with('-') && ends.second.empty();
+    if (absl::SimpleAtoi(ends.first, &from) &&
+        (is_open || absl::SimpleAtoi(ends.second.empty() ? ends.first : ends.second, &to))) {
+      if (from < 1 || from > to || to > layout.columns) {
+        return absl::InvalidArgumentError(absl::StrCat(
+            QuoteCell(item), " is not among the columns, which count from 1 to ", layout.columns));
+      }
+      for (; from <= to; ++from) layout.chosen.push_back(from - 1);
+      continue;
+    }
+    if (const auto count = std::ranges::count(first, item); count != 1) {
+      return absl::InvalidArgumentError(
+          absl::StrCat(count == 0 ? "no column is" : "several columns are", " named ",
+                       QuoteCell(item), " in ", QuoteCell(absl::StrJoin(first, ", "))));
+    }
+    layout.chosen.push_back(std::ranges::find(first, item) - first.begin());
+    by_name = true;
+  }
+  return by_name;
+}
+
+Cells ChosenCells(const Cells& cells, const CsvLayout& layout) {
+  if (layout.chosen.empty()) return cells;
+  Cells chosen;
+  for (const int64_t i : layout.chosen) chosen.push_back(i < std::ssize(cells) ? cells[i] : "");
+  return chosen;
+}
+
+// pandas names the columns of a plain array 0, 1, 2 and so on.
+bool CountsFromZero(const Cells& cells, size_t first) {
+  for (size_t i = first; i < cells.size(); ++i) {
+    if (cells[i] != absl::StrCat(i - first)) return false;
+  }
+  return true;
+}
+
+// A row 0,1,2 may be data or pandas' header. Above a row of floats it is probably the header.
+absl::Status CheckNumberedColumns(const Cells& first, const Cells& second, CsvLayout& layout) {
+  if (second.empty() || !CountsFromZero(first, 0)) return absl::OkStatus();
+  const bool above_floats = std::ranges::none_of(second, IsIntegerText);
+  if (above_floats && first.size() > 1) {
+    return CellError(layout.first_row, 1,
+                     "the row counts from 0, as the header that pandas gives unnamed columns does; "
+                     "say what it is with --header=yes or --header=no");
+  }
+  if (above_floats || first.size() > 1) {
+    layout.notes.push_back(absl::StrCat("row ", layout.first_row,
+                                        " counts from 0, and was read as data; if it is a header "
+                                        "from pandas, give --header=yes"));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<CsvLayout> FindCsvLayout(absl::string_view start, const CsvDialect& dialect) {
+  const std::optional<char> declared = DeclaredSeparator(start);
+  CsvLayout layout{.separator = declared ? *declared : FindSeparator(start, dialect.separator),
+                   .skipped_rows = declared ? 1 : 0};
+  FirstRows visitor(layout.skipped_rows);
+  const bool closed = VisitRecords(start, layout.separator, visitor);
+  std::vector<FirstRows::Row>& rows = visitor.rows();
+  if (rows.empty()) return closed ? absl::StatusOr<CsvLayout>(layout) : visitor.UnclosedQuote();
+
+  rows.resize(2);
+  layout.first_row = rows[0].number;
+  layout.first_row_cells = rows[0].all_cells;
+  layout.columns = std::ssize(rows[0].cells);
+  std::optional<bool> has_header = dialect.has_header;
+  if (dialect.columns) {
+    HP_ASSIGN_OR_RETURN(const bool by_name, ChooseColumns(*dialect.columns, rows[0].cells, layout));
+    if (by_name && !has_header) has_header = true;
+  }
+  const Cells first = ChosenCells(rows[0].cells, layout);
+  const Cells second = ChosenCells(rows[1].cells, layout);
+  const bool is_header = has_header.value_or(IsHeader(first));
+  if (!has_header && !dialect.columns && first[0].empty() &&
+      (is_header || CountsFromZero(first, 1))) {
+    return CellError(layout.first_row, 1,
+                     "the cell is empty, as above the index that pandas and R add; to leave that "
+                     "column out, write x.csv:2- and give --header=yes");
+  }
+  if (is_header) {
+    layout.skipped_rows = layout.first_row;
+    layout.header = rows[0].cells;
+    layout.notes.push_back(absl::StrCat("skipped the header in row ", layout.first_row, ": ",
+                                        QuoteCell(absl::StrJoin(layout.header, ", "))));
+  } else if (!has_header) {
+    HP_RETURN_IF_ERROR(CheckNumberedColumns(first, second, layout));
+  }
+  if (!is_header && !dialect.columns && layout.first_row_cells > layout.columns) {
+    layout.notes.push_back(absl::StrCat("skipped the empty cells after column ", layout.columns));
+  }
+  layout.hint = FindHint(first, second, layout);
+  return layout;
+}
+
+absl::Status CellError(int64_t row, int64_t column, absl::string_view cause) {
+  return absl::InvalidArgumentError(absl::StrCat("row ", row, ", column ", column, ": ", cause));
+}
+
+}  // namespace halfpipe::cli
