@@ -25,11 +25,11 @@ def assert_isin(server, x, tests):
     assert_as_numpy(got, want)
 
 
-@pytest.mark.parametrize("count", [0, 1, 2, 3, 63, 64, 65, 2000, 70000])
+@pytest.mark.parametrize("count", [0, 1, 2, 3, 63, 64, 65, 2000, 5000, 70000])
 def test_any_number_of_keys_with_repeats(server, rng, count):
     for bound in (10, 3 * count + 1, 2**63):
         tests = rng.integers(-bound, bound, count)
-        others = rng.integers(-bound, bound, 3000)
+        others = rng.integers(-bound, bound, 9000)
         assert_isin(server, rng.permutation(np.r_[tests[:3000], tests[:99] ^ 1, others]), tests)
 
 
