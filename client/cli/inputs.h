@@ -24,10 +24,10 @@ class InputReader {
   InputReader(std::optional<DType> float_dtype, std::optional<bool> has_header)
       : float_dtype_(float_dtype), has_header_(has_header) {}
 
-  // `source` is a literal, the path of a file, folder or pipe, or PATH:TENSOR for one tensor of a
+  // `text` is a literal, the path of a file, folder or pipe, or PATH:TENSOR for one tensor of a
   // checkpoint or some columns of a table, which then count as a file of their own. A type may
   // come first, as in f16:x.csv.
-  absl::StatusOr<TensorFile> ReadSource(const std::string& source);
+  absl::StatusOr<TensorFile> ReadSource(const std::string& text);
 
   // Each argument is NAME=SOURCE, NAME=@RESIDENT, NAME=TYPE as in "x=f16[2, 3]", or a checkpoint
   // whose tensors go by their own names.

@@ -28,20 +28,28 @@ std::optional<char> DeclaredSeparator(absl::string_view text) {
   return text[4];
 }
 
-// Goes by the first line of numbers, since a name in the header may hold any character. A semicolon
-// or a tab wins over a comma, which is then a decimal comma.
+// A semicolon or a tab wins over a comma, which is then a decimal comma. But a tab after a comma,
+// or at an end of a line that has commas, is padding.
+std::optional<char> SeparatorOf(absl::string_view line, char otherwise) {
+  if (absl::StrContains(line, ';')) return ';';
+  if (absl::StrContains(line, ",\t")) return ',';
+  const bool has_comma = absl::StrContains(line, ',');
+  if (absl::StrContains(has_comma ? absl::StripAsciiWhitespace(line) : line, '\t')) return '\t';
+  return has_comma ? std::optional(otherwise) : std::nullopt;
+}
+
+// Prefers the first line of numbers to the first line, since a name may hold any character.
 char FindSeparator(absl::string_view text, char otherwise) {
-  absl::string_view chosen;
-  for (absl::string_view line : absl::StrSplit(text, absl::ByAnyChar("\r\n"))) {
-    line = absl::StripAsciiWhitespace(line);
+  std::optional<char> of_first_line;
+  for (const absl::string_view line :
+       absl::StrSplit(text, absl::ByAnyChar("\r\n"), absl::SkipWhitespace())) {
+    if (!of_first_line) of_first_line = SeparatorOf(line, otherwise).value_or(otherwise);
     const bool has_word = line.find_first_not_of("0123456789+-.eE,;\t\" ") != line.npos;
-    const bool is_numbers = !has_word && std::ranges::any_of(line, absl::ascii_isdigit);
-    if (is_numbers || chosen.empty()) chosen = line;
-    if (is_numbers) break;
+    if (!has_word && std::ranges::any_of(line, absl::ascii_isdigit)) {
+      return SeparatorOf(line, otherwise).value_or(*of_first_line);
+    }
   }
-  if (absl::StrContains(chosen, ';')) return ';';
-  if (absl::StrContains(chosen, ",\t")) return ',';
-  return absl::StrContains(chosen, '\t') ? '\t' : otherwise;
+  return of_first_line.value_or(otherwise);
 }
 
 // Collects the first two rows that are not blank.
@@ -75,6 +83,34 @@ class FirstRows {
   int64_t ended_ = 0;
   Cells cells_;
   std::vector<Row> rows_;
+};
+
+// One column of decimal commas looks like two columns of integers, until a row such as 1,05 or -0,5
+// shows that it is not. This looks for such a row among pairs of integers.
+class DecimalCommaFinder {
+ public:
+  bool done() const { return done_; }
+  void Cell(absl::string_view text, bool /*quoted*/) { cells_.emplace_back(text); }
+  void EndRow() {
+    ++row_;
+    const Cells cells = std::exchange(cells_, {});
+    if (cells.size() != 2) return;
+    done_ = !IsIntegerText(cells[0]) || !IsIntegerText(cells[1]);
+    if (done_ || (cells[0] != "-0" && (cells[1].size() == 1 || cells[1][0] != '0'))) return;
+    done_ = true;
+    status_ = CellError(row_, 1,
+                        QuoteCell(absl::StrJoin(cells, ",")) +
+                            " seems to have a decimal comma or a thousands separator; write "
+                            "numbers as in 1234.5, or for two columns write x.csv:1,2");
+  }
+
+  const absl::Status& status() const { return status_; }
+
+ private:
+  int64_t row_ = 0;
+  Cells cells_;
+  bool done_ = false;
+  absl::Status status_;
 };
 
 // Whether it cannot be a mistyped or decorated number, such as 1O, $5 or "ca. 12". A lone cell has
@@ -220,6 +256,11 @@ absl::StatusOr<CsvLayout> FindCsvLayout(absl::string_view start, const CsvDialec
   }
   if (!is_header && !dialect.columns && layout.first_row_cells > layout.columns) {
     layout.notes.push_back(absl::StrCat("skipped the empty cells after column ", layout.columns));
+  }
+  if (!is_header && !dialect.columns && layout.separator == ',' && layout.first_row_cells == 2) {
+    DecimalCommaFinder finder;
+    VisitRecords(start, ',', finder);
+    HP_RETURN_IF_ERROR(finder.status());
   }
   layout.hint = FindHint(first, second, layout);
   return layout;
