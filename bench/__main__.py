@@ -11,7 +11,7 @@ import re
 import sys
 from collections.abc import Iterator
 
-from bench.measure import ROOT, THREADS, Row, cpu_info
+from bench.measure import ROOT, THREADS, Row, cpu_info, require
 
 # Each is a module with rows(), imported only if it is asked for, since the peers load slowly.
 PARTS = {
@@ -125,7 +125,9 @@ def caption(part: str) -> str:
 
 def record(part: str, table: str) -> None:
     between_marks = rf"(?s)(?<=<!-- {part} -->\n).*?(?=<!-- end -->)"
-    PAGE.write_text(re.sub(between_marks, lambda _: f"{table}\n", PAGE.read_text(), count=1))
+    text, found = re.subn(between_marks, lambda _: f"{table}\n", PAGE.read_text(), count=1)
+    require(found == 1, f"{PAGE} has no marks for the table '{part}'")
+    PAGE.write_text(text)
 
 
 def main() -> int:
