@@ -156,6 +156,19 @@ absl::StatusOr<std::map<std::string, Tensor>> Client::GetMany(const std::vector<
   return tensors;
 }
 
+absl::StatusOr<std::map<std::string, Tensor>> Client::GetPrefix(const std::string& prefix,
+                                                                const CallOptions& options) const {
+  if (prefix.empty()) return absl::InvalidArgumentError("the prefix is empty");
+  HP_RETURN_IF_ERROR(CheckUtf8("the prefix", prefix));
+  const RunOptions run = {.deadline = options.deadline, .on_progress = options.on_progress};
+  HP_ASSIGN_OR_RETURN(Outputs outputs, RunForOutputs(*router_, {.program = "",
+                                                                .inputs = {},
+                                                                .options = run,
+                                                                .expects_large_reply = true,
+                                                                .read_prefix = prefix}));
+  return std::move(outputs.tensors);
+}
+
 absl::StatusOr<std::vector<TensorInfo>> Client::List(const std::string& prefix,
                                                      const CallOptions& options) const {
   HP_RETURN_IF_ERROR(CheckUtf8("the prefix", prefix));

@@ -65,6 +65,7 @@ v1::RunRequest MakeRequest(const RunCall& call, std::vector<StreamedCall::Upload
   if (options.ttl) EncodeDuration(*options.ttl, *request.mutable_ttl());
   if (!options.device.empty()) request.set_device(options.device);
   request.set_profile(options.profile);
+  if (!call.read_prefix.empty()) request.set_read_prefix(call.read_prefix);
   request.set_max_reply_bytes(kMaxReplyBytes);
   return request;
 }

@@ -14,6 +14,8 @@ struct RunCall {
   Effect effect = Effect::kReads;
   // Stream even if the inputs are small.
   bool expects_large_reply = false;
+  // In place of the program, which is then empty.
+  std::string read_prefix;
 };
 
 absl::StatusOr<Outputs> RunForOutputs(Router& router, const RunCall& call);

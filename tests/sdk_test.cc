@@ -220,7 +220,10 @@ TEST_F(Sdk, ListsTimesToLiveAndDeletesByPrefix) {
   EXPECT_EQ(absl::Ceil(infos.at(0).ttl.value_or(absl::Hours(0)), absl::Hours(1)), absl::Hours(2));
   EXPECT_EQ(infos.at(1).ttl, std::nullopt);
   EXPECT_TRUE(absl::IsInvalidArgument(client_.DeletePrefix("").status()));
+  EXPECT_TRUE(absl::IsInvalidArgument(client_.GetPrefix("").status()));
+  EXPECT_EQ(client_.GetPrefix("old").value().size(), 1);
   EXPECT_EQ(client_.DeletePrefix("old").value(), 1);
+  EXPECT_TRUE(absl::IsNotFound(client_.GetPrefix("old").status()));
   EXPECT_EQ(client_.List("old").value().size(), 1);
 }
 

@@ -1,10 +1,11 @@
 """The CLI with text in and out, and saved state. client/cli/text has the parsers' own tests."""
 
 import io
+import itertools
 import json
 import os
 import pty
-import time
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -152,28 +153,37 @@ def test_state_comes_back_under_its_own_names(start_server, path):
     server.cli("put", "net", path)
     assert server.names() == sorted([*names, "network"])
     for restored in (server, start_server(f"--load=net={path}")):
-        printed = restored.cli("get", "--prefix=net", "--format=json").stdout
+        printed = json.loads(restored.cli("get", "--prefix=net", "--format=json").stdout)
         assert np.array_equal(
-            np.array([json.loads(printed)[name] for name in names], ml_dtypes.bfloat16),
+            np.array([printed[name] for name in names], ml_dtypes.bfloat16),
             list(state.values()),
         )
 
 
-def test_a_prefix_is_saved_at_one_moment_while_names_come(server):
-    def store(count):
-        server.run("0", {"n": np.array(count), "m": TABLE}, store={"n": "log", "m": f"log.{count}"})
+def test_a_prefix_is_saved_at_one_moment_while_names_come_and_go(server):
+    """Each step adds a name and overwrites rows in place, and then deletes the name before it."""
+    client, stop = server.client, threading.Event()
+    client.put_many({"log": np.zeros(50_000, np.int64), "log.0": np.int64([0])})
 
-    def keep_storing():
-        # Fewer changes than get makes attempts, so that it always succeeds.
-        for count in range(2, 50):
-            store(count)
-            time.sleep(0.003)
+    def keep_writing():
+        for step in itertools.takewhile(lambda _: not stop.is_set(), itertools.count(1)):
+            # A new shape makes some of the reads wait for a compile.
+            inputs = {"step": np.full(2, step), "new": np.full(1 + step // 8, step)}
+            program = "y = scatter(log, i64([0, 49999]), step)"
+            client.run(program, inputs, store={"y": "log", "new": f"log.{step}"})
+            client.delete(f"log.{step - 1}")
 
-    store(1)
+    steps = set()
     with ThreadPoolExecutor() as pool:
-        writer, saved = pool.submit(keep_storing), {}
-        while not (saved and writer.done()):
-            server.cli("get", "--prefix=log", "--out=log.safetensors")
-            saved = load_file("log.safetensors")
-            assert saved.pop("") == len(saved)
+        writer = pool.submit(keep_writing)
+        try:
+            while len(steps) < 25 and not writer.done():
+                server.cli("get", "--prefix=log", "--out=log.safetensors")
+                saved = load_file("log.safetensors")
+                step, last = saved.pop("")[[0, -1]]
+                assert step == last == saved.pop(str(step))[0]
+                assert set(saved) <= {str(step - 1)}
+                steps.add(step)
+        finally:
+            stop.set()
         writer.result()

@@ -152,6 +152,18 @@ def test_pages_survive_changes_between_them(server):
         server.stub.ListTensors(pb.ListTensorsRequest(page_size=-1))
 
 
+def test_a_prefix_is_read_under_its_resident_names(server):
+    wanted = {name: np.int64([i]) for i, name in enumerate(["tree", "tree.a b", "tree.c.d"])}
+    server.client.put_many({**wanted, "treetop": ONE})
+    for read in (server.wire.run, server.wire.stream):
+        assert read("", read_prefix="tree") == wanted
+    with refused("NOT_FOUND", "'tre'"):
+        server.wire.run("", read_prefix="tre")
+    for others in ({"program": "1"}, {"inputs": {"x": ONE}}, {"store": {"t0": "tree.e"}}):
+        with refused("INVALID_ARGUMENT", "read_prefix"):
+            server.wire.run(**{"program": "", **others}, read_prefix="tree")
+
+
 def test_explain_gives_the_peak_memory(server):
     x = pb.Tensor(dtype="f16", shape=[1 << 20, 1 << 10])
     plan = server.stub.Explain(pb.ExplainRequest(program="sum(x * x, axis=-1)", inputs={"x": x}))

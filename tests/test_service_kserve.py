@@ -21,6 +21,7 @@ PROGRAMS = {
     "brain": "x: bf16[N]\ny = x * 2",
     "pick": "a: f32[N]\nb: i32[N]\nc: i64[N]\nm: bool[N]\ny = where(m, a, f32(b + c))",
     "bytes": "p: u8[N]\ns: i8[N]\ny = p[::-1]\nz = s[::-1]\ntotal = p + s\nreturn y, z, total",
+    "state": "x: f16[N]\ny = x + s.w[0, 0]\nreturn y, s.w",
     "outer": "x: f16[N]\ny = x[:, None] * x",
 }
 
@@ -31,7 +32,7 @@ def flags(tmp_path_factory):
     for name, text in PROGRAMS.items():
         (folder / f"{name}.hp").write_text(text)
     np.save(folder / "w.npy", W)
-    return f"--programs={folder}", f"--load=w={folder}/w.npy"
+    return f"--programs={folder}", f"--load=w={folder}/w.npy,s.w={folder}/w.npy"
 
 
 @pytest.fixture(scope="module")
@@ -106,6 +107,12 @@ def test_only_the_requested_outputs_come_back(client):
     result = client.infer("linear", inputs(x=X), outputs=[triton.InferRequestedOutput("top")])
     assert result.as_numpy("y") is None
     assert result.as_numpy("top").tolist() == np.maximum(X @ W.T, 0).max(axis=0).tolist()
+
+
+def test_an_output_may_have_a_dotted_name(client):
+    assert [output.name for output in client.get_model_metadata("state").outputs] == ["y", "s.w"]
+    result = client.infer("state", inputs(x=X[0]), outputs=[triton.InferRequestedOutput("s.w")])
+    assert result.as_numpy("s.w").tolist() == W.tolist()
 
 
 def test_bytes(server, client):

@@ -10,7 +10,7 @@ halfpipe_library(text_files
 target_include_directories(halfpipe_text_files SYSTEM PRIVATE ${csv_INCLUDE_DIR})
 
 add_executable(halfpipe commands.cc inputs.cc listing.cc main.cc outputs.cc print.cc profile.cc
-                        signals.cc snapshot.cc)
+                        signals.cc)
 halfpipe_use_header_set(halfpipe standard)
 set_source_files_properties(main.cc PROPERTIES
                             COMPILE_DEFINITIONS HALFPIPE_VERSION="${PROJECT_VERSION}")

@@ -17,7 +17,6 @@
 #include "client/cli/outputs.h"
 #include "client/cli/print.h"
 #include "client/cli/profile.h"
-#include "client/cli/snapshot.h"
 #include "halfpipe/client.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/tensor/file/stored_tensor.h"
@@ -207,7 +206,22 @@ absl::StatusOr<std::map<std::string, Tensor>> GetWithProgress(const Client& clie
   ProgressLine progress;
   const CallOptions options{call.deadline, progress.Callback()};
   return call.prefix.empty() ? client.GetMany(call.arguments, options)
-                             : GetPrefix(client, call.prefix, options);
+                             : client.GetPrefix(call.prefix, options);
+}
+
+// The names that `put PREFIX` and `--load=PREFIX=...` turn back into these: without the prefix and
+// its dot. The tensor named `prefix` itself gets the empty name.
+absl::StatusOr<std::map<std::string, Tensor>> WithoutPrefix(
+    const std::string& prefix, const std::map<std::string, Tensor>& tensors) {
+  if (tensors.contains(prefix + ".")) {
+    return absl::InvalidArgumentError(absl::StrCat("'", prefix, ".' would come back as '", prefix,
+                                                   "'; store it under another name first"));
+  }
+  std::map<std::string, Tensor> renamed;
+  for (const auto& [name, tensor] : tensors) {
+    renamed.emplace(name == prefix ? "" : name.substr(prefix.size() + 1), tensor);
+  }
+  return renamed;
 }
 
 absl::Status Get(const Invocation& call) {
@@ -250,7 +264,11 @@ absl::Status RemovePrefix(const Invocation& call) {
   const std::string& prefix = call.prefix;
   HP_ASSIGN_OR_RETURN(const Client client, Connect(call));
   HP_ASSIGN_OR_RETURN(const int deleted, client.DeletePrefix(prefix, {call.deadline}));
-  if (deleted == 0) return NoTensorUnder(prefix);
+  if (deleted == 0) {
+    return absl::NotFoundError(absl::StrCat("no tensor is named '", prefix, "' or starts with '",
+                                            prefix, ".'",
+                                            prefix.ends_with('.') ? "; leave out the dot" : ""));
+  }
   std::cerr << "deleted " << deleted << '\n';
   return absl::OkStatus();
 }

@@ -66,6 +66,11 @@ absl::Status CheckRequest(const Request& request, const TensorStore& store) {
       return CheckResidentName(resident->name);
     }
   }
+  if (request.read_prefix.size() > kMaxNameBytes) return CheckResidentName(request.read_prefix);
+  if (!request.read_prefix.empty() &&
+      !(request.program.empty() && request.inputs.empty() && request.store.empty())) {
+    return Invalid("`read_prefix` takes the place of a program, `inputs` and `store`");
+  }
   if (request.ttl && *request.ttl <= absl::ZeroDuration()) {
     return Invalid("`ttl` is ", absl::FormatDuration(*request.ttl),
                    ", but must be above zero; leave it unset to keep tensors until deleted");
@@ -100,6 +105,33 @@ absl::StatusOr<ChargedRequest> Charge(Request request, const TensorStore& store,
   HP_RETURN_IF_ERROR(CheckRequest(request, store));
   HP_ASSIGN_OR_RETURN(Reservation charge, budget.Reserve(RequestBytes(request), "the request"));
   return ChargedRequest{std::move(charge), std::move(request)};
+}
+
+absl::Status ExpandPrefix(ChargedRequest& charged, const Snapshot& snapshot, MemoryBudget& budget) {
+  Request& request = charged.request;
+  const std::vector<absl::string_view> names = snapshot.NamesAtOrUnder(request.read_prefix);
+  if (names.empty()) {
+    return absl::NotFoundError(
+        absl::StrCat("no tensor is named ", Quoted(request.read_prefix), " or starts with ",
+                     Quoted(request.read_prefix + "."),
+                     request.read_prefix.ends_with('.') ? "; leave out the dot" : ""));
+  }
+  request.program = "return ";
+  request.inputs.clear();
+  // A program cannot spell every resident name, so each gets an alias.
+  for (const absl::string_view name : names) {
+    const std::string alias = absl::StrCat("t", absl::Hex(request.inputs.size()));
+    absl::StrAppend(&request.program, request.inputs.empty() ? "" : ",", alias);
+    request.inputs.emplace(alias, ResidentName{std::string(name)});
+  }
+  charged.charge = {};
+  HP_ASSIGN_OR_RETURN(charged.charge, budget.Reserve(RequestBytes(request), "the request"));
+  return absl::OkStatus();
+}
+
+const std::string& ReplyName(const Request& request, const Plan::Output& output) {
+  if (request.read_prefix.empty()) return output.name;
+  return std::get<ResidentName>(request.inputs.at(output.name)).name;
 }
 
 bool HasResidentInputs(const Request& request, const Snapshot& snapshot) {

@@ -82,6 +82,9 @@ absl::Status Call::Begin(Request request) {
 absl::Status Call::FindPlan(ChargedRequest charged) {
   writes_seen_ = engine_.locks_.writes();
   std::optional<Snapshot> snapshot = engine_.store_.snapshot();
+  if (!charged.request.read_prefix.empty()) {
+    HP_RETURN_IF_ERROR(ExpandPrefix(charged, *snapshot, engine_.budget_));
+  }
   if (HasResidentInputs(charged.request, *snapshot)) {
     HP_ASSIGN_OR_RETURN(const InputTypes types, TypesOfInputs(charged.request, *snapshot));
     Storing storing = StoringOf(charged.request);
@@ -107,7 +110,13 @@ absl::Status Call::Compile(ChargedRequest& waiting, const CompileQueue::Checkpoi
     const MutexLock lock(mutex_);
     return status_.ok() ? checkpoint() : status_;
   };
-  HP_ASSIGN_OR_RETURN(Engine::Planned planned, engine_.PlanFor(waiting.request, wanted));
+  std::optional<Snapshot> moment;
+  if (!waiting.request.read_prefix.empty()) {
+    moment = engine_.store_.snapshot();
+    HP_RETURN_IF_ERROR(ExpandPrefix(waiting, *moment, engine_.budget_));
+  }
+  HP_ASSIGN_OR_RETURN(Engine::Planned planned,
+                      engine_.PlanFor(waiting.request, wanted, std::exchange(moment, {})));
   auto& [plan, snapshot] = planned;
   // The call pays for a new plan, because the cache may evict it or never keep it.
   HP_ASSIGN_OR_RETURN(Reservation more,
@@ -150,7 +159,7 @@ absl::Status Call::Admit(std::shared_ptr<BoundRequest> bound) {
   double download_bytes = 0;  // if it runs on a GPU
   for (const int index : bound->returned()) {
     const Plan::Output& output = plan.outputs[index];
-    outputs.push_back({index, output.name, output.type});
+    outputs.push_back({index, ReplyName(bound->request(), output), output.type});
     if (bound->keeps(index)) download_bytes += static_cast<double>(output.type.bytes());
   }
   for (const BoundRequest::Store& store : bound->stores()) {

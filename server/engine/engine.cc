@@ -98,8 +98,10 @@ absl::Status Engine::ChargeCompile(int64_t bytes, Reservation& charge) {
 }
 
 absl::StatusOr<Engine::Planned> Engine::PlanFor(const Request& request,
-                                                const std::function<absl::Status()>& wanted) {
-  HP_ASSIGN_OR_RETURN(const InputTypes types, TypesOfInputs(request, store_.snapshot()));
+                                                const std::function<absl::Status()>& wanted,
+                                                const std::optional<Snapshot>& moment) {
+  const auto take_snapshot = [&] { return moment ? *moment : store_.snapshot(); };
+  HP_ASSIGN_OR_RETURN(const InputTypes types, TypesOfInputs(request, take_snapshot()));
   const LiveTypes live(store_);
   Reservation charge;
   const auto guard = [&](int64_t bytes) {
@@ -117,7 +119,7 @@ absl::StatusOr<Engine::Planned> Engine::PlanFor(const Request& request,
   const bool may_depend_on_types =
       plan.ok() || absl::IsInvalidArgument(plan.status()) || absl::IsNotFound(plan.status());
   if (!may_depend_on_types) return plan.status();
-  Snapshot snapshot = store_.snapshot();
+  Snapshot snapshot = take_snapshot();
   HP_ASSIGN_OR_RETURN(const InputTypes current, TypesOfInputs(request, snapshot));
   if (current != types || !live.AgreeWith(snapshot)) {
     // A tensor changed meanwhile. Mostly it has only grown, and the plan is just resized.

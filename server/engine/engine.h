@@ -113,8 +113,10 @@ class Engine {
   // Grows `charge` to the `bytes` that a compile needs.
   absl::Status ChargeCompile(int64_t bytes, Reservation& charge);
   // The cached plan, or one compiled within the budget for as long as `wanted` returns OK.
+  // With `moment`, the plan is for that snapshot instead of the latest.
   absl::StatusOr<Planned> PlanFor(const Request& request,
-                                  const std::function<absl::Status()>& wanted);
+                                  const std::function<absl::Status()>& wanted,
+                                  const std::optional<Snapshot>& moment = std::nullopt);
   // For a call that has just stored. If it appended, as each token of a conversation does, makes
   // its next plan on a helper thread while the reply and the next request travel.
   void PlanAhead(const Caller& caller, const BoundRequest& bound);

@@ -38,6 +38,9 @@ struct Request {
   bool profile = false;
   // Set if `program` is this one's text.
   std::shared_ptr<const NamedProgram> named;
+  // If not empty, the call returns the resident tensors at or under this name, and the engine
+  // writes `program` and `inputs`; see ExpandPrefix().
+  std::string read_prefix;
 };
 
 }  // namespace halfpipe

@@ -79,6 +79,7 @@ absl::StatusOr<Request> TakeRequest(v1::RunRequest& message, Delivery delivery,
   request.device = message.device();
   request.delivery = delivery;
   request.profile = message.profile();
+  request.read_prefix = message.read_prefix();
   return request;
 }
 

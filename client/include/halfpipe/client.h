@@ -194,6 +194,10 @@ class Client {
   // One call and one snapshot, so tensors that were stored together come back together.
   absl::StatusOr<std::map<std::string, Tensor>> GetMany(const std::vector<std::string>& names,
                                                         const CallOptions& options = {}) const;
+  // The tensor named `prefix` and those that start with it and a dot, all from one snapshot.
+  // NOT_FOUND if there is none.
+  absl::StatusOr<std::map<std::string, Tensor>> GetPrefix(const std::string& prefix,
+                                                          const CallOptions& options = {}) const;
   // Every resident tensor whose name starts with `prefix`, in name order.
   absl::StatusOr<std::vector<TensorInfo>> List(const std::string& prefix = "",
                                                const CallOptions& options = {}) const;
