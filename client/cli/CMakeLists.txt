@@ -3,8 +3,8 @@ find_path(csv_INCLUDE_DIR csv.h REQUIRED)
 find_library(csv_LIBRARY csv REQUIRED)
 
 halfpipe_library(text_files
-  SOURCES text/csv_layout.cc text/csv_reader.cc text/elements.cc text/json_reader.cc text/number.cc
-          text/reader.cc text/writer.cc
+  SOURCES text/csv_doubts.cc text/csv_layout.cc text/csv_reader.cc text/elements.cc
+          text/json_reader.cc text/number.cc text/reader.cc text/writer.cc
   PUBLIC halfpipe_tensor absl::function_ref
   PRIVATE ${csv_LIBRARY} nlohmann_json::nlohmann_json)
 target_include_directories(halfpipe_text_files SYSTEM PRIVATE ${csv_INCLUDE_DIR})

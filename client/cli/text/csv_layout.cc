@@ -1,6 +1,8 @@
 #include "client/cli/text/csv_layout.h"
 
 #include <algorithm>
+#include <cstdint>
+#include <span>
 #include <utility>
 
 #include "absl/strings/ascii.h"
@@ -10,6 +12,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
+#include "client/cli/text/csv_doubts.h"
 #include "client/cli/text/csv_records.h"
 #include "client/cli/text/number.h"
 #include "kernels/base/status_macros.h"
@@ -59,58 +62,34 @@ class FirstRows {
     int64_t number = 0;
     int64_t all_cells = 0;
     // Without the empty ones at the end.
+    int64_t columns = 0;
     Cells cells;
   };
 
-  explicit FirstRows(int64_t skipped) : skipped_(skipped) {}
+  // Keeps the text of each row's first `most_cells`, since one row may be the whole file.
+  FirstRows(int64_t skipped, int64_t most_cells) : skipped_(skipped), most_cells_(most_cells) {}
 
   bool done() const { return rows_.size() == 2; }
-  void Cell(absl::string_view text, bool /*quoted*/) { cells_.emplace_back(text); }
+  void Cell(absl::string_view text, bool /*quoted*/) {
+    if (++row_.all_cells <= most_cells_) row_.cells.emplace_back(text);
+    if (!text.empty()) row_.columns = row_.all_cells;
+  }
   void EndRow() {
-    const int64_t all_cells = std::ssize(cells_);
-    while (!cells_.empty() && cells_.back().empty()) cells_.pop_back();
-    if (++ended_ > skipped_ && !cells_.empty()) rows_.push_back({ended_, all_cells, cells_});
-    cells_.clear();
+    Row row = std::exchange(row_, {.number = row_.number + 1});
+    row.cells.resize(std::min(row.columns, most_cells_));
+    if (row.number > skipped_ && row.columns > 0) rows_.push_back(std::move(row));
   }
 
   std::vector<Row>& rows() { return rows_; }
   absl::Status UnclosedQuote() const {
-    return CellError(ended_ + 1, std::ssize(cells_) + 1, "a quote is never closed");
+    return CellError(row_.number, row_.all_cells + 1, "a quote is never closed");
   }
 
  private:
   const int64_t skipped_;
-  int64_t ended_ = 0;
-  Cells cells_;
+  const int64_t most_cells_;
+  Row row_{.number = 1};
   std::vector<Row> rows_;
-};
-
-// One column of decimal commas looks like two columns of integers, until a row such as 1,05 or -0,5
-// shows that it is not. This looks for such a row among pairs of integers.
-class DecimalCommaFinder {
- public:
-  bool done() const { return done_; }
-  void Cell(absl::string_view text, bool /*quoted*/) { cells_.emplace_back(text); }
-  void EndRow() {
-    ++row_;
-    const Cells cells = std::exchange(cells_, {});
-    if (cells.size() != 2) return;
-    done_ = !IsIntegerText(cells[0]) || !IsIntegerText(cells[1]);
-    if (done_ || (cells[0] != "-0" && (cells[1].size() == 1 || cells[1][0] != '0'))) return;
-    done_ = true;
-    status_ = CellError(row_, 1,
-                        QuoteCell(absl::StrJoin(cells, ",")) +
-                            " seems to have a decimal comma or a thousands separator; write "
-                            "numbers as in 1234.5, or for two columns write x.csv:1,2");
-  }
-
-  const absl::Status& status() const { return status_; }
-
- private:
-  int64_t row_ = 0;
-  Cells cells_;
-  bool done_ = false;
-  absl::Status status_;
 };
 
 // Whether it cannot be a mistyped or decorated number, such as 1O, $5 or "ca. 12". A lone cell has
@@ -192,29 +171,11 @@ Cells ChosenCells(const Cells& cells, const CsvLayout& layout) {
   return chosen;
 }
 
-// pandas names the columns of a plain array 0, 1, 2 and so on.
-bool CountsFromZero(const Cells& cells, size_t first) {
-  for (size_t i = first; i < cells.size(); ++i) {
-    if (cells[i] != absl::StrCat(i - first)) return false;
-  }
-  return true;
-}
-
-// A row 0,1,2 may be data or pandas' header. Above a row of floats it is probably the header.
-absl::Status CheckNumberedColumns(const Cells& first, const Cells& second, CsvLayout& layout) {
-  if (second.empty() || !CountsFromZero(first, 0)) return absl::OkStatus();
-  const bool above_floats = std::ranges::none_of(second, IsIntegerText);
-  if (above_floats && first.size() > 1) {
-    return CellError(layout.first_row, 1,
-                     "the row counts from 0, as the header that pandas gives unnamed columns does; "
-                     "say what it is with --header=yes or --header=no");
-  }
-  if (above_floats || first.size() > 1) {
-    layout.notes.push_back(absl::StrCat("row ", layout.first_row,
-                                        " counts from 0, and was read as data; if it is a header "
-                                        "from pandas, give --header=yes"));
-  }
-  return absl::OkStatus();
+// pandas and R leave the cell above their index empty. The other labels may be numbers.
+bool IsAboveIndex(const Cells& first, const Cells& second) {
+  if (first.empty() || !first[0].empty()) return false;
+  const bool has_index = !second.empty() && !second[0].empty();
+  return IsHeader(first) || (has_index && CountsFromZero(std::span(first).subspan(1)));
 }
 
 }  // namespace
@@ -223,7 +184,7 @@ absl::StatusOr<CsvLayout> FindCsvLayout(absl::string_view start, const CsvDialec
   const std::optional<char> declared = DeclaredSeparator(start);
   CsvLayout layout{.separator = declared ? *declared : FindSeparator(start, dialect.separator),
                    .skipped_rows = declared ? 1 : 0};
-  FirstRows visitor(layout.skipped_rows);
+  FirstRows visitor(layout.skipped_rows, dialect.columns ? INT64_MAX : 1 << 16);
   const bool closed = VisitRecords(start, layout.separator, visitor);
   std::vector<FirstRows::Row>& rows = visitor.rows();
   if (rows.empty()) return closed ? absl::StatusOr<CsvLayout>(layout) : visitor.UnclosedQuote();
@@ -231,7 +192,7 @@ absl::StatusOr<CsvLayout> FindCsvLayout(absl::string_view start, const CsvDialec
   rows.resize(2);
   layout.first_row = rows[0].number;
   layout.first_row_cells = rows[0].all_cells;
-  layout.columns = std::ssize(rows[0].cells);
+  layout.columns = rows[0].columns;
   std::optional<bool> has_header = dialect.has_header;
   if (dialect.columns) {
     HP_ASSIGN_OR_RETURN(const bool by_name, ChooseColumns(*dialect.columns, rows[0].cells, layout));
@@ -239,29 +200,30 @@ absl::StatusOr<CsvLayout> FindCsvLayout(absl::string_view start, const CsvDialec
   }
   const Cells first = ChosenCells(rows[0].cells, layout);
   const Cells second = ChosenCells(rows[1].cells, layout);
-  const bool is_header = has_header.value_or(IsHeader(first));
-  if (!has_header && !dialect.columns && first[0].empty() &&
-      (is_header || CountsFromZero(first, 1))) {
-    return CellError(layout.first_row, 1,
-                     "the cell is empty, as above the index that pandas and R add; to leave that "
-                     "column out, write x.csv:2- and give --header=yes");
+  if (!has_header && IsAboveIndex(rows[0].cells, rows[1].cells)) {
+    if (!dialect.columns) {
+      return CellError(layout.first_row, 1,
+                       "the cell is empty, as above the index that pandas and R add; to leave that "
+                       "column out, write x.csv:2-");
+    }
+    has_header = true;
   }
+  const bool is_header = has_header.value_or(IsHeader(first));
   if (is_header) {
     layout.skipped_rows = layout.first_row;
     layout.header = rows[0].cells;
     layout.notes.push_back(absl::StrCat("skipped the header in row ", layout.first_row, ": ",
                                         QuoteCell(absl::StrJoin(layout.header, ", "))));
   } else if (!has_header) {
-    HP_RETURN_IF_ERROR(CheckNumberedColumns(first, second, layout));
+    HP_RETURN_IF_ERROR(CheckNumericHeader(first, second, layout));
   }
   if (!is_header && !dialect.columns && layout.first_row_cells > layout.columns) {
     layout.notes.push_back(absl::StrCat("skipped the empty cells after column ", layout.columns));
   }
   if (!is_header && !dialect.columns && layout.separator == ',' && layout.first_row_cells == 2) {
-    DecimalCommaFinder finder;
-    VisitRecords(start, ',', finder);
-    HP_RETURN_IF_ERROR(finder.status());
+    HP_RETURN_IF_ERROR(CheckDecimalCommas(start, layout));
   }
+  if (layout.separator == ';') CheckThousandsPoints(start, layout);
   layout.hint = FindHint(first, second, layout);
   return layout;
 }

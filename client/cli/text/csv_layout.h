@@ -30,7 +30,7 @@ struct CsvLayout {
   int64_t columns = 0;
   // The rows before the data: a `sep=` line, blank rows and the header.
   int64_t skipped_rows = 0;
-  // Empty if the first row is data.
+  // Its first cells. Empty if the first row is data.
   std::vector<std::string> header;
   // The chosen columns in their order, counted from 0. Empty for all.
   std::vector<int64_t> chosen;

@@ -180,7 +180,9 @@ absl::Status Explain(const CellFault& fault, const Rows& rows, const CsvLayout& 
         absl::StrCat("the cell is empty, though row ", fault.row, " has a value there"));
   }
   std::string cause = fault.cause;
-  if (too_wide && layout.separator == ',') {
+  const bool lacks_fraction = layout.columns == 2 && layout.header.empty() &&
+                              absl::StartsWith(fault.cause, "the row ends early");
+  if ((too_wide || lacks_fraction) && layout.separator == ',') {
     cause += "; a decimal comma or a thousands comma would split a number in two";
   }
   if (layout.columns == 1 && layout.separator == '\t' && absl::StrContains(fault.cause, "comma")) {

@@ -146,12 +146,46 @@ TEST(Csv, ColumnsAreChosenByNameOrNumber) {
 }
 
 TEST(Csv, WhatIsSkippedOrLostIsReported) {
-  EXPECT_THAT(WarningsOf("\n1,2\n3,4\n,\n"), IsEmpty());
+  EXPECT_THAT(WarningsOf("\n1,2\n3,-4\n,\n"), IsEmpty());
   EXPECT_THAT(WarningsOf("a,b\n1,2\n,\n3,4"), ElementsAre("skipped the header in row 1: 'a, b'",
                                                           "skipped 1 blank row in the table"));
-  EXPECT_THAT(WarningsOf("0,1\n2,3"), ElementsAre(HasSubstr("--header=yes")));
   EXPECT_THAT(WarningsOf("70000\ninf\n1e999\n65519.9", {.types = {DType::kF16}}),
               ElementsAre("overflow to infinity in f16 for 2 of 4 values"));
+}
+
+TEST(Csv, AnotherReadingIsNeverPassedOverInSilence) {
+  for (const auto& [text, words] : std::initializer_list<std::pair<const char*, const char*>>{
+           {"1,5\r\n-2,25\r\n", "'1,5' was read as two columns"},
+           {"1,5E-03\n", "decimal comma"},
+           {"0,1,2\n5,6,7", "--header=yes"},
+           {"0\n0.5", "--header=yes"},
+           {"400,450,500\n0.1,0.2,0.3", "--header=yes"},
+           {"2019,2020,2021\n5,6,7", "--header=yes"},
+           {"1.234;17\n-12.500;3", "the point in '1.234'"}}) {
+    EXPECT_THAT(WarningsOf(text), ElementsAre(HasSubstr(words))) << text;
+  }
+  Expect("x.csv", {{"1,5\n2\n", "row 2, column 2: the row ends early; row 1 has 2 columns; a dec"},
+                   {"3,5\n-0,5\n", "row 2, column 1: '-0,5' seems to have a decimal comma"},
+                   {",0\n0,5\n1,7\n", "row 1, column 1: the cell is empty, as above the index"}});
+  Expect("x.csv", {{",0\n0,5\n1,7\n", "i64[2] [5, 7]"}, {",0,1\n0,0.5,1.5\n", "f32[1, 2]"}},
+         {.part = "2-"});
+}
+
+TEST(Csv, ACleanTableThatShowsItsMeaningGetsNoWarning) {
+  std::string edges;
+  for (int i = 10; i < 100; ++i) edges += absl::StrFormat("7,%d\n", i);
+  for (const std::string& text : std::vector<std::string>{
+           edges, "1, 5\n2, 05", R"("2024","01")", "1,05\n2,0.5", "1,2,3\n4,5,6", "0\n1\n2",
+           "0,0\n0.5,1.5", "1.234;0.125", "1.234;1.5", "1.234,2.345"}) {
+    EXPECT_THAT(WarningsOf(text), IsEmpty()) << text;
+  }
+  EXPECT_THAT(WarningsOf("1,5\n2,05", {.part = "1,2"}), IsEmpty());
+}
+
+TEST(Csv, ARowMayBeVeryWide) {
+  std::string row = "0.5";
+  for (int i = 1; i < 70'000; ++i) row += ",1";
+  Expect("x.csv", {{row + "\n" + row, "f32[2, 70000]"}, {row + "\n1", "row 2, column 2: "}});
 }
 
 // The first block goes through libcsv alone, and later ones through AddPlainRows() too.
@@ -188,6 +222,35 @@ TEST(Csv, TheResultDoesNotDependOnWhereBlocksEnd) {
   }
   EXPECT_GT(accepted, 20);
   EXPECT_LT(accepted, 80);
+}
+
+// The last row goes through libcsv if it is in the first block, and else through AddPlainRows().
+TEST(Csv, PlainRowsAreReadAsLibcsvReadsThem) {
+  const std::vector<std::string> pieces = {
+      "7",  "1234", "0",   "999999999", "-",   "+",  ".",
+      ".5", "e",    "e-5", "e39",       " ",   "\t", ",",
+      ";",  "\r",   "\n",  "nan",       "inf", "x",  "2049.0000000000000001"};
+  const std::vector<TextTypes> types = {
+      {}, {DType::kF16}, {.forced = DType::kI64}, {.forced = DType::kBf16}};
+  std::mt19937 random(21);
+  int accepted = 0;
+  for (int round = 0; round < 1200; ++round) {
+    const char separator = ",;\t"[round % 3];
+    std::string cell;
+    for (int i = 0; i <= round % 5 / 2; ++i) cell += pieces[random() % pieces.size()];
+    const std::string start =
+        absl::StrFormat("a%cb\n1%c%s\n", separator, separator, random() % 2 == 0 ? "2" : "2.5");
+    const std::string text =
+        start + (random() % 2 == 0 ? cell + separator + "3" : "3"s + separator + cell) + "\r\n";
+    const auto source = ByteSource::Over(std::as_bytes(std::span(text)));
+    const TextTypes type = types[round % types.size()];
+    const auto whole = ReadCsv(*source, 0, {type});
+    ASSERT_EQ(Describe(ReadCsv(*source, 0, {.types = type, .block_bytes = std::ssize(start)})),
+              Describe(whole))
+        << text;
+    accepted += whole.ok() ? 1 : 0;
+  }
+  EXPECT_GT(accepted, 200);
 }
 
 // The text of the tie between two neighbours, and texts nearer to it than any other double is.
