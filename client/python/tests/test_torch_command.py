@@ -12,6 +12,7 @@ from torch_harness import torch
 transformers = pytest.importorskip("transformers")
 
 from halfpipe.torch import cli  # noqa: E402
+from safetensors.torch import save_file  # noqa: E402
 
 SERVER = BIN / "halfpipe-server"
 SMALL = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -46,19 +47,30 @@ def call_as_printed(printed, name, inputs):
 def test_a_sentence_transformer(tmp_path, command):
     folder = tmp_path / "My-Model v2"
     model = saved(folder, transformers.BertModel, vocab_size=50)
-    kinds = {"": "Transformer", "1_Pooling": "Pooling", "2_Normalize": "Normalize"}
+    kinds = {
+        "": "Transformer",
+        "1_Pooling": "Pooling",
+        "2_Dense": "Dense",
+        "3_Normalize": "Normalize",
+    }
     modules = [{"path": p, "type": f"sentence_transformers.models.{k}"} for p, k in kinds.items()]
     (folder / "modules.json").write_text(json.dumps(modules))
     (folder / "1_Pooling").mkdir()
     modes = {f"pooling_mode_{mode}": True for mode in ("mean_tokens", "cls_token", "lasttoken")}
     (folder / "1_Pooling/config.json").write_text(json.dumps(modes))
+    dense = torch.nn.ModuleDict({"linear": torch.nn.Linear(48, 5)}).requires_grad_(False)
+    sizes = {"in_features": 48, "out_features": 5, "bias": True}
+    (folder / "2_Dense").mkdir()
+    config = sizes | {"activation_function": "torch.nn.modules.activation.Tanh"}
+    (folder / "2_Dense/config.json").write_text(json.dumps(config))
+    save_file(dense.state_dict(), folder / "2_Dense/model.safetensors")
     status, printed = command(folder)
     assert status == 0, printed
 
     ids = torch.tensor([[5, 9, 7, 0]])
     inputs = {"input_ids": ids, "attention_mask": ids.sign(), "token_type_ids": ids * 0}
     (tokens,) = model(ids[:, :3]).last_hidden_state.detach()
-    want = torch.cat([tokens[0], tokens.mean(0), tokens[2]])
+    want = dense.linear(torch.cat([tokens[0], tokens.mean(0), tokens[2]])).tanh()
     (got,) = call_as_printed(printed, "my_model_v2", inputs)["embedding"]
     np.testing.assert_allclose(got, want / want.norm(), atol=2e-3)
 
@@ -85,7 +97,11 @@ def test_a_failed_check_saves_nothing(tmp_path, command):
 
 def test_errors_name_their_cause(tmp_path, command):
     saved(tmp_path / "decoder", transformers.GPT2LMHeadModel, vocab_size=50)
+    headless = saved(tmp_path / "headless", transformers.ViTModel, image_size=16, patch_size=8)
+    headless.config.architectures = ["ViTForImageClassification"]
+    headless.config.save_pretrained(tmp_path / "headless")
     for arguments, words in [
+        ([tmp_path / "headless"], "lack weights that it needs, such as 'classifier.bias'"),
         ([tmp_path / "decoder"], "it is a GPT2LMHeadModel"),
         ([tmp_path], "no config.json"),
         ([tmp_path, f"--server={tmp_path / 'absent'}"], "HALFPIPE_SERVER"),

@@ -149,6 +149,21 @@ def test_outputs_keep_their_names(client, result, names):
     assert check(client, module, {"x": torch.randn(3)}).outputs == names
 
 
+def test_one_tensor_may_be_the_example_of_two_inputs(client):
+    x = torch.ones(2, 3)
+    other = {"a": torch.randn(4, 3), "b": torch.randn(4, 3)}
+    check(client, Function(lambda _, a, b: a - 2 * b), {"a": x, "b": x}, [other], [0])
+
+
+@pytest.mark.parametrize("module", [nn.Linear(1, 2), nn.Tanh()])
+def test_a_bare_layer_is_served(tmp_path, start_server, module):
+    convert(module, (torch.ones(1),)).save(tmp_path, "linear")
+    flags = f"--programs={tmp_path}", f"--load=linear={tmp_path}/linear.safetensors"
+    with halfpipe.Client(start_server(*flags).address) as client:
+        got = client.run(halfpipe.Named("linear"), {"input": torch.ones(1)})["output"]
+    np.testing.assert_allclose(got, module(torch.ones(1)).detach(), atol=1e-6)
+
+
 def test_names_never_become_code(client):
     keys = ["lambda", "a-b", "a_b", "01", "0", "T", "size", "é", "w]\nreturn x #"]
     table = nn.ModuleDict({key: nn.Linear(2, 2) for key in keys})
@@ -184,10 +199,11 @@ def test_f16_keeps_in_f32_what_it_would_spoil(client):
         convert(module, kwargs={"x": torch.randn(2, 4)}, dtype="f16")
 
 
-@pytest.mark.parametrize("dtype", [None, "f32"])
+@pytest.mark.parametrize("dtype", [None, "f16", "f32"])
 def test_a_model_in_bf16(client, dtype):
     def forward(module, x):
-        return module.dense(x.float().softmax(-1).to(x.dtype))
+        lowest = torch.full_like(x, torch.finfo(x.dtype).min)
+        return module.dense((x + lowest).float().softmax(-1).to(x.dtype) + x)
 
     module = Function(forward, dense=nn.Linear(4, 4).bfloat16())
     converted = check(client, module, {"x": torch.randn(2, 4).bfloat16()}, (), (), dtype, 0.02)
@@ -213,6 +229,16 @@ def test_sizes_at_which_the_module_takes_another_branch(client, forward, refused
     for n in refused:
         with pytest.raises(halfpipe.Error, match="assert"):
             run(x=torch.ones(n, 2))
+
+
+def test_a_guard_that_only_size_one_breaks_is_waived(client):
+    def forward(_, x):
+        return x + 1 if x.shape[0] * x.shape[1] >= 6 else 1 + x
+
+    run = serve(client, check(client, Function(forward), {"x": torch.ones(3, 4)}, axes=[0, 1]))
+    assert run(x=torch.ones(1, 2))["output"].tolist() == [[2, 2]]
+    with pytest.raises(halfpipe.Error, match="assert"):
+        run(x=torch.ones(2, 2))
 
 
 def test_a_saved_export_keeps_its_guards(client):
@@ -269,6 +295,7 @@ class Counter(nn.Module):
         (nn.Dropout(), r"\.eval\(\)"),
         (nn.BatchNorm1d(4), r"\.eval\(\)"),
         (nn.ReLU(inplace=True), "changes 'input' in place"),
+        (nn.Unflatten(1, [1] * 7 + [4]), "more than 8 axes"),
         (Counter(), "changes 'calls' in place"),
         (nn.LSTM(4, 4, proj_size=2).double(), "float64"),
     ],

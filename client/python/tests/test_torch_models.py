@@ -9,7 +9,7 @@ transformers = pytest.importorskip("transformers")
 
 SIZES = dict(hidden_size=32, intermediate_size=48, num_hidden_layers=2, num_attention_heads=4)
 TEXT = dict(SIZES, vocab_size=100, pad_token_id=1, bos_token_id=2, eos_token_id=3)
-DECODER = dict(TEXT, num_key_value_heads=2, head_dim=8, use_cache=False)
+DECODER = dict(TEXT, num_key_value_heads=2, head_dim=8)
 VIT = dict(SIZES, image_size=32, patch_size=8)
 SEQ2SEQ = dict(
     vocab_size=100,
@@ -21,7 +21,6 @@ SEQ2SEQ = dict(
     decoder_attention_heads=4,
     encoder_ffn_dim=48,
     decoder_ffn_dim=48,
-    use_cache=False,
 )
 
 
@@ -69,13 +68,13 @@ MODELS = {
         dict(TEXT, relative_attention=True, position_buckets=8, pos_att_type=["p2c", "c2p"]),
     ),
     "ModernBertModel": (text, dict(TEXT, local_attention=8, cls_token_id=2, sep_token_id=3)),
-    "GPT2LMHeadModel": (text, dict(TEXT, use_cache=False)),
+    "GPT2LMHeadModel": (text, TEXT),
     "LlamaForCausalLM": (text, dict(DECODER, tie_word_embeddings=True)),
     "Qwen3ForCausalLM": (text, DECODER),
     "Gemma2ForCausalLM": (text, dict(DECODER, sliding_window=8)),
     "T5ForConditionalGeneration": (
         translation,
-        dict(vocab_size=100, d_model=32, d_kv=8, d_ff=48, num_layers=1, use_cache=False),
+        dict(vocab_size=100, d_model=32, d_kv=8, d_ff=48, num_layers=1),
     ),
     "BartModel": (translation, SEQ2SEQ),
     "ViTForImageClassification": (image, VIT),

@@ -80,6 +80,7 @@ TABLES = {
         torch.isin(n, ids[0, 0]); torch.bucketize(x, torch.tensor([-1.0, 0, 1]))
     """,
     "reductions": """
+        torch.cdist(x[0, :2], y[1, :3]); torch.cdist(x[:2, :2], y[0, :3], p=1)
         x.sum(); x.sum((0, 2)); x.mean(1, keepdim=True); x.prod(-1); x.amax((1, 2)); odd.amin(-1)
         x.max(); n.max(1); n.min(-1, keepdim=True); n.argmax(); odd.argmin(-1); x.logsumexp(1)
         (x > 1).any(-1); n.all(); x.var(1); x.std(-1, correction=0); torch.var_mean(x, -1)
@@ -107,6 +108,8 @@ TABLES = {
         torch.eye(3, 4); torch.tensor([[1, 2]]) * x.shape[0]; x.shape[1] // 2; x; x
     """,
     "indexing": """
+        x.masked_scatter(y > 0, y); F.embedding_bag(ids[0], weight(6, 3), mode="sum")
+        F.embedding_bag(ids[0, :2].flatten(), weight(6, 3), torch.tensor([0, 0, 3]))
         x[0, :2].take_along_dim(ids[0, :1], 1); x[0, :2].take_along_dim(ids[0, :2])
         weight(6, 3)[ids]; F.embedding(ids, weight(6, 3)); x[:, :, ids[0, 0]]; x[..., [0, -1]]
         image[:, ids[0, 0] % 4, :, ids[0, 1]]; x.gather(2, ids); x.gather(2, ids[:1, :2])
@@ -116,6 +119,7 @@ TABLES = {
         x.scatter(2, ids, 7); x.scatter_add(2, ids, y)
     """,
     "assignments": """
+        assigned(y, (..., slice(4, 5)), 0) + y[..., 4:].repeat(1, 1, 3)
         assigned(x, (slice(None), 0), 5); assigned(x, (..., slice(1, 3)), y[..., :2])
         through_view(x); assigned(x, (..., slice(None, None, 2)), y[..., :3])
         assigned(n, (slice(None), -1), x[:, 0] * 5); assigned(x, (slice(None), slice(-2, None)), 1)
@@ -147,6 +151,7 @@ TABLES = {
         (x @ y.mT).masked_fill(~mask[:, None], -math.inf).softmax(-1) @ y
     """,
     "windows": """
+        F.avg_pool3d(image, 2, (1, 2, 3), 1); F.local_response_norm(image * 99, 2)
         F.conv2d(image, weight(6, 2, 3, 2), weight(6), (2, 1), (1, 0), (1, 2), 2)
         F.conv2d(image, weight(3, 4, 2, 3), padding="same")
         F.conv1d(x.mT, weight(2, 6, 3), padding=1)

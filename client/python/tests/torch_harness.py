@@ -68,7 +68,7 @@ def check(client, module, example, others=(), axes=(), dtype=None, tolerance=1e-
         got = run(**dict(zip(converted.inputs, rounded.values(), strict=True)))
         with torch.no_grad():
             results = module(**{n: x.to(inputs[n].dtype) for n, x in rounded.items()})
-        wanted = [x for x in pytree.tree_leaves(results) if x is not None]
+        wanted = [x for x in pytree.tree_leaves(results) if isinstance(x, torch.Tensor | int)]
         wrong = []
         for name, want in zip(converted.outputs, wanted, strict=True):
             try:

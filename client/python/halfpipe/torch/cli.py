@@ -67,7 +67,9 @@ def _measure(
                     for name, x in inputs.items()
                 }
                 got = client.run(halfpipe.Named(options.name), sent)
-                for name, want in model.module(**inputs).items():
+                results = model.module(**inputs)
+                for name in converted.outputs:
+                    want = results[name]
                     if got[name].shape != want.shape:
                         return math.inf
                     pairs[name].append((got[name].astype(np.float32).ravel(), want.numpy().ravel()))
@@ -116,6 +118,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         _run(options)
     # PyTorch's failures to export are RuntimeErrors, as is NotImplementedError.
     except (OSError, ValueError, ImportError, RuntimeError, halfpipe.Error) as error:
-        print(f"halfpipe-convert: {options.model}: {error}", file=sys.stderr)
+        print(f"halfpipe-convert: {options.model}: {str(error).strip()}", file=sys.stderr)
         return 1
     return 0

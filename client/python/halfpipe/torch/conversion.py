@@ -3,7 +3,6 @@
 import contextlib
 import os
 import tempfile
-import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -19,6 +18,7 @@ from halfpipe.torch.terms import DTYPES, FLOATS, Unsupported
 from halfpipe.torch.translate import Translation
 from halfpipe.torch.writer import Writer
 from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
 
 
 class Converted:
@@ -78,7 +78,8 @@ class Converted:
         Serve them with `--programs=FOLDER --load=NAME=FOLDER/NAME.safetensors`.
         """
         text, folder = self.program(name), Path(folder)
-        tensors = _unshared(self.weights)
+        # The server refuses a file that holds no tensor.
+        tensors = _unshared(self.weights) or {"unused": torch.zeros(0)}
         folder.mkdir(parents=True, exist_ok=True)
         # A server may be watching the folder. It ignores hidden files, and a rename is atomic.
         with tempfile.TemporaryDirectory(prefix=".", dir=folder) as staging:
@@ -102,14 +103,31 @@ def _unshared(weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
 
 
 @contextlib.contextmanager
-def _without_fused_transformer() -> Iterator[None]:
-    """torch.nn's transformer layers would become one opaque operator each."""
-    enabled = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
+def _exportable(module: torch.nn.Module | ExportedProgram) -> Iterator[None]:
+    """Turns off, for a while, two defaults that change no tensor that the module returns."""
+    with contextlib.ExitStack() as restore:
+        # torch.nn's transformer layers would become one opaque operator each.
+        fast_path = torch.backends.mha
+        restore.callback(fast_path.set_fastpath_enabled, fast_path.get_fastpath_enabled())
+        fast_path.set_fastpath_enabled(False)
+        # A decoder of `transformers` would also return its cache, an object that export refuses.
+        for part in module.modules() if isinstance(module, torch.nn.Module) else ():
+            config: Any = getattr(part, "config", None)
+            if hasattr(config, "model_type") and getattr(config, "use_cache", False):
+                restore.callback(setattr, config, "use_cache", True)
+                config.use_cache = False
         yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(enabled)
+
+
+def _export(
+    module: torch.nn.Module, args: Any, kwargs: Mapping[str, Any], dynamic_shapes: Any
+) -> ExportedProgram:
+    example = (args,) if isinstance(args, torch.Tensor) else tuple(args), dict(kwargs)
+    if isinstance(dynamic_shapes, torch.export.ShapesCollection):
+        dynamic_shapes = dynamic_shapes.dynamic_shapes(module, *example)
+    # Given one tensor for two inputs, export would read one of those inputs in place of both.
+    copies = pytree.tree_map_only(torch.Tensor, lambda x: x.detach().clone(), example)
+    return torch.export.export(module, *copies, dynamic_shapes=dynamic_shapes, strict=False)
 
 
 def convert(
@@ -137,23 +155,13 @@ def convert(
     is_exported = isinstance(module, ExportedProgram)
     if is_exported and (args or kwargs or dynamic_shapes):
         raise ValueError("an ExportedProgram already has its example and its dynamic shapes")
-    if isinstance(args, torch.Tensor):
-        args = (args,)
-    with _without_fused_transformer():
-        exported = module
-        if not is_exported:
-            exported = torch.export.export(
-                module, tuple(args), dict(kwargs or {}), dynamic_shapes=dynamic_shapes, strict=False
-            )
+    with _exportable(module):
+        exported = module if is_exported else _export(module, args, kwargs or {}, dynamic_shapes)
         try:
-            dynamic = guards.dynamic_sizes(exported)
             lowered, translation = lower(exported, working)
-            if lost := dynamic - guards.dynamic_sizes(exported):
-                axes = ", ".join(f"axis {axis} of '{name}'" for name, axis in sorted(lost))
-                warnings.warn(f"PyTorch's decomposition of an operator fixed {axes}", stacklevel=2)
             conditions = guards.conditions(exported) + guards.conditions(lowered)
             if not is_exported:
-                conditions += small_sizes.conditions(module, exported)
+                conditions = small_sizes.amend(conditions, module, exported)
             conditions = guards.simplified(conditions + translation.conditions)
             return Converted(exported, translation, conditions, type(module).__name__)
         except Unsupported as why:

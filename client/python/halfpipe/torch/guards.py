@@ -38,16 +38,6 @@ def _shape_env(program: ExportedProgram) -> Any:
     return next((n.node.shape_env for x in tensors for n in x.shape if symbols_in(n)), None)
 
 
-def dynamic_sizes(program: ExportedProgram) -> set[tuple[str, int]]:
-    """Each input's axes whose size may still vary."""
-    return {
-        (node.name, axis)
-        for node in program.graph.find_nodes(op="placeholder")
-        for axis, size in enumerate(getattr(node.meta.get("val"), "shape", ()))
-        if symbols_in(size)
-    }
-
-
 def chosen_names(program: ExportedProgram) -> dict[sympy.Symbol, str]:
     """The names of the `torch.export.Dim`s that the user gave."""
     env = _shape_env(program)

@@ -1,6 +1,7 @@
 """Rewrites an exported program, with PyTorch's own passes, until every operator has a rule."""
 
 import copy
+import re
 import warnings
 from typing import Any
 
@@ -30,6 +31,13 @@ def _decompose(program: ExportedProgram, table: dict[Any, Any]) -> ExportedProgr
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # About PyTorch's use of its own API
         return program.run_decompositions(table)
+
+
+def _decompositions() -> dict[Any, Any]:
+    known = {**torch._decomp.decomposition_table, **torch.export.default_decompositions()}
+    # The rule for these refuses only the sizes at which they differ from PyTorch's own kernels.
+    resizing = re.compile(r"aten\.upsample_(nearest|\w*linear|bicubic)\dd\.vec")
+    return {target: how for target, how in known.items() if not resizing.fullmatch(str(target))}
 
 
 def _refuse_state(program: ExportedProgram) -> None:
@@ -68,7 +76,7 @@ def lower(program: ExportedProgram, dtype: str | None) -> tuple[ExportedProgram,
     original = translation.failures
     tried: set[Any] = set()
     while translation.failures:
-        known = {**torch._decomp.decomposition_table, **torch.export.default_decompositions()}
+        known = _decompositions()
         targets = {failure.target for failure in translation.failures} & known.keys() - tried
         # Even with an empty table, PyTorch rewrites the views that are made of simpler ones.
         if decomposed and not targets:

@@ -73,7 +73,6 @@ def _image_size(source: str, config: Any) -> list[int]:
 
 def _load(kind: Any, source: str) -> tuple[Any, set[str]]:
     model, report = kind.from_pretrained(source, dtype=torch.float32, output_loading_info=True)
-    model.config.use_cache = False
     return model.eval(), set(report["missing_keys"])
 
 

@@ -49,8 +49,16 @@ def _is_right_at(module: torch.nn.Module, program: ExportedProgram, sizes: dict[
     return len(got) == len(want) and all(map(_agree, got, want))
 
 
-def conditions(module: torch.nn.Module, program: ExportedProgram) -> list[Any]:
-    """`size > 1` for each size at which the graph is wrong."""
+def _waived(condition: Any, group: list[Any], sizes: dict[Any, int]) -> Any:
+    """Export's reasoning about strides leaves guards such as `B * S != S`, which only 1 breaks."""
+    own = [symbol for symbol in group if symbol in condition.free_symbols]
+    if len(condition.free_symbols) < 2 or not own or condition.subs(sizes) is not sympy.false:
+        return condition
+    return sympy.And(*(sympy.Eq(symbol, 1) for symbol in own)) | condition
+
+
+def amend(conditions: list[Any], module: torch.nn.Module, program: ExportedProgram) -> list[Any]:
+    """Forbids size 1 where the graph is wrong, and allows it where the graph is right."""
     examples = {
         symbol: int(size.node.shape_env.backed_var_to_val[symbol])
         for node in program.graph.find_nodes(op="placeholder")
@@ -58,10 +66,12 @@ def conditions(module: torch.nn.Module, program: ExportedProgram) -> list[Any]:
         if isinstance(size, torch.SymInt)
         for symbol in size.node.expr.free_symbols
     }
-    found = []
     # Sizes that are equal in the example go together, since the module may rely on that.
     for value in dict.fromkeys(examples.values()):
         group = [symbol for symbol in examples if examples[symbol] == value]
-        if not _is_right_at(module, program, examples | dict.fromkeys(group, 1)):
-            found += [symbol > 1 for symbol in group]
-    return found
+        sizes = examples | dict.fromkeys(group, 1)
+        if _is_right_at(module, program, sizes):
+            conditions = [_waived(condition, group, sizes) for condition in conditions]
+        else:
+            conditions = [*conditions, *(symbol > 1 for symbol in group)]
+    return conditions

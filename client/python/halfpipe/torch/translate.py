@@ -27,6 +27,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 from torch.utils import _pytree as pytree
 
+_MAX_RANK = 8
 _TORCH = FilePath(torch.__file__).parent
 
 
@@ -105,9 +106,7 @@ class Translation:
         value = node.meta.get("val")
         try:
             if node.name in self.weights:
-                # An unused name of a tied tensor may be its first, which is the one to keep.
-                usable = needed or value.dtype in DTYPES
-                return self.graph.add(self.weights.term(node.name), ()) if usable else None
+                return self.graph.add(self.weights.term(node.name), ()) if needed else None
             if not isinstance(value, torch.Tensor):
                 self.inputs.append(None)
                 if sizes.symbols_in(value):
@@ -190,17 +189,24 @@ class Translation:
             raise Unsupported("")
         return self._apply(rule, node, _tensors(operands), args, kwargs)
 
+    def _require(self, condition: Any) -> None:
+        if sizes.plain(condition) is False:
+            raise Unsupported("it has no exact translation at these sizes")
+        self.conditions.append(condition)
+
     def _apply(self, rule: Rule, node: Node, operands: list[Any], args: Any, kwargs: Any) -> Any:
         value, schema = node.meta["val"], node.target._schema
         expected = _tensors(value)
         dtypes = [dtype_name(x.dtype) for x in expected]
+        if any(x.ndim > _MAX_RANK for x in expected):
+            raise Unsupported(f"its result has more than {_MAX_RANK} axes")
         call = Call(
             name=schema.name.partition("::")[2],
             dtypes=[x.dtype for x in expected],
             shapes=[sizes.shape_of(x) for x in expected],
             operand_dtypes=[x.dtype for x in operands],
             precision=self._precision,
-            require=self.conditions.append,
+            require=self._require,
         )
         given = dict(zip((each.name for each in schema.arguments), args, strict=False)) | kwargs
         if rule.pointwise:

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable
 
 import torch
 from halfpipe.torch.names import Names, is_index
-from halfpipe.torch.terms import DTYPES, TORCH_DTYPES, Path, Term, cast, dtype_name
+from halfpipe.torch.terms import DTYPES, TORCH_DTYPES, Path, Term, Unsupported, cast, dtype_name
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import Node
@@ -20,6 +20,13 @@ def stored_tensors(program: ExportedProgram) -> dict[str, tuple[str, torch.Tenso
         for spec in program.graph_signature.input_specs
         if isinstance(values.get(spec.target), torch.Tensor)
     }
+
+
+def _memory(tensor: torch.Tensor) -> Hashable:
+    """Equal for tied tensors."""
+    if tensor.layout != torch.strided:
+        return id(tensor)
+    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
 def _paths(names: Iterable[str]) -> dict[str, Path]:
@@ -58,6 +65,7 @@ class Weights:
         self._stored = stored_tensors(program)
         self._kinds = {spec.arg.name: spec.kind for spec in program.graph_signature.input_specs}
         self._paths = _paths(name for name, _ in self._stored.values())
+        self._first_names = {_memory(x): name for name, x in reversed(self._stored.values())}
         self._angles = _angle_sources(program)
         self._dtype = dtype
         self._terms: dict[Hashable, Term] = {}
@@ -78,12 +86,14 @@ class Weights:
         name, value = self._stored[placeholder]
         if value.is_meta:
             raise ValueError(f"'{name}' is on the meta device, so it has no values to save")
+        if value.layout != torch.strided or type(value.data) is not torch.Tensor:
+            raise Unsupported("it is sparse, or of a subclass of Tensor")
         dtype, kind = dtype_name(value.dtype), self._kinds[placeholder]
         if kind == InputKind.CONSTANT_TENSOR and value.ndim == 0:
             return cast(value.item(), dtype)
-        memory = (value.data_ptr(), value.dtype, value.shape, value.stride())
+        memory = _memory(value)
         if memory not in self._terms:
-            value = value.detach()
+            name, value = self._first_names[memory], value.detach()
             is_frequency = placeholder in self._angles and value.squeeze().ndim <= 1
             if kind == InputKind.PARAMETER and value.is_floating_point() and not is_frequency:
                 value = self._rounded(name, value)

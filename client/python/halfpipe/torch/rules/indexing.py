@@ -15,6 +15,7 @@ from halfpipe.torch.terms import (
     binary,
     call,
     cast,
+    elementwise,
     promote,
     where,
     widen,
@@ -111,8 +112,9 @@ def slice_scatter(
         places = views.along(arange(x.shape[dim]), 0, part, (src.shape[dim],))
         return index_put(op, x, [None] * (dim % x.rank) + [places], src, accumulate=False)
     before = [] if part.start is None else [views.along(x, dim, slice(start))]
-    rest = views.along(x, dim, slice(part.start, None), x.shape)
-    after = [] if part.stop is None else [views.along(rest, dim, slice(src.shape[dim], None))]
+    rest = views.along(x, dim, slice(part.start, None))
+    beyond = [ALL] * (dim % x.rank) + [slice(src.shape[dim], None)]
+    after = [] if part.stop is None else [views.index(rest, beyond)]
     return views.concat([*before, src, *after], dim)
 
 
@@ -157,3 +159,34 @@ def scatter(
     places[dim] = index
     values = cast(value, op.dtype) if src is None else _cropped(src, index)
     return _scatter(x, places, values, op.name == "scatter_add")
+
+
+@rule("masked_scatter")
+def masked_scatter(op: Call, x: Term, mask: Term, source: Term) -> Term:
+    mask = views.broadcast(mask, op.shape)
+    places = views.reshape(Term("cumsum", (mask,), "i64"), op.shape) - 1
+    return where(mask, call("take", source, elementwise("maximum", places, 0)), x)
+
+
+@rule("embedding_bag")
+def embedding_bag(
+    op: Call,
+    weight: Term,
+    indices: Term,
+    offsets: Term,
+    mode: int,
+    per_sample_weights: Term | None,
+    include_last_offset: bool,
+    padding_idx: int | None = None,
+) -> Term:
+    refuse_if(mode not in (0, 1), "its mode is neither 'sum' nor 'mean'")
+    refuse_if(padding_idx is not None, "it has a padding_idx")
+    places = arange(indices.shape[0])
+    bags = Term("searchsorted", (offsets, places), "i64", keywords={"side": "right"}) - 1
+    rows = views.index(weight, [indices])
+    rows = rows * views.on_axis(per_sample_weights, 0, 2) if per_sample_weights else rows
+    total = call("scatter_add", views.full(op.shape, 0.0, "f32"), bags, rows)
+    if mode == 0:
+        return total
+    counts = call("scatter_add", views.full((op.shape[0], 1), 0, "i64"), bags, 1)
+    return total / elementwise("maximum", counts, 1)

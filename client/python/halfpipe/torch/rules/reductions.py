@@ -92,6 +92,13 @@ def norm(op: Call, x: Term, p: float | None, dim: Axes = None, keepdim: bool = F
     return vector_norm(op, x, 2 if p is None else p, dim, keepdim)
 
 
+@rule("cdist")
+def cdist(op: Call, x1: Term, x2: Term, p: float, compute_mode: object) -> Term:
+    rows = views.reshape(x1, (*x1.shape[:-1], 1, x1.shape[-1]))
+    columns = views.reshape(x2, (*x2.shape[:-2], 1, *x2.shape[-2:]))
+    return vector_norm(op, rows - columns, p, -1, False)
+
+
 @rule("cumsum cumprod")
 def scan(op: Call, x: Term, dim: int) -> Term:
     x = op.convert(x)

@@ -22,9 +22,6 @@ class Precision:
     original: torch.dtype
     working: str
 
-    def replace(self, dtype: torch.dtype) -> str:
-        return self.working if dtype == self.original else dtype_name(dtype)
-
 
 @dataclasses.dataclass(frozen=True)
 class Call:
@@ -46,9 +43,14 @@ class Call:
 
     @property
     def dtype(self) -> str:
-        """The type for a result that is made from integers or constants. f32 stays f32."""
-        dtype = self.dtypes[0]
-        return "f32" if dtype == torch.float32 else self.precision.replace(dtype)
+        """The type for a result that is cast, or made from constants.
+
+        It is f32 in place of a type that the working type replaces, since that may have a smaller
+        range: finfo(bfloat16).min is not an f16.
+        """
+        name, precision = dtype_name(self.dtypes[0]), self.precision
+        is_replaced = self.dtypes[0] == precision.original and name != precision.working
+        return "f32" if is_replaced else name
 
     def convert(self, x: Operand) -> Operand:
         """Casts a tensor to the result's type, unless both are floats."""

@@ -204,6 +204,18 @@ def avg_pool(
     return mean / pooled(ones, [0] * count if count_include_pad else padding)
 
 
+@rule("avg_pool3d")
+def avg_pool3d(op: Call, x: Term, kernel_size: Any, stride: Any, padding: Any) -> Term:
+    """Pools each frame, and then the frames."""
+    size, stride, padding = (_each(v, 3) for v in (kernel_size, stride or kernel_size, padding))
+    count, frames = math.prod(x.shape[:-3]), x.shape[-3]
+    x = views.reshape(x, (count, *x.shape[-3:]))
+    x = _pool("avg_pool", x, size[1:], stride[1:], padding[1:])
+    x = views.reshape(x, (count, frames, math.prod(op.shape[-2:])))
+    x = _pool("avg_pool", x, [size[0], 1], [stride[0], 1], [padding[0], 0])
+    return views.reshape(x, op.shape)
+
+
 @rule("adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d _adaptive_avg_pool2d")
 def adaptive_avg_pool(op: Call, x: Term, output_size: list[Size]) -> Term:
     axes = list(range(-int(op.name[-2]), 0))
@@ -236,12 +248,10 @@ def upsample(
         old, new = x.shape[axis], op.shape[axis]
         shape = views.resized(x.shape, axis, new)
         factor = scale_factors[axis] if scale_factors else None
-        if factor and factor != int(factor):
-            # For some sizes that a factor leaves as they are, or doubles, PyTorch ignores it.
-            op.require(
-                differs(new, old) & differs(new, 2 * old) if factor > 2 else differs(new, old)
-            )
         step = 1 / factor if factor else ratio(old, new)
+        if factor and factor != int(factor):
+            # Whether PyTorch heeds a factor that leaves a size as it is, or doubles it, varies.
+            op.require(differs(new, old) & (differs(new, 2 * old) if factor > 2 else True))
         if old == new:
             continue
         if "nearest" not in op.name:
