@@ -67,7 +67,7 @@ absl::Status CheckNotMistypedLiteral(const std::string& text) {
     return absl::InvalidArgumentError(
         QuoteCell(text) + " is no file, and lacks a closing ]; put a list with spaces in quotes");
   }
-  if (absl::StrContains(text, ',') && text.find_first_not_of("0123456789+-.,e ") == text.npos) {
+  if (absl::StrContains(text, ',') && text.find_first_not_of("0123456789+-.,e() ") == text.npos) {
     return absl::InvalidArgumentError(
         QuoteCell(text) +
         " is no file or number; write a decimal point as in 0.5, and a list as "

@@ -94,10 +94,14 @@ absl::Status CheckNumericHeader(std::span<const std::string> first,
   }
   const bool are_years = labels.front() >= 1900 && labels.back() <= 2100;
   if (labels.size() > 1 ? from_pandas || above_floats || are_years : from_pandas && above_floats) {
-    layout.notes.push_back(absl::StrCat("row ", layout.first_row, " was read as data; if its ",
-                                        "numbers label the columns, give --header=yes"));
+    NoteNumericHeader(layout);
   }
   return absl::OkStatus();
+}
+
+void NoteNumericHeader(CsvLayout& layout) {
+  layout.notes.push_back(absl::StrCat("row ", layout.first_row, " was read as data; if its ",
+                                      "numbers label the columns, give --header=yes"));
 }
 
 absl::Status CheckDecimalCommas(absl::string_view start, CsvLayout& layout) {

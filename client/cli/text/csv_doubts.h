@@ -20,6 +20,9 @@ bool CountsFromZero(std::span<const std::string> cells);
 absl::Status CheckNumericHeader(std::span<const std::string> first,
                                 std::span<const std::string> second, CsvLayout& layout);
 
+// Says that the first row was read as data, and how to skip it.
+void NoteNumericHeader(CsvLayout& layout);
+
 // For two columns with no header, which may be one column of unquoted decimal commas.
 absl::Status CheckDecimalCommas(absl::string_view start, CsvLayout& layout);
 

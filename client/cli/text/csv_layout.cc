@@ -22,6 +22,10 @@ namespace {
 
 using Cells = std::vector<std::string>;
 
+// One row may be the whole file, and its start tells enough about it.
+constexpr int64_t kMostTellingBytes = 1 << 20;
+constexpr int64_t kMostTellingCells = 1 << 16;
+
 // Excel's convention: a first line such as `sep=;`.
 std::optional<char> DeclaredSeparator(absl::string_view text) {
   absl::ConsumePrefix(&text, "\"");
@@ -31,13 +35,26 @@ std::optional<char> DeclaredSeparator(absl::string_view text) {
   return text[4];
 }
 
+std::string WithoutQuotedText(absl::string_view line) {
+  std::string rest;
+  for (size_t open = 0, close = 0;
+       (open = line.find('"')) != line.npos && (close = line.find('"', open + 1)) != line.npos;) {
+    absl::StrAppend(&rest, line.substr(0, open), "x");
+    line.remove_prefix(close + 1);
+  }
+  return absl::StrCat(rest, line);
+}
+
 // A semicolon or a tab wins over a comma, which is then a decimal comma. But a tab after a comma,
 // or at an end of a line that has commas, is padding.
-std::optional<char> SeparatorOf(absl::string_view line, char otherwise) {
+std::optional<char> SeparatorOf(absl::string_view whole_line, char otherwise) {
+  const std::string line = WithoutQuotedText(whole_line.substr(0, kMostTellingBytes));
   if (absl::StrContains(line, ';')) return ';';
   if (absl::StrContains(line, ",\t")) return ',';
   const bool has_comma = absl::StrContains(line, ',');
-  if (absl::StrContains(has_comma ? absl::StripAsciiWhitespace(line) : line, '\t')) return '\t';
+  if (absl::StrContains(has_comma ? absl::StripAsciiWhitespace(line) : absl::string_view(line),
+                        '\t'))
+    return '\t';
   return has_comma ? std::optional(otherwise) : std::nullopt;
 }
 
@@ -47,7 +64,8 @@ char FindSeparator(absl::string_view text, char otherwise) {
   for (const absl::string_view line :
        absl::StrSplit(text, absl::ByAnyChar("\r\n"), absl::SkipWhitespace())) {
     if (!of_first_line) of_first_line = SeparatorOf(line, otherwise).value_or(otherwise);
-    const bool has_word = line.find_first_not_of("0123456789+-.eE,;\t\" ") != line.npos;
+    const bool has_word =
+        line.substr(0, kMostTellingBytes).find_first_not_of("0123456789+-.eE,;\t\" ") != line.npos;
     if (!has_word && std::ranges::any_of(line, absl::ascii_isdigit)) {
       return SeparatorOf(line, otherwise).value_or(*of_first_line);
     }
@@ -66,7 +84,7 @@ class FirstRows {
     Cells cells;
   };
 
-  // Keeps the text of each row's first `most_cells`, since one row may be the whole file.
+  // Keeps the text of each row's first `most_cells`.
   FirstRows(int64_t skipped, int64_t most_cells) : skipped_(skipped), most_cells_(most_cells) {}
 
   bool done() const { return rows_.size() == 2; }
@@ -119,15 +137,24 @@ bool HasName(const Cells& cells) {
 
 bool IsHeader(const Cells& cells) { return HasName(cells) && std::ranges::none_of(cells, IsValue); }
 
+// A name above a number suggests a header, even if the chosen columns start with numbers.
+bool HasNameAboveNumber(const Cells& first, const Cells& second) {
+  for (size_t i = 0; i < std::min(first.size(), second.size()); ++i) {
+    if (HasName({first[i]}) && IsValue(second[i])) return true;
+  }
+  return false;
+}
+
 // The likely reason for a fault in the first row of data.
-std::string FindHint(const Cells& first, const Cells& second, const CsvLayout& layout) {
+std::string FindHint(const Cells& first, const Cells& second, bool has_gap,
+                     const CsvLayout& layout) {
   const char* const choose =
       "to leave out columns of text, name the others, as in x.csv:a,b or x.csv:2-5";
   if (layout.header.empty()) {
     return HasName(first) ? absl::StrCat("if this row is a header, give --header=yes; ", choose)
                           : "";
   }
-  if (IsHeader(second) || second.size() > first.size()) {
+  if (has_gap || IsHeader(second) || second.size() > first.size()) {
     return absl::StrCat("row ", layout.first_row, ", ", QuoteCell(first[0]), ", was taken as the ",
                         "header, and only that one row may stand above the numbers");
   }
@@ -184,7 +211,7 @@ absl::StatusOr<CsvLayout> FindCsvLayout(absl::string_view start, const CsvDialec
   const std::optional<char> declared = DeclaredSeparator(start);
   CsvLayout layout{.separator = declared ? *declared : FindSeparator(start, dialect.separator),
                    .skipped_rows = declared ? 1 : 0};
-  FirstRows visitor(layout.skipped_rows, dialect.columns ? INT64_MAX : 1 << 16);
+  FirstRows visitor(layout.skipped_rows, dialect.columns ? INT64_MAX : kMostTellingCells);
   const bool closed = VisitRecords(start, layout.separator, visitor);
   std::vector<FirstRows::Row>& rows = visitor.rows();
   if (rows.empty()) return closed ? absl::StatusOr<CsvLayout>(layout) : visitor.UnclosedQuote();
@@ -214,6 +241,8 @@ absl::StatusOr<CsvLayout> FindCsvLayout(absl::string_view start, const CsvDialec
     layout.header = rows[0].cells;
     layout.notes.push_back(absl::StrCat("skipped the header in row ", layout.first_row, ": ",
                                         QuoteCell(absl::StrJoin(layout.header, ", "))));
+  } else if (!has_header && HasNameAboveNumber(rows[0].cells, rows[1].cells)) {
+    NoteNumericHeader(layout);
   } else if (!has_header) {
     HP_RETURN_IF_ERROR(CheckNumericHeader(first, second, layout));
   }
@@ -224,7 +253,7 @@ absl::StatusOr<CsvLayout> FindCsvLayout(absl::string_view start, const CsvDialec
     HP_RETURN_IF_ERROR(CheckDecimalCommas(start, layout));
   }
   if (layout.separator == ';') CheckThousandsPoints(start, layout);
-  layout.hint = FindHint(first, second, layout);
+  layout.hint = FindHint(first, second, /*has_gap=*/rows[1].number > rows[0].number + 1, layout);
   return layout;
 }
 

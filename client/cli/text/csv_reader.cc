@@ -18,12 +18,14 @@
 namespace halfpipe::cli {
 namespace {
 
+bool IsLineEnd(char c) { return c == '\n' || c == '\r'; }
+
 // The position of the last line end that has an even number of quotes before it.
 size_t LastUnquotedLineEnd(const std::string& text) {
   bool quoted = std::ranges::count(text, '"') % 2 != 0;
   for (size_t at = text.size(); at-- > 0;) {
     if (text[at] == '"') quoted = !quoted;
-    if (!quoted && (text[at] == '\n' || text[at] == '\r')) return at;
+    if (!quoted && IsLineEnd(text[at])) return at;
   }
   return std::string::npos;
 }
@@ -55,13 +57,14 @@ struct CellFault {
 struct Rows {
   Elements elements;
   int64_t count = 0;
-  // Of those that are not blank: how many, the first and the last.
+  // Of those that are not blank: how many, and the last.
   int64_t filled = 0;
-  int64_t first_filled = 0;
   int64_t last_filled = 0;
   std::optional<CellFault> fault;
   // A fault only if Elements::beyond_i64() still holds at the end of the file.
   std::optional<CellFault> beyond_i64;
+  // The first cell of a column that is left out which may hide rows. It gets a warning.
+  std::optional<CellFault> runaway_quote;
 
   void Append(Rows more) {
     const auto adopt = [&](std::optional<CellFault>& ours, std::optional<CellFault>& theirs) {
@@ -71,7 +74,7 @@ struct Rows {
     };
     adopt(fault, more.fault);
     adopt(beyond_i64, more.beyond_i64);
-    if (filled == 0) first_filled = count + more.first_filled;
+    adopt(runaway_quote, more.runaway_quote);
     if (more.filled > 0) last_filled = count + more.last_filled;
     filled += more.filled;
     count += more.count;
@@ -88,7 +91,6 @@ class RowParser {
     if (Rows& rows = parser.rows_; skipped_rows <= 0 && layout.chosen.empty()) {
       rows.count = rows.elements.AddPlainRows(text, layout.separator, layout.columns);
       rows.filled = rows.last_filled = rows.count;
-      rows.first_filled = 1;
     }
     if (!VisitRecords(text, layout.separator, parser)) {
       parser.Fail(parser.cells_ + 1, "a quote is never closed");
@@ -101,8 +103,7 @@ class RowParser {
   void Cell(absl::string_view text, bool quoted) {
     if (rows_.count < skipped_rows_) return;
     ++cells_;
-    if (!held_.empty() && cells_ <= std::ssize(held_))
-      held_[cells_ - 1].assign(text.data(), text.size());
+    if (cells_ <= std::ssize(held_)) Hold(text);
     if (text.empty()) {
       quoted_empty_ = quoted;
     } else if (++values_; cells_ > layout_.columns) {
@@ -136,6 +137,17 @@ class RowParser {
     if (!done()) rows_.fault = {rows_.count + 1, column, std::move(cause)};
   }
 
+  void Hold(absl::string_view text) {
+    held_[cells_ - 1].assign(text.data(), text.size());
+    // A stray quote runs on to the next one, and what lies between looks like one cell.
+    if (!rows_.runaway_quote && std::ranges::any_of(text, IsLineEnd) &&
+        std::ranges::count(text, layout_.separator) >= layout_.columns - 1) {
+      rows_.runaway_quote = {
+          rows_.count + 1, cells_,
+          QuoteCell(text) + " was read as one cell; if it holds other rows, a quote is unmatched"};
+    }
+  }
+
   void Take(absl::string_view text, int64_t column) {
     if (text.empty()) {
       Fail(column, "the cell is empty; write a number, or nan");
@@ -152,7 +164,7 @@ class RowParser {
     for (const int64_t column : layout_.chosen) Take(held_[column], column + 1);
     if (done()) return;
     rows_.last_filled = rows_.count + 1;
-    if (rows_.filled++ == 0) rows_.first_filled = rows_.last_filled;
+    ++rows_.filled;
   }
 
   std::string Width() const {
@@ -243,8 +255,12 @@ absl::StatusOr<TensorFile> ReadCsv(const ByteSource& source, int64_t offset,
                      QuoteCell(layout.header[0]) + " starts a header, and no numbers follow it");
   }
   TensorFile file{.warnings = layout.notes};
+  if (const std::optional<CellFault>& quote = rows.runaway_quote) {
+    file.warnings.emplace_back(CellError(quote->row, quote->column, quote->cause).message());
+  }
   // Such a row may be one whose values are all missing.
-  if (const int64_t blank = rows.last_filled - rows.first_filled + 1 - rows.filled; blank > 0) {
+  const int64_t table_rows = rows.last_filled - layout.first_row + (layout.header.empty() ? 1 : 0);
+  if (const int64_t blank = table_rows - rows.filled; blank > 0) {
     file.warnings.push_back(absl::StrCat(
         "skipped ", blank, blank == 1 ? " blank row" : " blank rows", " in the table"));
   }

@@ -108,6 +108,12 @@ absl::string_view SyntaxHint(absl::string_view before, absl::string_view rest, b
   if (absl::EndsWith(before, ",") && (absl::StartsWith(rest, "]") || absl::StartsWith(rest, "}"))) {
     return "; JSON allows no comma after the last item";
   }
+  if (absl::StartsWith(rest, ".") || absl::StartsWith(rest, "+")) {
+    return "; write numbers as in 0.5";
+  }
+  if (absl::StartsWith(rest, "True") || absl::StartsWith(rest, "False")) {
+    return "; write true and false in lower case";
+  }
   for (const absl::string_view word : {"nan", "an", "inf"}) {
     if (absl::StartsWithIgnoreCase(rest, word)) {
       return R"(; write "NaN", "Infinity" and "-Infinity" in double quotes)";

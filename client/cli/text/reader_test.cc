@@ -18,6 +18,7 @@ namespace halfpipe::cli {
 namespace {
 
 using namespace std::string_literals;
+using ::testing::AllOf;
 using ::testing::ElementsAre;
 using ::testing::HasSubstr;
 using ::testing::IsEmpty;
@@ -149,6 +150,9 @@ TEST(Csv, WhatIsSkippedOrLostIsReported) {
   EXPECT_THAT(WarningsOf("\n1,2\n3,-4\n,\n"), IsEmpty());
   EXPECT_THAT(WarningsOf("a,b\n1,2\n,\n3,4"), ElementsAre("skipped the header in row 1: 'a, b'",
                                                           "skipped 1 blank row in the table"));
+  EXPECT_THAT(WarningsOf("a,b\n,\n3,4"),
+              ElementsAre(HasSubstr("header"), HasSubstr("1 blank row")));
+  EXPECT_THAT(Describe(ReadString("x.csv", "Title\n\"\"\n1")), HasSubstr("taken as the header"));
   EXPECT_THAT(WarningsOf("70000\ninf\n1e999\n65519.9", {.types = {DType::kF16}}),
               ElementsAre("overflow to infinity in f16 for 2 of 4 values"));
 }
@@ -169,6 +173,15 @@ TEST(Csv, AnotherReadingIsNeverPassedOverInSilence) {
                    {",0\n0,5\n1,7\n", "row 1, column 1: the cell is empty, as above the index"}});
   Expect("x.csv", {{",0\n0,5\n1,7\n", "i64[2] [5, 7]"}, {",0,1\n0,0.5,1.5\n", "f32[1, 2]"}},
          {.part = "2-"});
+}
+
+TEST(Csv, ColumnsThatAreLeftOutHideNoHeaderAndNoRow) {
+  EXPECT_THAT(WarningsOf("id,9,7\n1,5,6", {.part = "2-"}), ElementsAre(HasSubstr("--header=yes")));
+  EXPECT_THAT(WarningsOf("\"Doe,1\nRoe,2\n\"Poe\",3\n", {.part = "2"}),
+              ElementsAre(AllOf(StartsWith("row 1, column 1"), HasSubstr("unmatched"))));
+  EXPECT_THAT(WarningsOf("\"Doe\nJ\",1\n", {.part = "2"}), IsEmpty());
+  Expect("x.csv", {{"\"a;b\",1\nc,2\n", "i64[2] [1, 2]"}, {"a,v\n\"1;2\",3\n", "i64[1] [3]"}},
+         {.part = "2"});
 }
 
 TEST(Csv, ACleanTableThatShowsItsMeaningGetsNoWarning) {
@@ -324,6 +337,8 @@ TEST(Json, AFaultNamesItsPlaceAndCause) {
   for (const auto& [text, cause] : std::initializer_list<std::pair<const char*, const char*>>{
            {"[1,\n2,\n]", "no comma after"},
            {"[1,\n2,\n]", "line 3"},
+           {"[.5]", "as in 0.5"},
+           {"[True]", "lower case"},
            {"[NaN]", "in double quotes"},
            {"[-Infinity]", "in double quotes"},
            {"[1]\n[2]", "jq -s"},
