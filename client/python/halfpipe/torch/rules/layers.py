@@ -110,7 +110,7 @@ def _normalize(function: str, x: Term, axes: int, factors: list[Term | None], ep
     return views.reshape(result, x.shape)
 
 
-@rule("layer_norm")
+@rule("layer_norm native_layer_norm")
 def layer_norm(
     op: Call, x: Term, normalized_shape: list[Size], weight: Term, bias: Term, eps: float
 ) -> Term:
