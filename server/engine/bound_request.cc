@@ -1,11 +1,13 @@
 #include "server/engine/bound_request.h"
 
 #include <algorithm>
+#include <bit>
 #include <set>
 #include <utility>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
 #include "kernels/base/check.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/tensor/content_name.h"
@@ -107,7 +109,9 @@ absl::StatusOr<ChargedRequest> Charge(Request request, const TensorStore& store,
   return ChargedRequest{std::move(charge), std::move(request)};
 }
 
-absl::Status ExpandPrefix(ChargedRequest& charged, const Snapshot& snapshot, MemoryBudget& budget) {
+absl::StatusOr<StorageLocks::Storages> ExpandPrefix(ChargedRequest& charged,
+                                                    const Snapshot& snapshot,
+                                                    MemoryBudget& budget) {
   Request& request = charged.request;
   const std::vector<absl::string_view> names = snapshot.NamesAtOrUnder(request.read_prefix);
   if (names.empty()) {
@@ -118,15 +122,21 @@ absl::Status ExpandPrefix(ChargedRequest& charged, const Snapshot& snapshot, Mem
   }
   request.program = "return ";
   request.inputs.clear();
-  // A program cannot spell every resident name, so each gets an alias.
+  StorageLocks::Storages storages;
+  // A program cannot spell every resident name, so each gets an alias. Aliases of one width sort as
+  // the names do, and a lock compares storages quickly only if they keep their order.
+  const int digits = static_cast<int>(std::bit_width(names.size()) + 3) / 4;
   for (const absl::string_view name : names) {
-    const std::string alias = absl::StrCat("t", absl::Hex(request.inputs.size()));
+    const std::string alias = absl::StrFormat("t%0*x", digits, request.inputs.size());
     absl::StrAppend(&request.program, request.inputs.empty() ? "" : ",", alias);
     request.inputs.emplace(alias, ResidentName{std::string(name)});
+    BoundRequest::Operand operand;
+    HP_RETURN_IF_ERROR(SetResident(operand, snapshot.Lookup(name)));
+    storages.push_back(operand.handle.storage().get());
   }
   charged.charge = {};
   HP_ASSIGN_OR_RETURN(charged.charge, budget.Reserve(RequestBytes(request), "the request"));
-  return absl::OkStatus();
+  return storages;
 }
 
 const std::string& ReplyName(const Request& request, const Plan::Output& output) {

@@ -32,9 +32,9 @@ struct ChargedRequest {
 absl::StatusOr<ChargedRequest> Charge(Request request, const TensorStore& store,
                                       MemoryBudget& budget);
 // Makes a request with a `read_prefix` into a program that returns those tensors of `snapshot`,
-// and charges for its new size. The names are one moment's only if it is bound to the same
-// snapshot.
-absl::Status ExpandPrefix(ChargedRequest& charged, const Snapshot& snapshot, MemoryBudget& budget);
+// charges for its new size, and returns their storages. It must be bound to the same snapshot.
+absl::StatusOr<StorageLocks::Storages> ExpandPrefix(ChargedRequest& charged,
+                                                    const Snapshot& snapshot, MemoryBudget& budget);
 // The name that the caller knows one of the plan's outputs by.
 const std::string& ReplyName(const Request& request, const Plan::Output& output);
 // Whether TypesOfInputs() would find every resident tensor.

@@ -80,10 +80,22 @@ absl::Status Call::Begin(Request request) {
 }
 
 absl::Status Call::FindPlan(ChargedRequest charged) {
+  // Names that come and go could make a prefix's reader start over without end. So it locks before
+  // it looks, and keeps that one snapshot through any compile.
+  const bool reads_prefix = !charged.request.read_prefix.empty();
+  if (reads_prefix) reads_.Request(StorageLocks::Everything());
+  if (reads_prefix && !reads_.is_granted()) {
+    return Await([this](std::function<void()> notify) { reads_.OnGranted(std::move(notify)); },
+                 is_admitted_,
+                 [this, waiting = std::make_shared<ChargedRequest>(std::move(charged))] {
+                   return FindPlan(std::move(*waiting));
+                 });
+  }
   writes_seen_ = engine_.locks_.writes();
   std::optional<Snapshot> snapshot = engine_.store_.snapshot();
-  if (!charged.request.read_prefix.empty()) {
-    HP_RETURN_IF_ERROR(ExpandPrefix(charged, *snapshot, engine_.budget_));
+  if (reads_prefix) {
+    HP_ASSIGN_OR_RETURN(auto storages, ExpandPrefix(charged, *snapshot, engine_.budget_));
+    reads_.Request(std::move(storages));
   }
   if (HasResidentInputs(charged.request, *snapshot)) {
     HP_ASSIGN_OR_RETURN(const InputTypes types, TypesOfInputs(charged.request, *snapshot));
@@ -94,29 +106,27 @@ absl::Status Call::FindPlan(ChargedRequest charged) {
     } while (plan != nullptr && DropPatchesOfCopies(charged.request, *plan, storing));
     if (plan != nullptr) return Bind(std::move(charged), std::move(plan), snapshot);
   }
-  snapshot.reset();
+  if (!reads_prefix) snapshot.reset();
   const std::shared_ptr<Call> self = shared_from_this();
   engine_.compiles_.Submit(
       {.caller = caller_,
-       .attempt = [self, waiting = std::make_shared<ChargedRequest>(std::move(charged))](
-                      const auto& checkpoint) { return self->Compile(*waiting, checkpoint); },
+       .attempt =
+           [self, waiting = std::make_shared<ChargedRequest>(std::move(charged)),
+            moment = std::exchange(snapshot, {})](const auto& checkpoint) {
+             return self->Compile(*waiting, moment, checkpoint);
+           },
        .on_error = std::bind_front(&Call::Report, self),
        .on_queued = std::bind_front(&Call::Adopt, self)});
   return absl::OkStatus();
 }
 
-absl::Status Call::Compile(ChargedRequest& waiting, const CompileQueue::Checkpoint& checkpoint) {
+absl::Status Call::Compile(ChargedRequest& waiting, const std::optional<Snapshot>& moment,
+                           const CompileQueue::Checkpoint& checkpoint) {
   const auto wanted = [&] {
     const MutexLock lock(mutex_);
     return status_.ok() ? checkpoint() : status_;
   };
-  std::optional<Snapshot> moment;
-  if (!waiting.request.read_prefix.empty()) {
-    moment = engine_.store_.snapshot();
-    HP_RETURN_IF_ERROR(ExpandPrefix(waiting, *moment, engine_.budget_));
-  }
-  HP_ASSIGN_OR_RETURN(Engine::Planned planned,
-                      engine_.PlanFor(waiting.request, wanted, std::exchange(moment, {})));
+  HP_ASSIGN_OR_RETURN(Engine::Planned planned, engine_.PlanFor(waiting.request, wanted, moment));
   auto& [plan, snapshot] = planned;
   // The call pays for a new plan, because the cache may evict it or never keep it.
   HP_ASSIGN_OR_RETURN(Reservation more,

@@ -136,7 +136,8 @@ class Call : public std::enable_shared_from_this<Call> {
   // `bound` is `*bound_`, which lives until Report() or Rerun(), so they need no lock to use it.
   absl::Status Begin(Request request);
   absl::Status FindPlan(ChargedRequest charged);
-  absl::Status Compile(ChargedRequest& waiting, const CompileQueue::Checkpoint& checkpoint);
+  absl::Status Compile(ChargedRequest& waiting, const std::optional<Snapshot>& moment,
+                       const CompileQueue::Checkpoint& checkpoint);
   absl::Status Bind(ChargedRequest charged, std::shared_ptr<const Plan> plan,
                     std::optional<Snapshot>& snapshot);
   absl::Status Admit(std::shared_ptr<BoundRequest> bound);

@@ -6,12 +6,17 @@
 namespace halfpipe {
 namespace {
 
+bool IsEverything(const StorageLocks::Storages& storages) {
+  return !storages.empty() && storages.front() == nullptr;
+}
+
 bool HasStorage(const StorageLocks::Storages& storages, const Storage* storage) {
   return std::ranges::find(storages, storage) != storages.end();
 }
 
 // It is quick for a call that reads the same weights as before, in the same order.
 bool HasAllStorages(const StorageLocks::Storages& had, const StorageLocks::Storages& wanted) {
+  if (IsEverything(had)) return true;
   for (size_t i = 0; i < wanted.size(); ++i) {
     if ((i >= had.size() || had[i] != wanted[i]) && !HasStorage(had, wanted[i])) return false;
   }
@@ -30,7 +35,8 @@ StorageLocks::Lock::Line& StorageLocks::Lock::other_line() const {
 
 bool StorageLocks::Lock::WaitsFor(const Lock& other) const {
   return other.ticket_ < ticket_ && other.owner_ != owner_ &&
-         std::ranges::find_first_of(storages_, other.storages_) != storages_.end();
+         (IsEverything(storages_) || IsEverything(other.storages_) ||
+          std::ranges::find_first_of(storages_, other.storages_) != storages_.end());
 }
 
 bool StorageLocks::Lock::IsGranted() const {

@@ -22,6 +22,10 @@ class StorageLocks {
   using Storages = std::vector<const Storage*>;
   enum class Mode : uint8_t { kRead, kWrite };
 
+  // Every storage, including those not yet made. A reader that is granted these can take a snapshot
+  // to learn which ones it needs, and then ask for just those without losing its place.
+  static Storages Everything() { return {nullptr}; }
+
   // It starts with no storage. One thread at a time calls its methods.
   class Lock {
    public:

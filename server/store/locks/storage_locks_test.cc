@@ -47,6 +47,22 @@ TEST_F(StorageLocksTest, ReadersAndWritersGoInTheOrderInWhichTheyCame) {
   EXPECT_TRUE(granted == 3 && next_writer.is_granted() && !second.is_granted());
 }
 
+TEST_F(StorageLocksTest, AReaderOfEverythingKeepsItsPlaceAsItNarrows) {
+  auto earlier = Writer(0);
+  auto reader = Reader(1);
+  auto of_a = Writer(2);
+  auto of_b = Writer(3);
+  earlier.Request({&b_});
+  reader.Request(StorageLocks::Everything());
+  of_a.Request({&a_});
+  of_b.Request({&b_});
+  EXPECT_FALSE(reader.is_granted());
+  earlier.Release();
+  EXPECT_TRUE(reader.is_granted() && !of_a.is_granted() && !of_b.is_granted());
+  EXPECT_TRUE(reader.Request({&a_}));
+  EXPECT_TRUE(reader.is_granted() && !of_a.is_granted() && of_b.is_granted());
+}
+
 TEST_F(StorageLocksTest, AWriterLearnsWhichStoragesAClientHoldsUp) {
   auto reader = Reader(0);
   auto writer = Writer(1);
