@@ -157,6 +157,7 @@ def test_a_prefix_is_read_under_its_resident_names(server):
     server.client.put_many({**wanted, "treetop": ONE})
     for read in (server.wire.run, server.wire.stream):
         assert read("", read_prefix="tree") == wanted
+    assert server.client.get_many(prefix="tree") == wanted
     with refused("NOT_FOUND", "'tre'"):
         server.wire.run("", read_prefix="tre")
     for others in ({"program": "1"}, {"inputs": {"x": ONE}}, {"store": {"t0": "tree.e"}}):

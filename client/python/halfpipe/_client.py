@@ -227,12 +227,23 @@ class AsyncClient(_BaseClient[AsyncStream]):
 
     async def get_many(
         self,
-        names: Iterable[str],
+        names: Iterable[str] | None = None,
         *,
+        prefix: str | None = None,
         timeout: Seconds | None = None,
         progress: ProgressOption = False,
     ) -> dict[str, Array]:
-        """Downloads resident tensors, all as they were at one moment."""
+        """Downloads resident tensors, all as they were at one moment.
+
+        In place of names, the prefix `net` covers `net` and `net.bias`, but not `network`.
+        """
+        if names is None and prefix:
+            job, deadline = Job.reading(prefix), self._deadline(timeout)
+            return await _run.run(
+                self._session, job, Effect.REPEATABLE, deadline, progress, expects_large_reply=True
+            )
+        if names is None or prefix is not None:
+            raise TypeError("get_many takes either names or a prefix that is not empty")
         if isinstance(names, str):
             raise TypeError("get_many takes a list of names; for one name, use get")
         return await self._get(dict.fromkeys(names), timeout, progress)

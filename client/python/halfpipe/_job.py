@@ -61,6 +61,12 @@ class Job:
             else:
                 self.arrays[name] = input_array(name, value)
 
+    @classmethod
+    def reading(cls, prefix: str) -> "Job":
+        job = cls("", None)
+        job._fields.append(_wire.RunRequest(read_prefix=prefix).SerializeToString())
+        return job
+
     def input_bytes(self) -> int:
         return sum(map(_arrays.wire_size, self.arrays.values()))
 
