@@ -111,8 +111,24 @@ def test_the_recommender_is_right(shell, flags, items, edits):
     ids=["seen", "remove", "change", "add", "version"],
 )
 def test_the_recommender_notices_a_wrong_program(shell, tmp_path, right, wrong, complaint):
+    assert complaint in complaint_after_edit(shell, tmp_path, "catalog.go", right, wrong)
+
+
+@pytest.mark.parametrize(
+    "right, wrong, complaint",
+    [
+        ("Remove(ctx, ids)", "Remove(ctx, append(ids, -1))", "no item has the id -1"),
+        ("Change(ctx, ids, vectors)", "Change(ctx, ids, u.taste)", "64 values for 5 items"),
+    ],
+    ids=["negative id", "one vector"],
+)
+def test_the_catalog_refuses_a_wrong_edit(shell, tmp_path, right, wrong, complaint):
+    assert complaint in complaint_after_edit(shell, tmp_path, "traffic.go", right, wrong)
+
+
+def complaint_after_edit(shell, tmp_path, file, right, wrong):
     folder = shutil.copytree(ROOT / "examples/recommender", tmp_path / "copy")
-    code = (folder / "catalog.go").read_text()
+    code = (folder / file).read_text()
     assert right in code
-    (folder / "catalog.go").write_text(code.replace(right, wrong))
-    assert complaint in recommender(shell, "--items=5000 --edits=3", folder, status=1)
+    (folder / file).write_text(code.replace(right, wrong))
+    return recommender(shell, "--items=5000 --edits=3", folder, status=1)

@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"fmt"
 	"math"
 
 	pb "recommender/halfpipe/v1"
@@ -69,6 +70,9 @@ func (c Catalog) Recommend(ctx context.Context, taste []float32, seen []int64) (
 // Vectors returns the vectors of any number of items, as rounded to f16.
 func (c Catalog) Vectors(ctx context.Context, ids []int64) ([]float32, error) {
 	const program = `rows = f32(recommender.items[ids])`
+	if err := checkIDs(ids); err != nil {
+		return nil, err
+	}
 	outputs, err := runStream(ctx, c.client, program, tensors{"ids": i64Tensor(ids)}, nil)
 	if err != nil {
 		return nil, err
@@ -102,6 +106,12 @@ func (c Catalog) Change(ctx context.Context, ids []int64, vectors []float32) err
 		items = scatter(recommender.items, ids, f16(rows))
 		version = recommender.version + 1
 		return items, version`
+	if err := checkIDs(ids); err != nil {
+		return err
+	}
+	if len(vectors) != len(ids)*dimensions { // The server would broadcast a single vector.
+		return fmt.Errorf("got %d values for %d items", len(vectors), len(ids))
+	}
 	_, err := c.client.Run(ctx, &pb.RunRequest{
 		Program: program,
 		Inputs:  tensors{"ids": i64Tensor(ids), "rows": rowsOf(vectors)},
@@ -116,6 +126,9 @@ func (c Catalog) Remove(ctx context.Context, ids []int64) error {
 		removed = scatter(recommender.removed, ids, True)
 		version = recommender.version + 1
 		return removed, version`
+	if err := checkIDs(ids); err != nil {
+		return err
+	}
 	_, err := c.client.Run(ctx, &pb.RunRequest{
 		Program: program,
 		Inputs:  tensors{"ids": i64Tensor(ids)},
@@ -128,6 +141,17 @@ func (c Catalog) Remove(ctx context.Context, ids []int64) error {
 func (c Catalog) Delete(ctx context.Context) error {
 	_, err := c.client.DeleteTensors(ctx, &pb.DeleteTensorsRequest{Prefix: "recommender"})
 	return err
+}
+
+// checkIDs refuses negative ids, which the server would count from the end, as NumPy does. The
+// server itself refuses those that are too large.
+func checkIDs(ids []int64) error {
+	for _, id := range ids {
+		if id < 0 {
+			return fmt.Errorf("no item has the id %d", id)
+		}
+	}
+	return nil
 }
 
 func rowsOf(vectors []float32) *pb.Tensor {
