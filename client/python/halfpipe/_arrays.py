@@ -33,7 +33,11 @@ def dtype_name(dtype: np.dtype[Any]) -> str:
     try:
         return _NAMES[dtype]
     except KeyError:
-        raise TypeError(f"Halfpipe has no type for {dtype}; it has {', '.join(DTYPES)}") from None
+        raise _no_type_for(dtype) from None
+
+
+def _no_type_for(dtype: object) -> TypeError:
+    return TypeError(f"Halfpipe has no type for {dtype}; it has {', '.join(DTYPES)}")
 
 
 def to_array(value: Any) -> Array:
@@ -49,23 +53,39 @@ def _view(value: Any) -> Array:
     # A program that has a tensor has imported PyTorch already.
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.Tensor):
-        if value.device.type != "cpu":
-            raise TypeError(f"the tensor is on {value.device}; pass tensor.cpu()")
-        value = value.detach().resolve_neg()
-        if value.dtype == torch.bfloat16:
-            return np.asarray(value.view(torch.int16).numpy()).view(DTYPES["bf16"])
-        return np.asarray(value.numpy())
+        return _view_tensor(torch, value)
     if isinstance(value, str):
         raise TypeError("text is no tensor; for a resident tensor, pass halfpipe.Resident(name)")
     if hasattr(value, "_mask") and np.ma.is_masked(value):
         raise ValueError("some elements are masked; choose their value with .filled()")
     array = np.asarray(value)
-    # NumPy makes floats of a list of integers that fit no one integer type.
-    if isinstance(value, list | tuple) and array.dtype == float and (array >= 2**63).any():
+    # NumPy makes objects or floats of integers that fit no one integer type.
+    if isinstance(value, int | list | tuple) and (
+        array.dtype == object or (array.dtype == float and (array >= 2**63).any())
+    ):
         items = np.asarray(value, object).ravel()
         if all(isinstance(item, int) for item in items):
-            raise ValueError(f"{max(items)} does not fit i64")
+            for item in items:
+                if not -(2**63) <= item < 2**63:
+                    raise ValueError(f"{item} does not fit i64")
     return array
+
+
+def _view_tensor(torch: Any, tensor: Any) -> Array:
+    if tensor.is_meta:
+        raise TypeError("a tensor on the meta device has no elements")
+    if not tensor.is_cpu:
+        raise TypeError(f"the tensor is on {tensor.device}; pass tensor.cpu()")
+    if tensor.is_nested:
+        raise TypeError("the tensor is nested; pass tensor.to_padded_tensor(0)")
+    if tensor.layout != torch.strided:
+        raise TypeError(f"the tensor's layout is {tensor.layout}; pass tensor.to_dense()")
+    if tensor.dtype == torch.bfloat16:
+        return np.asarray(tensor.resolve_neg().view(torch.int16).numpy()).view(DTYPES["bf16"])
+    try:
+        return np.asarray(tensor.numpy(force=True))
+    except TypeError:
+        raise _no_type_for(tensor.dtype) from None
 
 
 def wire_size(array: Array) -> int:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +10,7 @@ import grpc
 import grpc.aio
 from halfpipe._channel import Channel, Metadata, Replies, Trailers
 from halfpipe._credentials import Pem
+from halfpipe._errors import Error
 
 
 class AsyncioChannel(Channel):
@@ -16,33 +18,45 @@ class AsyncioChannel(Channel):
         super().__init__(grpc.aio, address, pem, server_name)
         self._loop = asyncio.get_running_loop()
         self._closed = False
+        self._streams: weakref.WeakSet[Replies] = weakref.WeakSet()
 
     async def unary(
         self, method: str, request: bytes, timeout: float | None, metadata: Metadata
     ) -> tuple[bytes, Trailers]:
         self._check_open()
         call = self._unary[method](request, timeout=timeout, metadata=metadata)
-        return await call, dict(tuple(await call.trailing_metadata()))
+        try:
+            return await call, dict(tuple(await call.trailing_metadata()))
+        except asyncio.CancelledError:
+            _raise_unless_task_is_cancelled()
+            raise
 
     def run_stream(
         self, requests: Iterator[bytes], timeout: float | None, metadata: Metadata
     ) -> Replies:
         self._check_open()
-        return _AsyncioReplies(self._run_stream(timeout=timeout, metadata=metadata), requests)
+        replies = _AsyncioReplies(self._run_stream(timeout=timeout, metadata=metadata), requests)
+        self._streams.add(replies)
+        return replies
 
     async def sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
 
     async def close(self) -> None:
         self._closed = True
+        for replies in list(self._streams):  # Older versions of grpcio leave them running.
+            replies.cancel()
         await self._channel.close()
 
     def is_connected(self) -> bool:
         return bool(self._channel.get_state(True) is grpc.ChannelConnectivity.READY)
 
     def is_usable(self) -> bool:
-        """A client may outlive its loop, as it does from one asyncio.run() to the next."""
         return self._loop is asyncio.get_running_loop()
+
+    def is_orphaned(self) -> bool:
+        """A client may outlive its loop, as it does from one asyncio.run() to the next."""
+        return self._loop.is_closed()
 
     def _check_open(self) -> None:
         if self._closed:
@@ -57,18 +71,28 @@ class _AsyncioReplies:
         self._writer = asyncio.create_task(_write(call, requests))
 
     async def next(self) -> bytes | None:
-        return await anext(self._messages, None)
+        try:
+            return await anext(self._messages, None)
+        except asyncio.CancelledError:
+            _raise_unless_task_is_cancelled()
+            raise
 
     async def trailers(self) -> Trailers:
         return dict(tuple(await self._call.trailing_metadata()))
 
     def cancel(self) -> None:
-        self._call.cancel()
-        self._writer.cancel()
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            self._call.cancel()
+            self._writer.cancel()
 
     def __del__(self) -> None:
-        with contextlib.suppress(RuntimeError):  # The loop has closed.
-            self.cancel()
+        self.cancel()
+
+
+def _raise_unless_task_is_cancelled() -> None:
+    """gRPC raises CancelledError for a closed call too, which would end its task silently."""
+    if (task := asyncio.current_task()) and not task.cancelling():
+        raise Error(grpc.StatusCode.CANCELLED, "the call was closed") from None
 
 
 async def _write(call: Any, requests: Iterator[bytes]) -> None:

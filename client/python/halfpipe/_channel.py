@@ -5,7 +5,9 @@ suspends them, so `finish` runs one to its end with no event loop. Messages pass
 """
 
 import abc
+import ctypes
 import time
+import weakref
 from collections.abc import Coroutine, Iterator
 from typing import Any, Protocol, TypeVar
 
@@ -83,13 +85,19 @@ class Channel(abc.ABC):
     async def sleep(self, seconds: float) -> None: ...
 
     @abc.abstractmethod
-    async def close(self) -> None: ...
+    async def close(self) -> None:
+        """Cancels the running calls. It does not suspend."""
 
     @abc.abstractmethod
     def is_connected(self) -> bool: ...
 
     def is_usable(self) -> bool:
+        """Whether the caller's thread or event loop may make calls on it."""
         return True
+
+    def is_orphaned(self) -> bool:
+        """Whether nobody can make calls on it any more."""
+        return False
 
 
 class BlockingChannel(Channel):
@@ -122,6 +130,7 @@ class BlockingChannel(Channel):
 class _BlockingReplies:
     def __init__(self, call: Any) -> None:
         self._call = call
+        weakref.finalize(call, _leak_at_exit, weakref.ref(call))
 
     async def next(self) -> bytes | None:
         return next(self._call, None)
@@ -131,6 +140,16 @@ class _BlockingReplies:
 
     def cancel(self) -> None:
         self._call.cancel()
+
+
+def _leak_at_exit(reference: weakref.ref[Any]) -> None:
+    """Keeps Python from destroying a call that is alive at exit, as one is after Ctrl-C.
+
+    Its destructor takes a lock, and would wait forever if Python had stopped one of gRPC's daemon
+    threads while that held it.
+    """
+    if (call := reference()) is not None:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(call))
 
 
 def finish(coroutine: Coroutine[Any, Any, T]) -> T:

@@ -14,7 +14,15 @@ from halfpipe._arrays import Array
 from halfpipe._asyncio_channel import AsyncioChannel
 from halfpipe._channel import BlockingChannel, finish
 from halfpipe._credentials import File, Tls, TokenSource
-from halfpipe._inputs import Input, Program, Resident, Seconds, TensorType, in_seconds
+from halfpipe._inputs import (
+    Input,
+    Program,
+    Resident,
+    Seconds,
+    TensorType,
+    check_resident_name,
+    in_seconds,
+)
 from halfpipe._job import Job, explain_request, input_array
 from halfpipe._progress import ProgressOption
 from halfpipe._results import Explanation, Outputs, ServerInfo, TensorInfo
@@ -24,6 +32,9 @@ from halfpipe._stream import AsyncStream, BaseStream, Stream
 P = ParamSpec("P")
 T = TypeVar("T")
 StreamT = TypeVar("StreamT", bound=BaseStream)
+
+# gRPC counts nanoseconds since 1970 in 64 bits, and a deadline that overflows them has passed.
+_LONGEST_TIMEOUT = 1e9
 
 
 class _BaseClient(Generic[StreamT]):
@@ -88,7 +99,8 @@ class _BaseClient(Generic[StreamT]):
     ) -> StreamT:
         """Like `run`, but gives the outputs chunk by chunk as they are computed, and keeps none.
 
-        The chunks are provisional, and the stores uncertain, until the iteration ends normally.
+        The call starts with the iteration. The chunks are provisional, and the stores uncertain,
+        until that ends normally.
         """
         job = Job(program, inputs, store, ttl, device, profile)
         effect = Effect.CHANGES if store else Effect.REPEATABLE
@@ -97,7 +109,7 @@ class _BaseClient(Generic[StreamT]):
     def _deadline(self, timeout: Seconds | None) -> float:
         if timeout is None and (timeout := self._timeout) is None:
             return math.inf
-        return time.monotonic() + in_seconds(timeout)
+        return time.monotonic() + min(in_seconds(timeout), _LONGEST_TIMEOUT)
 
     async def _ask(
         self, effect: Effect, timeout: Seconds | None, method: str, request: bytes
@@ -152,7 +164,7 @@ class AsyncClient(_BaseClient[AsyncStream]):
         await self._session.close()
 
     async def close(self) -> None:
-        """Closes the connection, and ends the calls that are still running."""
+        """Closes the connection, and fails the calls that are still running with CANCELLED."""
         await self._session.close()
 
     async def run(
@@ -205,6 +217,7 @@ class AsyncClient(_BaseClient[AsyncStream]):
         progress: ProgressOption = False,
     ) -> None:
         """Makes an array resident under `name`, in place of any tensor of that name."""
+        check_resident_name(name)
         await self._put({name: array}, ttl, device, timeout, progress)
 
     async def put_many(
@@ -223,6 +236,7 @@ class AsyncClient(_BaseClient[AsyncStream]):
         self, name: str, *, timeout: Seconds | None = None, progress: ProgressOption = False
     ) -> Array:
         """Downloads a resident tensor."""
+        check_resident_name(name)
         return (await self._get([name], timeout, progress))[name]
 
     async def get_many(

@@ -12,6 +12,8 @@ class Error(Exception):
     program. `request_id` finds the call in the server's log, and is empty if it never got there.
     """
 
+    __module__ = "halfpipe"  # For tracebacks.
+
     def __init__(self, code: grpc.StatusCode, message: str, request_id: str = "") -> None:
         super().__init__(f"{code.name}: {message}")
         self.code = code
@@ -24,6 +26,8 @@ class Error(Exception):
 
 class RestartError(Error):
     """Another server process now answers at the address. The call did nothing."""
+
+    __module__ = "halfpipe"
 
 
 def amended(error: Error, message: str) -> Error:

@@ -45,7 +45,10 @@ class Exchange:
             await self._conclude()
         except grpc.RpcError as failure:
             self.close()
-            raise self._upload.fault or self.attempt.error(failure) from None
+            # gRPC raises the call object itself, whose traceback then refers to it. That cycle
+            # would keep every frame, and so the caller's arrays, until a garbage collection.
+            failure.__traceback__ = None
+            raise self._upload.take_fault() or self.attempt.error(failure) from None
         except BaseException:
             self.close()
             raise
@@ -92,7 +95,7 @@ class _Upload:
     """
 
     def __init__(self, job: Job, chunk_bytes: int, meter: Meter) -> None:
-        self.fault: Exception | None = None
+        self._fault: BaseException | None = None
         self._start = job.start_message()
         self._chunks = job.chunk_messages(chunk_bytes)
         self._meter = meter
@@ -103,6 +106,13 @@ class _Upload:
             for message, size in self._chunks:
                 self._meter.add(sent=size)
                 yield message
-        except Exception as fault:
+        except GeneratorExit:
+            raise
+        except BaseException as fault:
             # gRPC would only log it. An upload that ends early fails, and stores nothing.
-            self.fault = fault
+            self._fault = fault
+
+    def take_fault(self) -> BaseException | None:
+        """What ended the upload early. It is given up, because its traceback refers to this."""
+        fault, self._fault = self._fault, None
+        return fault

@@ -1,6 +1,7 @@
 """What a call takes besides program text and arrays."""
 
 import hashlib
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import timedelta
@@ -27,8 +28,7 @@ class Resident:
     name: str
 
     def __post_init__(self) -> None:
-        if not self.name:
-            raise ValueError("a resident name is empty")
+        check_resident_name(self.name)
 
 
 @dataclass(frozen=True, init=False)
@@ -56,10 +56,12 @@ class Weights:
 
     def __init__(self, array: npt.ArrayLike, ttl: Seconds | None = 3600) -> None:
         self.array = _arrays.to_array(array)
-        self.ttl = ttl
+        self.ttl = None if ttl is None else ttl_seconds(ttl)
         digest = hashlib.sha256(f"{TensorType(self.array.dtype, self.array.shape)}\n".encode())
         for block in _arrays.blocks(self.array, 1 << 20):
-            digest.update(_arrays.wire_elements(block).view("u1").data)
+            data = _arrays.wire_elements(block).view("u1")
+            # The server stores any true byte as 1, and checks the name against that.
+            digest.update((data != 0 if block.dtype == bool else data).data)
         self.name = f"sha256.{digest.hexdigest()}"
 
 
@@ -69,4 +71,21 @@ Input: TypeAlias = npt.ArrayLike | Resident | Weights
 
 
 def in_seconds(time: Seconds) -> float:
-    return time.total_seconds() if isinstance(time, timedelta) else time
+    # A NumPy f32 is made a float, since a clock's reading added to it would lose whole minutes.
+    seconds = time.total_seconds() if isinstance(time, timedelta) else float(time)
+    if math.isnan(seconds):
+        raise ValueError("a timeout, a ttl or retry_for is NaN")
+    return seconds
+
+
+def ttl_seconds(ttl: Seconds) -> float:
+    if not 0 < (seconds := in_seconds(ttl)) < 2**63:
+        raise ValueError(f"a ttl is a positive time, or None for no limit, not {seconds}")
+    return seconds
+
+
+def check_resident_name(name: object) -> None:
+    if not isinstance(name, str):
+        raise TypeError(f"a resident name is text, not {type(name).__name__}")
+    if not name:
+        raise ValueError("a resident name is empty")

@@ -7,8 +7,8 @@ call and are cached, since building messages would be the largest part of a smal
 import functools
 import heapq
 import math
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeVar
 
 import numpy as np
 from halfpipe import _arrays, _wire
@@ -21,8 +21,11 @@ from halfpipe._inputs import (
     Seconds,
     TensorType,
     Weights,
-    in_seconds,
+    check_resident_name,
+    ttl_seconds,
 )
+
+T = TypeVar("T")
 
 # Longer programs are not worth the cache's memory.
 _MOST_CACHED_CHARACTERS = 4096
@@ -49,7 +52,7 @@ class Job:
         self._fields = [(_cached_program if cached else _program)(program)]
         if store or ttl is not None or device or profile:
             self._fields.append(_options(store, ttl, device, profile))
-        for name, value in inputs.items() if inputs else ():
+        for name, value in inputs.items() if type(inputs) is dict else _named(inputs):
             if not isinstance(name, str):
                 raise TypeError(f"an input's name is text, not {name!r}")
             if isinstance(value, Resident):
@@ -118,6 +121,14 @@ class Job:
         return fields
 
 
+def _named(inputs: Mapping[str, T] | None) -> Iterable[tuple[str, T]]:
+    if inputs is None:
+        return ()
+    if not hasattr(inputs, "items"):
+        raise TypeError(f"the inputs are a dict such as {{'x': x}}, not {type(inputs).__name__}")
+    return inputs.items()
+
+
 def _program(program: Program) -> bytes:
     request = _wire.RunRequest(max_reply_bytes=_wire.MAX_REPLY_BYTES)
     _set_program(request, program)
@@ -130,10 +141,13 @@ _cached_program = functools.lru_cache(256)(_program)
 def _options(
     store: Mapping[str, str] | None, ttl: Seconds | None, device: str | None, profile: bool
 ) -> bytes:
-    request = _wire.RunRequest(store=dict(store or {}), device=device, profile=profile)
+    if not isinstance(store := store or {}, Mapping):
+        raise TypeError(f"store is a dict such as {{'result': 'name'}}, not {type(store).__name__}")
+    for name in store.values():
+        check_resident_name(name)
+    request = _wire.RunRequest(store=dict(store), device=device, profile=profile)
     if ttl is not None:
-        if not 0 < (seconds := in_seconds(ttl)) < 2**63:
-            raise ValueError(f"a ttl is a positive time, or None for no limit, not {seconds}")
+        seconds = ttl_seconds(ttl)
         request.ttl.seconds = int(seconds)
         request.ttl.nanos = min(math.ceil(seconds % 1 * 1e9), 999_999_999)
     return bytes(request.SerializeToString())
@@ -165,7 +179,7 @@ def _array_input(
 def explain_request(program: Program, inputs: Mapping[str, Input | TensorType] | None) -> bytes:
     request = _wire.ExplainRequest()
     _set_program(request, program)
-    for name, value in inputs.items() if inputs else ():
+    for name, value in _named(inputs):
         tensor = request.inputs[name]
         if isinstance(value, Resident):
             tensor.resident = value.name

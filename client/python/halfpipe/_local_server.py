@@ -22,7 +22,7 @@ class LocalServer:
 
     `command` is the server's path, or a whole command. By default it is $HALFPIPE_SERVER, or else
     `halfpipe-server` on PATH. The server stops at the end of a `with` block, on `close()`, or when
-    this object is dropped or Python exits.
+    this object is dropped or Python exits. Ctrl-C at the terminal reaches it too.
     """
 
     def __init__(self, *flags: str, command: File | Sequence[File] | None = None) -> None:
@@ -41,6 +41,7 @@ class LocalServer:
             stdout=self._log,
             stderr=self._log,
         )
+        self._whole_log = ""
         self._stop = weakref.finalize(self, _stop, self.process, self._log)
         try:
             self.address = self._wait_until_ready()
@@ -56,12 +57,11 @@ class LocalServer:
 
     def close(self) -> None:
         """Lets running calls finish, and waits for the server to exit."""
-        self._stop()
+        self._whole_log += self._stop() or ""
 
     def log(self) -> str:
-        """What the running server has logged so far."""
-        file = self._log.fileno()
-        return os.pread(file, os.fstat(file).st_size, 0).decode(errors="replace")
+        """What the server has logged so far."""
+        return self._whole_log if self._log.closed else _read(self._log)
 
     def _wait_until_ready(self) -> str:
         while not (ready := _READY.search(self.log())):
@@ -71,7 +71,13 @@ class LocalServer:
         return ready[1]
 
 
-def _stop(process: subprocess.Popen[bytes], log: IO[bytes]) -> None:
-    process.terminate()
-    process.wait()
-    log.close()
+def _stop(process: subprocess.Popen[bytes], log: IO[bytes]) -> str:
+    with log:
+        process.terminate()
+        process.wait()
+        return _read(log)
+
+
+def _read(log: IO[bytes]) -> str:
+    # The server writes at the file's offset, so this must not move it.
+    return os.pread(log.fileno(), os.fstat(log.fileno()).st_size, 0).decode(errors="replace")

@@ -29,7 +29,8 @@ class Meter:
         self._bar = _Bar() if option is True else None
         self._report = option if callable(option) else self._bar
         self._progress = Progress()
-        self._lock = threading.Lock()
+        # The function that it reports to may close the stream, and so this meter.
+        self._lock = threading.RLock()
 
     def add(self, **counts: int) -> None:
         with self._lock:

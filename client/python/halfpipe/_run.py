@@ -36,7 +36,7 @@ def run(
             try:
                 return _outputs_in(await attempt.unary("Run", request), attempt)
             except Error as error:
-                if not _should_try_stream(error, attempt):
+                if not _should_try_stream(error, attempt, len(request) > session.max_message_bytes):
                     raise
                 must_stream = True
         return await _assemble(Exchange(attempt, job, session.chunk_bytes, progress))
@@ -44,10 +44,11 @@ def run(
     return call_with_weights(session, job, effect, deadline, send)
 
 
-def _should_try_stream(error: Error, attempt: Attempt) -> bool:
+def _should_try_stream(error: Error, attempt: Attempt, is_oversized: bool) -> bool:
     # A 0.1.0 server gives no advice, so each of its refusals is worth one try. An error without the
-    # server's trailers is gRPC's own, and may have come after the call stored.
-    default = "yes" if _wire.INSTANCE_ID_KEY in attempt.trailers else "no"
+    # server's trailers is gRPC's own, and may have come after the call stored, unless the request
+    # was too large to be received.
+    default = "yes" if is_oversized or _wire.INSTANCE_ID_KEY in attempt.trailers else "no"
     advice = attempt.trailers.get(_wire.TRY_STREAM_KEY, default)
     return error.code is StatusCode.RESOURCE_EXHAUSTED and advice == "yes"
 

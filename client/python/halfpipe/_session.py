@@ -12,7 +12,7 @@ import grpc
 from grpc import StatusCode
 from halfpipe import _wire
 from halfpipe._address import check_address
-from halfpipe._channel import Channel, Metadata, Trailers
+from halfpipe._channel import Channel, Metadata, Trailers, finish
 from halfpipe._credentials import Pem, Tls, TlsFiles, TokenSource
 from halfpipe._errors import Error, RestartError, amended
 
@@ -25,7 +25,7 @@ _CHUNK_BYTES = 1 << 20
 _PROBE_SECONDS = 20
 # HealthCheckResponse(status=SERVING), serialized.
 _SERVING = b"\x08\x01"
-# This client reports no call that it cancelled itself, so CANCELLED is a server shutting down.
+# Unless the client or the stream has been closed, CANCELLED is a server shutting down.
 _AWAY = (StatusCode.UNAVAILABLE, StatusCode.CANCELLED)
 
 
@@ -40,6 +40,9 @@ class Effect(enum.Enum):
 
 class Attempt:
     """One try at a call. It may make several RPCs, and keeps the last one's trailers."""
+
+    # Set to forbid another try.
+    is_last = False
 
     def __init__(self, channel: Channel, metadata: Metadata, deadline: float) -> None:
         self.channel = channel
@@ -87,6 +90,7 @@ class Session:
         self.address = address
         # The most bytes of elements in one request, or 0 until the server has told its limit.
         self.chunk_bytes = 0
+        self.max_message_bytes = math.inf
         # Held by the one call that uploads Weights, so that others do not upload them too.
         self.upload_gate = threading.Lock()
         self._open_channel = open_channel
@@ -98,15 +102,15 @@ class Session:
         self._instance_id = ""
         self._has_restarted = False
         self._lock = threading.Lock()
-        # The last is current. Earlier ones may still be finishing calls.
+        # Newest first. Older ones serve other event loops, or may still be finishing calls.
         self._channels: list[Channel] = []
         self._closed = False
 
     async def close(self) -> None:
         with self._lock:
-            self._closed = True
-        while self._channels:
-            await self._channels.pop().close()
+            channels, self._channels, self._closed = self._channels, [], True
+        for channel in channels:
+            await channel.close()
 
     async def call(
         self, effect: Effect, deadline: float, send: Callable[[Attempt], Awaitable[T]]
@@ -134,7 +138,8 @@ class Session:
                         continue
                 now = time.monotonic()
                 give_up = min(give_up, now + self._retry_for)
-                if error.code not in _AWAY or may_have_changed or now >= give_up:
+                is_last = may_have_changed or attempt.is_last or self._closed or now >= give_up
+                if error.code not in _AWAY or is_last:
                     raise self.explained(error, attempt, may_have_changed) from None
             # With jitter, so that the clients of a restarted server do not all return at once.
             await attempt.channel.sleep(min(pause * random.uniform(0.5, 1), give_up - now))
@@ -144,6 +149,8 @@ class Session:
         """Adds what the client knows, and notices a restart."""
         if error.code in _AWAY or error.code is StatusCode.DEADLINE_EXCEEDED:
             doubt = "; the call may or may not have taken effect" if may_have_changed else ""
+            if self._closed:
+                return Error(StatusCode.CANCELLED, f"the client was closed{doubt}")
             return amended(error, f"{self.address}: {error.message}{doubt}")
         if error.code is StatusCode.UNAUTHENTICATED:
             return amended(error, f"{error.message} ({self._tokens.advice()})")
@@ -175,6 +182,7 @@ class Session:
         with self._lock:
             if not self._instance_id and not self._follow_restarts:
                 self._instance_id = info.instance_id
+            self.max_message_bytes = info.max_message_bytes or math.inf
             # The other half of a message is for the program and the names.
             self.chunk_bytes = min(info.max_message_bytes // 2 or _CHUNK_BYTES, _CHUNK_BYTES)
 
@@ -190,12 +198,17 @@ class Session:
             if self._closed:
                 raise ValueError("the client is closed")
             pem = self._tls_files.current() if self._tls_files else None
-            channel = self._channels[-1] if self._channels else None
-            # New TLS files are for the next connection.
-            if channel and channel.is_usable() and (channel.pem == pem or channel.is_connected()):
-                return channel
-            self._channels.append(self._open_channel(self.address, pem, self._server_name))
-            return self._channels[-1]
+            for channel in self._channels:
+                if channel.is_usable():
+                    # New TLS files are for the next connection.
+                    if channel.pem == pem or channel.is_connected():
+                        return channel
+                    break
+            for channel in [each for each in self._channels if each.is_orphaned()]:
+                self._channels.remove(channel)
+                finish(channel.close())
+            self._channels.insert(0, self._open_channel(self.address, pem, self._server_name))
+            return self._channels[0]
 
 
 async def check_health(attempt: Attempt) -> None:

@@ -2,6 +2,7 @@
 
 from typing import Self
 
+from grpc import StatusCode
 from halfpipe._channel import finish
 from halfpipe._errors import Error
 from halfpipe._exchange import Exchange
@@ -32,7 +33,7 @@ class BaseStream:
         self._closed = False
 
     def close(self) -> None:
-        """Cancels the call, unless it has ended."""
+        """Cancels the call, unless it has ended. Whoever is waiting for a chunk gets CANCELLED."""
         self._closed = True
         if self._exchange:
             self._exchange.close()
@@ -53,14 +54,22 @@ class BaseStream:
 
     async def _open(self) -> tuple[Exchange, Chunk | None]:
         async def send(attempt: Attempt) -> tuple[Exchange, Chunk | None]:
-            exchange = Exchange(attempt, self._job, self._session.chunk_bytes, self._progress)
-            return exchange, await exchange.next_chunk()
+            # Another thread or task may close the stream at any point here.
+            try:
+                if not self._closed:
+                    chunk_bytes = self._session.chunk_bytes
+                    self._exchange = Exchange(attempt, self._job, chunk_bytes, self._progress)
+                    if not self._closed:
+                        return self._exchange, await self._exchange.next_chunk()
+                raise Error(StatusCode.CANCELLED, "the stream was closed")
+            finally:
+                attempt.is_last = self._closed
 
-        self._exchange, chunk = await call_with_weights(
+        exchange, chunk = await call_with_weights(
             self._session, self._job, self._effect, self._deadline, send
         )
-        self.outputs = self._exchange.types
-        return self._exchange, chunk
+        self.outputs = exchange.types
+        return exchange, chunk
 
     async def _continue(self, exchange: Exchange) -> tuple[Exchange, Chunk | None]:
         try:

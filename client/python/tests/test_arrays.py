@@ -46,6 +46,12 @@ def test_any_type_layout_and_byte_order_comes_back(narrow, seed):
     assert got.flags.writeable and got.flags.aligned
 
 
+def test_a_long_program_leaves_its_inputs_no_room_in_one_message(narrow):
+    x = np.arange(500, dtype=np.float32)
+    narrow.run(f"x + 1  # {'long' * 600}", {"x": x}, store={"result": "kept"})
+    assert_same(narrow.get("kept"), x + 1)
+
+
 def test_inputs_of_several_sizes_share_a_stream(narrow):
     rng = np.random.default_rng(0)
     x, r, w = (np.float32(rng.integers(-4, 5, s)) for s in [(300, 40), (300, 9), (9, 40)])
@@ -80,6 +86,8 @@ def test_other_values_are_read_as_numpy_reads_them(client, value, want):
         ("net.w", TypeError, "halfpipe.Resident"),
         (np.uint64([1, 2**63]), ValueError, "9223372036854775808 does not fit i64"),
         ([1, 2**63 + 1], ValueError, "9223372036854775809 does not fit i64"),
+        (2**64, ValueError, "18446744073709551616 does not fit i64"),
+        ([[2**63 - 1], [-(2**63) - 1]], ValueError, "-9223372036854775809 does not fit i64"),
         ([[1], [2, 3]], ValueError, "inhomogeneous"),
         (np.ma.array([1, 2], mask=[0, 1]), ValueError, "masked"),
     ],
@@ -89,6 +97,12 @@ def test_what_is_no_tensor_is_refused_by_name(client, value, kind, cause):
         client.run("odd", {"odd": value})
     with pytest.raises(kind, match=f"'net.odd'.*{cause}"):
         client.put("net.odd", value)
+
+
+def test_any_byte_but_zero_is_true(client):
+    x = np.uint8([0, 1, 2, 255]).view(bool)
+    for value in (x, halfpipe.Weights(x, ttl=1)):
+        assert client.run("sum(x)", {"x": value})["result"] == 3
 
 
 @pytest.mark.parametrize("layout", ["dense", "transposed", "wider"])

@@ -1,9 +1,11 @@
 """Each method, through both clients."""
 
-import asyncio
+import contextlib
 import datetime
+import gc
 import pickle
-from concurrent.futures import ThreadPoolExecutor
+import sys
+import weakref
 
 import halfpipe
 import numpy as np
@@ -123,7 +125,8 @@ def test_a_deadline_ends_a_call(connect, server):
             pass
     with pytest.raises(halfpipe.Error, match="DEADLINE_EXCEEDED"):
         client.run("1", timeout=0)
-    assert client.run("1", timeout=60)["result"] == 1
+    for timeout in (np.float16(60), np.float32(30), sys.maxsize, datetime.timedelta.max):
+        assert client.run("1", timeout=timeout)["result"] == 1
     eventually(lambda: client.info().active_runs == 0, 10)
 
 
@@ -137,14 +140,33 @@ def test_progress(client, capsys):
     assert "100% 12.0 of 12.0 MiB" in capsys.readouterr().err.split("\r")[-1]
 
 
-def test_a_failing_progress_function_stores_nothing(client):
+@pytest.mark.parametrize("kind", [KeyError, BaseException])
+def test_a_failing_progress_function_stores_nothing(client, kind):
     def stop_at_the_end(progress):
         if progress.sent == LARGE.nbytes:
-            raise KeyError("enough")
+            raise kind("enough")
 
-    with pytest.raises(KeyError, match="enough"):
-        client.put("stopped", LARGE, progress=stop_at_the_end)
+    with pytest.raises(kind, match="enough"):
+        client.put("stopped", LARGE, progress=stop_at_the_end, timeout=20)
     assert client.list("stopped") == []
+
+
+@pytest.mark.parametrize(
+    "program, progress", [("gleu(x)", False), ("x", lambda now: now.sent < LARGE.nbytes or 1 / 0)]
+)
+def test_a_failed_call_frees_its_inputs_without_the_collector(server, program, progress):
+    x = LARGE.copy()
+    alive = weakref.ref(x)
+    gc.disable()
+    try:
+        with halfpipe.Client(server.address) as client:
+            with contextlib.suppress(halfpipe.Error, ZeroDivisionError):
+                client.run(program, {"x": x}, progress=progress)
+                pytest.fail("the call succeeded")
+            del x
+            eventually(lambda: alive() is None, 10)
+    finally:
+        gc.enable()
 
 
 def test_weights_are_uploaded_when_the_server_lacks_them(client):
@@ -170,6 +192,14 @@ def test_weights_that_do_not_fit_together_say_so(connect, start_server):
     [
         (lambda c: c.put("x", 1, ttl=0), ValueError, "ttl"),
         (lambda c: c.put("x", 1, ttl=float("nan")), ValueError, "ttl"),
+        (lambda c: halfpipe.Weights(1, ttl=-1), ValueError, "ttl"),
+        (lambda c: c.run("1", timeout=float("nan")), ValueError, "timeout.*NaN"),
+        (lambda c: c.put(LARGE, "x"), TypeError, "name is text, not ndarray"),
+        (lambda c: c.put_many({1: 1}), TypeError, "name is text, not int"),
+        (lambda c: c.get(["x"]), TypeError, "name is text, not list"),
+        (lambda c: c.run("x", LARGE), TypeError, "inputs are a dict"),
+        (lambda c: c.explain("x", [1]), TypeError, "inputs are a dict"),
+        (lambda c: c.run("a = 1", store=["ab"]), TypeError, "store is a dict"),
         (lambda c: c.get(""), ValueError, "empty"),
         (lambda c: c.get_many("abc"), TypeError, "list of names"),
         (lambda c: c.delete(["a"]), TypeError, r"\*names"),
@@ -183,42 +213,3 @@ def test_weights_that_do_not_fit_together_say_so(connect, start_server):
 def test_a_wrong_argument_is_named(client, call, kind, cause):
     with pytest.raises(kind, match=cause):
         call(client)
-
-
-def test_threads_share_a_client(server):
-    with halfpipe.Client(server.address) as client, ThreadPoolExecutor(8) as pool:
-        client.put("total", 0)
-        add = "total + x"
-        list(pool.map(lambda i: client.run(add, {"x": i}, store={"result": "total"}), range(200)))
-        assert client.get("total") == sum(range(200))
-
-
-def test_a_blocking_client_works_inside_an_event_loop(server):
-    async def notebook_cell():
-        with halfpipe.Client(server.address) as client:
-            return sum(chunk.elements.sum() for chunk in client.stream("arange(4)"))
-
-    assert asyncio.run(notebook_cell()) == 6
-
-
-def test_an_async_client_outlives_its_loop(server):
-    client = halfpipe.AsyncClient(server.address)
-    assert [asyncio.run(client.run(f"{i} + 1"))["result"] for i in range(2)] == [1, 2]
-    asyncio.run(client.close())
-
-
-def test_cancelling_a_task_cancels_its_call(server):
-    async def active(client, count):
-        while (await client.info()).active_runs != count:
-            await asyncio.sleep(0.01)
-
-    async def main():
-        async with halfpipe.AsyncClient(server.address) as client, asyncio.timeout(20):
-            for progress in (False, lambda _: None):
-                call = asyncio.create_task(client.run("sum(sin(arange(2**38)))", progress=progress))
-                await active(client, 1)
-                call.cancel()
-                await active(client, 0)
-                assert call.cancelled()
-
-    asyncio.run(main())

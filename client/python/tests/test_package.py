@@ -79,10 +79,23 @@ server.stop(0).wait()
     assert python("-c", code) == "mock UNIMPLEMENTED\n"
 
 
+def test_python_exits_while_a_thread_of_grpc_holds_an_open_streams_lock(server):
+    # After Ctrl-C in a large call this happens by chance.
+    code = f"""
+import halfpipe, threading
+stream = halfpipe.Client({server.address!r}).stream("arange(2**33) + 1")
+print(next(stream).elements[0])
+holder = threading.Thread(target=stream._exchange._replies._call._state.condition.acquire)
+holder.start()
+holder.join()
+"""
+    assert python("-c", code, timeout=30) == "1\n"
+
+
 def test_a_local_server_ends_with_its_block():
     with halfpipe.LocalServer("--log_level=error", command=BIN / "halfpipe-server") as server:
         assert server.address.startswith("127.0.0.1:") and server.process.poll() is None
-    assert server.process.returncode == 0
+    assert server.process.returncode == 0 and server.address in server.log()
 
 
 def test_a_local_server_that_cannot_start_says_why(tmp_path):
