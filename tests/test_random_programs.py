@@ -112,3 +112,27 @@ def test_a_random_program(server, seed):
             for name in outputs:
                 assert got[name].shape == want[name].shape, f"{name} of\n{program}"
                 assert np.array_equal(got[name].astype(float), want[name]), f"{name} of\n{program}"
+
+
+@pytest.mark.parametrize("forms", [1, 2, 3, 6])
+def test_outputs_that_overflow_their_kernel_are_all_computed(server, forms):
+    """Outputs of one shape share a kernel until it is full, which each mix reaches elsewhere."""
+    mix = [
+        "x * {i} + {i}.5",
+        "x - {i}",
+        "flip(x) * {i}",
+        "(t * {i}).sum(1)",
+        "t[:, {i}]",
+        "t @ t[{i} % 4]",
+    ]
+    inputs = {
+        "x": np.float32([1, 2, 3, 4]),
+        "t": np.arange(800, dtype=np.float32).reshape(4, -1) % 5,
+    }
+    lines = [f"y{i} = {mix[i % forms].format(i=i)}" for i in range(200)]
+    program = "\n".join([*lines, "return " + ", ".join(f"y{i}" for i in range(200))])
+    outputs = server.run(program, inputs if forms > 3 else {"x": inputs["x"]})
+    for line in lines:
+        name, expression = line.split(" = ")
+        want = eval(expression, {"flip": np.flip, **inputs})
+        np.testing.assert_array_equal(outputs[name], want, name)

@@ -28,9 +28,6 @@ class Definer {
 
   bool Run(NodeId id, Use use) {
     const Node& node = nodes_[id];
-    const bool ends_soon = node.operands.empty() || (node.kind == NodeKind::kView &&
-                                                     nodes_[node.operands[0]].operands.empty());
-    if (!ends_soon && !state_.group(use.group).has_room()) return false;
     Group::Term term = state_.TermOf(use);
     term.instruction = {.op = node.op, .lane = LaneOf(node.type.dtype)};
     term.position = node.position;

@@ -11,7 +11,6 @@
 #include <span>
 #include <utility>
 
-#include "kernels/base/check.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/compiler/planner/fuse/define.h"
 #include "kernels/compiler/planner/fuse/factors.h"
@@ -59,6 +58,7 @@ class Fuser {
       HP_RETURN_IF_ERROR(meter_.Spend(kNanosecondsPerUse));
       Prefetch(nodes_, id - kPrefetchDistance);
       Visit(id);
+      HP_RETURN_IF_ERROR(status_);
       state_.Forget(id);
     }
     InlineParts(state_, tactics_);
@@ -96,7 +96,23 @@ class Fuser {
     return {index, group.TermFor(id, group.Squeeze(shape, DenseLayout(shape))).first};
   }
 
+  // Computes the node inside a group that uses it, if that has room.
   bool TryDefine(NodeId id, Use use) {
+    const Node& node = nodes_[id];
+    const bool ends_soon = node.operands.empty() || (node.kind == NodeKind::kView &&
+                                                     nodes_[node.operands[0]].operands.empty());
+    return (ends_soon || state_.group(use.group).has_room()) && TryDefineEvenIfFull(id, use);
+  }
+
+  // The group was chosen for having the node's shape and room, which the root and its stores may
+  // since have used up. A root left undefined would store zeros, so that fails the compile.
+  void DefineRoot(NodeId id, Use root) {
+    if (!TryDefineEvenIfFull(id, root)) {
+      status_ = absl::InternalError("the planner could not compute a value in its own kernel");
+    }
+  }
+
+  bool TryDefineEvenIfFull(NodeId id, Use use) {
     if (!halfpipe::TryDefine(state_, id, use, tactics_)) return false;
     if (nodes_[id].kind == NodeKind::kReduce) {
       reduced_origins_[use.group] = traits_[nodes_[id].operands[0]].origin;
@@ -347,9 +363,7 @@ class Fuser {
     for (const SymAccess& store : state_.demand(id).stores) {
       group.AddStore(root.term, {store.buffer, in_group(store.layout)});
     }
-    // The group has room, and has the node's shape.
-    const bool defined = TryDefine(id, root);
-    HP_DCHECK(defined);
+    DefineRoot(id, root);
   }
 
   // Whether the node is a product whose right operand is tall, or that product's epilogue.
@@ -403,8 +417,8 @@ class Fuser {
     const Use root = Root(id, AddGroup(shape));
     Group& group = state_.group(root.group);
     group.AddStore(root.term, {state_.BufferOf(id), group.Squeeze(shape, DenseLayout(shape))});
-    const bool defined = TryDefine(id, root);
-    HP_DCHECK(defined);
+    DefineRoot(id, root);
+    if (!status_.ok()) return;
     group.SetSegmentSum();
     std::vector<Use>& uses = state_.demand(nodes_[id].operands[0]).uses;
     Load(nodes_[id].operands[0], uses.back());
@@ -418,6 +432,7 @@ class Fuser {
   CompileMeter& meter_;
   MemoryCharge charge_;  // for the memory that is freed with the fuser
   FusionState state_;
+  absl::Status status_;
   // By group.
   std::vector<NodeId> group_anchors_;
   std::vector<Origin> reduced_origins_;  // of the operand of its latest reduction
