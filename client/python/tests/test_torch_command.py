@@ -104,6 +104,7 @@ def test_errors_name_their_cause(tmp_path, command):
         ([tmp_path / "headless"], "lack weights that it needs, such as 'classifier.bias'"),
         ([tmp_path / "decoder"], "it is a GPT2LMHeadModel"),
         ([tmp_path], "no config.json"),
+        ([tmp_path / "absent"], "no such folder"),
         ([tmp_path, f"--server={tmp_path / 'absent'}"], "HALFPIPE_SERVER"),
     ]:
         status, printed = command(*arguments)

@@ -231,6 +231,34 @@ def test_sizes_at_which_the_module_takes_another_branch(client, forward, refused
             run(x=torch.ones(n, 2))
 
 
+@pytest.mark.parametrize(
+    ("branches", "example", "refused", "accepted"),
+    [
+        (lambda b, s: b == 1 and s == 1, (2, 5), (1, 1), [(1, 4), (4, 1)]),
+        (lambda b, s: b == 1 and s > 1, (3, 3), (1, 4), [(1, 1), (4, 1)]),
+    ],
+)
+def test_branches_on_two_sizes_of_one(client, branches, example, refused, accepted):
+    module = Function(lambda _, x: x * 2 if branches(*x.shape) else x * 3)
+    others = [{"x": torch.randn(shape)} for shape in accepted]
+    # On zeros, both branches give the same.
+    converted = check(client, module, {"x": torch.zeros(example)}, others, [0, 1])
+    with pytest.raises(halfpipe.Error, match="assert"):
+        serve(client, converted)(x=torch.ones(refused))
+
+
+def test_a_size_that_export_fixes_is_reported():
+    module, example = nn.Linear(4, 2), (torch.ones(1, 4),)
+    with pytest.warns(UserWarning, match="is fixed") as caught:
+        convert(module, example, dynamic_shapes=[(AUTO, AUTO)])
+    assert [str(each.message) for each in caught if each.category is UserWarning] == [
+        "axis 0 of 'input' is fixed at 1: give it at least 2 in the example",
+        "axis 1 of 'input' is fixed at 4: the model depends on it",
+    ]
+    with pytest.raises(RuntimeError, match="at least 2 in the example"):
+        convert(module, example, dynamic_shapes=[{0: torch.export.Dim("batch")}])
+
+
 def test_a_guard_that_only_size_one_breaks_is_waived(client):
     def forward(_, x):
         return x + 1 if x.shape[0] * x.shape[1] >= 6 else 1 + x
@@ -239,6 +267,15 @@ def test_a_guard_that_only_size_one_breaks_is_waived(client):
     assert run(x=torch.ones(1, 2))["output"].tolist() == [[2, 2]]
     with pytest.raises(halfpipe.Error, match="assert"):
         run(x=torch.ones(2, 2))
+
+
+def test_a_slice_may_be_the_whole_table(client):
+    def forward(module, x):
+        length = x.shape[0]
+        return x.masked_fill(module.table[:length, :length] == 0, 0)
+
+    module = Function(forward, table=torch.ones(8, 8).tril())
+    check(client, module, {"x": torch.randn(4, 1)}, [{"x": torch.randn(8, 1)}], [0])
 
 
 def test_a_saved_export_keeps_its_guards(client):

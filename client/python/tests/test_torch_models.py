@@ -9,13 +9,15 @@ transformers = pytest.importorskip("transformers")
 
 SIZES = dict(hidden_size=32, intermediate_size=48, num_hidden_layers=2, num_attention_heads=4)
 TEXT = dict(SIZES, vocab_size=100, pad_token_id=1, bos_token_id=2, eos_token_id=3)
+# For models that are slow to export. The others have two layers, to become loops.
+SHALLOW = dict(TEXT, num_hidden_layers=1)
 DECODER = dict(TEXT, num_key_value_heads=2, head_dim=8)
 VIT = dict(SIZES, image_size=32, patch_size=8)
 SEQ2SEQ = dict(
     vocab_size=100,
     pad_token_id=1,
     d_model=32,
-    encoder_layers=2,
+    encoder_layers=1,
     decoder_layers=1,
     encoder_attention_heads=4,
     decoder_attention_heads=4,
@@ -62,15 +64,15 @@ MODELS = {
     "BertModel": (text, TEXT),
     "RobertaForSequenceClassification": (text, TEXT),
     "DistilBertModel": (text, dict(vocab_size=100, dim=32, hidden_dim=48, n_layers=2, n_heads=4)),
-    "MPNetModel": (text, TEXT),
+    "MPNetModel": (text, SHALLOW),
     "DebertaV2Model": (
         text,
-        dict(TEXT, relative_attention=True, position_buckets=8, pos_att_type=["p2c", "c2p"]),
+        dict(SHALLOW, relative_attention=True, position_buckets=8, pos_att_type=["p2c", "c2p"]),
     ),
     "ModernBertModel": (text, dict(TEXT, local_attention=8, cls_token_id=2, sep_token_id=3)),
     "GPT2LMHeadModel": (text, TEXT),
     "LlamaForCausalLM": (text, dict(DECODER, tie_word_embeddings=True)),
-    "Qwen3ForCausalLM": (text, DECODER),
+    "Qwen3ForCausalLM": (text, DECODER | SHALLOW),
     "Gemma2ForCausalLM": (text, dict(DECODER, sliding_window=8)),
     "T5ForConditionalGeneration": (
         translation,
@@ -79,7 +81,7 @@ MODELS = {
     "BartModel": (translation, SEQ2SEQ),
     "ViTForImageClassification": (image, VIT),
     "Dinov2Model": (any_image, VIT),
-    "CLIPModel": (captioned, dict(text_config=TEXT, vision_config=VIT, projection_dim=8)),
+    "CLIPModel": (captioned, dict(text_config=SHALLOW, vision_config=VIT, projection_dim=8)),
     "SwinModel": (
         image,
         dict(image_size=32, embed_dim=8, depths=[2, 1], num_heads=[2, 2], window_size=4),
@@ -94,7 +96,7 @@ MODELS = {
     "WhisperModel": (spectrogram, dict(SEQ2SEQ, num_mel_bins=8, max_source_positions=20)),
     "Wav2Vec2ForCTC": (
         waveform,
-        dict(TEXT, conv_dim=[8, 8], conv_stride=[5, 2], conv_kernel=[10, 3]),
+        dict(SHALLOW, conv_dim=[8, 8], conv_stride=[5, 2], conv_kernel=[10, 3]),
     ),
 }
 

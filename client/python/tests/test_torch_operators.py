@@ -77,6 +77,7 @@ TABLES = {
         n.logical_and(x); n.logical_not(); n > 0.5; (n + 2**24 + 10) == 2.0**24
         torch.where(n > 0, n, 0.5); torch.where(n > 0, bytes_, 7); mask.sum(); mask.cumsum(1)
         mask.float().mean(); n.int().cumsum(-1, dtype=torch.int32); F.one_hot(ids, 6)
+        bytes_ // -3; bytes_ % -3; bytes_ > torch.tensor(300); bytes_ > torch.full_like(n, 300)
         torch.isin(n, ids[0, 0]); torch.bucketize(x, torch.tensor([-1.0, 0, 1]))
     """,
     "reductions": """
@@ -116,7 +117,8 @@ TABLES = {
         x[torch.arange(x.shape[0]), ids[:, 0, 0] % 2]; x.index_select(2, ids[0, 0]); x.take(ids)
         x[torch.arange(x.shape[0])[:, None], torch.arange(2)]
         x[torch.arange(x.shape[0]), torch.arange(2)[:, None]]; x.scatter(2, ids[..., :1], y)
-        x.scatter(2, ids, 7); x.scatter_add(2, ids, y)
+        x.scatter(2, ids, 7); x.scatter_add(2, ids, y); torch.triu_indices(4, 4, 1)
+        torch.tril_indices(5, 3, -1)
     """,
     "assignments": """
         assigned(y, (..., slice(4, 5)), 0) + y[..., 4:].repeat(1, 1, 3)
@@ -136,6 +138,7 @@ TABLES = {
         F.layer_norm(image[:, :, :2], (2, 9), weight(2, 9), weight(2, 9)); F.rms_norm(x, (6,))
         F.group_norm(image, 2, weight(4), weight(4)); F.instance_norm(image)
         F.batch_norm(image, weight(4), weight(4) + 2)
+        torch._weight_norm(weight(2, 3, 4), weight(1, 3, 1), -2)
         F.batch_norm(image, None, None, training=True)
         weight(6) * (x * (x.pow(2).mean(-1, keepdim=True) + 1e-6).rsqrt())
         x * (y.pow(2).mean(-1, keepdim=True) + 1e-6).rsqrt()
@@ -158,7 +161,9 @@ TABLES = {
         F.conv3d(image[:, None], weight(2, 1, 2, 3, 3), weight(2), (2, 1, 2), 1)
         F.conv_transpose2d(image, weight(4, 3, 3, 2), weight(6), (2, 3), (1, 2), (1, 0), 2, (1, 2))
         F.conv_transpose1d(x.mT, weight(6, 2, 4), stride=2, padding=1); F.max_pool1d(x, 2)
-        F.max_pool2d(image, 3, 2, 1); F.max_pool2d(image, 2, 1, 1, dilation=2)
+        F.conv_transpose3d(image[:, None], weight(1, 2, 2, 3, 2), None, (2, 1, 2), (0, 1, 0))
+        F.max_pool1d(x.mT, 3, 1, 1); F.max_pool1d(x.mT, x.shape[1]); F.max_pool2d(image, 3, 2, 1)
+        F.max_pool2d(image, 2, 1, 1, dilation=2)
         F.avg_pool1d(x, 3, 1, 1); F.max_pool2d(image[:, :, :8], 3, 2, ceil_mode=True)
         F.avg_pool2d(image, 2, divisor_override=3)
         F.avg_pool2d(image, 3, 2, 1, count_include_pad=False); F.adaptive_avg_pool2d(image, 1)
@@ -225,7 +230,7 @@ def test_layers(client, name):
     make, use = LAYERS[name]
     module = Function(lambda m, x, mask: use(m.layer, x, mask) if use else m.layer(x), layer=make())
     example, *others = (
-        {"x": torch.randn(rows, 5, 6), "mask": torch.arange(5) > torch.arange(rows)[:, None]}
-        for rows in (3, 1, 4)
+        {"x": torch.randn(rows, n, 6), "mask": torch.arange(n) > torch.arange(rows)[:, None]}
+        for rows, n in ((3, 5), (1, 1), (4, 7))
     )
-    check(client, module, example, others, axes=[0], dtype="f16", tolerance=0.01)
+    check(client, module, example, others, axes=[0, 1], dtype="f16", tolerance=0.01)

@@ -78,9 +78,10 @@ def _measure(
 
 
 def _usage(model: pretrained.Pretrained, converted: Converted, options: argparse.Namespace) -> str:
-    floats = {"f16": '"float16"', "bf16": "ml_dtypes.bfloat16", "f32": '"float32"'}[options.dtype]
-    cast = f".astype({floats})" if "pixel_values" in converted.inputs else ""
-    code = f"""{model.preparation}
+    is_image = "pixel_values" in converted.inputs
+    cast = f".to({TORCH_DTYPES[options.dtype]})" if is_image else ""
+    code = f"""import halfpipe, {"torch, " * is_image}transformers
+{model.preparation}
 inputs = {{name: batch[name]{cast} for name in {converted.inputs}}}
 outputs = halfpipe.Client("localhost:50051").run(halfpipe.Named("{options.name}"), inputs)
 {", ".join(f'outputs["{name}"]' for name in converted.outputs)}"""

@@ -1,15 +1,14 @@
 """`convert`, and the model that it returns."""
 
-import contextlib
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
-from halfpipe.torch import guards, loops, signature, small_sizes
+from halfpipe.torch import exporting, guards, loops, signature, small_sizes
 from halfpipe.torch.declarations import Declarations
 from halfpipe.torch.lowering import lower
 from halfpipe.torch.names import RESERVED, Names, identifier
@@ -18,7 +17,6 @@ from halfpipe.torch.terms import DTYPES, FLOATS, Unsupported
 from halfpipe.torch.translate import Translation
 from halfpipe.torch.writer import Writer
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
 
 
 class Converted:
@@ -102,34 +100,6 @@ def _unshared(weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     return tensors
 
 
-@contextlib.contextmanager
-def _exportable(module: torch.nn.Module | ExportedProgram) -> Iterator[None]:
-    """Turns off, for a while, two defaults that change no tensor that the module returns."""
-    with contextlib.ExitStack() as restore:
-        # torch.nn's transformer layers would become one opaque operator each.
-        fast_path = torch.backends.mha
-        restore.callback(fast_path.set_fastpath_enabled, fast_path.get_fastpath_enabled())
-        fast_path.set_fastpath_enabled(False)
-        # A decoder of `transformers` would also return its cache, an object that export refuses.
-        for part in module.modules() if isinstance(module, torch.nn.Module) else ():
-            config: Any = getattr(part, "config", None)
-            if hasattr(config, "model_type") and getattr(config, "use_cache", False):
-                restore.callback(setattr, config, "use_cache", True)
-                config.use_cache = False
-        yield
-
-
-def _export(
-    module: torch.nn.Module, args: Any, kwargs: Mapping[str, Any], dynamic_shapes: Any
-) -> ExportedProgram:
-    example = (args,) if isinstance(args, torch.Tensor) else tuple(args), dict(kwargs)
-    if isinstance(dynamic_shapes, torch.export.ShapesCollection):
-        dynamic_shapes = dynamic_shapes.dynamic_shapes(module, *example)
-    # Given one tensor for two inputs, export would read one of those inputs in place of both.
-    copies = pytree.tree_map_only(torch.Tensor, lambda x: x.detach().clone(), example)
-    return torch.export.export(module, *copies, dynamic_shapes=dynamic_shapes, strict=False)
-
-
 def convert(
     module: torch.nn.Module | ExportedProgram,
     args: tuple[Any, ...] = (),
@@ -155,14 +125,20 @@ def convert(
     is_exported = isinstance(module, ExportedProgram)
     if is_exported and (args or kwargs or dynamic_shapes):
         raise ValueError("an ExportedProgram already has its example and its dynamic shapes")
-    with _exportable(module):
-        exported = module if is_exported else _export(module, args, kwargs or {}, dynamic_shapes)
+    example = (args,) if isinstance(args, torch.Tensor) else tuple(args), dict(kwargs or {})
+    if isinstance(dynamic_shapes, torch.export.ShapesCollection):
+        dynamic_shapes = dynamic_shapes.dynamic_shapes(module, *example)
+    with exporting.exportable(module):
+        exported = module if is_exported else exporting.export(module, *example, dynamic_shapes)
         try:
             lowered, translation = lower(exported, working)
             conditions = guards.conditions(exported) + guards.conditions(lowered)
             if not is_exported:
                 conditions = small_sizes.amend(conditions, module, exported)
             conditions = guards.simplified(conditions + translation.conditions)
-            return Converted(exported, translation, conditions, type(module).__name__)
+            converted = Converted(exported, translation, conditions, type(module).__name__)
         except Unsupported as why:
             raise NotImplementedError(f"the model cannot be converted: {why}") from None
+    if dynamic_shapes:
+        exporting.warn_of_fixed_sizes(module, dynamic_shapes, converted._inputs)
+    return converted

@@ -108,6 +108,23 @@ def conditions(program: ExportedProgram) -> list[Any]:
     return [condition for condition in replaced if condition.free_symbols <= known]
 
 
+def stride_exclusions(program: ExportedProgram) -> Iterator[tuple[Any, sympy.Symbol, int]]:
+    """Guards that exclude one size only since a slice is contiguous there, and that size.
+
+    `table[:, :S]` leaves `S != 1024`, for example, if the table has 1024 columns.
+    """
+    env = _shape_env(program)
+    for guard in env.guards if env else ():
+        asker = getattr(guard.sloc.framework_loc, "name", "")
+        condition = env.replace(guard.expr)
+        if asker != "check_contiguous_sizes_strides" or not isinstance(condition, sympy.Ne):
+            continue
+        gap = condition.lhs - condition.rhs
+        for size in condition.free_symbols:
+            if (excluded := size - gap * gap.coeff(size)).is_Integer:
+                yield condition, size, int(excluded)
+
+
 def _truth(condition: Any, lowest: dict[Any, int], highest: Any = int_oo) -> Any:
     """Whether it holds for all sizes in those bounds or for none; otherwise None."""
     ranges = {size: ValueRanges(lowest[size], highest) for size in condition.free_symbols}

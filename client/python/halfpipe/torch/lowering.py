@@ -63,6 +63,8 @@ def _report(failures: list[Failure]) -> str:
     lines = ["the model cannot be converted:"]
     for problem, sources in uses.items():
         lines += [f"  {problem}", *(f"    at {source}" for source in sources if source)]
+    if any("grouped_mm" in str(failure.target) for failure in failures):
+        lines.append('Load a mixture of experts with experts_implementation="batched_mm".')
     return "\n".join(lines)
 
 

@@ -61,14 +61,16 @@ def _sample_text(model: Any, rows: int, length: int) -> Inputs:
     return inputs
 
 
-def _image_size(source: str, config: Any) -> list[int]:
-    """What the model's image processor produces."""
+def _image_shape(source: str, config: Any) -> list[int]:
+    """The channels, height and width that the model's image processor produces."""
+    if config.model_type == "timm_wrapper":
+        return list(config.pretrained_cfg["input_size"])
     processor = _read(source, "preprocessor_config.json") or {}
     cropped = processor.get("do_center_crop", True) and processor.get("crop_size")
     size = cropped or processor.get("size") or getattr(config, "image_size", 224)
     if isinstance(size, dict):
         size = size.get("shortest_edge") or [size["height"], size["width"]]
-    return [size, size] if isinstance(size, int) else list(size)
+    return [getattr(config, "num_channels", 3), *([size, size] if isinstance(size, int) else size)]
 
 
 def _load(kind: Any, source: str) -> tuple[Any, set[str]]:
@@ -109,8 +111,11 @@ def load(source: str) -> Pretrained:
     """Raises OSError if there is no such model, and ValueError if it is of another kind."""
     if Path(source).is_dir() and not Path(source, "config.json").is_file():
         raise FileNotFoundError("the folder has no config.json")
+    if source.startswith((".", "/", "~")) and not Path(source).is_dir():
+        raise FileNotFoundError("there is no such folder")
     config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
-    architecture = (config.architectures or [""])[0]
+    is_timm = config.model_type == "timm_wrapper"
+    architecture = "ForImageClassification" if is_timm else (config.architectures or [""])[0]
     head = next((head for head in _HEADS if head in architecture), None)
     if head and not config.is_encoder_decoder:
         model, missing = _load(getattr(transformers, f"AutoModel{head}"), source)
@@ -118,10 +123,10 @@ def load(source: str) -> Pretrained:
     else:
         model, missing, description = _encoder(source, config)
     if head == "ForImageClassification":
-        shape = [getattr(config, "num_channels", 3), *_image_size(source, config)]
+        shape = _image_shape(source, config)
         preparation = (
             f"processor = transformers.AutoImageProcessor.from_pretrained({source!r})\n"
-            'batch = processor(images, return_tensors="np")'
+            'batch = processor(images, return_tensors="pt")'
         )
 
         def images(rows: int, _: int) -> Inputs:

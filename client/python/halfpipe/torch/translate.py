@@ -204,7 +204,7 @@ class Translation:
             name=schema.name.partition("::")[2],
             dtypes=[x.dtype for x in expected],
             shapes=[sizes.shape_of(x) for x in expected],
-            operand_dtypes=[x.dtype for x in operands],
+            operands=operands,
             precision=self._precision,
             require=self._require,
         )

@@ -175,7 +175,8 @@ def batch_norm(
 
 @rule("_weight_norm")
 def weight_norm(op: Call, v: Term, g: Term, dim: int) -> Term:
-    axes = [axis for axis in range(v.rank) if axis != dim]  # -1 stands for the whole tensor.
+    # -1 stands for the whole tensor.
+    axes = [axis for axis in range(v.rank) if dim == -1 or axis != dim % v.rank]
     squares = binary("*", v, v)
     return v * (
         g * float_function("rsqrt", reduce("sum", squares, axes, True) if axes else squares)

@@ -48,6 +48,17 @@ def eye(op: Call, **_: object) -> Term:
     return Term("eye", op.shape, op.dtype, keywords={"dtype": Word(op.dtype)})
 
 
+@rule("tril_indices triu_indices")
+def triangle_indices(op: Call, row: Size, col: Size, offset: Size) -> Term:
+    """A stable sort puts the places inside the triangle first, in order."""
+    places = terms.arange(row * col)
+    diagonals = places % col - places // col
+    outside = diagonals > offset if op.name == "tril_indices" else diagonals < offset
+    order = Term("argsort", (cast(outside, "i32"),), "i64", places.shape)
+    inside = views.narrow(order, 0, 0, op.shape[1])
+    return Term("stack", ([inside // col, inside % col],), "i64")
+
+
 @rule("one_hot")
 def one_hot(op: Call, x: Term, num_classes: Size) -> Term:
     return Term("one_hot", (x, num_classes), "i64")

@@ -12,6 +12,7 @@ from halfpipe.torch.terms import (
     binary,
     cast,
     constant_value,
+    dtype_name,
     elementwise,
     float_function,
     promote,
@@ -24,6 +25,7 @@ _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": 
 _COMPARISONS |= {"not_equal": "!=", "less": "<", "less_equal": "<="}
 _COMPARISONS |= {"greater": ">", "greater_equal": ">="}
 _BITWISE = {"and": "&", "or": "|", "xor": "^"}
+_NARROW = ("u8", "i8", "i32")
 
 
 def _operands(op: Call, x: Operand, y: Operand) -> tuple[Operand, Operand]:
@@ -50,7 +52,7 @@ def dropout(op: Call, x: Term, p: float, train: bool) -> Term:
 
 @rule("to _to_copy type_as prims.convert_element_type", pointwise=True)
 def to(op: Call, x: Term, other: Term | None = None) -> Term:
-    if op.operand_dtypes[0] == op.dtypes[0]:
+    if op.operands[0].dtype == op.dtypes[0]:
         return x
     if x.is_float and op.dtype in ("u8", "i8"):
         x = cast(x, "i64")  # PyTorch wraps, where Halfpipe's cast would saturate.
@@ -59,7 +61,7 @@ def to(op: Call, x: Term, other: Term | None = None) -> Term:
 
 @rule("copy", pointwise=True)
 def copy(op: Call, x: Term, src: Operand) -> Term:
-    same = isinstance(src, Term) and op.operand_dtypes[-1] == op.dtypes[0]
+    same = isinstance(src, Term) and op.operands[-1].dtype == op.dtypes[0]
     return src if same else cast(src, op.dtype)
 
 
@@ -120,9 +122,17 @@ def _magnitude(x: Operand) -> Operand:
     return elementwise("abs", x) if isinstance(x, Term) else abs(x)
 
 
+def _division_operands(op: Call, x: Operand, y: Operand) -> list[Operand]:
+    """PyTorch wraps a constant to the result's type first, so bytes divided by -3 are by 253."""
+    return [
+        torch.tensor(n).to(op.dtypes[0]).item() if isinstance(n, int) and op.dtype in _NARROW else n
+        for n in _operands(op, x, y)
+    ]
+
+
 @rule("div divide true_divide floor_divide", pointwise=True)
 def div(op: Call, x: Operand, other: Operand, rounding_mode: str | None = None) -> Term:
-    x, y = _operands(op, x, other)
+    x, y = _division_operands(op, x, other)
     if op.name == "floor_divide" or rounding_mode == "floor":
         return binary("//", x, y)
     if rounding_mode is None:
@@ -135,7 +145,7 @@ def div(op: Call, x: Operand, other: Operand, rounding_mode: str | None = None) 
 
 @rule("remainder fmod", pointwise=True)
 def remainder(op: Call, x: Operand, other: Operand) -> Term:
-    x, y = _operands(op, x, other)
+    x, y = _division_operands(op, x, other)
     if op.name == "remainder":
         return binary("%", x, y)
     x = x if isinstance(x, Term) else cast(x, op.dtype)
@@ -175,7 +185,7 @@ def clamp(op: Call, x: Term, min: Operand = None, max: Operand = None) -> Term:
 
 def _as_compared(op: Call, x: Operand) -> Operand:
     """A comparison rounds its operands to their type, which must be no coarser than PyTorch's."""
-    return widen(x) if torch.float32 in op.operand_dtypes else x
+    return widen(x) if any(each.dtype == torch.float32 for each in op.operands) else x
 
 
 @rule(" ".join(_COMPARISONS), pointwise=True)
@@ -185,6 +195,13 @@ def compare(op: Call, x: Term, other: Operand) -> Term:
     if promote(x, other) in FLOATS:
         x, other = (
             cast(y, "f32") if isinstance(y, Term) and not y.is_float else y for y in (x, other)
+        )
+    elif isinstance(other, Term):
+        # A scalar tensor takes the type of the other operand, and so may wrap.
+        common = dtype_name(torch.result_type(*op.operands))
+        x, other = (
+            y if fake.ndim else cast(y, common)
+            for y, fake in zip((x, other), op.operands, strict=True)
         )
     elif isinstance(other, int) and x.dtype != "bool":
         limits = torch.iinfo(TORCH_DTYPES[x.dtype])

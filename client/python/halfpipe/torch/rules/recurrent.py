@@ -26,7 +26,7 @@ def recur(cell, inputs, w, bias, h, c, backwards):
 """)
 
 
-@rule("lstm.input gru.input rnn_tanh.input rnn_relu.input")
+@rule("lstm.input gru.input rnn_tanh.input rnn_relu.input halfpipe.recurrent")
 def recurrent(
     op: Call,
     x: Term,
@@ -38,6 +38,7 @@ def recurrent(
     train: bool,
     bidirectional: bool,
     batch_first: bool,
+    cell: str = "",
 ) -> list[Term]:
     refuse_if(train and dropout > 0, "it is in training mode; call .eval() on the model")
     states = hx if isinstance(hx, list) else [hx]
@@ -53,7 +54,8 @@ def recurrent(
             inputs = inputs + biases[0] if biases else inputs
             h, c = (views.along(state, 0, n) for state in (states[0], states[-1]))
             bias: Operand = biases[1] if biases else 0
-            run = Term("recur", (op.name, inputs, w_state, bias, h, c, bool(direction)), "f32")
+            arguments = cell or op.name, inputs, w_state, bias, h, c, bool(direction)
+            run = Term("recur", arguments, "f32")
             runs.append([call("item", run, i) for i in range(3)])
         x = views.concat([run[0] for run in runs[-directions:]], -1)
     finals = [Term("stack", ([run[1 + i] for run in runs],), "f32") for i in range(len(states))]

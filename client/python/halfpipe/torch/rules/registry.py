@@ -31,8 +31,8 @@ class Call:
     # PyTorch's type and shape of each result.
     dtypes: list[torch.dtype]
     shapes: list[Shape]
-    # PyTorch's type of each tensor among the arguments.
-    operand_dtypes: list[torch.dtype]
+    # The tensors among the arguments, as PyTorch's fakes, which have a type and a shape.
+    operands: list[torch.Tensor]
     precision: Precision
     # Adds a condition on sizes to the program's assertions.
     require: Callable[[Any], None]

@@ -98,11 +98,13 @@ def _conv_transpose(
         x = views.narrow(x, axis, max(-before, 0), x.shape[axis] + min(before, 0) + min(after, 0))
         widths.append((max(before, 0), max(after, 0)))
     w = views.swap(views.reshape(w, (groups, inputs // groups, outputs, *kernel)), 1, 2)
-    w = call("flip", views.reshape(w, (groups * outputs, inputs // groups, *kernel)), list(axes))
-    return _conv(op, views.pad(x, widths), w, [1], [0], dilation, groups)
+    w = views.reshape(w, (groups * outputs, inputs // groups, *kernel))
+    w = call("flip", w, list(axes), shape=w.shape)
+    plain = _conv3d if len(kernel) == 3 else _conv
+    return plain(op, views.pad(x, widths), w, [1] * len(axes), [0] * len(axes), dilation, groups)
 
 
-@rule("conv1d conv2d conv3d conv_transpose1d conv_transpose2d convolution")
+@rule("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution")
 def convolution(
     op: Call,
     x: Term,
@@ -123,7 +125,6 @@ def convolution(
         x, padding = views.pad(x, [(0, span % 2) for span in spans]), [n // 2 for n in spans]
     window = stride, _each(0 if padding == "valid" else padding, count), dilation, groups
     if transposed or "transpose" in op.name:
-        refuse_if(count > 2, "it has three dimensions")
         y = _conv_transpose(op, x, weight, *window, _each(output_padding, count))
     else:
         y = (_conv3d if count == 3 else _conv)(op, x, weight, *window)
