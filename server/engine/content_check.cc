@@ -54,8 +54,8 @@ absl::StatusOr<TileResult> ContentCheck::HashSome(const Claim& claim) {
   }
   if (const std::string name = hasher_->Name(); name != claim.name) {
     return absl::InvalidArgumentError(
-        absl::StrCat("the name ", Quoted(claim.name), " is not that of its content, an ",
-                     type.ToString(), " whose name is ", Quoted(name)));
+        absl::StrCat("the name ", Quoted(claim.name), " is not that of its content, which is ",
+                     type.ToString(), " and is named ", Quoted(name)));
   }
   hasher_.reset();
   hashed_bytes_ = 0;

@@ -253,8 +253,9 @@ TEST(Csv, PlainRowsAreReadAsLibcsvReadsThem) {
     for (int i = 0; i <= round % 5 / 2; ++i) cell += pieces[random() % pieces.size()];
     const std::string start =
         absl::StrFormat("a%cb\n1%c%s\n", separator, separator, random() % 2 == 0 ? "2" : "2.5");
-    const std::string text =
-        start + (random() % 2 == 0 ? cell + separator + "3" : "3"s + separator + cell) + "\r\n";
+    const std::string text = random() % 2 == 0
+                                 ? absl::StrFormat("%s%s%c3\r\n", start, cell, separator)
+                                 : absl::StrFormat("%s3%c%s\r\n", start, separator, cell);
     const auto source = ByteSource::Over(std::as_bytes(std::span(text)));
     const TextTypes type = types[round % types.size()];
     const auto whole = ReadCsv(*source, 0, {type});

@@ -161,7 +161,7 @@ std::vector<Builtin> CompositeBuiltins() {
       // Every sort is stable, which satisfies any `kind`.
       {"sort", {"a", "axis", "kind", "stable"}, {last, none, none}, Stacked<Sort>},
       {"argsort", {"a", "axis", "kind", "stable"}, {last, none, none}, Stacked<Argsort>},
-      {"_contains", {"key_set", "keys"}, {}, Contains},
+      {"_contains", {"key_set", "keys"}, {}, IsInKeySet},
       {"reshape", {"x|a", "shape|newshape"}, {}, Reshape},
       {"transpose", {"x|a", "axes"}, {none}, Transpose},
       {"broadcast_to", {"array", "shape"}, {}, BroadcastTo},

@@ -35,7 +35,7 @@ absl::StatusOr<Value> Argsort(GraphBuilder& graph, Arguments arguments) {
   return Value::Of(graph.Argsort(x, axis));
 }
 
-absl::StatusOr<Value> Contains(GraphBuilder& graph, Arguments arguments) {
+absl::StatusOr<Value> IsInKeySet(GraphBuilder& graph, Arguments arguments) {
   return Value::Of(graph.Contains(arguments[0].tensor()->node, arguments[1].tensor()->node));
 }
 

@@ -10,6 +10,6 @@ absl::StatusOr<Value> Cumprod(GraphBuilder& graph, Arguments arguments);
 absl::StatusOr<Value> Sort(GraphBuilder& graph, Arguments arguments);
 absl::StatusOr<Value> Argsort(GraphBuilder& graph, Arguments arguments);
 // The prelude's _contains(key_set, keys), whose arguments are as for NodeKind::kContains.
-absl::StatusOr<Value> Contains(GraphBuilder& graph, Arguments arguments);
+absl::StatusOr<Value> IsInKeySet(GraphBuilder& graph, Arguments arguments);
 
 }  // namespace halfpipe::language
