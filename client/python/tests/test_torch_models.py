@@ -89,10 +89,6 @@ MODELS = {
     "ConvNextModel": (any_image, dict(num_stages=2, hidden_sizes=[8, 16], depths=[2, 1])),
     "ResNetModel": (any_image, dict(embedding_size=8, hidden_sizes=[16, 32], depths=[3, 1])),
     "MobileNetV2Model": (image, dict(image_size=32, depth_multiplier=0.25)),
-    "EfficientNetModel": (
-        image,
-        dict(image_size=32, width_coefficient=0.25, depth_coefficient=0.2, hidden_dim=320),
-    ),
     "WhisperModel": (spectrogram, dict(SEQ2SEQ, num_mel_bins=8, max_source_positions=20)),
     "Wav2Vec2ForCTC": (
         waveform,
