@@ -8,7 +8,7 @@ from typing import Any
 
 import grpc
 import grpc.aio
-from halfpipe._channel import Channel, Metadata, Replies, Trailers
+from halfpipe._channel import Channel, Metadata, Replies
 from halfpipe._credentials import Pem
 from halfpipe._errors import Error
 
@@ -22,11 +22,11 @@ class AsyncioChannel(Channel):
 
     async def unary(
         self, method: str, request: bytes, timeout: float | None, metadata: Metadata
-    ) -> tuple[bytes, Trailers]:
+    ) -> bytes:
         self._check_open()
-        call = self._unary[method](request, timeout=timeout, metadata=metadata)
         try:
-            return await call, dict(tuple(await call.trailing_metadata()))
+            reply: bytes = await self._unary[method](request, timeout=timeout, metadata=metadata)
+            return reply
         except asyncio.CancelledError:
             _raise_unless_task_is_cancelled()
             raise
@@ -76,9 +76,6 @@ class _AsyncioReplies:
         except asyncio.CancelledError:
             _raise_unless_task_is_cancelled()
             raise
-
-    async def trailers(self) -> Trailers:
-        return dict(tuple(await self._call.trailing_metadata()))
 
     def cancel(self) -> None:
         with contextlib.suppress(RuntimeError):  # The loop has closed.

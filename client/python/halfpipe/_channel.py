@@ -18,7 +18,6 @@ from halfpipe._credentials import Pem
 
 T = TypeVar("T")
 Metadata = tuple[tuple[str, str], ...]
-Trailers = dict[str, str]
 
 _OPTIONS = {
     "grpc.max_receive_message_length": _wire.MAX_REPLY_BYTES,
@@ -42,8 +41,6 @@ class Replies(Protocol):
     """The receiving side of a stream. A failed call raises grpc.RpcError."""
 
     async def next(self) -> bytes | None: ...
-
-    async def trailers(self) -> Trailers: ...
 
     def cancel(self) -> None: ...
 
@@ -73,7 +70,7 @@ class Channel(abc.ABC):
     @abc.abstractmethod
     async def unary(
         self, method: str, request: bytes, timeout: float | None, metadata: Metadata
-    ) -> tuple[bytes, Trailers]: ...
+    ) -> bytes: ...
 
     @abc.abstractmethod
     def run_stream(
@@ -106,9 +103,9 @@ class BlockingChannel(Channel):
 
     async def unary(
         self, method: str, request: bytes, timeout: float | None, metadata: Metadata
-    ) -> tuple[bytes, Trailers]:
-        reply, call = self._unary[method].with_call(request, timeout, metadata)
-        return reply, dict(call.trailing_metadata())
+    ) -> bytes:
+        reply: bytes = self._unary[method](request, timeout, metadata)
+        return reply
 
     def run_stream(
         self, requests: Iterator[bytes], timeout: float | None, metadata: Metadata
@@ -134,9 +131,6 @@ class _BlockingReplies:
 
     async def next(self) -> bytes | None:
         return next(self._call, None)
-
-    async def trailers(self) -> Trailers:
-        return dict(self._call.trailing_metadata())
 
     def cancel(self) -> None:
         self._call.cancel()

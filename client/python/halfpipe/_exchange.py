@@ -42,7 +42,7 @@ class Exchange:
                     self._expect(reply.header.outputs)
                 elif part == "stats":
                     self.serialized_stats = reply.stats.SerializeToString()
-            await self._conclude()
+            self._conclude()
         except grpc.RpcError as failure:
             self.close()
             # gRPC raises the call object itself, whose traceback then refers to it. That cycle
@@ -80,11 +80,10 @@ class Exchange:
         self._meter.add(received=len(data))
         return Chunk(name, output, offset, np.frombuffer(data, dtype))
 
-    async def _conclude(self) -> None:
+    def _conclude(self) -> None:
         for name, output in self.types.items():
             if self._received[name] != math.prod(output.shape):
                 raise malformed_reply(f"{name!r} ends after {self._received[name]} elements")
-        self.attempt.trailers = await self._replies.trailers()
         self._meter.close()
 
 

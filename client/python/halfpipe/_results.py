@@ -1,7 +1,6 @@
 """What calls return, and how it is read from the server's messages. Times are in seconds."""
 
 import functools
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -55,21 +54,17 @@ class RunStats:
     kernel_count: int
     queue_time: float
     compute_time: float
-    instance_id: str
-    request_id: str
     # Empty unless the call was profiled.
     kernels: list[KernelProfile]
 
     @classmethod
-    def _read(cls, serialized: bytes, trailers: Mapping[str, str]) -> Self:
+    def _read(cls, serialized: bytes) -> Self:
         stats = _wire.RunStats.FromString(serialized)
         return cls(
             stats.device,
             stats.kernel_count,
             _wire.seconds(stats.queue_time),
             _wire.seconds(stats.compute_time),
-            trailers.get(_wire.INSTANCE_ID_KEY, ""),
-            trailers.get(_wire.REQUEST_ID_KEY, ""),
             [KernelProfile._read(kernel) for kernel in stats.kernels],
         )
 
@@ -79,11 +74,10 @@ class Outputs(dict[str, Array]):
 
     # Most callers never look at the stats, so they stay serialized until one does.
     _serialized_stats: bytes
-    _trailers: Mapping[str, str]
 
     @functools.cached_property
     def stats(self) -> RunStats:
-        return RunStats._read(self._serialized_stats, self._trailers)
+        return RunStats._read(self._serialized_stats)
 
 
 @dataclass(frozen=True, eq=False)

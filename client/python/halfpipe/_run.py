@@ -34,7 +34,7 @@ def run(
         nonlocal must_stream
         if not must_stream and (request := job.unary_request(session.chunk_bytes)):
             try:
-                return _outputs_in(await attempt.unary("Run", request), attempt)
+                return _outputs_in(await attempt.unary("Run", request))
             except Error as error:
                 if not _should_try_stream(error, attempt, len(request) > session.max_message_bytes):
                     raise
@@ -53,7 +53,7 @@ def _should_try_stream(error: Error, attempt: Attempt, is_oversized: bool) -> bo
     return error.code is StatusCode.RESOURCE_EXHAUSTED and advice == "yes"
 
 
-def _outputs_in(serialized: bytes, attempt: Attempt) -> Outputs:
+def _outputs_in(serialized: bytes) -> Outputs:
     reply, outputs = _wire.RunResponse.FromString(serialized), Outputs()
     tensors = reply.outputs
     for name in sorted(tensors):
@@ -68,7 +68,6 @@ def _outputs_in(serialized: bytes, attempt: Attempt) -> Outputs:
             raise malformed_reply(f"{name!r} is no {tensor.dtype}{tensor.shape}")
         outputs[name] = array
     outputs._serialized_stats = reply.stats.SerializeToString()
-    outputs._trailers = attempt.trailers
     return outputs
 
 
@@ -86,7 +85,6 @@ async def _assemble(exchange: Exchange) -> Outputs:
     finally:
         exchange.close()
     outputs._serialized_stats = exchange.serialized_stats
-    outputs._trailers = exchange.attempt.trailers
     return outputs
 
 

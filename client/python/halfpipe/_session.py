@@ -12,7 +12,7 @@ import grpc
 from grpc import StatusCode
 from halfpipe import _wire
 from halfpipe._address import check_address
-from halfpipe._channel import Channel, Metadata, Trailers, finish
+from halfpipe._channel import Channel, Metadata, finish
 from halfpipe._credentials import Pem, Tls, TlsFiles, TokenSource
 from halfpipe._errors import Error, RestartError, amended
 
@@ -39,7 +39,7 @@ class Effect(enum.Enum):
 
 
 class Attempt:
-    """One try at a call. It may make several RPCs, and keeps the last one's trailers."""
+    """One try at a call. It may make several RPCs, and keeps a failed one's trailers."""
 
     # Set to forbid another try.
     is_last = False
@@ -48,7 +48,7 @@ class Attempt:
         self.channel = channel
         self.metadata = metadata
         self.deadline = deadline
-        self.trailers: Trailers = {}
+        self.trailers: dict[str, str] = {}
 
     def timeout(self) -> float | None:
         if self.deadline == math.inf:
@@ -63,10 +63,9 @@ class Attempt:
         if left is not None and (timeout is None or left < timeout):
             timeout = left
         try:
-            reply, self.trailers = await self.channel.unary(method, request, timeout, self.metadata)
+            return await self.channel.unary(method, request, timeout, self.metadata)
         except grpc.RpcError as failure:
             raise self.error(failure) from None
-        return reply
 
     def error(self, failure: Any) -> Error:
         self.trailers = dict(tuple(failure.trailing_metadata() or ()))

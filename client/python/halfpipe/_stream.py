@@ -49,7 +49,7 @@ class BaseStream:
             raise
         if chunk is None:
             self._closed = True
-            self.stats = RunStats._read(exchange.serialized_stats, exchange.attempt.trailers)
+            self.stats = RunStats._read(exchange.serialized_stats)
         return chunk
 
     async def _open(self) -> tuple[Exchange, Chunk | None]:

@@ -55,8 +55,7 @@ def test_explain_info_and_profile(client):
     for size in (2, LARGE.size):
         stats = client.run("a = -x\nlog(a)", {"x": np.ones(size)}, profile=True, device="cpu").stats
         assert [(kernel.line, kernel.nan_count) for kernel in stats.kernels] == [(2, size)]
-        assert (stats.device, stats.instance_id) == ("cpu", info.instance_id)
-        assert stats.request_id and stats.compute_time > 0
+        assert stats.device == "cpu" and stats.compute_time > 0
 
 
 def test_a_named_program(connect, start_server, tmp_path):
