@@ -63,8 +63,9 @@ def judge(program, inputs):
     except (ValueError, IndexError, TypeError):
         return None
     values = {name: np.asarray(names[name]) for name in names if name.startswith("t_")}
+    # No scalars: NumPy lets some reductions name axis 0 of one, and the language does not.
     is_fit = all(
-        x.size <= MOST_ELEMENTS and x.ndim <= 6 and np.all((np.abs(x) <= LARGEST) & (x % 1 == 0))
+        x.size <= MOST_ELEMENTS and 0 < x.ndim <= 6 and np.all((abs(x) <= LARGEST) & (x % 1 == 0))
         for x in values.values()
     )
     return values if is_fit else None
@@ -103,7 +104,7 @@ def test_a_random_program(server, seed):
     values = judge(program, inputs)
     for _ in range(12):
         longer = f"{program}t_{len(values)} = {statement(rng, values)}\n"
-        if (more := judge(longer, inputs)) and all(x.size and x.ndim for x in more.values()):
+        if (more := judge(longer, inputs)) and all(x.size for x in more.values()):
             program, values = longer, more
     outputs = [name for name in values if rng.random() < 0.2 or name == f"t_{len(values) - 1}"]
     for each in (inputs, make_inputs(rng, dtype, shape + 2 * (shape > 1))):
