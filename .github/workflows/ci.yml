@@ -12,6 +12,11 @@ jobs:
   ci:
     runs-on: ubuntu-24.04
     timeout-minutes: 120
+    strategy:
+      fail-fast: false
+      matrix:
+        # These runners have no cache, so a whole run leaves out the last two stages.
+        stages: ["", tsan fuzz]
     steps:
       - uses: actions/checkout@v4
         with:
@@ -22,4 +27,4 @@ jobs:
       - run: >-
           docker run --rm --volume "$PWD:/src"
           --env GIT_CONFIG_COUNT=1 --env GIT_CONFIG_KEY_0=safe.directory --env GIT_CONFIG_VALUE_0=/src
-          --user root mambaorg/micromamba:debian12-slim /src/.ci/run
+          --user root mambaorg/micromamba:debian12-slim /src/.ci/run ${{ matrix.stages }}

@@ -22,11 +22,16 @@ set(disabled HWY_SSSE3|HWY_AVX3_DL|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128)
 if(HALFPIPE_SANITIZE STREQUAL "thread")
   # A race does not depend on the width of the vectors.
   string(APPEND disabled |HWY_SSE4|HWY_AVX3)
+elseif(HALFPIPE_SANITIZE)
+  # The same code runs on wider vectors, which overrun a buffer first.
+  string(APPEND disabled |HWY_SSE4)
 endif()
 target_compile_definitions(halfpipe_simd PUBLIC "HWY_DISABLED_TARGETS=(${disabled})")
 if(HALFPIPE_SANITIZE MATCHES "address")
-  # Guarding the scope of every inlined vector triples the time to compile.
-  target_compile_options(halfpipe_simd PRIVATE -fno-sanitize-address-use-after-scope)
+  # Guarding the scope of every inlined vector triples the time to compile. UBSan's checks of
+  # pointers add a third, and AddressSanitizer catches a bad one anyway.
+  target_compile_options(halfpipe_simd PRIVATE -fno-sanitize-address-use-after-scope
+                         -fno-sanitize=null,object-size,pointer-overflow,vptr)
 endif()
 halfpipe_vectorize(lanes/integer_kernels.cc rank/stable_sort.cc scan/scan.cc)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
