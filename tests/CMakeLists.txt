@@ -22,7 +22,8 @@ endforeach()
 # The Python client has no native code to sanitize. Its converter's tests need PyTorch: see .ci/run.
 if(NOT HALFPIPE_SANITIZE)
   add_test(NAME python_client
-           COMMAND python3 -m pytest --quiet -rs -p no:cacheprovider --ignore-glob=*/test_torch_*
+           COMMAND python3 -m pytest --quiet -rs -p no:cacheprovider
+                   --ignore-glob=${PROJECT_SOURCE_DIR}/client/python/tests/test_torch_*
                    --junitxml=${halfpipe_reports}/python_client.xml
                    ${PROJECT_SOURCE_DIR}/client/python/tests)
   set_tests_properties(python_client PROPERTIES
